@@ -1,0 +1,3 @@
+"""The contract between client, broker and worker. Not a public interface."""
+
+VERSION = 1

@@ -1,0 +1,130 @@
+"""Typed records to and from msgpack.
+
+A record is a NamedTuple, and its annotations are its schema. It travels as an array of its fields.
+Fields past the known ones are ignored, and missing ones take their defaults, so both ends may grow.
+"""
+
+import types
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from threading import local
+from typing import Any, get_args, get_origin, get_type_hints
+
+import msgpack
+
+from tensorbroker_protocol.errors import ProtocolError
+
+MAX_ITEMS = 2**17
+
+Checker = Callable[[Any], Any]
+_PLAIN = (bool, int, float, str, bytes)
+
+
+class _Packers(local):
+    def __init__(self) -> None:
+        self.pack: Callable[[Any], bytes] = msgpack.Packer(buf_size=2**16).pack
+
+
+_packers = _Packers()
+
+
+def pack(value: Any) -> bytes:
+    return _packers.pack(value)
+
+
+def unpack(data: bytes) -> Any:
+    try:
+        # Nothing here uses maps, and a few megabytes of empty ones would cost hundreds.
+        return msgpack.unpackb(
+            data, use_list=False, max_array_len=min(MAX_ITEMS, len(data)), max_map_len=0, max_ext_len=0
+        )
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"not a valid message: {str(error) or type(error).__name__}") from None
+
+
+def _wrong(expected: str, value: Any) -> ProtocolError:
+    return ProtocolError(f"expected {expected}, got {type(value).__name__}")
+
+
+@cache
+def checker(annotation: Any) -> Checker:
+    """A function that turns unpacked data into a value of this type, or raises ProtocolError."""
+    if annotation is Any:
+        return lambda value: value
+    if annotation in _PLAIN:
+        return _plain_checker(annotation)
+    if isinstance(annotation, types.UnionType):
+        (present,) = (checker(option) for option in get_args(annotation) if option is not types.NoneType)
+        return lambda value: None if value is None else present(value)
+    if get_origin(annotation) is tuple:
+        return _sequence_checker(get_args(annotation)[0])
+    return _record_checker(annotation)
+
+
+def _plain_checker(kind: type) -> Checker:
+    def check(value: Any) -> Any:
+        if type(value) is kind:
+            return value
+        if kind is float and type(value) is int:
+            return float(value)
+        raise _wrong(kind.__name__, value)
+
+    return check
+
+
+def _sequence_checker(item: Any) -> Checker:
+    check_item = checker(item)
+
+    def check(value: Any) -> Any:
+        if type(value) is not tuple:
+            raise _wrong("an array", value)
+        for element in value:
+            if type(element) is not item:
+                return tuple(map(check_item, value))
+        return value
+
+    return check
+
+
+def _record_checker(record: Any) -> Checker:
+    hints = get_type_hints(record)
+    fields = [(hints[name], checker(hints[name])) for name in record._fields]
+    count = len(fields)
+    defaults = tuple(record._field_defaults.values())
+    new = tuple.__new__
+
+    def check(value: Any) -> Any:
+        if type(value) is not tuple:
+            raise _wrong(record.__name__, value)
+        checked = [item if type(item) is kind else field(item) for item, (kind, field) in zip(value, fields)]
+        missing = count - len(checked)
+        if missing:
+            if missing > len(defaults):
+                raise ProtocolError(f"{record.__name__} has {count} fields, not {len(value)}")
+            checked += defaults[-missing:]
+        return new(record, checked)
+
+    return check
+
+
+class Codec:
+    """Messages of one conversation. A message is an array of [tag, record] pairs."""
+
+    def __init__(self, records: Mapping[int, type]) -> None:
+        self._tags = {record: tag for tag, record in records.items()}
+        self._checkers = {tag: checker(record) for tag, record in records.items()}
+
+    def encode(self, records: Iterable[Any]) -> bytes:
+        tags = self._tags
+        return _packers.pack([(tags[type(record)], record) for record in records])
+
+    def decode(self, data: bytes) -> list[Any]:
+        checkers = self._checkers
+        try:
+            return [checkers[tag](fields) for tag, fields in unpack(data)]
+        except ProtocolError:
+            raise
+        except KeyError as error:
+            raise ProtocolError(f"unknown kind of record: {error!s:.40}") from None
+        except (TypeError, ValueError):
+            raise ProtocolError("a message must be an array of [tag, record] pairs") from None

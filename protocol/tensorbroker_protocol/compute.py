@@ -1,0 +1,193 @@
+"""What a client and its worker say to each other.
+
+The worker takes a client's steps in order. Each message ends with a numbered request, and the answer to
+it acknowledges every earlier step, which returns their credit. Tensor ids are the client's own.
+"""
+
+from typing import NamedTuple
+
+from tensorbroker_protocol.codec import Codec
+from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.shared_memory import SegmentRef
+
+INLINE_BYTES = 2**16  # smaller arrays travel inside the header
+CHUNK_BYTES = 2**23  # the most that one raw frame of an upload holds
+CREDIT_BYTES = 2**26  # what a client may have unacknowledged, plus one message
+MESSAGE_COST = 2**20  # the least credit that a message takes, which bounds queued work as well as bytes
+PROGRAM_SLOTS = 256
+UNWANTED = 0  # in place of an output's id: do not compute it
+
+
+class Open(NamedTuple):
+    """First on each of a client's two sockets. Answers go to the one that `listens`."""
+
+    token: bytes
+    listens: bool
+    probe: SegmentRef | None = None
+
+
+class Upload(NamedTuple):
+    """With neither `data` nor `segment`, chunks follow."""
+
+    id: int
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes | None
+    segment: SegmentRef | None = None
+
+
+class Chunk(NamedTuple):
+    """The next piece of an upload is this message's raw frame."""
+
+    id: int
+
+
+class Attach(NamedTuple):
+    """Give an id to a published tensor."""
+
+    id: int
+    dtype: str
+    shape: tuple[int, ...]
+    digest: str
+
+
+class Define(NamedTuple):
+    """Put a graph's structure in a slot, so that runs need not repeat it."""
+
+    slot: int
+    structure: bytes
+
+
+class Run(NamedTuple):
+    slot: int
+    scalars: bytes
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    merge: bool
+
+
+class Free(NamedTuple):
+    ids: tuple[int, ...]
+
+
+class Unmap(NamedTuple):
+    segment: str
+
+
+class Isolate(NamedTuple):
+    """While on, this client's runs have the worker to themselves, so that a crash names its cause."""
+
+    on: bool
+
+
+class Read(NamedTuple):
+    request: int
+    id: int
+    segment: SegmentRef | None = None
+
+
+class Wait(NamedTuple):
+    """Answered once these tensors are computed. With no ids it only returns credit."""
+
+    request: int
+    ids: tuple[int, ...] = ()
+
+
+class Purge(NamedTuple):
+    """Forget the tensors whose failure is passing, and list them."""
+
+    request: int
+
+
+class Inspect(NamedTuple):
+    request: int
+
+
+class Cancel(NamedTuple):
+    """Skips the queue, and drops the runs that this request waits for."""
+
+    request: int
+
+
+class Ping(NamedTuple):
+    """Skips the queue."""
+
+
+class Opened(NamedTuple):
+    shared_memory: bool
+
+
+class Done(NamedTuple):
+    """A large read without a segment has its data in this message's raw frame."""
+
+    request: int
+    data: bytes | None = None
+    failure: Failure | None = None
+
+
+class Purged(NamedTuple):
+    request: int
+    ids: tuple[int, ...]
+
+
+class Memory(NamedTuple):
+    """One client's memory on its worker. `free_buffers` is the worker's pool, which all clients draw on."""
+
+    tensors: int
+    bytes: int
+    device_bytes: int
+    used_buffers: int
+    free_buffers: int
+
+
+class Tally(NamedTuple):
+    reason: str
+    times: int
+
+
+class Inspected(NamedTuple):
+    request: int
+    memory: Memory
+    dispatches: int
+    compiles: int
+    merged_calls: int
+    device_seconds: float
+    fallbacks: tuple[Tally, ...]
+
+
+class FellBack(NamedTuple):
+    """Sent the first time that one of this client's ops falls back for this reason."""
+
+    reason: str
+
+
+class Pong(NamedTuple):
+    pass
+
+
+class Closed(NamedTuple):
+    """The worker has ended this session, or never had it."""
+
+    failure: Failure
+
+
+TO_WORKER = Codec(
+    {
+        1: Open,
+        2: Upload,
+        3: Chunk,
+        4: Attach,
+        5: Define,
+        6: Run,
+        7: Free,
+        8: Unmap,
+        9: Isolate,
+        10: Read,
+        11: Wait,
+        12: Purge,
+        13: Inspect,
+        14: Cancel,
+        15: Ping,
+    }
+)
+FROM_WORKER = Codec({1: Opened, 2: Done, 3: Purged, 4: Inspected, 5: FellBack, 6: Pong, 7: Closed})

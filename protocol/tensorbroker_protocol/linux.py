@@ -1,0 +1,101 @@
+"""All that is particular to Linux. Elsewhere each function gives the answer that turns its feature off."""
+
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+_LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG = 1
+
+
+def create_sealed_memory(name: str, size: int) -> int:
+    """A descriptor of memory that no file system lists and no one can shrink. Raises OSError."""
+    if not _LINUX:
+        raise OSError("shared memory needs Linux")
+    import fcntl
+
+    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        # Reserving the pages now turns a later SIGBUS into an error here.
+        os.posix_fallocate(descriptor, 0, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def is_memory(pid: int, descriptor: int, name: str) -> bool:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{descriptor}").split()[0].lstrip("/") == f"memfd:{name}"
+    except OSError:
+        return False
+
+
+def open_sealed_memory(pid: int, descriptor: int, name: str) -> int:
+    """Open another process's memory. Knowing its random name is the proof of owning it."""
+    if not is_memory(pid, descriptor, name):
+        raise OSError("no such shared memory")
+    import fcntl
+
+    opened = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        # The descriptor may have been swapped since the first check.
+        sealed = fcntl.fcntl(opened, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        if not (sealed and is_memory(os.getpid(), opened, name)):
+            raise OSError("the shared memory is not sealed")
+    except OSError:
+        os.close(opened)
+        raise
+    return opened
+
+
+def process_key(pid: int) -> str:
+    """A text that no other process has had or will have. Empty if the process is dead or out of sight."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except OSError:
+        return ""
+    if len(fields) < 20 or (fields[0] in (b"Z", b"X") and int(fields[17]) <= 1):
+        return ""
+    return f"{pid}:{int(fields[19])}"
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process, even a stopped one, when its parent ends."""
+    if _LINUX:
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def descriptor_limit() -> int:
+    if not _LINUX:
+        return 256
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def raise_descriptor_limit() -> None:
+    """Servers hold a few descriptors for each client."""
+    if _LINUX:
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
+
+
+def host_memory() -> int:
+    """The bytes of RAM that this process may use, which a container can set below the machine's."""
+    if not _LINUX:
+        return 2**33
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(Path(path).read_text()))
+    return total

@@ -1,0 +1,128 @@
+"""What clients and workers say to the store of published objects. Each request gets one answer."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+from tensorbroker_protocol.codec import Codec, pack
+from tensorbroker_protocol.compute import CHUNK_BYTES
+from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
+from tensorbroker_protocol.errors import Failure, ProtocolError
+from tensorbroker_protocol.sockets import Link
+
+_PATIENCE_SECONDS = 120
+
+
+class Entry(NamedTuple):
+    """One tensor of an object. `path` holds the keys that lead to it, and is empty for a lone tensor."""
+
+    path: tuple[str, ...]
+    dtype: str
+    shape: tuple[int, ...]
+    digest: str
+
+
+class Hold(NamedTuple):
+    """Keep this content, in place of what the client held before. Answered by Missing."""
+
+    client: bytes
+    digests: tuple[str, ...]
+
+
+class Put(NamedTuple):
+    """The raw frame is the next piece of a tensor."""
+
+    digest: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+class Get(NamedTuple):
+    """The answer's raw frame is up to CHUNK_BYTES of a tensor."""
+
+    digest: str
+    offset: int
+
+
+class Name(NamedTuple):
+    name: str
+    entries: tuple[Entry, ...]
+
+
+class Unname(NamedTuple):
+    name: str
+
+
+class Lookup(NamedTuple):
+    """Answered by Name. The client holds the content from then on."""
+
+    client: bytes
+    name: str
+
+
+class ListNames(NamedTuple):
+    pass
+
+
+class Missing(NamedTuple):
+    digests: tuple[str, ...]
+
+
+class Names(NamedTuple):
+    names: tuple[str, ...]
+
+
+class Outcome(NamedTuple):
+    failure: Failure | None = None
+
+
+TO_STORE = Codec({1: Hold, 2: Put, 3: Get, 4: Name, 5: Unname, 6: Lookup, 7: ListNames})
+FROM_STORE = Codec({1: Missing, 2: Names, 3: Outcome, 4: Name})
+
+
+def digest_of(spec: Spec, array: Array) -> str:
+    """The name of a contiguous array's content."""
+    digest = hashlib.sha256(pack(spec))
+    digest.update(raw_bytes(array).data)
+    return digest.hexdigest()
+
+
+class StoreLink:
+    """A blocking connection to the store, for one thread and one piece of business."""
+
+    def __init__(self, address: str) -> None:
+        self._link = Link(address)
+
+    def __enter__(self) -> "StoreLink":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._link.close()
+
+    def ask(self, request: Any) -> Any:
+        return self._exchange(request)[0]
+
+    def put(self, digest: str, spec: Spec, array: Array) -> None:
+        data = raw_bytes(array)
+        for offset in range(0, max(1, data.size), CHUNK_BYTES):
+            self._exchange(Put(digest, *spec, offset), data[offset : offset + CHUNK_BYTES])
+
+    def get(self, digest: str, spec: Spec, into: Array) -> None:
+        data = raw_bytes(into).data
+        for offset in range(0, len(data), CHUNK_BYTES):
+            (piece,) = self._exchange(Get(digest, offset))[1]
+            if len(piece) != min(CHUNK_BYTES, len(data) - offset):
+                raise ProtocolError(f"published tensor {digest[:12]} does not have shape {spec.shape}")
+            data[offset : offset + len(piece)] = piece
+        if digest_of(spec, into) != digest:
+            raise ValueError(f"published tensor {digest[:12]} is damaged in the store: publish it again")
+
+    def _exchange(self, request: Any, frame: Array | None = None) -> tuple[Any, list[bytes]]:
+        self._link.send(TO_STORE.encode([request]), frame)
+        frames = self._link.receive(_PATIENCE_SECONDS)
+        if frames is None:
+            raise ConnectionError("the pool's store does not answer")
+        (answer,) = FROM_STORE.decode(frames[0])
+        if isinstance(answer, Outcome) and answer.failure:
+            raise answer.failure.exception()
+        return answer, frames[1:]

@@ -1,0 +1,149 @@
+"""Every op's attributes, and its rule for shape and dtype. Client and worker both check with these."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensorbroker_protocol.dtypes import ALL, BOOL, NUMBERS, REALS, Spec
+from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.views import View, broadcast_shapes
+
+
+class Nothing(NamedTuple):
+    pass
+
+
+class Target(NamedTuple):
+    dtype: str
+
+
+class Along(NamedTuple):
+    axis: int
+
+
+class Reduction(NamedTuple):
+    kind: str
+    axes: tuple[int, ...]
+
+
+# On bool, sum means "any" and prod means "all".
+REDUCTIONS = {
+    "sum": ALL,
+    "prod": ALL,
+    "max": REALS | BOOL,
+    "min": REALS | BOOL,
+    "argmax": REALS | BOOL,
+    "argmin": REALS | BOOL,
+}
+
+
+def _input(spec: Spec) -> Spec:
+    """A tensor that the run names."""
+    return spec
+
+
+def _scalar(attrs: Target) -> Spec:
+    """A number that travels beside the graph, so that changing it changes no plan."""
+    return Spec(attrs.dtype, ())
+
+
+def _iota(spec: Spec) -> Spec:
+    """0, 1, 2, ... in C order."""
+    if spec.dtype not in ("int32", "int64"):
+        raise TypeError(f"iota gives int32 or int64, not {spec.dtype}")
+    return spec
+
+
+def _cast(attrs: Target, x: Spec) -> Spec:
+    return Spec(attrs.dtype, x.shape)
+
+
+def _view(view: View, x: Spec) -> Spec:
+    if len(view.shape) != len(view.strides):
+        raise ValueError("a view needs one stride for each axis")
+    result = Spec(x.dtype, view.shape).checked()
+    if result.size:
+        low, high = view.bounds()
+        if low < 0 or high >= x.size:
+            raise IndexError(f"the view reaches outside its base of {x.size} elements")
+    return result
+
+
+def _assign(view: View, base: Spec, value: Spec) -> Spec:
+    """A copy of `base` in which the elements that `view` shows are `value`."""
+    if _view(view, base) != value:
+        raise ValueError(f"cannot assign {value} to a view of {base.dtype} with shape {view.shape}")
+    if view.overlaps():
+        raise ValueError("cannot assign to a view whose elements overlap")
+    return base
+
+
+def _concat(attrs: Along, first: Spec, *others: Spec) -> Spec:
+    axis = attrs.axis
+    if not 0 <= axis < len(first.shape):
+        raise ValueError(f"cannot concatenate shape {first.shape} along axis {axis}")
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for other in others:
+        if other.dtype != first.dtype:
+            raise TypeError(f"cannot concatenate {first.dtype} and {other.dtype}")
+        rest = (len(other.shape), other.shape[:axis], other.shape[axis + 1 :])
+        if rest != (len(first.shape), before, after):
+            raise ValueError(f"cannot concatenate shapes {first.shape} and {other.shape} along axis {axis}")
+    return Spec(first.dtype, (*before, sum(piece.shape[axis] for piece in (first, *others)), *after))
+
+
+def _gather(attrs: Nothing, x: Spec, indices: Spec) -> Spec:
+    """Rows of x (..., n, c) at indices (..., i) give (..., i, c). Leading axes broadcast."""
+    if indices.dtype not in ("int32", "int64"):
+        raise TypeError(f"indices must be int32 or int64, not {indices.dtype}")
+    if len(x.shape) < 2 or not indices.shape:
+        raise ValueError(f"cannot gather from shape {x.shape} at indices of shape {indices.shape}")
+    batch = broadcast_shapes(x.shape[:-2], indices.shape[:-1])
+    result = Spec(x.dtype, (*batch, indices.shape[-1], x.shape[-1]))
+    if result.size and not x.shape[-2]:
+        raise IndexError("cannot take from an axis of size 0")
+    return result
+
+
+def _reduce(attrs: Reduction, x: Spec) -> Spec:
+    kind, axes = attrs
+    if x.dtype not in REDUCTIONS.get(kind, ()):
+        raise TypeError(f"{kind} is not defined for {x.dtype}")
+    if list(axes) != sorted(set(axes) & set(range(len(x.shape)))):
+        raise ValueError(f"cannot reduce shape {x.shape} over axes {axes}")
+    if kind not in ("sum", "prod") and any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError(f"{kind} of no elements is undefined: shape {x.shape}, axes {axes}")
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    return Spec("int64" if kind.startswith("arg") else x.dtype, shape)
+
+
+def _matmul(attrs: Nothing, a: Spec, b: Spec) -> Spec:
+    """(..., m, k) times (..., k, n). Leading axes broadcast."""
+    if a.dtype != b.dtype or a.dtype not in NUMBERS:
+        raise TypeError(f"matmul is not defined for {a.dtype} and {b.dtype}")
+    if len(a.shape) < 2 or len(b.shape) < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
+    return Spec(a.dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+
+class Op(NamedTuple):
+    attrs: type
+    rule: Callable[..., Spec]
+
+
+OPS = {
+    "input": Op(Spec, _input),
+    "scalar": Op(Target, _scalar),
+    "iota": Op(Spec, _iota),
+    "cast": Op(Target, _cast),
+    "view": Op(View, _view),
+    "assign": Op(View, _assign),
+    "concat": Op(Along, _concat),
+    "gather": Op(Nothing, _gather),
+    "reduce": Op(Reduction, _reduce),
+    "matmul": Op(Nothing, _matmul),
+} | {name: Op(Nothing, row.infer) for name, row in ELEMENTWISE.items()}
+
+
+def infer(op: str, attrs: Any, *operands: Spec) -> Spec:
+    """The result of an op. Raises ValueError, TypeError or IndexError if the operands do not fit it."""
+    return OPS[op].rule(attrs, *operands).checked()
