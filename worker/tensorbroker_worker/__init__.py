@@ -1,0 +1,1 @@
+"""The process that holds tensors and computes. Not a public interface."""

@@ -1,0 +1,104 @@
+"""Each op as a NumPy function of its operands."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tensorbroker_protocol.dtypes import DTYPES, INTEGERS, ITEMSIZE, Array, Spec
+from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.graph import Node
+from tensorbroker_protocol.views import View
+from tensorbroker_worker.backends.segment import index_error, negative_power_error
+
+Function = Callable[..., Any]
+
+# NumPy has the standard's name for every other elementwise op.
+_ELEMENTWISE: dict[str, Function] = {name: getattr(np, name) for name in ELEMENTWISE} | {
+    "real": lambda x: np.real(x).copy(),
+    "imag": lambda x: np.imag(x).copy(),
+}
+_REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def kernel(node: Node, operands: Sequence[Spec]) -> Function:
+    dtype = node.spec.dtype
+    match node.op:
+        case "iota":
+            return lambda: np.arange(node.spec.size, dtype=dtype).reshape(node.spec.shape)
+        case "cast":
+            return partial(_cast, DTYPES[dtype], dtype == "bool" or dtype.startswith("complex"))
+        case "view":
+            return _viewer(node.attrs, dtype)
+        case "assign":
+            return partial(_assign, _viewer(node.attrs, dtype))
+        case "concat":
+            return lambda *pieces: np.concatenate(pieces, node.attrs.axis)
+        case "gather":
+            return partial(_gather, node.spec)
+        case "reduce" if node.attrs.kind in _REDUCERS:
+            return partial(_REDUCERS[node.attrs.kind].reduce, axis=node.attrs.axes, dtype=dtype)
+        case "reduce":
+            return partial(_find, getattr(np, node.attrs.kind), node.attrs.axes, node.spec)
+        case "matmul" if len(operands[0].shape) > 2 and prod(operands[1].shape[:-2]) == 1:
+            return partial(_matmul_as_one, node.spec)
+        case "matmul":
+            return np.matmul
+        case "pow" if dtype in INTEGERS:
+            return _integer_power
+    return _ELEMENTWISE[node.op]
+
+
+def _cast(dtype: np.dtype[Any], reads_imaginary: bool, x: Array) -> Array:
+    return np.array(x if reads_imaginary else x.real, dtype)
+
+
+def _viewer(view: View, dtype: str) -> Function:
+    if not view.size:
+        return lambda x: np.empty(view.shape, dtype)
+    size = ITEMSIZE[dtype]
+    strides = tuple(stride * size if length > 1 else 0 for length, stride in zip(view.shape, view.strides))
+    return lambda x: np.ndarray(view.shape, x.dtype, np.ascontiguousarray(x), view.offset * size, strides)
+
+
+def _assign(view: Function, base: Array, value: Array) -> Array:
+    result = np.array(base, order="C")
+    view(result)[...] = value
+    return result
+
+
+def _gather(result: Spec, x: Array, indices: Array) -> Array:
+    if not result.size:
+        return np.empty(result.shape, result.dtype)
+    batch = result.shape[:-2]
+    try:
+        if not any(stride for size, stride in zip(indices.shape[:-1], indices.strides) if size > 1):
+            taken = x.take(indices[(0,) * (indices.ndim - 1)], axis=-2)
+            return taken if taken.shape == result.shape else np.broadcast_to(taken, result.shape).copy()
+        leading = (axis[..., None] for axis in np.indices(batch, sparse=True))
+        gathered: Array = np.broadcast_to(x, batch + x.shape[-2:])[(*leading, indices)]
+    except IndexError:
+        raise index_error(x.shape[-2]) from None
+    return gathered
+
+
+def _find(search: Function, axes: tuple[int, ...], result: Spec, x: Array) -> Any:
+    if len(axes) == 1:
+        return search(x, axis=axes[0])
+    moved = np.moveaxis(x, axes, range(-len(axes), 0))
+    return search(moved.reshape(*result.shape, prod(x.shape[axis] for axis in axes)), axis=-1)
+
+
+def _matmul_as_one(result: Spec, a: Array, b: Array) -> Array:
+    """One BLAS call for the whole batch, where NumPy would make one for each matrix."""
+    product: Array = a.reshape(prod(a.shape[:-1]), a.shape[-1]) @ b.reshape(b.shape[-2:])
+    return product.reshape(result.shape)
+
+
+def _integer_power(base: Array, exponent: Array) -> Any:
+    try:
+        return np.power(base, exponent)
+    except ValueError:
+        raise negative_power_error() from None

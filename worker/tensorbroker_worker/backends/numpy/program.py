@@ -1,0 +1,138 @@
+"""A segment as a list of NumPy calls, cut into slices that the scheduler can interleave."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbroker_protocol.dtypes import DTYPES, Array
+from tensorbroker_protocol.graph import Graph
+from tensorbroker_worker.backends.numpy.kernels import Function, kernel
+from tensorbroker_worker.backends.segment import NodeError, Segment
+from tensorbroker_worker.lanes import Job
+from tensorbroker_worker.scheduler import Lane
+
+# Work is counted in elements touched. A call costs about as much as this many.
+_CALL_COST = 500
+_INLINE_COST = 300_000
+_SLICE_COST = 4_000_000
+# Below this size a fresh array costs less than checking whether an old one can be overwritten.
+_OVERWRITE_BYTES = 2**18
+
+
+class _Call(NamedTuple):
+    node: int
+    function: Function
+    operands: tuple[int, ...]
+    dead: tuple[int, ...]  # values that nothing reads afterwards
+
+
+class HostProgram:
+    def __init__(self, segment: Segment) -> None:
+        graph = segment.graph
+        nodes = graph.nodes
+        self._inputs = segment.inputs
+        self._outputs = [(index, nodes[index].op == "view") for index in segment.outputs]
+        self._scalars = [
+            (index, DTYPES[nodes[index].spec.dtype], graph.scalar_offsets[index])
+            for index in segment.members
+            if nodes[index].op == "scalar"
+        ]
+        self._last_scalars: tuple[bytes | None, dict[int, Any]] = (None, {})
+        computed = [index for index in segment.members if nodes[index].op != "scalar"]
+        deaths = _deaths(segment, computed)
+
+        self._slices: list[list[_Call]] = [[]]
+        self.peak_bytes = held = total = filled = 0
+        for index in computed:
+            node = nodes[index]
+            function = kernel(node, [nodes[operand].spec for operand in node.operands])
+            dead = deaths.get(index, [])
+            spare = _spare_operand(graph, index, function, dead)
+            if spare is not None:
+                function = _overwriting(function, spare)
+            owns = node.op != "view" or index in segment.outputs
+            held += node.spec.nbytes if owns else 0
+            self.peak_bytes = max(self.peak_bytes, held - (0 if spare is None else node.spec.nbytes))
+            held -= sum(nodes[value].spec.nbytes for value in dead if nodes[value].op != "view")
+            cost = _CALL_COST + (_cost(graph, index) if owns else 0)
+            if filled and filled + cost > _SLICE_COST:
+                self._slices.append([])
+                filled = 0
+            filled += cost
+            total += cost
+            self._slices[-1].append(_Call(index, function, node.operands, tuple(dead)))
+        self.lane = Lane.INLINE if total <= _INLINE_COST else Lane.HOST
+
+    async def run(self, job: Job, inputs: Sequence[Array], scalars: bytes) -> list[Array]:
+        if scalars != self._last_scalars[0]:
+            numbers = {index: np.ndarray((), dtype, scalars, at) for index, dtype, at in self._scalars}
+            self._last_scalars = (scalars, numbers)
+        values = self._last_scalars[1].copy()
+        values.update(zip(self._inputs, inputs))
+        results: list[Array] = []
+        if self.lane is Lane.INLINE:
+            await job.turn(Lane.INLINE)
+            started = perf_counter()
+            self._compute(self._slices[0], values, results)
+            job.charge(perf_counter() - started)
+        else:
+            for calls in self._slices:
+                await job.on_host(self._compute, calls, values, results)
+        return results
+
+    def _compute(self, calls: list[_Call], values: dict[int, Any], results: list[Array]) -> None:
+        try:
+            for index, function, operands, dead in calls:
+                if len(operands) == 2:
+                    values[index] = function(values[operands[0]], values[operands[1]])
+                else:
+                    values[index] = function(*[values[operand] for operand in operands])
+                for value in dead:
+                    del values[value]
+        except (IndexError, ValueError) as error:
+            raise NodeError(index, error) from None
+        if calls is self._slices[-1]:
+            # A stored tensor never aliases another, whose shared memory its client may reuse.
+            for index, is_view in self._outputs:
+                results.append(np.array(values[index], order="C", copy=is_view or None))
+
+
+def _deaths(segment: Segment, computed: list[int]) -> dict[int, list[int]]:
+    """For each node, the temporaries that it is the last to read. A view keeps its base alive."""
+    nodes = segment.graph.nodes
+    last_read: dict[int, int | None] = dict.fromkeys(segment.outputs)
+    deaths: dict[int, list[int]] = {}
+    for index in reversed(computed):
+        end = last_read[index]
+        if end is not None:
+            deaths.setdefault(end, []).append(index)
+        until = end if nodes[index].op == "view" else index
+        for operand in nodes[index].operands:
+            known = last_read.get(operand, -1)
+            last_read[operand] = None if known is None or until is None else max(known, until)
+    return deaths
+
+
+def _spare_operand(graph: Graph, index: int, function: Function, dead: list[int]) -> int | None:
+    """The position of an operand whose memory can take the result."""
+    node = graph.nodes[index]
+    if not isinstance(function, np.ufunc) or node.op == "matmul" or node.spec.nbytes < _OVERWRITE_BYTES:
+        return None
+    for position, operand in enumerate(node.operands):
+        if operand in dead and graph.nodes[operand].spec == node.spec and graph.nodes[operand].op != "view":
+            return position
+    return None
+
+
+def _overwriting(function: Function, position: int) -> Function:
+    return lambda *operands: function(*operands, out=operands[position])
+
+
+def _cost(graph: Graph, index: int) -> int:
+    node = graph.nodes[index]
+    touched = node.spec.size + sum(graph.nodes[operand].spec.size for operand in node.operands)
+    if node.op == "matmul":
+        return touched + node.spec.size * graph.nodes[node.operands[0]].spec.shape[-1] // 16
+    return touched

@@ -1,0 +1,31 @@
+"""What a backend is given to compute, and how it says that one node failed."""
+
+from typing import NamedTuple
+
+from tensorbroker_protocol.graph import Graph
+
+
+class Segment(NamedTuple):
+    """Part of a graph. All numbers are positions in `graph.nodes`, and `members` is in order."""
+
+    graph: Graph
+    members: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class NodeError(Exception):
+    """Only what depends on this node is lost."""
+
+    def __init__(self, node: int, error: Exception) -> None:
+        super().__init__(node, error)
+        self.node = node
+        self.error = error
+
+
+def index_error(length: int) -> IndexError:
+    return IndexError(f"an index is out of range for an axis of size {length}")
+
+
+def negative_power_error() -> ValueError:
+    return ValueError("integers cannot be raised to negative integer powers: cast the base to a float")

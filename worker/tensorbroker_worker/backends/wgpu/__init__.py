@@ -1,0 +1,1 @@
+"""The wgpu backend. Only GPU workers and the probe import it."""

@@ -1,0 +1,102 @@
+"""Device memory, recycled. A new buffer costs an allocation and a pass of zeros."""
+
+from collections.abc import Callable, Iterable
+from itertools import count
+
+from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_protocol.sizes import format_size, size_class
+from tensorbroker_worker.backends.wgpu import native
+
+_MAX_FREE_BUFFERS = 4096
+
+
+class Buffer:
+    __slots__ = ("allocation", "number", "pool", "size")
+
+    def __init__(self, pool: "BufferPool", allocation: native.Allocation, number: int) -> None:
+        self.pool = pool
+        self.allocation = allocation
+        self.size = allocation.size
+        self.number = number  # never reused, so it can key a bind group
+
+    def release(self) -> None:
+        """Safe once the last use is submitted, since the queue keeps its order."""
+        self.pool.take_back(self)
+
+
+class BufferPool:
+    def __init__(self, gpu: native.Gpu, limit: int, largest: int) -> None:
+        self.limit = limit
+        self.used_bytes = self.free_bytes = self.free_count = self.acquired = 0
+        self.relieve: Callable[[], None] = lambda: None
+        self._gpu = gpu
+        self._largest = largest
+        self._free: dict[int, list[Buffer]] = {}  # by size; the size that was freed longest ago is first
+        self._numbers = count()
+
+    def rounded(self, size: int) -> int:
+        return min(size_class(size), self._largest)
+
+    def acquire(self, size: int) -> Buffer:
+        """`size` is already rounded."""
+        self.acquired += 1
+        if size in self._free:
+            buffer = self._remove(size)
+        else:
+            buffer = Buffer(self, self._allocate(size), next(self._numbers))
+        self.used_bytes += size
+        return buffer
+
+    def acquire_all(self, sizes: Iterable[int]) -> list[Buffer]:
+        buffers: list[Buffer] = []
+        try:
+            for size in sizes:
+                buffers.append(self.acquire(size))
+        except OutOfMemory:
+            for buffer in buffers:
+                buffer.release()
+            raise
+        return buffers
+
+    def take_back(self, buffer: Buffer) -> None:
+        self._free[buffer.size] = spare = self._free.pop(buffer.size, [])
+        spare.append(buffer)
+        self.used_bytes -= buffer.size
+        self.free_bytes += buffer.size
+        self.free_count += 1
+        if self.free_bytes > self.limit // 2 or self.free_count > _MAX_FREE_BUFFERS:
+            self.trim(self.limit // 2)
+
+    def trim(self, keep_bytes: int) -> None:
+        while self._free and (self.free_bytes > keep_bytes or self.free_count > _MAX_FREE_BUFFERS):
+            self._remove(next(iter(self._free))).allocation.destroy()
+
+    def _remove(self, size: int) -> Buffer:
+        spare = self._free[size]
+        buffer = spare.pop()
+        if not spare:
+            del self._free[size]
+        self.free_bytes -= size
+        self.free_count -= 1
+        return buffer
+
+    def _allocate(self, size: int) -> native.Allocation:
+        if self.used_bytes + size > self.limit:
+            self.relieve()
+        cause = f"the worker's memory_limit is {format_size(self.limit)}"
+        if self.used_bytes + size <= self.limit:
+            self.trim(self.limit - self.used_bytes - size)
+            try:
+                return self._gpu.allocate(size, native.STORAGE)
+            except native.GPUError:
+                self.relieve()
+                self.trim(0)
+                self._gpu.reclaim()
+            try:
+                return self._gpu.allocate(size, native.STORAGE)
+            except native.GPUError:
+                cause = "the driver has no more to give"
+        raise OutOfMemory(
+            f"the work needs {format_size(size)} more on the GPU, where tensors take "
+            f"{format_size(self.used_bytes)}, and {cause}. Drop some tensors, or work in smaller pieces."
+        )

@@ -1,0 +1,203 @@
+"""One adapter as a backend: what it can run, and how a segment becomes a program on it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from tensorbroker_protocol import linux, places
+from tensorbroker_protocol.control import Capabilities, Limit
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_protocol.graph import Graph, Node
+from tensorbroker_protocol.sizes import format_size
+from tensorbroker_worker.backends.segment import Segment
+from tensorbroker_worker.backends.wgpu import native, pointwise, reduction, vulkan
+from tensorbroker_worker.backends.wgpu.buffers import BufferPool
+from tensorbroker_worker.backends.wgpu.expression import Kernel
+from tensorbroker_worker.backends.wgpu.fusion import fuse
+from tensorbroker_worker.backends.wgpu.matmul import Product, Tiling
+from tensorbroker_worker.backends.wgpu.program import DeviceProgram, estimate
+from tensorbroker_worker.backends.wgpu.queue import Queue
+from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
+from tensorbroker_worker.backends.wgpu.storage import WGSL_TYPES, device_bytes
+from tensorbroker_worker.backends.wgpu.transfers import Transfers
+from tensorbroker_worker.backends.wgpu.tuner import Tuner
+from tensorbroker_worker.cache import Cache
+from tensorbroker_worker.lanes import Job
+from tensorbroker_worker.scheduler import Share
+from tensorbroker_worker.tasks import Signal, Tasks, finish_all
+
+_CACHED_PIPELINES = 1024
+_MAX_BINDINGS = 16
+_MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
+_UNKNOWN_MEMORY = 2**32
+_SOFTWARE_PACE = 3000.0
+# An idle worker gives its pooled buffers back to the driver, for the card's other users.
+_IDLE_SECONDS = 30
+# Below this estimate, a matmul takes about as long as its dispatch whatever the tiling.
+_TUNE_SECONDS = 6e-6
+_TRIAL_SECONDS = 5e-4
+_TRIALS = 3
+
+
+class Device:
+    def __init__(self, tasks: Tasks, position: int, memory_limit: int | None) -> None:
+        adapter = native.list_adapters()[position]
+        self.software = native.is_software(adapter)
+        self.gpu = gpu = native.Gpu(adapter)
+        limits = gpu.limits
+        largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**32 - 1)
+        self._max_binding = largest // 256 * 256
+        self._max_shared = limits["max-compute-workgroup-storage-size"]
+        # Beside what a kernel reads, it binds its output and perhaps the fault word.
+        self._max_loads = min(limits["max-storage-buffers-per-shader-stage"], _MAX_BINDINGS) - 2
+        self._dtypes = {d for d, kind in WGSL_TYPES.items() if "64" not in kind or "shader-int64" in gpu.features}
+        self._fused_fma = False
+
+        if memory_limit is None and self.software:
+            memory_limit = linux.host_memory() // 4
+        elif memory_limit is None:
+            total = vulkan.device_memory(adapter.info["vendor_id"], adapter.info["device_id"])
+            memory_limit = total * 9 // 10 if total else _UNKNOWN_MEMORY
+        self.pool = BufferPool(gpu, memory_limit, self._max_binding)
+        self.queue = Queue(gpu, self.software)
+        self.transfers = Transfers(gpu, self.queue, self.pool, tasks)
+        self.pace = _SOFTWARE_PACE if self.software else 1.0
+        self.capabilities = Capabilities(
+            native.name_of(adapter),
+            tuple(sorted(self._dtypes)),
+            (Limit("memory_bytes", memory_limit), Limit("tensor_bytes", self._max_binding)),
+        )
+        self._tasks = tasks
+        self._pipelines: Cache[str, Signal[native.Pipeline]] = Cache(_CACHED_PIPELINES)
+        self._tuner = Tuner(
+            tasks, f"{native.name_of(adapter)} {adapter.info['description']}", places.cache_folder()
+        )
+        self._last_use = (0, 0.0)
+
+    def obstacle(self, graph: Graph, index: int) -> str | None:
+        """Why a node cannot run here, if it cannot."""
+        involved = [graph.nodes[index]]
+        for operand in graph.nodes[index].operands:
+            involved.append(graph.nodes[operand])
+            while involved[-1].op == "view":
+                involved.append(graph.nodes[involved[-1].operands[0]])
+        for node in involved:
+            if node.spec.dtype not in self._dtypes:
+                return f"this adapter has no {node.spec.dtype} kernels"
+            stored = node.op != "view" or node is involved[0]
+            if node.spec.size > _MAX_ELEMENTS or (stored and device_bytes(node.spec) > self._max_binding):
+                return f"a tensor is larger than the {format_size(self._max_binding)} that this adapter can bind"
+        return None
+
+    async def prepare(self, job: Job, segment: Segment) -> DeviceProgram:
+        kernels = await self._tasks.in_thread(fuse, segment, self._max_loads)
+        tilings = {}
+        for number, kernel in enumerate(kernels):
+            if kernel.anchor is not None and kernel.anchor.op == "matmul":
+                tilings[number] = await self._tiling(job, segment.graph, kernel)
+        workspace = self._workspace()
+        dispatches = await self._tasks.in_thread(_generate, workspace, segment.graph, kernels, tilings)
+        return await self._build(job, segment, dispatches, workspace)
+
+    async def examine(self, job: Job) -> None:
+        """Find out whether fma rounds once. If it does, kernels use it to correct quotients and roots."""
+        workspace = self._workspace()
+        shader = Shader(workspace)
+        # (1 + 2^-12)^2 - (1 + 2^-11) is 2^-24, which rounding the product would lose.
+        x, y = (
+            f"bitcast<f32>({shader.size(int(np.float32(v).view(np.uint32)))})" for v in (1 + 2**-12, -1 - 2**-11)
+        )
+        dispatch = shader.finish(f"{shader.buffer(0, 'f32', writable=True)}[0] = fma({x}, {x}, {y});", 1, 1)
+        graph = Graph([Node("iota", (), (), Spec("float32", ()))], [0])
+        program = await self._build(job, Segment(graph, (0,), (), (0,)), [dispatch], workspace)
+        ((result, buffer),) = await program.run(job, [], b"", [0])
+        buffer.release()
+        self._fused_fma = bool(result == 2**-24)
+
+    def allocate_uniforms(self, size: int) -> native.Allocation:
+        try:
+            return self.gpu.allocate(size, native.UNIFORM)
+        except native.GPUError:
+            raise OutOfMemory("the GPU's driver has no memory left for a program's parameters") from None
+
+    def learn_pace(self, pace: float, seconds: float, estimated: float) -> float:
+        """A program's new ratio of real to estimated time. New programs start from the recent ones'."""
+        if seconds < 3e-4 and estimated * pace < 3e-4:
+            return pace  # such a short time is mostly the loop's own delay
+        seen = min(seconds / estimated, 4 * pace)
+        self.pace += (seen - self.pace) / 16
+        return pace + (seen - pace) / 4
+
+    def tick(self, now: float) -> None:
+        if self.pool.acquired != self._last_use[0]:
+            self._last_use = (self.pool.acquired, now)
+        elif self.pool.free_count and self.queue.idle() and now - self._last_use[1] > _IDLE_SECONDS:
+            self.pool.trim(0)
+            self.gpu.reclaim()
+
+    def _workspace(self) -> Workspace:
+        return Workspace(self._fused_fma, self._max_binding, self._max_shared)
+
+    async def _build(
+        self, job: Job, segment: Segment, dispatches: Sequence[Dispatch], workspace: Workspace
+    ) -> DeviceProgram:
+        compiling = []
+        for dispatch in dispatches:
+            pipeline = self._pipelines.get(dispatch.code)
+            if pipeline is None:
+                job.compiles += 1
+                pipeline = self._tasks.in_thread(self.gpu.compile, dispatch.code, dispatch.writable)
+                self._pipelines.put(dispatch.code, pipeline)
+            compiling.append(pipeline)
+        return DeviceProgram(self, segment, dispatches, await finish_all(compiling), workspace.scratch_bytes)
+
+    async def _tiling(self, job: Job, graph: Graph, kernel: Kernel) -> Tiling:
+        product = Product(kernel)
+        candidates = product.candidates(self._workspace(), self.software)
+        if (
+            self.software
+            or sum(map(estimate, product.dispatches(self._workspace(), candidates[0]))) < _TUNE_SECONDS
+        ):
+            return candidates[0]
+        return await self._tuner.choose(product.shape_class(), candidates, partial(self._time, job, graph, kernel))
+
+    async def _time(self, job: Job, graph: Graph, kernel: Kernel, tilings: Sequence[Tiling]) -> list[float]:
+        """The seconds that each tiling takes, on whatever the pool's buffers hold. No result is read."""
+        building = []
+        repeats = 0
+        for tiling in tilings:
+            workspace = self._workspace()
+            dispatches = Product(kernel).dispatches(workspace, tiling)
+            repeats = repeats or max(1, round(_TRIAL_SECONDS / sum(map(estimate, dispatches))))
+            slots = tuple({slot for dispatch in dispatches for slot in dispatch.slots if slot >= 0})
+            segment = Segment(graph, (), (), slots)
+            building.append(self._tasks.start(self._build(job, segment, dispatches * repeats, workspace)))
+        programs = await finish_all(building)
+        best = [float("inf")] * len(programs)
+        for _ in range(_TRIALS):
+            for number, program in enumerate(programs):
+                clock = Share(1)
+                trial = Job(job.lanes, [job.shares[0], clock])
+                for _, buffer in await program.run(trial, [], bytes(graph.scalar_bytes), ()):
+                    buffer.release()
+                await self.queue.fence()
+                best[number] = min(best[number], clock.seconds)
+        return best
+
+
+def _generate(
+    workspace: Workspace, graph: Graph, kernels: Sequence[Kernel], tilings: dict[int, Tiling]
+) -> list[Dispatch]:
+    dispatches = []
+    for number, kernel in enumerate(kernels):
+        if kernel.anchor is None:
+            dispatches.append(pointwise.elementwise(workspace, kernel, graph.nodes[kernel.output].spec.size))
+        elif kernel.anchor.op == "gather":
+            dispatches.append(pointwise.gather(workspace, kernel))
+        elif kernel.anchor.op == "reduce":
+            dispatches += reduction.reduce(workspace, kernel)
+        else:
+            dispatches += Product(kernel).dispatches(workspace, tilings[number])
+    return dispatches

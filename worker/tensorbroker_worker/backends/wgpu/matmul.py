@@ -1,0 +1,169 @@
+"""Matrix products: what all their kernels share, and which tilings are worth trying for a shape."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tensorbroker_worker.backends.wgpu import reduction
+from tensorbroker_worker.backends.wgpu.access import LANES, Access
+from tensorbroker_worker.backends.wgpu.expression import Kernel
+from tensorbroker_worker.backends.wgpu.matmul_tiles import Block, Operands, Strip, Tile
+from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
+from tensorbroker_worker.backends.wgpu.storage import HELD_AS
+
+_BLOCKS = (
+    Block(128, 128, 8, 8, 8),
+    Block(128, 128, 16, 8, 8),
+    Block(128, 64, 16, 8, 8),
+    Block(64, 128, 16, 8, 8),
+    Block(64, 64, 16, 8, 4),
+    Block(32, 64, 16, 4, 4),
+    Block(16, 128, 16, 4, 4),
+    Block(32, 32, 16, 4, 4),
+    Block(128, 16, 16, 4, 4),
+)
+_STRIPS = tuple(Strip(rows, columns) for rows in (1, 2, 4, 8) for columns in (16, 32))
+# Small tiles keep compiling short on a software adapter, which tuning cannot make fast anyway.
+_SOFTWARE_TILES = (Block(32, 32, 8, 4, 4), Strip(1, 16), Strip(4, 16))
+# Roughly how many threads a large GPU needs to be busy.
+_BUSY_THREADS = 2**15
+# The longest sum that one thread makes. A longer one loses accuracy, and lavapipe cuts it short.
+_MAX_THREAD_DEPTH = 2**14
+_SPLITS = tuple(2**n for n in range(9))
+_CANDIDATES = 5
+
+
+class Tiling(NamedTuple):
+    """With `splits` above 1, that many workgroups share a tile's depth, and a second pass adds them up."""
+
+    tile: Tile
+    splits: int
+
+    def is_valid(self) -> bool:
+        return self.tile in (*_BLOCKS, *_STRIPS, *_SOFTWARE_TILES) and self.splits in _SPLITS
+
+
+class Product:
+    """One matmul kernel, as (batch, rows, depth) times (batch, depth, columns)."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        left, right = kernel.operands
+        rank = len(left.shape)
+        batch, second_last, last = list(range(rank - 2)), rank - 2, rank - 1
+        if right.shape[-1] == 1:
+            # A column comes out in the same order as a row, and the narrow tiles are made for rows.
+            swap = [*batch, last, second_last]
+            left, right = right.permuted(swap), left.permuted(swap)
+        rows = [second_last]
+        if not any(load.view.strides[axis] for load in right.loads for axis in batch):
+            batch, rows = [], batch + rows
+        self._left = Access(left, [batch, rows, [last]])
+        self._right = Access(right, [batch, [last], [second_last]])
+        self._dtype = left.dtype
+        self.batch, self.rows, self.depth = self._left.sizes
+        self.columns = self._right.sizes[1]
+        self.flops = 2 * self.batch * self.rows * self.depth * self.columns
+        self._operands = Operands(
+            kind=self._left.kind,
+            left_by_depth=self.rows < 4 or self._left.contiguous(2) >= self._left.contiguous(1),
+            right_by_depth=self._right.contiguous(2) > self._right.contiguous(1),
+        )
+
+    def shape_class(self) -> str:
+        sizes = (1 << (n - 1).bit_length() for n in (self.batch, self.rows, self.depth, self.columns))
+        return " ".join(map(str, (*self._operands, *sizes, self.depth % 4 == 0, self.columns % 4 == 0)))
+
+    def candidates(self, workspace: Workspace, software: bool) -> list[Tiling]:
+        """Tilings for this shape, the likeliest first."""
+        itemsize = HELD_AS[self._dtype].itemsize
+        tiles: list[Tile] = [*_SOFTWARE_TILES] if software else [*_BLOCKS, *_STRIPS]
+        tiles = [tile for tile in tiles if tile.shared_elements * itemsize <= workspace.max_shared]
+        if not self._operands.left_by_depth:
+            tiles = [tile for tile in tiles if tile.rows % 4 == 0]
+        best = [min((Tiling(tile, splits) for splits in _SPLITS), key=self._guess) for tile in tiles]
+        best.sort(key=self._guess)
+        return [tiling for tiling in best[:_CANDIDATES] if self._guess(tiling) < 2.5 * self._guess(best[0])]
+
+    def dispatches(self, workspace: Workspace, tiling: Tiling) -> list[Dispatch]:
+        tile = tiling.tile
+        outputs = self.batch * self.rows * self.columns
+        output_bytes = outputs * HELD_AS[self._dtype].itemsize
+        splits = max(tiling.splits, -(-self.depth // (_MAX_THREAD_DEPTH * tile.depth_lanes)))
+        splits = min(splits, workspace.max_binding // output_bytes)
+        span = -(-self.depth // (splits * tile.depth)) * tile.depth
+        splits = -(-self.depth // span)
+        slot = workspace.scratch(splits * output_bytes) if splits > 1 else None
+
+        shader = Shader(workspace)
+        self._define_loader(shader, "left", self._left, self._operands.left_by_depth)
+        self._define_loader(shader, "right", self._right, self._operands.right_by_depth)
+        self._define_put(shader, slot)
+        shader.define(tile.declarations(self._operands))
+        down, across = -(-self.rows // tile.rows), -(-self.columns // tile.columns)
+        tiles_down, tiles_across, batches, length = map(shader.size, (down, across, self.batch, span))
+        body = f"""
+    let first_column = group % {tiles_across} * {tile.columns}u;
+    let first_row = group / {tiles_across} % {tiles_down} * {tile.rows}u;
+    let layer = group / {tiles_across} / {tiles_down};
+    let batch = layer % {batches};
+    let start = layer / {batches} * {length};
+    let end = min(start + {length}, {shader.size(self.depth)});
+{tile.body(self._operands)}"""
+        dispatch = shader.finish(body, tile.threads, splits * self.batch * down * across, self.flops)
+        if slot is None:
+            return [dispatch]
+        return [dispatch, *reduction.sum_partials(workspace, self._kernel, self._dtype, slot, splits)]
+
+    def _guess(self, tiling: Tiling) -> float:
+        """A relative time: padded work and loads, slowed where too few threads run, plus the second pass."""
+        tile, splits = tiling
+        groups = splits * self.batch * -(-self.rows // tile.rows) * -(-self.columns // tile.columns)
+        span = -(-self.depth // (splits * tile.depth)) * tile.depth
+        work = span * (tile.rows * tile.columns * tile.overhead + 16 * (tile.rows + tile.columns))
+        work += 100 * tile.rows * tile.columns * tile.depth_lanes
+        second_pass = 0 if splits == 1 else 10**8 + 60 * splits * self.batch * self.rows * self.columns
+        return work * max(groups, _BUSY_THREADS / tile.threads) + second_pass
+
+    def _define_loader(self, shader: Shader, name: str, access: Access, by_depth: bool) -> None:
+        """`name(batch, line, k)`: four values along the depth or the line, zero past the depth's end.
+
+        A line is a row of the left operand or a column of the right. Lines past the last repeat earlier
+        ones, which costs no branch, and their products are never stored.
+        """
+        access.define_wide(shader, f"{name}_unguarded", 2 if by_depth else 1)
+        depth = shader.size(self.depth)
+        last_line = shader.size(access.sizes[1] - (4 if not by_depth and access.divisible(1) else 1))
+        value = f"{name}_unguarded(batch, min(line, {last_line}), k)"
+        zeros = f"vec4<{access.kind}>()"
+        if by_depth and not access.divisible(2):
+            value = f"select({zeros}, {value}, vec4({depth}) > k + vec4(0u, 1u, 2u, 3u))"
+        shader.define(f"""
+fn {name}(batch: u32, line: u32, k: u32) -> vec4<{access.kind}> {{
+    if k >= {depth} {{ return {zeros}; }}
+    return {value};
+}}""")
+
+    def _define_put(self, shader: Shader, scratch: int | None) -> None:
+        """`put(layer, row, column, values)`: four neighbours in a row, where they are inside the result."""
+        kind = self._operands.kind
+        wide = self.columns % 4 == 0
+        write: Callable[[str, str], str]
+        if scratch is None:
+            store = Access.storing(self._kernel)
+            wide = wide and store.divisible(0)
+            store.define(shader, "store", 0 if wide else None)
+            write = "store({}, {});".format
+        else:
+            buffer = shader.buffer(scratch, f"vec4<{kind}>" if wide else kind, writable=True)
+            write = (f"{buffer}[{{}} >> 2u] = {{}};" if wide else f"{buffer}[{{}}] = {{}};").format
+        rows, columns = shader.size(self.rows), shader.size(self.columns)
+        writes = write("element", "values")
+        if not wide:
+            each = (f"if {columns} > column + {i}u {{ {write(f'element + {i}u', f'values[{i}]')} }}" for i in LANES)
+            writes = "\n    ".join(each)
+        shader.define(f"""
+fn put(layer: u32, row: u32, column: u32, values: vec4<{kind}>) {{
+    if row >= {rows} || column >= {columns} {{ return; }}
+    let element = (layer * {rows} + row) * {columns} + column;
+    {writes}
+}}""")

@@ -1,0 +1,224 @@
+"""The two ways in which a workgroup computes its tile of a matrix product.
+
+A body has `batch`, `layer`, `first_row`, `first_column` and the depth range `start` to `end`. It reads with
+`left` and `right`, and writes with `put`. Loops over a tile are unrolled, so its values stay in registers.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tensorbroker_worker.backends.wgpu.access import LANES
+
+VARIANT = {"transpose": True, "double": True}
+
+
+class Operands(NamedTuple):
+    """`by_depth`: the operand's loader gives four neighbours along the depth, not four lines."""
+
+    kind: str
+    left_by_depth: bool
+    right_by_depth: bool
+
+    def accumulate(self, total: str, factor: str, row: str) -> str:
+        if self.kind == "f32":
+            return f"{total} = fma(vec4({factor}), {row}, {total});"
+        return f"{total} += {factor} * {row};"
+
+
+class Block(NamedTuple):
+    """For matrices with many rows and columns.
+
+    The workgroup walks the depth in steps. It holds one step of both operands in shared memory, as rows of
+    depth, while it fetches the next from the buffers. Each thread keeps `thread_rows` by `thread_columns`
+    sums, as 4 by 4 squares spread over the tile so that a warp's reads fall in different banks.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    thread_rows: int
+    thread_columns: int
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.thread_rows * (self.columns // self.thread_columns)
+
+    @property
+    def depth_lanes(self) -> int:
+        return 1
+
+    @property
+    def shared_elements(self) -> int:
+        return 2 * self.depth * (self.rows + self.columns + 8)
+
+    @property
+    def overhead(self) -> float:
+        return 1 + 2 / self.thread_rows + 2 / self.thread_columns
+
+    def declarations(self, operands: Operands) -> str:
+        n = 2 if VARIANT["double"] else 1
+        return "\n".join(
+            f"var<workgroup> {name}_tile: array<vec4<{operands.kind}>, {n * self.depth * _pitch(lines)}>;"
+            for name, lines in (("left", self.rows), ("right", self.columns))
+        )
+
+    def body(self, operands: Operands) -> str:
+        across, down = self.columns // self.thread_columns, self.rows // self.thread_rows
+        warp = min(across, 8)  # a warp covers this many threads across, and the rest down
+        sums = [(r, c) for r in range(self.thread_rows) for c in range(self.thread_columns // 4)]
+        moves = [
+            *self._moves("left", "first_row", self.rows, operands.left_by_depth),
+            *self._moves("right", "first_column", self.columns, operands.right_by_depth),
+        ]
+        fetch, stash = ("\n        ".join(lines) for lines in zip(*moves))
+        puts = (
+            f"put(layer, first_row + (y + {r // 4 * down}u) * 4u + {r % 4}u, "
+            f"first_column + (x + {c * across}u) * 4u, sum{r}_{c});"
+            for r, c in sums
+        )
+        head = f"""
+    let x = thread / 32u % {across // warp}u * {warp}u + thread % {warp}u;
+    let y = thread / {32 * across // warp}u * {32 // warp}u + thread % 32u / {warp}u;
+    {" ".join(f"var sum{r}_{c} = vec4<{operands.kind}>();" for r, c in sums)}
+    var page = 0u;
+    {{
+        let k = start;
+        {fetch}
+        {stash}
+    }}
+    workgroupBarrier();"""
+        flip = "page ^= 1u;" if VARIANT["double"] else "workgroupBarrier();"
+        return f"""{head}
+    for (var k = start + {self.depth}u; end + {self.depth}u > k; k += {self.depth}u) {{
+        {fetch}
+        {_lines(self._multiply(operands, across, down), 8)}
+        {flip}
+        {stash}
+        workgroupBarrier();
+    }}
+    {_lines(puts, 4)}"""
+
+    def _moves(self, name: str, first: str, lines: int, by_depth: bool) -> Iterator[tuple[str, str]]:
+        """Each of a thread's reads of one step, and the write of it to shared memory."""
+        count, pitch, quads = self.depth * lines // 4, _pitch(lines), lines // 4
+        for number in range(-(-count // self.threads)):
+            held = f"{name}{number}"
+            # Where there are more threads than reads, the spare ones repeat a read.
+            unit = f"((thread + {number * self.threads}u) % {count}u)"
+            tile = f"{name}_tile[page * {self.depth * pitch}u"
+            if not by_depth:
+                quad, k = f"{unit} % {quads}u", f"{unit} / {quads}u"
+                read = f"{name}(batch, {first} + {quad} * 4u, k + {k})"
+                write = f"{tile} + {k} * {pitch}u + {quad}] = {held};"
+            elif VARIANT["transpose"]:
+                line, k = f"{unit} / {self.depth // 4}u", f"{unit} % {self.depth // 4}u * 4u"
+                read = f"{name}(batch, {first} + {line}, k + {k})"
+                write = " ".join(
+                    f"{tile} + ({k} + {lane}u) * {pitch}u + {line} / 4u][{line} % 4u] = {held}[{lane}];"
+                    for lane in LANES
+                )
+            else:
+                place, k = f"({unit} / {self.depth // 4}u)", f"{unit} % {self.depth // 4}u * 4u"
+                quad, sub = f"{place} % {quads}u", f"{place} / {quads}u"
+                read = f"{name}(batch, {first} + {quad} * 4u + {sub}, k + {k})"
+                write = f"{tile} + ({k} + {sub}) * {pitch}u + {quad}] = {held};"
+            yield f"let {held} = {read};", write
+
+    def _multiply(self, operands: Operands, across: int, down: int) -> Iterator[str]:
+        lt = operands.left_by_depth and not VARIANT["transpose"]
+        rt = operands.right_by_depth and not VARIANT["transpose"]
+        lp, rp = _pitch(self.rows), _pitch(self.columns)
+        for k in range(self.depth):
+            base = k // 4 * 4
+            for j in (range(base, base + 4) if k == base else ()) if lt else (k,):
+                for r in range(self.thread_rows // 4):
+                    yield f"let a{j}_{r} = left_tile[page * {self.depth * lp}u + y + {j * lp + r * down}u];"
+            for j in (range(base, base + 4) if k == base else ()) if rt else (k,):
+                for c in range(self.thread_columns // 4):
+                    yield f"let b{j}_{c} = right_tile[page * {self.depth * rp}u + x + {j * rp + c * across}u];"
+            for r in range(self.thread_rows):
+                for c in range(self.thread_columns // 4):
+                    a = f"a{base + r % 4}_{r // 4}[{k % 4}]" if lt else f"a{k}_{r // 4}[{r % 4}]"
+                    b = f"vec4({', '.join(f'b{base + i}_{c}[{k % 4}]' for i in LANES)})" if rt else f"b{k}_{c}"
+                    yield operands.accumulate(f"sum{r}_{c}", a, b)
+
+
+class Strip(NamedTuple):
+    """For a few rows, where reading the right operand once is all that counts.
+
+    The threads divide the depth among themselves. Each multiplies 4 by 4 squares of the right operand
+    straight from its buffer, and their sums meet in shared memory at the end.
+    """
+
+    rows: int
+    columns: int
+
+    @property
+    def threads(self) -> int:
+        return 256
+
+    @property
+    def depth_lanes(self) -> int:
+        return self.threads * 4 // self.columns
+
+    @property
+    def depth(self) -> int:
+        return self.depth_lanes * 4
+
+    @property
+    def shared_elements(self) -> int:
+        return self.rows * self.threads * 4
+
+    @property
+    def overhead(self) -> float:
+        return 2
+
+    def declarations(self, operands: Operands) -> str:
+        return f"var<workgroup> sums: array<vec4<{operands.kind}>, {self.rows * self.threads}>;"
+
+    def body(self, operands: Operands) -> str:
+        quads, lanes, rows = self.columns // 4, self.depth_lanes, range(self.rows)
+        if operands.right_by_depth:
+            place = f"let quad = thread / {lanes}u; let lane = thread % {lanes}u;"
+            loads = [f"let b{i} = right(batch, column + {i}u, k);" for i in LANES]
+            right = [f"vec4({', '.join(f'b{i}[{k}]' for i in LANES)})" for k in LANES]
+        else:
+            place = f"let quad = thread % {quads}u; let lane = thread / {quads}u;"
+            loads = [f"let b{k} = right(batch, column, k + {k}u);" for k in LANES]
+            right = [f"b{k}" for k in LANES]
+        if operands.left_by_depth:
+            loads += [f"let a{r} = left(batch, first_row + {r}u, k);" for r in rows]
+            left = [[f"a{r}[{k}]" for k in LANES] for r in rows]
+        else:
+            loads += [f"let a{r}_{k} = left(batch, first_row + {r}u, k + {k}u);" for r in rows[::4] for k in LANES]
+            left = [[f"a{r // 4 * 4}_{k}[{r % 4}]" for k in LANES] for r in rows]
+        products = (operands.accumulate(f"sum{r}", left[r][k], right[k]) for r in rows for k in LANES)
+        return f"""
+    {place}
+    let column = first_column + quad * 4u;
+    {" ".join(f"var sum{r} = vec4<{operands.kind}>();" for r in rows)}
+    for (var k = start + lane * 4u; k < end; k += {self.depth}u) {{
+        {_lines(iter(loads), 8)}
+        {_lines(products, 8)}
+    }}
+    {" ".join(f"sums[{r * self.threads}u + lane * {quads}u + quad] = sum{r};" for r in rows)}
+    workgroupBarrier();
+    if thread < {self.rows * quads}u {{
+        var total = vec4<{operands.kind}>();
+        for (var other = 0u; other < {lanes}u; other++) {{
+            total += sums[thread / {quads}u * {self.threads}u + other * {quads}u + thread % {quads}u];
+        }}
+        put(layer, first_row + thread / {quads}u, first_column + thread % {quads}u * 4u, total);
+    }}"""
+
+
+Tile = Block | Strip
+
+
+def _pitch(lines: int) -> int:
+    """The vec4s in one row of a shared tile. The spare one staggers the rows across the banks."""
+    return lines // 4 + 1
+
+
+def _lines(lines: Iterator[str], indent: int) -> str:
+    return ("\n" + " " * indent).join(lines)

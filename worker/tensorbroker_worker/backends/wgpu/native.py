@@ -1,0 +1,209 @@
+"""The only module that touches wgpu.
+
+The request path calls wgpu's C functions, which take half the time of its Python classes. They are private
+to wgpu, so pyproject.toml bounds its version.
+"""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+# Mesa complains on every start without this.
+os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
+
+import wgpu
+from wgpu.backends.wgpu_native import _api, extras
+from wgpu.backends.wgpu_native._ffi import ffi, lib
+
+Handle = Any
+GPUError: type[Exception] = wgpu.GPUError
+
+_USAGE = wgpu.BufferUsage
+STORAGE: int = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST
+UNIFORM: int = _USAGE.UNIFORM | _USAGE.COPY_DST
+READBACK: int = _USAGE.MAP_READ | _USAGE.COPY_DST
+OUTGOING: int = _USAGE.MAP_WRITE | _USAGE.COPY_SRC
+
+_WANTED_FEATURES = ("shader-int64",)
+_EXIT_DEVICE_LOST = 70
+_NULL = ffi.NULL
+
+
+def list_adapters() -> list[Any]:
+    # With one API, no card is listed twice.
+    extras.set_instance_extras(backends=[{"darwin": "Metal"}.get(sys.platform, "Vulkan")])
+    return list(wgpu.gpu.enumerate_adapters_sync())
+
+
+def name_of(adapter: Any) -> str:
+    return str(adapter.info["device"])
+
+
+def is_software(adapter: Any) -> bool:
+    return bool(adapter.info["adapter_type"] == "CPU")
+
+
+def exit_for_lost_device(reason: str) -> None:
+    """Nothing on a lost device can be saved. The broker starts a new worker, and clients replay."""
+    print(f"the GPU device is lost: {reason}", file=sys.stderr, flush=True)
+    os._exit(_EXIT_DEVICE_LOST)
+
+
+class _LossWatcher(logging.Handler):
+    """wgpu tells of a lost device only in its log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if "lost" in record.getMessage().lower():
+            exit_for_lost_device(record.getMessage())
+
+
+class Allocation:
+    """A buffer. Its memory goes at `destroy`, even while bind groups still name it."""
+
+    __slots__ = ("_owner", "handle", "size")
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self.handle: Handle = owner._internal
+        self.size: int = owner.size
+
+    def destroy(self) -> None:
+        lib.wgpuBufferDestroy(self.handle)
+
+    def mapped(self, size: int) -> Any:
+        """The mapped bytes, valid until `unmap`."""
+        return ffi.buffer(lib.wgpuBufferGetMappedRange(self.handle, 0, size), size)
+
+    def unmap(self) -> None:
+        lib.wgpuBufferUnmap(self.handle)
+
+
+class Pipeline:
+    __slots__ = ("_owners", "handle", "layout")
+
+    def __init__(self, pipeline: Any, layout: Any) -> None:
+        self._owners = (pipeline, layout)
+        self.handle: Handle = pipeline._internal
+        self.layout: Handle = layout._internal
+
+
+Launch = tuple[Handle, Handle, int, int]  # pipeline, bind group, workgroups in x and y
+Copy = tuple[Allocation, int, Allocation, int, int]  # source, its offset, target, its offset, bytes
+
+
+class Gpu:
+    """One device. `compile` may run on any thread, and all else on one."""
+
+    def __init__(self, adapter: Any) -> None:
+        self.features = [name for name in _WANTED_FEATURES if name in adapter.features]
+        self._owner = adapter.request_device_sync(required_features=self.features)
+        self.limits: dict[str, int] = dict(self._owner.limits)
+        self._device = self._owner._internal
+        self._queue = self._owner.queue._internal
+        logging.getLogger("wgpu").addHandler(_LossWatcher(logging.ERROR))
+
+        self._finished: list[int] = []
+        self._on_done = ffi.new("WGPUQueueWorkDoneCallbackInfo *")
+        self._on_mapped = ffi.new("WGPUBufferMapCallbackInfo *")
+        self._callbacks = [
+            self._notify(self._on_done, lib.WGPUQueueWorkDoneStatus_Success),
+            self._notify(self._on_mapped, lib.WGPUMapAsyncStatus_Success),
+        ]
+
+    def _notify(self, info: Any, success: int) -> Any:
+        def record(status: int, message: Any, number: Any, unused: Any) -> None:
+            if status != success:
+                exit_for_lost_device(f"a submission ended with status {status}")
+            self._finished.append(int(ffi.cast("size_t", number)))
+
+        info.mode = lib.WGPUCallbackMode_AllowProcessEvents
+        info.callback = callback = ffi.callback(ffi.typeof(info.callback), record)
+        return callback
+
+    def allocate(self, size: int, usage: int) -> Allocation:
+        """Raises GPUError when the device is full."""
+        return Allocation(self._owner.create_buffer(size=size, usage=usage))
+
+    def compile(self, code: str, writable: Sequence[bool]) -> Pipeline:
+        """Binding 0 is the uniform block, and the storage buffers follow it."""
+        kinds = ["uniform", *("storage" if flag else "read-only-storage" for flag in writable)]
+        entries = [
+            {"binding": binding, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+            for binding, kind in enumerate(kinds)
+        ]
+        layout = self._owner.create_bind_group_layout(entries=entries)
+        pipeline = self._owner.create_compute_pipeline(
+            layout=self._owner.create_pipeline_layout(bind_group_layouts=[layout]),
+            compute={"module": self._trusted_module(code), "entry_point": "main"},
+        )
+        return Pipeline(pipeline, layout)
+
+    def _trusted_module(self, code: str) -> Any:
+        """A module without wgpu's bounds and loop checks. The worker wrote it, from views that it checked."""
+        text = ffi.new("char[]", code.encode())
+        source = ffi.new("WGPUShaderSourceWGSL *")
+        source.chain.sType = lib.WGPUSType_ShaderSourceWGSL
+        source.code.data, source.code.length = text, len(text) - 1
+        descriptor = ffi.new("WGPUShaderModuleDescriptor *")
+        descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", source)
+        checks = lib.WGPUShaderRuntimeChecks_None
+        handle = _api.libf.wgpuDeviceCreateShaderModuleTrusted(self._device, descriptor, checks)
+        return _api.GPUShaderModule("", handle, self._owner)
+
+    def bind(self, pipeline: Pipeline, ranges: Sequence[tuple[Allocation, int, int]]) -> Handle:
+        """A bind group of (buffer, offset, size) ranges, released with its last reference."""
+        entries = ffi.new("WGPUBindGroupEntry[]", len(ranges))
+        for binding, (allocation, offset, size) in enumerate(ranges):
+            entry = entries[binding]
+            entry.binding, entry.buffer, entry.offset, entry.size = binding, allocation.handle, offset, size
+        descriptor = ffi.new("WGPUBindGroupDescriptor *")
+        descriptor.layout, descriptor.entryCount, descriptor.entries = pipeline.layout, len(ranges), entries
+        return ffi.gc(_api.libf.wgpuDeviceCreateBindGroup(self._device, descriptor), lib.wgpuBindGroupRelease)
+
+    def write(self, target: Allocation, data: Any) -> None:
+        """Takes effect just before the next submission."""
+        source = ffi.from_buffer(data)
+        lib.wgpuQueueWriteBuffer(self._queue, target.handle, 0, source, len(source))
+
+    def submit(self, launches: Sequence[Launch], copies: Iterable[Copy]) -> None:
+        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, _NULL)
+        if launches:
+            compute = lib.wgpuCommandEncoderBeginComputePass(encoder, _NULL)
+            current = None
+            for pipeline, group, x, y in launches:
+                if pipeline is not current:
+                    lib.wgpuComputePassEncoderSetPipeline(compute, pipeline)
+                    current = pipeline
+                lib.wgpuComputePassEncoderSetBindGroup(compute, 0, group, 0, _NULL)
+                lib.wgpuComputePassEncoderDispatchWorkgroups(compute, x, y, 1)
+            lib.wgpuComputePassEncoderEnd(compute)
+            lib.wgpuComputePassEncoderRelease(compute)
+        for source, start, target, at, size in copies:
+            lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, source.handle, start, target.handle, at, size)
+        commands = lib.wgpuCommandEncoderFinish(encoder, _NULL)
+        lib.wgpuQueueSubmit(self._queue, 1, [commands])
+        lib.wgpuCommandBufferRelease(commands)
+        lib.wgpuCommandEncoderRelease(encoder)
+
+    def report_when_done(self, number: int) -> None:
+        self._on_done.userdata1 = ffi.cast("void *", number)
+        lib.wgpuQueueOnSubmittedWorkDone(self._queue, self._on_done[0])
+
+    def report_when_mapped(self, number: int, staging: Allocation, size: int, write: bool) -> None:
+        self._on_mapped.userdata1 = ffi.cast("void *", number)
+        mode = wgpu.MapMode.WRITE if write else wgpu.MapMode.READ
+        lib.wgpuBufferMapAsync(staging.handle, mode, 0, size, self._on_mapped[0])
+
+    def poll(self) -> list[int]:
+        """The numbers reported since the last call. It does not block."""
+        lib.wgpuDevicePoll(self._device, False, _NULL)
+        finished, self._finished = self._finished, []
+        return finished
+
+    def reclaim(self) -> None:
+        """Block until the device is idle, which is when destroyed buffers give their memory back."""
+        self.submit((), ())
+        lib.wgpuDevicePoll(self._device, True, _NULL)

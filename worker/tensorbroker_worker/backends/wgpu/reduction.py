@@ -1,0 +1,178 @@
+"""Reductions.
+
+A workgroup is a grid of outputs by lanes. Each lane folds a strided share of one output's elements, and
+then the lanes are combined as a tree. Whichever of the two is contiguous in memory varies fastest between
+threads. A long reduction is split over workgroups, whose partial results a further pass reduces. That
+fills the device, keeps the error of a sum near that of NumPy's pairwise one, and keeps loops short
+(lavapipe stops a loop after 65,535 iterations).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorbroker_worker.backends.wgpu import arithmetic
+from tensorbroker_worker.backends.wgpu.access import LANES, Access
+from tensorbroker_worker.backends.wgpu.expression import Kernel
+from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
+from tensorbroker_worker.backends.wgpu.storage import HELD_AS, WGSL_TYPES
+
+_THREADS = 256
+_STEPS = 32  # elements for each lane, in a split reduction
+_MAX_STEPS = 256
+_ENOUGH_GROUPS = 1024
+_OPS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+
+
+class _Fold(NamedTuple):
+    """One kind of reduction on one dtype. Its WGSL defines the type Acc, and empty, lift, combine, result."""
+
+    kind: str
+    dtype: str
+
+    @property
+    def acc_bytes(self) -> int:
+        return HELD_AS[self.dtype].itemsize * (1 if self.kind in _OPS else 2)
+
+    def code(self) -> str:
+        value = WGSL_TYPES[self.dtype]
+        if self.kind in _OPS:
+            return f"""
+alias Acc = {value};
+fn empty() -> Acc {{ return {self._identity()}; }}
+fn lift(value: {value}, position: u32) -> Acc {{ return value; }}
+fn combine(a: Acc, b: Acc) -> Acc {{ return {self._apply(_OPS[self.kind], "a", "b")}; }}
+fn result(a: Acc) -> {value} {{ return a; }}"""
+        beats = self._apply("greater" if self.kind == "argmax" else "less", "a", "b", "bool")
+        nan_wins = "|| (is_nan(a) && !is_nan(b))" if value == "f32" else ""
+        return f"""
+struct Acc {{ value: {value}, position: u32 }}
+fn empty() -> Acc {{ return Acc({self._identity()}, 0xffffffffu); }}
+fn lift(value: {value}, position: u32) -> Acc {{ return Acc(value, position); }}
+fn beats(a: {value}, b: {value}) -> bool {{ return {beats} != 0u {nan_wins}; }}
+fn combine(a: Acc, b: Acc) -> Acc {{
+    let second = beats(b.value, a.value) || (!beats(a.value, b.value) && a.position > b.position);
+    return Acc(select(a.value, b.value, second), select(a.position, b.position, second));
+}}
+fn result(a: Acc) -> i64 {{ return i64(a.position); }}"""
+
+    def _apply(self, op: str, a: str, b: str, dtype: str | None = None) -> str:
+        return arithmetic.apply(op, self.dtype, dtype or self.dtype, a, b)
+
+    def _identity(self) -> str:
+        value = WGSL_TYPES[self.dtype]
+        if self.kind in ("sum", "prod"):
+            return f"{value}({int(self.kind == 'prod')})"
+        if value == "f32":
+            return "negated(infinity())" if self.kind.endswith("max") else "infinity()"
+        limits = np.iinfo("uint8" if self.dtype == "bool" else self.dtype)
+        if self.kind.endswith("min"):
+            return f"{value}({limits.max}{'lu' if value == 'u64' else ''})"
+        return f"{value}({limits.min + 1} - 1)"
+
+
+def reduce(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
+    assert kernel.anchor is not None
+    (operand,) = kernel.operands
+    kind, axes = kernel.anchor.attrs
+    source = Access(operand, [[a for a in range(len(operand.shape)) if a not in axes], axes])
+    outputs, length = source.sizes
+    lanes_first = source.contiguous(1) >= source.contiguous(0)
+    shader = Shader(workspace)
+    width = 1
+    if lanes_first and source.divisible(1):
+        source.define(shader, "source", 1)
+        a, b, c, d = (f"lift(values[{lane}], step * 4u + {lane}u)" for lane in LANES)
+        fetch = (
+            f"let values = source(output, step * 4u); return Cell(combine(combine({a}, {b}), combine({c}, {d})));"
+        )
+        length //= 4
+    elif not lanes_first and source.divisible(0):
+        source.define(shader, "source", 0)
+        cells = ", ".join(f"lift(values[{lane}], step)" for lane in LANES)
+        fetch = f"let values = source(output, step); return Cell({cells});"
+        width = 4
+    else:
+        source.define(shader, "source")
+        fetch = "return Cell(lift(source(output, step), step));"
+    return _pass(shader, kernel, _Fold(kind, operand.dtype), fetch, outputs, length, width, lanes_first)
+
+
+def sum_partials(workspace: Workspace, kernel: Kernel, dtype: str, slot: int, count: int) -> list[Dispatch]:
+    """Finish a kernel whose anchor left `count` whole outputs in a scratch buffer, to be added up."""
+    return _combine_partials(workspace, kernel, _Fold("sum", dtype), slot, count)
+
+
+def _combine_partials(workspace: Workspace, kernel: Kernel, fold: _Fold, slot: int, count: int) -> list[Dispatch]:
+    shader = Shader(workspace)
+    outputs = kernel.target.size
+    shader.traffic += outputs * count
+    fetch = f"return Cell({shader.buffer(slot, 'Acc')}[step * {shader.size(outputs)} + output]);"
+    return _pass(shader, kernel, fold, fetch, outputs, count, width=1, lanes_first=False)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _pass(
+    shader: Shader,
+    kernel: Kernel,
+    fold: _Fold,
+    fetch: str,
+    outputs: int,
+    length: int,
+    width: int,
+    lanes_first: bool,
+) -> list[Dispatch]:
+    """`fetch` is the body of a function of (output, step) that gives a Cell: `width` accumulators."""
+    workspace = shader.workspace
+    lanes = min(_THREADS, _power_of_two(-(-length // (4 if lanes_first else 8))))
+    if not lanes_first:
+        lanes = min(lanes, _THREADS // min(32, _power_of_two(outputs // width)))
+    columns = _THREADS // lanes
+    tiles = -(-outputs // (columns * width))
+    steps = -(-length // lanes)
+    whole = steps <= _STEPS or (steps <= _MAX_STEPS and tiles >= _ENOUGH_GROUPS)
+    splits = 1 if whole else min(-(-steps // _STEPS), workspace.max_binding // (outputs * fold.acc_bytes) or 1)
+    span = -(-steps // splits) * lanes
+
+    cells = range(width)
+    if splits == 1:
+        Access.storing(kernel).define(shader, "store")
+        put = " ".join(f"store(output + {cell}u, result(cell[{cell}]));" for cell in cells)
+    else:
+        slot = workspace.scratch(splits * outputs * fold.acc_bytes)
+        place = f"{shader.buffer(slot, 'Acc', writable=True)}[split * {shader.size(outputs)} + output"
+        put = " ".join(f"{place} + {cell}u] = cell[{cell}];" for cell in cells)
+    shader.define(f"""{fold.code()}
+alias Cell = array<Acc, {width}>;
+var<workgroup> cells: array<Cell, {_THREADS}>;
+fn fetch(output: u32, step: u32) -> Cell {{ {fetch} }}
+fn merge(a: Cell, b: Cell) -> Cell {{ return Cell({", ".join(f"combine(a[{c}], b[{c}])" for c in cells)}); }}""")
+
+    size = shader.size
+    lane_count, column_count, tile_count, span_length = map(size, (lanes, columns, tiles, span))
+    lane_shift = size(0 if lanes_first else columns.bit_length() - 1)
+    column_shift = size(lanes.bit_length() - 1 if lanes_first else 0)
+    body = f"""
+    let split = group / {tile_count};
+    let lane = (thread >> {lane_shift}) & ({lane_count} - 1u);
+    let column = (thread >> {column_shift}) & ({column_count} - 1u);
+    let output = ((group - split * {tile_count}) * {column_count} + column) * {width}u;
+    let inside = {size(outputs)} > output;
+    let end = select(0u, min((split + 1u) * {span_length}, {size(length)}), inside);
+    var cell = Cell({", ".join("empty()" for _ in cells)});
+    for (var step = split * {span_length} + lane; step < end; step += {lane_count}) {{
+        cell = merge(cell, fetch(output, step));
+    }}
+    for (var half = {lane_count} >> 1u; half > 0u; half >>= 1u) {{
+        if lane >= half && half * 2u > lane {{ cells[thread] = cell; }}
+        workgroupBarrier();
+        if half > lane {{ cell = merge(cell, cells[thread + (half << {lane_shift})]); }}
+    }}
+    if inside && lane == 0u {{ {put} }}"""
+    dispatch = shader.finish(body, _THREADS, tiles * splits)
+    if splits == 1:
+        return [dispatch]
+    return [dispatch, *_combine_partials(workspace, kernel, fold, slot, splits)]

@@ -1,0 +1,31 @@
+"""How each dtype is held on the device.
+
+WGSL has no type narrower than 32 bits, so bool and the small integers take a whole word each. That costs
+memory, but no two threads ever write to one word.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tensorbroker_protocol.dtypes import Spec
+
+WGSL_TYPES = {
+    "bool": "u32",
+    "uint8": "u32",
+    "uint16": "u32",
+    "uint32": "u32",
+    "int8": "i32",
+    "int16": "i32",
+    "int32": "i32",
+    "int64": "i64",
+    "uint64": "u64",
+    "float32": "f32",
+}
+HELD_AS: dict[str, np.dtype[Any]] = {
+    dtype: np.dtype(f"{name[0]}{int(name[1:]) // 8}") for dtype, name in WGSL_TYPES.items()
+}
+
+
+def device_bytes(spec: Spec) -> int:
+    return spec.size * HELD_AS[spec.dtype].itemsize

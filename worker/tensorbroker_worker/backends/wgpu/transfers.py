@@ -1,0 +1,110 @@
+"""Copies to, from and within the device. Large ones go in chunks, through reused staging buffers."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_worker.backends.wgpu import native
+from tensorbroker_worker.backends.wgpu.buffers import Buffer, BufferPool
+from tensorbroker_worker.backends.wgpu.queue import Queue
+from tensorbroker_worker.backends.wgpu.storage import HELD_AS, device_bytes
+from tensorbroker_worker.tasks import Tasks, finish_all
+
+# Up to this size, data is copied on the loop and travels with the submission that makes or needs it.
+SMALL_BYTES = 2**20
+_CHUNK_BYTES = 2**22
+_CHUNKS_IN_FLIGHT = 4
+_SPARE_STAGING = 8
+
+
+class Transfers:
+    def __init__(self, gpu: native.Gpu, queue: Queue, pool: BufferPool, tasks: Tasks) -> None:
+        self._gpu = gpu
+        self._queue = queue
+        self._pool = pool
+        self._tasks = tasks
+        self._staging: dict[tuple[int, int], list[native.Allocation]] = {}
+
+    @contextmanager
+    def staging(self, size: int, usage: int) -> Iterator[native.Allocation]:
+        size = max(2**16, 1 << (size - 1).bit_length())
+        spare = self._staging.setdefault((size, usage), [])
+        try:
+            allocation = spare.pop() if spare else self._gpu.allocate(size, usage)
+        except native.GPUError:
+            raise OutOfMemory("the GPU's driver has no memory left for a transfer") from None
+        try:
+            yield allocation
+        finally:
+            if len(spare) < _SPARE_STAGING:
+                spare.append(allocation)
+
+    async def upload(self, spec: Spec, array: Array) -> Buffer:
+        size, held = device_bytes(spec), HELD_AS[spec.dtype]
+        buffer = self._pool.acquire(self._pool.rounded(size))
+        source = array.reshape(-1)
+        if spec.dtype == "bool":
+            # Kernels count on true being 1, and a byte that a client sent may be anything.
+            source = source.view(np.uint8) != 0
+        if size <= SMALL_BYTES:
+            if size:
+                self._gpu.write(buffer.allocation, source.astype(held, copy=False))
+            return buffer
+
+        async def send(start: int, length: int) -> None:
+            with self.staging(length, native.OUTGOING) as staging:
+                await self._queue.map_for_writing(staging, length)
+                target = np.frombuffer(staging.mapped(length), held)
+                await self._tasks.in_thread(np.copyto, target, source[start // held.itemsize :][: target.size])
+                staging.unmap()
+                self._gpu.submit((), [(staging, 0, buffer.allocation, start, length)])
+
+        try:
+            await self._in_chunks(size, send)
+        except Exception:
+            buffer.release()
+            raise
+        return buffer
+
+    async def download(self, buffer: Buffer, spec: Spec, into: Array) -> None:
+        held = HELD_AS[spec.dtype]
+        flat = into.reshape(-1)
+
+        async def fetch(start: int, length: int) -> None:
+            with self.staging(length, native.READBACK) as staging:
+                self._gpu.submit((), [(buffer.allocation, start, staging, 0, length)])
+                await self._queue.track((staging, length))
+                source = np.frombuffer(staging.mapped(length), held)
+                target = flat[start // held.itemsize :][: source.size]
+                if length <= SMALL_BYTES:
+                    np.copyto(target, source, "unsafe")
+                else:
+                    await self._tasks.in_thread(np.copyto, target, source, "unsafe")
+                staging.unmap()
+
+        await self._in_chunks(device_bytes(spec), fetch)
+
+    def stack(self, rows: Sequence[Buffer], row: Spec) -> Buffer:
+        size = device_bytes(row)
+        whole = self._pool.acquire(self._pool.rounded(size * len(rows)))
+        self._gpu.submit((), [(r.allocation, 0, whole.allocation, i * size, size) for i, r in enumerate(rows)])
+        return whole
+
+    def split(self, whole: Buffer, row: Spec, count: int) -> list[Buffer]:
+        size = device_bytes(row)
+        rows = self._pool.acquire_all([self._pool.rounded(size)] * count)
+        self._gpu.submit((), [(whole.allocation, i * size, r.allocation, 0, size) for i, r in enumerate(rows)])
+        return rows
+
+    async def _in_chunks(self, size: int, move: Callable[[int, int], Awaitable[None]]) -> None:
+        starts = range(0, size, _CHUNK_BYTES)
+        remaining = iter(starts)
+
+        async def work() -> None:
+            for start in remaining:
+                await move(start, min(_CHUNK_BYTES, size - start))
+
+        await finish_all([self._tasks.start(work()) for _ in starts[:_CHUNKS_IN_FLIGHT]])

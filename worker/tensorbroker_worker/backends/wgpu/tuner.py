@@ -1,0 +1,63 @@
+"""Chooses a matmul's tiling by timing a few on the device, once for each class of shapes."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+
+from tensorbroker_protocol import places
+from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_worker.backends.segment import NodeError
+from tensorbroker_worker.backends.wgpu.matmul import Tiling
+from tensorbroker_worker.backends.wgpu.matmul_tiles import Block, Strip
+from tensorbroker_worker.tasks import Signal, Tasks
+
+_FORMAT = 1
+_TILES = {"Block": Block, "Strip": Strip}
+
+Measure = Callable[[Sequence[Tiling]], Awaitable[list[float]]]
+
+
+class Tuner:
+    def __init__(self, tasks: Tasks, adapter: str, folder: Path) -> None:
+        """`adapter` names the card and its driver, since either changes what is fastest."""
+        self._tasks = tasks
+        self._path = folder / f"tuning-{_FORMAT}-{hashlib.sha256(adapter.encode()).hexdigest()[:16]}.json"
+        self._known = self._load()
+        self._under_way: dict[str, Signal[None]] = {}
+
+    async def choose(self, shape_class: str, candidates: Sequence[Tiling], measure: Measure) -> Tiling:
+        while shape_class in self._under_way:
+            await self._under_way[shape_class]
+        if shape_class in self._known:
+            return self._known[shape_class]
+        if len(candidates) == 1:
+            return candidates[0]
+        self._under_way[shape_class] = Signal()
+        try:
+            seconds = await measure(candidates)
+            self._known[shape_class] = candidates[seconds.index(min(seconds))]
+        except (OutOfMemory, NodeError):  # the trial's data is arbitrary, and an epilogue may object to it
+            return candidates[0]
+        finally:
+            self._under_way.pop(shape_class).set()
+        await self._tasks.in_thread(self._save, dict(self._known))
+        return self._known[shape_class]
+
+    def _load(self) -> dict[str, Tiling]:
+        """What is remembered. A file that is missing or damaged only means tuning again."""
+        try:
+            entries = json.loads(self._path.read_text()).items()
+            known = {key: Tiling(_TILES[kind](*sizes), splits) for key, (kind, sizes, splits) in entries}
+            return {key: tiling for key, tiling in known.items() if tiling.is_valid()}
+        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+            return {}
+
+    def _save(self, known: dict[str, Tiling]) -> None:
+        entries = {
+            key: (type(tile).__name__, tile, splits) for key, (tile, splits) in (self._load() | known).items()
+        }
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            places.write_atomically(self._path, json.dumps(entries).encode())

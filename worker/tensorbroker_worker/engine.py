@@ -1,0 +1,170 @@
+"""Runs graphs: finds or makes the plan, holds it to the quotas, and keeps a failure to what depends on it."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from tensorbroker_protocol.control import Terms
+from tensorbroker_protocol.errors import Error, Failure, Unsupported
+from tensorbroker_protocol.graph import Graph, parse_structure
+from tensorbroker_worker.backends.numpy.program import HostProgram
+from tensorbroker_worker.backends.segment import NodeError, Segment
+from tensorbroker_worker.cache import Cache
+from tensorbroker_worker.lanes import Job
+from tensorbroker_worker.planner import lay_out
+from tensorbroker_worker.scheduler import Lane
+from tensorbroker_worker.store import Quota, Store, Value
+
+if TYPE_CHECKING:
+    from tensorbroker_worker.backends.wgpu.program import DeviceProgram
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+# Both caches are weighed in nodes, with a floor for each entry's own upkeep.
+_CACHED_NODES = 2**16
+_ENTRY_NODES = 64
+# Larger graphs are parsed and planned on a thread.
+_INLINE_NODES = 64
+_BYTES_PER_NODE = 12
+
+
+class Program:
+    """A checked graph. All clients that send the same structure share one, so it can key their plans."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.input_specs = [graph.nodes[index].spec for index in graph.inputs]
+        self.lane = Lane.INLINE  # where its last run began
+        self.batched: dict[tuple[int, tuple[bool, ...]], Program] = {}
+
+
+class Task(NamedTuple):
+    """What to compute. `wanted` and `fetch` are nodes; the fetched ones are about to be read."""
+
+    program: Program
+    inputs: Sequence[Value]
+    scalars: bytes
+    wanted: tuple[int, ...]
+    fetch: Container[int]
+    terms: Terms
+
+
+class _Plan(NamedTuple):
+    stages: list[tuple[Segment, "HostProgram | DeviceProgram"]]
+    fallbacks: Counter[str]
+    peak_bytes: int
+
+
+class Engine:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._programs: Cache[bytes, Program] = Cache(_CACHED_NODES)
+        self._plans: Cache[tuple[Any, ...], _Plan] = Cache(_CACHED_NODES)
+
+    async def program(self, structure: bytes) -> Program:
+        program = self._programs.get(structure)
+        if program is None:
+            graph = await self.think(len(structure) // _BYTES_PER_NODE, parse_structure, structure)
+            # Another client may have defined the same structure meanwhile.
+            program = self._programs.get(structure) or Program(graph)
+            self._programs.put(structure, program, _ENTRY_NODES + len(graph.nodes))
+        return program
+
+    async def think(self, nodes: int, function: Callable[..., T], *arguments: Any) -> T:
+        if nodes <= _INLINE_NODES:
+            return function(*arguments)
+        return await self._store.tasks.in_thread(function, *arguments)
+
+    async def run(self, job: Job, task: Task, quota: Quota, fallbacks: Counter[str]) -> dict[int, Value]:
+        """A value for each wanted node. Those that cannot be computed hold their failure."""
+        graph = task.program.graph
+        failed: dict[int, Value] = {}
+
+        def fail(nodes: Container[int], failure: Failure) -> Task:
+            for index in task.wanted:
+                if index in nodes:
+                    failed[index] = Value(graph.nodes[index].spec, failure=failure)
+            return task._replace(wanted=tuple(index for index in task.wanted if index not in failed))
+
+        for index, value in zip(graph.inputs, task.inputs):
+            if value.failure is not None:
+                task = fail(graph.dependants([index]), value.failure)
+        while task.wanted:
+            try:
+                return await self.attempt(job, task, quota, fallbacks) | failed
+            except NodeError as error:
+                task = fail(graph.dependants([error.node]), Failure.of(error.error))
+            except Exception as error:
+                if not isinstance(error, Error | MemoryError):
+                    log.exception("a run failed")
+                task = fail(task.wanted, Failure.of(error))
+        return failed
+
+    async def attempt(self, job: Job, task: Task, quota: Quota, fallbacks: Counter[str]) -> dict[int, Value]:
+        """Compute every wanted node, or raise. The caller is to charge the results to their owners."""
+        on_host = tuple([value.host is not None for value in task.inputs])
+        key = (task.program, task.wanted, on_host, task.terms.host_threshold, task.terms.op_fallback)
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = await self._plan(job, task, on_host)
+            self._plans.put(key, plan, _ENTRY_NODES + len(task.program.graph.nodes))
+        task.program.lane = plan.stages[0][1].lane
+        worker_quota = self._store.quota
+        quota.take(plan.peak_bytes)
+        try:
+            worker_quota.take(plan.peak_bytes)
+            try:
+                results = await self._execute(job, task, plan)
+            finally:
+                worker_quota.used -= plan.peak_bytes
+        finally:
+            quota.used -= plan.peak_bytes
+        if plan.fallbacks:
+            fallbacks.update(plan.fallbacks)
+        return results
+
+    async def _plan(self, job: Job, task: Task, on_host: tuple[bool, ...]) -> _Plan:
+        graph, device = task.program.graph, self._store.device
+        obstacle = device.obstacle if device else None
+        size = len(graph.nodes)
+        layout = await self.think(size, lay_out, graph, task.wanted, on_host, task.terms.host_threshold, obstacle)
+        if layout.fallbacks and not task.terms.op_fallback:
+            index, reason = next(iter(layout.fallbacks.items()))
+            message = f"{graph.nodes[index].op} cannot run on the GPU, and op_fallback is off: {reason}"
+            raise NodeError(index, Unsupported(message))
+        stages: list[tuple[Segment, HostProgram | DeviceProgram]] = []
+        peak = held = 0
+        for on_device, segment in layout.stages:
+            program: HostProgram | DeviceProgram
+            if on_device and device is not None:
+                program = await device.prepare(job, segment)
+            else:
+                program = await self.think(size, HostProgram, segment)
+            stages.append((segment, program))
+            results = sum(graph.nodes[index].spec.nbytes for index in segment.outputs)
+            peak = max(peak, held + program.peak_bytes, held + results)
+            held += results
+        return _Plan(stages, layout.tally(), peak)
+
+    async def _execute(self, job: Job, task: Task, plan: _Plan) -> dict[int, Value]:
+        store, nodes = self._store, task.program.graph.nodes
+        values = dict(zip(task.program.graph.inputs, task.inputs))
+        made: dict[int, Value] = {}
+        try:
+            for segment, program in plan.stages:
+                inputs = [values[index] for index in segment.inputs]
+                if isinstance(program, HostProgram):
+                    arrays = [v.host if v.host is not None else await store.on_host(v) for v in inputs]
+                    for index, array in zip(segment.outputs, await program.run(job, arrays, task.scalars)):
+                        values[index] = made[index] = Value(nodes[index].spec, array)
+                else:
+                    buffers = [value.buffer or await store.on_device(value) for value in inputs]
+                    results = await program.run(job, buffers, task.scalars, task.fetch)
+                    for index, (copy, buffer) in zip(segment.outputs, results):
+                        values[index] = made[index] = Value(nodes[index].spec, copy, buffer)
+            return {index: made.pop(index) for index in task.wanted}
+        finally:
+            for value in made.values():
+                store.discard(value)

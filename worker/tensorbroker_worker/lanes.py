@@ -1,0 +1,113 @@
+"""Turns on the host and the device, as the scheduler hands them out."""
+
+import select
+from collections.abc import Callable, Coroutine, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tensorbroker_protocol.errors import Cancelled
+from tensorbroker_worker.scheduler import Lane, Scheduler, Share
+from tensorbroker_worker.tasks import Signal, Tasks
+
+if TYPE_CHECKING:
+    from tensorbroker_worker.backends.wgpu.queue import Queue
+
+T = TypeVar("T")
+
+# The loop looks at its sockets at least this often, however much work is ready.
+_LOOP_SECONDS = 0.001
+
+
+class Lanes:
+    def __init__(self, tasks: Tasks, queue: "Queue | None") -> None:
+        self.tasks = tasks
+        self.scheduler: Scheduler[Signal[Any]] = Scheduler()
+        self.host_busy = False
+        self.deadline = 0.0
+        self._queue = queue
+
+    def __contains__(self, lane: object) -> bool:
+        """Is this lane free?"""
+        if lane is Lane.INLINE:
+            return True
+        if lane is Lane.HOST:
+            return not self.host_busy
+        if lane is Lane.DEVICE:
+            return self._queue is None or self._queue.has_room()
+        return not self.host_busy and (self._queue is None or self._queue.idle())
+
+    def run(self) -> bool:
+        """Do ready work for a short while. True if some is left."""
+        self.deadline = perf_counter() + _LOOP_SECONDS
+        self.tasks.run_ready()
+        while self.scheduler.waiting and (turn := self.scheduler.pick(self)) is not None:
+            turn.set()
+            self.tasks.run_ready()
+            if perf_counter() > self.deadline:
+                return True
+        return False
+
+    def complete(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run one coroutine to its end, where there is no server to drive the loop."""
+        signal = self.tasks.start(coroutine)
+        while not signal.done:
+            if select.select([self.tasks.wake_descriptor], [], [], 0.0001)[0]:
+                self.tasks.collect()
+            if self._queue is not None:
+                self._queue.poll()
+            self.run()
+        return signal.result()
+
+
+class Job:
+    """One run, as the backends see it: whose turns it takes, who pays, and what it has done."""
+
+    __slots__ = ("cancelled", "compiles", "dispatches", "granted", "lanes", "shares")
+
+    def __init__(self, lanes: Lanes, shares: Sequence[Share], granted: Lane | None = None) -> None:
+        self.lanes = lanes
+        self.shares = shares
+        self.granted = granted  # a turn that the job already has
+        self.cancelled = False
+        self.dispatches = 0
+        self.compiles = 0
+
+    async def turn(self, lane: Lane) -> None:
+        """Wait until this job may use a lane for one slice. Raises Cancelled."""
+        lanes, share = self.lanes, self.shares[0]
+        granted, self.granted = self.granted, None
+        at_once = lane in lanes and (
+            (granted is lane and lanes.scheduler.sole is None)
+            or (
+                lane is not Lane.ALONE
+                and perf_counter() < lanes.deadline
+                and lanes.scheduler.uncontested(share, lane)
+            )
+        )
+        if not (at_once or self.cancelled):
+            signal: Signal[None] = Signal()
+            lanes.scheduler.ask(share, lane, signal)
+            await signal
+        if self.cancelled:
+            raise Cancelled("the work was cancelled")
+
+    async def on_host(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Run one slice of long NumPy work."""
+        await self.turn(Lane.HOST)
+        self.lanes.host_busy = True
+        started = perf_counter()
+        try:
+            await self.lanes.tasks.in_thread(function, *arguments)
+        finally:
+            self.lanes.host_busy = False
+            self.charge(perf_counter() - started)
+
+    def charge(self, seconds: float) -> None:
+        each = seconds / len(self.shares)
+        for share in self.shares:
+            share.charge(each)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if (turn := self.lanes.scheduler.withdraw(self.shares[0])) is not None:
+            turn.set()

@@ -1,0 +1,167 @@
+"""Runs the calls that wait for one program as a single call, and gives each caller its own rows."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.errors import Error
+from tensorbroker_worker.backends.segment import NodeError
+from tensorbroker_worker.engine import Engine, Program, Task
+from tensorbroker_worker.lanes import Job, Lanes
+from tensorbroker_worker.scheduler import Lane
+from tensorbroker_worker.session import Session
+from tensorbroker_worker.store import Quota, Store, Value
+from tensorbroker_worker.tasks import Signal
+from tensorbroker_worker.vmap import vmap
+
+log = logging.getLogger(__name__)
+
+# The number of callers is rounded up to one of these, which bounds the plans.
+_SIZES = (2, 4, 8, 12, 16, 24, 32, 48, 64)
+# Callers' own inputs and outputs are copied, which stops paying when they are large.
+_MAX_COPIED_BYTES = 2**25
+
+Results = dict[int, Value]
+
+
+class _Call(NamedTuple):
+    session: Session
+    task: Task
+    # Set by the scheduler, to None; or by the caller that merged this one, to its results if all went well.
+    signal: Signal[Results | None]
+
+
+class Merger:
+    def __init__(self, lanes: Lanes, engine: Engine, store: Store) -> None:
+        self._lanes = lanes
+        self._engine = engine
+        self._store = store
+        self._waiting: dict[tuple[Any, ...], dict[Session, _Call]] = {}
+
+    async def run(self, session: Session, job: Job, task: Task) -> Results | None:
+        """Wait for a turn, then run with whoever waits for the same. None: the caller is to run alone."""
+        shared = tuple([value.digest for value in task.inputs])
+        terms = task.terms
+        key = (task.program, task.scalars, task.wanted, shared, terms.host_threshold, terms.op_fallback)
+        call = _Call(session, task, Signal())
+        group = self._waiting.setdefault(key, {})
+        group[session] = call
+        lane = task.program.lane
+        self._lanes.scheduler.ask(session.share, lane, call.signal)
+        results = await call.signal
+        if group.pop(session, None) is None:
+            return results
+        others = self._recruit(task, group) if group and not job.cancelled else []
+        if not group:
+            del self._waiting[key]
+        if not others:
+            job.granted = lane
+            return None
+
+        # From here the run is everyone's, so one caller's cancelling must not stop it.
+        session.job = None
+        calls = [call, *others]
+        each: Sequence[Results | None] = [None] * len(calls)
+        try:
+            each = await self._run_as_one(calls, lane)
+        except (Error, MemoryError, NodeError):
+            pass  # each caller now runs alone, so only the one at fault fails
+        except Exception:
+            log.exception("a merged run failed")
+        finally:
+            session.job = job
+            for other, own in zip(others, each[1:]):
+                other.signal.set(own)
+        return each[0]
+
+    def _recruit(self, task: Task, group: dict[Session, _Call]) -> list[_Call]:
+        nodes = task.program.graph.nodes
+        copied = sum(value.spec.nbytes for value in task.inputs if value.digest is None)
+        copied += sum(nodes[index].spec.nbytes for index in task.wanted)
+        room = min(_SIZES[-1], _MAX_COPIED_BYTES // max(1, copied)) - 1
+        withdraw = self._lanes.scheduler.withdraw
+        calls: list[_Call] = []
+        for session in list(group):
+            # A caller that the scheduler no longer lists has been cancelled, and is on its way out.
+            if len(calls) < room and withdraw(session.share) is not None:
+                calls.append(group.pop(session))
+        return calls
+
+    async def _run_as_one(self, calls: list[_Call], lane: Lane) -> list[Results]:
+        first = calls[0].task
+        size = next(size for size in _SIZES if size >= len(calls))
+        program = await self._batched(first, size)
+        stacked_output = dict(zip(first.program.graph.outputs, program.graph.outputs))
+        read_by_all = [index for index in first.wanted if all(index in call.task.fetch for call in calls)]
+        job = Job(self._lanes, [call.session.share for call in calls], lane)
+        fallbacks: Counter[str] = Counter()
+        temporary: list[Value] = []
+        each: list[Results] = [{} for _ in calls]
+        try:
+            inputs = list(first.inputs)
+            for position, value in enumerate(inputs):
+                if value.digest is None:
+                    inputs[position] = await self._stack([call.task.inputs[position] for call in calls], size)
+                    temporary.append(inputs[position])
+            wanted = tuple([stacked_output[index] for index in first.wanted])
+            fetch = [stacked_output[index] for index in read_by_all]
+            task = Task(program, inputs, first.scalars, wanted, fetch, first.terms)
+            results = await self._engine.attempt(job, task, _SharedQuota(calls, size), fallbacks)
+            temporary += results.values()
+            first.program.lane = program.lane
+            for index in first.wanted:
+                rows = self._split(results[stacked_output[index]], len(calls))
+                for own, row in zip(each, rows):
+                    own[index] = row
+        except BaseException:
+            temporary += [row for own in each for row in own.values()]
+            raise
+        finally:
+            for value in temporary:
+                self._store.discard(value)
+        for call in calls:
+            call.session.merged_calls += 1
+            call.session.record(job, fallbacks)
+        return each
+
+    async def _batched(self, task: Task, size: int) -> Program:
+        private = tuple([value.digest is None for value in task.inputs])
+        program = task.program.batched.get((size, private))
+        if program is None:
+            graph = task.program.graph
+            program = Program(await self._engine.think(len(graph.nodes), vmap, graph, size, private))
+            if len(task.program.batched) >= 2 * len(_SIZES):
+                task.program.batched.clear()
+            task.program.batched[size, private] = program
+        return program
+
+    async def _stack(self, values: list[Value], size: int) -> Value:
+        # Padding repeats a real caller's input, so it can fail only where that caller would.
+        values = values + values[:1] * (size - len(values))
+        spec = Spec(values[0].spec.dtype, (size, *values[0].spec.shape))
+        arrays = [value.host for value in values if value.host is not None]
+        if len(arrays) == size:
+            return Value(spec, np.array(arrays))
+        assert self._store.device is not None
+        buffers = [await self._store.on_device(value) for value in values]
+        return Value(spec, buffer=self._store.device.transfers.stack(buffers, values[0].spec))
+
+    def _split(self, stacked: Value, count: int) -> list[Value]:
+        spec = Spec(stacked.spec.dtype, stacked.spec.shape[1:])
+        if stacked.host is not None:
+            return [Value(spec, stacked.host[row, ...].copy()) for row in range(count)]
+        assert self._store.device is not None and stacked.buffer is not None
+        buffers = self._store.device.transfers.split(stacked.buffer, spec, count)
+        return [Value(spec, buffer=buffer) for buffer in buffers]
+
+
+class _SharedQuota(Quota):
+    """Admits a merged run only if every caller has room for its part."""
+
+    def __init__(self, calls: list[_Call], size: int) -> None:
+        rooms = [q.limit - q.used for call in calls if (q := call.session.quota).limit is not None]
+        super().__init__(min(rooms) * size if rooms else None, "a caller")

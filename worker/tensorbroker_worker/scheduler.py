@@ -1,0 +1,82 @@
+"""Who goes next. It keeps no clock and does no I/O: the caller says which lanes are free."""
+
+from collections.abc import Container
+from enum import IntEnum
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# A client that was away may be this far behind the others, so a small request goes before a flood.
+HEAD_START_SECONDS = 0.005
+
+
+class Lane(IntEnum):
+    INLINE = 0  # tiny NumPy work, on the loop itself
+    HOST = 1  # long NumPy work, one slice at a time on a thread
+    DEVICE = 2
+    ALONE = 3  # the whole worker, until `leave` is called
+
+
+class Share:
+    """One client's account. `spent` is seconds of work over weight, on a scale that all clients share."""
+
+    __slots__ = ("seconds", "spent", "weight")
+
+    def __init__(self, weight: float) -> None:
+        self.weight = weight
+        self.spent = 0.0
+        self.seconds = 0.0
+
+    def charge(self, seconds: float) -> None:
+        self.seconds += seconds
+        self.spent += seconds / self.weight
+
+
+class Scheduler(Generic[T]):
+    """Weighted fair queueing: of those who wait for a free lane, the one who has spent least goes."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[Share, tuple[Lane, T]] = {}
+        self.sole: Share | None = None
+        self._level = 0.0
+
+    def ask(self, share: Share, lane: Lane, ticket: T) -> None:
+        self._catch_up(share)
+        self.waiting[share] = (lane, ticket)
+
+    def withdraw(self, share: Share) -> T | None:
+        entry = self.waiting.pop(share, None)
+        return entry[1] if entry else None
+
+    def uncontested(self, share: Share, lane: Lane) -> bool:
+        """Take a turn without asking, if no one else wants one."""
+        if self.waiting or self.sole is not None:
+            return False
+        self._catch_up(share)
+        self._advance(share, lane)
+        return True
+
+    def pick(self, free: Container[Lane]) -> T | None:
+        chosen = None
+        for share, (lane, _) in self.waiting.items():
+            eligible = (lane in free or lane is Lane.ALONE) and self.sole in (None, share)
+            if eligible and (chosen is None or share.spent < chosen.spent):
+                chosen = share
+        # Once it is the turn of a client that must be alone, no other starts, so the lanes drain.
+        if chosen is None or self.waiting[chosen][0] not in free:
+            return None
+        lane, ticket = self.waiting.pop(chosen)
+        self._advance(chosen, lane)
+        if lane is Lane.ALONE:
+            self.sole = chosen
+        return ticket
+
+    def leave(self) -> None:
+        self.sole = None
+
+    def _catch_up(self, share: Share) -> None:
+        share.spent = max(share.spent, self._level - HEAD_START_SECONDS)
+
+    def _advance(self, share: Share, lane: Lane) -> None:
+        if share.spent > self._level and lane is not Lane.INLINE:
+            self._level = share.spent

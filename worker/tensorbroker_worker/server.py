@@ -1,0 +1,185 @@
+"""The worker's loop: sockets, the device and threads wake it, and it never waits for any one of them."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from tensorbroker_protocol import compute, control, sockets
+from tensorbroker_protocol.errors import Failure, ProtocolError
+from tensorbroker_protocol.shared_memory import map_segment
+from tensorbroker_worker.lanes import Lanes
+from tensorbroker_worker.published import Published
+from tensorbroker_worker.session import Session
+from tensorbroker_worker.steps import Piece, Steps
+from tensorbroker_worker.store import Store
+
+_REQUESTS = frozenset({compute.Read, compute.Wait, compute.Purge, compute.Inspect})
+_UNQUEUED = frozenset({compute.Open, compute.Chunk, compute.Cancel, compute.Ping})
+_MESSAGES_PER_ROUND = 128
+# A client that keeps to its credit stays below this.
+_MAX_DEBT = compute.CREDIT_BYTES + 2 * sockets.MAX_FRAME_BYTES
+_NO_SESSION = compute.FROM_WORKER.encode([compute.Closed(Failure("WorkerLost", "the lease has ended"))])
+
+
+class Server:
+    def __init__(self, store: Store, lanes: Lanes, address: str, store_address: str, blame_file: Path) -> None:
+        self._store = store
+        self._lanes = lanes
+        self._published = Published(store, store_address)
+        self._steps = Steps(lanes, store, self._published, blame_file)
+        self._socket = sockets.listen(address)
+        self._by_token: dict[bytes, Session] = {}
+        self._by_peer: dict[bytes, Session] = {}
+        self._draining = False
+        store.quota.relieve = self._published.drop_unused
+        if store.device is not None:
+            store.device.pool.relieve = self._published.drop_unused
+
+    def serve(self, broker: sockets.Link) -> None:
+        """Return once the broker is gone, or has asked for a stop and the accepted work is done."""
+        tasks, device = self._lanes.tasks, self._store.device
+        watched = [self._socket, tasks.wake_descriptor, broker.socket, broker.monitor.socket]
+        items = [(item, sockets.POLLIN) for item in watched]
+        busy = False
+        while not (self._draining and self._drained()):
+            timeout = 0 if busy else device.queue.patience_ms() if device else -1
+            for item, _ in sockets.poll(items, timeout):
+                if item is self._socket:
+                    self._receive()
+                elif item is broker.socket:
+                    self._obey(broker)
+                elif item is broker.monitor.socket:
+                    return
+                else:
+                    tasks.collect()
+            if device is not None:
+                device.queue.poll()
+            busy = self._lanes.run()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _drained(self) -> bool:
+        return not any(session.serving for session in self._by_token.values())
+
+    def _obey(self, broker: sockets.Link) -> None:
+        for order in control.FROM_BROKER.decode(broker.socket.recv()):
+            match order:
+                case control.Grant(token, terms):
+                    self._by_token[token] = Session(token, terms, self._store, self._published, self._send)
+                    broker.send(control.TO_BROKER.encode([control.Granted(token)]))
+                case control.Revoke(token) if token in self._by_token:
+                    self._end(self._by_token[token], Failure("WorkerLost", "the lease has ended"))
+                case control.Check():
+                    self._published.tick()
+                    if self._store.device is not None:
+                        self._store.device.tick(time.monotonic())
+                    broker.send(control.TO_BROKER.encode([control.Alive(self._usage())]))
+                case control.Drain():
+                    self._receive()
+                    self._draining = True
+
+    def _usage(self) -> control.Usage:
+        quota, device = self._store.quota, self._store.device
+        return control.Usage(
+            tensors=sum(len(session.tensors) for session in self._by_token.values()),
+            bytes=quota.used,
+            device_bytes=device.pool.used_bytes if device else 0,
+            pooled_bytes=device.pool.free_bytes if device else 0,
+            published_bytes=self._published.nbytes(),
+            memory_limit=quota.limit or 0,
+        )
+
+    def _send(self, peer: bytes, header: bytes, frame: Any) -> bool:
+        if sockets.reply(self._socket, peer, header, frame):
+            return True
+        # Credit keeps a client's answers far below the queue's limit, so this one is gone or misbehaves.
+        if (session := self._by_peer.get(peer)) is not None:
+            session.listener = None
+            self._end(session, Failure("WorkerLost", "the client stopped reading"))
+        return False
+
+    def _end(self, session: Session, failure: Failure) -> None:
+        session.tell(compute.Closed(failure))
+        self._by_token.pop(session.token, None)
+        for peer in session.peers:
+            self._by_peer.pop(peer, None)
+        self._steps.close(session)
+
+    def _receive(self) -> None:
+        receive = self._socket.recv
+        for _ in range(_MESSAGES_PER_ROUND):
+            try:
+                peer = receive(sockets.NOBLOCK)
+            except zmq.Again:
+                return
+            header = last = receive(copy=False)
+            while last.more:
+                last = receive(copy=False)
+            session = self._by_peer.get(peer)
+            try:
+                records = compute.TO_WORKER.decode(header.bytes)
+                if session is None:
+                    self._open(peer, records)
+                elif not session.closed:
+                    self._accept(session, records, len(header), None if last is header else last.buffer)
+            except ProtocolError as error:
+                if session is None:
+                    self._send(peer, compute.FROM_WORKER.encode([compute.Closed(Failure.of(error))]), None)
+                else:
+                    self._end(session, Failure.of(error))
+
+    def _open(self, peer: bytes, records: list[Any]) -> None:
+        match records:
+            case [compute.Open(token, listens, probe)] if token in self._by_token:
+                session = self._by_token[token]
+                if len(session.peers) >= 2:
+                    raise ProtocolError("this lease is already in use")
+                session.peers.append(peer)
+                self._by_peer[peer] = session
+                if listens:
+                    session.listener = peer
+                    session.tell(compute.Opened(probe is not None and _can_map(probe)))
+            case _:
+                self._send(peer, _NO_SESSION, None)
+
+    def _accept(self, session: Session, records: list[Any], size: int, frame: memoryview | None) -> None:
+        if not records:
+            raise ProtocolError("a message needs at least one record")
+        last = records[-1]
+        if type(last) not in _REQUESTS:
+            match records:
+                case [compute.Cancel(request)]:
+                    self._steps.cancel(session, request)
+                case [compute.Ping()]:
+                    session.tell(compute.Pong())
+                case _:
+                    raise ProtocolError("a message must end with a request")
+            return
+        if self._draining:
+            return
+        for position in range(len(records) - 1):
+            kind = type(records[position])
+            if kind in _UNQUEUED or kind in _REQUESTS:
+                if kind is not compute.Chunk or frame is None:
+                    raise ProtocolError(f"{kind.__name__} cannot stand in the middle of this message")
+                records[position] = Piece(records[position].id, frame)
+                size += len(frame)
+                frame = None
+        size = max(size, compute.MESSAGE_COST)
+        session.debts.append(size)
+        session.debt += size
+        if session.debt > _MAX_DEBT:
+            raise ProtocolError("the client sent more than its credit allows")
+        session.steps.extend(records)
+        self._steps.wake(session)
+
+
+def _can_map(probe: Any) -> bool:
+    try:
+        map_segment(probe).close()
+    except (OSError, ValueError):
+        return False
+    return True

@@ -1,0 +1,256 @@
+"""Carries out each client's steps, in the order in which they came."""
+
+import logging
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbroker_protocol import compute
+from tensorbroker_protocol.dtypes import Spec, raw_bytes
+from tensorbroker_protocol.errors import Cancelled, Error, Failure, ProtocolError
+from tensorbroker_worker.engine import Engine, Task
+from tensorbroker_worker.lanes import Job, Lanes
+from tensorbroker_worker.merging import Merger
+from tensorbroker_worker.published import Published
+from tensorbroker_worker.scheduler import Lane
+from tensorbroker_worker.session import Session
+from tensorbroker_worker.store import Store, Value
+
+log = logging.getLogger(__name__)
+
+_CANCELLED = Failure.of(Cancelled("the work was cancelled"))
+_UNKNOWN = Spec("bool", ())
+# How far past a run to look for a read of its output.
+_LOOKAHEAD = 4
+
+
+class Piece(NamedTuple):
+    """A Chunk, joined with its frame."""
+
+    id: int
+    data: memoryview
+
+
+class Dropped(NamedTuple):
+    """Stands in the queue for a cancelled Run."""
+
+    outputs: tuple[int, ...]
+
+
+class Steps:
+    def __init__(self, lanes: Lanes, store: Store, published: Published, blame_file: Path) -> None:
+        self._lanes = lanes
+        self._store = store
+        self._published = published
+        self._blame_file = blame_file
+        self._engine = Engine(store)
+        self._merger = Merger(lanes, self._engine, store)
+
+    def wake(self, session: Session) -> None:
+        if not session.serving:
+            session.serving = True
+            self._lanes.tasks.ready.append(self._serve(session))
+
+    def close(self, session: Session) -> None:
+        """Drop the session's work, and free its tensors as soon as nothing computes with them."""
+        session.closed = True
+        session.listener = None
+        session.steps.clear()
+        if session.job is not None:
+            session.job.cancel()
+        self.wake(session)
+
+    def cancel(self, session: Session, request: int) -> None:
+        """Drop the queued runs that a request depends on."""
+        needed: set[int] = set()
+        steps = list(session.steps)
+        for position in reversed(range(len(steps))):
+            step = steps[position]
+            if isinstance(step, compute.Read | compute.Wait) and step.request == request:
+                needed = {step.id} if isinstance(step, compute.Read) else set(step.ids)
+            elif isinstance(step, compute.Run) and needed.intersection(step.outputs):
+                needed.update(step.inputs)
+                steps[position] = Dropped(step.outputs)
+        session.steps.clear()
+        session.steps.extend(steps)
+        if session.job is not None and needed.intersection(session.step.outputs):
+            session.job.cancel()
+
+    async def _serve(self, session: Session) -> None:
+        steps = session.steps
+        try:
+            while steps:
+                session.step = step = steps.popleft()
+                kind = type(step)
+                if kind is compute.Run:
+                    await self._run(session, step)
+                elif kind is compute.Read:
+                    await self._read(session, step)
+                elif kind is compute.Upload:
+                    self._upload(session, step)
+                elif kind is compute.Free:
+                    for tensor in step.ids:
+                        session.free(tensor)
+                else:
+                    await self._rare_step(session, step)
+        except Exception as error:
+            if not isinstance(error, Error | ValueError | TypeError | IndexError):
+                log.exception("a step failed")
+            session.tell(compute.Closed(Failure.of(error)))
+            self.close(session)
+        session.serving = False
+        session.step = None
+        if session.closed:
+            session.free_all()
+
+    async def _rare_step(self, session: Session, step: Any) -> None:
+        match step:
+            case compute.Wait(request, ids):
+                values = [session.get(tensor) for tensor in ids]
+                if self._store.device is not None and any(value.host is None for value in values):
+                    await self._store.device.queue.fence()
+                failure = next((value.failure for value in values if value.failure), None)
+                session.answer(compute.Done(request, None, failure))
+            case compute.Define(slot, structure):
+                if not 0 <= slot < compute.PROGRAM_SLOTS:
+                    raise ProtocolError(f"there is no program slot {slot}")
+                session.programs[slot] = await self._engine.program(structure)
+            case compute.Attach(tensor, dtype, shape, digest):
+                spec = Spec(dtype, shape).checked()
+                try:
+                    session.put(tensor, await self._published.acquire(digest, spec))
+                except (Error, KeyError, MemoryError, ValueError) as error:
+                    session.put(tensor, Value(spec, failure=Failure.of(error)))
+            case Piece(tensor, data):
+                await self._add_piece(session, tensor, data)
+            case Dropped(outputs):
+                for tensor in filter(None, outputs):
+                    session.put(tensor, Value(_UNKNOWN, failure=_CANCELLED))
+            case compute.Purge(request):
+                ids = tuple(i for i, value in session.tensors.items() if value.failure and value.failure.passing)
+                for tensor in ids:
+                    session.free(tensor)
+                session.answer(compute.Purged(request, ids))
+            case compute.Inspect(request):
+                session.answer(session.inspect(request))
+            case compute.Unmap(name):
+                session.unmap(name)
+            case compute.Isolate(on):
+                session.isolated = on
+
+    def _upload(self, session: Session, step: compute.Upload) -> None:
+        spec = Spec(step.dtype, step.shape).checked()
+        size = spec.nbytes
+        if step.data is not None and len(step.data) != size:
+            raise ProtocolError(f"{spec} has {size} bytes, not {len(step.data)}")
+        value = Value(spec)
+        try:
+            session.admit(size)
+            if step.data is not None:
+                value.host = spec.over(step.data)
+            elif step.segment is not None:
+                value.host = spec.over(session.segment(step.segment, size))
+            else:
+                value.host = np.empty(spec.shape, spec.dtype)
+        except MemoryError as error:
+            value.failure = Failure.of(error)
+        except OSError as error:
+            value.failure = _unmapped(error)
+        session.put(step.id, value)
+        if size and step.data is None and step.segment is None:
+            # The array holds whatever its memory held before, so it cannot be used until it is filled.
+            session.arriving[step.id] = size
+
+    async def _add_piece(self, session: Session, tensor: int, data: memoryview) -> None:
+        left = session.arriving.get(tensor, 0)
+        if not 0 < len(data) <= left:
+            raise ProtocolError(f"tensor {tensor} awaits {left} bytes, not {len(data)}")
+        host = session.tensors[tensor].host
+        if host is not None:
+            target = raw_bytes(host)[-left:][: len(data)]
+            await self._lanes.tasks.in_thread(np.copyto, target, np.frombuffer(data, np.uint8))
+        session.arriving[tensor] -= len(data)
+        if not session.arriving[tensor]:
+            del session.arriving[tensor]
+
+    async def _read(self, session: Session, step: compute.Read) -> None:
+        value = session.get(step.id)
+        failure = value.failure
+        data = frame = None
+        try:
+            if failure is None and step.segment is not None:
+                target = value.spec.over(session.segment(step.segment, value.spec.nbytes))
+                await self._store.read_into(value, target)
+            elif failure is None:
+                array = value.host if value.host is not None else await self._store.on_host(value)
+                if array.nbytes < compute.INLINE_BYTES:
+                    data = array.tobytes()
+                else:
+                    frame = raw_bytes(array)
+        except MemoryError as error:
+            failure = Failure.of(error)
+        except OSError as error:
+            failure = _unmapped(error)
+        session.answer(compute.Done(step.request, data, failure), frame)
+
+    async def _run(self, session: Session, step: compute.Run) -> None:
+        task = self._task(session, step)
+        session.job = job = Job(self._lanes, [session.share])
+        fallbacks: Counter[str] = Counter()
+        results = None
+        if session.isolated:
+            results = await self._run_isolated(session, job, task, fallbacks)
+        elif step.merge and task.wanted and not any(value.failure for value in task.inputs):
+            results = await self._merger.run(session, job, task)
+        if results is None:
+            results = await self._engine.run(job, task, session.quota, fallbacks)
+        session.job = None
+        session.record(job, fallbacks)
+        for index, tensor in zip(task.program.graph.outputs, step.outputs):
+            if tensor != compute.UNWANTED:
+                session.put(tensor, results[index])
+
+    async def _run_isolated(
+        self, session: Session, job: Job, task: Task, fallbacks: Counter[str]
+    ) -> dict[int, Value] | None:
+        scheduler = self._lanes.scheduler
+        try:
+            await job.turn(Lane.ALONE)
+            self._blame_file.write_bytes(session.token)
+            results = await self._engine.run(job, task, session.quota, fallbacks)
+            if self._store.device is not None:
+                await self._store.device.queue.fence()
+        except (Cancelled, OSError):
+            return None
+        finally:
+            if scheduler.sole is session.share:
+                self._blame_file.unlink(missing_ok=True)
+                scheduler.leave()
+        return results
+
+    def _task(self, session: Session, step: compute.Run) -> Task:
+        program = session.programs.get(step.slot)
+        if program is None:
+            raise ProtocolError(f"program slot {step.slot} is empty")
+        graph = program.graph
+        inputs = [session.get(tensor) for tensor in step.inputs]
+        given = (len(inputs), len(step.scalars), len(step.outputs))
+        if given != (len(graph.inputs), graph.scalar_bytes, len(graph.outputs)):
+            raise ProtocolError("a run's inputs, scalars or outputs do not match its program")
+        for value, spec in zip(inputs, program.input_specs):
+            if value.spec != spec and value.failure is None:
+                raise ProtocolError(f"a run's input is {value.spec}, but its program takes {spec}")
+        wanted = tuple([index for index, tensor in zip(graph.outputs, step.outputs) if tensor])
+        fetch = []
+        if self._store.device is not None:
+            for later in islice(session.steps, _LOOKAHEAD):
+                if type(later) is compute.Read and later.id in step.outputs:
+                    fetch.append(graph.outputs[step.outputs.index(later.id)])
+        return Task(program, inputs, step.scalars, wanted, fetch, session.terms)
+
+
+def _unmapped(error: OSError) -> Failure:
+    return Failure("Unmapped", f"the worker cannot map the client's shared memory: {error}")

@@ -1,0 +1,108 @@
+"""Tensors on the worker: where each one's data is, and the count of bytes that quotas are held to."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.errors import Failure, OutOfMemory
+from tensorbroker_protocol.sizes import format_size
+from tensorbroker_worker.tasks import Signal, Tasks
+
+if TYPE_CHECKING:
+    from tensorbroker_worker.backends.wgpu.buffers import Buffer
+    from tensorbroker_worker.backends.wgpu.device import Device
+
+# A tensor up to this size keeps its host copy once it is on the device too.
+_KEEP_HOST_BYTES = 2**16
+_INLINE_COPY_BYTES = 2**20
+
+
+class Value:
+    """A tensor's data, on the host, the device or both; or else the reason why it has none."""
+
+    __slots__ = ("buffer", "digest", "failure", "host", "moving", "nbytes", "spec")
+
+    def __init__(
+        self,
+        spec: Spec,
+        host: Array | None = None,
+        buffer: "Buffer | None" = None,
+        failure: Failure | None = None,
+    ) -> None:
+        self.spec = spec
+        self.host = host
+        self.buffer = buffer
+        self.failure = failure
+        self.nbytes = 0  # what its owner is charged
+        self.digest: str | None = None  # set on a published tensor, which many clients share
+        self.moving: Signal[None] | None = None
+
+
+class Quota:
+    def __init__(self, limit: int | None, owner: str) -> None:
+        self.limit = limit
+        self.used = 0
+        self.relieve: Callable[[], None] = lambda: None
+        self._owner = owner
+
+    def take(self, count: int) -> None:
+        if self.limit is not None and self.used + count > self.limit:
+            self.relieve()
+            if self.used + count > self.limit:
+                raise OutOfMemory(
+                    f"the work needs {format_size(count)}, but {self._owner} has {format_size(self.used)} "
+                    f"in use of a memory_limit of {format_size(self.limit)}. "
+                    "Drop some tensors, work in smaller pieces, or raise the limit."
+                )
+        self.used += count
+
+
+class Store:
+    """Moves values between host and device."""
+
+    def __init__(self, tasks: Tasks, device: "Device | None", limit: int) -> None:
+        self.tasks = tasks
+        self.device = device
+        self.quota = Quota(limit, "the worker")
+
+    def discard(self, value: Value) -> None:
+        if value.buffer is not None:
+            value.buffer.release()
+        value.host = value.buffer = None
+
+    async def on_device(self, value: Value) -> "Buffer":
+        while value.moving is not None:
+            await value.moving
+        if value.buffer is None:
+            assert self.device is not None and value.host is not None
+            # Another client's run may want the same published tensor meanwhile.
+            moving: Signal[None] = Signal()
+            value.moving = moving
+            try:
+                value.buffer = await self.device.transfers.upload(value.spec, value.host)
+            finally:
+                value.moving = None
+                moving.set()
+            if value.host.nbytes > _KEEP_HOST_BYTES:
+                value.host = None
+        return value.buffer
+
+    async def on_host(self, value: Value) -> Array:
+        if value.host is not None:
+            return value.host
+        array = np.empty(value.spec.shape, value.spec.dtype)
+        await self.read_into(value, array)
+        if array.nbytes <= _KEEP_HOST_BYTES:
+            value.host = array
+        return array
+
+    async def read_into(self, value: Value, target: Array) -> None:
+        if value.host is None:
+            assert self.device is not None and value.buffer is not None
+            await self.device.transfers.download(value.buffer, value.spec, target)
+        elif target.nbytes <= _INLINE_COPY_BYTES:
+            np.copyto(target, value.host)
+        else:
+            await self.tasks.in_thread(np.copyto, target, value.host)

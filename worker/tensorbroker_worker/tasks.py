@@ -1,0 +1,110 @@
+"""Coroutines on the worker's one loop, with threads beside it for slow work.
+
+This is the small part of asyncio that the worker needs. asyncio's loop cannot spin on a GPU fence, and
+its tasks would double the cost of a small request.
+"""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+class Signal(Generic[T]):
+    """A result that coroutines can wait for. Only the loop's thread may set it."""
+
+    __slots__ = ("_error", "_value", "done", "waiters")
+
+    def __init__(self) -> None:
+        self.done = False
+        self.waiters: list[tuple[Tasks, Coroutine[Any, Any, None]]] = []
+        self._value: T | None = None
+        self._error: Exception | None = None
+
+    def set(self, value: T | None = None, error: Exception | None = None) -> None:
+        self.done, self._value, self._error = True, value, error
+        for tasks, coroutine in self.waiters:
+            tasks.ready.append(coroutine)
+        self.waiters.clear()
+
+    def result(self) -> T:
+        if self._error is not None:
+            raise self._error
+        return cast(T, self._value)
+
+    def __await__(self) -> Generator["Signal[T]", None, T]:
+        if not self.done:
+            yield self
+        return self.result()
+
+
+class Tasks:
+    def __init__(self) -> None:
+        self.ready: deque[Coroutine[Any, Any, None]] = deque()
+        self._threads = ThreadPoolExecutor(32, initializer=np.seterr, initargs=("ignore",))
+        self._finished: deque[tuple[Signal[Any], Any, Exception | None]] = deque()
+        self.wake_descriptor, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Signal[T]:
+        """Run a coroutine beside the caller."""
+        signal: Signal[T] = Signal()
+
+        async def report() -> None:
+            try:
+                signal.set(await coroutine)
+            except Exception as error:
+                signal.set(error=error)
+
+        self.ready.append(report())
+        return signal
+
+    def in_thread(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
+        signal: Signal[T] = Signal()
+
+        def work() -> None:
+            try:
+                self._finished.append((signal, function(*arguments), None))
+            except Exception as error:
+                self._finished.append((signal, None, error))
+            # A full pipe already wakes the loop.
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._waker, b"!")
+
+        self._threads.submit(work)
+        return signal
+
+    def collect(self) -> None:
+        """Take the results of threads. Call this when `wake_descriptor` is readable."""
+        os.read(self.wake_descriptor, 4096)
+        while self._finished:
+            signal, value, error = self._finished.popleft()
+            signal.set(value, error)
+
+    def run_ready(self) -> None:
+        ready = self.ready
+        while ready:
+            coroutine = ready.popleft()
+            try:
+                coroutine.send(None).waiters.append((self, coroutine))
+            except StopIteration:
+                continue
+
+
+async def finish_all(signals: list[Signal[T]]) -> list[T]:
+    """Wait for every signal, even after one has failed, so that none still uses what the caller frees."""
+    results, errors = [], []
+    for signal in signals:
+        try:
+            results.append(await signal)
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return results
