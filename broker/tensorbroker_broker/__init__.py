@@ -1,0 +1,1 @@
+"""The control plane: availability, leases, supervision and published objects. Not a public interface."""

@@ -1,0 +1,94 @@
+"""What the pool's state is told, and what it asks to have done. A peer is one connection to the broker."""
+
+from typing import Any, NamedTuple
+
+from tensorbroker_protocol.control import Capabilities, Hello, Survey, Usage
+
+
+class Surveyed(NamedTuple):
+    survey: Survey
+
+
+class WorkerReady(NamedTuple):
+    worker: str
+    pid: int
+    address: str
+    capabilities: Capabilities
+
+
+class WorkerHeard(NamedTuple):
+    worker: str
+    usage: Usage
+
+
+class WorkerExited(NamedTuple):
+    """`running` is the token of the client whose work had the worker to itself, if any had."""
+
+    worker: str
+    how: str
+    running: bytes | None = None
+
+
+class LeaseTaken(NamedTuple):
+    token: bytes
+
+
+class LeaseWanted(NamedTuple):
+    """`token` is fresh, and is the lease's if one is given."""
+
+    peer: bytes
+    hello: Hello
+    token: bytes
+
+
+class BackendsWanted(NamedTuple):
+    peer: bytes
+
+
+class PeerLeft(NamedTuple):
+    peer: bytes
+
+
+class StopWanted(NamedTuple):
+    pass
+
+
+class Tick(NamedTuple):
+    """Comes once a second."""
+
+
+Event = (
+    Surveyed
+    | WorkerReady
+    | WorkerHeard
+    | WorkerExited
+    | LeaseTaken
+    | LeaseWanted
+    | BackendsWanted
+    | PeerLeft
+    | StopWanted
+    | Tick
+)
+
+
+class StartWorker(NamedTuple):
+    worker: str
+    adapter: int | None
+
+
+class KillWorker(NamedTuple):
+    worker: str
+    why: str
+
+
+class TellWorker(NamedTuple):
+    worker: str
+    record: Any
+
+
+class TellPeer(NamedTuple):
+    peer: bytes
+    record: Any
+
+
+Action = StartWorker | KillWorker | TellWorker | TellPeer

@@ -1,0 +1,123 @@
+"""Published objects on disk.
+
+Format 1 is a folder with `names.msgpack`, which holds [1, [[name, entries], ...]], and one
+`<digest>.safetensors` for each distinct tensor. That file holds the tensor's bytes as one uint8 array.
+"""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors
+import safetensors.numpy
+
+from tensorbroker_protocol import codec, places
+from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.errors import Error, ProtocolError
+from tensorbroker_protocol.objects import Entry, Name
+
+FORMAT = 1
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_OWN_FILE = re.compile(r"([0-9a-f]{64})\.(?:safetensors|partial)")
+
+
+class _Header(NamedTuple):
+    format: int
+
+
+class _Catalogue(NamedTuple):
+    format: int
+    objects: tuple[Name, ...]
+
+
+class Shelf:
+    """The folder is made at the first write. One that cannot be read is refused, and left as it is."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._catalogue = folder / "names.msgpack"
+        self._lock = places.FileLock(folder / "lock")
+        self._names: dict[str, tuple[Entry, ...]] | None = None
+
+    def names(self) -> dict[str, tuple[Entry, ...]]:
+        return self._open() if self._names is not None or self._folder.exists() else {}
+
+    def set_name(self, name: str, entries: tuple[Entry, ...] | None) -> None:
+        names = {key: value for key, value in (self._open() | {name: entries}).items() if value is not None}
+        catalogue = _Catalogue(FORMAT, tuple(Name(*item) for item in names.items()))
+        places.write_atomically(self._catalogue, codec.pack(catalogue))
+        self._names = names
+
+    def has(self, digest: str) -> bool:
+        return self._path(digest).exists()
+
+    def write(self, digest: str, spec: Spec, data: Array) -> None:
+        self._open()
+        partial = self._path(digest).with_suffix(".partial")
+        description = json.dumps({"format": FORMAT, "dtype": spec.dtype, "shape": spec.shape})
+        try:
+            safetensors.numpy.save_file({"bytes": data}, partial, {"tensorbroker": description})
+            places.commit_file(partial, self._path(digest))
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def read(self, digest: str, offset: int, length: int) -> Array:
+        if not self.has(digest):
+            raise KeyError(f"published tensor {digest[:12]} is no longer in the pool: look its name up again")
+        try:
+            with safetensors.safe_open(self._path(digest), "numpy") as file:
+                stored = file.get_slice("bytes")
+                piece: Array = stored[offset : min(offset + length, stored.get_shape()[0])]
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{self._path(digest)} is damaged ({error}): publish it again") from None
+        return piece
+
+    def sweep(self, held: Collection[str]) -> None:
+        """Delete the content that no name points to and no client holds."""
+        if not self._folder.exists():
+            return
+        kept = {entry.digest for entries in self._open().values() for entry in entries}.union(held)
+        for path in self._folder.iterdir():
+            if (match := _OWN_FILE.fullmatch(path.name)) and match[1] not in kept:
+                path.unlink()
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _path(self, digest: str) -> Path:
+        if not _DIGEST.fullmatch(digest):
+            raise ProtocolError(f"{digest!r:.80} is not a digest")
+        return self._folder / f"{digest}.safetensors"
+
+    def _open(self) -> dict[str, tuple[Entry, ...]]:
+        if self._names is None:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self._lock.acquire():
+                raise Error(f"another pool is using the store {self._folder}: give each its own --store")
+            try:
+                self._names = self._load()
+            except BaseException:
+                self._lock.release()
+                raise
+        return self._names
+
+    def _load(self) -> dict[str, tuple[Entry, ...]]:
+        if not self._catalogue.exists():
+            return {}
+        try:
+            fields = codec.unpack(self._catalogue.read_bytes())
+            version = codec.checker(_Header)(fields).format
+            if version != FORMAT:
+                raise Error(
+                    f"{self._catalogue} has format {version}, and this release reads format {FORMAT}. "
+                    "Upgrade tensorbroker, or start the pool with another --store."
+                )
+            return dict(codec.checker(_Catalogue)(fields).objects)
+        except ProtocolError as error:
+            raise Error(
+                f"{self._catalogue} is damaged ({error}). Restore it, or start the pool with another --store."
+            ) from None

@@ -1,0 +1,59 @@
+"""A place for one worker, through its starts and deaths."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tensorbroker_protocol.control import Capabilities, Obstacle, Usage
+
+# A worker that lasted this long did not die of whatever killed the one before it.
+_SETTLED_SECONDS = 10
+_MAX_CRASH_DELAY = 2.0
+_MAX_FAILED_START_DELAY = 60.0
+
+
+@dataclass
+class Slot:
+    name: str
+    backend: str
+    adapter: int | None = None
+    adapter_name: str = "NumPy"
+    # dormant: not wanted yet. waiting: dead, and due to start again.
+    state: Literal["dormant", "starting", "ready", "waiting"] = "dormant"
+    obstacle: Obstacle | None = None  # set while it cannot start
+    capabilities: Capabilities | None = None
+    pid: int | None = None
+    address: str = ""
+    usage: Usage = field(default_factory=Usage)
+    ticks: int = 0  # since it was started or last heard; ticks, so that a suspended machine kills no one
+    ready_at: float = 0.0
+    due: float = 0.0
+    restarts: int = 0
+    crashes: int = 0
+    failed_starts: int = 0
+
+    @property
+    def coming(self) -> bool:
+        """Is it worth waiting for?"""
+        return self.state != "ready" and self.obstacle is None
+
+    def exited(self, how: str, now: float) -> None:
+        if self.state == "ready":
+            self.crashes = 1 if now - self.ready_at > _SETTLED_SECONDS else self.crashes + 1
+            self.failed_starts = 0
+            delay = min(_MAX_CRASH_DELAY, _doubling(self.crashes))
+        else:
+            self.failed_starts += 1
+            delay = min(_MAX_FAILED_START_DELAY, _doubling(self.failed_starts + 1) * 2)
+            # A worker that has run before gets a second try before its clients are sent elsewhere.
+            if self.capabilities is None or self.failed_starts > 1:
+                remedy = "Update the card's driver, and check that it has free memory."
+                self.obstacle = Obstacle(
+                    f"the worker for {self.adapter_name} {how}",
+                    "Check that NumPy works in the pool's Python." if self.adapter is None else remedy,
+                )
+        self.state, self.due = "waiting", now + delay
+        self.pid, self.usage = None, Usage()
+
+
+def _doubling(failures: int) -> float:
+    return 0.0 if failures < 2 else 0.125 * 2.0 ** min(failures - 2, 16)
