@@ -1,0 +1,3 @@
+from tensorbroker.cli import main
+
+raise SystemExit(main())

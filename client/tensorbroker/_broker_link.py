@@ -1,0 +1,107 @@
+"""The connection to a pool's broker. A lease lasts while it is open."""
+
+import contextlib
+import os
+import threading
+import time
+from typing import Any
+
+from tensorbroker._launch import start_broker
+from tensorbroker._patience import UNLIMITED, Patience
+from tensorbroker_protocol import control, places, sockets
+from tensorbroker_protocol.errors import BackendUnavailable
+
+# A pool that was started just before its client may not listen yet.
+FIRST_CONTACT_SECONDS = 2.0
+_DEFAULT_POOL_SECONDS = 60.0
+_SILENCE_SECONDS = 15.0
+
+# A file lock is per process, so threads need their own. Keyed by process, since a fork may inherit it held.
+_starting: dict[int, threading.Lock] = {}
+
+
+class BrokerLink:
+    def __init__(self, address: str | None, may_start: bool = True) -> None:
+        """Without an address or TENSORBROKER_ADDRESS, this is the default pool, which is started on demand."""
+        explicit = os.environ.get("TENSORBROKER_ADDRESS", "").strip() or None if address is None else address
+        self.address = f"ipc://{places.socket_path(places.default_address() if explicit is None else explicit)}"
+        self._is_default = explicit is None
+        self._starts = self._is_default and may_start
+        self._link: sockets.Link | None = None
+
+    def ask(self, record: Any, wait_seconds: float, patience: Patience = UNLIMITED) -> Any:
+        """The broker's answer. A pool that is not there gets `wait_seconds` to appear."""
+        if self._is_default and self._link is None:
+            places.prepare_home()
+        give_up = time.monotonic() + (_DEFAULT_POOL_SECONDS if self._starts else wait_seconds)
+        while True:
+            with contextlib.suppress(ConnectionError):
+                answer = self._exchange(record, patience)
+                if isinstance(answer, control.Refused):
+                    raise answer.failure.exception()
+                if not isinstance(answer, control.Exiting) or isinstance(record, control.Stop):
+                    return answer
+            self.close()
+            if time.monotonic() >= give_up:
+                raise BackendUnavailable(
+                    f"no pool answers at {self.address}. Start one with `tensorbroker serve`, or check the address."
+                )
+            if not (self._starts and self._start_default_pool()):
+                time.sleep(patience.slice())
+
+    def close(self) -> None:
+        link, self._link = self._link, None
+        if link is not None:
+            link.close()
+
+    def leave(self) -> None:
+        if self._link is not None:
+            with contextlib.suppress(ConnectionError):
+                self._link.send(control.TO_BROKER.encode([control.Goodbye()]))
+            self._link.close(linger_ms=100)
+            self._link = None
+
+    def abandon(self) -> None:
+        """In a forked child: forget the parent's socket without touching it."""
+        self._link = None
+
+    def _exchange(self, record: Any, patience: Patience) -> Any:
+        if self._link is None:
+            self._link = sockets.Link(self.address)
+        link = self._link
+        try:
+            link.send(control.TO_BROKER.encode([record]))
+            silence = 0.0
+            while silence < _SILENCE_SECONDS:
+                seconds = patience.slice()
+                if (frames := link.receive(seconds)) is None:
+                    silence += seconds
+                elif isinstance(answer := control.FROM_BROKER.decode(frames[0])[0], control.Check):
+                    silence = 0.0
+                else:
+                    return answer
+            raise BackendUnavailable(f"the broker at {self.address} has not answered for {_SILENCE_SECONDS:g} s")
+        except BaseException:
+            # Its late answer must not be taken for that of the next question.
+            self.close()
+            raise
+
+    def _start_default_pool(self) -> bool:
+        """False if another process is starting it, or the last pool has not finished exiting."""
+        lock = places.FileLock(places.beside(self.address, "start"))
+        with _starting.setdefault(os.getpid(), threading.Lock()):
+            places.prepare_home()
+            if not lock.acquire():
+                return False
+            try:
+                running = places.FileLock(places.beside(self.address, "lock"))
+                if not running.acquire():
+                    return False
+                running.release()
+                start_broker(["--address", self.address], detach=True)
+            except BackendUnavailable as error:
+                if "already running" not in str(error):
+                    raise
+            finally:
+                lock.release()
+        return True

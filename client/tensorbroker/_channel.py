@@ -1,0 +1,232 @@
+"""One lease's conversation with its worker: steps out within their credit, and answers in by number."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from tensorbroker._patience import SLICE_SECONDS, Patience
+from tensorbroker_protocol import compute, sockets
+from tensorbroker_protocol.control import Lease
+from tensorbroker_protocol.errors import Error
+from tensorbroker_protocol.shared_memory import Segment
+
+# A worker answers pings however busy it is. The broker replaces a silent one sooner than we give up.
+_PING_SECONDS = 2.0
+_SILENCE_SECONDS = 30.0
+_OUTBOX_STEPS = 32
+_OUTBOX_BYTES = 2**22
+
+Answer = tuple[Any, Any]  # a record, and its raw frame if it has one
+
+
+class Channel:
+    """Sending is for the holder of the runtime's lock. Any thread may wait.
+
+    Requests and answers have a socket each, so a thread that waits never holds up one that sends. Whichever
+    waiter comes first receives for all. Once the worker is gone, every method raises ConnectionError.
+    """
+
+    def __init__(self, lease: Lease, patience: Patience) -> None:
+        self.broken = False
+        self.sent = 0  # the last request's number
+        self.outbox: list[Any] = []
+        self.pins: list[Any] = []  # what the worker may use until the outbox is acknowledged
+        self.fallbacks: deque[str] = deque()  # reasons that the user has not been warned of
+        self.shared_memory: bool | None = None
+        self._outbox_bytes = 0
+        self._unacknowledged: deque[tuple[int, int, list[Any]]] = deque()  # number, `_spent` after it, pins
+        self._spent = self._refunded = 0
+        self._answers: dict[int, Answer | None] = {}
+        self._silence = self._pinged_at = 0.0
+        self._refusal: Exception | None = None
+        self._sending = threading.Lock()
+        self._receiving = threading.Lock()
+        self._received = threading.Condition(threading.Lock())
+        self._followers = 0
+        self._requests = sockets.Link(lease.address)
+        self._replies = sockets.Link(lease.address)
+        self._replies.socket.setsockopt(zmq.RCVTIMEO, int(SLICE_SECONDS * 1000))
+        try:
+            self._open(lease.token, patience)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, token: bytes, patience: Patience) -> None:
+        probe = None
+        with contextlib.suppress(OSError):
+            probe = Segment(4096)
+        try:
+            self._replies.send(
+                compute.TO_WORKER.encode([compute.Open(token, True, probe.ref() if probe else None)])
+            )
+            self.signal(compute.Open(token, False))
+            self._wait(lambda: self.shared_memory is not None, patience)
+        finally:
+            if probe is not None:
+                probe.close()
+
+    @property
+    def unsettled(self) -> bool:
+        return bool(self.outbox or self._unacknowledged)
+
+    def add(self, step: Any, size: int = 0) -> None:
+        self.outbox.append(step)
+        self._outbox_bytes += size
+
+    def flush_if_full(self, patience: Patience) -> None:
+        if len(self.outbox) >= _OUTBOX_STEPS or self._outbox_bytes >= _OUTBOX_BYTES:
+            self.flush(patience)
+
+    def flush(self, patience: Patience) -> None:
+        self.wait_for_credit(patience)
+        self.send(compute.Wait(self.sent + 1))
+
+    def has_credit(self) -> bool:
+        return self._spent - self._refunded < compute.CREDIT_BYTES
+
+    def wait_for_credit(self, patience: Patience) -> None:
+        if not self.has_credit():
+            self._wait(self.has_credit, patience)
+
+    def ask(self, request: Any, answer_bytes: int = 0) -> int:
+        """Send a request, numbered `sent + 1`, whose answer `receive` or `abandon` will collect."""
+        self._answers[request.request] = None
+        self._outbox_bytes += answer_bytes
+        self.send(request)
+        return self.sent
+
+    def send(self, request: Any, frame: Any = None) -> None:
+        try:
+            self.outbox.append(request)
+            self.sent = request.request
+            self._spent += max(compute.MESSAGE_COST, self._outbox_bytes)
+            self._unacknowledged.append((self.sent, self._spent, self.pins))
+            self._transmit(self.outbox, frame)
+            self.outbox, self.pins, self._outbox_bytes = [], [], 0
+        except BaseException:
+            # After an interrupt here, no one knows what the worker got. A new lease starts clean.
+            self.broken = True
+            raise
+
+    def signal(self, record: Any) -> None:
+        """Send a record that skips the queue and needs no credit."""
+        self._transmit([record], None)
+
+    def receive(self, number: int, patience: Patience) -> Answer:
+        """If the wait is given up, the work that the request needs is cancelled."""
+        answers = self._answers
+        try:
+            self._wait(lambda: answers[number] is not None, patience)
+        except BaseException:
+            del answers[number]
+            with contextlib.suppress(ConnectionError):
+                self.signal(compute.Cancel(number))
+            raise
+        answer = answers.pop(number)
+        assert answer is not None
+        return answer
+
+    def drain(self) -> None:
+        """Take the answers that have arrived, if no other thread is doing so."""
+        if self._receiving.acquire(blocking=False):
+            try:
+                while not self.broken and self._replies.socket.poll(0):
+                    self._receive_one(SLICE_SECONDS)
+                self.broken = self.broken or self._replies.broken()
+            finally:
+                self._receiving.release()
+
+    def close(self) -> None:
+        self.broken = True
+        with self._sending:
+            self._requests.close()
+        with self._receiving:
+            self._replies.close()
+
+    def take_pins(self) -> list[Any]:
+        return [self.pins, *(pins for _, _, pins in self._unacknowledged)]
+
+    def _transmit(self, records: list[Any], frame: Any) -> None:
+        header = compute.TO_WORKER.encode(records)
+        with self._sending:
+            if self.broken:
+                raise ConnectionError("the worker is gone")
+            self._requests.send(header, frame)
+
+    def _wait(self, done: Callable[[], bool], patience: Patience) -> None:
+        while not done():
+            if self.broken:
+                raise self._refusal or ConnectionError("the worker is gone")
+            seconds = patience.slice()
+            if self._receiving.acquire(blocking=False):
+                try:
+                    if not (self.broken or done()):
+                        self._receive_one(seconds)
+                finally:
+                    self._receiving.release()
+                    if self._followers:
+                        with self._received:
+                            self._received.notify_all()
+            else:
+                with self._received:
+                    self._followers += 1
+                    try:
+                        if self._receiving.locked() and not done():
+                            self._received.wait(seconds)
+                    finally:
+                        self._followers -= 1
+
+    def _receive_one(self, seconds: float) -> None:
+        socket = self._replies.socket
+        try:
+            if seconds < SLICE_SECONDS and not socket.poll(int(seconds * 1000) + 1):
+                raise zmq.Again
+            header = socket.recv()
+        except zmq.Again:
+            self._endure(seconds)
+            return
+        try:
+            self._silence = self._pinged_at = 0.0
+            (record,) = compute.FROM_WORKER.decode(header)
+            if isinstance(record, compute.Done | compute.Inspected | compute.Purged):
+                framed = isinstance(record, compute.Done) and record.data is None and socket.get(zmq.RCVMORE)
+                self._settle(record, socket.recv(copy=False) if framed else None)
+            else:
+                self._note(record)
+        except BaseException:
+            self.broken = True
+            raise
+
+    def _settle(self, record: Any, frame: Any) -> None:
+        number = record.request
+        pending = self._unacknowledged
+        while pending and pending[0][0] <= number:
+            self._refunded = pending.popleft()[1]
+        if number in self._answers:
+            self._answers[number] = (record, frame)
+
+    def _note(self, record: Any) -> None:
+        match record:
+            case compute.Opened(shared_memory):
+                self.shared_memory = shared_memory
+            case compute.FellBack(reason):
+                self.fallbacks.append(reason)
+            case compute.Closed(failure):
+                if failure.kind != "WorkerLost":
+                    self._refusal = Error(f"the worker ended the session: {failure.message}")
+                self.broken = True
+
+    def _endure(self, seconds: float) -> None:
+        self._silence += seconds
+        # The last answers can arrive just before the connection ends.
+        if (self._replies.broken() and not self._replies.socket.poll(0)) or self._silence > _SILENCE_SECONDS:
+            self.broken = True
+        elif self._silence - self._pinged_at > _PING_SECONDS:
+            self._pinged_at = self._silence
+            with contextlib.suppress(ConnectionError):
+                self.signal(compute.Ping())

@@ -1,0 +1,231 @@
+"""Connecting, the process's default client, and what a pool says of its backends."""
+
+import atexit
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tensorbroker import _options
+from tensorbroker._broker_link import FIRST_CONTACT_SECONDS, BrokerLink
+from tensorbroker._runtime import Runtime
+from tensorbroker_protocol import control
+
+
+@dataclass(frozen=True)
+class Backend:
+    """`reason` and `remedy` are None if it is available. `features` are the dtypes that it runs natively."""
+
+    name: str
+    available: bool
+    reason: str | None
+    remedy: str | None
+    adapter: str | None
+    features: tuple[str, ...]
+    limits: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Worker:
+    pid: int
+    address: str
+    adapter: str
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One client's tensors on its worker. `free_buffers` is the worker's pool, which all clients share."""
+
+    tensors: int
+    bytes: int
+    device_bytes: int
+    used_buffers: int
+    free_buffers: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`round_trips` and `recoveries` count from the connection, and the rest from its current worker."""
+
+    dispatches: int
+    compiles: int
+    round_trips: int
+    merged_calls: int
+    recoveries: int
+    device_seconds: float
+    fallbacks: dict[str, int]
+
+
+@dataclass(frozen=True, repr=False)
+class Device:
+    """Names a client where a function takes `device=`."""
+
+    _owner: Any
+
+    def __repr__(self) -> str:
+        return f"<Device: {self._owner}>"
+
+
+class Client:
+    """A lease on one worker. `connect` makes one."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.device = Device(runtime)
+
+    @property
+    def backend(self) -> str:
+        """ "gpu", "software" or "cpu". It can change when a dead worker is replaced."""
+        return self._lease().backend
+
+    @property
+    def fallback_reason(self) -> str | None:
+        """Why backend="auto" did not get a GPU; None if it did, or if another backend was asked for."""
+        return self._lease().fallback
+
+    @property
+    def worker(self) -> Worker:
+        lease = self._lease()
+        return Worker(lease.pid, lease.address, lease.capabilities.adapter)
+
+    def memory(self) -> Memory:
+        """Compute every tensor that the program holds, and count them."""
+        return Memory(*self._runtime.inspect(True, self._runtime.patience(None)).memory)
+
+    def stats(self) -> Stats:
+        runtime = self._runtime
+        report = runtime.inspect(False, runtime.patience(None))
+        return Stats(
+            dispatches=report.dispatches,
+            compiles=report.compiles,
+            round_trips=runtime.round_trips,
+            merged_calls=report.merged_calls,
+            recoveries=runtime.recoveries,
+            device_seconds=report.device_seconds,
+            fallbacks=dict(report.fallbacks),
+        )
+
+    def close(self) -> None:
+        """Give up the lease and its tensors. The client before this one becomes the default again."""
+        if self._runtime in _open:
+            _open.remove(self._runtime)
+            self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Client: {self._runtime}{', closed' if self._runtime.closed else ''}>"
+
+    def _lease(self) -> control.Lease:
+        if not self._runtime.closed:
+            self._runtime.connected()
+        assert self._runtime.tenancy.lease is not None
+        return self._runtime.tenancy.lease
+
+
+_open: list[Runtime] = []  # the last is the default
+_first_use = threading.Lock()
+
+
+def connect(
+    address: str | None = None,
+    *,
+    backend: str | None = None,
+    require: Iterable[str] | None = None,
+    op_fallback: bool | None = None,
+    host_threshold: int | None = None,
+    eager: bool | None = None,
+    memory_limit: int | str | None = None,
+    weight: float | None = None,
+    timeout: float | None = None,
+    recover: bool | None = None,
+) -> Client:
+    """Lease a worker, and make it this process's default until the client is closed.
+
+    Without an address, this uses TENSORBROKER_ADDRESS, and else the user's default pool, which starts
+    itself. An option that is left out takes its variable, such as TENSORBROKER_BACKEND, and else:
+
+    backend="auto": a GPU, else a CPU worker. "gpu", "software" or "cpu": that one, else an error.
+    require=(): dtypes that the worker must run natively, such as "float64".
+    op_fallback=True: may an op that the adapter lacks run on the worker's CPU?
+    host_threshold=1000: ops on fewer elements stay on the worker's CPU; 0 sends all to the device.
+    eager=False: run each op at once, for debugging.
+    memory_limit=None: this client's quota, in bytes or as "512MiB".
+    weight=1: its share of the worker's time.
+    timeout=None: the seconds that a read may take.
+    recover=True: keep what is needed to rebuild tensors after a crash or a fork.
+    """
+    options = _options.resolve(
+        backend=backend,
+        require=require,
+        op_fallback=op_fallback,
+        host_threshold=host_threshold,
+        eager=eager,
+        memory_limit=memory_limit,
+        weight=weight,
+        timeout=timeout,
+        recover=recover,
+    )
+    runtime = Runtime(address, options)
+    try:
+        runtime.connected()
+    except BaseException:
+        runtime.close()
+        raise
+    _open.append(runtime)
+    return Client(runtime)
+
+
+def default_runtime() -> Runtime:
+    if not _open:
+        with _first_use:
+            if not _open:
+                connect()
+    return _open[-1]
+
+
+def backends(address: str | None = None) -> list[Backend]:
+    """Each backend of a pool, with what it offers or why it cannot be used.
+
+    Without an address, this asks the default client's pool, or the one that `connect()` would use.
+    """
+    link = BrokerLink(_open[-1].tenancy.address if address is None and _open else address)
+    try:
+        rows = link.ask(control.ListBackends(), FIRST_CONTACT_SECONDS).backends
+    finally:
+        link.close()
+    return [
+        Backend(name, True, None, None, offer.adapter, offer.features, dict(offer.limits))
+        if offer is not None
+        else Backend(name, False, obstacle.reason, obstacle.remedy, None, (), {})
+        for name, offer, obstacle in rows
+    ]
+
+
+@atexit.register
+def _close_all() -> None:
+    while _open:
+        _open.pop().close()
+
+
+def _retire_segments() -> None:
+    for runtime in _open:
+        runtime.segments.generation += 1
+
+
+def _start_afresh() -> None:
+    global _first_use
+    _first_use = threading.Lock()
+    _retire_segments()
+    for runtime in _open:
+        runtime.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    # Before and after, since another thread can take a segment in between.
+    os.register_at_fork(before=_retire_segments, after_in_parent=_retire_segments, after_in_child=_start_afresh)

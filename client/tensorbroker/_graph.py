@@ -1,0 +1,146 @@
+"""The ops that have been recorded but not yet sent, and their translation into a structure."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import count
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tensorbroker_protocol import ops
+from tensorbroker_protocol.dtypes import Spec, scalar_width
+from tensorbroker_protocol.graph import pack_structure
+
+_infer = lru_cache(4096)(ops.infer)
+_serials = count(1)
+_by_serial = attrgetter("serial")
+
+
+class Owner(Protocol):
+    """Where nodes belong: a client's runtime, or a trace."""
+
+    held: set["Node"]  # the nodes that tensors hold
+    max_depth: float
+
+    def settle(self, node: "Node") -> None:
+        """Called for a node at `max_depth`."""
+
+    def upload(self, array: Any, spec: Spec) -> "Node":
+        """A node with a copy of a host array."""
+
+
+class Node:
+    """A value that never changes. It is pending while `serial` is set, and is otherwise a source.
+
+    A source's `payload` is a scalar's bytes, an upload's data, or the handle of a tensor on the worker.
+    """
+
+    __slots__ = ("attrs", "depth", "holders", "op", "operands", "owner", "payload", "readers", "serial", "spec")
+
+    def __init__(self, op: str, spec: Spec, owner: Any, payload: Any = None) -> None:
+        self.op = op
+        self.spec = spec
+        self.owner: Owner = owner
+        self.payload = payload
+        self.attrs: Any = ()
+        self.operands: Sequence[Node] = ()
+        self.serial = self.depth = 0
+        self.holders = 0  # tensors
+        self.readers = 0  # pending nodes
+
+    def become(self, handle: Any) -> None:
+        """Stand for a tensor on the worker from now on."""
+        self.payload = handle
+        self.op = "stored"
+        self.serial = self.depth = 0
+        self.operands = ()
+
+
+def apply(op: str, attrs: Any, *operands: Node, owner: Any = None) -> Node:
+    """Record an op. Raises at once if the operands do not fit it."""
+    depth = 0
+    specs = []
+    for operand in operands:
+        if operand.owner is not owner and operand.owner is not None:
+            if owner is not None:
+                raise mixed(owner, operand.owner)
+            owner = operand.owner
+        if operand.depth > depth:
+            depth = operand.depth
+        operand.readers += 1
+        specs.append(operand.spec)
+    node = Node(op, _infer(op, attrs, *specs), owner)
+    node.attrs = attrs
+    node.operands = operands
+    node.serial = next(_serials)
+    node.depth = depth + 1
+    if depth >= owner.max_depth:
+        owner.settle(node)
+    return node
+
+
+def mixed(first: Owner, second: Owner) -> ValueError:
+    return ValueError(f"an op cannot mix tensors from {first} and from {second}")
+
+
+def scalar(value: complex, dtype: str) -> Node:
+    """A number as an operand. It has no owner, and takes a place of its own each time it is used."""
+    # 0.0 and -0.0 are equal, so they would share one entry of the cache.
+    return _scalar(value, dtype) if value and type(value) is not complex else _scalar.__wrapped__(value, dtype)
+
+
+@lru_cache(1024)
+def _scalar(value: complex, dtype: str) -> Node:
+    with np.errstate(over="ignore"):
+        bits = np.array(value, dtype).tobytes().ljust(scalar_width(dtype), b"\0")
+    node = Node("scalar", Spec(dtype, ()), None, bits)
+    node.attrs = ("scalar", (dtype,), ())
+    return node
+
+
+def pending(targets: Iterable[Node]) -> list[Node]:
+    """The pending nodes that the targets need, in the order in which they were recorded."""
+    unvisited = [node for node in targets if node.serial]
+    found = set(unvisited)
+    while unvisited:
+        for operand in unvisited.pop().operands:
+            if operand.serial and operand not in found:
+                found.add(operand)
+                unvisited.append(operand)
+    return sorted(found, key=_by_serial)
+
+
+class Description(NamedTuple):
+    entries: list[tuple[str, Any, Sequence[int]]]
+    positions: dict[Node, int]
+    scalars: bytes
+    sources: list[Node]
+
+    def structure(self, outputs: Iterable[Node]) -> bytes:
+        return pack_structure(self.entries, [self.positions[node] for node in outputs])
+
+
+def describe(nodes: Sequence[Node]) -> Description:
+    """Number the nodes for the wire. Afterwards `readers` counts only those that are not among them."""
+    entries: list[tuple[str, Any, Sequence[int]]] = []
+    positions: dict[Node, int] = {}
+    scalars, sources = [], []
+    for node in nodes:
+        operands = []
+        for operand in node.operands:
+            position = positions.get(operand)
+            if position is None:
+                position = len(entries)
+                if operand.op == "scalar":
+                    entries.append(operand.attrs)
+                    scalars.append(operand.payload)
+                else:
+                    positions[operand] = position
+                    entries.append(("input", operand.spec, ()))
+                    sources.append(operand)
+            operand.readers -= 1
+            operands.append(position)
+        positions[node] = len(entries)
+        entries.append((node.op, node.attrs, operands))
+    return Description(entries, positions, b"".join(scalars), sources)

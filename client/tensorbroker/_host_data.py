@@ -1,0 +1,102 @@
+"""The client's own copies of tensors, in shared memory where that saves the worker a copy."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorbroker_protocol import linux
+from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.shared_memory import Segment
+from tensorbroker_protocol.sizes import size_class
+
+# Below this, a socket's copies cost less than managing a segment.
+SHARED_BYTES = 2**17
+_IDLE_SECONDS = 3.0
+_IDLE_SEGMENTS = 16
+
+
+class HostData:
+    """A contiguous array that never changes once it is filled."""
+
+    __slots__ = ("array",)
+    segment: Segment | None = None
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+
+class _SharedData(HostData):
+    """Its segment is reused once this is dropped, so `array` must not be used after that."""
+
+    __slots__ = ("_generation", "_pool", "segment")
+
+    def __init__(self, spec: Spec, segment: Segment, pool: "SegmentPool") -> None:
+        self.array = spec.over(segment.memory)
+        self.segment = segment
+        self._pool = pool
+        self._generation = pool.generation
+
+    def __del__(self) -> None:
+        assert self.segment is not None
+        self._pool.returned.append((self.segment, self._generation))
+        self._pool.on_return()
+
+
+class SegmentPool:
+    """Segments for reuse, since a fresh one costs more than sending its bytes through a socket.
+
+    Finalisers only append to `returned`. All else is called under the runtime's lock.
+    """
+
+    def __init__(self, on_return: Callable[[], None]) -> None:
+        self.enabled = False
+        self.generation = 0  # a fork raises this: the child still reads the older segments
+        self.returned: deque[tuple[Segment, int]] = deque()
+        self.closed_names: list[str] = []  # for the worker to unmap
+        self.on_return = on_return
+        self._idle: list[tuple[Segment, int, float]] = []
+        # A segment holds two descriptors, and most of the process's are left to the program.
+        self._room = min(1024, linux.descriptor_limit() // 8)
+
+    def __bool__(self) -> bool:
+        """Is there anything that `tidy` will close in time?"""
+        return bool(self._idle or self.returned or self.closed_names)
+
+    def shared(self, spec: Spec) -> HostData | None:
+        """Unfilled shared memory for a tensor. None if it is small, or none is to be had."""
+        if not self.enabled or spec.nbytes < SHARED_BYTES:
+            return None
+        self.tidy()
+        size = size_class(spec.nbytes)
+        for position in reversed(range(len(self._idle))):
+            if self._idle[position][0].size == size:
+                return _SharedData(spec, self._idle.pop(position)[0], self)
+        if self._room <= 0:
+            return None
+        try:
+            segment = Segment(size)
+        except OSError:
+            return None
+        self._room -= 1
+        return _SharedData(spec, segment, self)
+
+    def tidy(self, everything: bool = False) -> None:
+        now = time.monotonic()
+        while self.returned:
+            self._idle.append((*self.returned.popleft(), now))
+        kept = []
+        for position, (segment, generation, since) in enumerate(self._idle):
+            recent = now - since < _IDLE_SECONDS and len(self._idle) - position <= _IDLE_SEGMENTS
+            if recent and generation == self.generation and not everything:
+                kept.append((segment, generation, since))
+            else:
+                segment.close()
+                self.closed_names.append(segment.name)
+                self._room += 1
+        self._idle = kept
+
+
+def private_copy(array: Array, spec: Spec) -> HostData:
+    return HostData(np.array(array, spec.dtype, order="C"))

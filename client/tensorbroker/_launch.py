@@ -1,0 +1,146 @@
+"""Starts brokers: the user's default pool, and private ones."""
+
+import contextlib
+import importlib.util
+import os
+import select
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+import time
+import weakref
+from pathlib import Path
+from typing import Self
+
+from tensorbroker_protocol.errors import BackendUnavailable
+from tensorbroker_protocol.sizes import parse_size
+
+_START_SECONDS = 60
+_GRACEFUL_SECONDS = 3
+_RESTART_DELAYS = (0, 0.5, 1, 2, 4)
+_PACKAGES = ("tensorbroker_protocol", "tensorbroker_broker", "tensorbroker_worker")
+
+
+def broker_command() -> tuple[list[str], dict[str, str]]:
+    """The command and environment of a broker that finds our packages from any folder."""
+    paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    for package in _PACKAGES:
+        spec = importlib.util.find_spec(package)
+        if spec is not None and spec.origin is not None:
+            paths.append(str(Path(spec.origin).absolute().parents[1]))
+    paths = [path for path in dict.fromkeys(paths) if path != sysconfig.get_path("purelib")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    if environment.get("TENSORBROKER_HOME"):
+        environment["TENSORBROKER_HOME"] = os.path.abspath(os.path.expanduser(environment["TENSORBROKER_HOME"]))
+    return [sys.executable, "-P", "-m", "tensorbroker_broker"], environment
+
+
+def start_broker(arguments: list[str], detach: bool) -> "subprocess.Popen[bytes]":
+    """Return once it listens. It gets none of this process's descriptors, and no signal meant for it."""
+    command, environment = broker_command()
+    process = subprocess.Popen(
+        [*command, *arguments, *(["--detach"] if detach else ["--owner", str(os.getpid())])],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT if detach else None,
+        env=environment,
+        cwd="/",
+        start_new_session=True,
+    )
+    assert process.stdout is not None
+    report = b""
+    with process.stdout as pipe:
+        poller = select.poll()
+        poller.register(pipe)
+        while b"serving at" not in report and poller.poll(_START_SECONDS * 1000):
+            if not (text := os.read(pipe.fileno(), 4096)):
+                break
+            report += text
+    if b"serving at" not in report:
+        process.kill()
+        process.wait()
+        lines = report.decode(errors="replace").strip().splitlines()
+        raise BackendUnavailable(f"the pool did not start: {lines[-1] if lines else 'its broker gave no reason'}")
+    if detach:
+        process.wait()
+    return process
+
+
+class _Keeper:
+    """Keeps a private broker running until `stop`."""
+
+    def __init__(self, arguments: list[str], folder: Path) -> None:
+        self._arguments = arguments
+        self._folder = folder
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._process = start_broker(arguments, detach=False)
+        threading.Thread(target=self._watch, name="tensorbroker pool", daemon=True).start()
+
+    def _watch(self) -> None:
+        # A broker that was asked to stop exits with 0.
+        while self._process.wait() != 0:
+            for delay in _RESTART_DELAYS:
+                time.sleep(delay)
+                with self._lock, contextlib.suppress(BackendUnavailable):
+                    if self._stopped:
+                        return
+                    self._process = start_broker(self._arguments, detach=False)
+                    break
+            else:
+                return
+
+    def stop(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            self._stopped = True
+        # The first signal lets the workers finish, and the second has the broker kill them.
+        for end in (self._process.terminate, self._process.terminate, self._process.kill):
+            end()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_GRACEFUL_SECONDS)
+                break
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class LocalPool:
+    """A private pool that ends with `close()`, or with this process. Connect to `pool.address`.
+
+    It has a worker for each GPU, and `cpu_workers` on the CPU. `memory_limit` is for each worker.
+    """
+
+    def __init__(self, *, cpu_workers: int = 1, memory_limit: int | str | None = None) -> None:
+        if isinstance(cpu_workers, bool) or not isinstance(cpu_workers, int) or cpu_workers < 0:
+            raise ValueError(f"cpu_workers must be a whole number from 0 up, not {cpu_workers!r}")
+        arguments = ["--cpu-workers", str(cpu_workers)]
+        if memory_limit is not None:
+            arguments += ["--memory-limit", str(parse_size(memory_limit))]
+        # A socket's path is short, and TMPDIR may not be.
+        folder = Path(
+            tempfile.mkdtemp(prefix="tensorbroker-", dir="/tmp" if len(tempfile.gettempdir()) > 60 else None)
+        )
+        self.address = f"ipc://{folder / 'pool'}"
+        try:
+            keeper = _Keeper([*arguments, "--address", self.address], folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        # Tied to the keeper, which its thread keeps alive, so dropping this object does not stop the pool.
+        self._stop = weakref.finalize(keeper, keeper.stop)
+
+    def close(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LocalPool {self.address}>"

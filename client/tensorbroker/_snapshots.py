@@ -1,0 +1,77 @@
+"""Keeps a client's lineage bounded: now and then, the live tensors' values replace their history."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from time import monotonic
+
+from tensorbroker import _lineage as lineage
+from tensorbroker._host_data import HostData
+from tensorbroker._lineage import Origin
+
+# A history shorter than this replays quickly, and is never worth a snapshot.
+_MIN_RECORDS = 64
+_MIN_SECONDS = 0.25
+# Past that, a snapshot is taken whenever it costs at most this part of the time since the last.
+_TIME_SHARE = 0.02
+# Past these, it is taken whatever it costs.
+_MAX_RECORDS = 50_000
+_MAX_BYTES = 2**27
+_BYTES_PER_SECOND = 1e9
+_SECONDS_PER_TENSOR = 2e-4
+
+
+class Snapshots:
+    def __init__(
+        self, live: Mapping[int, Origin], confirm: Callable[[], None], fetch: Callable[[Origin], HostData | None]
+    ) -> None:
+        self.new_records = self.new_bytes = 0  # since the history was last measured
+        self._live = live
+        self._confirm = confirm
+        self._fetch = fetch
+        self._records_between_looks = _MIN_RECORDS
+        self._last = monotonic()
+        self._slowness = 1.0  # the last snapshot's time over its estimate
+        self._busy = threading.Lock()
+
+    def after_fork(self) -> None:
+        self._busy = threading.Lock()
+
+    def consider(self) -> None:
+        if self.new_records < self._records_between_looks and self.new_bytes < _MAX_BYTES // 4:
+            return
+        if self._busy.acquire(blocking=False):
+            try:
+                self._look()
+            finally:
+                self._busy.release()
+
+    def _look(self) -> None:
+        self.new_records = self.new_bytes = 0
+        live = dict(self._live)
+        history = lineage.measure(live)
+        # Measuring takes time in proportion to the history and the tensors, so it is done that much less often.
+        self._records_between_looks = max(_MIN_RECORDS, (history.records + len(live)) // 4)
+        size = sum(origin.spec.nbytes for origin in history.computed)
+        estimate = size / _BYTES_PER_SECOND + len(history.computed) * _SECONDS_PER_TENSOR
+        affordable = monotonic() - self._last > max(_MIN_SECONDS, estimate * self._slowness / _TIME_SHARE)
+        # A history no longer than the list of live tensors is not growing with time.
+        long = history.records > max(_MIN_RECORDS, 2 * len(history.computed))
+        if not (
+            history.nbytes > max(_MAX_BYTES, size) or (long and (affordable or history.records > _MAX_RECORDS))
+        ):
+            return
+        self._confirm()
+        started = monotonic()
+        try:
+            lineage.snapshot(history.computed, self._fetch)
+        except OSError as error:
+            warnings.warn(
+                f"tensorbroker cannot write a snapshot ({error}), so the history kept for recovery goes on "
+                "growing. Free some space in TMPDIR, or connect with recover=False.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        self._last = monotonic()
+        self._slowness = (self._last - started) / estimate
+        self._records_between_looks = _MIN_RECORDS

@@ -1,0 +1,56 @@
+"""The owner of the nodes that a function records while `compile` traces it."""
+
+import os
+from threading import get_ident
+from typing import TYPE_CHECKING, Self
+
+from tensorbroker._graph import Node
+from tensorbroker._host_data import private_copy
+from tensorbroker_protocol.dtypes import Array, Spec
+
+if TYPE_CHECKING:
+    from tensorbroker._tensor import Tensor
+
+# By thread. Ops test this for emptiness, which costs less than a thread-local.
+active: dict[int, "Trace"] = {}
+
+
+class Trace:
+    max_depth = float("inf")
+
+    def __init__(self) -> None:
+        self.held: set[Node] = set()
+        self._placeholders: dict[int, Node] = {}
+
+    def __str__(self) -> str:
+        return "a function that tb.compile traces (return its tensors; do not keep them)"
+
+    def __enter__(self) -> Self:
+        active[get_ident()] = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        del active[get_ident()]
+
+    def settle(self, node: Node) -> None:
+        """A trace is never sent in parts."""
+
+    def upload(self, array: Array, spec: Spec) -> Node:
+        return Node("upload", spec, self, private_copy(array, spec))
+
+    def capture(self, tensor: "Tensor", spec: Spec) -> Node:
+        """Stand in for a tensor from outside, which each call will read afresh."""
+        return self._placeholders.setdefault(id(tensor), Node("captured", spec, self, tensor))
+
+
+def current() -> Trace | None:
+    return active.get(get_ident()) if active else None
+
+
+def _keep_own_thread() -> None:
+    for thread in active.keys() - {get_ident()}:
+        del active[thread]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_own_thread)

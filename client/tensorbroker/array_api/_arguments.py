@@ -1,0 +1,53 @@
+"""Checks and conversions of the arguments that many functions take."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.exceptions import AxisError
+
+from tensorbroker._tensor import Tensor, base_of, node_of, owner_for, upload
+from tensorbroker_protocol.dtypes import Shape
+
+Axes = int | Iterable[int]
+
+
+def tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else Tensor(upload(value, None, owner_for(None)))
+
+
+def tensors(values: Iterable[Any]) -> list[Tensor]:
+    """Host arrays among them go where the tensors are."""
+    items = list(values)
+    first = next((item for item in items if isinstance(item, Tensor)), None)
+    owner = owner_for(None) if first is None else node_of(base_of(first)).owner
+    return [item if isinstance(item, Tensor) else Tensor(upload(item, None, owner)) for item in items]
+
+
+def integers(value: Any) -> tuple[int, ...]:
+    many = isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0
+    return tuple([operator.index(item) for item in (value if many else (value,))])
+
+
+def shape(value: Any) -> Shape:
+    sizes = integers(value)
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"shape {sizes} has a negative size")
+    return sizes
+
+
+def axis(value: int, rank: int) -> int:
+    position = operator.index(value)
+    if not -rank <= position < rank:
+        raise AxisError(position, rank)
+    return position % rank
+
+
+def axes(value: Axes | None, rank: int) -> tuple[int, ...]:
+    """None means all of them."""
+    if value is None:
+        return tuple(range(rank))
+    positions = tuple([axis(item, rank) for item in integers(value)])
+    if len(set(positions)) != len(positions):
+        raise ValueError(f"an axis is repeated in {value}")
+    return positions

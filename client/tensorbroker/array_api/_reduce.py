@@ -1,0 +1,19 @@
+"""What every reduction shares."""
+
+from tensorbroker import _graph as graph
+from tensorbroker._tensor import Tensor, cast, node_of, restrided
+from tensorbroker.array_api import _arguments as arguments
+from tensorbroker.array_api._arguments import Axes
+from tensorbroker_protocol.ops import Reduction
+from tensorbroker_protocol.views import View
+
+
+def reduce(kind: str, x: Tensor, axis: Axes | None, keepdims: bool, dtype: str | None = None) -> Tensor:
+    """With `dtype`, x is cast first."""
+    node = node_of(arguments.tensor(x))
+    shape = node.spec.shape
+    axes = tuple(sorted(arguments.axes(axis, len(shape))))
+    result = graph.apply("reduce", Reduction(kind, axes), node if dtype is None else cast(node, dtype))
+    if keepdims:
+        result = restrided(result, View.of(tuple([1 if a in axes else size for a, size in enumerate(shape)])))
+    return Tensor(result)

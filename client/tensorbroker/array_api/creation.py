@@ -1,0 +1,125 @@
+"""New tensors. Each goes to the default client, unless `device` names another."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tensorbroker import _dtypes as dtypes
+from tensorbroker import _graph as graph
+from tensorbroker import _tracing as tracing
+from tensorbroker._client import Device
+from tensorbroker._dtypes import Number
+from tensorbroker._tensor import Tensor, cast, dtype_of, node_of, owner_for, upload
+from tensorbroker.array_api import _arguments as arguments
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.views import View
+
+
+def asarray(obj: Any, /, *, dtype: Any = None, device: Device | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor with a copy of a host value. Python floats become float32; an array keeps its dtype."""
+    if isinstance(obj, Tensor) and (device is None or device == obj.device or tracing.current()):
+        name = dtype_of(obj) if dtype is None else dtypes.name_of(dtype)
+        if name == dtype_of(obj) and not copy:
+            return obj
+        if copy is False:
+            raise ValueError(f"a {obj.dtype} tensor cannot become {name} without a copy")
+        return Tensor(cast(node_of(obj), name))
+    if copy is False:
+        raise ValueError("a value cannot move to a worker without a copy")
+    return Tensor(upload(obj, dtype, owner_for(device)))
+
+
+def full(shape: Any, fill_value: Any, *, dtype: Any = None, device: Device | None = None) -> Tensor:
+    value, name = dtypes.host_array(fill_value, dtype)
+    if value.ndim:
+        raise ValueError(f"fill_value must be one number, not an array of shape {value.shape}")
+    view = View.of(()).broadcast(arguments.shape(shape))
+    return Tensor(graph.apply("view", view, graph.scalar(value.item(), name), owner=owner_for(device)))
+
+
+def zeros(shape: Any, *, dtype: Any = None, device: Device | None = None) -> Tensor:
+    return full(shape, 0.0, dtype=dtype, device=device)
+
+
+def ones(shape: Any, *, dtype: Any = None, device: Device | None = None) -> Tensor:
+    return full(shape, 1.0, dtype=dtype, device=device)
+
+
+def empty(shape: Any, *, dtype: Any = None, device: Device | None = None) -> Tensor:
+    """Zeros, in fact: a client is never shown memory that another has used."""
+    return zeros(shape, dtype=dtype, device=device)
+
+
+def full_like(x: Tensor, /, fill_value: Any, *, dtype: Any = None, device: Device | None = None) -> Tensor:
+    x = arguments.tensor(x)
+    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or x.device)
+
+
+def zeros_like(x: Tensor, /, *, dtype: Any = None, device: Device | None = None) -> Tensor:
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+def ones_like(x: Tensor, /, *, dtype: Any = None, device: Device | None = None) -> Tensor:
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+def empty_like(x: Tensor, /, *, dtype: Any = None, device: Device | None = None) -> Tensor:
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: Any = None,
+    device: Device | None = None,
+) -> Tensor:
+    start, stop = (0, start) if stop is None else (start, stop)
+    if step == 0:
+        raise ValueError("arange needs a step other than 0")
+    try:
+        numbers = range(*map(operator.index, (start, stop, step)))  # type: ignore[arg-type]
+    except TypeError:
+        # In float64 on the host, so that each element is rounded once.
+        return asarray(
+            np.arange(start, stop, step, dtype=np.float64), dtype=float if dtype is None else dtype, device=device
+        )
+    name = dtypes.name_of(int if dtype is None else dtype)
+    ends = [*numbers[:1], *numbers[-1:]]
+    if not all(dtypes.fits(end, name) for end in ends):
+        raise OverflowError(f"arange from {ends[0]} to {ends[1]} does not fit {name}")
+    if not all(dtypes.fits(number, "int64") for number in (*ends, numbers.start, numbers.step)):
+        return asarray(numbers, dtype=name, device=device)
+    values = _iota(len(numbers), device)
+    if (numbers.start, numbers.step) != (0, 1):
+        values = values * numbers.step + numbers.start
+    return values.astype(name, copy=False)
+
+
+def linspace(
+    start: Number,
+    stop: Number,
+    /,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: Device | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    values = np.linspace(start, stop, num, endpoint, dtype=None if dtype is None else dtypes.name_of(dtype))
+    default = complex if values.dtype.kind == "c" else float
+    return asarray(values, dtype=default if dtype is None else dtype, device=device)
+
+
+def eye(
+    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: Device | None = None
+) -> Tensor:
+    rows, columns = arguments.shape((n_rows, n_rows if n_cols is None else n_cols))
+    return (_iota(columns, device) - _iota(rows, device)[:, None] == k).astype(float if dtype is None else dtype)
+
+
+def _iota(count: int, device: Device | None) -> Tensor:
+    return Tensor(graph.apply("iota", Spec("int64", (count,)), owner=owner_for(device)))

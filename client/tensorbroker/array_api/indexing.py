@@ -1,0 +1,55 @@
+"""Taking elements by index. A negative index counts from the end, and one out of range raises IndexError."""
+
+from math import prod
+from typing import Any
+
+from tensorbroker import _dtypes as dtypes
+from tensorbroker import _graph as graph
+from tensorbroker._tensor import Tensor, dtype_of, node_of
+from tensorbroker.array_api import _arguments as arguments
+from tensorbroker.array_api.elementwise import minimum
+from tensorbroker.array_api.manipulation import moveaxis, reshape
+from tensorbroker_protocol.dtypes import INTEGERS
+
+
+def take(x: Tensor, indices: Any, /, *, axis: int | None = None) -> Tensor:
+    """Without an axis, x is flattened first. `indices` may have any shape."""
+    x = arguments.tensor(x)
+    if axis is None:
+        x, axis = reshape(x, -1), 0
+    axis = arguments.axis(axis, x.ndim)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    picks = _indices(x, indices, size)
+    taken = _gather(reshape(x, (*before, size, prod(after))), reshape(picks, -1))
+    return reshape(taken, (*before, *picks.shape, *after))
+
+
+def take_along_axis(x: Tensor, indices: Any, /, *, axis: int = -1) -> Tensor:
+    x = arguments.tensor(x)
+    axis = arguments.axis(axis, x.ndim)
+    picks = _indices(x, indices, x.shape[axis])
+    if picks.ndim != x.ndim:
+        raise ValueError(f"indices of shape {picks.shape} must have as many axes as shape {x.shape}")
+    taken = _gather(moveaxis(x, axis, -1)[..., None], moveaxis(picks, axis, -1))
+    return moveaxis(taken[..., 0], -1, axis)
+
+
+def _gather(table: Tensor, picks: Tensor) -> Tensor:
+    return Tensor(graph.apply("gather", (), node_of(table), node_of(picks)))
+
+
+def _indices(x: Tensor, indices: Any, size: int) -> Tensor:
+    """As int32 or int64, beside x. Those on the host are checked here, so that the error is on this line."""
+    if not isinstance(indices, Tensor):
+        indices, dtype = dtypes.host_array(indices)
+        if not indices.size:
+            indices = indices.astype("int64")
+        elif dtype in INTEGERS and not -size <= int(indices.min()) <= int(indices.max()) < size:
+            worst = int(indices.max()) if int(indices.max()) >= size else int(indices.min())
+            raise IndexError(f"index {worst} is out of range for an axis of size {size}")
+    picks = arguments.tensors([x, indices])[1]
+    if dtype_of(picks) not in INTEGERS:
+        raise TypeError(f"indices must be integers, not {picks.dtype}")
+    if dtype_of(picks) == "uint64":
+        picks = minimum(picks, size)  # a huge one must not wrap to a valid negative index
+    return picks if dtype_of(picks) == "int32" else picks.astype("int64", copy=False)
