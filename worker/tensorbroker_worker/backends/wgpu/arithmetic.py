@@ -132,4 +132,8 @@ def cast(value: str, source: str, dtype: str) -> str:
         old = new if ITEMSIZE[dtype] >= 4 else "i32"
         value = f"{old}({value})"
     # Width changes first, within the source's signedness, so that the sign is extended.
-    return wrapped(f"bitcast<{new}>({old[0]}{new[1:]}({value}))", dtype)
+    resized = f"{old[0]}{new[1:]}({value})"
+    if (old[1:], new[1:]) == ("32", "64"):
+        # Mesa 22.3 turns a comparison of a widened number with a constant into a wrong 32-bit one.
+        resized += f" + {old[0]}64(p.zero)"
+    return wrapped(f"bitcast<{new}>({resized})", dtype)

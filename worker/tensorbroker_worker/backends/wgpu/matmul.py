@@ -24,6 +24,7 @@ _BLOCKS = (
 _STRIPS = tuple(Strip(rows, columns) for rows in (1, 2, 4, 8) for columns in (16, 32))
 # Small tiles keep compiling short on a software adapter, which tuning cannot make fast anyway.
 _SOFTWARE_TILES = (Block(32, 32, 8, 4, 4), Strip(1, 16), Strip(4, 16))
+TILES = tuple(dict.fromkeys((*_BLOCKS, *_STRIPS, *_SOFTWARE_TILES)))
 # Roughly how many threads a large GPU needs to be busy.
 _BUSY_THREADS = 2**15
 # The longest sum that one thread makes. A longer one loses accuracy, and lavapipe cuts it short.
@@ -39,7 +40,7 @@ class Tiling(NamedTuple):
     splits: int
 
     def is_valid(self) -> bool:
-        return self.tile in (*_BLOCKS, *_STRIPS, *_SOFTWARE_TILES) and self.splits in _SPLITS
+        return self.tile in TILES and self.splits in _SPLITS
 
 
 class Product:

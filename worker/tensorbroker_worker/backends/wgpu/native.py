@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 # Mesa complains on every start without this.
@@ -32,6 +33,7 @@ _EXIT_DEVICE_LOST = 70
 _NULL = ffi.NULL
 
 
+@cache
 def list_adapters() -> list[Any]:
     # With one API, no card is listed twice.
     extras.set_instance_extras(backends=[{"darwin": "Metal"}.get(sys.platform, "Vulkan")])

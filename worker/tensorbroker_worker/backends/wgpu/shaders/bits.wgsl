@@ -2,11 +2,11 @@
 // `p.zero` is a uniform that holds 0: the compiler cannot see through it.
 
 fn keep(x: f32) -> f32 {
-    return bitcast<f32>(bitcast<u32>(x) ^ p.zero);
+    return bitcast<f32>(bitcast<u32>(x) + p.zero);
 }
 
 fn from_bits(bits: u32) -> f32 {
-    return bitcast<f32>(bits ^ p.zero);
+    return bitcast<f32>(bits + p.zero);
 }
 
 fn infinity() -> f32 {

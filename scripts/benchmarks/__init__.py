@@ -1,0 +1,1 @@
+"""The benchmarks behind `scripts/bench`. They use the public interface, with each peer in the same run."""

@@ -1,0 +1,60 @@
+"""Runs the chosen groups of benchmarks, and prints each figure beside its peer and its target."""
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+from pathlib import Path
+
+import tensorbroker as tb
+from benchmarks import crowd, kernels, serving, sharing, transport
+from benchmarks.measure import Row, Skipped
+
+GROUPS = {
+    "transport": transport.run,
+    "kernels": kernels.run,
+    "serving": serving.run,
+    "sharing": sharing.run,
+    "recovery": sharing.run_recovery,
+    "crowd": crowd.run,
+}
+
+
+def line(row: Row) -> str:
+    peer = "" if row.peer is None else f"{row.peer_name} {row.peer:.5g}"
+    bounds = [
+        f"{sign} {bound:g}" for sign, bound in ((">=", row.at_least), ("<=", row.at_most)) if bound is not None
+    ]
+    verdict = "met" if row.met else "MISSED"
+    measured = f"{row.work:<44}{row.ours:>9.5g} {row.unit:<12}{peer:<36}"
+    return f"{measured}{row.figure:>7.3g}  {', '.join(bounds):<15}{verdict}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)} (default: all)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows there too")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - GROUPS.keys():
+        parser.error(f"no such group: {', '.join(unknown)}")
+    rows, skipped = [], {}
+    machine = {"cores": os.cpu_count(), "python": platform.python_version()}
+    for group in options.groups or GROUPS:
+        with tb.LocalPool() as pool:
+            if "gpu" not in machine:
+                machine["gpu"] = tb.backends(pool.address)[0].adapter
+                print(", ".join(f"{name}: {value}" for name, value in machine.items()))
+            try:
+                for row in GROUPS[group](pool.address):
+                    print(line(row), flush=True)
+                    rows.append(dataclasses.asdict(row) | {"met": row.met})
+            except (Skipped, tb.BackendUnavailable) as reason:
+                skipped[group] = " ".join(str(reason).splitlines()[:2])
+                print(f"{group}: skipped: {skipped[group]}")
+    if options.json:
+        options.json.write_text(json.dumps({"machine": machine, "rows": rows, "skipped": skipped}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

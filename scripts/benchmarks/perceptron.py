@@ -1,0 +1,91 @@
+"""The model of the serving benchmarks: four layers of width 2,048, one row for each request."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+WIDTH = 2048
+Model = Callable[[np.ndarray], np.ndarray]
+
+
+def weights() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((4, WIDTH, WIDTH), "float32") * np.float32((2 / WIDTH) ** 0.5)
+
+
+def rows(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A different request for each client, and its right answer."""
+    inputs = outputs = np.random.default_rng(1).random((count, 1, WIDTH), "float32")
+    for layer in weights():
+        outputs = np.maximum(outputs[:, 0] @ layer, 0)[:, None]
+    return inputs, outputs
+
+
+def publish() -> None:
+    import tensorbroker as tb
+
+    tb.publish("perceptron", {str(number): layer for number, layer in enumerate(weights())})
+
+
+def on_pool(address: str, recover: bool = True) -> Model:
+    import tensorbroker as tb
+
+    client = tb.connect(address, backend="gpu", recover=recover)
+    layers = tb.lookup("perceptron", device=client.device)
+
+    @tb.compile
+    def forward(x):
+        for layer in layers.values():
+            x = tb.maximum(x @ layer, 0)
+        return x
+
+    return lambda x: forward(x).numpy()
+
+
+def on_torch() -> Model:
+    import torch
+
+    torch.set_num_threads(1)
+    layers = list(torch.from_numpy(weights()).cuda())
+
+    def forward(x: np.ndarray) -> np.ndarray:
+        with torch.inference_mode():
+            hidden = torch.from_numpy(x).cuda()
+            for layer in layers:
+                hidden = torch.relu(hidden @ layer)
+            return hidden.cpu().numpy()
+
+    return forward
+
+
+def on_server(address: str) -> Model:
+    import zmq
+
+    socket = zmq.Context().socket(zmq.DEALER)
+    socket.connect(address)
+
+    def forward(x: np.ndarray) -> np.ndarray:
+        socket.send(x)
+        return np.frombuffer(socket.recv(), "float32").reshape(x.shape)
+
+    return forward
+
+
+def batching_server(address: str) -> None:
+    """The least that a server can be: no sessions, no checks, one model."""
+    import zmq
+
+    forward = on_torch()
+    for count in range(1, 65):
+        forward(np.zeros((count, WIDTH), "float32"))
+    socket = zmq.Context().socket(zmq.ROUTER)
+    socket.bind(address)
+    while True:
+        waiting = [socket.recv_multipart()]
+        try:
+            while len(waiting) < 64:
+                waiting.append(socket.recv_multipart(zmq.NOBLOCK))
+        except zmq.Again:
+            pass
+        answers = forward(np.stack([np.frombuffer(row, "float32") for _, row in waiting]))
+        for (peer, _), answer in zip(waiting, answers):
+            socket.send_multipart([peer, answer.tobytes()])

@@ -1,0 +1,122 @@
+"""Many clients, one model: throughput and GPU memory, beside the two ways to do it with PyTorch."""
+
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Self
+
+import numpy as np
+
+import tensorbroker as tb
+from benchmarks import perceptron
+from benchmarks.measure import PROCESSES, Row, check, cuda_torch
+
+_ROUNDS = 5
+_SECONDS = 0.6
+
+
+def _client(
+    make_model: Callable[[], perceptron.Model], x: np.ndarray, expected: np.ndarray, pipe: Connection
+) -> None:
+    model = make_model()
+    check(model(x), expected)
+    pipe.send("ready")
+    while span := pipe.recv():
+        start, end = span
+        time.sleep(max(0, start - time.monotonic()))
+        count = 0
+        while time.monotonic() < end:
+            answer = model(x)
+            count += 1
+        if count:
+            check(answer, expected)
+        pipe.send(count)
+
+
+class Crowd:
+    """Processes that each send one request after another, when told to."""
+
+    def __init__(self, count: int, make_model: Callable[[], perceptron.Model]) -> None:
+        self._pipes, self._processes = [], []
+        for x, expected in zip(*perceptron.rows(count)):
+            ours, theirs = PROCESSES.Pipe()
+            self._pipes.append(ours)
+            self._processes.append(PROCESSES.Process(target=_client, args=(make_model, x, expected, theirs)))
+            self._processes[-1].start()
+            theirs.close()
+        for pipe in self._pipes:
+            pipe.recv()
+
+    def rate(self, clients: int, seconds: float = _SECONDS) -> float:
+        start = time.monotonic() + 0.05
+        for pipe in self._pipes[:clients]:
+            pipe.send((start, start + seconds))
+        return sum(pipe.recv() for pipe in self._pipes[:clients]) / seconds
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+def _rates(clients: int, *crowds: Crowd, rounds: int = _ROUNDS) -> list[float]:
+    measured = [[crowd.rate(clients) for crowd in crowds] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*measured)]
+
+
+def _gpu_mebibytes() -> int:
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query).split()))
+
+
+def _speed(work: str, ours: float, peer_name: str, peer: float, target: float) -> Row:
+    return Row(f"perceptron, {work}", "requests/s", ours, peer_name, peer, ours / peer, at_least=target)
+
+
+def run(address: str) -> Iterator[Row]:
+    cuda_torch()
+    before = _gpu_mebibytes()
+    # A pool of its own, so that its whole footprint is counted, the device's context included.
+    with tb.LocalPool(cpu_workers=0) as pool, tb.connect(pool.address, backend="gpu"):
+        perceptron.publish()
+        with Crowd(48, partial(perceptron.on_pool, pool.address)) as ours:
+            for clients in (12, 12, 4, 2):
+                ours.rate(clients, seconds=1.5)  # each size of batch is compiled and tuned when first met
+            our_memory = _gpu_mebibytes() - before
+            with Crowd(12, perceptron.on_torch) as separate:
+                their_memory = _gpu_mebibytes() - before - our_memory
+                mine, peer = _rates(12, ours, separate)
+            yield _speed("12 clients", mine, "12 PyTorch processes", peer, 3)
+            share = our_memory / their_memory
+            yield Row(
+                "GPU memory, 12 clients", "MiB", our_memory, "12 PyTorch processes", their_memory, share, None, 0.1
+            )
+            yield from _beside_server(ours)
+            with Crowd(12, partial(perceptron.on_pool, pool.address, recover=False)) as careless:
+                mine, peer = _rates(12, ours, careless, rounds=9)
+            yield Row(
+                "recover=True, perceptron, time", "requests/s", mine, "recover=False", peer, peer / mine, None, 1.05
+            )
+
+
+def _beside_server(ours: Crowd) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        address = f"ipc://{folder}/server"
+        server = PROCESSES.Process(target=perceptron.batching_server, args=(address,), daemon=True)
+        server.start()
+        try:
+            with Crowd(48, partial(perceptron.on_server, address)) as theirs:
+                for clients in (48, 32, 24):
+                    ours.rate(clients, seconds=1.5)
+                for clients, target in ((12, 0.8), (48, 0.6)):
+                    mine, peer = _rates(clients, ours, theirs)
+                    yield _speed(f"{clients} clients", mine, "bare batching PyTorch server", peer, target)
+        finally:
+            server.kill()

@@ -1,0 +1,66 @@
+"""What a request costs, on a CPU worker, where no device hides it."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+import numpy as np
+import zmq
+
+import tensorbroker as tb
+from benchmarks.measure import PROCESSES, Row, check, interleaved
+
+_LIGHT_CLIENT = """
+import sys, tensorbroker as tb
+tb.connect(sys.argv[1], backend="auto")
+assert (tb.asarray([1.0, 2.0]) + 1).numpy().tolist() == [2, 3] and "wgpu" not in sys.modules
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmRSS")))
+"""
+
+
+def _echo(address: str) -> None:
+    socket = zmq.Context().socket(zmq.ROUTER)
+    socket.bind(address)
+    while True:
+        socket.send_multipart(socket.recv_multipart())
+
+
+def _beside_echo(small: np.ndarray) -> Iterator[Row]:
+    def one_op() -> np.ndarray:
+        return (tb.asarray(small) + 1.0).numpy()
+
+    def chain() -> np.ndarray:
+        x = tb.asarray(small)
+        for _ in range(100):
+            x = x + 1.0
+        return x.numpy()
+
+    check(one_op(), small + 1)
+    check(chain(), small + 100)
+    with tempfile.TemporaryDirectory() as folder, zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        server = PROCESSES.Process(target=_echo, args=(f"ipc://{folder}/echo",), daemon=True)
+        server.start()
+        socket.connect(f"ipc://{folder}/echo")
+        message = [b"header", small.tobytes()]
+
+        def echo() -> None:
+            socket.send_multipart(message)
+            socket.recv_multipart()
+
+        bare, one, chained = interleaved(echo, one_op, chain, rounds=15, repeats=200)
+        server.kill()
+    yield Row("16 floats up, add, down, time", "us", one * 1e6, "ZeroMQ echo", bare * 1e6, one / bare, at_most=2.5)
+    yield Row("100 chained ops, time", "us", chained * 1e6, "ZeroMQ echo", bare * 1e6, chained / bare, at_most=15)
+
+
+def run(address: str) -> Iterator[Row]:
+    with tb.connect(address, backend="cpu"):
+        yield from _beside_echo(np.arange(16, dtype="float32"))
+        large = np.random.default_rng(0).random(2**24, "float32")
+        check(tb.asarray(large) + 1, large + 1)
+        ours, peer = interleaved(lambda: (tb.asarray(large) + 1).numpy(), lambda: large + 1)
+        yield Row("64 MiB up, add, down, time", "ms", ours * 1e3, "NumPy x + 1", peer * 1e3, ours / peer, at_most=6)
+    resident = subprocess.check_output([sys.executable, "-W", "ignore", "-c", _LIGHT_CLIENT, address])
+    mebibytes = int(resident) / 1024
+    yield Row("a connected client's RAM", "MiB", mebibytes, None, None, mebibytes, at_most=50)

@@ -1,0 +1,98 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tensorbroker as tb
+from support.pools import ServedPool
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the random and chaos tests for much longer")
+
+
+@pytest.fixture(scope="session")
+def long(request):
+    return request.config.getoption("--long")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home():
+    """No test meets the developer's own pool or settings."""
+    home = tempfile.mkdtemp(prefix="tb-", dir="/tmp")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("TENSORBROKER_")]:
+            patch.delenv(name)
+        patch.setenv("TENSORBROKER_HOME", home)
+        yield
+    shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def pool(private_home):
+    with tb.LocalPool() as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def wgsl_backend(pool):
+    """A real GPU if there is one, else the software adapter. Having neither is a failure."""
+    rows = {row.name: row for row in tb.backends(pool.address)}
+    if rows["gpu"].available:
+        return "gpu"
+    assert rows["software"].available, f"{rows['software'].reason}. {rows['software'].remedy}"
+    return "software"
+
+
+@pytest.fixture(params=["cpu", "wgsl"])
+def backend(request):
+    return "cpu" if request.param == "cpu" else request.getfixturevalue("wgsl_backend")
+
+
+@pytest.fixture
+def client(pool, backend):
+    """On the CPU worker, and on the WGSL path: kernels must have run, and nothing may have fallen back."""
+    with tb.connect(pool.address, backend=backend, host_threshold=0) as connected:
+        yield connected
+        stats = connected.stats()
+        assert stats.fallbacks == {}
+        assert (stats.dispatches > 0) == (backend != "cpu")
+
+
+@pytest.fixture
+def cpu(pool):
+    with tb.connect(pool.address, backend="cpu") as connected:
+        yield connected
+
+
+@pytest.fixture
+def wgsl(pool, wgsl_backend):
+    with tb.connect(pool.address, backend=wgsl_backend, host_threshold=0) as connected:
+        yield connected
+
+
+@pytest.fixture
+def folder():
+    """Short, since it holds sockets."""
+    path = tempfile.mkdtemp(prefix="tb-", dir="/tmp")
+    yield path
+    shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def serve(folder):
+    """Starts `tensorbroker serve` with the given flags, for tests that harm or configure their pool."""
+    started = []
+
+    def start(*flags, **options):
+        started.append(ServedPool(folder, *flags, **options))
+        return started[-1]
+
+    yield start
+    for served in started:
+        served.close()

@@ -1,0 +1,121 @@
+"""Real pools and client processes, and ways to watch them."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+
+from tensorbroker._broker_link import BrokerLink
+from tensorbroker_protocol import control
+
+COMMAND = [sys.executable, "-m", "tensorbroker"]
+
+
+def until(condition, seconds=30):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.01)
+    return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: is_gone(pid))
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    """Messages pile up for a stopped worker, which lets a test decide what is waiting when it goes on."""
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def status(address):
+    link = BrokerLink(address, may_start=False)
+    try:
+        return link.ask(control.GetStatus(), wait_seconds=10)
+    finally:
+        link.close()
+
+
+def usage(address, pid):
+    return next(worker.usage for worker in status(address).workers if worker.pid == pid)
+
+
+def command(*arguments, env=None):
+    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, env=os.environ | (env or {}))
+
+
+def command_json(*arguments, env=None):
+    done = command(*arguments, "--json", env=env)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def start_python(code, *arguments, env=None):
+    """A client process with `tb`, `np`, `os` and `sys` imported."""
+    program = "import os, sys, numpy as np, tensorbroker as tb\n" + textwrap.dedent(code)
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", program, *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | (env or {}),
+    )
+
+
+def output_of(process, seconds=120):
+    try:
+        output, _ = process.communicate(timeout=seconds)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output.strip()
+
+
+def run_python(code, *arguments, env=None):
+    return output_of(start_python(code, *arguments, env=env))
+
+
+class ServedPool:
+    def __init__(self, folder, *flags, env=None):
+        self.address = f"ipc://{folder}/pool"
+        self._command = [*COMMAND, "serve", "--address", self.address, *flags]
+        self._env = os.environ | (env or {})
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, stdout=subprocess.PIPE, text=True, env=self._env)
+        with self.process.stdout:
+            assert self.process.stdout.readline() == f"serving at {self.address}\n"
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        for end in (self.process.terminate, self.process.terminate, self.process.kill):
+            end()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(3)
+                return
