@@ -11,8 +11,8 @@ from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
 from tensorbroker_worker.backends.wgpu.storage import HELD_AS
 
 _BLOCKS = (
-    Block(128, 128, 8, 8, 8),
     Block(128, 128, 16, 8, 8),
+    Block(128, 128, 8, 8, 8),
     Block(128, 64, 16, 8, 8),
     Block(64, 128, 16, 8, 8),
     Block(64, 64, 16, 8, 4),

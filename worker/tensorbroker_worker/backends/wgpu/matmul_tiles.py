@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tensorbroker_worker.backends.wgpu.access import LANES
 
-VARIANT = {"transpose": True, "double": True}
 
 
 class Operands(NamedTuple):
@@ -49,16 +48,15 @@ class Block(NamedTuple):
 
     @property
     def shared_elements(self) -> int:
-        return 2 * self.depth * (self.rows + self.columns + 8)
+        return self.depth * (self.rows + self.columns + 8)
 
     @property
     def overhead(self) -> float:
         return 1 + 2 / self.thread_rows + 2 / self.thread_columns
 
     def declarations(self, operands: Operands) -> str:
-        n = 2 if VARIANT["double"] else 1
         return "\n".join(
-            f"var<workgroup> {name}_tile: array<vec4<{operands.kind}>, {n * self.depth * _pitch(lines)}>;"
+            f"var<workgroup> {name}_tile: array<vec4<{operands.kind}>, {self.depth * _pitch(lines)}>;"
             for name, lines in (("left", self.rows), ("right", self.columns))
         )
 
@@ -76,23 +74,20 @@ class Block(NamedTuple):
             f"first_column + (x + {c * across}u) * 4u, sum{r}_{c});"
             for r, c in sums
         )
-        head = f"""
+        return f"""
     let x = thread / 32u % {across // warp}u * {warp}u + thread % {warp}u;
     let y = thread / {32 * across // warp}u * {32 // warp}u + thread % 32u / {warp}u;
     {" ".join(f"var sum{r}_{c} = vec4<{operands.kind}>();" for r, c in sums)}
-    var page = 0u;
     {{
         let k = start;
         {fetch}
         {stash}
     }}
-    workgroupBarrier();"""
-        flip = "page ^= 1u;" if VARIANT["double"] else "workgroupBarrier();"
-        return f"""{head}
+    workgroupBarrier();
     for (var k = start + {self.depth}u; end + {self.depth}u > k; k += {self.depth}u) {{
         {fetch}
         {_lines(self._multiply(operands, across, down), 8)}
-        {flip}
+        workgroupBarrier();
         {stash}
         workgroupBarrier();
     }}
@@ -105,42 +100,29 @@ class Block(NamedTuple):
             held = f"{name}{number}"
             # Where there are more threads than reads, the spare ones repeat a read.
             unit = f"((thread + {number * self.threads}u) % {count}u)"
-            tile = f"{name}_tile[page * {self.depth * pitch}u"
-            if not by_depth:
-                quad, k = f"{unit} % {quads}u", f"{unit} / {quads}u"
-                read = f"{name}(batch, {first} + {quad} * 4u, k + {k})"
-                write = f"{tile} + {k} * {pitch}u + {quad}] = {held};"
-            elif VARIANT["transpose"]:
+            if by_depth:
                 line, k = f"{unit} / {self.depth // 4}u", f"{unit} % {self.depth // 4}u * 4u"
                 read = f"{name}(batch, {first} + {line}, k + {k})"
+                # Neighbouring threads write different parts of one vec4, which Vulkan stores apart.
                 write = " ".join(
-                    f"{tile} + ({k} + {lane}u) * {pitch}u + {line} / 4u][{line} % 4u] = {held}[{lane}];"
+                    f"{name}_tile[({k} + {lane}u) * {pitch}u + {line} / 4u][{line} % 4u] = {held}[{lane}];"
                     for lane in LANES
                 )
             else:
-                place, k = f"({unit} / {self.depth // 4}u)", f"{unit} % {self.depth // 4}u * 4u"
-                quad, sub = f"{place} % {quads}u", f"{place} / {quads}u"
-                read = f"{name}(batch, {first} + {quad} * 4u + {sub}, k + {k})"
-                write = f"{tile} + ({k} + {sub}) * {pitch}u + {quad}] = {held};"
+                quad, k = f"{unit} % {quads}u", f"{unit} / {quads}u"
+                read = f"{name}(batch, {first} + {quad} * 4u, k + {k})"
+                write = f"{name}_tile[{k} * {pitch}u + {quad}] = {held};"
             yield f"let {held} = {read};", write
 
     def _multiply(self, operands: Operands, across: int, down: int) -> Iterator[str]:
-        lt = operands.left_by_depth and not VARIANT["transpose"]
-        rt = operands.right_by_depth and not VARIANT["transpose"]
-        lp, rp = _pitch(self.rows), _pitch(self.columns)
         for k in range(self.depth):
-            base = k // 4 * 4
-            for j in (range(base, base + 4) if k == base else ()) if lt else (k,):
-                for r in range(self.thread_rows // 4):
-                    yield f"let a{j}_{r} = left_tile[page * {self.depth * lp}u + y + {j * lp + r * down}u];"
-            for j in (range(base, base + 4) if k == base else ()) if rt else (k,):
-                for c in range(self.thread_columns // 4):
-                    yield f"let b{j}_{c} = right_tile[page * {self.depth * rp}u + x + {j * rp + c * across}u];"
+            for r in range(self.thread_rows // 4):
+                yield f"let a{k}_{r} = left_tile[y + {k * _pitch(self.rows) + r * down}u];"
+            for c in range(self.thread_columns // 4):
+                yield f"let b{k}_{c} = right_tile[x + {k * _pitch(self.columns) + c * across}u];"
             for r in range(self.thread_rows):
                 for c in range(self.thread_columns // 4):
-                    a = f"a{base + r % 4}_{r // 4}[{k % 4}]" if lt else f"a{k}_{r // 4}[{r % 4}]"
-                    b = f"vec4({', '.join(f'b{base + i}_{c}[{k % 4}]' for i in LANES)})" if rt else f"b{k}_{c}"
-                    yield operands.accumulate(f"sum{r}_{c}", a, b)
+                    yield operands.accumulate(f"sum{r}_{c}", f"a{k}_{r // 4}[{r % 4}]", f"b{k}_{c}")
 
 
 class Strip(NamedTuple):
