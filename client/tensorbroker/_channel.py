@@ -1,9 +1,11 @@
 """One lease's conversation with its worker: steps out within their credit, and answers in by number."""
 
 import contextlib
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import zmq
@@ -17,6 +19,9 @@ from tensorbroker_protocol.shared_memory import Segment
 # A worker answers pings however busy it is. The broker replaces a silent one sooner than we give up.
 _PING_SECONDS = 2.0
 _SILENCE_SECONDS = 30.0
+# Waking from sleep is a third of a small request's time, so a client whose answers come this fast stays awake.
+_SPIN_SECONDS = 0.0004
+_CAN_SPIN = hasattr(os, "sched_yield")
 _OUTBOX_STEPS = 32
 _OUTBOX_BYTES = 2**22
 
@@ -50,6 +55,8 @@ class Channel:
         self._requests = sockets.Link(lease.address)
         self._replies = sockets.Link(lease.address)
         self._replies.socket.setsockopt(zmq.RCVTIMEO, int(SLICE_SECONDS * 1000))
+        self._readable = [(self._replies.socket, sockets.POLLIN)]
+        self._spins = False
         try:
             self._open(lease.token, patience)
         except BaseException:
@@ -183,19 +190,27 @@ class Channel:
 
     def _receive_one(self, seconds: float) -> None:
         socket = self._replies.socket
+        started = perf_counter()
+        if self._spins:
+            while not sockets.poll(self._readable, 0) and perf_counter() - started < _SPIN_SECONDS:
+                os.sched_yield()
         try:
             if seconds < SLICE_SECONDS and not socket.poll(int(seconds * 1000) + 1):
                 raise zmq.Again
             header = socket.recv()
         except zmq.Again:
+            self._spins = False
             self._endure(seconds)
             return
         try:
+            self._spins = _CAN_SPIN and perf_counter() - started < _SPIN_SECONDS
             self._silence = self._pinged_at = 0.0
             (record,) = compute.FROM_WORKER.decode(header)
-            if isinstance(record, compute.Done | compute.Inspected | compute.Purged):
-                framed = isinstance(record, compute.Done) and record.data is None and socket.get(zmq.RCVMORE)
+            if type(record) is compute.Done:
+                framed = record.data is None and socket.get(zmq.RCVMORE)
                 self._settle(record, socket.recv(copy=False) if framed else None)
+            elif isinstance(record, compute.Inspected | compute.Purged):
+                self._settle(record, None)
             else:
                 self._note(record)
         except BaseException:

@@ -29,7 +29,9 @@ def name_of(dtype: Any) -> str:
 
 def host_array(value: Any, dtype: Any = None) -> tuple[Array, str]:
     """A host value as an array, not yet copied or converted, and the dtype that its tensor is to have."""
-    if isinstance(value, np.ma.MaskedArray):
+    if dtype is None and type(value) is np.ndarray and value.dtype in NAMES:
+        return value, NAMES[value.dtype]
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError("a tensor cannot hold a masked array's mask: call .filled() on it first")
     plain = type(value) in NUMBER_TYPES or isinstance(value, list | tuple | range)
     if dtype is not None:

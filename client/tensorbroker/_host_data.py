@@ -65,8 +65,8 @@ class SegmentPool:
         return bool(self._idle or self.returned or self.closed_names)
 
     def shared(self, spec: Spec) -> HostData | None:
-        """Unfilled shared memory for a tensor. None if it is small, or none is to be had."""
-        if not self.enabled or spec.nbytes < SHARED_BYTES:
+        """Unfilled shared memory for a tensor. None if none is to be had."""
+        if not self.enabled:
             return None
         self.tidy()
         size = size_class(spec.nbytes)

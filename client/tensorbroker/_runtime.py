@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count
+from math import prod
 from typing import TypeVar
 
 import numpy as np
@@ -28,6 +29,7 @@ T = TypeVar("T")
 _MAX_DEPTH = 256
 _NODES_PER_RUN = 4096
 _IDS_PER_WAIT = 2**16
+_SMALL_FREES = 64
 _MAX_ATTEMPTS = 20
 _BLAMED = Failure("WorkerLost", "this work killed a worker while it ran alone, so it is not tried again")
 
@@ -45,6 +47,8 @@ class Handle:
         # This can run on any thread, in the middle of anything, so it only leaves a note.
         runtime = self.runtime
         runtime.dropped.append(self.origin.id)
+        if prod(self.origin.spec.shape) >= runtime.options.host_threshold:
+            runtime.frees_due = True
         if not runtime.courier.nudged:
             runtime.courier.nudge()
 
@@ -59,6 +63,7 @@ class Runtime:
         self.held: set[Node] = set()
         self.max_depth: float = 0 if options.eager else _MAX_DEPTH
         self.dropped: deque[int] = deque()
+        self.frees_due = False  # small tensors are freed many at a time; a large one goes with the next message
         self.live: dict[int, Origin] = {}
         self.closed = False
         self.round_trips = self.recoveries = 0
@@ -78,7 +83,8 @@ class Runtime:
     # Recording.
 
     def upload(self, array: Array, spec: Spec) -> Node:
-        if spec.nbytes < SHARED_BYTES:
+        small = spec.nbytes < SHARED_BYTES
+        if small:
             node = Node("upload", spec, self, private_copy(array, spec))
         else:
             data = self._locked(lambda mirror: self.segments.shared(spec), UNLIMITED)
@@ -87,7 +93,7 @@ class Runtime:
             else:
                 np.copyto(data.array, array, "unsafe")
             node = Node("upload", spec, self, data)
-        if spec.nbytes >= SHARED_BYTES or self.options.eager:
+        if not small or self.options.eager:
             self.settle(node)
         return node
 
@@ -217,14 +223,15 @@ class Runtime:
 
     def _locked(self, action: Callable[[Mirror], T], patience: Patience) -> T:
         """Act on a live worker, under the lock. The action is repeated if the worker dies under it."""
-        while not self._lock.acquire(timeout=patience.slice()):
-            pass
+        locked = self._lock.acquire(False)
+        while not locked:
+            locked = self._lock.acquire(timeout=patience.slice())
         try:
             for _ in range(_MAX_ATTEMPTS):
                 mirror = self._mirror
                 if mirror is None or mirror.channel.broken:
                     mirror = self._reconnect(patience)
-                if self.dropped:
+                if self.frees_due or len(self.dropped) >= _SMALL_FREES:
                     self._release(mirror)
                 try:
                     return action(mirror)
@@ -311,7 +318,8 @@ class Runtime:
 
     def _stage(self, mirror: Mirror, targets: Sequence[Node], patience: Patience) -> list[Origin]:
         """Queue the pending work behind the targets. Values that the program can still reach are kept."""
-        while nodes := graph.pending(targets):
+        while unsent := [node for node in targets if node.serial]:
+            nodes = graph.pending(unsent)
             del nodes[_NODES_PER_RUN:]
             description = graph.describe(nodes)
             wanted = {nodes[-1], *targets}
@@ -326,6 +334,7 @@ class Runtime:
         return [self._origin(node) for node in targets]
 
     def _release(self, mirror: Mirror) -> None:
+        self.frees_due = False
         ids = []
         while self.dropped:
             ids.append(self.dropped.popleft())
@@ -343,17 +352,19 @@ class Runtime:
             channel = mirror.channel
             target = origin if node is None else self._stage(mirror, [node], patience)[0]
             assert target is not None
-            mirror.provide([target], patience)
+            if target.id not in mirror.resident:
+                mirror.provide([target], patience)
             channel.wait_for_credit(patience)
             if (data := target.data) is not None:
                 # We have the value. The worker is only asked whether it took it.
                 return mirror, target, data, channel.ask(compute.Wait(channel.sent + 1, (target.id,)))
-            data = self.segments.shared(target.spec)
+            size = target.spec.nbytes
+            data = self.segments.shared(target.spec) if size >= SHARED_BYTES else None
             ref = None
             if data is not None and data.segment is not None:
                 channel.pins.append(data)
                 ref = data.segment.ref()
-            number = channel.ask(compute.Read(channel.sent + 1, target.id, ref), target.spec.nbytes)
+            number = channel.ask(compute.Read(channel.sent + 1, target.id, ref), size)
             return mirror, target, data, number
 
         mirror, target, data, number = self._locked(ask, patience)
@@ -396,6 +407,7 @@ class Runtime:
     def _purge(self, mirror: Mirror, patience: Patience) -> None:
         # The lock is kept throughout, so that no other thread names a tensor that the worker has forgotten.
         channel = mirror.channel
+        self._release(mirror)
         channel.wait_for_credit(patience)
         try:
             purged = channel.receive(channel.ask(compute.Purge(channel.sent + 1)), patience)[0].ids

@@ -86,9 +86,15 @@ def _sequence_checker(item: Any) -> Checker:
     return check
 
 
+def _ready_types(annotation: Any) -> frozenset[type]:
+    """The types of unpacked values that fit an annotation as they are."""
+    options = get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
+    return frozenset(option for option in options if option in (*_PLAIN, types.NoneType))
+
+
 def _record_checker(record: Any) -> Checker:
     hints = get_type_hints(record)
-    fields = [(hints[name], checker(hints[name])) for name in record._fields]
+    fields = [(_ready_types(hints[name]), checker(hints[name])) for name in record._fields]
     count = len(fields)
     defaults = tuple(record._field_defaults.values())
     new = tuple.__new__
@@ -96,7 +102,9 @@ def _record_checker(record: Any) -> Checker:
     def check(value: Any) -> Any:
         if type(value) is not tuple:
             raise _wrong(record.__name__, value)
-        checked = [item if type(item) is kind else field(item) for item, (kind, field) in zip(value, fields)]
+        checked = []
+        for item, (ready, field) in zip(value, fields):
+            checked.append(item if type(item) in ready else field(item))
         missing = count - len(checked)
         if missing:
             if missing > len(defaults):

@@ -1,6 +1,5 @@
 """A GPU worker's engine in the test's own process, for what a client cannot choose."""
 
-from collections import Counter
 
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Spec
@@ -35,7 +34,7 @@ class Rig:
             engine = Engine(self.store)
             program = await engine.program(pack_structure(entries, [last]))
             task = Task(program, values, b"", (last,), (), Terms(host_threshold=0, op_fallback=False))
-            results = await engine.attempt(Job(self.lanes, [Share(1)]), task, Quota(None, ""), Counter())
+            results = await engine.attempt(Job(self.lanes, [Share(1)]), task, Quota(None, ""))
             values.append(results[last])
             return await self.store.on_host(results[last])
 

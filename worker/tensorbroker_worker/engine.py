@@ -1,7 +1,6 @@
 """Runs graphs: finds or makes the plan, holds it to the quotas, and keeps a failure to what depends on it."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -53,7 +52,7 @@ class Task(NamedTuple):
 
 class _Plan(NamedTuple):
     stages: list[tuple[Segment, "HostProgram | DeviceProgram"]]
-    fallbacks: Counter[str]
+    fallbacks: tuple[str, ...]
     peak_bytes: int
 
 
@@ -77,32 +76,24 @@ class Engine:
             return function(*arguments)
         return await self._store.tasks.in_thread(function, *arguments)
 
-    async def run(self, job: Job, task: Task, quota: Quota, fallbacks: Counter[str]) -> dict[int, Value]:
+    async def run(self, job: Job, task: Task, quota: Quota) -> dict[int, Value]:
         """A value for each wanted node. Those that cannot be computed hold their failure."""
-        graph = task.program.graph
         failed: dict[int, Value] = {}
-
-        def fail(nodes: Container[int], failure: Failure) -> Task:
-            for index in task.wanted:
-                if index in nodes:
-                    failed[index] = Value(graph.nodes[index].spec, failure=failure)
-            return task._replace(wanted=tuple(index for index in task.wanted if index not in failed))
-
-        for index, value in zip(graph.inputs, task.inputs):
+        for index, value in zip(task.program.graph.inputs, task.inputs):
             if value.failure is not None:
-                task = fail(graph.dependants([index]), value.failure)
+                task = _without(task, [index], value.failure, failed)
         while task.wanted:
             try:
-                return await self.attempt(job, task, quota, fallbacks) | failed
+                return await self.attempt(job, task, quota) | failed
             except NodeError as error:
-                task = fail(graph.dependants([error.node]), Failure.of(error.error))
+                task = _without(task, [error.node], Failure.of(error.error), failed)
             except Exception as error:
                 if not isinstance(error, Error | MemoryError):
                     log.exception("a run failed")
-                task = fail(task.wanted, Failure.of(error))
+                task = _without(task, task.wanted, Failure.of(error), failed)
         return failed
 
-    async def attempt(self, job: Job, task: Task, quota: Quota, fallbacks: Counter[str]) -> dict[int, Value]:
+    async def attempt(self, job: Job, task: Task, quota: Quota) -> dict[int, Value]:
         """Compute every wanted node, or raise. The caller is to charge the results to their owners."""
         on_host = tuple([value.host is not None for value in task.inputs])
         key = (task.program, task.wanted, on_host, task.terms.host_threshold, task.terms.op_fallback)
@@ -121,8 +112,7 @@ class Engine:
                 worker_quota.used -= plan.peak_bytes
         finally:
             quota.used -= plan.peak_bytes
-        if plan.fallbacks:
-            fallbacks.update(plan.fallbacks)
+        job.fallbacks += plan.fallbacks
         return results
 
     async def _plan(self, job: Job, task: Task, on_host: tuple[bool, ...]) -> _Plan:
@@ -146,7 +136,7 @@ class Engine:
             results = sum(graph.nodes[index].spec.nbytes for index in segment.outputs)
             peak = max(peak, held + program.peak_bytes, held + results)
             held += results
-        return _Plan(stages, layout.tally(), peak)
+        return _Plan(stages, tuple(layout.fallbacks.values()), peak)
 
     async def _execute(self, job: Job, task: Task, plan: _Plan) -> dict[int, Value]:
         store, nodes = self._store, task.program.graph.nodes
@@ -168,3 +158,11 @@ class Engine:
         finally:
             for value in made.values():
                 store.discard(value)
+
+
+def _without(task: Task, culprits: Sequence[int], failure: Failure, failed: dict[int, Value]) -> Task:
+    """Move the wanted nodes that depend on the culprits to `failed`."""
+    graph = task.program.graph
+    for index in graph.dependants(culprits).intersection(task.wanted):
+        failed[index] = Value(graph.nodes[index].spec, failure=failure)
+    return task._replace(wanted=tuple(index for index in task.wanted if index not in failed))

@@ -36,9 +36,13 @@ class Lanes:
             return self._queue is None or self._queue.has_room()
         return not self.host_busy and (self._queue is None or self._queue.idle())
 
+    def begin_round(self) -> None:
+        """Until the round ends, work that no one competes with takes its turns without queueing."""
+        self.deadline = perf_counter() + _LOOP_SECONDS
+
     def run(self) -> bool:
         """Do ready work for a short while. True if some is left."""
-        self.deadline = perf_counter() + _LOOP_SECONDS
+        self.begin_round()
         self.tasks.run_ready()
         while self.scheduler.waiting and (turn := self.scheduler.pick(self)) is not None:
             turn.set()
@@ -62,7 +66,7 @@ class Lanes:
 class Job:
     """One run, as the backends see it: whose turns it takes, who pays, and what it has done."""
 
-    __slots__ = ("cancelled", "compiles", "dispatches", "granted", "lanes", "shares")
+    __slots__ = ("cancelled", "compiles", "dispatches", "fallbacks", "granted", "lanes", "shares")
 
     def __init__(self, lanes: Lanes, shares: Sequence[Share], granted: Lane | None = None) -> None:
         self.lanes = lanes
@@ -71,6 +75,7 @@ class Job:
         self.cancelled = False
         self.dispatches = 0
         self.compiles = 0
+        self.fallbacks: tuple[str, ...] = ()  # a reason for each op that fell back
 
     async def turn(self, lane: Lane) -> None:
         """Wait until this job may use a lane for one slice. Raises Cancelled."""

@@ -1,7 +1,6 @@
 """Runs the calls that wait for one program as a single call, and gives each caller its own rows."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -98,7 +97,6 @@ class Merger:
         stacked_output = dict(zip(first.program.graph.outputs, program.graph.outputs))
         read_by_all = [index for index in first.wanted if all(index in call.task.fetch for call in calls)]
         job = Job(self._lanes, [call.session.share for call in calls], lane)
-        fallbacks: Counter[str] = Counter()
         temporary: list[Value] = []
         each: list[Results] = [{} for _ in calls]
         try:
@@ -110,7 +108,7 @@ class Merger:
             wanted = tuple([stacked_output[index] for index in first.wanted])
             fetch = [stacked_output[index] for index in read_by_all]
             task = Task(program, inputs, first.scalars, wanted, fetch, first.terms)
-            results = await self._engine.attempt(job, task, _SharedQuota(calls, size), fallbacks)
+            results = await self._engine.attempt(job, task, _SharedQuota(calls, size))
             temporary += results.values()
             first.program.lane = program.lane
             for index in first.wanted:
@@ -125,7 +123,7 @@ class Merger:
                 self._store.discard(value)
         for call in calls:
             call.session.merged_calls += 1
-            call.session.record(job, fallbacks)
+            call.session.record(job)
         return each
 
     async def _batched(self, task: Task, size: int) -> Program:

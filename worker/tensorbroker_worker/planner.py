@@ -1,6 +1,5 @@
 """Turns a graph into stages: drops dead nodes, and puts each of the rest on the host or the device."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -21,9 +20,6 @@ class Stage(NamedTuple):
 class Layout(NamedTuple):
     stages: list[Stage]
     fallbacks: dict[int, str]  # the nodes that the device cannot run, and why
-
-    def tally(self) -> Counter[str]:
-        return Counter(self.fallbacks.values())
 
 
 def lay_out(

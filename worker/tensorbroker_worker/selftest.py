@@ -1,6 +1,5 @@
 """The known answer that a worker must compute before it counts as available."""
 
-from collections import Counter
 
 import numpy as np
 
@@ -29,7 +28,7 @@ async def _compute(store: Store, lanes: Lanes) -> Array:
     engine = Engine(store)
     x = Value(_SPEC, np.array([1, 2, 3, 4], np.float32))
     task = Task(await engine.program(_STRUCTURE), [x], b"", (2,), (), Terms(host_threshold=0))
-    (y,) = (await engine.attempt(Job(lanes, [Share(1)]), task, Quota(None, ""), Counter())).values()
+    (y,) = (await engine.attempt(Job(lanes, [Share(1)]), task, Quota(None, ""))).values()
     result = await store.on_host(y)
     store.discard(x)
     store.discard(y)

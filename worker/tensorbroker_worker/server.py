@@ -110,6 +110,7 @@ class Server:
 
     def _receive(self) -> None:
         receive = self._socket.recv
+        self._lanes.begin_round()
         for _ in range(_MESSAGES_PER_ROUND):
             try:
                 peer = receive(sockets.NOBLOCK)
@@ -130,6 +131,8 @@ class Server:
                     self._send(peer, compute.FROM_WORKER.encode([compute.Closed(Failure.of(error))]), None)
                 else:
                     self._end(session, Failure.of(error))
+            # Small work is answered before the next message is looked for. Calls that can merge wait for all.
+            self._lanes.tasks.run_ready()
 
     def _open(self, peer: bytes, records: list[Any]) -> None:
         match records:

@@ -108,13 +108,13 @@ class Session:
     def unmap(self, name: str) -> None:
         self._segments.discard(name)
 
-    def record(self, job: Job, fallbacks: Counter[str]) -> None:
+    def record(self, job: Job) -> None:
         self.dispatches += job.dispatches
         self.compiles += job.compiles
-        for reason, count in fallbacks.items():
+        for reason in job.fallbacks:
             if reason not in self.fallbacks:
                 self.tell(compute.FellBack(reason))
-            self.fallbacks[reason] += count
+            self.fallbacks[reason] += 1
 
     def inspect(self, request: int) -> compute.Inspected:
         own = [value for value in self.tensors.values() if value.digest is None and value.failure is None]

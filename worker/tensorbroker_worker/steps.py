@@ -1,7 +1,6 @@
 """Carries out each client's steps, in the order in which they came."""
 
 import logging
-from collections import Counter
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -199,28 +198,25 @@ class Steps:
     async def _run(self, session: Session, step: compute.Run) -> None:
         task = self._task(session, step)
         session.job = job = Job(self._lanes, [session.share])
-        fallbacks: Counter[str] = Counter()
         results = None
         if session.isolated:
-            results = await self._run_isolated(session, job, task, fallbacks)
+            results = await self._run_isolated(session, job, task)
         elif step.merge and task.wanted and not any(value.failure for value in task.inputs):
             results = await self._merger.run(session, job, task)
         if results is None:
-            results = await self._engine.run(job, task, session.quota, fallbacks)
+            results = await self._engine.run(job, task, session.quota)
         session.job = None
-        session.record(job, fallbacks)
+        session.record(job)
         for index, tensor in zip(task.program.graph.outputs, step.outputs):
             if tensor != compute.UNWANTED:
                 session.put(tensor, results[index])
 
-    async def _run_isolated(
-        self, session: Session, job: Job, task: Task, fallbacks: Counter[str]
-    ) -> dict[int, Value] | None:
+    async def _run_isolated(self, session: Session, job: Job, task: Task) -> dict[int, Value] | None:
         scheduler = self._lanes.scheduler
         try:
             await job.turn(Lane.ALONE)
             self._blame_file.write_bytes(session.token)
-            results = await self._engine.run(job, task, session.quota, fallbacks)
+            results = await self._engine.run(job, task, session.quota)
             if self._store.device is not None:
                 await self._store.device.queue.fence()
         except (Cancelled, OSError):

@@ -9,7 +9,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Signal(Generic[T]):
     def result(self) -> T:
         if self._error is not None:
             raise self._error
-        return cast(T, self._value)
+        return self._value  # type: ignore[return-value]
 
     def __await__(self) -> Generator["Signal[T]", None, T]:
         if not self.done:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from tensorbroker_worker.backends.wgpu.access import LANES
 
 
-
 class Operands(NamedTuple):
     """`by_depth`: the operand's loader gives four neighbours along the depth, not four lines."""
 
