@@ -23,7 +23,7 @@ class AsyncRead:
                 except Exception as error:
                     future.set_exception(error)
 
-        if runtime.closed or (node.op == "stored" and node.payload.origin.confirmed):
+        if runtime.closed or runtime.is_cached(node):
             read()
         else:
             runtime.courier.send(read)

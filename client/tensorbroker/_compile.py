@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from tensorbroker import _graph as graph
 from tensorbroker import _tracing as tracing
 from tensorbroker import _trees as trees
 from tensorbroker._client import default_runtime
-from tensorbroker._graph import Node
+from tensorbroker._graph import Call, Node
 from tensorbroker._options import positive
 from tensorbroker._runtime import Runtime
 from tensorbroker._tensor import Tensor, base_of, node_of, runtime_of
@@ -21,6 +21,7 @@ from tensorbroker_protocol.graph import MAX_NODES
 from tensorbroker_protocol.views import View
 
 _SIGNATURES = 256
+_ARRAYS = frozenset({Tensor, np.ndarray})
 
 
 class _Output(NamedTuple):
@@ -30,7 +31,9 @@ class _Output(NamedTuple):
 class _Program:
     """One trace of a function."""
 
-    def __init__(self, function: Callable[..., Any], nesting: trees.Nesting, leaves: list[Any], specs: list[Any]):
+    def __init__(
+        self, function: Callable[..., Any], nesting: trees.Nesting, leaves: Sequence[Any], specs: Sequence[Any]
+    ):
         with tracing.Trace() as trace:
             arguments = [
                 Tensor(Node("argument", spec, trace, position), "an argument of a compiled function")
@@ -55,18 +58,19 @@ class _Program:
             )
         self.results = results
         self.specs = [node.spec for node in outputs]
+        self._small = graph.are_small(self.specs)
         self.structure = description.structure(outputs)
         self.scalars = description.scalars
         self.sources = description.sources
         self._constants: weakref.WeakKeyDictionary[Runtime, dict[Node, Node]] = weakref.WeakKeyDictionary()
 
-    def call(self, leaves: list[Any], merge: bool) -> Any:
+    def call(self, leaves: Sequence[Any], merge: bool) -> Any:
         inputs: list[Any] = []
         runtime = None
         for source in self.sources:
             value = leaves[source.payload] if source.op == "argument" else source.payload
             if type(value) is Tensor:
-                value = node_of(value)
+                value = value._node if value._base is None else node_of(value)
                 if value.owner is not runtime:
                     if runtime is not None:
                         raise graph.mixed(runtime, value.owner)
@@ -80,7 +84,10 @@ class _Program:
                 inputs[position] = self._constant(runtime, source)
             elif type(inputs[position]) is not Node:
                 inputs[position] = runtime.upload(inputs[position], source.spec)
-        nodes = runtime.call(self.structure, self.scalars, inputs, self.specs, merge) if self.specs else []
+        call = Call(self.structure, self.scalars, inputs, self.specs, merge, self._small)
+        nodes = runtime.call(call) if self.specs else []
+        if self.nesting is None and nodes:
+            return Tensor(nodes[0])
         results = [Tensor(nodes[r.position]) if type(r) is _Output else r for r in self.results]
         return trees.rebuild(self.nesting, iter(results))
 
@@ -127,13 +134,14 @@ def compile(function: Callable[..., Any] | None = None, /, *, batch: bool = True
     def compiled(*positional: Any, **named: Any) -> Any:
         if tracing.active and tracing.current() is not None:
             return function(*positional, **named)
-        leaves: list[Any] = []
-        nesting = trees.flatten((positional, named), leaves)
-        specs = [_signature(leaf) for leaf in leaves]
-        key = (nesting, *specs)
+        leaves: Any = positional
+        nesting = None
+        if named or not _ARRAYS.issuperset(map(type, positional)):
+            nesting = trees.flatten((positional, named), leaves := [])
+        key = (nesting, *map(_signature, leaves))
         program = programs.get(key)
         if program is None:
-            program = _Program(function, nesting, leaves, specs)
+            program = _Program(function, nesting or trees.flatten((positional, named), []), leaves, key[1:])
             for oldest in list(programs)[: 1 - _SIGNATURES]:
                 programs.pop(oldest, None)
             programs[key] = program

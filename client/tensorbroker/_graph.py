@@ -9,8 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tensorbroker_protocol import ops
+from tensorbroker_protocol.compute import INLINE_BYTES
 from tensorbroker_protocol.dtypes import Spec, scalar_width
 from tensorbroker_protocol.graph import pack_structure
+
+ON_HOST = frozenset({"upload", "fetched"})
 
 _infer = lru_cache(4096)(ops.infer)
 _serials = count(1)
@@ -33,7 +36,9 @@ class Owner(Protocol):
 class Node:
     """A value that never changes. It is pending while `serial` is set, and is otherwise a source.
 
-    A source's `payload` is a scalar's bytes, an upload's data, or the handle of a tensor on the worker.
+    A source's `op` says what its `payload` is. "scalar": bytes. "upload": host data. "fetched": host data that
+    the worker computed. "stored": the handle of a tensor on the worker. "call": a Call, whose output number
+    `attrs` this is.
     """
 
     __slots__ = ("attrs", "depth", "holders", "op", "operands", "owner", "payload", "readers", "serial", "spec")
@@ -49,12 +54,47 @@ class Node:
         self.holders = 0  # tensors
         self.readers = 0  # pending nodes
 
-    def become(self, handle: Any) -> None:
-        """Stand for a tensor on the worker from now on."""
-        self.payload = handle
-        self.op = "stored"
+    def become(self, op: str, payload: Any) -> None:
+        """Be a source from now on."""
+        self.payload = payload
+        self.op = op
         self.serial = self.depth = 0
         self.operands = ()
+
+
+class Call:
+    """A run of a structure that is yet to be sent, and afterwards its results."""
+
+    __slots__ = ("_kind", "inputs", "merge", "results", "scalars", "small", "specs", "structure")
+
+    def __init__(
+        self,
+        structure: bytes,
+        scalars: bytes,
+        inputs: Sequence[Node],
+        specs: Sequence[Spec],
+        merge: bool,
+        small: bool,
+    ) -> None:
+        self.structure = structure
+        self.scalars = scalars
+        self.inputs = inputs
+        self.specs = specs
+        self.merge = merge
+        self.small = small  # do all of its results fit in one answer?
+        self.results: list[Any] | None = None
+
+    def finish(self, kind: str, results: list[Any]) -> None:
+        self._kind, self.results, self.inputs = kind, results, ()
+
+    def hand_over(self, node: Node) -> None:
+        assert self.results is not None
+        if node.op == "call":
+            node.become(self._kind, self.results[node.attrs])
+
+
+def are_small(specs: Iterable[Spec]) -> bool:
+    return sum([spec.nbytes for spec in specs]) < INLINE_BYTES
 
 
 def apply(op: str, attrs: Any, *operands: Node, owner: Any = None) -> Node:

@@ -2,12 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tensorbroker_protocol import linux
-from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.dtypes import DTYPES, Array, Spec
 from tensorbroker_protocol.shared_memory import Segment
 from tensorbroker_protocol.sizes import size_class
 
@@ -96,6 +96,16 @@ class SegmentPool:
                 self.closed_names.append(segment.name)
                 self._room += 1
         self._idle = kept
+
+
+def split(content: bytes, specs: Sequence[Spec]) -> list[HostData]:
+    """Tensors whose bytes follow one another."""
+    pieces, offset = [], 0
+    for dtype, shape in specs:
+        array = np.ndarray(shape, DTYPES[dtype], content, offset)
+        pieces.append(HostData(array))
+        offset += array.nbytes
+    return pieces
 
 
 def private_copy(array: Array, spec: Spec) -> HostData:

@@ -44,6 +44,18 @@ class Mirror:
         self.channel.add(compute.Isolate(on))
         self.isolated = on
 
+    def slot(self, structure: bytes) -> int:
+        """Where the worker has a structure. A new one takes the place of the one that was used longest ago."""
+        slots = self._slots
+        slot = slots.pop(structure, None)
+        if slot is None:
+            if len(slots) >= compute.PROGRAM_SLOTS:
+                del slots[next(iter(slots))]
+            slot = min(set(range(compute.PROGRAM_SLOTS)).difference(slots.values()))
+            self.channel.add(compute.Define(slot, structure), len(structure))
+        slots[structure] = slot
+        return slot
+
     def run(self, record: Record, outputs: list[Origin], patience: Patience) -> None:
         """Queue a new run."""
         self.provide(record.inputs, patience)
@@ -109,14 +121,7 @@ class Mirror:
         return origin is not None and origin.data is None and not origin.failure and tensor not in self.resident
 
     def _queue_run(self, record: Record, outputs: tuple[int, ...]) -> None:
-        slots, structure = self._slots, record.structure
-        slot = slots.pop(structure, None)
-        if slot is None:
-            if len(slots) >= compute.PROGRAM_SLOTS:
-                del slots[next(iter(slots))]
-            slot = min(set(range(compute.PROGRAM_SLOTS)).difference(slots.values()))
-            self.channel.add(compute.Define(slot, structure), len(structure))
-        slots[structure] = slot
+        slot = self.slot(record.structure)
         inputs = tuple([origin.id for origin in record.inputs])
         self.channel.add(compute.Run(slot, record.scalars, inputs, outputs, record.merge), len(record.scalars))
         for tensor in outputs:

@@ -2,19 +2,17 @@
 
 import contextlib
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import count
 from math import prod
 from typing import TypeVar
 
 import numpy as np
 
-from tensorbroker import _graph as graph
 from tensorbroker._courier import Courier
-from tensorbroker._graph import Node
-from tensorbroker._host_data import SHARED_BYTES, HostData, SegmentPool, private_copy
-from tensorbroker._lineage import Blob, Origin, Record
+from tensorbroker._graph import Call, Node
+from tensorbroker._host_data import SHARED_BYTES, HostData, SegmentPool, private_copy, split
+from tensorbroker._ledger import Ledger
+from tensorbroker._lineage import Blob, Origin
 from tensorbroker._mirror import Mirror
 from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
@@ -22,35 +20,15 @@ from tensorbroker._snapshots import Snapshots
 from tensorbroker._tenancy import Tenancy, warn_of_fallback
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import Array, Spec
-from tensorbroker_protocol.errors import Disposed, Error, Failure, WorkerLost
+from tensorbroker_protocol.errors import Disposed, Error, Failure, Unsupported, WorkerLost
 
 T = TypeVar("T")
 
 _MAX_DEPTH = 256
-_NODES_PER_RUN = 4096
 _IDS_PER_WAIT = 2**16
-_SMALL_FREES = 64
 _MAX_ATTEMPTS = 20
+_NO_RECOVERY = "the worker died, and the client was connected with recover=False"
 _BLAMED = Failure("WorkerLost", "this work killed a worker while it ran alone, so it is not tried again")
-
-
-class Handle:
-    """Keeps a tensor on the worker for as long as a node stands for it."""
-
-    __slots__ = ("origin", "runtime")
-
-    def __init__(self, origin: Origin, runtime: "Runtime") -> None:
-        self.origin = origin
-        self.runtime = runtime
-
-    def __del__(self) -> None:
-        # This can run on any thread, in the middle of anything, so it only leaves a note.
-        runtime = self.runtime
-        runtime.dropped.append(self.origin.id)
-        if prod(self.origin.spec.shape) >= runtime.options.host_threshold:
-            runtime.frees_due = True
-        if not runtime.courier.nudged:
-            runtime.courier.nudge()
 
 
 class _Retry(Exception):
@@ -62,16 +40,14 @@ class Runtime:
         self.options = options
         self.held: set[Node] = set()
         self.max_depth: float = 0 if options.eager else _MAX_DEPTH
-        self.dropped: deque[int] = deque()
-        self.frees_due = False  # small tensors are freed many at a time; a large one goes with the next message
-        self.live: dict[int, Origin] = {}
         self.closed = False
         self.round_trips = self.recoveries = 0
         self.courier = Courier(self._chores)
         self.tenancy = Tenancy(address, options, self._nudge)
         self.segments = SegmentPool(self._nudge)
-        self._snapshots = Snapshots(self.live, self._confirm, self._fetch_for_snapshot)
-        self._ids = count(1)
+        self._ledger = Ledger(self._nudge)
+        self._snapshots = Snapshots(self._ledger, self._confirm, self._fetch_for_snapshot)
+        self._held_back: Call | None = None
         self._lock = threading.RLock()
         self._mirror: Mirror | None = None
         self._last_sent = 0
@@ -99,7 +75,7 @@ class Runtime:
 
     def published(self, spec: Spec, blob: Blob) -> Node:
         with self._lock:
-            return self._stored(Origin(next(self._ids), spec, blob=blob))
+            return Node("stored", spec, self, self._ledger.published(spec, blob))
 
     def settle(self, node: Node) -> None:
         """Send a node's work without waiting for it, unless the client is eager."""
@@ -108,25 +84,27 @@ class Runtime:
             return
 
         def send(mirror: Mirror) -> None:
-            mirror.provide(self._stage(mirror, [node], UNLIMITED), UNLIMITED)
+            mirror.provide(self._ledger.stage(mirror, [node], UNLIMITED), UNLIMITED)
 
         self._locked(send, UNLIMITED)
         self.courier.nudge()
         self._snapshots.consider()
 
-    def call(
-        self, structure: bytes, scalars: bytes, inputs: Sequence[Node], specs: Sequence[Spec], merge: bool
-    ) -> list[Node]:
-        """Queue a run of a compiled program."""
+    def call(self, call: Call) -> list[Node]:
+        """Start a run of a compiled program.
 
-        def queue(mirror: Mirror) -> list[Node]:
-            sources = self._stage(mirror, inputs, UNLIMITED)
-            outputs = [Origin(next(self._ids), spec) for spec in specs]
-            nodes = [self._stored(origin) for origin in outputs]
-            mirror.run(self._record(structure, scalars, sources, outputs, merge), outputs, UNLIMITED)
-            return nodes
-
-        nodes = self._locked(queue, UNLIMITED)
+        One with small results is held back until the next call or a quiet moment, in case it is read first.
+        """
+        nodes = []
+        for position, spec in enumerate(call.specs):
+            nodes.append(Node("call", spec, self, call))
+            nodes[-1].attrs = position
+        if self._held_back is not None:
+            self._locked(self._let_go, UNLIMITED)
+        if call.small and not self.closed:
+            self._held_back = call
+        else:
+            self._locked(lambda mirror: self._ledger.queue(mirror, call, UNLIMITED, nodes), UNLIMITED)
         self.courier.nudge()
         if self.options.eager:
             self.wait(nodes)
@@ -139,16 +117,19 @@ class Runtime:
         seconds = self.options.timeout if timeout is None else timeout
         return UNLIMITED if seconds is None else Patience(seconds)
 
-    def cached(self, node: Node) -> Array | None:
-        if node.op == "stored" and node.payload.origin.confirmed:
-            array: Array = node.payload.origin.data.array.copy()
-            return array
-        return None
+    def is_cached(self, node: Node) -> bool:
+        return node.op == "fetched" or (node.op == "stored" and node.payload.origin.confirmed)
 
     def read(self, node: Node, patience: Patience) -> Array:
-        if (array := self.cached(node)) is not None:
+        if self.is_cached(node):
+            known = node.payload  # another thread may be turning a fetched node into a stored one
+            array: Array = (known if isinstance(known, HostData) else known.origin.data).array.copy()
             return array
         self.round_trips += 1
+        if (node.op == "call" or (node.serial and prod(node.spec.shape) < self.options.host_threshold)) and (
+            data := self._fetch(node, patience)
+        ):
+            return data.array.copy()
         data = self._persist(lambda last: self._read(node, None, patience, last), [node])
         origin: Origin = node.payload.origin
         # The value now serves as the tensor's whole history.
@@ -171,10 +152,9 @@ class Runtime:
         """With `everything`, all tensors that the program holds are sent first, so the count is exact."""
 
         def ask(mirror: Mirror) -> tuple[Mirror, int]:
+            self._let_go(mirror, patience)
             if everything:
-                for node in [node for node in list(self.held) if node.op == "upload"]:
-                    mirror.provide(self._stage(mirror, [node], patience), patience)
-                self._stage(mirror, [node for node in list(self.held) if node.serial], patience)
+                self._send_held(mirror, patience)
             self._release(mirror)
             mirror.channel.wait_for_credit(patience)
             return mirror, mirror.channel.ask(compute.Inspect(mirror.channel.sent + 1))
@@ -208,14 +188,14 @@ class Runtime:
                 self.tenancy.broker.leave()
                 self.segments.tidy(everything=True)
                 self.segments.on_return = lambda: self.segments.tidy(everything=True)
-                self.live.clear()
+                self._ledger.live.clear()
             finally:
                 self._lock.release()
 
     def after_fork(self) -> None:
         """In the child. The parent's sockets and thread are not ours, and its lock may be held for ever."""
         self._lock = threading.RLock()
-        self._mirror = None
+        self._mirror = self._held_back = None
         self.courier = Courier(self._chores)
         self.tenancy.after_fork()
         self._snapshots.after_fork()
@@ -231,7 +211,7 @@ class Runtime:
                 mirror = self._mirror
                 if mirror is None or mirror.channel.broken:
                     mirror = self._reconnect(patience)
-                if self.frees_due or len(self.dropped) >= _SMALL_FREES:
+                if self._ledger.dropped:
                     self._release(mirror)
                 try:
                     return action(mirror)
@@ -257,7 +237,7 @@ class Runtime:
                         self._condemn(nodes)
                     raise
                 if not (self.options.recover or lossless or self.closed):
-                    raise WorkerLost("the worker died, and the client was connected with recover=False") from None
+                    raise WorkerLost(_NO_RECOVERY) from None
         raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row died")
 
     def _condemn(self, nodes: Sequence[Node]) -> None:
@@ -273,7 +253,7 @@ class Runtime:
             self._mirror.channel.close()
         channel = self.tenancy.connect(patience)
         self._drop_worker()
-        mirror = self._mirror = Mirror(channel, self.live, self.options.recover)
+        mirror = self._mirror = Mirror(channel, self._ledger.live, self.options.recover)
         self.segments.enabled = bool(channel.shared_memory)
         self.courier.start()
         if lost and self.options.recover:
@@ -293,64 +273,73 @@ class Runtime:
 
     # Under the lock.
 
-    def _stored(self, origin: Origin) -> Node:
-        self.live[origin.id] = origin
-        return Node("stored", origin.spec, self, Handle(origin, self))
+    def _let_go(self, mirror: Mirror, patience: Patience = UNLIMITED) -> None:
+        call, self._held_back = self._held_back, None
+        if call is not None:
+            # If an input is lost for good, it is the read of this call's result that says so.
+            with contextlib.suppress(WorkerLost, Unsupported, LookupError, ValueError):
+                self._ledger.queue(mirror, call, patience)
 
-    def _origin(self, node: Node) -> Origin:
-        if node.op == "upload":
-            origin = Origin(next(self._ids), node.spec, node.payload)
-            self.live[origin.id] = origin
-            self._snapshots.new_bytes += node.payload.array.nbytes
-            node.become(Handle(origin, self))
-            return origin
-        stored: Origin = node.payload.origin
-        return stored
-
-    def _record(
-        self, structure: bytes, scalars: bytes, inputs: list[Origin], outputs: list[Origin], merge: bool
-    ) -> Record:
-        record = Record(structure, scalars, inputs, tuple([origin.id for origin in outputs]), merge)
-        for origin in outputs:
-            origin.record = record
-        self._snapshots.new_records += 1
-        return record
-
-    def _stage(self, mirror: Mirror, targets: Sequence[Node], patience: Patience) -> list[Origin]:
-        """Queue the pending work behind the targets. Values that the program can still reach are kept."""
-        while unsent := [node for node in targets if node.serial]:
-            nodes = graph.pending(unsent)
-            del nodes[_NODES_PER_RUN:]
-            description = graph.describe(nodes)
-            wanted = {nodes[-1], *targets}
-            kept = [node for node in nodes if node.holders or node.readers > 0 or node in wanted]
-            inputs = [self._origin(source) for source in description.sources]
-            outputs = [Origin(next(self._ids), node.spec) for node in kept]
-            record = self._record(description.structure(kept), description.scalars, inputs, outputs, False)
-            for node, origin in zip(kept, outputs):
-                self.live[origin.id] = origin
-                node.become(Handle(origin, self))
-            mirror.run(record, outputs, patience)
-        return [self._origin(node) for node in targets]
+    def _send_held(self, mirror: Mirror, patience: Patience) -> None:
+        unsent = [node for node in list(self.held) if node.op != "stored"]
+        origins = self._ledger.stage(mirror, unsent, patience)
+        mirror.provide([origin for origin in origins if origin.data is not None], patience)
 
     def _release(self, mirror: Mirror) -> None:
-        self.frees_due = False
-        ids = []
-        while self.dropped:
-            ids.append(self.dropped.popleft())
-            self.live.pop(ids[-1], None)
-        mirror.free(ids)
+        self._ledger.release(mirror)
         while self.segments.closed_names:
             mirror.channel.add(compute.Unmap(self.segments.closed_names.pop()))
 
     # One attempt at a request.
+
+    def _fetch(self, node: Node, patience: Patience) -> HostData | None:
+        """Compute and read a small value with the least work on both ends. None: it takes an ordinary read.
+
+        That goes for every failure too, so the ordinary read is the one place that retries and reports.
+        """
+
+        def ask(mirror: Mirror) -> tuple[Mirror, Call, list[Node], int] | None:
+            if mirror.isolated:
+                return None
+            if node.serial:
+                call, outputs = self._ledger.bundle([node])
+            elif node.op == "call":
+                call, outputs = node.payload, [node]
+            else:
+                return None
+            if node.serial or not call.small:
+                self._ledger.queue(mirror, call, patience, outputs)
+                return None
+            if self._held_back is call:
+                self._held_back = None
+            return mirror, call, outputs, 0 if call.results else self._ledger.fetch(mirror, call, patience)
+
+        if (asked := self._locked(ask, patience)) is None:
+            return None
+        mirror, call, outputs, number = asked
+        content = None
+        if number:
+            try:
+                content = mirror.channel.receive(number, patience)[0].data
+            except ConnectionError:
+                if not (self.options.recover or self.closed):
+                    raise WorkerLost(_NO_RECOVERY) from None
+            if mirror.channel.fallbacks:
+                self._warn(mirror)
+        with self._lock:
+            if content is not None and call.results is None:
+                call.finish("fetched", split(content, call.specs))
+            if call.results is not None:
+                for output in outputs:
+                    call.hand_over(output)
+            return node.payload if node.op == "fetched" else None
 
     def _read(self, node: Node | None, origin: Origin | None, patience: Patience, last: bool) -> HostData:
         """Of a node, or else of a tensor that is already staged."""
 
         def ask(mirror: Mirror) -> tuple[Mirror, Origin, HostData | None, int]:
             channel = mirror.channel
-            target = origin if node is None else self._stage(mirror, [node], patience)[0]
+            target = origin if node is None else self._ledger.stage(mirror, [node], patience)[0]
             assert target is not None
             if target.id not in mirror.resident:
                 mirror.provide([target], patience)
@@ -375,7 +364,7 @@ class Runtime:
 
     def _wait(self, nodes: Sequence[Node], patience: Patience, last: bool) -> None:
         def ask(mirror: Mirror) -> tuple[Mirror, int]:
-            origins = self._stage(mirror, nodes, patience)
+            origins = self._ledger.stage(mirror, nodes, patience)
             mirror.provide(origins, patience)
             channel = mirror.channel
             channel.wait_for_credit(patience)
@@ -430,7 +419,7 @@ class Runtime:
         self.inspect(False, UNLIMITED)
 
     def _fetch_for_snapshot(self, origin: Origin) -> HostData | None:
-        if origin.id not in self.live:
+        if origin.id not in self._ledger.live:
             return None
         try:
             return self._persist(lambda last: self._read(None, origin, UNLIMITED, last), [])
@@ -439,8 +428,8 @@ class Runtime:
         except (Error, MemoryError):
             pass  # the history stays, and the program meets the error when it reads
         finally:
-            if origin.id not in self.live:
-                self.dropped.append(origin.id)
+            if origin.id not in self._ledger.live:
+                self._ledger.dropped.append(origin.id)
         return None
 
     # On the courier's thread.
@@ -463,10 +452,12 @@ class Runtime:
             self.segments.tidy()
             if channel.sent == self._last_sent:
                 channel.drain()
+                if channel.has_credit():
+                    self._let_go(mirror)
                 self._release(mirror)
                 if channel.outbox and channel.has_credit():
                     channel.flush(UNLIMITED)
             self._last_sent = channel.sent
-            return bool(channel.unsettled or self.dropped or self.segments)
+            return bool(channel.unsettled or self._held_back or self._ledger.dropped or self.segments)
         finally:
             self._lock.release()

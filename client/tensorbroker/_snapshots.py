@@ -2,11 +2,12 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import monotonic
 
 from tensorbroker import _lineage as lineage
 from tensorbroker._host_data import HostData
+from tensorbroker._ledger import Ledger
 from tensorbroker._lineage import Origin
 
 # A history shorter than this replays quickly, and is never worth a snapshot.
@@ -23,10 +24,9 @@ _SECONDS_PER_TENSOR = 2e-4
 
 class Snapshots:
     def __init__(
-        self, live: Mapping[int, Origin], confirm: Callable[[], None], fetch: Callable[[Origin], HostData | None]
+        self, ledger: Ledger, confirm: Callable[[], None], fetch: Callable[[Origin], HostData | None]
     ) -> None:
-        self.new_records = self.new_bytes = 0  # since the history was last measured
-        self._live = live
+        self._ledger = ledger
         self._confirm = confirm
         self._fetch = fetch
         self._records_between_looks = _MIN_RECORDS
@@ -38,7 +38,7 @@ class Snapshots:
         self._busy = threading.Lock()
 
     def consider(self) -> None:
-        if self.new_records < self._records_between_looks and self.new_bytes < _MAX_BYTES // 4:
+        if self._ledger.new_records < self._records_between_looks and self._ledger.new_bytes < _MAX_BYTES // 4:
             return
         if self._busy.acquire(blocking=False):
             try:
@@ -47,8 +47,8 @@ class Snapshots:
                 self._busy.release()
 
     def _look(self) -> None:
-        self.new_records = self.new_bytes = 0
-        live = dict(self._live)
+        self._ledger.new_records = self._ledger.new_bytes = 0
+        live = dict(self._ledger.live)
         history = lineage.measure(live)
         # Measuring takes time in proportion to the history and the tensors, so it is done that much less often.
         self._records_between_looks = max(_MIN_RECORDS, (history.records + len(live)) // 4)

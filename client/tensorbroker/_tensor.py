@@ -35,7 +35,7 @@ def _operators(op: str) -> tuple[Callable[["Tensor", Any], "Tensor"], ...]:
 
     def forward(self: "Tensor", other: Any) -> "Tensor":
         kind = type(other)
-        if kind is Tensor or kind is float:
+        if kind is Tensor or kind is float or kind is int:
             # The usual cases need no promotion, and this path is most of what a small op costs.
             left = node_of(self)
             dtype = left.spec.dtype
@@ -48,6 +48,8 @@ def _operators(op: str) -> tuple[Callable[["Tensor", Any], "Tensor"], ...]:
         return Tensor(elementwise(op, self, other))
 
     def reflected(self: "Tensor", other: Any) -> "Tensor":
+        if type(other) is float and dtype_of(self) == "float32":
+            return Tensor(graph.apply(op, (), graph.scalar(other, "float32"), node_of(self)))
         if not isinstance(other, _HOST_OPERANDS):
             return NotImplemented  # type: ignore[no-any-return]
         return Tensor(elementwise(op, other, self))
@@ -427,6 +429,9 @@ def gathered(values: tuple[Any, ...]) -> tuple[list[Any], list[str | type], Owne
 
 def elementwise(op: str, *values: Any) -> Node:
     """Promote the operands, and record a row of the elementwise table."""
+    if len(values) == 1 and type(values[0]) is Tensor:
+        node = node_of(values[0])
+        return graph.apply(op, (), cast(node, working_dtype(op, node.spec.dtype)))
     items, kinds, owner = gathered(values)
     dtype = working_dtype(op, *kinds)
     if int in kinds and ELEMENTWISE[op].gives == "bool" and not all(dtypes.fits(item, dtype) for item in items):

@@ -15,6 +15,7 @@ CHUNK_BYTES = 2**23  # the most that one raw frame of an upload holds
 CREDIT_BYTES = 2**26  # what a client may have unacknowledged, plus one message
 MESSAGE_COST = 2**20  # the least credit that a message takes, which bounds queued work as well as bytes
 PROGRAM_SLOTS = 256
+ENCLOSED = 0  # in place of an input's id: its bytes come with the request
 UNWANTED = 0  # in place of an output's id: do not compute it
 
 
@@ -84,6 +85,17 @@ class Read(NamedTuple):
     request: int
     id: int
     segment: SegmentRef | None = None
+
+
+class Fetch(NamedTuple):
+    """Run and read at once, and keep nothing. The answer holds every output, in less than INLINE_BYTES."""
+
+    request: int
+    slot: int
+    scalars: bytes
+    inputs: tuple[int, ...]
+    enclosed: tuple[bytes, ...]
+    merge: bool
 
 
 class Wait(NamedTuple):
@@ -188,6 +200,7 @@ TO_WORKER = Codec(
         13: Inspect,
         14: Cancel,
         15: Ping,
+        16: Fetch,
     }
 )
 FROM_WORKER = Codec({1: Opened, 2: Done, 3: Purged, 4: Inspected, 5: FellBack, 6: Pong, 7: Closed})

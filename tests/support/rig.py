@@ -1,6 +1,5 @@
 """A GPU worker's engine in the test's own process, for what a client cannot choose."""
 
-
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.graph import pack_structure

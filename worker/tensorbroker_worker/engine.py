@@ -35,6 +35,7 @@ class Program:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.input_specs = [graph.nodes[index].spec for index in graph.inputs]
+        self.output_bytes = sum(graph.nodes[index].spec.nbytes for index in graph.outputs)
         self.lane = Lane.INLINE  # where its last run began
         self.batched: dict[tuple[int, tuple[bool, ...]], Program] = {}
 

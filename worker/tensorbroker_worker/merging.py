@@ -43,11 +43,15 @@ class Merger:
 
     async def run(self, session: Session, job: Job, task: Task) -> Results | None:
         """Wait for a turn, then run with whoever waits for the same. None: the caller is to run alone."""
-        shared = tuple([value.digest for value in task.inputs])
         terms = task.terms
-        key = (task.program, task.scalars, task.wanted, shared, terms.host_threshold, terms.op_fallback)
+        traits: list[Any] = [task.program, task.scalars, task.wanted, terms.host_threshold, terms.op_fallback]
+        for value in task.inputs:
+            if value.failure is not None:
+                return None
+            traits.append(value.digest)
+        key = tuple(traits)
         call = _Call(session, task, Signal())
-        group = self._waiting.setdefault(key, {})
+        group = self._waiting.get(key) or self._waiting.setdefault(key, {})
         group[session] = call
         lane = task.program.lane
         self._lanes.scheduler.ask(session.share, lane, call.signal)

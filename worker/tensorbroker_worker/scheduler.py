@@ -58,6 +58,7 @@ class Scheduler(Generic[T]):
 
     def pick(self, free: Container[Lane]) -> T | None:
         chosen = None
+        free = {lane for lane in Lane if lane in free} if len(self.waiting) > len(Lane) else free
         for share, (lane, _) in self.waiting.items():
             eligible = (lane in free or lane is Lane.ALONE) and self.sole in (None, share)
             if eligible and (chosen is None or share.spent < chosen.spent):

@@ -1,6 +1,5 @@
 """The known answer that a worker must compute before it counts as available."""
 
-
 import numpy as np
 
 from tensorbroker_protocol.control import Terms

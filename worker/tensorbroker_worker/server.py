@@ -15,7 +15,7 @@ from tensorbroker_worker.session import Session
 from tensorbroker_worker.steps import Piece, Steps
 from tensorbroker_worker.store import Store
 
-_REQUESTS = frozenset({compute.Read, compute.Wait, compute.Purge, compute.Inspect})
+_REQUESTS = frozenset({compute.Fetch, compute.Read, compute.Wait, compute.Purge, compute.Inspect})
 _UNQUEUED = frozenset({compute.Open, compute.Chunk, compute.Cancel, compute.Ping})
 _MESSAGES_PER_ROUND = 128
 # A client that keeps to its credit stays below this.

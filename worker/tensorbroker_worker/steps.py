@@ -1,6 +1,7 @@
 """Carries out each client's steps, in the order in which they came."""
 
 import logging
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import Spec, raw_bytes
 from tensorbroker_protocol.errors import Cancelled, Error, Failure, ProtocolError
-from tensorbroker_worker.engine import Engine, Task
+from tensorbroker_worker.engine import Engine, Program, Task
 from tensorbroker_worker.lanes import Job, Lanes
 from tensorbroker_worker.merging import Merger
 from tensorbroker_worker.published import Published
@@ -70,12 +71,18 @@ class Steps:
             step = steps[position]
             if isinstance(step, compute.Read | compute.Wait) and step.request == request:
                 needed = {step.id} if isinstance(step, compute.Read) else set(step.ids)
+            elif isinstance(step, compute.Fetch) and step.request == request:
+                needed = set(step.inputs)
+                steps[position] = compute.Wait(request)
             elif isinstance(step, compute.Run) and needed.intersection(step.outputs):
                 needed.update(step.inputs)
                 steps[position] = Dropped(step.outputs)
         session.steps.clear()
         session.steps.extend(steps)
-        if session.job is not None and needed.intersection(session.step.outputs):
+        running = session.step
+        if session.job is not None and (
+            running.request == request if type(running) is compute.Fetch else needed.intersection(running.outputs)
+        ):
             session.job.cancel()
 
     async def _serve(self, session: Session) -> None:
@@ -84,7 +91,9 @@ class Steps:
             while steps:
                 session.step = step = steps.popleft()
                 kind = type(step)
-                if kind is compute.Run:
+                if kind is compute.Fetch:
+                    await self._fetch(session, step)
+                elif kind is compute.Run:
                     await self._run(session, step)
                 elif kind is compute.Read:
                     await self._read(session, step)
@@ -196,20 +205,60 @@ class Steps:
         session.answer(compute.Done(step.request, data, failure), frame)
 
     async def _run(self, session: Session, step: compute.Run) -> None:
-        task = self._task(session, step)
-        session.job = job = Job(self._lanes, [session.share])
+        program, inputs = _operands(session, step, ())
+        outputs = program.graph.outputs
+        if len(step.outputs) != len(outputs):
+            raise ProtocolError(f"a run names {len(step.outputs)} outputs, and its program has {len(outputs)}")
+        wanted = tuple([index for index, tensor in zip(outputs, step.outputs) if tensor])
+        fetch = []
+        if self._store.device is not None:
+            for later in islice(session.steps, _LOOKAHEAD):
+                if type(later) is compute.Read and later.id in step.outputs:
+                    fetch.append(outputs[step.outputs.index(later.id)])
+        task = Task(program, inputs, step.scalars, wanted, fetch, session.terms)
+        results = await self._compute(session, task, step.merge)
+        for index, tensor in zip(outputs, step.outputs):
+            if tensor != compute.UNWANTED:
+                session.put(tensor, results[index])
+
+    async def _fetch(self, session: Session, step: compute.Fetch) -> None:
+        program, inputs = _operands(session, step, step.enclosed)
+        if program.output_bytes >= compute.INLINE_BYTES:
+            raise ProtocolError(f"{program.output_bytes} bytes are too many to fetch")
+        outputs = program.graph.outputs
+        task = Task(program, inputs, step.scalars, outputs, outputs, session.terms)
+        results = await self._compute(session, task, step.merge)
+        pieces, failure = [], None
+        try:
+            for index in outputs:
+                value = results[index]
+                if (failure := value.failure) is not None:
+                    break
+                pieces.append(
+                    (value.host if value.host is not None else await self._store.on_host(value)).tobytes()
+                )
+        except MemoryError as error:
+            failure = Failure.of(error)
+        session.answer(compute.Done(step.request, None if failure else b"".join(pieces), failure))
+        for value in results.values():
+            if value.buffer is not None:
+                self._store.discard(value)
+        for tensor, value in zip(step.inputs, inputs):
+            if value.buffer is not None and tensor == compute.ENCLOSED:
+                self._store.discard(value)
+
+    async def _compute(self, session: Session, task: Task, merge: bool) -> dict[int, Value]:
+        session.job = job = Job(self._lanes, (session.share,))
         results = None
         if session.isolated:
             results = await self._run_isolated(session, job, task)
-        elif step.merge and task.wanted and not any(value.failure for value in task.inputs):
+        elif merge and task.wanted:
             results = await self._merger.run(session, job, task)
         if results is None:
             results = await self._engine.run(job, task, session.quota)
+            session.record(job)
         session.job = None
-        session.record(job)
-        for index, tensor in zip(task.program.graph.outputs, step.outputs):
-            if tensor != compute.UNWANTED:
-                session.put(tensor, results[index])
+        return results
 
     async def _run_isolated(self, session: Session, job: Job, task: Task) -> dict[int, Value] | None:
         scheduler = self._lanes.scheduler
@@ -217,6 +266,7 @@ class Steps:
             await job.turn(Lane.ALONE)
             self._blame_file.write_bytes(session.token)
             results = await self._engine.run(job, task, session.quota)
+            session.record(job)
             if self._store.device is not None:
                 await self._store.device.queue.fence()
         except (Cancelled, OSError):
@@ -227,25 +277,30 @@ class Steps:
                 scheduler.leave()
         return results
 
-    def _task(self, session: Session, step: compute.Run) -> Task:
-        program = session.programs.get(step.slot)
-        if program is None:
-            raise ProtocolError(f"program slot {step.slot} is empty")
-        graph = program.graph
-        inputs = [session.get(tensor) for tensor in step.inputs]
-        given = (len(inputs), len(step.scalars), len(step.outputs))
-        if given != (len(graph.inputs), graph.scalar_bytes, len(graph.outputs)):
-            raise ProtocolError("a run's inputs, scalars or outputs do not match its program")
-        for value, spec in zip(inputs, program.input_specs):
+
+def _operands(
+    session: Session, step: compute.Run | compute.Fetch, enclosed: Sequence[bytes]
+) -> tuple[Program, list[Value]]:
+    """A step's program, and its inputs, checked against it."""
+    program = session.programs.get(step.slot)
+    if program is None:
+        raise ProtocolError(f"program slot {step.slot} is empty")
+    if len(step.inputs) != len(program.input_specs) or len(step.scalars) != program.graph.scalar_bytes:
+        raise ProtocolError("a run's inputs or scalars do not match its program")
+    inputs = []
+    pieces = iter(enclosed)
+    for tensor, spec in zip(step.inputs, program.input_specs):
+        if tensor == compute.ENCLOSED:
+            data = next(pieces, None)
+            if data is None or len(data) != spec.nbytes:
+                raise ProtocolError(f"a run's input of {spec} does not come with {spec.nbytes} bytes")
+            value = Value(spec, spec.over(data))
+        else:
+            value = session.get(tensor)
             if value.spec != spec and value.failure is None:
                 raise ProtocolError(f"a run's input is {value.spec}, but its program takes {spec}")
-        wanted = tuple([index for index, tensor in zip(graph.outputs, step.outputs) if tensor])
-        fetch = []
-        if self._store.device is not None:
-            for later in islice(session.steps, _LOOKAHEAD):
-                if type(later) is compute.Read and later.id in step.outputs:
-                    fetch.append(graph.outputs[step.outputs.index(later.id)])
-        return Task(program, inputs, step.scalars, wanted, fetch, session.terms)
+        inputs.append(value)
+    return program, inputs
 
 
 def _unmapped(error: OSError) -> Failure:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # Another client waits for at most two slices.
 _SLICE_SECONDS = 0.001
+_FIRST_SLICE_SECONDS = 0.0001
 _UNIFORM_ALIGNMENT = 256
 _BIND_GROUPS_PER_STEP = 128
 
@@ -72,6 +73,7 @@ class DeviceProgram:
             words += [0] * (-len(words) % (_UNIFORM_ALIGNMENT // 4))
             uniforms = (start * 4, (len(words) - start) * 4)
             self._steps.append(_Step(dispatch, pipeline, [positions[s] for s in dispatch.slots], uniforms))
+        self._estimate = sum(step.estimate for step in self._steps)
         self._words = np.array(words, np.uint32)
         self._scalar_targets, self._scalar_sources = np.array(scalar_words, np.intp).reshape(-1, 2).T
         self._uniforms = device.allocate_uniforms(max(_UNIFORM_ALIGNMENT, self._words.nbytes))
@@ -136,8 +138,12 @@ class DeviceProgram:
             gpu.write(buffers[self._fault].allocation, bytes(4))
         launches: list[native.Launch] = []
         estimated = 0.0
+        # An idle device gets a long program's start early, and works while the rest is encoded.
+        long = self._estimate * self._pace > _SLICE_SECONDS
+        length = _FIRST_SLICE_SECONDS if long and queue.idle() else _SLICE_SECONDS
         for step in self._steps:
-            if launches and (estimated + step.estimate) * self._pace > _SLICE_SECONDS:
+            if launches and (estimated + step.estimate) * self._pace > length:
+                length = min(4 * length, _SLICE_SECONDS)
                 self._submit(job, scalars, launches, ())
                 queue.track(None, estimated, charge)
                 launches, estimated = [], 0.0
