@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import zmq
+import zmq.backend
 
 Socket = zmq.Socket[bytes]
 
@@ -17,6 +18,9 @@ _EVENT_BYTES = 2
 
 # (sockets or descriptors, each with its flags; milliseconds) -> those that are ready, with theirs
 poll: Callable[[list[tuple[Any, int]], int], list[tuple[Any, int]]] = zmq.zmq_poll
+
+# Socket.send without its Python wrapper, which only adds options that are not used here.
+_send: Callable[..., object] = zmq.backend.Socket.send
 
 _contexts: dict[int, zmq.Context[Socket]] = {}
 
@@ -43,13 +47,13 @@ def listen(address: str) -> Socket:
 def reply(router: Socket, peer: bytes, header: bytes, frame: Any = None) -> bool:
     """Send without blocking. False if the peer is gone or its queue is full."""
     try:
-        router.send(peer, NOBLOCK | SNDMORE)
+        _send(router, peer, NOBLOCK | SNDMORE)
     except zmq.ZMQError as error:
         if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):
             return False
         raise
     if frame is None:
-        router.send(header)
+        _send(router, header)
     else:
         router.send(header, SNDMORE)
         router.send(frame, copy=False)
@@ -98,7 +102,7 @@ class Link:
         """Raises ConnectionError. A frame must never change afterwards, since it is not copied."""
         try:
             if frame is None:
-                self.socket.send(header, NOBLOCK)
+                _send(self.socket, header, NOBLOCK)
             else:
                 self.socket.send(header, NOBLOCK | SNDMORE)
                 self.socket.send(frame, NOBLOCK, copy=False)

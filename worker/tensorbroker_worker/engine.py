@@ -51,7 +51,7 @@ class Task(NamedTuple):
     terms: Terms
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     stages: list[tuple[Segment, "HostProgram | DeviceProgram"]]
     fallbacks: tuple[str, ...]
     peak_bytes: int
@@ -61,7 +61,7 @@ class Engine:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._programs: Cache[bytes, Program] = Cache(_CACHED_NODES)
-        self._plans: Cache[tuple[Any, ...], _Plan] = Cache(_CACHED_NODES)
+        self._plans: Cache[tuple[Any, ...], Plan] = Cache(_CACHED_NODES)
 
     async def program(self, structure: bytes) -> Program:
         program = self._programs.get(structure)
@@ -94,6 +94,10 @@ class Engine:
                 task = _without(task, task.wanted, Failure.of(error), failed)
         return failed
 
+    def known_plan(self, program: Program, on_host: tuple[bool, ...], terms: Terms) -> Plan | None:
+        """The plan for all of a program's outputs, if a run has made it."""
+        return self._plans.get((program, program.graph.outputs, on_host, terms.host_threshold, terms.op_fallback))
+
     async def attempt(self, job: Job, task: Task, quota: Quota) -> dict[int, Value]:
         """Compute every wanted node, or raise. The caller is to charge the results to their owners."""
         on_host = tuple([value.host is not None for value in task.inputs])
@@ -116,7 +120,7 @@ class Engine:
         job.fallbacks += plan.fallbacks
         return results
 
-    async def _plan(self, job: Job, task: Task, on_host: tuple[bool, ...]) -> _Plan:
+    async def _plan(self, job: Job, task: Task, on_host: tuple[bool, ...]) -> Plan:
         graph, device = task.program.graph, self._store.device
         obstacle = device.obstacle if device else None
         size = len(graph.nodes)
@@ -137,9 +141,9 @@ class Engine:
             results = sum(graph.nodes[index].spec.nbytes for index in segment.outputs)
             peak = max(peak, held + program.peak_bytes, held + results)
             held += results
-        return _Plan(stages, tuple(layout.fallbacks.values()), peak)
+        return Plan(stages, tuple(layout.fallbacks.values()), peak)
 
-    async def _execute(self, job: Job, task: Task, plan: _Plan) -> dict[int, Value]:
+    async def _execute(self, job: Job, task: Task, plan: Plan) -> dict[int, Value]:
         store, nodes = self._store, task.program.graph.nodes
         values = dict(zip(task.program.graph.inputs, task.inputs))
         made: dict[int, Value] = {}

@@ -1,6 +1,7 @@
 """Runs the calls that wait for one program as a single call, and gives each caller its own rows."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,11 +21,16 @@ from tensorbroker_worker.vmap import vmap
 log = logging.getLogger(__name__)
 
 # The number of callers is rounded up to one of these, which bounds the plans.
-_SIZES = (2, 4, 8, 12, 16, 24, 32, 48, 64)
+_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
+MAX_CALLERS = _SIZES[-1]
 # Callers' own inputs and outputs are copied, which stops paying when they are large.
 _MAX_COPIED_BYTES = 2**25
 
 Results = dict[int, Value]
+
+
+def batch_size(callers: int) -> int:
+    return _SIZES[bisect_left(_SIZES, callers)]
 
 
 class _Call(NamedTuple):
@@ -85,7 +91,7 @@ class Merger:
         nodes = task.program.graph.nodes
         copied = sum(value.spec.nbytes for value in task.inputs if value.digest is None)
         copied += sum(nodes[index].spec.nbytes for index in task.wanted)
-        room = min(_SIZES[-1], _MAX_COPIED_BYTES // max(1, copied)) - 1
+        room = min(MAX_CALLERS, _MAX_COPIED_BYTES // max(1, copied)) - 1
         withdraw = self._lanes.scheduler.withdraw
         calls: list[_Call] = []
         for session in list(group):
@@ -96,7 +102,7 @@ class Merger:
 
     async def _run_as_one(self, calls: list[_Call], lane: Lane) -> list[Results]:
         first = calls[0].task
-        size = next(size for size in _SIZES if size >= len(calls))
+        size = batch_size(len(calls))
         program = await self._batched(first, size)
         stacked_output = dict(zip(first.program.graph.outputs, program.graph.outputs))
         read_by_all = [index for index in first.wanted if all(index in call.task.fetch for call in calls)]

@@ -18,6 +18,8 @@ from tensorbroker_worker.store import Store
 _REQUESTS = frozenset({compute.Fetch, compute.Read, compute.Wait, compute.Purge, compute.Inspect})
 _UNQUEUED = frozenset({compute.Open, compute.Chunk, compute.Cancel, compute.Ping})
 _MESSAGES_PER_ROUND = 128
+# A poll takes several system calls, so a loop that is not going to sleep looks at the broker only this often.
+_LOOK_SECONDS = 0.002
 # A client that keeps to its credit stays below this.
 _MAX_DEBT = compute.CREDIT_BYTES + 2 * sockets.MAX_FRAME_BYTES
 _NO_SESSION = compute.FROM_WORKER.encode([compute.Closed(Failure("WorkerLost", "the lease has ended"))])
@@ -42,18 +44,23 @@ class Server:
         tasks, device = self._lanes.tasks, self._store.device
         watched = [self._socket, tasks.wake_descriptor, broker.socket, broker.monitor.socket]
         items = [(item, sockets.POLLIN) for item in watched]
-        busy = False
+        busy, next_look = False, 0.0
         while not (self._draining and self._drained()):
             timeout = 0 if busy else device.queue.patience_ms() if device else -1
-            for item, _ in sockets.poll(items, timeout):
-                if item is self._socket:
-                    self._receive()
-                elif item is broker.socket:
-                    self._obey(broker)
-                elif item is broker.monitor.socket:
-                    return
-                else:
-                    tasks.collect()
+            if not timeout and time.monotonic() < next_look:
+                self._receive()
+                tasks.take_finished()
+            else:
+                for item, _ in sockets.poll(items, timeout):
+                    if item is self._socket:
+                        self._receive()
+                    elif item is broker.socket:
+                        self._obey(broker)
+                    elif item is broker.monitor.socket:
+                        return
+                    else:
+                        tasks.collect()
+                next_look = time.monotonic() + _LOOK_SECONDS
             if device is not None:
                 device.queue.poll()
             busy = self._lanes.run()
@@ -162,6 +169,9 @@ class Server:
                     raise ProtocolError("a message must end with a request")
             return
         if self._draining:
+            return
+        alone = type(last) is compute.Fetch and len(records) == 1 and not session.serving
+        if alone and self._steps.express.offer(session, last):
             return
         for position in range(len(records) - 1):
             kind = type(records[position])

@@ -29,6 +29,7 @@ class Session:
         self.quota = Quota(terms.memory_limit, "this client")
         self.tensors: dict[int, Value] = {}
         self.programs: dict[int, Program] = {}
+        self.routes: dict[tuple[int, bytes, tuple[int, ...]], Any] = {}  # by a fetch's slot, scalars and inputs
         self.arriving: dict[int, int] = {}  # uploads in chunks: the bytes still to come
 
         self.steps: deque[Any] = deque()
@@ -86,6 +87,7 @@ class Session:
             return
         self.arriving.pop(tensor, None)
         if value.digest is not None:
+            self.routes.clear()
             self._published.release(value.digest)
         else:
             self.quota.used -= value.nbytes

@@ -12,6 +12,7 @@ from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import Spec, raw_bytes
 from tensorbroker_protocol.errors import Cancelled, Error, Failure, ProtocolError
 from tensorbroker_worker.engine import Engine, Program, Task
+from tensorbroker_worker.express import Express
 from tensorbroker_worker.lanes import Job, Lanes
 from tensorbroker_worker.merging import Merger
 from tensorbroker_worker.published import Published
@@ -48,6 +49,7 @@ class Steps:
         self._blame_file = blame_file
         self._engine = Engine(store)
         self._merger = Merger(lanes, self._engine, store)
+        self.express = Express(lanes, self._engine, store, self.wake)
 
     def wake(self, session: Session) -> None:
         if not session.serving:
@@ -125,6 +127,7 @@ class Steps:
             case compute.Define(slot, structure):
                 if not 0 <= slot < compute.PROGRAM_SLOTS:
                     raise ProtocolError(f"there is no program slot {slot}")
+                session.routes.clear()
                 session.programs[slot] = await self._engine.program(structure)
             case compute.Attach(tensor, dtype, shape, digest):
                 spec = Spec(dtype, shape).checked()
@@ -240,6 +243,8 @@ class Steps:
         except MemoryError as error:
             failure = Failure.of(error)
         session.answer(compute.Done(step.request, None if failure else b"".join(pieces), failure))
+        if failure is None:
+            self.express.learn(session, step, task)
         for value in results.values():
             if value.buffer is not None:
                 self._store.discard(value)

@@ -47,6 +47,9 @@ class Quota:
         self.relieve: Callable[[], None] = lambda: None
         self._owner = owner
 
+    def has_room(self, count: int) -> bool:
+        return self.limit is None or self.used + count <= self.limit
+
     def take(self, count: int) -> None:
         if self.limit is not None and self.used + count > self.limit:
             self.relieve()

@@ -81,8 +81,11 @@ class Tasks:
         return signal
 
     def collect(self) -> None:
-        """Take the results of threads. Call this when `wake_descriptor` is readable."""
+        """Call this when `wake_descriptor` is readable."""
         os.read(self.wake_descriptor, 4096)
+        self.take_finished()
+
+    def take_finished(self) -> None:
         while self._finished:
             signal, value, error = self._finished.popleft()
             signal.set(value, error)

@@ -60,8 +60,8 @@ class DeviceProgram:
         self._outputs = [(index, self._nodes[index].spec) for index in segment.outputs]
         self._pace = device.pace
         positions = self._assign_buffers(segment, dispatches, scratch_bytes)
-        self._fault = positions.get(FAULT_SLOT)
-        self.peak_bytes = sum(self._sizes)
+        self.fault = positions.get(FAULT_SLOT)
+        self.peak_bytes = sum(self.sizes)
 
         self._steps = []
         words: list[int] = []
@@ -73,7 +73,8 @@ class DeviceProgram:
             words += [0] * (-len(words) % (_UNIFORM_ALIGNMENT // 4))
             uniforms = (start * 4, (len(words) - start) * 4)
             self._steps.append(_Step(dispatch, pipeline, [positions[s] for s in dispatch.slots], uniforms))
-        self._estimate = sum(step.estimate for step in self._steps)
+        self.dispatches = len(self._steps)
+        self.estimate = sum(step.estimate for step in self._steps)
         self._words = np.array(words, np.uint32)
         self._scalar_targets, self._scalar_sources = np.array(scalar_words, np.intp).reshape(-1, 2).T
         self._uniforms = device.allocate_uniforms(max(_UNIFORM_ALIGNMENT, self._words.nbytes))
@@ -85,7 +86,7 @@ class DeviceProgram:
         """Each slot's position in a run's buffers: the inputs, the outputs, then shared temporaries."""
         rounded = self._device.pool.rounded
         positions = {slot: position for position, slot in enumerate((*segment.inputs, *segment.outputs))}
-        self._sizes = [rounded(device_bytes(spec)) for _, spec in self._outputs]
+        self.sizes = [rounded(device_bytes(spec)) for _, spec in self._outputs]
         last_use = {slot: number for number, dispatch in enumerate(dispatches) for slot in dispatch.slots}
         spare: dict[int, list[int]] = {}
         temporary: dict[int, int] = {}
@@ -99,8 +100,8 @@ class DeviceProgram:
                 if slot in temporary and spare.get(size):
                     positions[slot] = spare[size].pop()
                 else:
-                    positions[slot] = len(segment.inputs) + len(self._sizes)
-                    self._sizes.append(size)
+                    positions[slot] = len(segment.inputs) + len(self.sizes)
+                    self.sizes.append(size)
             for slot in dispatch.slots:
                 if last_use[slot] == number and slot in temporary:
                     spare.setdefault(temporary.pop(slot), []).append(positions[slot])
@@ -114,7 +115,7 @@ class DeviceProgram:
         It waits for the device only if there is such a copy, or a kernel that can meet a bad value.
         """
         await job.turn(Lane.DEVICE)
-        own = self._device.pool.acquire_all(self._sizes)
+        own = self._device.pool.acquire_all(self.sizes)
         kept = 0
         try:
             copies = await self._launch(job, [*inputs, *own], scalars, len(inputs), fetch)
@@ -134,24 +135,25 @@ class DeviceProgram:
             job.charge(seconds)
             self._pace = self._device.learn_pace(self._pace, seconds, estimated)
 
-        if self._fault is not None:
-            gpu.write(buffers[self._fault].allocation, bytes(4))
+        if self.fault is not None:
+            gpu.write(buffers[self.fault].allocation, bytes(4))
         launches: list[native.Launch] = []
         estimated = 0.0
         # An idle device gets a long program's start early, and works while the rest is encoded.
-        long = self._estimate * self._pace > _SLICE_SECONDS
+        long = self.estimate * self._pace > _SLICE_SECONDS
         length = _FIRST_SLICE_SECONDS if long and queue.idle() else _SLICE_SECONDS
         for step in self._steps:
             if launches and (estimated + step.estimate) * self._pace > length:
                 length = min(4 * length, _SLICE_SECONDS)
-                self._submit(job, scalars, launches, ())
+                self.submit(scalars, launches, ())
                 queue.track(None, estimated, charge)
                 launches, estimated = [], 0.0
                 await job.turn(Lane.DEVICE)
             launches.append((step.pipeline.handle, self._bind_group(step, buffers), *step.grid))
             estimated += step.estimate
+            job.dispatches += 1
 
-        reads = [] if self._fault is None else [(self._fault, 0, 4)]  # position, offset in staging, bytes
+        reads = [] if self.fault is None else [(self.fault, 0, 4)]  # position, offset in staging, bytes
         size = 8 * len(reads)
         for position, (index, spec) in enumerate(self._outputs, first_output):
             if index in fetch and 0 < (count := device_bytes(spec)) <= SMALL_BYTES - size:
@@ -159,27 +161,28 @@ class DeviceProgram:
                 size += count + count % 8
         if not reads:
             if launches:
-                self._submit(job, scalars, launches, ())
+                self.submit(scalars, launches, ())
                 queue.track(None, estimated, charge)
             return {}
         with self._device.transfers.staging(size, native.READBACK) as staging:
-            self._submit(job, scalars, launches, [(buffers[p].allocation, 0, staging, at, n) for p, at, n in reads])
+            self.submit(scalars, launches, [(buffers[p].allocation, 0, staging, at, n) for p, at, n in reads])
             await queue.track((staging, size), estimated, charge)
             try:
                 return self._unpack(staging.mapped(size), reads, first_output)
             finally:
                 staging.unmap()
 
-    def _submit(
-        self, job: Job, scalars: bytes, launches: list[native.Launch], copies: Sequence[native.Copy]
-    ) -> None:
+    def launches(self, buffers: list[Buffer]) -> list[native.Launch]:
+        """The whole program, on its inputs and on buffers of `sizes`."""
+        return [(step.pipeline.handle, self._bind_group(step, buffers), *step.grid) for step in self._steps]
+
+    def submit(self, scalars: bytes, launches: list[native.Launch], copies: Sequence[native.Copy]) -> None:
         # Checked for every slice, since another client's run of this program may come between two.
         if scalars != self._loaded_scalars:
             self._words[self._scalar_targets] = np.frombuffer(scalars, np.uint32)[self._scalar_sources]
             self._device.gpu.write(self._uniforms, self._words)
             self._loaded_scalars = scalars
         self._device.gpu.submit(launches, copies)
-        job.dispatches += len(launches)
 
     def _bind_group(self, step: _Step, buffers: list[Buffer]) -> native.Handle:
         key = tuple([buffers[position].number for position in step.positions])
@@ -195,7 +198,7 @@ class DeviceProgram:
     def _unpack(self, data: memoryview, reads: list[tuple[int, int, int]], first_output: int) -> dict[int, Array]:
         copies = {}
         for position, offset, _ in reads:
-            if position != self._fault:
+            if position != self.fault:
                 spec = self._outputs[position - first_output][1]
                 held = np.ndarray(spec.shape, HELD_AS[spec.dtype], data, offset)
                 copies[position - first_output] = held.astype(spec.dtype)

@@ -13,6 +13,8 @@ _SLICES_IN_FLIGHT = 2
 # A sleep lasts at least a millisecond, so the loop spins instead while an end is this near.
 _SPIN_SECONDS = 0.004
 _SOFTWARE_SPIN_SECONDS = 0.0003  # spinning takes a core from a software adapter
+# The next request often comes this soon after an answer, and waking for it would add a third to its time.
+_LINGER_SECONDS = 0.001
 _STUCK_SECONDS = 60
 _SOFTWARE_STUCK_SECONDS = 3600
 
@@ -27,6 +29,7 @@ class Queue:
     def __init__(self, gpu: Gpu, software: bool) -> None:
         self._gpu = gpu
         self._spin = _SOFTWARE_SPIN_SECONDS if software else _SPIN_SECONDS
+        self._linger = 0 if software else _LINGER_SECONDS
         self._stuck = _SOFTWARE_STUCK_SECONDS if software else _STUCK_SECONDS
         self._tickets: dict[int, _Ticket] = {}
         self._numbers = count(1)
@@ -41,9 +44,10 @@ class Queue:
 
     def patience_ms(self) -> int:
         """How long the loop may sleep; -1 is for ever."""
+        waited = perf_counter() - self._since
         if not self._tickets:
-            return -1
-        return 0 if perf_counter() - self._since < self._spin else 1
+            return 0 if waited < self._linger else -1
+        return 0 if waited < self._spin else 1
 
     def track(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.dtypes import NAMES, Array, Spec
 
 WGSL_TYPES = {
     "bool": "u32",
@@ -25,6 +25,12 @@ WGSL_TYPES = {
 HELD_AS: dict[str, np.dtype[Any]] = {
     dtype: np.dtype(f"{name[0]}{int(name[1:]) // 8}") for dtype, name in WGSL_TYPES.items()
 }
+
+
+def as_held(array: Array) -> Array:
+    # Kernels count on true being 1, and a byte that a client sent may be anything.
+    values = array.view(np.uint8) != 0 if array.dtype.kind == "b" else array
+    return values.astype(HELD_AS[NAMES[array.dtype]], copy=False)
 
 
 def device_bytes(spec: Spec) -> int:

@@ -10,7 +10,7 @@ from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_worker.backends.wgpu import native
 from tensorbroker_worker.backends.wgpu.buffers import Buffer, BufferPool
 from tensorbroker_worker.backends.wgpu.queue import Queue
-from tensorbroker_worker.backends.wgpu.storage import HELD_AS, device_bytes
+from tensorbroker_worker.backends.wgpu.storage import HELD_AS, as_held, device_bytes
 from tensorbroker_worker.tasks import Tasks, finish_all
 
 # Up to this size, data is copied on the loop and travels with the submission that makes or needs it.
@@ -28,37 +28,42 @@ class Transfers:
         self._tasks = tasks
         self._staging: dict[tuple[int, int], list[native.Allocation]] = {}
 
-    @contextmanager
-    def staging(self, size: int, usage: int) -> Iterator[native.Allocation]:
+    def borrow(self, size: int, usage: int) -> native.Allocation:
         size = max(2**16, 1 << (size - 1).bit_length())
-        spare = self._staging.setdefault((size, usage), [])
+        spare = self._staging.get((size, usage))
         try:
-            allocation = spare.pop() if spare else self._gpu.allocate(size, usage)
+            return spare.pop() if spare else self._gpu.allocate(size, usage)
         except native.GPUError:
             raise OutOfMemory("the GPU's driver has no memory left for a transfer") from None
+
+    def give_back(self, allocation: native.Allocation, usage: int) -> None:
+        spare = self._staging.setdefault((allocation.size, usage), [])
+        if len(spare) < _SPARE_STAGING:
+            spare.append(allocation)
+
+    @contextmanager
+    def staging(self, size: int, usage: int) -> Iterator[native.Allocation]:
+        allocation = self.borrow(size, usage)
         try:
             yield allocation
         finally:
-            if len(spare) < _SPARE_STAGING:
-                spare.append(allocation)
+            self.give_back(allocation, usage)
 
     async def upload(self, spec: Spec, array: Array) -> Buffer:
         size, held = device_bytes(spec), HELD_AS[spec.dtype]
         buffer = self._pool.acquire(self._pool.rounded(size))
         source = array.reshape(-1)
-        if spec.dtype == "bool":
-            # Kernels count on true being 1, and a byte that a client sent may be anything.
-            source = source.view(np.uint8) != 0
         if size <= SMALL_BYTES:
             if size:
-                self._gpu.write(buffer.allocation, source.astype(held, copy=False))
+                self._gpu.write(buffer.allocation, as_held(source))
             return buffer
 
         async def send(start: int, length: int) -> None:
             with self.staging(length, native.OUTGOING) as staging:
                 await self._queue.map_for_writing(staging, length)
                 target = np.frombuffer(staging.mapped(length), held)
-                await self._tasks.in_thread(np.copyto, target, source[start // held.itemsize :][: target.size])
+                piece = source[start // held.itemsize :][: target.size]
+                await self._tasks.in_thread(lambda: np.copyto(target, as_held(piece)))
                 staging.unmap()
                 self._gpu.submit((), [(staging, 0, buffer.allocation, start, length)])
 
