@@ -1,0 +1,50 @@
+"""The format of published objects on disk."""
+
+import json
+import struct
+
+import msgpack
+import numpy as np
+import pytest
+
+from tensorbroker_broker.shelf import Shelf
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.errors import Error
+from tensorbroker_protocol.objects import Entry, digest_of
+
+# sha256 of msgpack's ["int16", [2]], followed by the bytes 01 00 02 00.
+DIGEST = "4b4d85885d291d122ef18703b4719f7d4448e358c49fcac6db417825f99bc363"
+
+
+def test_a_store_of_format_1_opens(tmp_path):
+    header = json.dumps({"bytes": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}}).encode()
+    (tmp_path / f"{DIGEST}.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + b"\1\0\2\0")
+    (tmp_path / "names.msgpack").write_bytes(msgpack.packb([1, [["model", [[["w"], "int16", [2], DIGEST]]]]]))
+    shelf = Shelf(tmp_path)
+    assert shelf.names() == {"model": (Entry(("w",), "int16", (2,), DIGEST),)}
+    assert digest_of(Spec("int16", (2,)), shelf.read(DIGEST, 0, 100).view("int16")) == DIGEST
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(msgpack.packb([2, "new"]), "has format 2"), (b"\x92\x01", "damaged"), (b"", "damaged")]
+)
+def test_a_store_that_cannot_be_read_is_refused_and_left_whole(tmp_path, content, cause):
+    files = {"names.msgpack": content, f"{DIGEST}.safetensors": b"kept"}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    shelf = Shelf(tmp_path)
+    for use in (shelf.names, lambda: shelf.set_name("a", ()), lambda: shelf.sweep(())):
+        with pytest.raises(Error, match=cause):
+            use()
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
+
+
+def test_a_sweep_keeps_what_is_named_or_held_and_what_is_not_ours(tmp_path):
+    shelf = Shelf(tmp_path)
+    named, held, loose = (letter * 64 for letter in "abc")
+    for digest in (named, held, loose):
+        shelf.write(digest, Spec("uint8", (1,)), np.zeros(1, "uint8"))
+    shelf.set_name("name", (Entry((), "uint8", (1,), named),))
+    (tmp_path / "mine.safetensors").touch()
+    shelf.sweep({held})
+    assert {path.stem for path in tmp_path.glob("*.safetensors")} == {named, held, "mine"}

@@ -1,0 +1,28 @@
+"""Several clients whose calls are all waiting when their worker next looks."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import tensorbroker as tb
+from support.pools import frozen, until
+
+
+@contextlib.contextmanager
+def clients(address, count, **options):
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(tb.connect(address, **options)) for _ in range(count)]
+
+
+def at_once(crowd, work):
+    """The future of `work(number, client)` for each client. Each must wait for the worker exactly once."""
+    channels = [client._runtime._mirror.channel for client in crowd]
+    with ThreadPoolExecutor(len(crowd)) as threads, frozen(crowd[0].worker.pid):
+        futures = [threads.submit(work, *pair) for pair in enumerate(crowd)]
+        until(lambda: all(channel._answers and not channel.outbox for channel in channels))
+        # Once the client's I/O thread has carried a later message to the broker, these are out too.
+        tb.backends(crowd[0]._runtime.tenancy.address)
+    return futures
+
+
+def merged_calls(crowd):
+    return sum(client.stats().merged_calls for client in crowd)

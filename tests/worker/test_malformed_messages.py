@@ -1,0 +1,122 @@
+"""A client that breaks the protocol loses its own session, and nothing else happens."""
+
+import contextlib
+import os
+import random
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+from support.arrays import same
+from tensorbroker._broker_link import BrokerLink
+from tensorbroker_protocol import VERSION, compute, control, sockets
+from tensorbroker_protocol.compute import Attach, Chunk, Define, Fetch, Read, Run, Upload, Wait
+from tensorbroker_protocol.graph import pack_structure
+from tensorbroker_protocol.shared_memory import SegmentRef
+
+NEGATE = Define(0, pack_structure([("input", ("float32", (2,)), ()), ("negative", (), (0,))], [1]))
+PAIR = Upload(1, "float32", (2,), np.float32([1, 2]).tobytes())
+encode = compute.TO_WORKER.encode
+
+
+@contextlib.contextmanager
+def raw_session(pool, backend):
+    """A function that sends one message and returns the answer."""
+    broker = BrokerLink(pool.address)
+    hello = control.Hello(VERSION, os.urandom(16), os.getpid(), "", backend, (), control.Terms(True, 0, 2**24))
+    lease = broker.ask(hello, 10)
+    link = sockets.Link(lease.address)
+
+    def ask(header, frame=None):
+        link.send(header, frame)
+        while True:
+            (answer,) = compute.FROM_WORKER.decode(link.receive(60)[0])
+            if not isinstance(answer, compute.FellBack):
+                return answer
+
+    try:
+        assert isinstance(ask(encode([compute.Open(lease.token, True)])), compute.Opened)
+        yield ask
+    finally:
+        link.close()
+        broker.leave()
+
+
+MESSAGES = {
+    "not a valid message": b"\xc1",
+    "at least one record": encode([]),
+    "must end with a request": encode([PAIR]),
+    "middle of this message": encode([Wait(1), Wait(2)]),
+    "has no tensor 1": encode([Read(1, 1)]),
+    "has 8 bytes, not 1": encode([PAIR._replace(data=b"x"), Wait(1)]),
+    "unknown dtype": encode([PAIR._replace(dtype="O"), Wait(1)]),
+    "negative size": encode([PAIR._replace(shape=(-2,)), Wait(1)]),
+    "no tensor 5": encode([PAIR._replace(id=5, data=None), Read(1, 5)]),
+    "Chunk cannot stand": encode([Chunk(1), Wait(1)]),
+    "no program slot": encode([NEGATE._replace(slot=-1), Wait(1)]),
+    "slot 0 is empty": encode([Run(0, b"", (), (), False), Wait(1)]),
+    "do not match its program": encode([NEGATE, PAIR, Run(0, b"1234", (1,), (2,), False), Wait(1)]),
+    "names 2 outputs": encode([NEGATE, PAIR, Run(0, b"", (1,), (2, 3), False), Wait(1)]),
+    "but its program takes": encode([NEGATE, PAIR._replace(dtype="int32"), Run(0, b"", (1,), (2,), True), Wait(1)]),
+    "does not come with 8 bytes": encode([NEGATE, Fetch(1, 0, b"", (0,), (b"x",), True)]),
+    "cannot map": encode([PAIR._replace(data=None, segment=SegmentRef(os.getpid(), 1, "x")), Read(1, 1)]),
+    "is not a digest": encode([Attach(1, "float32", (2,), "../names"), Read(1, 1)]),
+}
+
+
+def test_each_fault_is_named_and_harms_no_one_else(pool, backend, client):
+    pid, x = client.worker.pid, tb.asarray([1.0, 2.0])
+    tb.eval(x)
+    for cause, message in MESSAGES.items():
+        with raw_session(pool, backend) as ask:
+            assert cause in ask(message).failure.message
+    same(x + 1, np.float32([2, 3]))
+    assert client.worker.pid == pid
+
+
+def test_no_client_can_name_anothers_tensor(pool, backend):
+    with raw_session(pool, backend) as owner:
+        assert owner(encode([PAIR, Wait(1)])).failure is None
+        with raw_session(pool, backend) as other:
+            assert other(encode([compute.Free((1,)), Wait(1)])).failure is None
+            assert "has no tensor 1" in other(encode([Read(2, 1)])).failure.message
+        assert owner(encode([Read(2, 1)])).data == PAIR.data
+
+
+def test_a_socket_without_a_lease_is_turned_away(cpu):
+    for message in (encode([Read(1, 1)]), encode([compute.Open(b"guess", True)]), b"junk"):
+        link = sockets.Link(cpu.worker.address)
+        link.send(message)
+        assert isinstance(compute.FROM_WORKER.decode(link.receive(30)[0])[0], compute.Closed)
+        link.close()
+
+
+def test_damaged_messages_never_kill_the_worker(pool, backend, client, long):
+    entries = [
+        ("input", ("float32", (2,)), ()),
+        ("view", ((2, 2), (0, 1), 0), (0,)),
+        ("matmul", (), (1, 1)),
+        ("iota", ("int32", (2,)), ()),
+        ("gather", (), (2, 3)),
+        ("concat", (0,), (4, 1)),
+        ("reduce", ("max", (1,)), (5,)),
+    ]
+    whole = encode([Define(0, pack_structure(entries, [6])), PAIR, Run(0, b"", (1,), (2,), False), Read(1, 2)])
+    pid, rng, answered = client.worker.pid, random.Random(0), 0
+    for _ in range(3000 if long else 200):
+        damaged = bytearray(whole)
+        damaged[rng.randrange(len(whole))] = rng.choice([0, 1, 2, 3, 127, 255, rng.randrange(256)])
+        with raw_session(pool, backend) as ask:
+            answered += isinstance(ask(bytes(damaged)), compute.Done)
+    assert answered > 0
+    same(tb.ones(2) + 1, np.float32([2, 2]))
+    assert client.worker.pid == pid
+
+
+@pytest.mark.parametrize("message", [b"\xc1", control.TO_BROKER.encode([]), b"\x91\x92\x01\x90"])
+def test_the_broker_refuses_a_malformed_message(pool, message):
+    link = sockets.Link(pool.address)
+    link.send(message)
+    assert control.FROM_BROKER.decode(link.receive(30)[0])[0].failure.kind == "ProtocolError"
+    link.close()

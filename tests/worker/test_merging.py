@@ -1,0 +1,144 @@
+"""Calls that wait for one program run as one, and each caller gets what it would get alone."""
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+from support.arrays import DEVICE_DTYPES, same, sample
+from support.crowd import at_once, clients, merged_calls
+from support.programs import RandomProgram
+from tensorbroker_protocol.ops import OPS
+from tensorbroker_worker.vmap import RULES
+
+
+@pytest.fixture
+def crowd(pool, backend):
+    with clients(pool.address, 3, backend=backend, host_threshold=0) as connected:
+        yield connected
+        for client in connected:
+            stats = client.stats()
+            assert stats.fallbacks == {}
+            assert (stats.dispatches > 0) == (backend != "cpu")
+
+
+def put(client, array):
+    return tb.asarray(array, device=client.device)
+
+
+def test_every_op_has_a_rule():
+    assert OPS.keys() - RULES.keys() == {"input", "scalar", "iota"}
+
+
+def test_random_programs_give_each_caller_its_own_result(crowd, long):
+    merged = 0
+    for seed in range(400 if long else 25):
+        program = RandomProgram(seed)
+        shared = program.inputs(9)[seed % 3]
+        tb.publish("merging", shared)
+        compiled = tb.compile(lambda *inputs, program=program: program(tb, *inputs))
+
+        def inputs(number, seed=seed, program=program, shared=shared):
+            return [shared if n == seed % 3 else x for n, x in enumerate(program.inputs(number))]
+
+        tensors = [[put(client, x) for x in inputs(n)] for n, client in enumerate(crowd)]
+        for own, client in zip(tensors, crowd):
+            own[seed % 3] = tb.lookup("merging", device=client.device)
+            tb.eval(compiled(*own))
+
+        def call(number, client, compiled=compiled, tensors=tensors):
+            results = compiled(*tensors[number])
+            tb.eval(results)
+            return results
+
+        before = merged_calls(crowd)
+        for number, future in enumerate(at_once(crowd, call)):
+            for actual, expected in zip(future.result(), program(np, *inputs(number)), strict=True):
+                same(actual, expected)
+        merged += merged_calls(crowd) > before
+    assert merged > 0.8 * (seed + 1)
+
+
+def served(crowd, function, weights, requests, rounds=4):
+    """Each round's futures. After the first rounds, a wgpu worker answers from a prebuilt submission."""
+    tb.publish("served", weights)
+    compiled = tb.compile(function)
+    handles = [tb.lookup("served", device=client.device) for client in crowd]
+    for number, handle in enumerate(handles):
+        compiled(handle, requests(0, number))[0].numpy()
+    for turn in range(rounds):
+
+        def call(number, client, turn=turn):
+            return [result.numpy() for result in compiled(handles[number], requests(turn, number))]
+
+        yield turn, at_once(crowd, call)
+
+
+@pytest.mark.parametrize("dtype", DEVICE_DTYPES)
+def test_a_served_model_answers_each_request(crowd, dtype):
+    weights = sample((5, 3))
+
+    def model(w, x):
+        scores = x.astype("float32") @ w
+        return scores, scores > 0, x[::-1].copy(), scores[:0] * 2, scores.argmax(axis=1)
+
+    def request(turn, number):
+        return sample((3, 5), dtype, seed=10 * turn + number)
+
+    for turn, futures in served(crowd, model, weights, request):
+        for number, future in enumerate(futures):
+            for actual, expected in zip(future.result(), model(weights, request(turn, number)), strict=True):
+                np.testing.assert_array_equal(actual, expected, strict=True)
+    assert merged_calls(crowd) >= 6
+
+
+def test_a_bad_input_fails_its_caller_only(crowd):
+    table = sample((4, 2))
+
+    def request(turn, number):
+        return np.array([0, 99 if (turn, number) in ((1, 0), (4, 1)) else number])
+
+    for turn, futures in served(crowd, lambda w, i: [tb.take(w, i, axis=0)], table, request, rounds=6):
+        for number, future in enumerate(futures):
+            if request(turn, number)[1] == 99:
+                assert isinstance(future.exception(), IndexError)
+            else:
+                np.testing.assert_array_equal(future.result()[0], table[[0, number]])
+    assert merged_calls(crowd) > 0
+
+
+def test_callers_on_different_versions_of_the_weights_do_not_mix(crowd):
+    handles = []
+    for number, client in enumerate(crowd):
+        handles.append(tb.publish("versions", np.full(4, number, "float32"), device=client.device))
+    add = tb.compile(lambda w, x: w + x)
+    for handle in handles:
+        add(handle, sample(4)).numpy()
+    for _ in range(3):
+        for number, future in enumerate(at_once(crowd, lambda n, _: add(handles[n], sample(4)).numpy())):
+            np.testing.assert_array_equal(future.result(), sample(4) + number)
+
+
+def test_results_that_stay_on_the_worker_are_each_callers_own(crowd):
+    step = tb.compile(lambda x: x * 2 + 1)
+    states = [step(put(client, np.full(20_000, n, "float32"))) for n, client in enumerate(crowd)]
+    tb.eval(states)
+
+    def advance(number, client):
+        states[number] = step(states[number])
+        tb.eval(states[number])
+
+    for _ in range(3):
+        for future in at_once(crowd, advance):
+            future.result()
+    for number, (client, state) in enumerate(zip(crowd, states)):
+        same(state, np.full(20_000, 16 * number + 15, "float32"))
+        assert (client.memory().tensors, client.memory().bytes) == (1, 80_000)
+    assert merged_calls(crowd) > 0
+
+
+def test_batch_false_opts_out(crowd):
+    double = tb.compile(lambda x: x * 2, batch=False)
+    for _ in range(3):
+        futures = at_once(crowd, lambda n, client: double(put(client, [float(n)])).tolist())
+        assert [future.result() for future in futures] == [[0], [2], [4]]
+    assert merged_calls(crowd) == 0

@@ -1,0 +1,109 @@
+"""Fusion, the caches and fallbacks, as a client's counters show them."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+from support.arrays import close, same, sample
+from support.programs import RandomProgram
+
+
+def dispatches(client, work):
+    before = client.stats().dispatches
+    tb.eval(work())
+    return client.stats().dispatches - before
+
+
+def test_chains_views_and_epilogues_fuse_into_one_kernel(wgsl):
+    x, w = tb.asarray(sample((8, 16))), tb.asarray(sample((16, 8)))
+    assert dispatches(wgsl, lambda: 0.5 * x * (1 + tb.tanh(0.8 * (x + 0.04 * x**3)))) == 1
+    assert dispatches(wgsl, lambda: (x[::2, ::-1] + w.T[:4]).T * 2) == 1
+    assert dispatches(wgsl, lambda: tb.sqrt(tb.sum(x * x, axis=1))) == 1
+    assert dispatches(wgsl, lambda: tb.maximum(x @ w + x[0, :8], 0)) == 1
+
+
+def test_a_value_that_nothing_needs_is_not_computed(wgsl):
+    x = tb.asarray(sample((8, 8)))
+
+    def work():
+        x @ x
+        return x + 1
+
+    assert dispatches(wgsl, work) == 1
+
+
+def test_a_new_scalar_never_compiles(wgsl):
+    a = sample(64)
+    x = tb.asarray(a)
+    tb.eval(x * 1.5 + 2.0)
+    before = wgsl.stats().compiles
+    for number in (0.0, -1.0, 3.25, np.inf):
+        same(x * 2.0 + number, a * 2 + np.float32(number))
+    assert wgsl.stats().compiles == before
+
+
+def test_a_stream_of_new_shapes_stops_compiling(wgsl):
+    w = sample((8, 8))
+
+    def run(lengths):
+        for length in lengths:
+            a = sample((length, 8))
+            same(tb.sum(tb.asarray(a) @ w + 1, axis=0), (a @ w + 1).sum(axis=0))
+        return wgsl.stats().compiles
+
+    assert run(range(100, 116)) == run(range(60, 100))
+
+
+def test_upload_compute_and_read_is_one_round_trip(client):
+    x = tb.asarray(sample(16))
+    for _ in range(100):
+        x = x + 1.0
+    same(x, sample(16) + 100)
+    assert client.stats().round_trips == 1
+
+
+def test_an_eager_client_runs_each_op_on_its_own_line(pool, wgsl_backend):
+    with tb.connect(pool.address, backend=wgsl_backend, host_threshold=0, eager=True) as client:
+        x = tb.asarray([1.0, 2.0])
+        y = (x + 1) * 2
+        assert client.stats().dispatches == 2
+        with pytest.raises(IndexError):
+            tb.take(y, tb.asarray([5]))
+
+
+def test_a_fallback_is_right_counted_and_warned_of_once(wgsl):
+    a = np.linspace(0, 1, 50)
+    with pytest.warns(tb.FallbackWarning, match="float64") as caught:
+        np.testing.assert_array_equal(tb.exp(tb.asarray(a)).numpy(), np.exp(a))
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        close(tb.sin(tb.asarray(a)).astype("float32") * 2 + tb.ones(50), np.sin(a) * 2 + 1)
+    stats = wgsl.stats()
+    assert stats.fallbacks == {"this adapter has no float64 kernels": 3}
+    assert stats.dispatches > 0
+
+
+def test_without_op_fallback_only_the_op_at_fault_fails(pool, wgsl_backend):
+    with tb.connect(pool.address, backend=wgsl_backend, host_threshold=0, op_fallback=False):
+        good = tb.ones(4) + 1
+        bad = good + tb.asarray(np.ones(4))
+        with pytest.raises(tb.Unsupported, match=r"op_fallback is off.*float64"):
+            bad.numpy()
+        same(good, np.full(4, 2, "float32"))
+
+
+def test_small_host_work_feeds_large_device_work(pool, wgsl_backend):
+    a, b = sample((200, 30)), sample(30, seed=1)
+    with tb.connect(pool.address, backend=wgsl_backend) as client:
+        same(tb.sum(tb.asarray(a) * (tb.asarray(b) * 2 + 1), axis=0) - b, (a * (b * 2 + 1)).sum(axis=0) - b)
+        assert client.stats().dispatches > 0
+
+
+def test_random_programs_match_numpy(client, long):
+    for seed in range(1000 if long else 40):
+        program = RandomProgram(seed)
+        inputs = program.inputs(0)
+        for actual, expected in zip(program(tb, *map(tb.asarray, inputs)), program(np, *inputs), strict=True):
+            same(actual, expected)

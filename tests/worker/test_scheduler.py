@@ -1,0 +1,55 @@
+import pytest
+
+from tensorbroker_worker.scheduler import HEAD_START_SECONDS, Lane, Scheduler, Share
+
+ALL_FREE = set(Lane)
+
+
+def serve(scheduler, shares, slices):
+    """Each share always wants the device, and a slice takes a millisecond."""
+    order = []
+    for _ in range(slices):
+        for share in shares:
+            if share not in scheduler.waiting:
+                scheduler.ask(share, Lane.DEVICE, share)
+        order.append(scheduler.pick(ALL_FREE))
+        order[-1].charge(0.001)
+    return order
+
+
+def test_time_is_shared_by_weight():
+    heavy, light = Share(3), Share(1)
+    serve(Scheduler(), [heavy, light], 400)
+    assert heavy.seconds / light.seconds == pytest.approx(3, rel=0.02)
+
+
+def test_a_newcomer_goes_first_but_cannot_bank_its_idle_time():
+    scheduler, flood, newcomer = Scheduler(), Share(1), Share(1)
+    serve(scheduler, [flood], 1000)
+    order = serve(scheduler, [flood, newcomer], 100)
+    assert order[0] is newcomer
+    assert order.count(newcomer) <= 51 + HEAD_START_SECONDS / 0.001
+
+
+def test_a_busy_lane_does_not_hold_up_another():
+    scheduler = Scheduler()
+    scheduler.ask(Share(1), Lane.DEVICE, "device")
+    scheduler.ask(Share(1), Lane.HOST, "host")
+    assert [scheduler.pick({Lane.HOST}), scheduler.pick({Lane.HOST})] == ["host", None]
+
+
+def test_work_that_must_be_alone_drains_the_lanes_and_then_keeps_them():
+    scheduler, suspect, other = Scheduler(), Share(1), Share(1)
+    other.charge(1)
+    scheduler.ask(suspect, Lane.ALONE, "alone")
+    scheduler.ask(other, Lane.HOST, "other")
+    assert scheduler.pick({Lane.HOST}) is None
+    assert [scheduler.pick(ALL_FREE), scheduler.pick(ALL_FREE)] == ["alone", None]
+    scheduler.leave()
+    assert scheduler.pick(ALL_FREE) == "other"
+
+
+def test_a_withdrawn_request_is_not_picked():
+    scheduler, share = Scheduler(), Share(1)
+    scheduler.ask(share, Lane.DEVICE, "ticket")
+    assert [scheduler.withdraw(share), scheduler.pick(ALL_FREE)] == ["ticket", None]
