@@ -96,6 +96,8 @@ class ObjectStore:
                         raise ProtocolError(f"{name!r} names a tensor that the store does not have")
                 if shelf.names().get(name) != entries:
                     shelf.set_name(name, entries)
+            case objects.Doubt(digest):
+                shelf.drop_if_damaged(digest)
             case objects.Unname(name):
                 self._entries(name)
                 shelf.set_name(name, None)

@@ -4,6 +4,7 @@ Format 1 is a folder with `names.msgpack`, which holds [1, [[name, entries], ...
 `<digest>.safetensors` for each distinct tensor. That file holds the tensor's bytes as one uint8 array.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Collection
@@ -16,7 +17,7 @@ import safetensors.numpy
 from tensorbroker_protocol import codec, places
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Error, ProtocolError
-from tensorbroker_protocol.objects import Entry, Name
+from tensorbroker_protocol.objects import Entry, Name, digest_of
 
 FORMAT = 1
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -67,7 +68,9 @@ class Shelf:
 
     def read(self, digest: str, offset: int, length: int) -> Array:
         if not self.has(digest):
-            raise KeyError(f"published tensor {digest[:12]} is no longer in the pool: look its name up again")
+            raise KeyError(
+                f"published tensor {digest[:12]} is no longer in the pool: look it up or publish it again"
+            )
         try:
             with safetensors.safe_open(self._path(digest), "numpy") as file:
                 stored = file.get_slice("bytes")
@@ -75,6 +78,16 @@ class Shelf:
         except safetensors.SafetensorError as error:
             raise ValueError(f"{self._path(digest)} is damaged ({error}): publish it again") from None
         return piece
+
+    def drop_if_damaged(self, digest: str) -> None:
+        path = self._path(digest)
+        with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
+            with safetensors.safe_open(path, "numpy") as file:
+                described = json.loads(file.metadata()["tensorbroker"])
+                spec = Spec(described["dtype"], tuple(described["shape"]))
+                if digest_of(spec, file.get_tensor("bytes")) == digest:
+                    return
+        path.unlink(missing_ok=True)
 
     def sweep(self, held: Collection[str]) -> None:
         """Delete the content that no name points to and no client holds."""

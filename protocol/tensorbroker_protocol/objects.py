@@ -44,6 +44,12 @@ class Get(NamedTuple):
     offset: int
 
 
+class Doubt(NamedTuple):
+    """The store is to check this content, and delete it if it is damaged, so that publishing can replace it."""
+
+    digest: str
+
+
 class Name(NamedTuple):
     name: str
     entries: tuple[Entry, ...]
@@ -76,7 +82,7 @@ class Outcome(NamedTuple):
     failure: Failure | None = None
 
 
-TO_STORE = Codec({1: Hold, 2: Put, 3: Get, 4: Name, 5: Unname, 6: Lookup, 7: ListNames})
+TO_STORE = Codec({1: Hold, 2: Put, 3: Get, 4: Name, 5: Unname, 6: Lookup, 7: ListNames, 8: Doubt})
 FROM_STORE = Codec({1: Missing, 2: Names, 3: Outcome, 4: Name})
 
 
@@ -108,6 +114,13 @@ class StoreLink:
             self._exchange(Put(digest, *spec, offset), data[offset : offset + CHUNK_BYTES])
 
     def get(self, digest: str, spec: Spec, into: Array) -> None:
+        try:
+            self._fill(digest, spec, into)
+        except ValueError:
+            self.ask(Doubt(digest))
+            raise
+
+    def _fill(self, digest: str, spec: Spec, into: Array) -> None:
         data = raw_bytes(into).data
         for offset in range(0, len(data), CHUNK_BYTES):
             (piece,) = self._exchange(Get(digest, offset))[1]

@@ -48,3 +48,11 @@ def test_a_sweep_keeps_what_is_named_or_held_and_what_is_not_ours(tmp_path):
     (tmp_path / "mine.safetensors").touch()
     shelf.sweep({held})
     assert {path.stem for path in tmp_path.glob("*.safetensors")} == {named, held, "mine"}
+
+
+def test_doubted_content_is_deleted_only_if_it_is_damaged(tmp_path):
+    shelf, spec = Shelf(tmp_path), Spec("int16", (2,))
+    for content, kept in (([1, 0, 2, 0], True), ([1, 0, 3, 0], False)):
+        shelf.write(DIGEST, spec, np.uint8(content))
+        shelf.drop_if_damaged(DIGEST)
+        assert shelf.has(DIGEST) == kept

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 
@@ -95,6 +96,13 @@ def output_of(process, seconds=120):
 
 def run_python(code, *arguments, env=None):
     return output_of(start_python(code, *arguments, env=env))
+
+
+def with_startup(folder, argument, code):
+    """An environment in which a worker process that is given this argument first runs this code."""
+    condition = f"'tensorbroker_worker' in sys.orig_argv and {argument!r} in sys.orig_argv"
+    Path(folder, "sitecustomize.py").write_text(f"import os, sys, time\nif {condition}: {code}\n")
+    return {"PYTHONPATH": os.pathsep.join([folder, os.environ.get("PYTHONPATH", "")])}
 
 
 class ServedPool:

@@ -12,7 +12,7 @@ def reduce(kind: str, x: Tensor, axis: Axes | None, keepdims: bool, dtype: str |
     """With `dtype`, x is cast first."""
     node = node_of(arguments.tensor(x))
     shape = node.spec.shape
-    axes = tuple(sorted(arguments.axes(axis, len(shape))))
+    axes = tuple(range(len(shape)) if axis is None else sorted(arguments.axes(axis, len(shape))))
     result = graph.apply("reduce", Reduction(kind, axes), node if dtype is None else cast(node, dtype))
     if keepdims:
         result = restrided(result, View.of(tuple([1 if a in axes else size for a, size in enumerate(shape)])))

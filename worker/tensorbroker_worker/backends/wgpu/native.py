@@ -8,9 +8,9 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 # Mesa complains on every start without this.
 os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
@@ -19,6 +19,8 @@ import wgpu
 from wgpu.backends.wgpu_native import _api, extras
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Handle = Any
 GPUError: type[Exception] = wgpu.GPUError
 
@@ -55,11 +57,26 @@ def exit_for_lost_device(reason: str) -> None:
 
 
 class _LossWatcher(logging.Handler):
-    """wgpu tells of a lost device only in its log."""
+    """wgpu has no callback for a lost device, but may log it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if "lost" in record.getMessage().lower():
             exit_for_lost_device(record.getMessage())
+
+
+def _noticing_loss(method: Callable[P, T]) -> Callable[P, T]:
+    """On a lost device, creating anything fails as if the arguments were wrong or the memory full."""
+
+    @wraps(method)
+    def checked(*arguments: P.args, **named: P.kwargs) -> T:
+        try:
+            return method(*arguments, **named)
+        except GPUError as error:
+            if "is lost" in str(error):
+                exit_for_lost_device(str(error).splitlines()[-1].strip())
+            raise
+
+    return checked
 
 
 class Allocation:
@@ -125,10 +142,12 @@ class Gpu:
         info.callback = callback = ffi.callback(ffi.typeof(info.callback), record)
         return callback
 
+    @_noticing_loss
     def allocate(self, size: int, usage: int) -> Allocation:
         """Raises GPUError when the device is full."""
         return Allocation(self._owner.create_buffer(size=size, usage=usage))
 
+    @_noticing_loss
     def compile(self, code: str, writable: Sequence[bool]) -> Pipeline:
         """Binding 0 is the uniform block, and the storage buffers follow it."""
         kinds = ["uniform", *("storage" if flag else "read-only-storage" for flag in writable)]
@@ -155,6 +174,7 @@ class Gpu:
         handle = _api.libf.wgpuDeviceCreateShaderModuleTrusted(self._device, descriptor, checks)
         return _api.GPUShaderModule("", handle, self._owner)
 
+    @_noticing_loss
     def bind(self, pipeline: Pipeline, ranges: Sequence[tuple[Allocation, int, int]]) -> Handle:
         """A bind group of (buffer, offset, size) ranges, released with its last reference."""
         entries = ffi.new("WGPUBindGroupEntry[]", len(ranges))

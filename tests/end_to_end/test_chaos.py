@@ -1,0 +1,98 @@
+"""Clients compute known answers while workers, clients and the broker are killed or stopped at random."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import psutil
+
+import tensorbroker as tb
+from support.pools import is_gone, output_of, start_python, status, until
+
+CLIENT = """
+import random, select
+rng = random.Random(int(sys.argv[3]))
+while True:  # the pool may be down just now
+    try:
+        tb.connect(sys.argv[1], backend=sys.argv[2], host_threshold=rng.choice([0, 1000]))
+        break
+    except tb.BackendUnavailable:
+        pass
+table = np.arange(40_000, dtype="int32").reshape(200, 200) % 7
+weights = tb.lookup("table")
+step = tb.compile(lambda x, n: (x @ weights + n) % 11)
+expected = table.copy()
+x = tb.asarray(expected)
+row = np.ones((1, 200), "int32")
+checks = 0
+while not (checks > 3 and select.select([0], [], [], 0)[0]):
+    n = np.array(rng.randrange(9), "int32")
+    action = rng.randrange(5)
+    if action == 0:
+        x, expected = step(x, n), (expected @ table + n) % 11
+    elif action == 1:
+        x[int(n)] += 1
+        expected[n] += 1
+    elif action == 2:
+        x, expected = (x + (expected + n)) % 5, (2 * expected + n) % 5
+    elif action == 3:
+        assert (step(row, n).numpy() == (row @ table + n) % 11).all()
+    else:
+        assert int(x.sum()) == expected.sum()
+        checks += 1
+assert (x.numpy() == expected).all()
+print("right")
+"""
+
+
+def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, long):
+    rng, pool = random.Random(0), serve("--stuck-timeout", "3")
+    with tb.connect(pool.address, backend="cpu"):
+        tb.publish("table", tb.reshape(tb.arange(40_000, dtype="int32"), (200, 200)) % 7)
+
+    def new_client(number):
+        return start_python(CLIENT, pool.address, ["cpu", wgsl_backend][number % 2], rng.randrange(10**6))
+
+    clients, seen = [new_client(number) for number in range(4)], set()
+    try:
+        for _ in range(200 if long else 12):
+            time.sleep(rng.uniform(0.5, 2))
+            workers = [worker.pid for worker in status(pool.address).workers if worker.pid]
+            seen.update(workers)
+            number = rng.randrange(len(clients))
+            assert [client.poll() for client in clients] == [None] * len(clients)
+            with contextlib.suppress(ProcessLookupError):
+                match rng.choice(["worker", "worker", "freeze", "pause", "client", "broker"]):
+                    case "worker" if workers:
+                        os.kill(rng.choice(workers), signal.SIGKILL)
+                    case "freeze" if workers:
+                        os.kill(rng.choice(workers), signal.SIGSTOP)
+                    case "pause":
+                        victim = rng.choice([clients[number].pid, pool.process.pid])
+                        os.kill(victim, signal.SIGSTOP)
+                        time.sleep(rng.random())
+                        os.kill(victim, signal.SIGCONT)
+                    case "client":
+                        clients[number].kill()
+                        clients[number].communicate()
+                        clients[number] = new_client(number)
+                    case "broker":
+                        pool.kill()
+                        pool.start()
+        assert [output_of(client) for client in clients] == ["right"] * len(clients)
+    finally:
+        for client in clients:
+            client.kill()
+
+    def holds_nothing():
+        report = status(pool.address)
+        return not report.clients and all(w.usage.bytes == w.usage.published_bytes for w in report.workers)
+
+    until(holds_nothing)
+    seen.update(child.pid for child in psutil.Process(pool.process.pid).children())
+    pool.close()
+    until(lambda: all(map(is_gone, seen)))
+    assert [path.name for path in Path(folder).iterdir()] == ["pool.objects"]

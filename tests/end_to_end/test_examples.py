@@ -1,0 +1,66 @@
+"""The demo and the examples, run as a user would."""
+
+import json
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.pools import status, until
+
+EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
+
+
+def test_the_demo_classifies_digits_as_numpy_does():
+    environment = os.environ | {"PYTHON": sys.executable}
+    printed = subprocess.check_output([EXAMPLES.parent / "demo"], text=True, env=environment)
+    assert "4 client processes on 1 worker" in printed
+    assert "agrees on 1000 of 1000" in printed
+    assert float(re.search(r"accuracy: +([\d.]+)%", printed)[1]) > 90
+
+
+def test_forked_gunicorn_workers_share_one_model(serve):
+    digits = runpy.run_path(EXAMPLES / "digits.py")
+    (images, labels), (queries, _) = digits["load_digits"]()
+    known = {"images": images, "labels": labels, "norms": (images * images).sum(axis=1)}
+    pool, answers = serve(), []
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        flags = ["--chdir", EXAMPLES, "--workers", "4", "--preload", "--bind", f"fd://{listener.fileno()}"]
+        server = subprocess.Popen(
+            [sys.executable, "-m", "gunicorn", *flags, "web_app:app"],
+            env=os.environ | {"TENSORBROKER_ADDRESS": pool.address},
+            pass_fds=[listener.fileno()],
+        )
+
+    def post(value):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            url, json.dumps(value).encode()
+        ) as reply:
+            return json.load(reply)
+
+    def all_workers_have_answered():
+        with ThreadPoolExecutor(8) as threads:
+            answers.extend(threads.map(post, queries[::10].tolist()))
+        assert [a["digit"] for a in answers[-100:]] == digits["nearest_label"](np, known, queries[::10]).tolist()
+        return len({answer["process"] for answer in answers}) == 4
+
+    try:
+        until(all_workers_have_answered, seconds=100)
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            post([1, 2])
+        assert len(status(pool.address).clients) == 5
+        one_copy = sum(array.nbytes for array in known.values())
+        until(lambda: sum(worker.usage.bytes for worker in status(pool.address).workers) == one_copy)
+    finally:
+        server.terminate()
+        server.wait()

@@ -1,0 +1,175 @@
+"""Pools start, stop and die without leaving a process or a file."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import tensorbroker as tb
+from support.pools import (
+    command,
+    command_json,
+    frozen,
+    is_gone,
+    kill,
+    output_of,
+    start_python,
+    status,
+    until,
+    usage,
+)
+
+WORKER_PID = """
+client = tb.connect(backend="cpu")
+assert float(tb.ones(3).sum()) == 3
+print(client.worker.pid)
+sys.stdin.readline()
+"""
+
+
+def family(pid):
+    return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+
+
+def files_in(folder):
+    return sorted(str(path) for path in Path(folder).rglob("*") if not path.is_dir())
+
+
+def test_processes_that_just_import_the_library_share_one_pool_which_then_ends(folder):
+    env = {"TENSORBROKER_HOME": folder}
+    clients = [start_python(WORKER_PID, env=env) for _ in range(6)]
+    (worker,) = {int(client.stdout.readline()) for client in clients}
+    processes = family(psutil.Process(worker).ppid())
+    for client in clients:
+        output_of(client)  # it would hang if the pool held the first client's pipe
+    until(lambda: all(map(is_gone, processes)))
+    assert files_in(folder) == []
+
+
+def test_a_client_that_finds_the_default_pool_gone_starts_another(folder):
+    env = {"TENSORBROKER_HOME": folder, "TENSORBROKER_BACKEND": "cpu"}
+    client = start_python("x = tb.ones(3) + 1; tb.eval(x); print(); input(); print(float(x.sum()))", env=env)
+    client.stdout.readline()
+    assert command("stop", env=env).returncode == 0
+    client.stdin.write("\n")
+    assert output_of(client) == "6.0"
+    assert command("stop", env=env).returncode == 0
+
+
+def test_a_local_pool_leaves_nothing(wgsl_backend):
+    with tb.LocalPool(cpu_workers=2) as pool, tb.connect(pool.address, backend=wgsl_backend):
+        tb.publish("left", np.ones(3))
+        processes = family(status(pool.address).pid)
+    assert all(map(is_gone, processes))
+    assert not Path(pool.address.removeprefix("ipc://")).parent.exists()
+
+
+def test_a_local_pool_ends_with_its_killed_owner():
+    owner = start_python("pool = tb.LocalPool(); tb.backends(pool.address); print(pool.address); input()")
+    folder = Path(owner.stdout.readline().strip().removeprefix("ipc://")).parent
+    processes = family(owner.pid)
+    kill(owner.pid)
+    owner.communicate()
+    until(lambda: all(map(is_gone, processes)))
+    assert not folder.exists()
+
+
+def test_status_and_stop(serve, folder):
+    pool = serve("--memory-limit", "64MiB")
+    with tb.connect(pool.address, backend="cpu", weight=2) as client:
+        report = command_json("status", "--address", pool.address)
+        (worker,) = (row for row in report["workers"] if row["backend"] == "cpu")
+        assert (worker["pid"], worker["clients"], worker["memory_limit"]) == (client.worker.pid, 1, 2**26)
+        assert report["clients"] == [{"pid": os.getpid(), "worker": "cpu0", "weight": 2, "memory_limit": None}]
+        assert "of 64 MiB" in command("status", "--address", pool.address).stdout
+    processes = family(pool.process.pid)
+    assert command("stop", "--address", pool.address).returncode == 0
+    assert all(map(is_gone, processes))
+    assert (pool.process.wait(), files_in(folder)) == (0, [])
+    failed = command("status", "--address", pool.address)
+    assert (failed.returncode, failed.stderr[:30]) == (1, "tensorbroker: no pool answers ")
+
+
+def test_a_graceful_stop_finishes_accepted_work(serve):
+    pool = serve()
+    code = """
+    client = tb.connect(sys.argv[1], backend="cpu", recover=False)
+    x = tb.ones((1200, 1200), dtype="int64") + 0  # NumPy has no fast kernel for integers
+    print(client.worker.pid)
+    print(int((x @ x @ x)[0, 0]))
+    sys.stdin.readline()
+    """
+    client = start_python(code, pool.address)
+    worker = int(client.stdout.readline())
+    until(lambda: usage(pool.address, worker).bytes > 0)
+    pool.process.terminate()
+    assert output_of(client) == str(1200**2)
+    assert pool.process.wait(30) == 0
+
+
+def test_a_second_broker_is_refused_and_a_restart_after_a_kill_works(serve):
+    pool = serve()
+    second = command("serve", "--address", pool.address)
+    assert (second.returncode, "already running" in second.stderr) == (1, True)
+    assert status(pool.address).pid == pool.process.pid
+    pool.kill()
+    pool.start()
+    with tb.connect(pool.address, backend="cpu"):
+        assert float(tb.ones(3).sum()) == 3
+
+
+def test_serve_never_replaces_a_users_file(folder):
+    Path(folder, "notes").write_text("kept")
+    refused = command("serve", "--address", f"ipc://{folder}/notes")
+    assert "is not a socket" in refused.stderr
+    assert Path(folder, "notes").read_text() == "kept"
+
+
+def test_workers_die_with_their_broker(serve):
+    pool = serve()
+    tb.backends(pool.address)
+    workers = family(pool.process.pid)[1:]
+    assert len(workers) >= 2
+    with frozen(workers[0]):
+        pool.kill()
+        until(lambda: all(map(is_gone, workers)), seconds=10)
+
+
+@pytest.mark.parametrize("forked", [False, True], ids=["alone", "survived by a forked child"])
+def test_a_dead_clients_memory_is_freed(serve, backend, forked):
+    pool = serve()
+    code = """
+    client = tb.connect(sys.argv[1], backend=sys.argv[2])
+    x = tb.asarray(np.ones(2**22, "float32"))
+    tb.eval(x.sum())
+    if sys.argv[3] == "False" or os.fork():
+        print(client.worker.pid)
+    sys.stdin.readline()
+    """
+    client = start_python(code, pool.address, backend, forked)
+    worker = int(client.stdout.readline())
+    until(lambda: usage(pool.address, worker).bytes >= 2**24)
+    kill(client.pid)
+    until(lambda: usage(pool.address, worker)[:3] == (0, 0, 0))
+    client.communicate()
+
+
+def test_a_process_with_work_queued_for_a_dead_pool_exits(serve):
+    pool = serve()
+    code = """
+    client = tb.connect(sys.argv[1], backend="cpu")
+    print(client.worker.pid)
+    input()
+    queued = [tb.asarray(np.ones(2**20)) + 1 for _ in range(4)]
+    print()
+    input()
+    """
+    client = start_python(code, pool.address)
+    with frozen(int(client.stdout.readline())):
+        print(file=client.stdin, flush=True)
+        client.stdout.readline()
+        pool.kill()
+    client.stdin.write("\n")
+    assert output_of(client, seconds=10) == ""

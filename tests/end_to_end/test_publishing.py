@@ -1,0 +1,99 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+from support.arrays import same, sample
+from support.pools import command, output_of, run_python, start_python, until, usage
+
+
+def stored(folder):
+    return list(Path(folder, "pool.objects").glob("*.safetensors"))
+
+
+def test_objects_outlive_their_publisher_and_the_pool(serve, backend):
+    pool = serve()
+    code = """
+    tb.connect(sys.argv[1], backend="cpu")
+    tb.publish("model", {"a": tb.arange(3) * 2, "more": {"b": np.eye(2, dtype=bool), "none": np.ones((0, 2))}})
+    tb.publish("large", np.arange(3_000_000, dtype="int32"))
+    """
+    run_python(code, pool.address)
+    command("stop", "--address", pool.address)
+    pool.start()
+    with tb.connect(pool.address, backend=backend) as client:
+        assert tb.published() == ["large", "model"]
+        model, large = tb.lookup("model"), tb.lookup("large")
+        same(model["a"] + 1, [1, 3, 5])
+        same(model["more"]["b"], np.eye(2, dtype=bool))
+        same(model["more"]["none"], np.ones((0, 2)))
+        assert int(large.sum()) == 3_000_000 * 2_999_999 // 2
+        assert client.memory().bytes == 0
+
+
+def test_a_handle_keeps_its_version_and_unused_content_is_deleted(serve, folder):
+    with tb.connect(serve().address, backend="cpu"):
+        old = tb.publish("w", sample(4))
+        tb.publish("w", sample(4) + 1)
+        same(tb.lookup("w"), sample(4) + 1)
+        tb.unpublish("w")
+        same(old * 2, sample(4) * 2)
+        until(lambda: len(stored(folder)) == 1)
+        del old
+        until(lambda: not stored(folder))
+
+
+def test_twelve_publishers_of_the_same_content_end_with_one_copy(serve, folder, wgsl_backend):
+    pool = serve()
+    code = """
+    client = tb.connect(sys.argv[1], backend=sys.argv[2])
+    print(client.worker.pid)
+    input()
+    w = tb.publish("same", np.ones(2**22, "float32"))
+    print(float(w.sum()))
+    sys.stdin.readline()
+    """
+    clients = [start_python(code, pool.address, wgsl_backend) for _ in range(12)]
+    (worker,) = {int(client.stdout.readline()) for client in clients}
+    for client in clients:
+        print(file=client.stdin, flush=True)
+    assert {float(client.stdout.readline()) for client in clients} == {2**22}
+    until(lambda: usage(pool.address, worker)[1:3] == (2**24, 2**24))
+    assert len(stored(folder)) == 1
+    for client in clients:
+        output_of(client)
+
+
+def test_published_tensors_are_read_only(cpu):
+    w = tb.publish("frozen", sample(4))
+    for target in (w, w[:2]):
+        with pytest.raises(ValueError, match="cannot write to a published tensor"):
+            target += 1
+    own = w.copy()
+    own += 1
+    same(tb.lookup("frozen"), sample(4))
+
+
+def test_bad_names_and_values_are_refused_and_change_nothing(cpu):
+    tb.publish("kept", sample(2))
+    with pytest.raises(KeyError, match=r"nothing is published as 'kpet'.*'kept'"):
+        tb.lookup("kpet")
+    with pytest.raises(KeyError):
+        tb.unpublish("kpet")
+    with pytest.raises(ValueError, match="printable"):
+        tb.publish("a\nb", sample(2))
+    for value in ({"a": sample(2), "b": "text"}, {1: sample(2)}):
+        with pytest.raises(TypeError):
+            tb.publish("kept", value)
+    same(tb.lookup("kept"), sample(2))
+
+
+def test_damaged_content_is_reported_and_publishing_again_mends_it(serve, folder):
+    with tb.connect(serve().address, backend="cpu"):
+        w = tb.publish("w", np.ones(100, "float32"))
+        (path,) = stored(folder)
+        path.write_bytes(path.read_bytes()[:-1] + b"\0")
+        with pytest.raises(ValueError, match=r"damaged.*publish it again"):
+            w.numpy()
+        same(tb.publish("w", np.ones(100, "float32")), np.ones(100, "float32"))
