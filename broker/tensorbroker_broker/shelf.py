@@ -81,12 +81,11 @@ class Shelf:
 
     def drop_if_damaged(self, digest: str) -> None:
         path = self._path(digest)
-        with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
-            with safetensors.safe_open(path, "numpy") as file:
-                described = json.loads(file.metadata()["tensorbroker"])
-                spec = Spec(described["dtype"], tuple(described["shape"]))
-                if digest_of(spec, file.get_tensor("bytes")) == digest:
-                    return
+        damage = (FileNotFoundError, safetensors.SafetensorError, KeyError, TypeError, ValueError)
+        with contextlib.suppress(*damage), safetensors.safe_open(path, "numpy") as file:
+            described = json.loads(file.metadata()["tensorbroker"])
+            if digest_of(Spec(described["dtype"], tuple(described["shape"])), file.get_tensor("bytes")) == digest:
+                return
         path.unlink(missing_ok=True)
 
     def sweep(self, held: Collection[str]) -> None:

@@ -93,23 +93,25 @@ def _iteration(address: str, seconds: float) -> Row:
     return Row(work, "us/step", ours, "recover=False", peer, ours / peer, at_most=1.05)
 
 
-def _recovery(address: str) -> Row:
+def _seconds_after_a_kill(until_answered: bool) -> float:
+    """To the next right answer, or else to a new worker. In a pool of its own, since restarts back off."""
     (x,), (expected,) = perceptron.rows(1)
-    model = perceptron.on_pool(address)
-    answers, starts = [], []
-    for busy in (True, False) * 3:
+    with tb.LocalPool(cpu_workers=0) as pool, tb.connect(pool.address, backend="gpu") as witness:
+        perceptron.publish()
+        model = perceptron.on_pool(pool.address)
         check(model(x), expected)
-        with tb.connect(address, backend="gpu") as witness:
-            victim = witness.worker.pid
-            time.sleep(10.5 if answers else 0)  # sooner, the pool would take this for a crash loop and back off
-            killed = time.perf_counter()
-            os.kill(victim, signal.SIGKILL)
-            if busy:
-                check(model(x), expected)
-            while witness.worker.pid == victim:
-                time.sleep(0.001)
-            (answers if busy else starts).append(time.perf_counter() - killed)
-    ours, peer = statistics.median(answers), statistics.median(starts)
+        victim, killed = witness.worker.pid, time.perf_counter()
+        os.kill(victim, signal.SIGKILL)
+        if until_answered:
+            check(model(x), expected)
+        while witness.worker.pid == victim:
+            time.sleep(0.001)
+        return time.perf_counter() - killed
+
+
+def _recovery() -> Row:
+    rounds = [(_seconds_after_a_kill(True), _seconds_after_a_kill(False)) for _ in range(3)]
+    ours, peer = map(statistics.median, zip(*rounds))
     return Row(
         "kill to next right answer, extra seconds", "s", ours, "a worker's start", peer, ours - peer, None, 1
     )
@@ -123,7 +125,5 @@ def run(address: str) -> Iterator[Row]:
 
 
 def run_recovery(address: str) -> Iterator[Row]:
-    with tb.connect(address, backend="gpu"):
-        perceptron.publish()
-        yield _iteration(address, seconds=float(os.environ.get("BENCH_ITERATION_SECONDS", 60)))
-        yield _recovery(address)
+    yield _iteration(address, seconds=60)
+    yield _recovery()

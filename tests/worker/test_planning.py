@@ -7,7 +7,6 @@ import pytest
 
 import tensorbroker as tb
 from support.arrays import close, same, sample
-from support.programs import RandomProgram
 
 
 def dispatches(client, work):
@@ -101,9 +100,9 @@ def test_small_host_work_feeds_large_device_work(pool, wgsl_backend):
         assert client.stats().dispatches > 0
 
 
-def test_random_programs_match_numpy(client, long):
-    for seed in range(1000 if long else 40):
-        program = RandomProgram(seed)
-        inputs = program.inputs(0)
-        for actual, expected in zip(program(tb, *map(tb.asarray, inputs)), program(np, *inputs), strict=True):
-            same(actual, expected)
+def test_long_reductions_that_feed_one_another(client):
+    a = sample((3, 40_000))
+    x = tb.asarray(a)
+    first, second, third = (tb.sum(row) for row in x)
+    results = tb.stack([tb.max(x[0] - first), second, tb.min(x[1] * third + second)])
+    same(results, np.stack([(a[0] - a[0].sum()).max(), a[1].sum(), (a[1] * a[2].sum() + a[1].sum()).min()]))

@@ -17,6 +17,7 @@ from tensorbroker_worker.backends.wgpu.buffers import BufferPool
 from tensorbroker_worker.backends.wgpu.expression import Kernel
 from tensorbroker_worker.backends.wgpu.fusion import fuse
 from tensorbroker_worker.backends.wgpu.matmul import Product, Tiling
+from tensorbroker_worker.backends.wgpu.ordering import with_fewer_stalls
 from tensorbroker_worker.backends.wgpu.program import DeviceProgram, estimate
 from tensorbroker_worker.backends.wgpu.queue import Queue
 from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
@@ -200,4 +201,4 @@ def _generate(
             dispatches += reduction.reduce(workspace, kernel)
         else:
             dispatches += Product(kernel).dispatches(workspace, tilings[number])
-    return dispatches
+    return with_fewer_stalls(dispatches, workspace.scratch_bytes)

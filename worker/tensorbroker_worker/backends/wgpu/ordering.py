@@ -1,0 +1,31 @@
+"""Orders dispatches so that the device stalls less.
+
+A dispatch that reads what the one before it wrote waits for the whole device to drain. The small last pass
+of a split reduction would do that twice, so it is put off until something needs its result.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from tensorbroker_worker.backends.wgpu.shader import FAULT_SLOT, Dispatch
+
+_HELD_BYTES = 2**20  # of partial results that wait for their last pass
+
+
+def with_fewer_stalls(dispatches: Iterable[Dispatch], scratch_bytes: Mapping[int, int]) -> list[Dispatch]:
+    ordered: list[Dispatch] = []
+    waiting: list[Dispatch] = []
+    unwritten: set[int] = set()
+    held = 0
+    for dispatch in dispatches:
+        uses = list(zip(dispatch.slots, dispatch.writable))
+        partials = sum(scratch_bytes[slot] for slot, writes in uses if slot < FAULT_SLOT and not writes)
+        if held + partials > _HELD_BYTES or not unwritten.isdisjoint(dispatch.slots):
+            ordered += waiting
+            waiting, unwritten, held = [], set(), 0
+        if 0 < partials <= _HELD_BYTES and dispatch.traffic * 4 <= _HELD_BYTES:
+            waiting.append(dispatch)
+            unwritten.update(slot for slot, writes in uses if writes)
+            held += partials
+        else:
+            ordered.append(dispatch)
+    return ordered + waiting
