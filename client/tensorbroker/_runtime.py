@@ -364,6 +364,7 @@ class Runtime:
 
     def _wait(self, nodes: Sequence[Node], patience: Patience, last: bool) -> None:
         def ask(mirror: Mirror) -> tuple[Mirror, int]:
+            self._ledger.send_ahead(mirror, nodes, patience)
             origins = self._ledger.stage(mirror, nodes, patience)
             mirror.provide(origins, patience)
             channel = mirror.channel

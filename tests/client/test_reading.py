@@ -101,3 +101,11 @@ def test_a_late_reply_does_not_answer_the_next_request(client):
         slow.numpy(timeout=0.05)
     same(tb.asarray([1.0, 2.0]) + 1, np.float32([2, 3]))
     same(slow, np.float32([21, 21]))
+
+
+def test_eval_of_many_large_tensors(cpu):
+    shared = tb.broadcast_to(tb.ones(2**13, dtype="int64") + 1, (2**12, 2**13))
+    sums = [tb.sum(shared, axis=n % 2) for n in range(6)]
+    tb.eval(sums)
+    assert cpu.stats().round_trips == 1
+    assert [int(total[0]) for total in sums] == [2**13, 2**14] * 3

@@ -128,8 +128,12 @@ def test_exact_quotients_roots_and_logarithms_are_exact(client):
     n = np.arange(1, 2001, dtype="float32")
     same(tb.asarray(n[:, None] * n[:200]) / tb.asarray(n[:200]), np.repeat(n[:, None], 200, 1))
     same(tb.sqrt(tb.asarray(n * n)), n)
-    same(tb.log10(tb.asarray(10 ** n[:9])), n[:9])
     same(tb.log2(tb.asarray(2 ** n[:100])), n[:100])
+
+
+def test_kernels_give_exact_decimal_logarithms(wgsl):
+    # NumPy's own are off by one bit on processors with AVX-512, so the CPU worker's are too.
+    same(tb.log10(tb.asarray([10.0**n for n in range(1, 10)])), np.arange(1, 10, dtype="float32"))
 
 
 def test_logical_ops_and_clip(client):

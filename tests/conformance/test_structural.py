@@ -172,6 +172,7 @@ def test_integer_matmul_wraps_as_numpy_does(client, dtype):
         same(tb.asarray(a) @ tb.asarray(b), a @ b)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_matmul_keeps_infinities_in_their_rows(client):
     a, b = np.ones((9, 7), "float32"), np.ones((7, 9), "float32")
     a[8, 6] = b[6, 8] = np.inf

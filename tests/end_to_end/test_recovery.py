@@ -11,6 +11,7 @@ import pytest
 
 import tensorbroker as tb
 from support.arrays import same
+from support.crowd import is_waiting
 from support.pools import frozen, kill, status, until, with_startup
 
 
@@ -48,7 +49,7 @@ def test_a_read_that_is_pending_at_the_kill(serve, backend, recover, size):
         pid, x = client.worker.pid, tb.ones(size) + 1
         with frozen(pid):
             read = threads.submit(x.numpy)
-            until(lambda: client._runtime._mirror.channel._answers)
+            until(lambda: is_waiting(client))
             kill(pid)
         if recover:
             assert (read.result() == 2).all()

@@ -9,7 +9,7 @@ import pytest
 
 import tensorbroker as tb
 from support.arrays import same
-from support.crowd import at_once
+from support.crowd import at_once, is_waiting
 from support.pools import frozen, start_python, until, usage
 from tensorbroker_protocol.compute import CREDIT_BYTES
 
@@ -50,7 +50,7 @@ def test_pooled_buffers_and_unused_published_copies_go_before_anyone_fails(serve
 
 def chain(client, steps):
     """Queued work of a millisecond or more for each step. Every element stays 1 / size."""
-    size = {"cpu": 384, "software": 128, "gpu": 2048}[client.backend]
+    size = {"cpu": 512, "software": 64, "gpu": 4096}[client.backend]
     x = mean = tb.full((size, size), 1 / size, device=client.device) + 0
     for _ in range(steps):
         x = x @ mean
@@ -60,7 +60,7 @@ def chain(client, steps):
 def test_a_heavier_client_finishes_the_same_work_first(serve, backend):
     address, finished = serve().address, []
     with tb.connect(address, backend=backend, weight=10) as heavy, tb.connect(address, backend=backend) as light:
-        tb.eval(chain(heavy, 2), chain(light, 2))
+        tb.eval(chain(heavy, 200), chain(light, 100))  # so that neither is held up by planning
         # The light client has less to do, so it would win with an equal share.
         work = {"light": chain(light, 100), "heavy": chain(heavy, 200)}
         futures = at_once([light, heavy], lambda n, _: (tb.eval([*work.values()][n]), finished.append([*work][n])))
@@ -75,7 +75,7 @@ def test_a_small_request_overtakes_a_long_one(serve, backend):
         long, short, finished = chain(flood, 250), [tb.ones(5000) + n for n in range(10)], []
         thread = threading.Thread(target=lambda: (tb.eval(long), finished.append("long")))
         thread.start()
-        until(lambda: flood._runtime._mirror.channel._answers or finished)
+        until(lambda: is_waiting(flood) or finished)
         for tensor in short:
             tb.eval(tensor)
         finished.append("short")

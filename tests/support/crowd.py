@@ -13,12 +13,17 @@ def clients(address, count, **options):
         yield [stack.enter_context(tb.connect(address, **options)) for _ in range(count)]
 
 
+def is_waiting(client):
+    """Has the client sent a request that its worker has not answered?"""
+    channel = client._runtime._mirror.channel
+    return channel.sent in channel._answers and not channel.outbox
+
+
 def at_once(crowd, work):
     """The future of `work(number, client)` for each client. Each must wait for the worker exactly once."""
-    channels = [client._runtime._mirror.channel for client in crowd]
     with ThreadPoolExecutor(len(crowd)) as threads, frozen(crowd[0].worker.pid):
         futures = [threads.submit(work, *pair) for pair in enumerate(crowd)]
-        until(lambda: all(channel._answers and not channel.outbox for channel in channels))
+        until(lambda: all(map(is_waiting, crowd)))
         # Once the client's I/O thread has carried a later message to the broker, these are out too.
         tb.backends(crowd[0]._runtime.tenancy.address)
     return futures
