@@ -1,9 +1,13 @@
 """One process owns the GPU, and any number of light Python processes use it as if it were NumPy."""
 
+from tensorbroker import _advanced_indexing as _advanced_indexing
+from tensorbroker import fft, linalg, nn, random
 from tensorbroker._client import Client, backends, connect
 from tensorbroker._compile import compile, eval
+from tensorbroker._files import load, save
 from tensorbroker._launch import LocalPool
 from tensorbroker._publishing import lookup, publish, published, unpublish
+from tensorbroker._scopes import tidy
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api.constants import e, inf, nan, newaxis, pi
 from tensorbroker.array_api.creation import (
@@ -12,32 +16,41 @@ from tensorbroker.array_api.creation import (
     empty,
     empty_like,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
+    meshgrid,
     ones,
     ones_like,
+    tril,
+    triu,
     zeros,
     zeros_like,
 )
 from tensorbroker.array_api.data_types import (
     astype,
     bool,
+    can_cast,
     complex64,
     complex128,
+    finfo,
     float16,
     float32,
     float64,
+    iinfo,
     int8,
     int16,
     int32,
     int64,
+    isdtype,
     result_type,
     uint8,
     uint16,
     uint32,
     uint64,
 )
+from tensorbroker.array_api.einsum import einsum
 from tensorbroker.array_api.elementwise import (
     abs,
     acos,
@@ -108,7 +121,8 @@ from tensorbroker.array_api.elementwise import (
     trunc,
 )
 from tensorbroker.array_api.indexing import take, take_along_axis
-from tensorbroker.array_api.linear_algebra import matmul, matrix_transpose
+from tensorbroker.array_api.inspection import __array_namespace_info__
+from tensorbroker.array_api.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
 from tensorbroker.array_api.manipulation import (
     broadcast_arrays,
     broadcast_to,
@@ -122,9 +136,12 @@ from tensorbroker.array_api.manipulation import (
     stack,
     unstack,
 )
-from tensorbroker.array_api.searching import argmax, argmin, where
-from tensorbroker.array_api.statistical import max, mean, min, prod, std, sum, var
-from tensorbroker.array_api.utility import all, any
+from tensorbroker.array_api.repetition import pad, repeat, roll, tile
+from tensorbroker.array_api.searching import argmax, argmin, count_nonzero, nonzero, searchsorted, where
+from tensorbroker.array_api.sets import unique_all, unique_counts, unique_inverse, unique_values
+from tensorbroker.array_api.sorting import argsort, sort, topk
+from tensorbroker.array_api.statistical import cumulative_prod, cumulative_sum, max, mean, min, prod, std, sum, var
+from tensorbroker.array_api.utility import all, any, diff
 from tensorbroker_protocol.errors import (
     BackendUnavailable,
     Disposed,
@@ -135,6 +152,8 @@ from tensorbroker_protocol.errors import (
     Unsupported,
     WorkerLost,
 )
+
+__array_api_version__ = "2024.12"
 
 __all__ = [
     "BackendUnavailable",
@@ -148,6 +167,7 @@ __all__ = [
     "Timeout",
     "Unsupported",
     "WorkerLost",
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
@@ -157,6 +177,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "asin",
     "asinh",
@@ -174,6 +195,7 @@ __all__ = [
     "bool",
     "broadcast_arrays",
     "broadcast_to",
+    "can_cast",
     "ceil",
     "clip",
     "compile",
@@ -185,8 +207,13 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
     "divide",
     "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
@@ -195,29 +222,36 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
+    "finfo",
     "flip",
     "float16",
     "float32",
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "greater",
     "greater_equal",
     "hypot",
+    "iinfo",
     "imag",
     "inf",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isdtype",
     "isfinite",
     "isinf",
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -233,6 +267,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
@@ -241,9 +276,12 @@ __all__ = [
     "negative",
     "newaxis",
     "nextafter",
+    "nn",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
+    "pad",
     "permute_dims",
     "pi",
     "positive",
@@ -251,16 +289,22 @@ __all__ = [
     "prod",
     "publish",
     "published",
+    "random",
     "real",
     "reciprocal",
     "remainder",
+    "repeat",
     "reshape",
     "result_type",
+    "roll",
     "round",
+    "save",
+    "searchsorted",
     "sign",
     "signbit",
     "sin",
     "sinh",
+    "sort",
     "sqrt",
     "square",
     "squeeze",
@@ -272,14 +316,25 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
+    "tidy",
+    "tile",
+    "topk",
+    "tril",
+    "triu",
     "trunc",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unpublish",
     "unstack",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",

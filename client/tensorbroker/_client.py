@@ -66,6 +66,9 @@ class Device:
     def __repr__(self) -> str:
         return f"<Device: {self._owner}>"
 
+    def __deepcopy__(self, memo: object) -> "Device":
+        return self
+
 
 class Client:
     """A lease on one worker. `connect` makes one."""
@@ -187,6 +190,11 @@ def default_runtime() -> Runtime:
             if not _open:
                 connect()
     return _open[-1]
+
+
+def open_devices() -> list[Device]:
+    default_runtime()
+    return [Device(runtime) for runtime in _open]
 
 
 def backends(address: str | None = None) -> list[Backend]:

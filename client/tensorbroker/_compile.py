@@ -13,9 +13,10 @@ from tensorbroker import _tracing as tracing
 from tensorbroker import _trees as trees
 from tensorbroker._client import default_runtime
 from tensorbroker._graph import Call, Node
+from tensorbroker._holder import base_node, disposed, node_of, runtime_of
 from tensorbroker._options import positive
 from tensorbroker._runtime import Runtime
-from tensorbroker._tensor import Tensor, base_of, node_of, runtime_of
+from tensorbroker._tensor import Tensor
 from tensorbroker_protocol.dtypes import NAMES, Spec
 from tensorbroker_protocol.graph import MAX_NODES
 from tensorbroker_protocol.views import View
@@ -69,15 +70,20 @@ class _Program:
         runtime = None
         for source in self.sources:
             value = leaves[source.payload] if source.op == "argument" else source.payload
-            if type(value) is Tensor:
-                value = value._node if value._base is None else node_of(value)
+            if source.op == "drawn":
+                value = value()
+            elif type(value) is Tensor:
+                # A captured base lasts while its views do, even if it was disposed.
+                value = node_of(value) if source.op == "argument" else value._node
+                if value.op == "disposed":
+                    raise disposed()
                 if value.owner is not runtime:
                     if runtime is not None:
                         raise graph.mixed(runtime, value.owner)
                     runtime = runtime_of(value)
             inputs.append(value)
         if runtime is None:
-            given = [node_of(base_of(leaf)) for leaf in leaves if type(leaf) is Tensor]
+            given = [base_node(leaf) for leaf in leaves if type(leaf) is Tensor]
             runtime = runtime_of(given[0]) if given else default_runtime()
         for position, source in enumerate(self.sources):
             if source.op == "upload":
@@ -158,7 +164,7 @@ def eval(*tensors: Any, timeout: float | None = None) -> None:
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
             raise TypeError(f"tb.eval takes tensors, not {type(leaf).__name__}")
-        node = node_of(base_of(leaf))
+        node = base_node(leaf)
         by_runtime.setdefault(runtime_of(node), []).append(node)
     for runtime, nodes in by_runtime.items():
         runtime.wait(nodes, None if timeout is None else positive(timeout))

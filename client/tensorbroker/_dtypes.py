@@ -82,6 +82,11 @@ def working_dtype(op: str, *kinds: str | type) -> str:
     return common
 
 
+def precise(dtype: str) -> str:
+    """The dtype for work that needs at least float32."""
+    return dtype if dtype in FLOATS and dtype != "float16" else "float32"
+
+
 def fits(number: Number, dtype: str) -> bool:
     if dtype not in INTEGERS or not isinstance(number, int):
         return True

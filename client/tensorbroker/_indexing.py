@@ -5,12 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.views import View
 
 
-def is_array_index(item: Any) -> bool:
-    return isinstance(item, list | range) or (hasattr(item, "shape") and not isinstance(item, np.generic))
+def is_array(item: Any) -> bool:
+    """Is this item of a key a mask or an array of integers?"""
+    if isinstance(item, list | tuple | range | bool | np.bool_):
+        return True
+    return hasattr(item, "shape") and not isinstance(item, np.generic)
+
+
+def is_advanced(key: Any) -> bool:
+    return any(map(is_array, key)) if isinstance(key, tuple) else is_array(key)
 
 
 def indexed(view: View, key: Any) -> View:
@@ -47,15 +53,12 @@ def indexed(view: View, key: Any) -> View:
 
 
 def _position(item: Any, axis: int, size: int) -> int:
-    if isinstance(item, bool | np.bool_) or (is_array_index(item) and np.ndim(item) != 0):
-        raise Unsupported(
-            "masks are not supported as indices, and an array of integers only as the one index of a read. "
-            "Use tb.where or tb.take."
-        )
     try:
         position = operator.index(item)
     except TypeError:
-        raise IndexError(f"an index must be an integer, a slice, None or ..., not {type(item).__name__}") from None
+        raise IndexError(
+            f"an index must be an integer, a slice, an array, None or ..., not {type(item).__name__}"
+        ) from None
     if not -size <= position < size:
         raise IndexError(f"index {position} is out of range for axis {axis}, which has size {size}")
     return position % size

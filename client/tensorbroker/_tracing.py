@@ -9,7 +9,7 @@ from tensorbroker._host_data import private_copy
 from tensorbroker_protocol.dtypes import Array, Spec
 
 if TYPE_CHECKING:
-    from tensorbroker._tensor import Tensor
+    from tensorbroker._holder import Holder
 
 # By thread. Ops test this for emptiness, which costs less than a thread-local.
 active: dict[int, "Trace"] = {}
@@ -38,7 +38,7 @@ class Trace:
     def upload(self, array: Array, spec: Spec) -> Node:
         return Node("upload", spec, self, private_copy(array, spec))
 
-    def capture(self, tensor: "Tensor", spec: Spec) -> Node:
+    def capture(self, tensor: "Holder", spec: Spec) -> Node:
         """Stand in for a tensor from outside, which each call will read afresh."""
         return self._placeholders.setdefault(id(tensor), Node("captured", spec, self, tensor))
 

@@ -19,6 +19,7 @@ FLOATS = REAL_FLOATS | COMPLEX
 REALS = INTEGERS | REAL_FLOATS
 NUMBERS = REALS | COMPLEX
 ALL = NUMBERS | BOOL
+REAL_PART = {"complex64": "float32", "complex128": "float64"}
 
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in sorted(ALL)}
 ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items()}

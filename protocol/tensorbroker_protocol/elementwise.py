@@ -10,12 +10,11 @@ from tensorbroker_protocol.dtypes import (
     INTEGERS,
     NUMBERS,
     REAL_FLOATS,
+    REAL_PART,
     REALS,
     Spec,
 )
 from tensorbroker_protocol.views import broadcast_shapes
-
-_REAL_PART = {"complex64": "float32", "complex128": "float64"}
 
 
 class Elementwise(NamedTuple):
@@ -33,7 +32,7 @@ class Elementwise(NamedTuple):
         dtype = dtypes[0]
         if dtype not in self.accepts or dtypes[-1] != dtype:
             raise TypeError(f"{self.name} is not defined for {' and '.join(dict.fromkeys(dtypes))}")
-        result = {"same": dtype, "bool": "bool", "real": _REAL_PART.get(dtype, dtype)}[self.gives]
+        result = {"same": dtype, "bool": "bool", "real": REAL_PART.get(dtype, dtype)}[self.gives]
         return Spec(result, broadcast_shapes(*(operand.shape for operand in operands)))
 
 
@@ -60,6 +59,7 @@ _ROWS = (
     Elementwise("cosh", 1, FLOATS),
     Elementwise("divide", 2, FLOATS),
     Elementwise("equal", 2, ALL, "bool"),
+    Elementwise("erf", 1, REAL_FLOATS),
     Elementwise("exp", 1, FLOATS),
     Elementwise("expm1", 1, FLOATS),
     Elementwise("floor", 1, REALS),
@@ -90,6 +90,7 @@ _ROWS = (
     Elementwise("reciprocal", 1, FLOATS),
     Elementwise("remainder", 2, REALS),
     Elementwise("round", 1, NUMBERS),
+    Elementwise("scramble", 2, frozenset({"uint64"})),  # Threefry-2x32-20 of a key and a counter, low word first
     Elementwise("sign", 1, NUMBERS),
     Elementwise("signbit", 1, REAL_FLOATS, "bool"),
     Elementwise("sin", 1, FLOATS),

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from numpy.linalg import LinAlgError
+
 
 class Error(Exception):
     """Base of every error that is particular to tensorbroker."""
@@ -45,7 +47,7 @@ class FallbackWarning(UserWarning):
 
 _OWN = (BackendUnavailable, Unsupported, OutOfMemory, Timeout, WorkerLost, Disposed, ProtocolError, Cancelled)
 _KINDS: dict[str, type[Exception]] = {
-    kind.__name__: kind for kind in (*_OWN, Error, IndexError, KeyError, TypeError, ValueError)
+    kind.__name__: kind for kind in (*_OWN, Error, LinAlgError, IndexError, KeyError, TypeError, ValueError)
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensorbroker_protocol import routines
 from tensorbroker_protocol.dtypes import ALL, BOOL, NUMBERS, REALS, Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.views import View, broadcast_shapes
@@ -23,6 +24,15 @@ class Along(NamedTuple):
 class Reduction(NamedTuple):
     kind: str
     axes: tuple[int, ...]
+
+
+class Scan(NamedTuple):
+    kind: str
+    axis: int
+
+
+class Side(NamedTuple):
+    right: bool
 
 
 # On bool, sum means "any" and prod means "all".
@@ -104,6 +114,39 @@ def _gather(attrs: Nothing, x: Spec, indices: Spec) -> Spec:
     return result
 
 
+def _scatter(attrs: Nothing, base: Spec, indices: Spec, updates: Spec) -> Spec:
+    """A copy of base (..., n, c) whose rows at indices (..., i) are updates (..., i, c). The last repeat wins."""
+    if _gather(attrs, base, indices) != updates or base.shape[:-2] != indices.shape[:-1] or not updates.size:
+        raise ValueError(f"cannot scatter {updates} into {base} at indices of shape {indices.shape}")
+    return base
+
+
+def _scan(attrs: Scan, x: Spec) -> Spec:
+    if attrs.kind not in ("sum", "prod"):
+        raise TypeError(f"there is no running {attrs.kind}")
+    if not 0 <= attrs.axis < len(x.shape):
+        raise ValueError(f"shape {x.shape} has no axis {attrs.axis}")
+    return x
+
+
+def _sort(attrs: Nothing, x: Spec) -> Spec:
+    """Along the last axis: stable, ascending, and with NaN last."""
+    if not x.shape:
+        raise ValueError("cannot sort a tensor that has no axis")
+    return x
+
+
+def _argsort(attrs: Nothing, x: Spec) -> Spec:
+    return Spec("int64", _sort(attrs, x).shape)
+
+
+def _searchsorted(attrs: Side, table: Spec, values: Spec) -> Spec:
+    """Where each of values (..., m) belongs in a sorted table (..., n)."""
+    if table.dtype != values.dtype or not (table.shape and values.shape) or table.shape[:-1] != values.shape[:-1]:
+        raise ValueError(f"cannot search {table} for {values}")
+    return Spec("int64", values.shape)
+
+
 def _reduce(attrs: Reduction, x: Spec) -> Spec:
     kind, axes = attrs
     if x.dtype not in REDUCTIONS.get(kind, ()):
@@ -139,9 +182,18 @@ OPS = {
     "assign": Op(View, _assign),
     "concat": Op(Along, _concat),
     "gather": Op(Nothing, _gather),
+    "scatter": Op(Nothing, _scatter),
+    "scan": Op(Scan, _scan),
+    "sort": Op(Nothing, _sort),
+    "argsort": Op(Nothing, _argsort),
+    "searchsorted": Op(Side, _searchsorted),
     "reduce": Op(Reduction, _reduce),
     "matmul": Op(Nothing, _matmul),
-} | {name: Op(Nothing, row.infer) for name, row in ELEMENTWISE.items()}
+    "solve": Op(Nothing, routines.solve),
+    **{name: Op(Nothing, row.infer) for name, row in routines.DECOMPOSITIONS.items()},
+    **{name: Op(routines.Length, row.infer) for name, row in routines.TRANSFORMS.items()},
+    **{name: Op(Nothing, row.infer) for name, row in ELEMENTWISE.items()},
+}
 
 
 def infer(op: str, attrs: Any, *operands: Spec) -> Spec:

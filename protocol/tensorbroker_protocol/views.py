@@ -96,6 +96,28 @@ class View(NamedTuple):
             left, step = left // size, step * size
         return View(shape, tuple(reversed(strides)), self.offset)
 
+    def refined(self, shape: Shape) -> "tuple[View, list[int]] | None":
+        """Like `reshaped`, but an axis that needs several strides becomes several. The list has their counts."""
+        runs = self.runs()
+        axes: list[tuple[int, int]] = []
+        counts = []
+        for size in reversed(shape):
+            before = len(axes)
+            while size > 1:
+                length, stride = runs.pop()
+                part = min(size, length)
+                if size % part or length % part:
+                    return None
+                if length > part:
+                    runs.append((length // part, stride * part))
+                axes.append((part, stride))
+                size //= part
+            if len(axes) == before:
+                axes.append((1, 0))
+            counts.append(len(axes) - before)
+        sizes, strides = zip(*reversed(axes))
+        return View(sizes, strides, self.offset), counts[::-1]
+
     def through(self, inner: "View") -> "View | None":
         """This view of a tensor that is itself the view `inner`, as one view of inner's base.
 

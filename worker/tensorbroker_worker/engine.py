@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.errors import Error, Failure, Unsupported
 from tensorbroker_protocol.graph import Graph, parse_structure
 from tensorbroker_worker.backends.numpy.program import HostProgram
-from tensorbroker_worker.backends.segment import NodeError, Segment
+from tensorbroker_worker.backends.segment import NodeError, OversizedView, Segment
 from tensorbroker_worker.cache import Cache
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.planner import lay_out
@@ -104,7 +105,10 @@ class Engine:
         key = (task.program, task.wanted, on_host, task.terms.host_threshold, task.terms.op_fallback)
         plan = self._plans.get(key)
         if plan is None:
-            plan = await self._plan(job, task, on_host)
+            try:
+                plan = await self._plan(job, task, on_host, views_stored=False)
+            except OversizedView:
+                plan = await self._plan(job, task, on_host, views_stored=True)
             self._plans.put(key, plan, _ENTRY_NODES + len(task.program.graph.nodes))
         task.program.lane = plan.stages[0][1].lane
         worker_quota = self._store.quota
@@ -120,9 +124,9 @@ class Engine:
         job.fallbacks += plan.fallbacks
         return results
 
-    async def _plan(self, job: Job, task: Task, on_host: tuple[bool, ...]) -> Plan:
+    async def _plan(self, job: Job, task: Task, on_host: tuple[bool, ...], views_stored: bool) -> Plan:
         graph, device = task.program.graph, self._store.device
-        obstacle = device.obstacle if device else None
+        obstacle = partial(device.obstacle, views_stored=views_stored) if device else None
         size = len(graph.nodes)
         layout = await self.think(size, lay_out, graph, task.wanted, on_host, task.terms.host_threshold, obstacle)
         if layout.fallbacks and not task.terms.op_fallback:

@@ -7,6 +7,7 @@ from tensorbroker_protocol.dtypes import Shape, Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import Graph, Node
 from tensorbroker_protocol.ops import Along, Reduction, infer
+from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.views import View
 
 
@@ -69,6 +70,15 @@ def _reduce(builder: _Builder, node: Node, operands: list[int]) -> int:
     return builder.add("reduce", Reduction(node.attrs.kind, tuple(a + 1 for a in node.attrs.axes)), operands)
 
 
+def _scan(builder: _Builder, node: Node, operands: list[int]) -> int:
+    return builder.add("scan", node.attrs._replace(axis=node.attrs.axis + 1), operands)
+
+
+def _repeating(builder: _Builder, node: Node, operands: list[int]) -> int:
+    """For an op that repeats itself over the leading axes, which all of its operands have."""
+    return builder.add(node.op, node.attrs, [builder.stack(x) for x in operands])
+
+
 # For every op that has operands: what to do when at least one of them is stacked.
 RULES: dict[str, Callable[[_Builder, Node, list[int]], int]] = {
     "assign": _assign,
@@ -77,8 +87,11 @@ RULES: dict[str, Callable[[_Builder, Node, list[int]], int]] = {
     "gather": _gather,
     "matmul": _broadcasting,
     "reduce": _reduce,
+    "scan": _scan,
     "view": _view,
-} | dict.fromkeys(ELEMENTWISE, _broadcasting)
+    **dict.fromkeys(["argsort", "scatter", "searchsorted", "sort", *ROUTINES], _repeating),
+    **dict.fromkeys(ELEMENTWISE, _broadcasting),
+}
 
 
 def vmap(graph: Graph, callers: int, private: Sequence[bool]) -> Graph:

@@ -6,7 +6,9 @@ from typing import Any
 
 from numpy.exceptions import AxisError
 
-from tensorbroker._tensor import Tensor, base_of, node_of, owner_for, upload
+from tensorbroker._holder import base_node
+from tensorbroker._operands import owner_for, upload
+from tensorbroker._tensor import Tensor
 from tensorbroker_protocol.dtypes import Shape
 
 Axes = int | Iterable[int]
@@ -20,7 +22,7 @@ def tensors(values: Iterable[Any]) -> list[Tensor]:
     """Host arrays among them go where the tensors are."""
     items = list(values)
     first = next((item for item in items if isinstance(item, Tensor)), None)
-    owner = owner_for(None) if first is None else node_of(base_of(first)).owner
+    owner = owner_for(None) if first is None else base_node(first).owner
     return [item if isinstance(item, Tensor) else Tensor(upload(item, None, owner)) for item in items]
 
 

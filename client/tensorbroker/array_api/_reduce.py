@@ -1,7 +1,8 @@
 """What every reduction shares."""
 
 from tensorbroker import _graph as graph
-from tensorbroker._tensor import Tensor, cast, node_of, restrided
+from tensorbroker._holder import cast, node_of, restrided
+from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker_protocol.ops import Reduction

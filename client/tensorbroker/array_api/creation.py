@@ -1,7 +1,8 @@
 """New tensors. Each goes to the default client, unless `device` names another."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from tensorbroker import _graph as graph
 from tensorbroker import _tracing as tracing
 from tensorbroker._client import Device
 from tensorbroker._dtypes import Number
-from tensorbroker._tensor import Tensor, cast, dtype_of, node_of, owner_for, upload
+from tensorbroker._holder import base_node, cast, dtype_of, node_of, view_of, viewed
+from tensorbroker._operands import owner_for, upload
+from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.views import View
@@ -19,6 +22,7 @@ from tensorbroker_protocol.views import View
 def asarray(obj: Any, /, *, dtype: Any = None, device: Device | None = None, copy: bool | None = None) -> Tensor:
     """A tensor with a copy of a host value. Python floats become float32; an array keeps its dtype."""
     if isinstance(obj, Tensor) and (device is None or device == obj.device or tracing.current()):
+        base_node(obj)  # which raises if it was disposed
         name = dtype_of(obj) if dtype is None else dtypes.name_of(dtype)
         if name == dtype_of(obj) and not copy:
             return obj
@@ -118,7 +122,51 @@ def eye(
     n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: Device | None = None
 ) -> Tensor:
     rows, columns = arguments.shape((n_rows, n_rows if n_cols is None else n_cols))
-    return (_iota(columns, device) - _iota(rows, device)[:, None] == k).astype(float if dtype is None else dtype)
+    return (_diagonals(rows, columns, device) == k).astype(float if dtype is None else dtype)
+
+
+def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:
+    if isinstance(x, Tensor):
+        return asarray(x, device=device, copy=copy)
+    if copy is False:
+        raise BufferError("a value cannot move to a worker without a copy")
+    on_host = x.__dlpack_device__()[0] == 1
+    return asarray(np.from_dlpack(x) if on_host else np.from_dlpack(x, device="cpu"), device=device)
+
+
+def meshgrid(*arrays: Tensor, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f'indexing must be "xy" or "ij", not {indexing!r}')
+    vectors = [x.ravel() for x in arguments.tensors(arrays)] if arrays else []
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    shape = tuple([vectors[axis].size for axis in axes])
+    lines = (
+        x.reshape([x.size if other == axis else 1 for other in range(len(axes))]) for x, axis in zip(vectors, axes)
+    )
+    return [viewed(line, view_of(line).broadcast(shape)).copy() for line in lines]
+
+
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+    return _triangle(x, operator.le, k)
+
+
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+    return _triangle(x, operator.ge, k)
+
+
+def _triangle(x: Tensor, kept: Callable[[Tensor, int], Tensor], k: int) -> Tensor:
+    x = arguments.tensor(x)
+    if x.ndim < 2:
+        raise ValueError(f"a triangle needs two axes, and the shape is {x.shape}")
+    mask = kept(_diagonals(x.shape[-2], x.shape[-1], x.device), k)
+    return Tensor(graph.apply("where", (), node_of(mask), node_of(x), graph.scalar(0, dtype_of(x))))
+
+
+def _diagonals(rows: int, columns: int, device: Device | None) -> Tensor:
+    """Each element's column minus its row."""
+    return _iota(columns, device) - _iota(rows, device)[:, None]
 
 
 def _iota(count: int, device: Device | None) -> Tensor:

@@ -3,9 +3,11 @@
 from typing import Any, Protocol
 
 from tensorbroker import _dtypes as dtypes
-from tensorbroker._tensor import Tensor, cast, dtype_of, elementwise, node_of
+from tensorbroker._holder import cast, dtype_of, node_of
+from tensorbroker._operands import elementwise
+from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
-from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS
+from tensorbroker_protocol.dtypes import COMPLEX
 
 
 class _Unary(Protocol):
@@ -125,15 +127,13 @@ def logical_not(x: Any, /) -> Tensor:
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
-    """A Python integer beyond the range of an integer tensor's dtype is no bound."""
-    result = arguments.tensor(x).copy()
-    integer = dtype_of(result) in INTEGERS
-    if min is not None and not (
-        integer and type(min) is int and min < 0 and not dtypes.fits(min, dtype_of(result))
-    ):
-        result = maximum(result, min)
-    if max is not None and not (
-        integer and type(max) is int and max > 0 and not dtypes.fits(max, dtype_of(result))
-    ):
-        result = minimum(result, max)
-    return result
+    """The result has x's dtype, unless x holds integers and a bound is a float."""
+    x = arguments.tensor(x)
+    result: Tensor = x.copy()
+    for bound, limit, sign in ((min, maximum, -1), (max, minimum, 1)):
+        # A Python integer beyond the range of an integer dtype is no bound.
+        if bound is not None and not (
+            type(bound) is int and bound * sign > 0 and not dtypes.fits(bound, dtype_of(x))
+        ):
+            result = limit(result, bound)
+    return result if result.dtype.kind == "f" != x.dtype.kind else result.astype(x.dtype, copy=False)

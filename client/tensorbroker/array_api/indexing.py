@@ -5,11 +5,12 @@ from typing import Any
 
 from tensorbroker import _dtypes as dtypes
 from tensorbroker import _graph as graph
-from tensorbroker._tensor import Tensor, dtype_of, node_of
+from tensorbroker._holder import dtype_of, node_of
+from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.elementwise import minimum
 from tensorbroker.array_api.manipulation import moveaxis, reshape
-from tensorbroker_protocol.dtypes import INTEGERS
+from tensorbroker_protocol.dtypes import INTEGERS, Array
 
 
 def take(x: Tensor, indices: Any, /, *, axis: int | None = None) -> Tensor:
@@ -19,7 +20,7 @@ def take(x: Tensor, indices: Any, /, *, axis: int | None = None) -> Tensor:
         x, axis = reshape(x, -1), 0
     axis = arguments.axis(axis, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    picks = _indices(x, indices, size)
+    picks = as_indices(x, indices, size)
     taken = _gather(reshape(x, (*before, size, prod(after))), reshape(picks, -1))
     return reshape(taken, (*before, *picks.shape, *after))
 
@@ -27,7 +28,7 @@ def take(x: Tensor, indices: Any, /, *, axis: int | None = None) -> Tensor:
 def take_along_axis(x: Tensor, indices: Any, /, *, axis: int = -1) -> Tensor:
     x = arguments.tensor(x)
     axis = arguments.axis(axis, x.ndim)
-    picks = _indices(x, indices, x.shape[axis])
+    picks = as_indices(x, indices, x.shape[axis])
     if picks.ndim != x.ndim:
         raise ValueError(f"indices of shape {picks.shape} must have as many axes as shape {x.shape}")
     taken = _gather(moveaxis(x, axis, -1)[..., None], moveaxis(picks, axis, -1))
@@ -38,15 +39,20 @@ def _gather(table: Tensor, picks: Tensor) -> Tensor:
     return Tensor(graph.apply("gather", (), node_of(table), node_of(picks)))
 
 
-def _indices(x: Tensor, indices: Any, size: int) -> Tensor:
+def check_range(indices: Array, size: int) -> None:
+    if indices.size and not -size <= int(indices.min()) <= int(indices.max()) < size:
+        worst = int(indices.max()) if int(indices.max()) >= size else int(indices.min())
+        raise IndexError(f"index {worst} is out of range for an axis of size {size}")
+
+
+def as_indices(x: Tensor, indices: Any, size: int) -> Tensor:
     """As int32 or int64, beside x. Those on the host are checked here, so that the error is on this line."""
     if not isinstance(indices, Tensor):
         indices, dtype = dtypes.host_array(indices)
         if not indices.size:
             indices = indices.astype("int64")
-        elif dtype in INTEGERS and not -size <= int(indices.min()) <= int(indices.max()) < size:
-            worst = int(indices.max()) if int(indices.max()) >= size else int(indices.min())
-            raise IndexError(f"index {worst} is out of range for an axis of size {size}")
+        elif dtype in INTEGERS:
+            check_range(indices, size)
     picks = arguments.tensors([x, indices])[1]
     if dtype_of(picks) not in INTEGERS:
         raise TypeError(f"indices must be integers, not {picks.dtype}")

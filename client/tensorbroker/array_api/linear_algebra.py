@@ -1,12 +1,16 @@
 """Products of matrices."""
 
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from tensorbroker import _dtypes as dtypes
 from tensorbroker import _graph as graph
-from tensorbroker._tensor import Tensor, cast, dtype_of, node_of
+from tensorbroker._holder import cast, dtype_of, node_of
+from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
-from tensorbroker.array_api.manipulation import moveaxis
+from tensorbroker.array_api._arguments import Axes
+from tensorbroker.array_api.manipulation import moveaxis, reshape
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
@@ -30,3 +34,26 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
     if x.ndim < 2:
         raise ValueError(f"a matrix transpose needs two axes, and the shape is {x.shape}")
     return moveaxis(x, -1, -2)
+
+
+def tensordot(x1: Any, x2: Any, /, *, axes: int | Sequence[Axes] = 2) -> Tensor:
+    """Sum over the last `axes` axes of x1 and the first of x2, or over the two given lists of axes."""
+    a, b = arguments.tensors([x1, x2])
+    named = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(*arguments.shape(axes)))
+    summed_a, summed_b = (arguments.axes(own, x.ndim) for own, x in zip(named, (a, b), strict=True))
+    sizes = [a.shape[axis] for axis in summed_a]
+    if sizes != [b.shape[axis] for axis in summed_b]:
+        raise ValueError(f"axes {summed_a} of shape {a.shape} do not match axes {summed_b} of shape {b.shape}")
+    left, right = moveaxis(a, summed_a, range(-len(sizes), 0)), moveaxis(b, summed_b, range(len(sizes)))
+    rows, columns = left.shape[: a.ndim - len(sizes)], right.shape[len(sizes) :]
+    product = matmul(reshape(left, (prod(rows), prod(sizes))), reshape(right, (prod(sizes), prod(columns))))
+    return reshape(product, rows + columns)
+
+
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+    """The sum of conj(x1) * x2 along an axis. The other axes broadcast."""
+    a, b = (moveaxis(x, axis, -1) for x in arguments.tensors([x1, x2]))
+    if a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"vecdot needs vectors of one length, not {a.shape[-1]} and {b.shape[-1]}")
+    products = (a.conj() if a.dtype.kind == "c" else a) * b
+    return products.sum(axis=-1, dtype=products.dtype)

@@ -6,7 +6,8 @@ from typing import Any
 
 from tensorbroker import _dtypes as dtypes
 from tensorbroker import _graph as graph
-from tensorbroker._tensor import Tensor, cast, dtype_of, node_of, view_of, viewed
+from tensorbroker._holder import cast, dtype_of, node_of, view_of, viewed
+from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker_protocol.ops import Along

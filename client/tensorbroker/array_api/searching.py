@@ -1,13 +1,21 @@
 """Finding and choosing elements."""
 
 import operator
-from typing import Any
+from typing import Any, Literal
 
 from tensorbroker import _dtypes as dtypes
 from tensorbroker import _graph as graph
 from tensorbroker._graph import Node
-from tensorbroker._tensor import Tensor, cast, gathered
+from tensorbroker._holder import cast, restrided
+from tensorbroker._operands import gathered
+from tensorbroker._tensor import Tensor
+from tensorbroker.array_api import _arguments as arguments
+from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._reduce import reduce
+from tensorbroker.array_api.creation import arange
+from tensorbroker.array_api.statistical import cumulative_sum
+from tensorbroker_protocol.ops import Side
+from tensorbroker_protocol.views import View
 
 
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
@@ -28,3 +36,45 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
         for item, dtype in zip(items, ("bool", common, common))
     )
     return Tensor(graph.apply("where", (), *nodes, owner=owner))
+
+
+def count_nonzero(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
+    return reduce("sum", arguments.tensor(x).astype(bool, copy=False), axis, keepdims, "int64")
+
+
+def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
+    """The coordinates of the elements that are not zero. Their count takes one read from the worker."""
+    x = arguments.tensor(x)
+    if not x.ndim:
+        raise ValueError("nonzero needs a tensor with at least one axis")
+    flat = flat_nonzero(x)
+    return (
+        (flat,)
+        if x.ndim == 1
+        else tuple([flat // step % size for size, step in zip(x.shape, View.of(x.shape).strides)])
+    )
+
+
+def flat_nonzero(x: Tensor) -> Tensor:
+    """The nth such element is where the running count reaches n."""
+    counts = cumulative_sum(x.astype(bool, copy=False).ravel(), dtype="int32" if x.size < 2**31 else "int64")
+    total = int(counts[-1]) if x.size else 0
+    return searchsorted(counts, arange(total, dtype=counts.dtype, device=x.device), side="right")
+
+
+def searchsorted(x1: Tensor, x2: Any, /, *, side: Literal["left", "right"] = "left", sorter: Any = None) -> Tensor:
+    """Where each of x2 would go in the sorted vector x1, or in x1[sorter]."""
+    if side not in ("left", "right"):
+        raise ValueError(f'side must be "left" or "right", not {side!r}')
+    x1 = arguments.tensors([x1, x2])[0] if isinstance(x2, Tensor) else arguments.tensor(x1)
+    if x1.ndim != 1:
+        raise ValueError(f"searchsorted looks in a vector, not in shape {x1.shape}")
+    (table, values), kinds, owner = gathered((x1 if sorter is None else x1[sorter], x2))
+    common = dtypes.promote(*kinds)
+    if type(values) is not Node:
+        common = common if dtypes.fits(values, common) else "int64"
+        values = graph.scalar(values, common)
+    flat = restrided(cast(values, common), View.of((values.spec.size,)), owner)
+    return Tensor(graph.apply("searchsorted", Side(side == "right"), cast(table, common), flat)).reshape(
+        values.spec.shape
+    )

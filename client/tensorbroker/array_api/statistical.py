@@ -5,12 +5,17 @@ import math
 from typing import Any
 
 from tensorbroker import _dtypes as dtypes
-from tensorbroker._tensor import Tensor, dtype_of
+from tensorbroker import _graph as graph
+from tensorbroker._holder import cast, dtype_of, node_of
+from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import elementwise
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._reduce import reduce
+from tensorbroker.array_api.creation import full
+from tensorbroker.array_api.manipulation import concat
 from tensorbroker_protocol.dtypes import COMPLEX, FLOATS, UNSIGNED
+from tensorbroker_protocol.ops import Scan
 
 
 def sum(x: Tensor, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
@@ -21,6 +26,18 @@ def sum(x: Tensor, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: 
 def prod(x: Tensor, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     x = arguments.tensor(x)
     return reduce("prod", x, axis, keepdims, _accumulator(x, dtype))
+
+
+def cumulative_sum(
+    x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    return _running("sum", x, axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    return _running("prod", x, axis, dtype, include_initial)
 
 
 def max(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
@@ -52,6 +69,19 @@ def std(x: Tensor, /, *, axis: Axes | None = None, correction: float = 0.0, keep
     return elementwise.sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
 
 
+def _running(kind: str, x: Tensor, axis: int | None, dtype: Any, include_initial: bool) -> Tensor:
+    x = arguments.tensor(x)
+    if axis is None and x.ndim > 1:
+        raise ValueError(f"a cumulative {kind} over shape {x.shape} needs an axis")
+    x = x if x.ndim else x[None]
+    axis = arguments.axis(axis or 0, x.ndim)
+    result = Tensor(graph.apply("scan", Scan(kind, axis), cast(node_of(x), _accumulator(x, dtype))))
+    if not include_initial:
+        return result
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    return concat([full(shape, int(kind == "prod"), dtype=result.dtype, device=x.device), result], axis=axis)
+
+
 def _accumulator(x: Tensor, dtype: Any) -> str:
     if dtype is not None:
         return dtypes.name_of(dtype)
@@ -61,7 +91,7 @@ def _accumulator(x: Tensor, dtype: Any) -> str:
 
 def _working(x: Tensor) -> str:
     """float16 overflows in a sum long before its mean would."""
-    return dtype_of(x) if dtype_of(x) in FLOATS - {"float16"} else "float32"
+    return dtypes.precise(dtype_of(x))
 
 
 def _narrowed(result: Tensor, x: Tensor) -> Tensor:

@@ -23,6 +23,10 @@ class NodeError(Exception):
         self.error = error
 
 
+class OversizedView(Exception):
+    """A view turned out to need a buffer of its own, and a larger one than the device has."""
+
+
 def index_error(length: int) -> IndexError:
     return IndexError(f"an index is out of range for an axis of size {length}")
 

@@ -7,23 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import DTYPES, INTEGERS, ITEMSIZE, Array, Spec
+from tensorbroker_protocol.dtypes import DTYPES, INTEGERS, ITEMSIZE, Array, Shape, Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import Node
+from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.views import View
+from tensorbroker_worker.backends.numpy import special
+from tensorbroker_worker.backends.numpy.routines import routine
 from tensorbroker_worker.backends.segment import index_error, negative_power_error
 
 Function = Callable[..., Any]
 
 # NumPy has the standard's name for every other elementwise op.
-_ELEMENTWISE: dict[str, Function] = {name: getattr(np, name) for name in ELEMENTWISE} | {
+_ELEMENTWISE: dict[str, Function] = {name: getattr(np, name) for name in ELEMENTWISE if hasattr(np, name)} | {
+    "erf": special.erf,
+    "scramble": special.scramble,
     "real": lambda x: np.real(x).copy(),
     "imag": lambda x: np.imag(x).copy(),
 }
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def kernel(node: Node, operands: Sequence[Spec]) -> Function:
+def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
+    """With `owns_first`, nothing reads the first operand afterwards."""
     dtype = node.spec.dtype
     match node.op:
         case "iota":
@@ -33,11 +39,23 @@ def kernel(node: Node, operands: Sequence[Spec]) -> Function:
         case "view":
             return _viewer(node.attrs, dtype)
         case "assign":
-            return partial(_assign, _viewer(node.attrs, dtype))
+            return partial(_assign, _viewer(node.attrs, dtype), owns_first)
         case "concat":
             return lambda *pieces: np.concatenate(pieces, node.attrs.axis)
         case "gather":
             return partial(_gather, node.spec)
+        case "scatter":
+            return partial(_scatter, owns_first)
+        case "scan":
+            return partial(_REDUCERS[node.attrs.kind].accumulate, axis=node.attrs.axis, dtype=dtype)
+        case "sort":
+            return np.sort
+        case "argsort":
+            return partial(np.argsort, kind="stable")
+        case "searchsorted":
+            return partial(_searchsorted, "right" if node.attrs.right else "left")
+        case name if name in ROUTINES:
+            return routine(node)
         case "reduce" if node.attrs.kind in _REDUCERS:
             return partial(_REDUCERS[node.attrs.kind].reduce, axis=node.attrs.axes, dtype=dtype)
         case "reduce":
@@ -46,6 +64,8 @@ def kernel(node: Node, operands: Sequence[Spec]) -> Function:
             return partial(_matmul_as_one, node.spec)
         case "matmul":
             return np.matmul
+        case "round" if dtype in INTEGERS:
+            return np.positive  # np.round may return its operand, which a later op would then overwrite
         case "pow" if dtype in INTEGERS:
             return _integer_power
     return _ELEMENTWISE[node.op]
@@ -63,9 +83,28 @@ def _viewer(view: View, dtype: str) -> Function:
     return lambda x: np.ndarray(view.shape, x.dtype, np.ascontiguousarray(x), view.offset * size, strides)
 
 
-def _assign(view: Function, base: Array, value: Array) -> Array:
-    result = np.array(base, order="C")
+def _assign(view: Function, in_place: bool, base: Array, value: Array) -> Array:
+    result = np.array(base, order="C", copy=None if in_place else True)
     view(result)[...] = value
+    return result
+
+
+def _scatter(in_place: bool, base: Array, indices: Array, updates: Array) -> Array:
+    result = np.array(base, order="C", copy=None if in_place else True)
+    batch: Shape = base.shape[:-2]
+    leading = (axis[..., None] for axis in np.indices(batch, sparse=True))
+    try:
+        # NumPy writes in the order of memory, so contiguous operands make the last of equal indices win.
+        result[(*leading, np.ascontiguousarray(indices))] = np.ascontiguousarray(updates)
+    except IndexError:
+        raise index_error(base.shape[-2]) from None
+    return result
+
+
+def _searchsorted(side: Any, table: Array, values: Array) -> Array:
+    result = np.empty(values.shape, "int64")
+    for row in np.ndindex(values.shape[:-1]) if values.size else ():
+        result[row] = np.searchsorted(table[row], values[row], side)
     return result
 
 

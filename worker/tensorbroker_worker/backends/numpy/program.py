@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorbroker_protocol.dtypes import DTYPES, Array
 from tensorbroker_protocol.graph import Graph
+from tensorbroker_protocol.routines import DECOMPOSITIONS, TRANSFORMS
 from tensorbroker_worker.backends.numpy.kernels import Function, kernel
 from tensorbroker_worker.backends.segment import NodeError, Segment
 from tensorbroker_worker.lanes import Job
@@ -15,6 +16,8 @@ from tensorbroker_worker.scheduler import Lane
 
 # Work is counted in elements touched. A call costs about as much as this many.
 _CALL_COST = 500
+_HARD_COST = 20  # for each element, of an op that makes many passes
+_HARD_OPS = frozenset({"argsort", "erf", "scramble", "searchsorted", "sort", *TRANSFORMS})
 _INLINE_COST = 300_000
 _SLICE_COST = 4_000_000
 # Below this size a fresh array costs less than checking whether an old one can be overwritten.
@@ -47,16 +50,18 @@ class HostProgram:
         self.peak_bytes = held = total = filled = 0
         for index in computed:
             node = nodes[index]
-            function = kernel(node, [nodes[operand].spec for operand in node.operands])
             dead = deaths.get(index, [])
+            owns_first = any(first in dead and nodes[first].op != "view" for first in node.operands[:1])
+            function = kernel(node, [nodes[operand].spec for operand in node.operands], owns_first)
             spare = _spare_operand(graph, index, function, dead)
             if spare is not None:
                 function = _overwriting(function, spare)
             owns = node.op != "view" or index in segment.outputs
             held += node.spec.nbytes if owns else 0
-            self.peak_bytes = max(self.peak_bytes, held - (0 if spare is None else node.spec.nbytes))
+            flattened = _flattened(graph, index)
+            self.peak_bytes = max(self.peak_bytes, held + flattened - (0 if spare is None else node.spec.nbytes))
             held -= sum(nodes[value].spec.nbytes for value in dead if nodes[value].op != "view")
-            cost = _CALL_COST + (_cost(graph, index) if owns else 0)
+            cost = _CALL_COST + flattened + (_cost(graph, index) if owns else 0)
             if filled and filled + cost > _SLICE_COST:
                 self._slices.append([])
                 filled = 0
@@ -126,6 +131,14 @@ def _spare_operand(graph: Graph, index: int, function: Function, dead: list[int]
     return None
 
 
+def _flattened(graph: Graph, index: int) -> int:
+    """The bytes that a view of a strided view copies."""
+    node = graph.nodes[index]
+    if node.op != "view" or (inner := graph.nodes[node.operands[0]]).op != "view":
+        return 0
+    return 0 if inner.attrs.covers(graph.nodes[inner.operands[0]].spec.size) else inner.spec.nbytes
+
+
 def _overwriting(function: Function, position: int) -> Function:
     return lambda *operands: function(*operands, out=operands[position])
 
@@ -135,4 +148,6 @@ def _cost(graph: Graph, index: int) -> int:
     touched = node.spec.size + sum(graph.nodes[operand].spec.size for operand in node.operands)
     if node.op == "matmul":
         return touched + node.spec.size * graph.nodes[node.operands[0]].spec.shape[-1] // 16
-    return touched
+    if node.op in DECOMPOSITIONS or node.op == "solve":
+        return touched * (_HARD_COST + min(graph.nodes[node.operands[0]].spec.shape[-2:]))
+    return touched * (_HARD_COST if node.op in _HARD_OPS else 1)

@@ -14,6 +14,7 @@ from tensorbroker_worker.backends.wgpu.expression import (
     Kernel,
     Load,
     Scalar,
+    Staged,
 )
 from tensorbroker_worker.backends.wgpu.shader import Shader
 from tensorbroker_worker.backends.wgpu.storage import WGSL_TYPES
@@ -55,6 +56,14 @@ class Access:
     def contiguous(self, part: int) -> int:
         """How many of the buffers are read in order along this part."""
         return self._parts[part][-1].strides.count(1) if self._parts[part] else 0
+
+    def transposition(self) -> tuple[int, int]:
+        """The size of an outer axis along which a buffer lies in order, and of all inside it. Else zeros."""
+        (axes,) = self._parts
+        for number, axis in enumerate(axes[:-1]):
+            if any(abs(here) == 1 and inner for here, inner in zip(axis.strides, axes[-1].strides)):
+                return axis.size, prod(inside.size for inside in axes[number + 1 :])
+        return 0, 0
 
     def may_overrun(self) -> bool:
         """May a last group of four run past the end? Buffers are padded, so an aligned one stays inside."""
@@ -123,6 +132,8 @@ class Access:
                     value = shader.scalar(dtype, offset)
                 case Constant(dtype, number):
                     value = f"{WGSL_TYPES[dtype]}({shader.size(number)})"
+                case Staged(dtype, number):
+                    value = arithmetic.wrapped(f"stage{number}", dtype)
                 case Apply(dtype, op, operands, node):
                     names = [f"t{operand}" for operand in operands]
                     if arithmetic.can_fault(op, dtype):

@@ -24,6 +24,7 @@ _FLOAT = {
     "cosh": "hyperbolic_cos({0})",
     "divide": "quotient({0}, {1})",
     "equal": "u32({0} == {1}" + _ORDERED + ")",
+    "erf": "error_function({0})",
     "exp": "exponential({0})",
     "expm1": "exp_minus_one({0})",
     "floor": "with_sign(floor({0}), {0})",
@@ -92,12 +93,14 @@ _INTEGER = {
     "not_equal": "u32({0} != {1})",
     "pow": "power_{T}({0}, {1})",
     "remainder": "floor_remainder_{T}({0}, {1})",
+    "scramble": "threefry({0}, {1})",
     "sign": "{T}({0} > {T}(0)) - {T}({T}(0) > {0})",
     "square": "{0} * {0}",
     "subtract": "{0} - {1}",
     "where": _FLOAT["where"],
 } | dict.fromkeys(("ceil", "conj", "floor", "positive", "real", "round", "trunc"), _SAME)
 
+_HALF = _FLOAT | {"nextafter": "next_half({0}, {1})"}
 _BOOL = _INTEGER | {"add": "{0} | {1}", "bitwise_invert": "{0} ^ 1u"}
 
 
@@ -105,7 +108,7 @@ def apply(op: str, operand_dtype: str, dtype: str, *operands: str) -> str:
     """`operands` are names or indexed names, since a row may use one twice."""
     if op == "cast":
         return cast(operands[0], operand_dtype, dtype)
-    table = {"float32": _FLOAT, "bool": _BOOL}.get(operand_dtype, _INTEGER)
+    table = {"float32": _FLOAT, "float16": _HALF, "bool": _BOOL}.get(operand_dtype, _INTEGER)
     return wrapped(table[op].format(*operands, T=WGSL_TYPES[operand_dtype]), dtype)
 
 
@@ -114,7 +117,9 @@ def can_fault(op: str, dtype: str) -> bool:
 
 
 def wrapped(value: str, dtype: str) -> str:
-    """Cut a word to the range of a narrower integer type, as overflow would."""
+    """Cut a word to a narrower type, as overflow or rounding would."""
+    if dtype == "float16":
+        return f"to_half({value})"
     spare = 32 - 8 * ITEMSIZE[dtype]
     if spare <= 0 or dtype == "bool":
         return value
@@ -126,7 +131,7 @@ def cast(value: str, source: str, dtype: str) -> str:
     if dtype == "bool":
         return f"u32(size_bits({value}) != 0u)" if old == "f32" else f"u32({value} != {old}(0))"
     if new == "f32":
-        return f"keep(f32({value}))"
+        return wrapped(f"keep(f32({value}))", dtype)
     if old == "f32":
         # Through a signed word, so that small unsigned types wrap negative numbers as NumPy does on x86.
         old = new if ITEMSIZE[dtype] >= 4 else "i32"

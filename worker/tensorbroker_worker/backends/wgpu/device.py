@@ -10,9 +10,10 @@ from tensorbroker_protocol.control import Capabilities, Limit
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_protocol.graph import Graph, Node
+from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.sizes import format_size
-from tensorbroker_worker.backends.segment import Segment
-from tensorbroker_worker.backends.wgpu import native, pointwise, reduction, vulkan
+from tensorbroker_worker.backends.segment import OversizedView, Segment
+from tensorbroker_worker.backends.wgpu import native, pointwise, reduction, rows, scan, sorting, vulkan
 from tensorbroker_worker.backends.wgpu.buffers import BufferPool
 from tensorbroker_worker.backends.wgpu.expression import Kernel
 from tensorbroker_worker.backends.wgpu.fusion import fuse
@@ -40,6 +41,15 @@ _IDLE_SECONDS = 30
 _TUNE_SECONDS = 6e-6
 _TRIAL_SECONDS = 5e-4
 _TRIALS = 3
+_GENERATORS = {
+    "argsort": sorting.sort,
+    "gather": pointwise.gather,
+    "reduce": reduction.reduce,
+    "scan": scan.scan,
+    "scatter": pointwise.scatter,
+    "searchsorted": sorting.searchsorted,
+    "sort": sorting.sort,
+}
 
 
 class Device:
@@ -51,8 +61,8 @@ class Device:
         largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**32 - 1)
         self._max_binding = largest // 256 * 256
         self._max_shared = limits["max-compute-workgroup-storage-size"]
-        # Beside what a kernel reads, it binds its output and perhaps the fault word.
-        self._max_loads = min(limits["max-storage-buffers-per-shader-stage"], _MAX_BINDINGS) - 2
+        # Beside what a kernel reads, it binds its output, and perhaps a scratch buffer and the fault word.
+        self._max_loads = min(limits["max-storage-buffers-per-shader-stage"], _MAX_BINDINGS) - 3
         self._dtypes = {d for d, kind in WGSL_TYPES.items() if "64" not in kind or "shader-int64" in gpu.features}
         self._fused_fma = False
 
@@ -77,8 +87,10 @@ class Device:
         )
         self._last_use = (0, 0.0)
 
-    def obstacle(self, graph: Graph, index: int) -> str | None:
-        """Why a node cannot run here, if it cannot."""
+    def obstacle(self, graph: Graph, index: int, views_stored: bool = False) -> str | None:
+        """Why a node cannot run here, if it cannot. A view is taken to need no buffer, unless `views_stored`."""
+        if graph.nodes[index].op in ROUTINES:
+            return f"{graph.nodes[index].op.removesuffix('_complete')} has no GPU kernel"
         involved = [graph.nodes[index]]
         for operand in graph.nodes[index].operands:
             involved.append(graph.nodes[operand])
@@ -87,13 +99,16 @@ class Device:
         for node in involved:
             if node.spec.dtype not in self._dtypes:
                 return f"this adapter has no {node.spec.dtype} kernels"
-            stored = node.op != "view" or node is involved[0]
+            stored = views_stored or node.op != "view" or node is involved[0]
             if node.spec.size > _MAX_ELEMENTS or (stored and device_bytes(node.spec) > self._max_binding):
                 return f"a tensor is larger than the {format_size(self._max_binding)} that this adapter can bind"
         return None
 
     async def prepare(self, job: Job, segment: Segment) -> DeviceProgram:
+        """Raises OversizedView."""
         kernels = await self._tasks.in_thread(fuse, segment, self._max_loads)
+        if any(device_bytes(segment.graph.nodes[kernel.output].spec) > self._max_binding for kernel in kernels):
+            raise OversizedView
         tilings = {}
         for number, kernel in enumerate(kernels):
             if kernel.anchor is not None and kernel.anchor.op == "matmul":
@@ -193,12 +208,12 @@ def _generate(
 ) -> list[Dispatch]:
     dispatches = []
     for number, kernel in enumerate(kernels):
-        if kernel.anchor is None:
+        if kernel.stages:
+            dispatches.append(rows.rowwise(workspace, kernel))
+        elif kernel.anchor is None:
             dispatches.append(pointwise.elementwise(workspace, kernel, graph.nodes[kernel.output].spec.size))
-        elif kernel.anchor.op == "gather":
-            dispatches.append(pointwise.gather(workspace, kernel))
-        elif kernel.anchor.op == "reduce":
-            dispatches += reduction.reduce(workspace, kernel)
-        else:
+        elif kernel.anchor.op == "matmul":
             dispatches += Product(kernel).dispatches(workspace, tilings[number])
+        else:
+            dispatches += _GENERATORS[kernel.anchor.op](workspace, kernel)
     return with_fewer_stalls(dispatches, workspace.scratch_bytes)

@@ -1,6 +1,5 @@
 """What fusion hands to the kernel generators."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorbroker_protocol.dtypes import Shape
@@ -27,9 +26,16 @@ class Constant(NamedTuple):
 
 
 class Anchor(NamedTuple):
-    """The value that the kernel's reduce, matmul or gather has just computed."""
+    """The value that the kernel's anchor has just computed."""
 
     dtype: str
+
+
+class Staged(NamedTuple):
+    """The current row's value from one of the kernel's stages."""
+
+    dtype: str
+    number: int
 
 
 class Apply(NamedTuple):
@@ -41,7 +47,7 @@ class Apply(NamedTuple):
     node: int
 
 
-Term = Load | Scalar | Constant | Anchor | Apply
+Term = Load | Scalar | Constant | Anchor | Staged | Apply
 
 
 class Expression(NamedTuple):
@@ -58,15 +64,21 @@ class Expression(NamedTuple):
     def loads(self) -> list[Load]:
         return [term for term in self.terms if isinstance(term, Load)]
 
-    def permuted(self, axes: Sequence[int]) -> "Expression":
-        terms = (t._replace(view=t.view.permuted(axes)) if isinstance(t, Load) else t for t in self.terms)
-        return Expression(tuple(self.shape[axis] for axis in axes), tuple(terms))
+
+class Stage(NamedTuple):
+    """A reduction of each row of `operand`, which is its last `axes` axes."""
+
+    kind: str
+    axes: int
+    operand: Expression
 
 
 class Kernel(NamedTuple):
     """Stores `result` in the elements of buffer `output` that `target` shows.
 
-    A kernel has at most one anchor, a node that is not elementwise. `operands` are what it reads.
+    A kernel has at most one anchor, a node that is not elementwise. `operands` are what it reads. Each of a
+    matmul's has its batch axes, and then as many for its rows and for its columns as `matrix_axes` says.
+    In place of an anchor, a kernel may have `stages`.
     """
 
     output: int
@@ -75,3 +87,5 @@ class Kernel(NamedTuple):
     anchor: Node | None = None
     anchor_index: int = -1
     operands: tuple[Expression, ...] = ()
+    matrix_axes: tuple[tuple[int, int], ...] = ()
+    stages: tuple[Stage, ...] = ()

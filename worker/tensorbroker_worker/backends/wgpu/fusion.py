@@ -1,14 +1,16 @@
 """Cuts a segment into kernels.
 
 Nodes are visited from last to first. Each is absorbed into the kernel that reads it if it can be: a view
-as index arithmetic, an elementwise op as part of an expression, and a reduce, matmul or gather as that
-kernel's anchor. Any other node gets a buffer and a kernel of its own.
+as index arithmetic, an elementwise op as part of an expression, a reduction of rows that is spread back over
+them as a stage, and any other op as that kernel's one anchor. A node that is not absorbed gets a buffer and a
+kernel of its own.
 """
 
 from dataclasses import dataclass, field
 
 from tensorbroker_protocol.dtypes import Shape
 from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends.segment import Segment
 from tensorbroker_worker.backends.wgpu.expression import (
@@ -19,13 +21,30 @@ from tensorbroker_worker.backends.wgpu.expression import (
     Kernel,
     Load,
     Scalar,
+    Stage,
+    Staged,
     Term,
 )
 
-_ANCHORS = frozenset({"reduce", "matmul", "gather"})
+# For each operand of an anchor: may arithmetic join it? Not where its elements are read many times.
+_ANCHORS = {
+    "argsort": (True,),
+    "gather": (False, True),
+    "matmul": (False, False),
+    "reduce": (True,),
+    "scan": (True,),
+    "scatter": (True, True, False),
+    "searchsorted": (False, True),
+    "sort": (True,),
+}
 # Compile time grows with a kernel's length, and a matmul repeats its epilogue for every element of a tile.
 _MAX_OPS = 96
 _MAX_EPILOGUE_OPS = 24
+_MAX_STAGES = 3
+# One workgroup takes a whole row, so long rows need to be many.
+_SHORT_ROW = 2**14
+_LONG_ROW = 2**18
+_MANY_ROWS = 256
 
 # A node, and the element of it that each point of a region reads.
 _Use = tuple[int, View]
@@ -45,8 +64,10 @@ class _Region:
 class _Draft:
     output: int
     target: View
-    regions: list[_Region] = field(default_factory=list)  # the result, then the anchor's operands
+    regions: list[_Region] = field(default_factory=list)  # the result, then the operands of the anchor or stages
     anchor: int | None = None
+    matrix_axes: list[tuple[int, int]] = field(default_factory=list)
+    stages: list[int] = field(default_factory=list)  # the last to run is first
     loads: int = 0
     ops: int = 0
 
@@ -69,6 +90,28 @@ def _plain(view: View) -> View:
     return view._replace(strides=tuple(s if size > 1 else 0 for size, s in zip(view.shape, view.strides)))
 
 
+def _is_elementwise(node: Node) -> bool:
+    return node.op in ELEMENTWISE or node.op == "cast"
+
+
+def _row_lengths(segment: Segment) -> dict[int, int]:
+    """The reductions that could be stages, and the values made from them one for one, with their rows' length."""
+    nodes, lengths = segment.graph.nodes, {}
+    for index in segment.members:
+        node = nodes[index]
+        if node.op == "reduce" and node.spec.size and not node.attrs.kind.startswith("arg"):
+            source = nodes[node.operands[0]].spec
+            length = source.size // node.spec.size
+            trailing = all(axis >= len(node.spec.shape) for axis in node.attrs.axes)
+            if trailing and 1 < length <= (_LONG_ROW if node.spec.size >= _MANY_ROWS else _SHORT_ROW):
+                lengths[index] = length
+        elif node.op == "view" or _is_elementwise(node):
+            for operand in node.operands:
+                if operand in lengths and nodes[operand].spec.size == node.spec.size:
+                    lengths[index] = lengths[operand]
+    return lengths
+
+
 class _Fuser:
     def __init__(self, segment: Segment, max_loads: int) -> None:
         self.graph = segment.graph
@@ -77,11 +120,12 @@ class _Fuser:
         self.max_loads = max_loads
         self.uses: dict[int, dict[tuple[_Region, View], None]] = {}
         self.drafts: list[_Draft] = []
+        self.row_lengths = _row_lengths(segment)
 
     def generated(self, index: int) -> bool:
         """Can a kernel make this value without reading a buffer?"""
         node = self.nodes[index]
-        if node.op in ("reduce", "matmul"):
+        if node.op in ("reduce", "matmul", "searchsorted"):
             return not self.nodes[node.operands[0]].spec.size
         return node.op in ("scalar", "iota")
 
@@ -122,29 +166,61 @@ class _Fuser:
             return True
         region, view = uses[0]
         draft = region.draft
-        if len(uses) > 1 or not region.arithmetic or draft.loads + len(node.operands) - 1 > self.max_loads:
+        # Each pass of a kernel with stages computes afresh what it needs.
+        if len(uses) > (1 + len(draft.stages)) or any(r.draft is not draft or not r.arithmetic for r, _ in uses):
             return False
+        if draft.loads + len(uses) * (len(node.operands) - 1) > self.max_loads:
+            return False
+        by_row = index in self.row_lengths and all(self._spreads_over_rows(index, draft, v) for _, v in uses)
+        if by_row and node.op == "reduce":
+            return self._stage(index, draft, len(uses))
         if node.op in _ANCHORS:
             return self._anchor(index, region, view)
-        if (node.op not in ELEMENTWISE and node.op != "cast") or draft.ops >= _MAX_OPS or view.overlaps():
+        if not _is_elementwise(node) or draft.ops >= _MAX_OPS:
             return False
-        operands = []
-        for operand in node.operands:
-            spec = self.nodes[operand].spec
-            same = spec.size == node.spec.size
-            moved = view if same else view.through(View.of(spec.shape).broadcast(node.spec.shape))
-            if moved is None:
-                return False
-            operands.append((operand, moved))
-        draft.ops += 1
-        self._expand(region, (index, view), operands)
-        return True
+        return (by_row or not any(view.overlaps() for _, view in uses)) and self._arithmetic(index, uses)
 
     def finish(self, draft: _Draft) -> Kernel:
         result, *operands = (self._expression(region) for region in draft.regions)
-        if draft.anchor is None:
-            return Kernel(draft.output, draft.target, result)
-        return Kernel(draft.output, draft.target, result, self.nodes[draft.anchor], draft.anchor, tuple(operands))
+        if draft.anchor is not None:
+            anchored = (self.nodes[draft.anchor], draft.anchor, tuple(operands), tuple(draft.matrix_axes))
+            return Kernel(draft.output, draft.target, result, *anchored)
+        reductions = [self.nodes[index].attrs for index in draft.stages]
+        stages = [Stage(kind, len(axes), operand) for (kind, axes), operand in zip(reductions, operands)]
+        return Kernel(draft.output, draft.target, result, stages=tuple(reversed(stages)))
+
+    def _arithmetic(self, index: int, uses: list[tuple[_Region, View]]) -> bool:
+        node = self.nodes[index]
+        expansions: list[list[_Use]] = []
+        for _, view in uses:
+            expansions.append([])
+            for operand in node.operands:
+                spec = self.nodes[operand].spec
+                same = spec.size == node.spec.size
+                moved = view if same else view.through(View.of(spec.shape).broadcast(node.spec.shape))
+                if moved is None:
+                    return False
+                expansions[-1].append((operand, moved))
+        for (region, view), operands in zip(uses, expansions):
+            region.draft.ops += 1
+            self._expand(region, (index, view), operands)
+        return True
+
+    def _spreads_over_rows(self, index: int, draft: _Draft, view: View) -> bool:
+        """Does this use give each of the kernel's rows its own one of the node's values?"""
+        rows, length = self.nodes[index].spec.size, self.row_lengths[index]
+        if draft.anchor is not None or any(self.row_lengths[stage] != length for stage in draft.stages):
+            return False
+        return view.offset == 0 and view.runs() == View((rows, length), (1, 0), 0).runs()
+
+    def _stage(self, index: int, draft: _Draft, uses: int) -> bool:
+        if len(draft.stages) >= _MAX_STAGES:
+            return False
+        (operand,) = self.nodes[index].operands
+        draft.stages.append(index)
+        draft.loads -= uses
+        self._open(draft, operand, self.nodes[operand].spec.shape, arithmetic=True)
+        return True
 
     def _reshaped_from(self, index: int) -> int:
         while (node := self.nodes[index]).op == "view":
@@ -162,25 +238,40 @@ class _Fuser:
 
     def _anchor(self, index: int, region: _Region, view: View) -> bool:
         node, draft = self.nodes[index], region.draft
-        if draft.anchor is not None or not view.covers(node.spec.size):
+        if draft.anchor is not None or draft.stages or not view.covers(node.spec.size):
             return False
         if node.op == "matmul" and draft.ops > _MAX_EPILOGUE_OPS:
             return False
         draft.anchor = index
         draft.loads -= 1
-        first, last = node.operands[0], node.operands[-1]
-        first_shape, last_shape = self.nodes[first].spec.shape, self.nodes[last].spec.shape
         batch = node.spec.shape[:-2]
-        if node.op == "reduce":
-            self._open(draft, first, first_shape, arithmetic=True)
-        else:
-            self._open(draft, first, batch + first_shape[-2:], arithmetic=False)
-            own_axes = 1 if node.op == "gather" else 2
-            self._open(draft, last, batch + last_shape[-own_axes:], arithmetic=node.op == "gather")
+        for position, (operand, arithmetic) in enumerate(zip(node.operands, _ANCHORS[node.op])):
+            shape = self.nodes[operand].spec.shape
+            if node.op == "matmul":
+                self._open_matrix(draft, operand, batch)
+            else:
+                self._open(
+                    draft, operand, batch + shape[position - 2 :] if node.op == "gather" else shape, arithmetic
+                )
         return True
 
-    def _open(self, draft: _Draft, index: int, shape: Shape, arithmetic: bool) -> None:
-        root = (index, _plain(View.of(self.nodes[index].spec.shape).broadcast(shape)))
+    def _open_matrix(self, draft: _Draft, index: int, batch: Shape) -> None:
+        """A reshape that would copy is read in place, by rows and columns of several axes each.
+
+        That is what makes a convolution, a product with a view of all windows, need no copy of the windows.
+        """
+        shape = self.nodes[index].spec.shape
+        view, counts = View.of(shape), [1] * len(shape)
+        source = self._reshaped_from(index)
+        if source in self.members and self.nodes[source].op == "view":
+            refined = self.nodes[source].attrs.refined(shape)
+            if refined is not None and set(refined[1][:-2]) <= {1} and len(refined[0].shape) > len(shape):
+                index, (view, counts) = self.nodes[source].operands[0], refined
+        draft.matrix_axes.append((counts[-2], counts[-1]))
+        self._open(draft, index, batch + view.shape[len(shape) - 2 :], False, view)
+
+    def _open(self, draft: _Draft, index: int, shape: Shape, arithmetic: bool, view: View | None = None) -> None:
+        root = (index, _plain((view or View.of(self.nodes[index].spec.shape)).broadcast(shape)))
         draft.regions.append(_Region(draft, root, arithmetic))
         self._use(draft.regions[-1], root)
 
@@ -218,6 +309,8 @@ class _Fuser:
             return Apply(dtype, node.op, operands, index)
         if index == region.draft.anchor:
             return Anchor(dtype)
+        if index in region.draft.stages:
+            return Staged(dtype, region.draft.stages[::-1].index(index))
         if node.op == "scalar":
             return Scalar(dtype, self.graph.scalar_offsets[index])
         if node.op == "iota":

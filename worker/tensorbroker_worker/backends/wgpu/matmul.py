@@ -43,23 +43,33 @@ class Tiling(NamedTuple):
         return self.tile in TILES and self.splits in _SPLITS
 
 
+def _axis_groups(rank: int, rows: int, columns: int) -> tuple[list[int], list[int], list[int]]:
+    axes = list(range(rank))
+    return axes[: -rows - columns], axes[-rows - columns : -columns], axes[-columns:]
+
+
 class Product:
     """One matmul kernel, as (batch, rows, depth) times (batch, depth, columns)."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         left, right = kernel.operands
-        rank = len(left.shape)
-        batch, second_last, last = list(range(rank - 2)), rank - 2, rank - 1
-        if right.shape[-1] == 1:
+        batch, rows, left_depth = _axis_groups(len(left.shape), *kernel.matrix_axes[0])
+        _, right_depth, columns = _axis_groups(len(right.shape), *kernel.matrix_axes[1])
+        if all(right.shape[axis] == 1 for axis in columns):
             # A column comes out in the same order as a row, and the narrow tiles are made for rows.
-            swap = [*batch, last, second_last]
-            left, right = right.permuted(swap), left.permuted(swap)
-        rows = [second_last]
+            left, rows, left_depth, right, columns, right_depth = (
+                right,
+                columns,
+                right_depth,
+                left,
+                rows,
+                left_depth,
+            )
         if not any(load.view.strides[axis] for load in right.loads for axis in batch):
             batch, rows = [], batch + rows
-        self._left = Access(left, [batch, rows, [last]])
-        self._right = Access(right, [batch, [last], [second_last]])
+        self._left = Access(left, [batch, rows, left_depth])
+        self._right = Access(right, [batch, columns, right_depth])
         self._dtype = left.dtype
         self.batch, self.rows, self.depth = self._left.sizes
         self.columns = self._right.sizes[1]

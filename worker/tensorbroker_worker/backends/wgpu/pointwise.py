@@ -1,10 +1,11 @@
-"""Kernels in which each thread makes its own elements: fused elementwise chains, copies and gathers."""
+"""Kernels in which each thread makes its own elements: fused elementwise chains, copies, gathers and scatters."""
 
 from tensorbroker_worker.backends.wgpu.access import Access
 from tensorbroker_worker.backends.wgpu.expression import Kernel
 from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
 
 _THREADS = 256
+_TILE = 32
 
 
 def elementwise(workspace: Workspace, kernel: Kernel, output_size: int) -> Dispatch:
@@ -13,40 +14,106 @@ def elementwise(workspace: Workspace, kernel: Kernel, output_size: int) -> Dispa
     (size,) = store.sizes
     wide = store.divisible(0) or (size == output_size and store.may_overrun())
     store.define(shader, "store", 0 if wide else None)
-    return _each_element(shader, size, wide, "store(element);", flops=size * len(kernel.result.terms))
+    flops = size * len(kernel.result.terms)
+    rows, columns = store.transposition()
+    if min(rows, columns) >= _TILE:
+        return _in_tiles(shader, size, rows, columns, wide, flops)
+    return each_element(shader, size, wide, "store(element);", flops)
 
 
-def gather(workspace: Workspace, kernel: Kernel) -> Dispatch:
+def gather(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
     shader = Shader(workspace)
     batch = range(len(kernel.operands[1].shape) - 1)
     table = Access(kernel.operands[0], [batch, [len(batch)], [len(batch) + 1]])
     indices = Access(kernel.operands[1], [batch, [len(batch)]])
     store = Access.storing(kernel)
     wide = table.divisible(2) and store.divisible(0)
-    indices.define(shader, "index_at")
     store.define(shader, "store", 0 if wide else None)
     written = shader.traffic
     table.define(shader, "table_at", 2 if wide else None)
     shader.traffic = written + store.sizes[0]
-    rows, columns, count = map(shader.size, (table.sizes[1], table.sizes[2], indices.sizes[1]))
-    kind = indices.kind
+    columns = shader.size(table.sizes[2])
     body = f"""
     let pick = element / {columns};
+    {_checked_row(shader, kernel, indices, table.sizes[1])}
+    store(element, table_at(batch, u32(row), element - pick * {columns}));"""
+    return [each_element(shader, store.sizes[0], wide, body)]
+
+
+def scatter(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
+    """First each row learns the last update that names it. So no two threads write to one element."""
+    batch = range(len(kernel.operands[1].shape) - 1)
+    base, updates = (Access(x, [batch, [len(batch)], [len(batch) + 1]]) for x in kernel.operands[::2])
+    indices = Access(kernel.operands[1], [batch, [len(batch)]])
+    batches, rows, columns = base.sizes
+    winners = workspace.scratch(4 * batches * rows)
+
+    clear = Shader(workspace)
+    cleared = f"{clear.buffer(winners, 'u32', writable=True)}[element] = 0u;"
+
+    mark = Shader(workspace)
+    winner = f"{mark.buffer(winners, 'atomic<u32>', writable=True)}[batch * {mark.size(rows)} + u32(row)]"
+    marked = f"""
+    let pick = element;
+    {_checked_row(mark, kernel, indices, rows)}
+    atomicMax(&{winner}, place + 1u);"""
+
+    write = Shader(workspace)
+    store = Access.storing(kernel)
+    wide = base.divisible(2) and store.divisible(0)
+    base.define(write, "base_at", 2 if wide else None)
+    updates.define(write, "update_at", 2 if wide else None)
+    store.define(write, "store", 0 if wide else None)
+    height, width = write.size(rows), write.size(columns)
+    written = f"""
+    let row = element / {width};
+    let batch = row / {height};
+    let column = element - row * {width};
+    let winner = {write.buffer(winners, "u32")}[row];
+    if winner == 0u {{ store(element, base_at(batch, row - batch * {height}, column)); }}
+    else {{ store(element, update_at(batch, winner - 1u, column)); }}"""
+    return [
+        each_element(clear, batches * rows, False, cleared),
+        each_element(mark, batches * indices.sizes[1], False, marked),
+        each_element(write, store.sizes[0], wide, written),
+    ]
+
+
+def _checked_row(shader: Shader, kernel: Kernel, indices: Access, length: int) -> str:
+    """Statements that split `pick` into `batch` and `place`, and read the index there into `row`."""
+    indices.define(shader, "index_at")
+    rows, count, kind = shader.size(length), shader.size(indices.sizes[1]), indices.kind
+    return f"""
     let batch = pick / {count};
-    var row = index_at(batch, pick - batch * {count});
+    let place = pick - batch * {count};
+    var row = index_at(batch, place);
     if {kind}(0) > row {{ row += {kind}({rows}); }}
     if {kind}(0) > row || row >= {kind}({rows}) {{
         {shader.fault(kernel.anchor_index)}
         row = {kind}(0);
-    }}
-    store(element, table_at(batch, u32(row), element - pick * {columns}));"""
-    return _each_element(shader, store.sizes[0], wide, body, flops=0)
+    }}"""
 
 
-def _each_element(shader: Shader, size: int, wide: bool, body: str, flops: int) -> Dispatch:
+def each_element(shader: Shader, size: int, wide: bool, body: str, flops: int = 0) -> Dispatch:
     width = 4 if wide else 1
     main = f"""
     let element = (group * {_THREADS}u + thread) * {width}u;
     if element >= {shader.size(size)} {{ return; }}
     {body}"""
     return shader.finish(main, _THREADS, -(-size // (_THREADS * width)), flops)
+
+
+def _in_tiles(shader: Shader, size: int, rows: int, columns: int, wide: bool, flops: int) -> Dispatch:
+    """A warp takes 8 rows by 4 threads, so it uses whole memory sectors in both directions."""
+    width = 4 if wide else 1
+    tile_columns = _THREADS // _TILE * width
+    down, across = -(-rows // _TILE), -(-columns // tile_columns)
+    height, length, tiles_down, tiles_across = map(shader.size, (rows, columns, down, across))
+    main = f"""
+    let band = group / {tiles_across};
+    let layer = band / {tiles_down};
+    let row = (band - layer * {tiles_down}) * {_TILE}u + thread % 8u + thread / 32u % 4u * 8u;
+    let first_column = (group - band * {tiles_across}) * {tile_columns}u;
+    let column = first_column + (thread / 8u % 4u + thread / 128u * 4u) * {width}u;
+    if {height} > row && {length} > column {{ store((layer * {height} + row) * {length} + column); }}"""
+    return shader.finish(main, _THREADS, size // (rows * columns) * down * across, flops)

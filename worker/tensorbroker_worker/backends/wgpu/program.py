@@ -204,7 +204,7 @@ class DeviceProgram:
                 copies[position - first_output] = held.astype(spec.dtype)
             elif flag := int.from_bytes(data[:4], "little"):
                 node = self._nodes[flag - 1]
-                if node.op == "gather":
+                if node.op in ("gather", "scatter"):
                     raise NodeError(flag - 1, index_error(self._nodes[node.operands[0]].spec.shape[-2]))
                 raise NodeError(flag - 1, negative_power_error())
         return copies

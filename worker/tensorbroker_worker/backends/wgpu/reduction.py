@@ -7,68 +7,15 @@ fills the device, keeps the error of a sum near that of NumPy's pairwise one, an
 (lavapipe stops a loop after 65,535 iterations).
 """
 
-from typing import NamedTuple
-
-import numpy as np
-
-from tensorbroker_worker.backends.wgpu import arithmetic
 from tensorbroker_worker.backends.wgpu.access import LANES, Access
 from tensorbroker_worker.backends.wgpu.expression import Kernel
+from tensorbroker_worker.backends.wgpu.folds import Fold, power_of_two
 from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
-from tensorbroker_worker.backends.wgpu.storage import HELD_AS, WGSL_TYPES
 
 _THREADS = 256
 _STEPS = 32  # elements for each lane, in a split reduction
 _MAX_STEPS = 256
 _ENOUGH_GROUPS = 1024
-_OPS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-
-
-class _Fold(NamedTuple):
-    """One kind of reduction on one dtype. Its WGSL defines the type Acc, and empty, lift, combine, result."""
-
-    kind: str
-    dtype: str
-
-    @property
-    def acc_bytes(self) -> int:
-        return HELD_AS[self.dtype].itemsize * (1 if self.kind in _OPS else 2)
-
-    def code(self) -> str:
-        value = WGSL_TYPES[self.dtype]
-        if self.kind in _OPS:
-            return f"""
-alias Acc = {value};
-fn empty() -> Acc {{ return {self._identity()}; }}
-fn lift(value: {value}, position: u32) -> Acc {{ return value; }}
-fn combine(a: Acc, b: Acc) -> Acc {{ return {self._apply(_OPS[self.kind], "a", "b")}; }}
-fn result(a: Acc) -> {value} {{ return a; }}"""
-        beats = self._apply("greater" if self.kind == "argmax" else "less", "a", "b", "bool")
-        nan_wins = "|| (is_nan(a) && !is_nan(b))" if value == "f32" else ""
-        return f"""
-struct Acc {{ value: {value}, position: u32 }}
-fn empty() -> Acc {{ return Acc({self._identity()}, 0xffffffffu); }}
-fn lift(value: {value}, position: u32) -> Acc {{ return Acc(value, position); }}
-fn beats(a: {value}, b: {value}) -> bool {{ return {beats} != 0u {nan_wins}; }}
-fn combine(a: Acc, b: Acc) -> Acc {{
-    let second = beats(b.value, a.value) || (!beats(a.value, b.value) && a.position > b.position);
-    return Acc(select(a.value, b.value, second), select(a.position, b.position, second));
-}}
-fn result(a: Acc) -> i64 {{ return i64(a.position); }}"""
-
-    def _apply(self, op: str, a: str, b: str, dtype: str | None = None) -> str:
-        return arithmetic.apply(op, self.dtype, dtype or self.dtype, a, b)
-
-    def _identity(self) -> str:
-        value = WGSL_TYPES[self.dtype]
-        if self.kind in ("sum", "prod"):
-            return f"{value}({int(self.kind == 'prod')})"
-        if value == "f32":
-            return "negated(infinity())" if self.kind.endswith("max") else "infinity()"
-        limits = np.iinfo("uint8" if self.dtype == "bool" else self.dtype)
-        if self.kind.endswith("min"):
-            return f"{value}({limits.max}{'lu' if value == 'u64' else ''})"
-        return f"{value}({limits.min + 1} - 1)"
 
 
 def reduce(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
@@ -95,15 +42,15 @@ def reduce(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
     else:
         source.define(shader, "source")
         fetch = "return Cell(lift(source(output, step), step));"
-    return _pass(shader, kernel, _Fold(kind, operand.dtype), fetch, outputs, length, width, lanes_first)
+    return _pass(shader, kernel, Fold(kind, operand.dtype), fetch, outputs, length, width, lanes_first)
 
 
 def sum_partials(workspace: Workspace, kernel: Kernel, dtype: str, slot: int, count: int) -> list[Dispatch]:
     """Finish a kernel whose anchor left `count` whole outputs in a scratch buffer, to be added up."""
-    return _combine_partials(workspace, kernel, _Fold("sum", dtype), slot, count)
+    return _combine_partials(workspace, kernel, Fold("sum", dtype), slot, count)
 
 
-def _combine_partials(workspace: Workspace, kernel: Kernel, fold: _Fold, slot: int, count: int) -> list[Dispatch]:
+def _combine_partials(workspace: Workspace, kernel: Kernel, fold: Fold, slot: int, count: int) -> list[Dispatch]:
     shader = Shader(workspace)
     outputs = kernel.target.size
     shader.traffic += outputs * count
@@ -111,14 +58,10 @@ def _combine_partials(workspace: Workspace, kernel: Kernel, fold: _Fold, slot: i
     return _pass(shader, kernel, fold, fetch, outputs, count, width=1, lanes_first=False)
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 def _pass(
     shader: Shader,
     kernel: Kernel,
-    fold: _Fold,
+    fold: Fold,
     fetch: str,
     outputs: int,
     length: int,
@@ -127,9 +70,9 @@ def _pass(
 ) -> list[Dispatch]:
     """`fetch` is the body of a function of (output, step) that gives a Cell: `width` accumulators."""
     workspace = shader.workspace
-    lanes = min(_THREADS, _power_of_two(-(-length // (4 if lanes_first else 8))))
+    lanes = min(_THREADS, power_of_two(-(-length // (4 if lanes_first else 8))))
     if not lanes_first:
-        lanes = min(lanes, _THREADS // min(32, _power_of_two(outputs // width)))
+        lanes = min(lanes, _THREADS // min(32, power_of_two(outputs // width)))
     columns = _THREADS // lanes
     tiles = -(-outputs // (columns * width))
     steps = -(-length // lanes)

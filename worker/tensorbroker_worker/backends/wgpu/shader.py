@@ -63,6 +63,8 @@ class Shader:
             words.append(self.size(0))
         if dtype == "bool":
             return f"u32(({words[0]} & 0xffu) != 0u)"
+        if dtype == "float16":
+            return f"from_half({words[0]})"
         bits = words[0] if len(words) == 1 else f"u64({words[0]}) | (u64({words[1]}) << 32u)"
         return wrapped(f"bitcast<{kind}>({bits})", dtype)
 

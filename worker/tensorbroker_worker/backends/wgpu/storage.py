@@ -1,6 +1,6 @@
 """How each dtype is held on the device.
 
-WGSL has no type narrower than 32 bits, so bool and the small integers take a whole word each. That costs
+WGSL has no type narrower than 32 bits, so bool, float16 and the small integers take a whole word each. That costs
 memory, but no two threads ever write to one word.
 """
 
@@ -20,6 +20,7 @@ WGSL_TYPES = {
     "int32": "i32",
     "int64": "i64",
     "uint64": "u64",
+    "float16": "f32",
     "float32": "f32",
 }
 HELD_AS: dict[str, np.dtype[Any]] = {

@@ -143,3 +143,14 @@ fn area_tanh(x: f32) -> f32 {
     let a = magnitude(x);
     return with_sign(0.5 * log_one_plus(2.0 * a / (1.0 - a)), x);
 }
+
+// Chebyshev interpolants: of erf(x) / x in x^2 up to 1, and of log2(erfc(x)) from 1 to 4.
+fn error_function(x: f32) -> f32 {
+    let z = x * x;
+    let near_tail = 0.00518908742 + z * (-0.000801686429 + z * 7.87587508e-05);
+    let near = 1.12837917 + z * (-0.376126267 + z * (0.112835947 + z * (-0.026854212 + z * near_tail)));
+    let t = min(magnitude(x), 4.0) - 1.0;
+    let far_tail = 0.0140410843 + t * (-0.00261048287 + t * (0.000323207676 + t * -1.91479705e-05));
+    let far = -2.66841717 + t * (-3.80720509 + t * (-1.21648645 + t * (-0.0595996577 + t * far_tail)));
+    return with_sign(select(1.0 - exp2(far), x * near, size_bits(x) < 0x3f800000u || is_nan(x)), x);
+}

@@ -1,0 +1,63 @@
+"""Tensors, host arrays and numbers, as the nodes that an op takes."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorbroker import _dtypes as dtypes
+from tensorbroker import _graph as graph
+from tensorbroker import _tracing as tracing
+from tensorbroker._client import Device, default_runtime
+from tensorbroker._dtypes import NUMBER_TYPES, working_dtype
+from tensorbroker._graph import Node, Owner
+from tensorbroker._holder import Holder, cast, node_of
+from tensorbroker_protocol.dtypes import SIGNED, Spec
+from tensorbroker_protocol.elementwise import ELEMENTWISE
+
+
+def owner_for(device: Device | None) -> Owner:
+    """Where a new tensor goes."""
+    if device is not None and not isinstance(device, Device):
+        raise ValueError(f"device must be a client's .device, not {device!r}. Choose a backend with tb.connect.")
+    return tracing.current() or (default_runtime() if device is None else device._owner)
+
+
+def upload(value: Any, dtype: Any, owner: Owner) -> Node:
+    array, name = dtypes.host_array(value, dtype)
+    return owner.upload(array, Spec(name, array.shape))
+
+
+def operand(value: Any, dtype: str, owner: Owner) -> Node:
+    """A tensor, a number or a host array, as a node of this dtype."""
+    if isinstance(value, Holder):
+        return cast(node_of(value), dtype)
+    return graph.scalar(value, dtype) if type(value) in NUMBER_TYPES else upload(value, dtype, owner)
+
+
+def gathered(values: tuple[Any, ...]) -> tuple[list[Any], list[str | type], Owner]:
+    """An op's operands as nodes and Python numbers, with the kind of each, and where the op belongs."""
+    items = [node_of(value) if isinstance(value, Holder) else value for value in values]
+    owner = next((item.owner for item in items if type(item) is Node), None) or owner_for(None)
+    kinds: list[str | type] = []
+    for position, item in enumerate(items):
+        if isinstance(item, np.number | np.bool_):
+            items[position] = item = item.item()
+        if type(item) is not Node and type(item) not in NUMBER_TYPES:
+            items[position] = item = upload(item, None, owner)
+        kinds.append(item.spec.dtype if type(item) is Node else type(item))
+    return items, kinds, owner
+
+
+def elementwise(op: str, *values: Any) -> Node:
+    """Promote the operands, and record a row of the elementwise table."""
+    if len(values) == 1 and isinstance(values[0], Holder):
+        node = node_of(values[0])
+        return graph.apply(op, (), cast(node, working_dtype(op, node.spec.dtype)))
+    items, kinds, owner = gathered(values)
+    dtype = working_dtype(op, *kinds)
+    if int in kinds and ELEMENTWISE[op].gives == "bool" and not all(dtypes.fits(item, dtype) for item in items):
+        dtype = "int64"  # comparing uint8 with 300 is no overflow
+    if op == "pow" and dtype in SIGNED and kinds[1] is int and items[1] < 0:
+        raise ValueError("integers cannot be raised to negative integer powers: cast the base to a float")
+    nodes = [cast(item, dtype) if type(item) is Node else graph.scalar(item, dtype) for item in items]
+    return graph.apply(op, (), *nodes, owner=owner)

@@ -1,0 +1,81 @@
+"""Repeating, shifting and padding. Each gives a new tensor."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from tensorbroker._tensor import Tensor
+from tensorbroker.array_api import _arguments as arguments
+from tensorbroker.array_api._arguments import Axes
+from tensorbroker.array_api.creation import arange, full
+from tensorbroker.array_api.indexing import take
+from tensorbroker.array_api.manipulation import broadcast_to, concat, expand_dims, reshape, stack
+from tensorbroker.array_api.searching import searchsorted
+from tensorbroker.array_api.statistical import cumulative_sum, min, sum
+
+
+def repeat(x: Tensor, repeats: Any, /, *, axis: int | None = None) -> Tensor:
+    """`repeats` is one count, or one for each element along the axis. A tensor of counts takes a read."""
+    x = reshape(x, -1) if axis is None else arguments.tensor(x)
+    axis = arguments.axis(axis or 0, x.ndim)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if isinstance(repeats, int | np.integer):
+        (count,) = arguments.shape(repeats)
+        spread = broadcast_to(expand_dims(x, axis + 1), (*before, size, count, *after))
+        return reshape(spread.copy(), (*before, size * count, *after))
+    counts = broadcast_to(arguments.tensors([x, repeats])[1], (size,))
+    if not size:
+        return x.copy()
+    if counts.dtype.kind not in "iu":
+        raise TypeError(f"repeats must be integers, not {counts.dtype}")
+    counts = counts.astype("int64")
+    least, total = stack([min(counts), sum(counts)]).tolist()
+    if least < 0:
+        raise ValueError(f"cannot repeat an element {least} times")
+    return take(x, searchsorted(cumulative_sum(counts), arange(total, device=x.device), side="right"), axis=axis)
+
+
+def tile(x: Tensor, repetitions: Any, /) -> Tensor:
+    x, counts = arguments.tensor(x), arguments.shape(repetitions)
+    sizes = (1,) * (len(counts) - x.ndim) + x.shape
+    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, sizes))
+    spaced = reshape(x, [n for _, size in pairs for n in (1, size)])
+    return reshape(
+        broadcast_to(spaced, [n for pair in pairs for n in pair]).copy(), [c * size for c, size in pairs]
+    )
+
+
+def roll(x: Tensor, /, shift: Axes, *, axis: Axes | None = None) -> Tensor:
+    x = arguments.tensor(x)
+    if axis is None:
+        return reshape(roll(reshape(x, -1), shift, axis=0), x.shape)
+    result = x.copy()
+    for steps, position in np.broadcast(np.array(arguments.integers(shift), object), arguments.integers(axis)):
+        along = arguments.axis(position, x.ndim)
+        cut, lead = -steps % (x.shape[along] or 1), (slice(None),) * along
+        result = concat([result[(*lead, slice(cut, None))], result[(*lead, slice(cut))]], axis=along)
+    return result
+
+
+def pad(
+    x: Tensor,
+    pad_width: Any,
+    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
+    *,
+    constant_values: complex = 0,
+) -> Tensor:
+    """As numpy.pad. `pad_width` is one number, one (before, after) pair, or a pair for each axis."""
+    x = arguments.tensor(x)
+    widths = [arguments.shape(pair) for pair in np.broadcast_to(pad_width, (x.ndim, 2)).tolist()]
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise ValueError(f"mode must be constant, edge, reflect, symmetric or wrap, not {mode!r}")
+    result = x.copy()
+    if mode != "constant":
+        for axis, (before, after) in enumerate(widths):
+            if before or after:
+                result = take(result, np.pad(np.arange(x.shape[axis]), (before, after), mode), axis=axis)
+    elif any(map(any, widths)):
+        shape = [before + size + after for size, (before, after) in zip(x.shape, widths)]
+        result = full(shape, constant_values, dtype=x.dtype, device=x.device)
+        result[tuple([slice(before, before + size) for size, (before, _) in zip(x.shape, widths)])] = x
+    return result

@@ -1,0 +1,129 @@
+"""Pools over the last axes. `stride` is the kernel's size by default. `ceil_mode` keeps a last, partial window."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorbroker._tensor import Tensor
+from tensorbroker.array_api import _arguments as arguments
+from tensorbroker.array_api import statistical
+from tensorbroker.array_api.creation import ones
+from tensorbroker.nn._activations import narrowed, widened
+from tensorbroker.nn._windows import Padding, Pairs, Sizes, pairs, per_axis, spans, windows
+
+
+def max_pool1d(
+    x: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    *,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    return max_pool(1, x, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def max_pool2d(
+    x: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    *,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    return max_pool(2, x, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def avg_pool1d(
+    x: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    *,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    return avg_pool(1, x, kernel_size, stride, padding, 1, ceil_mode, count_include_pad)
+
+
+def avg_pool2d(
+    x: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    *,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    return avg_pool(2, x, kernel_size, stride, padding, 1, ceil_mode, count_include_pad)
+
+
+class Pooling:
+    """Where a pool's windows lie."""
+
+    def __init__(
+        self,
+        rank: int,
+        x: Tensor,
+        kernel: Sizes,
+        stride: Sizes | None,
+        padding: Padding,
+        dilation: Sizes,
+        ceil_mode: bool,
+    ) -> None:
+        if x.ndim < rank:
+            raise ValueError(f"cannot pool {rank} axes of shape {x.shape}")
+        self.kernel, self.gaps = per_axis("kernel_size", kernel, rank), per_axis("dilation", dilation, rank)
+        self.steps = self.kernel if stride is None else per_axis("stride", stride, rank)
+        self.axes = range(-rank, 0)
+        sizes, span = x.shape[-rank:], spans(self.kernel, self.gaps)
+        self.padding = pairs(padding, sizes, span, self.steps)
+        self.overhang = [0] * rank
+        for axis, (size, wide, step, (before, after)) in enumerate(zip(sizes, span, self.steps, self.padding)):
+            missing = (wide - before - size - after) % step
+            # The extra window must start before the padding at the end.
+            if ceil_mode and after + missing < wide:
+                self.overhang[axis] = missing
+
+    def windows(self, x: Tensor, fill: float, padding: Pairs | None = None) -> Tensor:
+        widths = [(before, after + extra) for (before, after), extra in zip(padding or self.padding, self.overhang)]
+        return windows(x, self.kernel, self.steps, widths, self.gaps, fill)
+
+    def counts(self, sizes: Sequence[int], like: Tensor, include_padding: bool) -> Tensor | int:
+        """How many elements each window averages."""
+        if not any(self.overhang) and (include_padding or not any(map(any, self.padding))):
+            return math.prod(self.kernel)
+        if include_padding:
+            sizes = [size + sum(pair) for size, pair in zip(sizes, self.padding)]
+        marks = ones(sizes, dtype=like.dtype, device=like.device)
+        return statistical.sum(
+            self.windows(marks, 0, [(0, 0)] * len(sizes) if include_padding else None), axis=self.axes
+        )
+
+
+def max_pool(
+    rank: int, x: Tensor, kernel: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes, ceil_mode: bool
+) -> Tensor:
+    x = arguments.tensor(x)
+    pooling = Pooling(rank, x, kernel, stride, padding, dilation, ceil_mode)
+    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else False if x.dtype == bool else -math.inf
+    return statistical.max(pooling.windows(x, lowest), axis=pooling.axes)
+
+
+def avg_pool(
+    rank: int,
+    x: Tensor,
+    kernel: Sizes,
+    stride: Sizes | None,
+    padding: Padding,
+    dilation: Sizes,
+    ceil_mode: bool,
+    include_padding: bool,
+) -> Tensor:
+    x = arguments.tensor(x)
+    pooling = Pooling(rank, x, kernel, stride, padding, dilation, ceil_mode)
+    totals = statistical.sum(pooling.windows(widened(x), 0), axis=pooling.axes)
+    return narrowed(totals / pooling.counts(x.shape[-rank:], totals, include_padding), x)

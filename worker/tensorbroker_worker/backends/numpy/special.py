@@ -1,0 +1,71 @@
+"""The elementwise ops that NumPy lacks. Each takes many passes, so it works on blocks that stay in cache."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import Chebyshev
+
+from tensorbroker_protocol.dtypes import Array
+
+_BLOCK = 2**14
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_ERF_IS_ONE = 6.0
+
+
+def _in_blocks(function: Callable[..., Array], *operands: Array) -> Array:
+    flat = [np.ravel(x) for x in np.broadcast_arrays(*operands)]
+    result = np.empty_like(flat[0])
+    for start in range(0, result.size, _BLOCK):
+        result[start : start + _BLOCK] = function(*(x[start : start + _BLOCK] for x in flat))
+    return result.reshape(np.broadcast_shapes(*map(np.shape, operands)))
+
+
+def scramble(key: Array, counter: Array) -> Array:
+    return _in_blocks(_threefry, key, counter)
+
+
+def _threefry(key: Array, counter: Array) -> Array:
+    keys = [key.astype("uint32"), (key >> 32).astype("uint32")]
+    keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
+    low, high = counter.astype("uint32") + keys[0], (counter >> 32).astype("uint32") + keys[1]
+    for number in range(1, 6):
+        for rotation in _ROTATIONS[:4] if number % 2 else _ROTATIONS[4:]:
+            low += high
+            high = ((high << rotation) | (high >> (32 - rotation))) ^ low
+        low += keys[number % 3]
+        high += keys[(number + 1) % 3] + number
+    joined: Array = low | (high.astype("uint64") << 32)
+    return joined
+
+
+def erf(x: Array) -> Array:
+    return _in_blocks(_erf, x)
+
+
+def _erf(x: Array) -> Array:
+    working = "float64" if x.dtype == "float64" else "float32"
+    near, far = _erf_series(working)
+    size = np.minimum(np.abs(x, dtype=working), _ERF_IS_ONE)
+    inner = size * near(np.minimum(size * size, 1))
+    outer = 1 - np.exp(-size * size) * far(1 / np.maximum(size, 1))
+    result: Array = np.copysign(np.where(size < 1, inner, outer), x)
+    return result
+
+
+@cache
+def _erf_series(dtype: str) -> tuple[Callable[[Array], Any], ...]:
+    """Polynomials for erf(x) / x in x^2 up to 1, and from there on for erfc(x) exp(x^2) in 1 / x."""
+
+    def fit(function: Callable[[float], float], degree: int, low: float) -> Callable[[Array], Any]:
+        series = Chebyshev.interpolate(np.vectorize(function), degree, (low, 1))
+        powers = np.polynomial.chebyshev.cheb2poly(series.coef)[::-1].astype(dtype)
+        return lambda t: np.polyval(powers, (2 * t - (1 + low)) / (1 - low))
+
+    near, far = (12, 22) if dtype == "float64" else (6, 8)
+    return (
+        fit(lambda z: math.erf(z**0.5) / z**0.5, near, 0.0),
+        fit(lambda t: math.erfc(1 / t) * math.exp(t**-2), far, 1 / _ERF_IS_ONE),
+    )
