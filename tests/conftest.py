@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 import tensorbroker as tb
 from support.pools import ServedPool
 
+# SciPy and scikit-learn read this when they are imported.
+os.environ["SCIPY_ARRAY_API"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 

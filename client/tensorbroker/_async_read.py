@@ -26,6 +26,7 @@ class AsyncRead:
         if runtime.closed or runtime.is_cached(node):
             read()
         else:
+            runtime.seal(node)
             runtime.courier.send(read)
 
     async def result(self) -> Array:

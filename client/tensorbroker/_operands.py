@@ -13,6 +13,7 @@ from tensorbroker._graph import Node, Owner
 from tensorbroker._holder import Holder, cast, node_of
 from tensorbroker_protocol.dtypes import SIGNED, Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.views import View
 
 
 def owner_for(device: Device | None) -> Owner:
@@ -56,7 +57,10 @@ def elementwise(op: str, *values: Any) -> Node:
     items, kinds, owner = gathered(values)
     dtype = working_dtype(op, *kinds)
     if int in kinds and ELEMENTWISE[op].gives == "bool" and not all(dtypes.fits(item, dtype) for item in items):
-        dtype = "int64"  # comparing uint8 with 300 is no overflow
+        # Comparing uint8 with 300 is no overflow: every element compares as 0 does.
+        holds = getattr(np, op)(*(0 if type(item) is Node else item for item in items))
+        whole = View.of(()).broadcast(next((item.spec.shape for item in items if type(item) is Node), ()))
+        return graph.apply("view", whole, graph.scalar(bool(holds), "bool"), owner=owner)
     if op == "pow" and dtype in SIGNED and kinds[1] is int and items[1] < 0:
         raise ValueError("integers cannot be raised to negative integer powers: cast the base to a float")
     nodes = [cast(item, dtype) if type(item) is Node else graph.scalar(item, dtype) for item in items]

@@ -27,6 +27,7 @@ T = TypeVar("T")
 _MAX_DEPTH = 256
 _IDS_PER_WAIT = 2**16
 _MAX_ATTEMPTS = 20
+_SEAL_SECONDS = 0.005
 _NO_RECOVERY = "the worker died, and the client was connected with recover=False"
 _BLAMED = Failure("WorkerLost", "this work killed a worker while it ran alone, so it is not tried again")
 
@@ -119,6 +120,19 @@ class Runtime:
 
     def is_cached(self, node: Node) -> bool:
         return node.op == "fetched" or (node.op == "stored" and node.payload.origin.confirmed)
+
+    def seal(self, node: Node) -> None:
+        """Fix the graph of a read that another thread will make, unless that means waiting.
+
+        Otherwise its outputs would depend on how far the program had got, and each variant would be compiled.
+        """
+        if self._lock.acquire(timeout=_SEAL_SECONDS):
+            try:
+                if node.serial:
+                    call, _ = self._ledger.bundle([node])
+                    call.small &= node.spec.size < self.options.host_threshold
+            finally:
+                self._lock.release()
 
     def read(self, node: Node, patience: Patience) -> Array:
         if self.is_cached(node):

@@ -14,6 +14,7 @@ from benchmarks.measure import Row, Skipped
 GROUPS = {
     "transport": transport.run,
     "kernels": kernels.run,
+    "library": kernels.run_library,
     "serving": serving.run,
     "sharing": sharing.run,
     "recovery": sharing.run_recovery,

@@ -15,19 +15,27 @@ def gelu(xp, x):
     return 0.5 * x * (1.0 + xp.tanh(0.7978845608 * (x + 0.044715 * x**3)))
 
 
-def compare(client: tb.Client, name: str, work: Callable, arrays: list[np.ndarray], target: float) -> Row:
-    torch = cuda_torch()
+def compare(
+    client: tb.Client,
+    name: str,
+    work: Callable,
+    arrays: list[np.ndarray],
+    target: float,
+    peer_work: Callable | None = None,
+) -> Row:
+    """`work` takes a namespace and the arrays. `peer_work` stands in for it where PyTorch spells it otherwise."""
+    torch, peer_work = cuda_torch(), peer_work or work
     ours, theirs = [tb.asarray(a) for a in arrays], [torch.from_numpy(a).cuda() for a in arrays]
 
     def run_ours() -> None:
         tb.eval([work(tb, *ours) for _ in range(RESULTS)])
 
     def run_theirs() -> None:
-        results = [work(torch, *theirs) for _ in range(RESULTS)]
+        results = [peer_work(torch, *theirs) for _ in range(RESULTS)]
         torch.cuda.synchronize()
         del results
 
-    check(work(tb, *ours), work(torch, *(x.double() for x in theirs)).cpu().numpy())
+    check(work(tb, *ours), peer_work(torch, *(x.double() for x in theirs)).cpu().numpy())
     before = client.stats().dispatches
     run_ours()
     stats = client.stats()
@@ -48,3 +56,33 @@ def run(address: str) -> Iterator[Row]:
         yield compare(client, "add 2^26, speed", lambda xp, a, b: a + b, [a, b], 0.85)
         yield compare(client, "sum 2^26, speed", lambda xp, a: xp.sum(a), [a], 0.70)
         yield compare(client, "GELU as plain ops 2^26, speed", gelu, [8 * a - 4], 5)
+
+
+def run_library(address: str) -> Iterator[Row]:
+    cuda_torch()
+    rng = np.random.default_rng(0)
+    flat = rng.random(2**26, "float32")
+    rows, square, (weight, bias) = (
+        flat.reshape(-1, 4096),
+        flat.reshape(8192, 8192),
+        rng.random((2, 4096), "float32"),
+    )
+    with tb.connect(address, backend="gpu") as client:
+        for name, arrays, target, work, peer_work in [
+            ("softmax, rows of 4096", [rows], 0.7, lambda xp, x: tb.nn.softmax(x), lambda xp, x: x.softmax(-1)),
+            (
+                "layer norm, rows of 4096",
+                [rows, weight, bias],
+                0.7,
+                lambda xp, *xs: tb.nn.layer_norm(*xs),
+                lambda xp, x, w, b: xp.nn.functional.layer_norm(x, w.shape, w, b),
+            ),
+            ("transpose 8192^2", [square], 0.7, lambda xp, x: x.T.copy(), lambda xp, x: x.T.contiguous()),
+            ("sum 8192^2 over axis 0", [square], 0.7, lambda xp, x: x.sum(0), None),
+            ("sum 8192^2 over axis 1", [square], 0.7, lambda xp, x: x.sum(1), None),
+            ("max 8192^2 over axis 0", [square], 0.7, lambda xp, x: x.max(0), lambda xp, x: x.amax(0)),
+            ("max 8192^2 over axis 1", [square], 0.7, lambda xp, x: x.max(1), lambda xp, x: x.amax(1)),
+            ("cumulative sum 2^26", [flat], 0.5, lambda xp, x: x.cumsum(0), None),
+            ("sort 2^26", [flat], 0.3, lambda xp, x: tb.sort(x), lambda xp, x: x.sort().values),
+        ]:
+            yield compare(client, f"{name}, speed", work, arrays, target, peer_work)

@@ -109,3 +109,19 @@ def test_eval_of_many_large_tensors(cpu):
     tb.eval(sums)
     assert cpu.stats().round_trips == 1
     assert [int(total[0]) for total in sums] == [2**13, 2**14] * 3
+
+
+def test_host_arrays_as_people_have_them(client, tmp_path):
+    a = np.arange(60_000, dtype="int32").reshape(200, 300)
+    np.save(tmp_path / "a.npy", a)
+    arrays = [np.load(tmp_path / "a.npy", mmap_mode="r"), a[::-3, 1::2], np.broadcast_to(a[0], (2, 300)), a[:0]]
+    for value in [*arrays, a[0, 0], np.array(a[1, 1]), [a[0], a[1]], a.astype(">i4"), memoryview(a)]:
+        same(tb.asarray(value) + 1, np.asarray(value) + 1)
+
+
+def test_dlpack_in_both_directions(client):
+    x = tb.from_dlpack(np.arange(6, dtype="float32").reshape(2, 3).T) + 1
+    for options in ({}, {"device": "cpu", "copy": True}):
+        assert np.from_dlpack(x, **options).tolist() == [[1, 4], [2, 5], [3, 6]]
+    with pytest.raises(BufferError, match="without a copy"):
+        np.from_dlpack(x, copy=False)

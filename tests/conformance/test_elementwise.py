@@ -10,7 +10,7 @@ from support.arrays import DEVICE_DTYPES, same, sample
 from tensorbroker_protocol.dtypes import ALL
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 
-ROWS = [row for row in ELEMENTWISE.values() if row.name != "where"]
+ROWS = [row for row in ELEMENTWISE.values() if row.name not in ("erf", "scramble", "where")]  # see test_special.py
 TINY = np.finfo("float32").tiny
 # GPUs may flush subnormals to zero, so none is an input here, and one may stand for zero in a result.
 EDGES = [0, 1e-30, 1e-5, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 15, 88.5, 100, 165, 1000, 1e4, 2**24, 1e20, 3e38, np.inf]
@@ -24,6 +24,9 @@ def values_of(dtype, count):
     rng = np.random.default_rng(0)
     if dtype == "bool":
         return np.array([False, True])
+    if dtype == "float16":
+        with np.errstate(over="ignore"):
+            return np.concatenate([values_of("float32", count), [6e-8, -6.1e-5, 65504]]).astype(dtype)
     if dtype == "float32":
         spread = rng.choice([-1, 1], count) * 10 ** rng.uniform(-6, 6, count)
         return np.array([*EDGES, *(-float(x) for x in EDGES), np.nan, *rng.uniform(-2, 2, count), *spread], dtype)
@@ -37,7 +40,7 @@ def operands_of(row, dtype):
     if row.arity == 1:
         return [values_of(dtype, 2000)]
     a, b = (grid.ravel() for grid in np.meshgrid(*[values_of(dtype, 20)] * 2))
-    keep = b >= 0 if row.name == "pow" and dtype != "float32" else slice(None)
+    keep = b >= 0 if row.name == "pow" and "int" in dtype else slice(None)
     return [a[keep], b[keep]]
 
 
@@ -45,10 +48,13 @@ def assert_matches(name, actual, operands):
     function = getattr(np, name)
     with np.errstate(all="ignore"):
         expected = function(*operands)
-        if name in APPROXIMATE and expected.dtype == np.float32:
-            expected = function(*(x.astype("float64") for x in operands)).astype("float32")
+        if name in APPROXIMATE and expected.dtype.kind == "f":
+            expected = function(*(x.astype("float64") for x in operands)).astype(expected.dtype)
         assert actual.dtype == expected.dtype
         right = actual == expected
+        if expected.dtype == np.float16:
+            right |= (name in APPROXIMATE) & (np.abs(actual - expected) <= np.abs(np.spacing(expected)))
+            right |= np.isnan(actual) & np.isnan(expected)
         if expected.dtype == np.float32:
             # pow multiplies its logarithm's error by the exponent.
             scale = np.maximum(1, np.abs(np.log(np.abs(expected))) / 4) if name == "pow" else 1
@@ -83,11 +89,12 @@ def test_cpu_worker_has_the_remaining_dtypes(cpu, dtype):
 def test_casts_match_numpy(client, source):
     for target in DEVICE_DTYPES:
         values = values_of(source, 50)
-        if source == "float32" and target not in ("bool", "float32"):
+        if "float" in source and "int" in target:
             # NumPy leaves a float outside the integer's range undefined.
             limits = np.iinfo(target)
-            values = values[(values > limits.min - 1) & (values.astype("float64") < limits.max)]
-        same(tb.asarray(values).astype(target)[::-1], values.astype(target)[::-1])
+            values = values[(values.astype("float64") > limits.min - 1) & (values.astype("float64") < limits.max)]
+        with np.errstate(over="ignore"):
+            same(tb.asarray(values).astype(target)[::-1], values.astype(target)[::-1])
 
 
 @pytest.mark.parametrize("source", ["int8", "int32", "uint32"])
@@ -151,6 +158,14 @@ def test_negative_integer_power_raises_at_the_read(client):
     with pytest.raises(ValueError, match="negative integer powers"):
         (base ** tb.asarray([1, -1, 2])).numpy()
     same(base ** tb.asarray([1, 0, 2]), [2, 1, 16])
+
+
+def test_comparing_with_a_number_beyond_the_dtype(client):
+    for a in (np.uint8([0, 255]), np.uint64([0, 2**63]), np.int64([-5, 5])):
+        for number in (-(2**70), -1, 300, 2**63, 2**64):
+            same(tb.asarray(a) < number, a < number)
+            same(tb.not_equal(number, tb.asarray(a)), a != number)
+            assert int(tb.searchsorted(tb.asarray(a), number)) == sum(value < number for value in a.tolist())
 
 
 def test_any_nonzero_byte_is_true(client):

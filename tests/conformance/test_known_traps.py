@@ -66,5 +66,15 @@ def test_inexact_division(client):
     assert float(tb.ceil(tb.asarray(165.0) / tb.asarray(15.0))) == 11
 
 
+def test_grouped_convolution(client):
+    x, w = tb.reshape(tb.asarray([1.0, 10]), (1, 2, 1, 1)), tb.reshape(tb.asarray([1.0, 2, 3, 4]), (4, 1, 1, 1))
+    same(tb.nn.conv2d(x, w, groups=2).ravel(), np.float32([1, 2, 30, 40]))
+
+
+def test_uneven_padding(client):
+    x = tb.reshape(tb.arange(16, dtype="float32"), (1, 1, 4, 4))
+    same(tb.nn.conv2d(x, tb.ones((1, 1, 3, 3)), stride=2, padding="same")[0, 0], np.float32([[45, 39], [66, 50]]))
+
+
 def test_negative_indices(client):
     same(tb.take(tb.asarray([10, 20, 30]), tb.asarray([-1, -3])), [30, 10])

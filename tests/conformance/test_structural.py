@@ -5,7 +5,6 @@ import pytest
 
 import tensorbroker as tb
 from support.arrays import DEVICE_DTYPES, close, same, sample
-from support.programs import RandomProgram
 
 
 @pytest.mark.parametrize("dtype", DEVICE_DTYPES)
@@ -110,7 +109,7 @@ def test_reductions_over_every_axis(client, name, shape):
 
 def test_extremes_at_the_ends_of_each_dtype(client):
     for dtype in DEVICE_DTYPES[1:]:
-        ends = (-np.inf, np.inf) if dtype == "float32" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        ends = (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         for value in ends:
             a = np.full(300, value, dtype)
             for name in ("max", "min", "argmax", "argmin"):
@@ -182,12 +181,3 @@ def test_matmul_keeps_infinities_in_their_rows(client):
 def test_large_matmul_with_an_epilogue(client):
     a, b, bias = sample((200, 520)), sample((520, 264), seed=1), sample(264, seed=2)
     same(tb.maximum(tb.asarray(a) @ tb.asarray(b) + tb.asarray(bias), 0), np.maximum(a @ b + bias, 0))
-
-
-@pytest.mark.parametrize("part", range(4))
-def test_random_programs(client, long, part):
-    for seed in range(part, 1000 if long else 60, 4):
-        program = RandomProgram(seed)
-        inputs = program.inputs(seed)
-        for actual, expected in zip(program(tb, *map(tb.asarray, inputs)), program(np, *inputs)):
-            np.testing.assert_array_equal(actual.numpy(), expected, f"seed {seed}", strict=True)

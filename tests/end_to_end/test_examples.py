@@ -1,5 +1,6 @@
 """The demo and the examples, run as a user would."""
 
+import asyncio
 import json
 import os
 import re
@@ -14,7 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image, ImageSequence
 
+import tensorbroker as tb
 from support.pools import status, until
 
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
@@ -64,3 +67,33 @@ def test_forked_gunicorn_workers_share_one_model(serve):
     finally:
         server.terminate()
         server.wait()
+
+
+def next_generation(board):
+    counts = sum(np.roll(board, (down, across), (0, 1)) for down in (-1, 0, 1) for across in (-1, 0, 1)) - board
+    return ((counts == 3) | ((counts == 2) & (board == 1))).astype(board.dtype)
+
+
+def test_life_matches_numpy_for_a_thousand_steps_in_flat_memory(client):
+    frames = runpy.run_path(EXAMPLES / "life.py")["frames"]
+
+    async def watch(expected):
+        compiles, number = set(), 0
+        async for frame in frames(tb.asarray(expected), 1000):
+            np.testing.assert_array_equal(frame, expected)
+            expected, number = next_generation(expected), number + 1
+            if number % 100 == 10:
+                assert client.memory().bytes <= 2 * frame.nbytes  # the board, and the last one if it is being read
+                compiles.add(client.stats().compiles)
+        assert (number, expected.any()) == (1001, True)
+        assert len(compiles) == 1
+
+    asyncio.run(watch((np.random.default_rng(0).random((48, 64)) < 0.3).astype("float32")))
+
+
+def test_life_writes_every_frame_to_a_gif(pool, tmp_path):
+    command = [sys.executable, EXAMPLES / "life.py", tmp_path / "life.gif", "--steps", "20"]
+    subprocess.run(command, check=True, env=os.environ | {"TENSORBROKER_ADDRESS": pool.address})
+    with Image.open(tmp_path / "life.gif") as gif:
+        frames = [np.asarray(frame.convert("1"), "int64") for frame in ImageSequence.Iterator(gif)]
+    np.testing.assert_array_equal(frames[1:], [next_generation(frame) for frame in frames[:20]])

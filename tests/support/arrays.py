@@ -2,7 +2,19 @@
 
 import numpy as np
 
-DEVICE_DTYPES = ["bool", "uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32"]
+DEVICE_DTYPES = [
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "uint16",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+    "float16",
+    "float32",
+]
 
 
 def sample(shape, dtype="float32", seed=0):

@@ -106,6 +106,27 @@ def _count(rng, x, y):
     return lambda xp, x, y: x + xp.astype(xp.arange(length), xp.float32)
 
 
+def _along(rng, x, y):
+    name, axis = rng.choice(["cumulative_sum", "sort"]), _any_axis(rng, x)
+    return lambda xp, x, y: getattr(xp, name)(x, axis=axis)
+
+
+def _centre(rng, x, y):
+    name, axes = rng.choice(["sum", "max"]), tuple(range(_any_axis(rng, x), x.ndim))
+    return lambda xp, x, y: x - getattr(xp, name)(x, axis=axes, keepdims=True) % 5
+
+
+def _write_by_index(rng, x, y):
+    picks = np.array([rng.randrange(len(x)) for _ in range(3)])
+
+    def write(xp, x, y):
+        x[x < -2] = 1
+        x[picks] = x[picks[::-1]] + 1
+        return x
+
+    return write
+
+
 def _matmul(rng, x, y):
     if x.ndim > 1 and y.ndim > 1 and x.shape[-1] == y.shape[-2]:
         np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
@@ -117,14 +138,14 @@ def _matmul(rng, x, y):
 
 MAKERS = [
     *(_elementwise, _elementwise, _scalar, _where, _cast, _slice, _permute, _reshape, _broadcast, _write),
-    *(_update, _concat, _take, _take_best, _reduce, _count, _matmul),
+    *(_update, _concat, _take, _take_best, _reduce, _count, _matmul, _along, _centre, _write_by_index),
 ]
 
 
 class RandomProgram:
     """Call it with a namespace and arrays of `shapes`. It returns every few of the values that it made."""
 
-    def __init__(self, seed, length=10):
+    def __init__(self, seed, length=10, makers=MAKERS):
         rng = random.Random(seed)
         rows, columns = rng.choice([2, 3, 4, 8]), rng.choice([3, 4, 5, 8])
         self.shapes = [(rows, columns), (columns, rows), (columns,)]
@@ -134,7 +155,7 @@ class RandomProgram:
             values = self._values(np, [np.full(shape, 4, "float32") for shape in self.shapes])
             first, second = rng.choice([-1, -1, rng.randrange(len(values))]), rng.randrange(len(values))
             try:
-                self._steps.append((rng.choice(MAKERS)(rng, values[first], values[second]), first, second))
+                self._steps.append((rng.choice(makers)(rng, values[first], values[second]), first, second))
             except ValueError:
                 continue
             trials = [self._values(np, self.inputs(trial)) for trial in range(4)]

@@ -1,12 +1,17 @@
 """Calls that wait for one program run as one, and each caller gets what it would get alone."""
 
+import warnings
+
 import numpy as np
 import pytest
 
 import tensorbroker as tb
 from support.arrays import DEVICE_DTYPES, same, sample
+from support.catalogue import CALLS, READING, operand, results_of
 from support.crowd import at_once, clients, merged_calls
 from support.programs import RandomProgram
+from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.graph import parse_structure
 from tensorbroker_protocol.ops import OPS
 from tensorbroker_worker.vmap import RULES
 
@@ -27,6 +32,34 @@ def put(client, array):
 
 def test_every_op_has_a_rule():
     assert OPS.keys() - RULES.keys() == {"input", "scalar", "iota"}
+
+
+def test_every_op_gives_each_caller_what_it_gives_alone(pool, backend):
+    ops = set()
+    with (
+        clients(pool.address, 3, backend=backend, host_threshold=0) as crowd,
+        warnings.catch_warnings(action="ignore"),
+    ):
+        for name, function in CALLS.items():
+            if name in READING:
+                continue
+            compiled = tb.compile(lambda x, function=function: results_of(function(tb, x)))
+            inputs = [put(client, operand("float32", seed)) for seed, client in enumerate(crowd)]
+            ops.update(node.op for node in parse_structure(compiled(inputs[0])[0]._node.payload.structure).nodes)
+            alone = [[result.numpy() for result in compiled(x)] for x in inputs]
+
+            def call(number, client, compiled=compiled, inputs=inputs):
+                return [result.numpy() for result in compiled(inputs[number])]
+
+            before = merged_calls(crowd)
+            for _ in range(5):
+                for future, own in zip(at_once(crowd, call), alone):
+                    for actual, expected in zip(future.result(), own, strict=True):
+                        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, err_msg=name)
+                if merged_calls(crowd) > before:
+                    break
+            assert merged_calls(crowd) > before, name
+    assert OPS.keys() - ELEMENTWISE.keys() <= ops  # the elementwise table shares one rule
 
 
 def test_random_programs_give_each_caller_its_own_result(crowd, long):

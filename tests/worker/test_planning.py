@@ -23,6 +23,18 @@ def test_chains_views_and_epilogues_fuse_into_one_kernel(wgsl):
     assert dispatches(wgsl, lambda: tb.maximum(x @ w + x[0, :8], 0)) == 1
 
 
+def test_reductions_of_rows_fuse_with_what_is_spread_back_over_them(wgsl):
+    x, w = tb.asarray(sample((8, 16))), tb.asarray(sample(16))
+    assert dispatches(wgsl, lambda: tb.nn.softmax(x * 2)) == 1
+    assert dispatches(wgsl, lambda: tb.nn.layer_norm(x + x[::-1], w, w)) == 1
+    assert dispatches(wgsl, lambda: x / tb.linalg.vector_norm(x, axis=1, keepdims=True)) == 1
+
+
+def test_a_convolution_makes_no_copy_of_its_windows(wgsl):
+    x, w = tb.asarray(sample((2, 3, 8, 8))), tb.asarray(sample((4, 3, 3, 3)))
+    assert dispatches(wgsl, lambda: tb.nn.relu(tb.nn.conv2d(x, w, w[:, 0, 0, 0]))) == 1
+
+
 def test_a_value_that_nothing_needs_is_not_computed(wgsl):
     x = tb.asarray(sample((8, 8)))
 

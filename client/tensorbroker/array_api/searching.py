@@ -12,7 +12,7 @@ from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._reduce import reduce
-from tensorbroker.array_api.creation import arange
+from tensorbroker.array_api.creation import arange, full
 from tensorbroker.array_api.statistical import cumulative_sum
 from tensorbroker_protocol.ops import Side
 from tensorbroker_protocol.views import View
@@ -72,7 +72,8 @@ def searchsorted(x1: Tensor, x2: Any, /, *, side: Literal["left", "right"] = "le
     (table, values), kinds, owner = gathered((x1 if sorter is None else x1[sorter], x2))
     common = dtypes.promote(*kinds)
     if type(values) is not Node:
-        common = common if dtypes.fits(values, common) else "int64"
+        if not dtypes.fits(values, common):
+            return full((), x1.size if values > 0 else 0, device=x1.device)
         values = graph.scalar(values, common)
     flat = restrided(cast(values, common), View.of((values.spec.size,)), owner)
     return Tensor(graph.apply("searchsorted", Side(side == "right"), cast(table, common), flat)).reshape(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import DTYPES, INTEGERS, ITEMSIZE, Array, Shape, Spec
+from tensorbroker_protocol.dtypes import COMPLEX, DTYPES, INTEGERS, ITEMSIZE, Array, Shape, Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.routines import ROUTINES
@@ -66,6 +66,8 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
             return np.matmul
         case "round" if dtype in INTEGERS:
             return np.positive  # np.round may return its operand, which a later op would then overwrite
+        case "expm1" if dtype in COMPLEX:
+            return special.complex_expm1
         case "pow" if dtype in INTEGERS:
             return _integer_power
     return _ELEMENTWISE[node.op]

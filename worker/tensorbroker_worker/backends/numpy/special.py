@@ -1,4 +1,4 @@
-"""The elementwise ops that NumPy lacks. Each takes many passes, so it works on blocks that stay in cache."""
+"""The elementwise ops that NumPy lacks. Those that take many passes work on blocks that stay in cache."""
 
 import math
 from collections.abc import Callable
@@ -39,6 +39,11 @@ def _threefry(key: Array, counter: Array) -> Array:
         high += keys[(number + 1) % 3] + number
     joined: Array = low | (high.astype("uint64") << 32)
     return joined
+
+
+def complex_expm1(x: Array) -> Array:
+    """NumPy's gives NaN in several cases where the standard has a value. Those are the cases of exp."""
+    return np.where(np.isfinite(x), np.expm1(np.where(x == 0, x - x.real, x)), np.exp(x) - 1)
 
 
 def erf(x: Array) -> Array:

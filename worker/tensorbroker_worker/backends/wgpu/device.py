@@ -107,7 +107,8 @@ class Device:
     async def prepare(self, job: Job, segment: Segment) -> DeviceProgram:
         """Raises OversizedView."""
         kernels = await self._tasks.in_thread(fuse, segment, self._max_loads)
-        if any(device_bytes(segment.graph.nodes[kernel.output].spec) > self._max_binding for kernel in kernels):
+        stored = [*segment.inputs, *(kernel.output for kernel in kernels)]
+        if any(device_bytes(segment.graph.nodes[index].spec) > self._max_binding for index in stored):
             raise OversizedView
         tilings = {}
         for number, kernel in enumerate(kernels):

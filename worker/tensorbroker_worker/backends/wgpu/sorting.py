@@ -41,9 +41,9 @@ def _merge_path(first: str, second: str) -> str:
     var low = max(diagonal, second_count) - second_count;
     var high = min(diagonal, first_count);
     while low < high {{
-        let middle = (low + high) >> 1u;
-        if {first.format("middle")} <= {second.format("diagonal - 1u - middle")} {{ low = middle + 1u; }}
-        else {{ high = middle; }}
+        let probe = (low + high) >> 1u;
+        if {first.format("probe")} <= {second.format("diagonal - 1u - probe")} {{ low = probe + 1u; }}
+        else {{ high = probe; }}
     }}"""
 
 

@@ -1,0 +1,75 @@
+import json
+import resource
+import struct
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import tensorbroker as tb
+from support.arrays import same, sample
+from support.pools import run_python
+
+
+def write_raw(path, header, data):
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def test_what_is_saved_comes_back_in_its_nesting(client, tmp_path):
+    path, a = tmp_path / "model é.safetensors", sample((3, 4))
+    tb.save(path, {"layers": [{"w": (tb.asarray(a) + 1).T}], "mask": a > 0, "step": tb.asarray(7), "none": a[:0]})
+    loaded = tb.load(str(path))
+    same(loaded["layers"][0]["w"], (a + 1).T)
+    for name, expected in (("mask", a > 0), ("step", 7), ("none", a[:0])):
+        same(loaded[name], expected)
+    np.testing.assert_array_equal(safetensors.numpy.load_file(path)["layers.0.w"], (a + 1).T)
+    tb.save(path, a)
+    same(tb.load(path), a)
+
+
+def test_files_of_format_1_and_from_other_tools_load(cpu, tmp_path):
+    path = tmp_path / "f"
+    header = {"a.0": {"dtype": "BF16", "shape": [2], "data_offsets": [0, 4]}}
+    write_raw(path, header, bytes.fromhex("803f20c0"))
+    same(tb.load(path)["a.0"], np.float32([1, -2.5]))
+    for layout, found in (('{"format": 1, "tree": {"a": ["a.0"]}}', ["a"]), ('{"format": 1, "tree": {}}', ["a.0"])):
+        write_raw(path, header | {"__metadata__": {"tensorbroker": layout}}, bytes(4))
+        assert list(tb.load(path)) == found
+
+
+def test_a_file_that_cannot_be_loaded_is_explained(cpu, tmp_path):
+    path = tmp_path / "f"
+    tb.save(path, sample(100))
+    for content, cause in [
+        (path.read_bytes()[:-1], "not a whole safetensors file"),
+        (b"", "not a whole safetensors file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (path.read_bytes().replace(b'\\": 1', b'\\": 2'), "has format 2"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=cause):
+            tb.load(path)
+    with pytest.raises(FileNotFoundError):
+        tb.load(tmp_path / "missing")
+
+
+def test_a_save_that_fails_leaves_the_old_file(cpu, tmp_path):
+    path = tmp_path / "f"
+    tb.save(path, sample(3))
+    path.chmod(0o640)
+    for value in ({"a.b": sample(1), "a": {"b": sample(1)}}, {"a": "text"}, tb.take(tb.ones(1), tb.asarray([4]))):
+        with pytest.raises((ValueError, TypeError, IndexError)):
+            tb.save(path, value)
+    full_disk = f"""
+    import resource
+    resource.setrlimit({resource.RLIMIT_FSIZE}, (1000, 1000))
+    try:
+        tb.save(sys.argv[1], np.ones(5000))
+    except OSError as error:
+        print(error)
+    """
+    assert "cannot save to" in run_python(full_disk, path)
+    same(tb.load(path), sample(3))
+    tb.save(path, sample(4))
+    assert (list(tmp_path.iterdir()), path.stat().st_mode & 0o777) == ([path], 0o640)
