@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the random and chaos tests for much longer")
+    parser.addoption("--write-docs", action="store_true", help="update the generated tables in docs/")
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from tensorbroker_protocol.graph import pack_structure
 
 ON_HOST = frozenset({"upload", "fetched"})
 
-_infer = lru_cache(4096)(ops.infer)
+_LARGE_BYTES = 2**25
 _serials = count(1)
 _by_serial = attrgetter("serial")
 
@@ -29,6 +29,9 @@ class Owner(Protocol):
     def settle(self, node: "Node") -> None:
         """Called for a node at `max_depth`."""
 
+    def note_large(self, node: "Node") -> None:
+        """Called for an op that reads or makes a large tensor."""
+
     def upload(self, array: Any, spec: Spec) -> "Node":
         """A node with a copy of a host array."""
 
@@ -41,7 +44,19 @@ class Node:
     `attrs` this is.
     """
 
-    __slots__ = ("attrs", "depth", "holders", "op", "operands", "owner", "payload", "readers", "serial", "spec")
+    __slots__ = (
+        "__weakref__",
+        "attrs",
+        "depth",
+        "holders",
+        "op",
+        "operands",
+        "owner",
+        "payload",
+        "readers",
+        "serial",
+        "spec",
+    )
 
     def __init__(self, op: str, spec: Spec, owner: Any, payload: Any = None) -> None:
         self.op = op
@@ -97,6 +112,13 @@ def are_small(specs: Iterable[Spec]) -> bool:
     return sum([spec.nbytes for spec in specs]) < INLINE_BYTES
 
 
+@lru_cache(4096)
+def _infer(op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
+    """An op's result, and whether the op is large."""
+    result = ops.infer(op, attrs, *operands)
+    return result, op != "view" and any(spec.nbytes >= _LARGE_BYTES for spec in (result, *operands))
+
+
 def apply(op: str, attrs: Any, *operands: Node, owner: Any = None) -> Node:
     """Record an op. Raises at once if the operands do not fit it."""
     depth = 0
@@ -110,13 +132,16 @@ def apply(op: str, attrs: Any, *operands: Node, owner: Any = None) -> Node:
             depth = operand.depth
         operand.readers += 1
         specs.append(operand.spec)
-    node = Node(op, _infer(op, attrs, *specs), owner)
+    spec, large = _infer(op, attrs, *specs)
+    node = Node(op, spec, owner)
     node.attrs = attrs
     node.operands = operands
     node.serial = next(_serials)
     node.depth = depth + 1
     if depth >= owner.max_depth:
         owner.settle(node)
+    elif large:
+        owner.note_large(node)
     return node
 
 

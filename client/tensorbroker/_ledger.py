@@ -13,8 +13,6 @@ from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import Spec
 
 _NODES_PER_RUN = 4096
-_AHEAD_SHARE = 5
-_AHEAD_BYTES = 2**28  # about a tenth of a millisecond on a large GPU
 
 
 class Handle:
@@ -60,13 +58,6 @@ class Ledger:
                 self.new_bytes += node.payload.array.nbytes
                 node.become("stored", Handle(origin, self))
         return [node.payload.origin for node in targets]
-
-    def send_ahead(self, mirror: Mirror, targets: Sequence[Node], patience: Patience) -> None:
-        """Of many heavy targets, send the first few at once. The worker computes while the rest are described."""
-        first = [node for node in targets[: len(targets) // _AHEAD_SHARE] if node.serial]
-        if first and sum([max([x.spec.nbytes for x in (node, *node.operands)]) for node in first]) >= _AHEAD_BYTES:
-            self.stage(mirror, first, patience)
-            mirror.channel.flush(patience)
 
     def bundle(self, targets: Sequence[Node]) -> tuple[Call, list[Node]]:
         """Make one call of the pending work, or of its start. Its outputs are what the program can still reach."""

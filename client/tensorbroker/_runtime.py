@@ -1,61 +1,45 @@
-"""One client's machinery: it turns pending nodes into runs, reads results, and outlives its workers."""
+"""One client's machinery: it turns pending nodes into runs and reads their results."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
-from typing import TypeVar
 
 import numpy as np
 
-from tensorbroker._courier import Courier
+from tensorbroker._backlog import Backlog
+from tensorbroker._connection import NO_RECOVERY, Connection
 from tensorbroker._graph import Call, Node
-from tensorbroker._host_data import SHARED_BYTES, HostData, SegmentPool, private_copy, split
-from tensorbroker._ledger import Ledger
+from tensorbroker._host_data import SHARED_BYTES, HostData, private_copy, split
 from tensorbroker._lineage import Blob, Origin
 from tensorbroker._mirror import Mirror
 from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
 from tensorbroker._snapshots import Snapshots
-from tensorbroker._tenancy import Tenancy, warn_of_fallback
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import Array, Spec
-from tensorbroker_protocol.errors import Disposed, Error, Failure, Unsupported, WorkerLost
-
-T = TypeVar("T")
+from tensorbroker_protocol.errors import Error, Failure, Unsupported, WorkerLost
 
 _MAX_DEPTH = 256
 _IDS_PER_WAIT = 2**16
-_MAX_ATTEMPTS = 20
 _SEAL_SECONDS = 0.005
-_NO_RECOVERY = "the worker died, and the client was connected with recover=False"
-_BLAMED = Failure("WorkerLost", "this work killed a worker while it ran alone, so it is not tried again")
 
 
-class _Retry(Exception):
-    """The worker forgot a tensor for a passing reason, and it is worth asking again."""
-
-
-class Runtime:
+class Runtime(Connection):
     def __init__(self, address: str | None, options: Options) -> None:
-        self.options = options
+        super().__init__(address, options)
+        self.round_trips = 0
         self.held: set[Node] = set()
         self.max_depth: float = 0 if options.eager else _MAX_DEPTH
-        self.closed = False
-        self.round_trips = self.recoveries = 0
-        self.courier = Courier(self._chores)
-        self.tenancy = Tenancy(address, options, self._nudge)
-        self.segments = SegmentPool(self._nudge)
-        self._ledger = Ledger(self._nudge)
         self._snapshots = Snapshots(self._ledger, self._confirm, self._fetch_for_snapshot)
+        self._backlog = Backlog()
         self._held_back: Call | None = None
-        self._lock = threading.RLock()
-        self._mirror: Mirror | None = None
         self._last_sent = 0
 
-    def __str__(self) -> str:
-        lease = self.tenancy.lease
-        return f"the {lease.backend if lease else 'new'} client {self.tenancy.identity.hex()[:6]}"
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._held_back = None
+        self._snapshots.after_fork()
+        self.round_trips = 0
 
     # Recording.
 
@@ -90,6 +74,17 @@ class Runtime:
         self._locked(send, UNLIMITED)
         self.courier.nudge()
         self._snapshots.consider()
+
+    def note_large(self, node: Node) -> None:
+        def send(mirror: Mirror) -> None:
+            self._ledger.stage(mirror, finished, UNLIMITED)
+            if mirror.channel.has_credit():
+                mirror.channel.flush(UNLIMITED)
+
+        if finished := self._backlog.add(node):
+            # Whatever is wrong with these tensors is for their reads to report, not this unrelated op.
+            with contextlib.suppress(Error, LookupError, ValueError):
+                self._locked(send, UNLIMITED)
 
     def call(self, call: Call) -> list[Node]:
         """Start a run of a compiled program.
@@ -140,6 +135,7 @@ class Runtime:
             array: Array = (known if isinstance(known, HostData) else known.origin.data).array.copy()
             return array
         self.round_trips += 1
+        self._backlog.clear()
         if (node.op == "call" or (node.serial and prod(node.spec.shape) < self.options.host_threshold)) and (
             data := self._fetch(node, patience)
         ):
@@ -156,6 +152,7 @@ class Runtime:
     def wait(self, nodes: Sequence[Node], timeout: float | None = None) -> None:
         """Compute the nodes, and raise the first failure among them."""
         patience = self.patience(timeout)
+        self._backlog.clear()
         for start in range(0, len(nodes), _IDS_PER_WAIT):
             some = nodes[start : start + _IDS_PER_WAIT]
             self.round_trips += 1
@@ -181,110 +178,6 @@ class Runtime:
 
         return self._persist(attempt, [], lossless=True)
 
-    def connected(self) -> None:
-        """See that there is a lease on a worker that is not known to be dead."""
-        if (mirror := self._mirror) is not None:
-            mirror.channel.drain()
-        self._locked(lambda mirror: None, UNLIMITED)
-
-    # Life and death.
-
-    def close(self) -> None:
-        self.closed = True
-        if (mirror := self._mirror) is not None:
-            mirror.channel.broken = True
-        self.courier.stop()
-        # A thread that is waiting for a new lease has the lock. Its process is on its way out, or it will
-        # find the client closed.
-        if self._lock.acquire(timeout=1):
-            try:
-                self._drop_worker()
-                self.tenancy.broker.leave()
-                self.segments.tidy(everything=True)
-                self.segments.on_return = lambda: self.segments.tidy(everything=True)
-                self._ledger.live.clear()
-            finally:
-                self._lock.release()
-
-    def after_fork(self) -> None:
-        """In the child. The parent's sockets and thread are not ours, and its lock may be held for ever."""
-        self._lock = threading.RLock()
-        self._mirror = self._held_back = None
-        self.courier = Courier(self._chores)
-        self.tenancy.after_fork()
-        self._snapshots.after_fork()
-        self.round_trips = self.recoveries = 0
-
-    def _locked(self, action: Callable[[Mirror], T], patience: Patience) -> T:
-        """Act on a live worker, under the lock. The action is repeated if the worker dies under it."""
-        locked = self._lock.acquire(False)
-        while not locked:
-            locked = self._lock.acquire(timeout=patience.slice())
-        try:
-            for _ in range(_MAX_ATTEMPTS):
-                mirror = self._mirror
-                if mirror is None or mirror.channel.broken:
-                    mirror = self._reconnect(patience)
-                if self._ledger.dropped:
-                    self._release(mirror)
-                try:
-                    return action(mirror)
-                except ConnectionError as error:
-                    if isinstance(error, WorkerLost):
-                        raise
-                    mirror.channel.broken = True
-            raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row died")
-        finally:
-            self._lock.release()
-
-    def _persist(self, attempt: Callable[[bool], T], nodes: Sequence[Node], lossless: bool = False) -> T:
-        """Repeat a request until a worker lives to answer it. `attempt` is told when not to ask for a retry."""
-        retried = False
-        for _ in range(_MAX_ATTEMPTS):
-            try:
-                return attempt(retried or not self.options.recover)
-            except _Retry as retry:
-                retried = retry.args[0]
-            except ConnectionError as error:
-                if isinstance(error, WorkerLost):
-                    if error.args == (_BLAMED.message,):
-                        self._condemn(nodes)
-                    raise
-                if not (self.options.recover or lossless or self.closed):
-                    raise WorkerLost(_NO_RECOVERY) from None
-        raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row died")
-
-    def _condemn(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            if node.op == "stored" and node.payload.origin.record is not None:
-                node.payload.origin.failure = _BLAMED
-
-    def _reconnect(self, patience: Patience) -> Mirror:
-        if self.closed:
-            raise Disposed("this tensor's client has been closed")
-        lost = self._mirror is not None
-        if self._mirror is not None:
-            self._mirror.channel.close()
-        channel = self.tenancy.connect(patience)
-        self._drop_worker()
-        mirror = self._mirror = Mirror(channel, self._ledger.live, self.options.recover)
-        self.segments.enabled = bool(channel.shared_memory)
-        self.courier.start()
-        if lost and self.options.recover:
-            self.recoveries += 1
-            mirror.isolate(True)
-            assert self.tenancy.lease is not None
-            if self.tenancy.lease.blamed:
-                raise _BLAMED.exception()
-        return mirror
-
-    def _drop_worker(self) -> None:
-        if self._mirror is not None:
-            self._mirror.channel.close()
-            # A worker that only seemed dead might still write to the segments that it knows.
-            self.segments.generation += 1
-            self._mirror = None
-
     # Under the lock.
 
     def _let_go(self, mirror: Mirror, patience: Patience = UNLIMITED) -> None:
@@ -298,11 +191,6 @@ class Runtime:
         unsent = [node for node in list(self.held) if node.op != "stored"]
         origins = self._ledger.stage(mirror, unsent, patience)
         mirror.provide([origin for origin in origins if origin.data is not None], patience)
-
-    def _release(self, mirror: Mirror) -> None:
-        self._ledger.release(mirror)
-        while self.segments.closed_names:
-            mirror.channel.add(compute.Unmap(self.segments.closed_names.pop()))
 
     # One attempt at a request.
 
@@ -337,7 +225,7 @@ class Runtime:
                 content = mirror.channel.receive(number, patience)[0].data
             except ConnectionError:
                 if not (self.options.recover or self.closed):
-                    raise WorkerLost(_NO_RECOVERY) from None
+                    raise WorkerLost(NO_RECOVERY) from None
             if mirror.channel.fallbacks:
                 self._warn(mirror)
         with self._lock:
@@ -378,7 +266,6 @@ class Runtime:
 
     def _wait(self, nodes: Sequence[Node], patience: Patience, last: bool) -> None:
         def ask(mirror: Mirror) -> tuple[Mirror, int]:
-            self._ledger.send_ahead(mirror, nodes, patience)
             origins = self._ledger.stage(mirror, nodes, patience)
             mirror.provide(origins, patience)
             channel = mirror.channel
@@ -387,45 +274,6 @@ class Runtime:
 
         mirror, number = self._locked(ask, patience)
         self._conclude(mirror, mirror.channel.receive(number, patience)[0].failure, patience, last)
-
-    def _conclude(self, mirror: Mirror, failure: Failure | None, patience: Patience, last: bool) -> None:
-        if mirror.isolated:
-            with self._lock:
-                mirror.isolate(False)
-        self._warn(mirror)
-        if failure is None:
-            return
-        if failure.kind == "Unmapped":
-            self.segments.enabled = mirror.channel.shared_memory = False
-        if failure.passing and self.options.recover:
-            self._locked(lambda current: self._purge(current, patience), patience)
-            # A tensor can fail for want of memory that only its neighbours in the run needed.
-            if not (last and failure.kind == "OutOfMemory"):
-                raise _Retry(failure.kind == "OutOfMemory")
-        elif failure.kind == "Cancelled":
-            raise Error(
-                "this tensor's work was dropped when a read gave up, and recover=False keeps no way to redo it"
-            )
-        raise failure.exception()
-
-    def _purge(self, mirror: Mirror, patience: Patience) -> None:
-        # The lock is kept throughout, so that no other thread names a tensor that the worker has forgotten.
-        channel = mirror.channel
-        self._release(mirror)
-        channel.wait_for_credit(patience)
-        try:
-            purged = channel.receive(channel.ask(compute.Purge(channel.sent + 1)), patience)[0].ids
-        except BaseException:
-            channel.broken = True
-            raise
-        mirror.free(purged)
-        mirror.refused.update(purged)
-
-    def _warn(self, mirror: Mirror) -> None:
-        while mirror.channel.fallbacks:
-            reason = mirror.channel.fallbacks.popleft()
-            advice = " NumPy makes float64 by default: try dtype=tb.float32." if "float64" in reason else ""
-            warn_of_fallback(f"an op ran on the worker's CPU, because {reason}.{advice}")
 
     # For snapshots.
 
@@ -448,9 +296,6 @@ class Runtime:
         return None
 
     # On the courier's thread.
-
-    def _nudge(self) -> None:
-        self.courier.nudge()
 
     def _chores(self) -> bool:
         """Send what is queued if the program has gone quiet. True while there is more to do."""

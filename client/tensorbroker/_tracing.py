@@ -35,6 +35,9 @@ class Trace:
     def settle(self, node: Node) -> None:
         """A trace is never sent in parts."""
 
+    def note_large(self, node: Node) -> None:
+        """Nor early."""
+
     def upload(self, array: Array, spec: Spec) -> Node:
         return Node("upload", spec, self, private_copy(array, spec))
 

@@ -103,12 +103,12 @@ def test_a_late_reply_does_not_answer_the_next_request(client):
     same(slow, np.float32([21, 21]))
 
 
-def test_eval_of_many_large_tensors(cpu):
-    shared = tb.broadcast_to(tb.ones(2**13, dtype="int64") + 1, (2**12, 2**13))
-    sums = [tb.sum(shared, axis=n % 2) for n in range(6)]
-    tb.eval(sums)
-    assert cpu.stats().round_trips == 1
-    assert [int(total[0]) for total in sums] == [2**13, 2**14] * 3
+def test_large_results_are_sent_while_the_program_goes_on_recording(wgsl):
+    x = tb.broadcast_to(tb.ones(2**11, dtype="int64") + 1, (2**11, 2**11))
+    sums = [tb.sum(x * n, axis=1) for n in range(12)]
+    assert 0 < wgsl.stats().dispatches < 12
+    assert [int(total[0]) for total in sums] == [2**12 * n for n in range(12)]
+    assert wgsl.memory().bytes < 2**20  # no product was stored
 
 
 def test_host_arrays_as_people_have_them(client, tmp_path):

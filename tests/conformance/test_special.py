@@ -52,7 +52,7 @@ def test_draws_have_their_distributions(client):
     uniform, normal = tb.random.uniform(size=50_000, seed=1).numpy(), tb.random.normal(2, 3, 50_000, seed=1).numpy()
     assert 0 <= uniform.min() < uniform.max() < 1
     assert scipy.stats.kstest(uniform, "uniform").pvalue > 0.01
-    assert scipy.stats.kstest(normal, "norm", (2, 3)).pvalue > 0.01
+    assert scipy.stats.kstest((normal - 2) / 3, scipy.special.ndtr).pvalue > 0.01
     assert abs(np.corrcoef(uniform[1:], uniform[:-1])[0, 1]) < 0.02
     assert scipy.stats.chisquare(np.bincount(tb.random.integers(3, 10, 7000, seed=1).numpy())[3:]).pvalue > 0.01
     rows = np.arange(40).reshape(20, 2)

@@ -62,8 +62,8 @@ ANY_DTYPE = {
     "sort": lambda xp, x: xp.sort(x),
     "stack": lambda xp, x: xp.stack([x, x[::-1]], axis=1),
     "sum": lambda xp, x: xp.sum(x, axis=1),
-    "take": lambda xp, x: xp.take(x, xp.argmax(x, axis=1), axis=1),
-    "take_along_axis": lambda xp, x: xp.take_along_axis(x, xp.argmin(x, axis=0, keepdims=True), axis=0),
+    "take": lambda xp, x: xp.take(x, xp.argmax(abs(x), axis=1), axis=1),
+    "take_along_axis": lambda xp, x: xp.take_along_axis(x, xp.argmin(abs(x), axis=0, keepdims=True), axis=0),
     "tensordot": lambda xp, x: xp.tensordot(
         xp.reshape(x, (2, 2, 6)), xp.reshape(x, (6, 2, 2)), axes=([0, 2], [1, 0])
     ),
@@ -75,9 +75,9 @@ ANY_DTYPE = {
     "unique_inverse": lambda xp, x: xp.unique_inverse(x),
     "unique_values": lambda xp, x: xp.sort(xp.unique_values(x)),
     "vecdot": lambda xp, x: xp.vecdot(x, x[0]),
-    "where": lambda xp, x: xp.where(x[0] > x[1], x, x[::-1]),
-    "x[indices] = y": lambda xp, x: _written(x, (slice(None), xp.argmax(x, axis=1)), x[:, :4]),
-    "x[mask]": lambda xp, x: x[x > x[0]],
+    "where": lambda xp, x: xp.where(abs(x[0]) > abs(x[1]), x, x[::-1]),
+    "x[indices] = y": lambda xp, x: _written(x, (slice(None), xp.argmax(abs(x), axis=1)), x[:, :4]),
+    "x[mask]": lambda xp, x: x[x != x[0]],
     "x[slices] = y": lambda xp, x: _written(x, (slice(1, 3), slice(None, None, 2)), x[0, :3]),
 }
 FLOATS = {

@@ -28,12 +28,12 @@ def relu(x: Tensor) -> Tensor:
 
 
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
-    x = arguments.tensor(x)
+    x = _floats(x)
     return where(x > 0, x, x * negative_slope)
 
 
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    x = arguments.tensor(x)
+    x = _floats(x)
     return where(x > 0, x, expm1(minimum(x, 0)) * alpha)
 
 
@@ -43,7 +43,7 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 def silu(x: Tensor) -> Tensor:
-    x = arguments.tensor(x)
+    x = _floats(x)
     return x * sigmoid(x)
 
 
@@ -73,6 +73,11 @@ def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     x = arguments.tensor(x)
     shifted = _below_zero(x, axis)
     return narrowed(shifted - log(statistical.sum(exp(shifted), axis=axis, keepdims=True)), x)
+
+
+def _floats(x: Tensor) -> Tensor:
+    x = arguments.tensor(x)
+    return x if x.dtype.kind == "f" else widened(x)
 
 
 def _below_zero(x: Tensor, axis: Axes) -> Tensor:

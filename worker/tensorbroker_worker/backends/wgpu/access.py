@@ -123,9 +123,11 @@ class Access:
         shader.define(_function(signature, [f"return vec4({', '.join(reads)});"]))
 
     def _define_point(self, shader: Shader, name: str, leaves: list[int]) -> None:
-        """The arithmetic alone, on single values."""
+        """The arithmetic alone, on single values. What is the same all along a row is left to `<name>_row`."""
         terms = self._expression.terms
-        lines = []
+        lines: list[str] = []
+        row_lines: list[str] = []
+        by_row = self._row_terms()
         for position, term in enumerate(terms):
             match term:
                 case Scalar(dtype, offset):
@@ -141,9 +143,28 @@ class Access:
                     value = arithmetic.apply(op, terms[operands[-1]].dtype, dtype, *names)
                 case _:
                     value = arithmetic.wrapped(f"leaf{position}", term.dtype)
+            if position in by_row:
+                shader.define(f"var<private> {name}{position}: {WGSL_TYPES[term.dtype]};")
+                row_lines.append(f"let t{position} = {value}; {name}{position} = t{position};")
+                value = f"{name}{position}"
             lines.append(f"let t{position} = {value};")
+        if by_row:
+            shader.define(_function(f"{name}_row()", row_lines))
         arguments = ", ".join(f"leaf{leaf}: {WGSL_TYPES[terms[leaf].dtype]}" for leaf in leaves)
         shader.define(_function(f"{name}({arguments}) -> {self.kind}", [*lines, f"return t{len(terms) - 1};"]))
+
+    def start_row(self, name: str) -> str:
+        """In a kernel with stages, the statement that must come before a row's calls of the function."""
+        return f"{name}_point_row();" if self._row_terms() else ""
+
+    def _row_terms(self) -> set[int]:
+        terms = self._expression.terms
+        found: set[int] = set()
+        for position, term in enumerate(terms if any(isinstance(term, Staged) for term in terms) else ()):
+            derived = isinstance(term, Apply) and found.issuperset(term.operands)
+            if derived or isinstance(term, Staged | Scalar | Constant):
+                found.add(position)
+        return found
 
     def _addresses(self, shader: Shader) -> tuple[list[str], list[str]]:
         """Lines that find the point's coordinates and its element in each view, and those elements' names."""

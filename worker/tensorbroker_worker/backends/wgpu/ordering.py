@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from tensorbroker_worker.backends.wgpu.shader import FAULT_SLOT, Dispatch
 
-_HELD_BYTES = 2**20  # of partial results that wait for their last pass
+_HELD_BYTES = 2**23  # of partial results that wait for their last pass
 
 
 def with_fewer_stalls(dispatches: Iterable[Dispatch], scratch_bytes: Mapping[int, int]) -> list[Dispatch]:

@@ -4,6 +4,7 @@ A group of lanes takes one row. It makes a pass for each stage's reduction, and 
 Only the first pass waits for memory, since the row is then in cache.
 """
 
+from collections.abc import Callable
 from math import prod
 
 from tensorbroker_worker.backends.wgpu.access import Access
@@ -12,7 +13,8 @@ from tensorbroker_worker.backends.wgpu.folds import Fold, power_of_two
 from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
 
 _THREADS = 256
-_ELEMENTS_PER_LANE = 32
+_ELEMENTS_PER_LANE = 16
+_UNROLLED = 4
 
 
 def rowwise(workspace: Workspace, kernel: Kernel) -> Dispatch:
@@ -30,13 +32,22 @@ def rowwise(workspace: Workspace, kernel: Kernel) -> Dispatch:
     let row = (group * {_THREADS}u + thread) >> {shader.size(lanes.bit_length() - 1)};
     let end = select(0u, {shader.size(length)}, {shader.size(rows)} > row);
     {"".join(passes)}
-    {_along_row(wide)} {{ store(row * end + k); }}"""
+    {store.start_row("store")}
+    {_along_row(wide, lambda k: f"store(row * end + {k});")}"""
     return shader.finish(body, _THREADS, -(-rows * lanes // _THREADS))
 
 
-def _along_row(wide: bool) -> str:
+def _along_row(wide: bool, statement: Callable[[str], str]) -> str:
+    """Loops over a lane's elements. The first is unrolled, so that several reads are in flight at once."""
     width = 4 if wide else 1
-    return f"for (var k = lane * {width}u; k < end; k += lanes * {width}u)"
+    return f"""{{
+        let step = lanes * {width}u;
+        var k = lane * {width}u;
+        for (; end > k + {_UNROLLED - 1}u * step; k += {_UNROLLED}u * step) {{
+            {" ".join(statement(f"k + {i}u * step") for i in range(_UNROLLED))}
+        }}
+        for (; end > k; k += step) {{ {statement("k")} }}
+    }}"""
 
 
 def _reduction(shader: Shader, number: int, stage: Stage) -> str:
@@ -59,7 +70,8 @@ fn {combine}(a: {kind}, b: {kind}) -> {kind} {{ return {fold.combined("a", "b")}
     return f"""
     {{
         var total = {fold.identity()};
-        {_along_row(wide)} {{ let v = source{number}(row, k); total = {combine}(total, {value}); }}
+        {source.start_row(f"source{number}")}
+        {_along_row(wide, lambda k: f"{{ let v = source{number}(row, {k}); total = {combine}(total, {value}); }}")}
         {cells}[thread] = total;
         workgroupBarrier();
         for (var half = lanes >> 1u; half > 0u; half >>= 1u) {{

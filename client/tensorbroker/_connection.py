@@ -1,0 +1,196 @@
+"""A client's hold on a worker, which outlives any one worker: it reconnects, and decides what to try again."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from tensorbroker._courier import Courier
+from tensorbroker._graph import Node
+from tensorbroker._host_data import SegmentPool
+from tensorbroker._ledger import Ledger
+from tensorbroker._mirror import Mirror
+from tensorbroker._options import Options
+from tensorbroker._patience import UNLIMITED, Patience
+from tensorbroker._tenancy import Tenancy, warn_of_fallback
+from tensorbroker_protocol import compute
+from tensorbroker_protocol.errors import Disposed, Error, Failure, WorkerLost
+
+T = TypeVar("T")
+
+_MAX_ATTEMPTS = 20
+NO_RECOVERY = "the worker died, and the client was connected with recover=False"
+_BLAMED = Failure("WorkerLost", "this work killed a worker while it ran alone, so it is not tried again")
+
+
+class _Retry(Exception):
+    """The worker forgot a tensor for a passing reason, and it is worth asking again."""
+
+
+class Connection(ABC):
+    def __init__(self, address: str | None, options: Options) -> None:
+        self.options = options
+        self.closed = False
+        self.recoveries = 0
+        self.courier = Courier(self._chores)
+        self.tenancy = Tenancy(address, options, self._nudge)
+        self.segments = SegmentPool(self._nudge)
+        self._ledger = Ledger(self._nudge)
+        self._lock = threading.RLock()
+        self._mirror: Mirror | None = None
+
+    def __str__(self) -> str:
+        lease = self.tenancy.lease
+        return f"the {lease.backend if lease else 'new'} client {self.tenancy.identity.hex()[:6]}"
+
+    def connected(self) -> None:
+        """See that there is a lease on a worker that is not known to be dead."""
+        if (mirror := self._mirror) is not None:
+            mirror.channel.drain()
+        self._locked(lambda mirror: None, UNLIMITED)
+
+    def close(self) -> None:
+        self.closed = True
+        if (mirror := self._mirror) is not None:
+            mirror.channel.broken = True
+        self.courier.stop()
+        # A thread that is waiting for a new lease has the lock. Its process is on its way out, or it will
+        # find the client closed.
+        if self._lock.acquire(timeout=1):
+            try:
+                self._drop_worker()
+                self.tenancy.broker.leave()
+                self.segments.tidy(everything=True)
+                self.segments.on_return = lambda: self.segments.tidy(everything=True)
+                self._ledger.live.clear()
+            finally:
+                self._lock.release()
+
+    def after_fork(self) -> None:
+        """In the child. The parent's sockets and thread are not ours, and its lock may be held for ever."""
+        self._lock = threading.RLock()
+        self._mirror = None
+        self.courier = Courier(self._chores)
+        self.tenancy.after_fork()
+        self.recoveries = 0
+
+    def _locked(self, action: Callable[[Mirror], T], patience: Patience) -> T:
+        """Act on a live worker, under the lock. The action is repeated if the worker dies under it."""
+        locked = self._lock.acquire(False)
+        while not locked:
+            locked = self._lock.acquire(timeout=patience.slice())
+        try:
+            for _ in range(_MAX_ATTEMPTS):
+                mirror = self._mirror
+                if mirror is None or mirror.channel.broken:
+                    mirror = self._reconnect(patience)
+                if self._ledger.dropped:
+                    self._release(mirror)
+                try:
+                    return action(mirror)
+                except ConnectionError as error:
+                    if isinstance(error, WorkerLost):
+                        raise
+                    mirror.channel.broken = True
+            raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row died")
+        finally:
+            self._lock.release()
+
+    def _persist(self, attempt: Callable[[bool], T], nodes: Sequence[Node], lossless: bool = False) -> T:
+        """Repeat a request until a worker lives to answer it. `attempt` is told when not to ask for a retry."""
+        retried = False
+        for _ in range(_MAX_ATTEMPTS):
+            try:
+                return attempt(retried or not self.options.recover)
+            except _Retry as retry:
+                retried = retry.args[0]
+            except ConnectionError as error:
+                if isinstance(error, WorkerLost):
+                    if error.args == (_BLAMED.message,):
+                        self._condemn(nodes)
+                    raise
+                if not (self.options.recover or lossless or self.closed):
+                    raise WorkerLost(NO_RECOVERY) from None
+        raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row died")
+
+    def _condemn(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node.op == "stored" and node.payload.origin.record is not None:
+                node.payload.origin.failure = _BLAMED
+
+    def _reconnect(self, patience: Patience) -> Mirror:
+        if self.closed:
+            raise Disposed("this tensor's client has been closed")
+        lost = self._mirror is not None
+        if self._mirror is not None:
+            self._mirror.channel.close()
+        channel = self.tenancy.connect(patience)
+        self._drop_worker()
+        mirror = self._mirror = Mirror(channel, self._ledger.live, self.options.recover)
+        self.segments.enabled = bool(channel.shared_memory)
+        self.courier.start()
+        if lost and self.options.recover:
+            self.recoveries += 1
+            mirror.isolate(True)
+            assert self.tenancy.lease is not None
+            if self.tenancy.lease.blamed:
+                raise _BLAMED.exception()
+        return mirror
+
+    def _drop_worker(self) -> None:
+        if self._mirror is not None:
+            self._mirror.channel.close()
+            # A worker that only seemed dead might still write to the segments that it knows.
+            self.segments.generation += 1
+            self._mirror = None
+
+    def _release(self, mirror: Mirror) -> None:
+        self._ledger.release(mirror)
+        while self.segments.closed_names:
+            mirror.channel.add(compute.Unmap(self.segments.closed_names.pop()))
+
+    def _conclude(self, mirror: Mirror, failure: Failure | None, patience: Patience, last: bool) -> None:
+        if mirror.isolated:
+            with self._lock:
+                mirror.isolate(False)
+        self._warn(mirror)
+        if failure is None:
+            return
+        if failure.kind == "Unmapped":
+            self.segments.enabled = mirror.channel.shared_memory = False
+        if failure.passing and self.options.recover:
+            self._locked(lambda current: self._purge(current, patience), patience)
+            # A tensor can fail for want of memory that only its neighbours in the run needed.
+            if not (last and failure.kind == "OutOfMemory"):
+                raise _Retry(failure.kind == "OutOfMemory")
+        elif failure.kind == "Cancelled":
+            raise Error(
+                "this tensor's work was dropped when a read gave up, and recover=False keeps no way to redo it"
+            )
+        raise failure.exception()
+
+    def _purge(self, mirror: Mirror, patience: Patience) -> None:
+        # The lock is kept throughout, so that no other thread names a tensor that the worker has forgotten.
+        channel = mirror.channel
+        self._release(mirror)
+        channel.wait_for_credit(patience)
+        try:
+            purged = channel.receive(channel.ask(compute.Purge(channel.sent + 1)), patience)[0].ids
+        except BaseException:
+            channel.broken = True
+            raise
+        mirror.free(purged)
+        mirror.refused.update(purged)
+
+    def _warn(self, mirror: Mirror) -> None:
+        while mirror.channel.fallbacks:
+            reason = mirror.channel.fallbacks.popleft()
+            advice = " NumPy makes float64 by default: try dtype=tb.float32." if "float64" in reason else ""
+            warn_of_fallback(f"an op ran on the worker's CPU, because {reason}.{advice}")
+
+    def _nudge(self) -> None:
+        self.courier.nudge()
+
+    @abstractmethod
+    def _chores(self) -> bool:
+        """What the courier does at a quiet moment. True while there is more to do."""
