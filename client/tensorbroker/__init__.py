@@ -1,7 +1,8 @@
 """One process owns the GPU, and any number of light Python processes use it as if it were NumPy."""
 
 from tensorbroker import _advanced_indexing as _advanced_indexing
-from tensorbroker import fft, linalg, nn, random
+from tensorbroker import fft, linalg, nn, optim, random
+from tensorbroker._autodiff import grad, stop_gradient, value_and_grad
 from tensorbroker._client import Client, backends, connect
 from tensorbroker._compile import compile, eval
 from tensorbroker._files import load, save
@@ -233,6 +234,7 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
@@ -281,6 +283,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "optim",
     "pad",
     "permute_dims",
     "pi",
@@ -310,6 +313,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "subtract",
     "sum",
     "take",
@@ -333,6 +337,7 @@ __all__ = [
     "unique_values",
     "unpublish",
     "unstack",
+    "value_and_grad",
     "var",
     "vecdot",
     "where",

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker import _graph as graph
 from tensorbroker import _holder as holder
 from tensorbroker import _indexing as indexing
 from tensorbroker._graph import Node
+from tensorbroker._scattering import scatter
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api.creation import arange
 from tensorbroker.array_api.indexing import as_indices, check_range, take
-from tensorbroker.array_api.manipulation import broadcast_to, permute_dims, reshape
+from tensorbroker.array_api.manipulation import permute_dims, reshape
 from tensorbroker.array_api.searching import flat_nonzero, where
 from tensorbroker_protocol.dtypes import Shape
 from tensorbroker_protocol.views import broadcast_shapes
@@ -71,12 +71,8 @@ def write(x: Tensor, key: Any, value: Node) -> None:
     picks = as_indices(x, selection.picks(), size)
     updates = Tensor(holder.restrided(value, holder.spread_over(value, (*before, *picks.shape, *after)), owner))
     if updates.size:
-        operands = (
-            reshape(joined, (*before, size, prod(after))),
-            broadcast_to(reshape(picks, -1), (*before, picks.size)),
-            reshape(updates, (*before, picks.size, prod(after))),
-        )
-        scattered = Tensor(graph.apply("scatter", (), *map(holder.node_of, operands)))
+        rows = reshape(joined, (*before, size, prod(after)))
+        scattered = scatter(rows, reshape(picks, -1), reshape(updates, (*before, picks.size, prod(after))))
         holder.write(target, holder.node_of(reshape(scattered, target.shape)))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorbroker import _dtypes as dtypes
 from tensorbroker import _graph as graph
+from tensorbroker import _tape as tape
 from tensorbroker import _tracing as tracing
 from tensorbroker import _trees as trees
 from tensorbroker._client import default_runtime
@@ -17,6 +18,7 @@ from tensorbroker._holder import base_node, disposed, node_of, runtime_of
 from tensorbroker._options import positive
 from tensorbroker._runtime import Runtime
 from tensorbroker._tensor import Tensor
+from tensorbroker.array_api import _arguments
 from tensorbroker_protocol.dtypes import NAMES, Spec
 from tensorbroker_protocol.graph import MAX_NODES
 from tensorbroker_protocol.views import View
@@ -121,6 +123,17 @@ def _signature(leaf: Any) -> Any:
     return type(leaf), leaf
 
 
+def _inlined(function: Callable[..., Any], positional: Any, named: Any) -> Any:
+    """Inside a trace or a gradient, which must see every op."""
+    leaves: list[Any] = []
+    nesting = trees.flatten((positional, named), leaves)
+    tensors = iter(_arguments.tensors(leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray)))
+    positional, named = trees.rebuild(
+        nesting, (next(tensors) if isinstance(x, Tensor | np.ndarray) else x for x in leaves)
+    )
+    return function(*positional, **named)
+
+
 def compile(function: Callable[..., Any] | None = None, /, *, batch: bool = True) -> Any:
     """Trace a function once for each signature, so that a call sends only its inputs.
 
@@ -138,8 +151,8 @@ def compile(function: Callable[..., Any] | None = None, /, *, batch: bool = True
 
     @functools.wraps(function)
     def compiled(*positional: Any, **named: Any) -> Any:
-        if tracing.active and tracing.current() is not None:
-            return function(*positional, **named)
+        if (tracing.active or tape.active) and (tracing.current() is not None or tape.is_recording()):
+            return _inlined(function, positional, named)
         leaves: Any = positional
         nesting = None
         if named or not _ARRAYS.issuperset(map(type, positional)):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tensorbroker import _tape as tape
 from tensorbroker_protocol import ops
 from tensorbroker_protocol.compute import INLINE_BYTES
 from tensorbroker_protocol.dtypes import Spec, scalar_width
@@ -119,7 +120,7 @@ def _infer(op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
     return result, op != "view" and any(spec.nbytes >= _LARGE_BYTES for spec in (result, *operands))
 
 
-def apply(op: str, attrs: Any, *operands: Node, owner: Any = None) -> Node:
+def apply(op: str, attrs: Any, *operands: Node, owner: Any = None, taped: bool = True) -> Node:
     """Record an op. Raises at once if the operands do not fit it."""
     depth = 0
     specs = []
@@ -138,6 +139,8 @@ def apply(op: str, attrs: Any, *operands: Node, owner: Any = None) -> Node:
     node.operands = operands
     node.serial = next(_serials)
     node.depth = depth + 1
+    if tape.active and taped:
+        tape.record(node)
     if depth >= owner.max_depth:
         owner.settle(node)
     elif large:

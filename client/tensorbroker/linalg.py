@@ -20,6 +20,7 @@ from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
 from tensorbroker.array_api.manipulation import broadcast_to, reshape, stack, unstack
 from tensorbroker.array_api.searching import count_nonzero, where
+from tensorbroker_protocol.dtypes import Shape
 from tensorbroker_protocol.routines import DECOMPOSITIONS
 from tensorbroker_protocol.views import View, broadcast_shapes
 
@@ -186,7 +187,10 @@ def vector_norm(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = Fals
         powers = (sizes != 0).astype(sizes.dtype) if ord == 0 else sizes if ord == 1 else sizes**ord
         result = statistical.sum(powers, axis=axis, keepdims=keepdims)
         if ord not in (0, 1):
-            result = elementwise.sqrt(result) if ord == 2 else result ** (1 / ord)
+            # The root's slope at 0 is infinite, and that of the norm of zeros is taken as 0.
+            safe = where(result == 0, 1, result) if ord > 0 else result
+            root = elementwise.sqrt(safe) if ord == 2 else safe ** (1 / ord)
+            result = where(result == 0, 0, root) if ord > 0 else root
     return result.astype("float16") if dtype_of(x) == "float16" else result
 
 
@@ -224,8 +228,13 @@ def _significant(values: Tensor, rows: int, columns: int, rtol: Any) -> Tensor:
 def _decomposed(name: str, x: Tensor) -> list[Tensor]:
     x = arguments.tensor(x)
     joined = Tensor(graph.apply(name, (), cast(node_of(x), dtypes.precise(dtype_of(x)))))
+    return split(name, x.shape, joined)
+
+
+def split(name: str, operand: Shape, joined: Tensor) -> list[Tensor]:
+    """A decomposition's results, from the one tensor that its op gives."""
     parts, start = [], 0
-    for shape in DECOMPOSITIONS[name].parts(x.shape[-2], x.shape[-1], min(x.shape[-2:])):
-        parts.append(reshape(joined[..., start : start + math.prod(shape)], x.shape[:-2] + shape).copy())
+    for shape in DECOMPOSITIONS[name].parts(operand[-2], operand[-1], min(operand[-2:])):
+        parts.append(reshape(joined[..., start : start + math.prod(shape)], operand[:-2] + shape).copy())
         start += math.prod(shape)
     return parts

@@ -21,7 +21,7 @@ def take(x: Tensor, indices: Any, /, *, axis: int | None = None) -> Tensor:
     axis = arguments.axis(axis, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     picks = as_indices(x, indices, size)
-    taken = _gather(reshape(x, (*before, size, prod(after))), reshape(picks, -1))
+    taken = gather(reshape(x, (*before, size, prod(after))), reshape(picks, -1))
     return reshape(taken, (*before, *picks.shape, *after))
 
 
@@ -31,11 +31,12 @@ def take_along_axis(x: Tensor, indices: Any, /, *, axis: int = -1) -> Tensor:
     picks = as_indices(x, indices, x.shape[axis])
     if picks.ndim != x.ndim:
         raise ValueError(f"indices of shape {picks.shape} must have as many axes as shape {x.shape}")
-    taken = _gather(moveaxis(x, axis, -1)[..., None], moveaxis(picks, axis, -1))
+    taken = gather(moveaxis(x, axis, -1)[..., None], moveaxis(picks, axis, -1))
     return moveaxis(taken[..., 0], -1, axis)
 
 
-def _gather(table: Tensor, picks: Tensor) -> Tensor:
+def gather(table: Tensor, picks: Tensor) -> Tensor:
+    """Rows of table (..., n, c) at picks (..., i). Leading axes broadcast."""
     return Tensor(graph.apply("gather", (), node_of(table), node_of(picks)))
 
 

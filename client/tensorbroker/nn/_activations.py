@@ -39,7 +39,10 @@ def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
 
 def sigmoid(x: Tensor) -> Tensor:
     x = arguments.tensor(x)
-    return narrowed(reciprocal(1.0 + exp(-widened(x))), x)
+    wide = widened(x)
+    # Neither branch overflows, which would make the gradient NaN.
+    small = exp(where(wide < 0, wide, -wide))
+    return narrowed(where(wide < 0, small, 1.0) / (1.0 + small), x)
 
 
 def silu(x: Tensor) -> Tensor:

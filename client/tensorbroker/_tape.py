@@ -1,0 +1,56 @@
+"""The record of the ops that depend on what `grad` differentiates. A node forgets its operands once it is sent."""
+
+import os
+from collections.abc import Sequence
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from tensorbroker_protocol.dtypes import FLOATS
+
+if TYPE_CHECKING:
+    from tensorbroker._graph import Node
+
+# By thread, outermost first. Ops test this for emptiness, which costs less than a thread-local.
+active: dict[int, list["Tape"]] = {}
+
+
+class Entry(NamedTuple):
+    result: "Node"
+    op: str
+    attrs: Any
+    operands: Sequence["Node"]
+
+
+class Tape:
+    def __init__(self, sources: Sequence["Node"]) -> None:
+        self.entries: list[Entry] = []
+        self.tracked = set(sources)
+
+    def __enter__(self) -> Self:
+        active.setdefault(get_ident(), []).append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        active[get_ident()].remove(self)
+        if not active[get_ident()]:
+            del active[get_ident()]
+
+
+def record(node: "Node") -> None:
+    for tape in active.get(get_ident(), ()):
+        if node.spec.dtype in FLOATS and not tape.tracked.isdisjoint(node.operands):
+            tape.tracked.add(node)
+            tape.entries.append(Entry(node, node.op, node.attrs, node.operands))
+
+
+def is_recording() -> bool:
+    return get_ident() in active
+
+
+def _keep_own_thread() -> None:
+    for thread in active.keys() - {get_ident()}:
+        del active[thread]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_own_thread)
