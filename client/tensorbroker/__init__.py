@@ -1,7 +1,7 @@
 """One process owns the GPU, and any number of light Python processes use it as if it were NumPy."""
 
 from tensorbroker import _advanced_indexing as _advanced_indexing
-from tensorbroker import fft, linalg, nn, optim, random
+from tensorbroker import fft, linalg, nn, onnx, optim, random
 from tensorbroker._autodiff import grad, stop_gradient, value_and_grad
 from tensorbroker._client import Client, backends, connect
 from tensorbroker._compile import compile, eval
@@ -283,6 +283,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "onnx",
     "optim",
     "pad",
     "permute_dims",

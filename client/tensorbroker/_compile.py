@@ -67,9 +67,9 @@ class _Program:
         self.sources = description.sources
         self._constants: weakref.WeakKeyDictionary[Runtime, dict[Node, Node]] = weakref.WeakKeyDictionary()
 
-    def call(self, leaves: Sequence[Any], merge: bool) -> Any:
+    def call(self, leaves: Sequence[Any], merge: bool, home: Runtime | None) -> Any:
         inputs: list[Any] = []
-        runtime = None
+        runtime = home
         for source in self.sources:
             value = leaves[source.payload] if source.op == "argument" else source.payload
             if source.op == "drawn":
@@ -147,6 +147,11 @@ def compile(function: Callable[..., Any] | None = None, /, *, batch: bool = True
         return functools.partial(compile, batch=batch)
     if not callable(function):
         raise TypeError(f"tb.compile takes a function, not {type(function).__name__}")
+    return compile_for(None, function, batch)
+
+
+def compile_for(home: Runtime | None, function: Callable[..., Any], batch: bool) -> Callable[..., Any]:
+    """With a `home`, every call runs on that client."""
     programs: dict[Hashable, _Program] = {}
 
     @functools.wraps(function)
@@ -164,7 +169,7 @@ def compile(function: Callable[..., Any] | None = None, /, *, batch: bool = True
             for oldest in list(programs)[: 1 - _SIGNATURES]:
                 programs.pop(oldest, None)
             programs[key] = program
-        return program.call(leaves, batch)
+        return program.call(leaves, batch, home)
 
     return compiled
 

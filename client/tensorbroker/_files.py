@@ -71,9 +71,7 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Any:
     import safetensors
 
     source = Path(path).expanduser()
-    with source.open("rb") as raw:
-        if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f"{source} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    refuse_lfs_pointer(source)
     try:
         with safetensors.safe_open(source, "numpy") as file:
             names = list(file.keys())
@@ -86,6 +84,12 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Any:
     except safetensors.SafetensorError as error:
         raise ValueError(f"{source} is not a whole safetensors file: {error}") from None
     return tensors if described is None else _arranged(source, described, tensors)
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
 
 def _bfloat16(source: Path) -> dict[str, Array]:

@@ -1,0 +1,24 @@
+"""ONNX models. Loading a file needs the onnx package, and calling a model does not."""
+
+import os
+from typing import Any
+
+from tensorbroker._client import Device
+from tensorbroker._holdings import hold, runtime_for
+from tensorbroker.onnx._model import Model, Port
+
+__all__ = ["Model", "Port", "load"]
+
+
+def load(source: str | os.PathLike[str] | bytes | Any, *, device: Device | None = None) -> Model:
+    """A model from a path, its bytes or an onnx.ModelProto. Raises Unsupported, naming all that it lacks.
+
+    Its weights go to the pool, where all processes that load the same model share one copy.
+    """
+    try:
+        from tensorbroker.onnx import _convert, _reading
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{error}: loading a model needs `pip install tensorbroker[onnx]`") from None
+    description, weights = _convert.convert(*_reading.read(source))
+    runtime = runtime_for(device)
+    return Model(description, hold(runtime, weights), Device(runtime))

@@ -1,0 +1,119 @@
+"""Runs a graph through the table of ops.
+
+A value is a tensor, a list of tensors, or a host array. Shapes and small constants are host arrays, and an op
+whose data is all on the host runs there with NumPy, so shape arithmetic never reaches the worker.
+"""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tensorbroker as tb
+from tensorbroker._client import Device
+from tensorbroker._tensor import Tensor
+from tensorbroker.onnx._graph import Graph, Node, reads
+from tensorbroker.onnx._ops import TABLE
+from tensorbroker.onnx._ops.table import on_host
+from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.errors import Error
+
+_HOST_INTEGERS = 256
+_HOST_FLOATS = 8  # enough for scales and bounds; a longer constant is a weight
+
+
+class Setting(NamedTuple):
+    weights: Mapping[str, Tensor]
+    device: Device
+    values: ChainMap[str, Any]
+
+
+def is_for_host(array: Array) -> bool:
+    return array.size <= (_HOST_INTEGERS if array.dtype == "int64" and array.ndim < 2 else _HOST_FLOATS)
+
+
+def run(graph: Graph, inputs: Sequence[Any], outer: Setting) -> list[Any]:
+    own = {
+        name: outer.weights[value] if isinstance(value, str) else value for name, value in graph.constants.items()
+    }
+    own.update(zip([port.name for port in graph.inputs], inputs, strict=True))
+    setting = outer._replace(values=outer.values.new_child(own))
+    last_reader: dict[str, Node | None] = {name: node for node in graph.nodes for name in reads(node)}
+    last_reader.update(dict.fromkeys(port.name for port in graph.outputs))
+    for node in graph.nodes:
+        results = apply(node, [setting.values[name] if name else None for name in node.inputs], setting)
+        assert results is not None
+        own.update((name, value) for name, value in zip(node.outputs, results) if name in last_reader)
+        del results
+        # A tensor that is still held when something is read would be stored.
+        for name in reads(node):
+            if last_reader[name] is node:
+                own.pop(name, None)
+    return [setting.values[port.name] for port in graph.outputs]
+
+
+def as_tensor(value: Any, device: Device) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.size and value.tobytes() == value.flat[0].tobytes() * value.size:
+        return tb.full(value.shape, value.flat[0], device=device)  # it travels as a number, and fuses as one
+    return tb.asarray(value, device=device)
+
+
+def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] | None:
+    """Without a setting, this is folding: the result is None unless it can be had on the host."""
+    op = TABLE[node.op]
+    values = [
+        on_host(value) if position in op.static and value is not None else value
+        for position, value in enumerate(values)
+    ]
+    attributes = dict(node.attributes)
+    hosted = op.on_host and all(
+        n in op.shape_only or not isinstance(v, Tensor | list) for n, v in enumerate(values)
+    )
+    if hosted and op.size is not None:
+        hosted = op.size(*values) <= _HOST_INTEGERS
+    if not hosted:
+        if setting is None:
+            return None
+        values = [
+            v if n in op.static or n in op.kept else as_tensor(v, setting.device) for n, v in enumerate(values)
+        ]
+        for name, graph in node.attributes.items():
+            if isinstance(graph, Graph):
+                attributes[name] = _Body(graph, setting)
+    extras = {"version": node.version, "outputs": len(node.outputs), "device": setting and setting.device}
+    attributes.update((name, value) for name, value in extras.items() if name in op.extras)
+    try:
+        with np.errstate(all="ignore"):
+            result = op.function(np if hosted else tb, *values, **attributes)
+    except (ValueError, TypeError, IndexError) as error:
+        if isinstance(error, Error):
+            raise
+        kind = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
+        shapes = ", ".join(str(value.shape) for value in values if hasattr(value, "shape"))
+        raise kind(
+            f"in the model's {node.op} node {node.name or node.outputs[0]!r}, of shapes {shapes}: {error}"
+        ) from error
+    results = result if isinstance(result, tuple) else (result,)
+    if any(node.outputs[len(results) :]):
+        raise tb.Unsupported(
+            f"the model needs {len(node.outputs)} outputs of {node.op}, and it gives {len(results)}"
+        )
+    return [np.asarray(item) if isinstance(item, np.generic) else item for item in results]
+
+
+class _Body:
+    """A subgraph, as a function."""
+
+    def __init__(self, graph: Graph, setting: Setting) -> None:
+        self.outputs = graph.outputs
+        self._graph = graph
+        self._setting = setting
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return run(self._graph, inputs, self._setting)
+
+    def tensor(self, value: Any) -> Any:
+        return as_tensor(value, self._setting.device)

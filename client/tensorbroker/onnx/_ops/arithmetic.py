@@ -1,0 +1,193 @@
+"""Elementwise ops, activations, casts and random numbers."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+import tensorbroker as tb
+from tensorbroker._operands import elementwise
+from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, integers, on_host, op, widened
+
+_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Reciprocal Round"
+_UNARY = {
+    **{name: name.lower() for name in f"{_SAME_NAME} Sign Sin Sinh Sqrt Tan Tanh".split()},
+    **{"BitwiseNot": "bitwise_invert", "Neg": "negative", "Not": "logical_not"},
+}
+_BINARY = {
+    **{"Add": "add", "Sub": "subtract", "Mul": "multiply", "Equal": "equal", "Greater": "greater", "Less": "less"},
+    **{"GreaterOrEqual": "greater_equal", "LessOrEqual": "less_equal"},
+    **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor")},
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
+}
+_FOLDED = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
+# Each takes float32 at least, and its result is cast back.
+_ACTIVATIONS: dict[str, Any] = {
+    "Celu": lambda x, *, alpha=1.0: tb.where(x > 0, x, alpha * tb.expm1(x / alpha)),
+    "Elu": lambda x, *, alpha=1.0: tb.nn.elu(x, alpha),
+    "Erf": lambda x: tb.Tensor(elementwise("erf", x)),
+    "Gelu": lambda x, *, approximate="none": tb.nn.gelu(x, approximate=approximate),
+    "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: tb.clip(alpha * x + beta, 0, 1),
+    "HardSwish": lambda x: x * tb.clip(x * (1 / 6) + 0.5, 0, 1),
+    "LeakyRelu": lambda x, *, alpha=0.01: tb.nn.leaky_relu(x, alpha),
+    "Mish": lambda x: x * tb.tanh(tb.nn.softplus(x)),
+    "Relu": lambda x: tb.nn.relu(x),
+    "Selu": lambda x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma * tb.nn.elu(x, alpha),
+    "Shrink": lambda x, *, bias=0.0, lambd=0.5: tb.where(x < -lambd, x + bias, tb.where(x > lambd, x - bias, 0)),
+    "Sigmoid": lambda x: tb.nn.sigmoid(x),
+    "Softplus": lambda x: tb.nn.softplus(x),
+    "Softsign": lambda x: x / (1 + abs(x)),
+    "ThresholdedRelu": lambda x, *, alpha=1.0: tb.where(x > alpha, x, 0),
+}
+
+
+def _add_rows() -> None:
+    def activation(function: Callable[..., Value]) -> Callable[..., Value]:
+        def row(xp: Any, x: Value, /, **attributes: Any) -> Value:
+            return function(widened(xp, x), **attributes).astype(x.dtype, copy=False)
+
+        return row
+
+    def unary(function: str) -> Callable[..., Value]:
+        return lambda xp, x, /: getattr(xp, function)(x)
+
+    def folded(function: str) -> Callable[..., Value]:
+        return lambda xp, *operands: reduce(getattr(xp, function), operands)
+
+    for name, function in _UNARY.items():
+        op(name, host=True)(unary(function))
+    for name, function in (_BINARY | _FOLDED).items():
+        op(name, host=True)(folded(function))
+    for name, formula in _ACTIVATIONS.items():
+        op(name, forwards=formula)(activation(formula))
+
+
+_add_rows()
+
+
+@op("Mean")
+def mean(xp: Any, *operands: Value) -> Value:
+    return reduce(xp.add, operands) / len(operands)
+
+
+@op("Div", host=True)
+def divide(xp: Any, a: Value, b: Value, /) -> Value:
+    """Integers are rounded towards zero."""
+    if a.dtype.kind == "f":
+        return a / b
+    return a // b + xp.astype((a % b != 0) & ((a < 0) != (b < 0)), a.dtype)
+
+
+@op("Mod", host=True)
+def modulo(xp: Any, a: Value, b: Value, /, *, fmod: int = 0) -> Value:
+    if not fmod:
+        return a % b
+    return xp.copysign(abs(a) % abs(b), a) if a.dtype.kind == "f" else a - divide(xp, a, b) * b
+
+
+@op("Pow", host=True)
+def power(xp: Any, a: Value, b: Value, /) -> Value:
+    if a.dtype.kind != "f" and b.dtype.kind == "f":
+        return xp.astype(xp.astype(a, "float64") ** xp.astype(b, "float64"), a.dtype)
+    return a ** xp.astype(b, a.dtype)
+
+
+@op("BitShift", host=True, direction=("LEFT", "RIGHT"))
+def shift(xp: Any, a: Value, b: Value, /, *, direction: str) -> Value:
+    return a << b if direction == "LEFT" else a >> b
+
+
+@op("IsInf", host=True)
+def is_infinite(xp: Any, x: Value, /, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    return ((x == math.inf) & bool(detect_positive)) | ((x == -math.inf) & bool(detect_negative))
+
+
+@op("Where", host=True)
+def where(xp: Any, condition: Value, a: Value, b: Value, /) -> Value:
+    return xp.where(condition, a, b)
+
+
+@op("Clip", host=True)
+def clip(xp: Any, x: Value, /, min: Value = None, max: Value = None) -> Value:
+    above = x if min is None else xp.maximum(x, min)
+    return above if max is None else xp.minimum(above, max)
+
+
+@op("PRelu")
+def parametric_relu(xp: Any, x: Value, slope: Value, /) -> Value:
+    return xp.where(x < 0, x * slope, x)
+
+
+# `saturate` and `round_mode` concern only the 8-bit floats.
+@op("Cast", host=True)
+def cast(xp: Any, x: Value, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return xp.astype(x, DTYPES[to])
+
+
+@op("CastLike", host=True, shape_only="like")
+def cast_like(xp: Any, x: Value, like: Value, /, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return xp.astype(x, like.dtype)
+
+
+@op("Dropout", static="training_mode", kept="ratio")
+def dropout(
+    xp: Any, x: Value, /, ratio: Value = 0.5, training_mode: Value = None, *, seed: int = 0, outputs: int
+) -> Value:
+    if training_mode is not None and training_mode and (ratio is None or on_host(ratio) != 0):
+        raise tb.Unsupported("the model runs Dropout in training mode: export it in evaluation mode")
+    return x, xp.ones_like(x, dtype="bool")
+
+
+def _draw(kind: str, a: float, b: float, shape: Ints, dtype: Any, seed: float | None, device: Any) -> Value:
+    number = None if seed is None else int(np.float32(seed).view("uint32"))
+    return getattr(tb.random, kind)(a, b, integers(shape), dtype=dtype, seed=number, device=device)
+
+
+@op("RandomNormal", "RandomNormalLike")
+def normal(
+    xp: Any,
+    like: Value = None,
+    /,
+    *,
+    shape: Ints = (),
+    dtype: int = 0,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    device: Any,
+) -> Value:
+    return _draw(
+        "normal",
+        mean,
+        scale,
+        getattr(like, "shape", shape),
+        DTYPES.get(dtype, getattr(like, "dtype", None)),
+        seed,
+        device,
+    )
+
+
+@op("RandomUniform", "RandomUniformLike")
+def uniform(
+    xp: Any,
+    like: Value = None,
+    /,
+    *,
+    shape: Ints = (),
+    dtype: int = 0,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+    device: Any,
+) -> Value:
+    return _draw(
+        "uniform",
+        low,
+        high,
+        getattr(like, "shape", shape),
+        DTYPES.get(dtype, getattr(like, "dtype", None)),
+        seed,
+        device,
+    )

@@ -1,0 +1,112 @@
+"""The table of ops, and what its rows share.
+
+A row is a function of a namespace, the op's inputs by position, and its attributes by name. Its signature says
+what it supports. It may also name `version`, `outputs` (their count) and `device`.
+"""
+
+import inspect
+from collections.abc import Callable, Container, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from tensorbroker import _tracing as tracing
+from tensorbroker._tensor import Tensor
+from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.errors import Unsupported
+
+F = TypeVar("F", bound=Callable[..., Any])
+Value = Any  # a tensor, or in a row that runs on the host, a NumPy array
+Ints = Any  # a tuple of integers as an attribute, or a host array of them as an input
+
+OLDEST_OPSET = 9
+NEWEST_OPSET = 29
+DTYPES = {
+    **{1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool"},
+    **{10: "float16", 11: "float64", 12: "uint32", 13: "uint64"},
+}
+_EXTRAS = frozenset({"version", "outputs", "device"})
+
+
+class NeedsValue(Unsupported):
+    """A trace has met a shape or a branch that depends on data."""
+
+
+class Op(NamedTuple):
+    function: Callable[..., Any]
+    on_host: bool
+    static: frozenset[int]
+    kept: Container[int]
+    shape_only: frozenset[int]
+    attributes: frozenset[str]
+    extras: frozenset[str]
+    inputs: float
+    choices: Mapping[str, tuple[Any, ...]]
+    size: Callable[..., int] | None
+
+    def objection(self, attributes: Mapping[str, Any], inputs: int) -> str | None:
+        for name, allowed in self.choices.items():
+            values = attributes.get(name, ())
+            if wrong := [v for v in (values if isinstance(values, tuple) else [values]) if v not in allowed]:
+                return f"{name}={wrong[0]!r}"
+        return f"{inputs} inputs" if inputs > self.inputs else None
+
+
+TABLE: dict[str, Op] = {}
+
+
+def op(
+    *names: str,
+    host: bool = False,
+    static: str = "",
+    kept: str = "",
+    shape_only: str = "",
+    forwards: Callable[..., Any] | None = None,
+    size: Callable[..., int] | None = None,
+    **choices: Any,
+) -> Callable[[F], F]:
+    """`host`: it works with NumPy as its namespace too, if `size` of its inputs is not too large a result.
+
+    Inputs come as tensors, except those that are named: `static` ones as host arrays, `kept` ones wherever they
+    are, and `shape_only` ones too, which do not keep the op off the host. `choices` are the values that
+    attributes may have, and `forwards` is a function whose attributes it takes as well.
+    Where an attribute has become an input in a later opset, the one parameter serves for both.
+    """
+
+    def register(function: F) -> F:
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        inputs = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        named = frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        if forwards is not None:
+            named |= {p.name for p in inspect.signature(forwards).parameters.values() if p.kind is p.KEYWORD_ONLY}
+        most = float("inf") if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(inputs)
+        statics, shapes = (frozenset(map(inputs.index, text.split())) for text in (static, shape_only))
+        # A name that is not among the single inputs is that of all the rest.
+        as_given = range(len(inputs), 2**31) if kept and kept not in inputs else [*map(inputs.index, kept.split())]
+        for name in names:
+            TABLE[name] = Op(
+                function, host, statics, as_given, shapes, named - _EXTRAS, named & _EXTRAS, most, choices, size
+            )
+        return function
+
+    return register
+
+
+def on_host(value: Value) -> Array:
+    if isinstance(value, Tensor) and tracing.current() is not None:
+        raise NeedsValue("a shape or a branch of this model depends on its data, so it cannot be compiled")
+    return np.asarray(value)
+
+
+def integers(value: Ints) -> list[int]:
+    return [] if value is None else [int(item) for item in np.ravel(value)]
+
+
+def along(axis: int, rank: int, key: Any) -> tuple[Any, ...]:
+    """A key that indexes one axis."""
+    return (slice(None),) * np.lib.array_utils.normalize_axis_index(axis, rank) + (key,)
+
+
+def widened(xp: Any, x: Value, least: int = 1) -> Value:
+    """float16 as float32, or any float as float64 if `least` is that dtype's number."""
+    return xp.astype(x, np.promote_types(x.dtype, DTYPES[least or 1])) if x.dtype.kind == "f" else x

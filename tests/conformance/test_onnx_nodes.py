@@ -1,0 +1,61 @@
+"""ONNX's own node tests. Each one passes or is clearly refused. A wrong value or another error is a failure."""
+
+import warnings
+from collections import Counter
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test import BackendTest
+from onnx.backend.test.loader import load_model_tests
+
+import tensorbroker as tb
+
+pytestmark = pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning")
+
+
+@cache
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        return load_model_tests(kind="node")
+
+
+def arrays(values):
+    return [onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values]
+
+
+def outcome(client, case):
+    before = client.stats().fallbacks
+    try:
+        model = tb.onnx.load(case.model)
+        for inputs, expected in case.data_sets:
+            results = model(*arrays(inputs))
+            actual = [result.numpy() for result in (results if isinstance(results, tuple) else [results])]
+            if "bernoulli" in case.name:  # the expected values are one draw from NumPy's generator
+                assert (actual[0].dtype, set(actual[0].flat) <= {0, 1}) == (arrays(expected)[0].dtype, True)
+                return "random"
+            try:
+                BackendTest.assert_similar_outputs(arrays(expected), actual, rtol=case.rtol, atol=case.atol)
+            except AssertionError:
+                # Some cases allow less than their dtype's own rounding. These do not count as passes.
+                steps = 2 * np.finfo(actual[0].dtype).eps
+                BackendTest.assert_similar_outputs(arrays(expected), actual, rtol=steps, atol=steps)
+                return "off by rounding"
+    except tb.Unsupported:
+        return "refused"
+    except Exception as error:
+        return f"{case.name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return "passed" if client.stats().fallbacks == before else "passed with a fallback"
+
+
+@pytest.mark.timeout(3600)
+def test_node_tests_pass_or_are_refused(pool, backend, long):
+    # A software adapter compiles slowly, so without --long it takes a sample.
+    chosen = cases()[:: 12 if backend == "software" and not long else 1]
+    with tb.connect(pool.address, backend=backend, host_threshold=0) as client:
+        counts = Counter(outcome(client, case) for case in chosen)
+    print(f"\n{backend}: {[item for item in counts.items() if ': ' not in item[0]]} of {len(chosen)}")
+    wrong = [text for text in counts if ": " in text]
+    assert not wrong, "\n".join(wrong)
+    assert counts["passed"] / len(chosen) >= 1500 / 2228
