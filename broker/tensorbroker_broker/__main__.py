@@ -15,6 +15,7 @@ from typing import Any
 
 import zmq
 
+from tensorbroker_broker import startup_models
 from tensorbroker_broker.object_store import ObjectStore
 from tensorbroker_broker.server import Server
 from tensorbroker_broker.state import Policy, Pool
@@ -58,6 +59,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--client-memory-limit", type=size, metavar="SIZE", help="the most that any one client may hold")
     add("--max-weight", type=positive, default=Policy.max_weight, metavar="W", help="the cap on clients' weights")
     add("--store", type=Path, metavar="FOLDER", help="where published objects are kept")
+    add(
+        "--model",
+        type=_checked(startup_models.parse),
+        action="append",
+        metavar="NAME=FILE",
+        help="publish an ONNX model",
+    )
     for name, default, meaning in (
         ("--start-timeout", Policy.start_timeout, "for the adapter probe or a worker to start"),
         ("--stuck-timeout", Policy.stuck_timeout, "of silence after which a worker is replaced"),
@@ -151,11 +159,21 @@ def main() -> None:
         except (BackendUnavailable, ValueError, OSError, zmq.ZMQError) as error:
             print(error if launched else f"tensorbroker: {error}", file=sys.stdout if launched else sys.stderr)
             raise SystemExit(1) from None
-        with contextlib.suppress(BrokenPipeError):
-            print(f"serving at {address}", flush=True)
-        if launched:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+        def announce() -> None:
+            with contextlib.suppress(BrokenPipeError):
+                print(f"serving at {address}", flush=True)
+            if launched:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+        publisher = startup_models.Publisher(address, options.model, announce) if options.model else None
+        if publisher is None:
+            announce()
+        else:
+            stack.callback(publisher.close)
         server.serve()
+        if publisher is not None and publisher.failed:
+            raise SystemExit(1)
 
 
 if __name__ == "__main__":

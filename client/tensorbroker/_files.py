@@ -7,7 +7,8 @@ A tensor's name in the file is its path through the dicts and lists, joined by d
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,18 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
 
     arrays: dict[str, Array] = {}
     tree = _named(tensors, (), arrays)
+    with replacing(path) as partial:
+        try:
+            safetensors.numpy.save_file(
+                arrays, partial, {"tensorbroker": json.dumps({"format": _FORMAT, "tree": tree})}
+            )
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot save to {path}: {error}") from None
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A file to write, which takes the place and the permissions of `path` if the block succeeds."""
     target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"cannot save to {target}: it is a folder")
@@ -39,12 +52,7 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
         partial = Path(folder, "partial")
         partial.touch()
         mode = (target if target.exists() else partial).stat().st_mode
-        try:
-            safetensors.numpy.save_file(
-                arrays, partial, {"tensorbroker": json.dumps({"format": _FORMAT, "tree": tree})}
-            )
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot save to {target}: {error}") from None
+        yield partial
         partial.chmod(mode)
         places.commit_file(partial, target)
 

@@ -7,8 +7,10 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from tensorbroker import _model_commands
 from tensorbroker._broker_link import BrokerLink
 from tensorbroker._client import backends
 from tensorbroker._launch import broker_command
@@ -87,16 +89,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("backends", _backends, "say which backends are available, and why not"),
         ("status", _status, "show a running pool's workers and clients"),
         ("stop", _stop, "let a pool finish its accepted work, and stop it"),
+        ("run", _model_commands.run, "run an ONNX model on inputs from files"),
+        ("publish", _model_commands.publish, "publish ONNX models to a running pool"),
     ):
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(action=action)
         subparser.add_argument("--address", help="default: TENSORBROKER_ADDRESS, else this user's default pool")
-        if name != "stop":
+        if name == "run":
+            subparser.add_argument("model", help="an .onnx file")
+            subparser.add_argument("inputs", nargs="*", metavar="[NAME=]FILE", help=".npy, .npz or .safetensors")
+            subparser.add_argument("-o", "--output", type=Path, help=".npz or .safetensors (default: print)")
+            subparser.add_argument("--backend", help="auto, gpu, software or cpu")
+        elif name == "publish":
+            subparser.add_argument("models", nargs="+", metavar="NAME=FILE")
+        elif name != "stop":
             subparser.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_args(arguments)
     try:
         options.action(options)
-    except (Error, ValueError) as error:
+    except (Error, ValueError, TypeError, IndexError, OSError, ModuleNotFoundError) as error:
         print(f"tensorbroker: {error}", file=sys.stderr)
         return 1
     return 0

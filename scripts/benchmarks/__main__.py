@@ -8,13 +8,15 @@ import platform
 from pathlib import Path
 
 import tensorbroker as tb
-from benchmarks import crowd, kernels, serving, sharing, transport
+from benchmarks import crowd, kernels, models, serving, sharing, transport
 from benchmarks.measure import Row, Skipped
 
 GROUPS = {
     "transport": transport.run,
     "kernels": kernels.run,
     "library": kernels.run_library,
+    "models": models.run,
+    "shared-models": models.run_shared,
     "serving": serving.run,
     "sharing": sharing.run,
     "recovery": sharing.run_recovery,
@@ -27,7 +29,7 @@ def line(row: Row) -> str:
     bounds = [
         f"{sign} {bound:g}" for sign, bound in ((">=", row.at_least), ("<=", row.at_most)) if bound is not None
     ]
-    verdict = "met" if row.met else "MISSED"
+    verdict = "" if not bounds else "met" if row.met else "MISSED"
     measured = f"{row.work:<44}{row.ours:>9.5g} {row.unit:<12}{peer:<36}"
     return f"{measured}{row.figure:>7.3g}  {', '.join(bounds):<15}{verdict}"
 

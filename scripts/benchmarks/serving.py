@@ -4,7 +4,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Self
@@ -20,10 +20,14 @@ _SECONDS = 0.6
 
 
 def _client(
-    make_model: Callable[[], perceptron.Model], x: np.ndarray, expected: np.ndarray, pipe: Connection
+    make_model: Callable[[], perceptron.Model],
+    x: np.ndarray,
+    expected: np.ndarray,
+    tolerance: float,
+    pipe: Connection,
 ) -> None:
     model = make_model()
-    check(model(x), expected)
+    check(model(x), expected, tolerance)
     pipe.send("ready")
     while span := pipe.recv():
         start, end = span
@@ -33,19 +37,27 @@ def _client(
             answer = model(x)
             count += 1
         if count:
-            check(answer, expected)
+            check(answer, expected, tolerance)
         pipe.send(count)
 
 
 class Crowd:
     """Processes that each send one request after another, when told to."""
 
-    def __init__(self, count: int, make_model: Callable[[], perceptron.Model]) -> None:
+    def __init__(
+        self,
+        make_model: Callable[[], perceptron.Model],
+        requests: Iterable[tuple[np.ndarray, np.ndarray]],
+        tolerance: float = 1e-5,
+    ) -> None:
+        """One process for each request, which comes with its right answer."""
         self._pipes, self._processes = [], []
-        for x, expected in zip(*perceptron.rows(count)):
+        for x, expected in requests:
             ours, theirs = PROCESSES.Pipe()
             self._pipes.append(ours)
-            self._processes.append(PROCESSES.Process(target=_client, args=(make_model, x, expected, theirs)))
+            self._processes.append(
+                PROCESSES.Process(target=_client, args=(make_model, x, expected, tolerance, theirs))
+            )
             self._processes[-1].start()
             theirs.close()
         for pipe in self._pipes:
@@ -66,7 +78,7 @@ class Crowd:
             process.join()
 
 
-def _rates(clients: int, *crowds: Crowd, rounds: int = _ROUNDS) -> list[float]:
+def rates(clients: int, *crowds: Crowd, rounds: int = _ROUNDS) -> list[float]:
     measured = [[crowd.rate(clients) for crowd in crowds] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*measured)]
 
@@ -86,21 +98,23 @@ def run(address: str) -> Iterator[Row]:
     # A pool of its own, so that its whole footprint is counted, the device's context included.
     with tb.LocalPool(cpu_workers=0) as pool, tb.connect(pool.address, backend="gpu"):
         perceptron.publish()
-        with Crowd(48, partial(perceptron.on_pool, pool.address)) as ours:
+        with Crowd(partial(perceptron.on_pool, pool.address), zip(*perceptron.rows(48))) as ours:
             for clients in (12, 12, 4, 2):
                 ours.rate(clients, seconds=1.5)  # each size of batch is compiled and tuned when first met
             our_memory = _gpu_mebibytes() - before
-            with Crowd(12, perceptron.on_torch) as separate:
+            with Crowd(perceptron.on_torch, zip(*perceptron.rows(12))) as separate:
                 their_memory = _gpu_mebibytes() - before - our_memory
-                mine, peer = _rates(12, ours, separate)
+                mine, peer = rates(12, ours, separate)
             yield _speed("12 clients", mine, "12 PyTorch processes", peer, 3)
             share = our_memory / their_memory
             yield Row(
                 "GPU memory, 12 clients", "MiB", our_memory, "12 PyTorch processes", their_memory, share, None, 0.1
             )
             yield from _beside_server(ours)
-            with Crowd(12, partial(perceptron.on_pool, pool.address, recover=False)) as careless:
-                mine, peer = _rates(12, ours, careless, rounds=9)
+            with Crowd(
+                partial(perceptron.on_pool, pool.address, recover=False), zip(*perceptron.rows(12))
+            ) as careless:
+                mine, peer = rates(12, ours, careless, rounds=9)
             yield Row(
                 "recover=True, perceptron, time", "requests/s", mine, "recover=False", peer, peer / mine, None, 1.05
             )
@@ -112,11 +126,11 @@ def _beside_server(ours: Crowd) -> Iterator[Row]:
         server = PROCESSES.Process(target=perceptron.batching_server, args=(address,), daemon=True)
         server.start()
         try:
-            with Crowd(48, partial(perceptron.on_server, address)) as theirs:
+            with Crowd(partial(perceptron.on_server, address), zip(*perceptron.rows(48))) as theirs:
                 for clients in (48, 32, 24):
                     ours.rate(clients, seconds=1.5)
                 for clients, target in ((12, 0.8), (48, 0.6)):
-                    mine, peer = _rates(clients, ours, theirs)
+                    mine, peer = rates(clients, ours, theirs)
                     yield _speed(f"{clients} clients", mine, "bare batching PyTorch server", peer, target)
         finally:
             server.kill()

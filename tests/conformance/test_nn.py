@@ -152,3 +152,12 @@ def test_cross_entropy(client):
 def test_a_layer_names_what_does_not_fit(cpu, call, cause):
     with pytest.raises(ValueError, match=cause):
         eval(f"tb.nn.{call}", {"tb": tb, "x": tb.asarray(A)})
+
+
+def test_depthwise_convolutions_and_pools_over_many_windows(client):
+    a, w = sample((2, 8, 20, 20)), sample((8, 1, 3, 3), seed=1)
+    for stride in (1, 3):
+        options = {"stride": (stride, 1), "padding": ((1, 1), (1, 1)), "groups": 8}
+        same(tb.nn.conv2d(a, w, **options), convolved(a, w, **options))
+    windows = np.lib.stride_tricks.sliding_window_view(a, (3, 2), (2, 3))
+    same(tb.nn.max_pool2d(a, (3, 2), 1), windows.max(axis=(4, 5)))

@@ -40,7 +40,7 @@ def outcome(client, case):
             except AssertionError:
                 # Some cases allow less than their dtype's own rounding. These do not count as passes.
                 steps = 2 * np.finfo(actual[0].dtype).eps
-                BackendTest.assert_similar_outputs(arrays(expected), actual, rtol=steps, atol=steps)
+                BackendTest.assert_similar_outputs(arrays(expected), actual, rtol=max(steps, case.rtol), atol=steps)
                 return "off by rounding"
     except tb.Unsupported:
         return "refused"

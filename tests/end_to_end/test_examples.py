@@ -11,16 +11,15 @@ import sys
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.cbook import get_sample_data
 from PIL import Image, ImageSequence
 
 import tensorbroker as tb
+from support.models import EXAMPLES
 from support.pools import status, until
-
-EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
 
 
 def test_the_demo_classifies_digits_as_numpy_does():
@@ -97,3 +96,28 @@ def test_life_writes_every_frame_to_a_gif(pool, tmp_path):
     with Image.open(tmp_path / "life.gif") as gif:
         frames = [np.asarray(frame.convert("1"), "int64") for frame in ImageSequence.Iterator(gif)]
     np.testing.assert_array_equal(frames[1:], [next_generation(frame) for frame in frames[:20]])
+
+
+def run_example(pool, name, *arguments):
+    command = [sys.executable, "-W", "ignore", EXAMPLES / f"{name}.py", *arguments]
+    return subprocess.check_output(command, text=True, env=os.environ | {"TENSORBROKER_ADDRESS": pool.address})
+
+
+def test_a_cnn_trained_on_the_cpu_predicts_on_a_wgpu_worker(pool, wgsl_backend, tmp_path):
+    printed = run_example(pool, "train_digits", tmp_path, "--backend", wgsl_backend)
+    assert f"on {wgsl_backend}, the last digit is a 9" in printed
+    assert float(re.search(r"accuracy: ([\d.]+)%", printed)[1]) >= 95
+    with Image.open(tmp_path / "confusion.png") as plot:
+        assert plot.size == (500, 500)
+
+
+@pytest.mark.network
+def test_semantic_search_from_several_processes(pool):
+    lines = run_example(pool, "semantic_search").splitlines()
+    assert [word in line for word, line in zip(["dough", "striker", "Saturn", "Puppies"], lines)] == [True] * 4
+
+
+@pytest.mark.network
+def test_a_photograph_is_classified(pool):
+    admiral = get_sample_data("grace_hopper.jpg", asfileobj=False)
+    assert "military uniform" in run_example(pool, "classify_photo", admiral).splitlines()[0]

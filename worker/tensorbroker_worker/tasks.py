@@ -48,6 +48,8 @@ class Tasks:
     def __init__(self) -> None:
         self.ready: deque[Coroutine[Any, Any, None]] = deque()
         self._threads = ThreadPoolExecutor(32, initializer=np.seterr, initargs=("ignore",))
+        # Hundreds of shaders may wait to be compiled, and other clients' copies must not wait behind them.
+        self._compilers = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
         self._finished: deque[tuple[Signal[Any], Any, Exception | None]] = deque()
         self.wake_descriptor, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
@@ -65,7 +67,7 @@ class Tasks:
         self.ready.append(report())
         return signal
 
-    def in_thread(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
+    def in_thread(self, function: Callable[..., T], *arguments: Any, compiling: bool = False) -> Signal[T]:
         signal: Signal[T] = Signal()
 
         def work() -> None:
@@ -77,7 +79,7 @@ class Tasks:
             with contextlib.suppress(BlockingIOError):
                 os.write(self._waker, b"!")
 
-        self._threads.submit(work)
+        (self._compilers if compiling else self._threads).submit(work)
         return signal
 
     def collect(self) -> None:

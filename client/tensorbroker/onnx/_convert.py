@@ -11,7 +11,7 @@ import onnx.inliner
 from tensorbroker.onnx._graph import Graph, Node, Port, reads
 from tensorbroker.onnx._interpreter import apply, is_for_host
 from tensorbroker.onnx._ops import TABLE
-from tensorbroker.onnx._ops.table import DTYPES, NEWEST_OPSET, OLDEST_OPSET
+from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, NEWEST_OPSET, OLDEST_OPSET
 from tensorbroker.onnx._reading import Data
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Unsupported
@@ -70,6 +70,21 @@ def _expanded(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def _simplified(node: Node, known: Known) -> Node:
+    """A batch normalisation by constants becomes one product and one sum."""
+    if node.op != "BatchNormalization" or len(node.outputs) > 1 or node.attributes.get("training_mode"):
+        return node
+    constants = [array.astype("float64") for name in node.inputs[1:] if (array := known.get(name)) is not None]
+    if len(constants) != 4:
+        return node
+    weight, bias, mean, variance = constants
+    scale = weight / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
+    dtype = np.result_type("float32", *(known[name] for name in node.inputs[1:]))
+    names = [f"{node.outputs[0]}\0{part}" for part in ("scale", "shift")]
+    known.update(zip(names, (scale.astype(dtype), (bias - mean * scale).astype(dtype))))
+    return node._replace(op=CHANNEL_AFFINE, inputs=(node.inputs[0], *names), attributes={})
+
+
 class _Converter:
     def __init__(self, opset: int, data: Data) -> None:
         self.missing: set[str] = set()
@@ -94,7 +109,7 @@ class _Converter:
             folded = self._folded(node, known)
             own.update(zip(node.outputs, folded) if folded else dict.fromkeys(node.outputs))
             if folded is None:
-                nodes.append(node)
+                nodes.append(_simplified(node, known))
         outputs = tuple([self._port(port, outer is None) for port in proto.output])
         if not self.missing and (undefined := [port.name for port in outputs if port.name not in known]):
             raise ValueError(f"the model is malformed: nothing makes its output {undefined[0]!r}")

@@ -9,7 +9,8 @@ import numpy as np
 from tensorbroker.nn._convolution import convolve, convolve_transposed
 from tensorbroker.nn._pooling import Pooling, avg_pool, max_pool
 from tensorbroker.nn._windows import Pairs, pairs, per_axis, spans
-from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, integers, op, widened
+from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, Ints, Value, integers, op, widened
+from tensorbroker_protocol.errors import Unsupported
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -155,6 +156,10 @@ def average_pool(
         _padding(x, kernel_shape, auto_pad, pads, strides, dilations),
         bool(ceil_mode) and auto_pad == "NOTSET",
     )
+    if ceil and count_include_pad and max(integers(dilations)) > 1:
+        raise Unsupported(
+            "ONNX and onnxruntime disagree on a dilated AveragePool with ceil_mode and count_include_pad"
+        )
     return avg_pool(len(kernel_shape), x, kernel_shape, strides, padding, dilations, ceil, bool(count_include_pad))
 
 
@@ -204,9 +209,7 @@ def max_unpool(
     )
     result = xp.zeros(math.prod(whole), dtype=x.dtype, device=x.device)
     result[indices] = x
-    return xp.pad(
-        xp.reshape(result, whole), [(0, want - size) for want, size in zip(integers(shape) or whole, whole)]
-    )
+    return xp.reshape(result, whole)
 
 
 @op("GlobalAveragePool")
@@ -244,6 +247,12 @@ def batch_norm(
     seen = (xp.mean(x, axis=others), xp.var(x, axis=others))
     running = (old * momentum + new.astype(old.dtype) * (1 - momentum) for old, new in zip((mean, variance), seen))
     return xp.nn.batch_norm(x, *seen, weight, bias, eps=epsilon).astype(x.dtype, copy=False), *running
+
+
+@op(CHANNEL_AFFINE)
+def channel_affine(xp: Any, x: Value, scale: Value, shift: Value, /) -> Value:
+    shape = (-1, *(1,) * (x.ndim - 2))
+    return (x * xp.reshape(scale, shape) + xp.reshape(shift, shape)).astype(x.dtype, copy=False)
 
 
 @op("InstanceNormalization")

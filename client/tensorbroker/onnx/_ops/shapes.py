@@ -161,7 +161,7 @@ def depth_to_space(xp: Any, x: Value, /, *, blocksize: int, mode: str = "DCR") -
 
 @op("SpaceToDepth", mode=("DCR", "CRD"))
 def space_to_depth(xp: Any, x: Value, /, *, blocksize: int, mode: str = "DCR") -> Value:
-    batch, channels, height, width = (*x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize)
+    (batch, channels), (height, width) = x.shape[:2], (size // blocksize for size in x.shape[2:])
     blocks = xp.reshape(x, (batch, channels, height, blocksize, width, blocksize))
     moved = xp.permute_dims(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
     return xp.reshape(moved, (batch, channels * blocksize**2, height, width))

@@ -25,6 +25,7 @@ DTYPES = {
     **{1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool"},
     **{10: "float16", 11: "float64", 12: "uint32", 13: "uint64"},
 }
+CHANNEL_AFFINE = "folded BatchNormalization"  # made at load, where its statistics are constant
 _EXTRAS = frozenset({"version", "outputs", "device"})
 
 

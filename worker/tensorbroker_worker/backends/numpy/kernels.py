@@ -14,6 +14,7 @@ from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends.numpy import special
 from tensorbroker_worker.backends.numpy.routines import routine
+from tensorbroker_worker.backends.numpy.short_reductions import is_short, reducer
 from tensorbroker_worker.backends.segment import index_error, negative_power_error
 
 Function = Callable[..., Any]
@@ -56,6 +57,8 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
             return partial(_searchsorted, "right" if node.attrs.right else "left")
         case name if name in ROUTINES:
             return routine(node)
+        case "reduce" if is_short(node, operands[0]):
+            return reducer(_REDUCERS[node.attrs.kind], node, operands[0])
         case "reduce" if node.attrs.kind in _REDUCERS:
             return partial(_REDUCERS[node.attrs.kind].reduce, axis=node.attrs.axes, dtype=dtype)
         case "reduce":

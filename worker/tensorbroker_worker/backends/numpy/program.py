@@ -1,5 +1,6 @@
 """A segment as a list of NumPy calls, cut into slices that the scheduler can interleave."""
 
+from collections import Counter
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from tensorbroker_protocol.dtypes import DTYPES, Array
 from tensorbroker_protocol.graph import Graph
 from tensorbroker_protocol.routines import DECOMPOSITIONS, TRANSFORMS
 from tensorbroker_worker.backends.numpy.kernels import Function, kernel
+from tensorbroker_worker.backends.numpy.short_reductions import is_short
 from tensorbroker_worker.backends.segment import NodeError, Segment
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.scheduler import Lane
@@ -43,15 +45,15 @@ class HostProgram:
             if nodes[index].op == "scalar"
         ]
         self._last_scalars: tuple[bytes | None, dict[int, Any]] = (None, {})
-        computed = [index for index in segment.members if nodes[index].op != "scalar"]
-        deaths = _deaths(segment, computed)
+        reads = _reads(segment)
+        deaths = _deaths(segment, reads)
 
         self._slices: list[list[_Call]] = [[]]
         self.peak_bytes = held = total = filled = 0
-        for index in computed:
+        for index, operands in reads.items():
             node = nodes[index]
             dead = deaths.get(index, [])
-            owns_first = any(first in dead and nodes[first].op != "view" for first in node.operands[:1])
+            owns_first = any(first in dead and nodes[first].op != "view" for first in operands[:1])
             function = kernel(node, [nodes[operand].spec for operand in node.operands], owns_first)
             spare = _spare_operand(graph, index, function, dead)
             if spare is not None:
@@ -67,7 +69,7 @@ class HostProgram:
                 filled = 0
             filled += cost
             total += cost
-            self._slices[-1].append(_Call(index, function, node.operands, tuple(dead)))
+            self._slices[-1].append(_Call(index, function, operands, tuple(dead)))
         self.lane = Lane.INLINE if total <= _INLINE_COST else Lane.HOST
 
     async def run(self, job: Job, inputs: Sequence[Array], scalars: bytes) -> list[Array]:
@@ -104,17 +106,30 @@ class HostProgram:
                 results.append(np.array(values[index], order="C", copy=is_view or None))
 
 
-def _deaths(segment: Segment, computed: list[int]) -> dict[int, list[int]]:
+def _reads(segment: Segment) -> dict[int, tuple[int, ...]]:
+    """The nodes to compute, in order, with what each reads. A short reduction takes over a product's factors."""
+    nodes = segment.graph.nodes
+    reads = {index: nodes[index].operands for index in segment.members if nodes[index].op != "scalar"}
+    uses = Counter([*segment.outputs, *(operand for operands in reads.values() for operand in operands)])
+    for index, operands in list(reads.items()):
+        for source in operands[:1]:
+            is_spare_product = source in reads and nodes[source].op == "multiply" and uses[source] == 1
+            if is_spare_product and is_short(nodes[index], nodes[source].spec):
+                reads[index] = reads.pop(source)
+    return reads
+
+
+def _deaths(segment: Segment, reads: dict[int, tuple[int, ...]]) -> dict[int, list[int]]:
     """For each node, the temporaries that it is the last to read. A view keeps its base alive."""
     nodes = segment.graph.nodes
     last_read: dict[int, int | None] = dict.fromkeys(segment.outputs)
     deaths: dict[int, list[int]] = {}
-    for index in reversed(computed):
+    for index in reversed(reads):
         end = last_read[index]
         if end is not None:
             deaths.setdefault(end, []).append(index)
         until = end if nodes[index].op == "view" else index
-        for operand in nodes[index].operands:
+        for operand in reads[index]:
             known = last_read.get(operand, -1)
             last_read[operand] = None if known is None or until is None else max(known, until)
     return deaths

@@ -32,11 +32,19 @@ class Access:
 
     A matmul, for one, reads its left operand by (batch, row, depth), whatever axes make up each. Axes that
     no part names stay at 0. With a `wide` part, the function handles four neighbours along it at once.
+    The sizes of a `fixed` part stand in the shader's text, so a constant index into it costs no division.
     """
 
-    def __init__(self, expression: Expression, parts: Sequence[Sequence[int]], target: Load | None = None):
+    def __init__(
+        self,
+        expression: Expression,
+        parts: Sequence[Sequence[int]],
+        target: Load | None = None,
+        fixed: int | None = None,
+    ):
         self._expression = expression
         self._target = target
+        self._fixed = fixed
         self._loads = expression.loads + ([target] if target else [])
         views = [load.view for load in self._loads]
         self._parts = [_merged(expression.shape, views, axes) for axes in parts]
@@ -175,7 +183,8 @@ class Access:
             for number in reversed(range(len(axes))):
                 coordinate = rest
                 if number:
-                    size, outer = shader.size(axes[number].size), f"outer{part}_{number}"
+                    size = f"{axes[number].size}u" if part == self._fixed else shader.size(axes[number].size)
+                    outer = f"outer{part}_{number}"
                     coordinate = f"at{part}_{number}"
                     lines.append(f"let {outer} = {rest} / {size}; let {coordinate} = {rest} - {outer} * {size};")
                     rest = outer

@@ -85,6 +85,7 @@ class Device:
         self._tuner = Tuner(
             tasks, f"{native.name_of(adapter)} {adapter.info['description']}", places.cache_folder()
         )
+        self._timing: Signal[None] | None = None
         self._last_use = (0, 0.0)
 
     def obstacle(self, graph: Graph, index: int, views_stored: bool = False) -> str | None:
@@ -110,10 +111,10 @@ class Device:
         stored = [*segment.inputs, *(kernel.output for kernel in kernels)]
         if any(device_bytes(segment.graph.nodes[index].spec) > self._max_binding for index in stored):
             raise OversizedView
-        tilings = {}
-        for number, kernel in enumerate(kernels):
-            if kernel.anchor is not None and kernel.anchor.op == "matmul":
-                tilings[number] = await self._tiling(job, segment.graph, kernel)
+        products = {n: k for n, k in enumerate(kernels) if k.anchor is not None and k.anchor.op == "matmul"}
+        # All at once, so that their candidates compile side by side.
+        choosing = [self._tasks.start(self._tiling(job, segment.graph, kernel)) for kernel in products.values()]
+        tilings = dict(zip(products, await finish_all(choosing)))
         workspace = self._workspace()
         dispatches = await self._tasks.in_thread(_generate, workspace, segment.graph, kernels, tilings)
         return await self._build(job, segment, dispatches, workspace)
@@ -165,14 +166,14 @@ class Device:
             pipeline = self._pipelines.get(dispatch.code)
             if pipeline is None:
                 job.compiles += 1
-                pipeline = self._tasks.in_thread(self.gpu.compile, dispatch.code, dispatch.writable)
+                pipeline = self._tasks.in_thread(self.gpu.compile, dispatch.code, dispatch.writable, compiling=True)
                 self._pipelines.put(dispatch.code, pipeline)
             compiling.append(pipeline)
         return DeviceProgram(self, segment, dispatches, await finish_all(compiling), workspace.scratch_bytes)
 
     async def _tiling(self, job: Job, graph: Graph, kernel: Kernel) -> Tiling:
         product = Product(kernel)
-        candidates = product.candidates(self._workspace(), self.software)
+        candidates = await self._tasks.in_thread(product.candidates, self._workspace(), self.software)
         if (
             self.software
             or sum(map(estimate, product.dispatches(self._workspace(), candidates[0]))) < _TUNE_SECONDS
@@ -192,6 +193,17 @@ class Device:
             segment = Segment(graph, (), (), slots)
             building.append(self._tasks.start(self._build(job, segment, dispatches * repeats, workspace)))
         programs = await finish_all(building)
+        # Trials take turns, since a job asks the scheduler for one thing at a time.
+        while self._timing is not None:
+            await self._timing
+        timing = self._timing = Signal()
+        try:
+            return await self._trials(job, graph, programs)
+        finally:
+            self._timing = None
+            timing.set()
+
+    async def _trials(self, job: Job, graph: Graph, programs: Sequence[DeviceProgram]) -> list[float]:
         best = [float("inf")] * len(programs)
         for _ in range(_TRIALS):
             for number, program in enumerate(programs):

@@ -7,23 +7,31 @@ fills the device, keeps the error of a sum near that of NumPy's pairwise one, an
 (lavapipe stops a loop after 65,535 iterations).
 """
 
+from collections.abc import Sequence
+
+from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends.wgpu.access import LANES, Access
-from tensorbroker_worker.backends.wgpu.expression import Kernel
+from tensorbroker_worker.backends.wgpu.expression import Expression, Kernel
 from tensorbroker_worker.backends.wgpu.folds import Fold, power_of_two
+from tensorbroker_worker.backends.wgpu.pointwise import each_element
 from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
 
 _THREADS = 256
 _STEPS = 32  # elements for each lane, in a split reduction
 _MAX_STEPS = 256
 _ENOUGH_GROUPS = 1024
+_MAX_WINDOW = 49
 
 
 def reduce(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
     assert kernel.anchor is not None
     (operand,) = kernel.operands
     kind, axes = kernel.anchor.attrs
-    source = Access(operand, [[a for a in range(len(operand.shape)) if a not in axes], axes])
+    parts = [[a for a in range(len(operand.shape)) if a not in axes], axes]
+    source = Access(operand, parts)
     outputs, length = source.sizes
+    if length <= _MAX_WINDOW and _is_window(operand, axes):
+        return [_over_windows(workspace, kernel, Fold(kind, operand.dtype), Access(operand, parts, fixed=1))]
     lanes_first = source.contiguous(1) >= source.contiguous(0)
     shader = Shader(workspace)
     width = 1
@@ -43,6 +51,42 @@ def reduce(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
         source.define(shader, "source")
         fetch = "return Cell(lift(source(output, step), step));"
     return _pass(shader, kernel, Fold(kind, operand.dtype), fetch, outputs, length, width, lanes_first)
+
+
+def _is_window(operand: Expression, axes: Sequence[int]) -> bool:
+    """Do the reduced axes step through a buffer along with other axes, as those of a sliding window do?"""
+    for load in operand.loads:
+        sizes = [size if stride else 1 for size, stride in zip(load.view.shape, load.view.strides)]
+        view = load.view._replace(shape=tuple(sizes))
+        if load.slot is not None and (view.overlaps() or _is_split(view, axes)):
+            return True
+    return False
+
+
+def _is_split(view: View, axes: Sequence[int]) -> bool:
+    """Windows that only touch, as in 2 by 2 pooling: an axis that is kept lies between two that are reduced."""
+    steps = sorted((abs(view.strides[axis]), axis in axes) for axis, size in enumerate(view.shape) if size > 1)
+    return [reduced for _, reduced in steps[:3]] == [True, False, True]
+
+
+def _over_windows(workspace: Workspace, kernel: Kernel, fold: Fold, source: Access) -> Dispatch:
+    """For pools and depthwise convolutions: a thread makes whole outputs, with its window unrolled."""
+    shader, store = Shader(workspace), Access.storing(kernel)
+    outputs, length = source.sizes
+    wide = source.divisible(0) and store.divisible(0)
+    shader.define(fold.code())
+    store.define(shader, "store", 0 if wide else None)
+    written = shader.traffic
+    source.define(shader, "source", 0 if wide else None)
+    shader.traffic = 2 * written  # neighbouring windows share their elements
+    lanes = [f"[{lane}]" for lane in LANES] if wide else [""]
+    steps = [f"var total{n} = empty();" for n in range(len(lanes))]
+    for k in range(length):
+        steps.append(f"let v{k} = source(element, {k}u);")
+        steps += [f"total{n} = combine(total{n}, lift(v{k}{lane}, {k}u));" for n, lane in enumerate(lanes)]
+    results = ", ".join(f"result(total{n})" for n in range(len(lanes)))
+    steps.append(f"store(element, {f'vec4({results})' if wide else results});")
+    return each_element(shader, outputs, wide, "\n    ".join(steps), flops=8 * outputs * length)
 
 
 def sum_partials(workspace: Workspace, kernel: Kernel, dtype: str, slot: int, count: int) -> list[Dispatch]:

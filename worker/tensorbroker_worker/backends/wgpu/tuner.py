@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import threading
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
@@ -25,6 +26,7 @@ class Tuner:
         self._tasks = tasks
         self._path = folder / f"tuning-{_FORMAT}-{hashlib.sha256(adapter.encode()).hexdigest()[:16]}.json"
         self._known = self._load()
+        self._saving = threading.Lock()
         self._under_way: dict[str, Signal[None]] = {}
 
     async def choose(self, shape_class: str, candidates: Sequence[Tiling], measure: Measure) -> Tiling:
@@ -58,6 +60,6 @@ class Tuner:
         entries = {
             key: (type(tile).__name__, tile, splits) for key, (tile, splits) in (self._load() | known).items()
         }
-        with contextlib.suppress(OSError):
+        with self._saving, contextlib.suppress(OSError):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             places.write_atomically(self._path, json.dumps(entries).encode())

@@ -1,0 +1,42 @@
+"""Publishes the models of `serve --model`, through a client process that ends when it is done."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+
+def parse(text: str) -> str:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise ValueError(f"{text!r} is not NAME=FILE")
+    if not Path(path).expanduser().is_file():
+        raise ValueError(f"there is no file {path}")
+    return text
+
+
+class Publisher:
+    """It runs beside the broker's loop, which it needs. If it fails, it stops the pool."""
+
+    def __init__(self, address: str, models: Sequence[str], on_success: Callable[[], None]) -> None:
+        self.failed = False
+        self._ended = False
+        # Options that are meant for the pool's clients could keep this one from connecting.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("TENSORBROKER_")}
+        command = [sys.executable, "-P", "-m", "tensorbroker", "publish", "--address", address, "--", *models]
+        self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, start_new_session=True)
+        threading.Thread(target=self._watch, args=(on_success,), daemon=True).start()
+
+    def _watch(self, on_success: Callable[[], None]) -> None:
+        if self._process.wait() == 0:
+            on_success()
+        elif not self._ended:
+            self.failed = True
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def close(self) -> None:
+        self._ended = True
+        self._process.kill()

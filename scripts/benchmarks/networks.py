@@ -1,0 +1,101 @@
+"""The models of the `models` group, with seeded weights: as PyTorch modules, and exported to ONNX."""
+
+import io
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks.measure import cuda_torch
+
+Model = Callable[[np.ndarray], np.ndarray]
+_VOCABULARY, _TOKENS, _WIDTH = 30522, 128, 384
+
+
+def build(name: str):
+    import torch
+    import torchvision
+
+    class Encoder(torch.nn.Module):
+        """MiniLM's shape. PyTorch has a fused path for these layers, which makes it the harder peer."""
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.words = torch.nn.Embedding(_VOCABULARY, _WIDTH)
+            self.places = torch.nn.Parameter(torch.randn(_TOKENS, _WIDTH))
+            self.norm = torch.nn.LayerNorm(_WIDTH)
+            layer = torch.nn.TransformerEncoderLayer(_WIDTH, 12, 4 * _WIDTH, activation="gelu", batch_first=True)
+            self.layers = torch.nn.TransformerEncoder(layer, 6)
+            with torch.no_grad():
+                for parameter in self.layers.parameters():
+                    parameter += 0.02 * torch.randn_like(parameter)  # the layers start as copies of one
+
+        def forward(self, ids):
+            return self.layers(self.norm(self.words(ids) + self.places))
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    if name == "MiniLM":
+        return Encoder().eval()
+    module = (torchvision.models.mobilenet_v2 if name == "MobileNetV2" else torchvision.models.resnet18)()
+    # One pass in training mode gives the norms real statistics. Without them the signal dies out.
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        module(torch.rand(2, 3, 224, 224))
+    return module.eval()
+
+
+def request(name: str, batch: int, seed: int = 0) -> np.ndarray:
+    rng = np.random.default_rng(seed)
+    return (
+        rng.integers(_VOCABULARY, size=(batch, _TOKENS))
+        if name == "MiniLM"
+        else rng.random((batch, 3, 224, 224), "float32")
+    )
+
+
+def exported(name: str, module) -> bytes:
+    import torch
+
+    file, axes = io.BytesIO(), {"x": {0: "batch"}}
+    with warnings.catch_warnings(action="ignore"):
+        example = (torch.from_numpy(request(name, 2)),)
+        torch.onnx.export(
+            module, example, file, input_names=["x"], dynamic_axes=axes, opset_version=17, dynamo=False
+        )
+    return file.getvalue()
+
+
+def on_torch(module) -> Model:
+    torch = cuda_torch()
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    module = (build(module) if isinstance(module, str) else module).cuda()
+
+    def forward(x: np.ndarray) -> np.ndarray:
+        with torch.inference_mode():
+            return module(torch.from_numpy(x).cuda()).cpu().numpy()
+
+    return forward
+
+
+def as_cuda_graph(module, x: np.ndarray) -> Model:
+    torch = cuda_torch()
+    graph, given = torch.cuda.CUDAGraph(), torch.from_numpy(x).cuda()
+    with torch.no_grad(), torch.cuda.graph(graph):
+        result = module(given)
+
+    def forward(x: np.ndarray) -> np.ndarray:
+        given.copy_(torch.from_numpy(x))
+        graph.replay()
+        return result.cpu().numpy()
+
+    return forward
+
+
+def on_pool(address: str, name: str) -> Model:
+    import tensorbroker as tb
+
+    model = tb.lookup(name, device=tb.connect(address, backend="gpu", op_fallback=False).device)
+    return lambda x: model(x).numpy()

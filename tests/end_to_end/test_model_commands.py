@@ -1,0 +1,80 @@
+import numpy as np
+import onnx
+import pytest
+import safetensors.numpy
+
+import tensorbroker as tb
+from support.arrays import same, sample
+from support.models import parsed
+from support.pools import command
+from tensorbroker import _model_commands, cli
+
+A, B = sample((2, 3)), sample(3, seed=1)
+
+
+@pytest.fixture
+def run(pool, tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder with a model and its inputs. Gives its status and what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.showwarning", None)
+    onnx.save(
+        parsed("g (float[N,3] a, float[3] b) => (float[] file, float[] y) { file = Sub(a, b) y = Neg(a) }"),
+        "m.onnx",
+    )
+    np.save("a.npy", A)
+    np.save("b.npy", B)
+
+    def call(arguments):
+        status = cli.main(["run", "--address", pool.address, "--backend", "cpu", "m.onnx", *arguments.split()])
+        return status, "".join(capsys.readouterr())
+
+    return call
+
+
+def test_run_takes_each_kind_of_input_file(run):
+    np.savez_compressed("named.npz", b=B, a=np.asfortranarray(A))
+    np.savez("unnamed.npz", A, B)
+    safetensors.numpy.save_file({"b": B}, "b.safetensors")
+    for inputs in ("a.npy b.npy", "b=b.npy a=a.npy", "named.npz", "unnamed.npz", "a.npy b.safetensors"):
+        assert run(f"{inputs} -o out.npz") == (0, "file: float32[2, 3]\ny: float32[2, 3]\n")
+        with np.load("out.npz") as outputs:
+            np.testing.assert_array_equal([outputs["file"], outputs["y"]], [A - B, -A])
+    assert run("named.npz -o out.safetensors")[0] == 0
+    np.testing.assert_array_equal(safetensors.numpy.load_file("out.safetensors")["y"], -A)
+    assert str(-A) in run("named.npz")[1]
+
+
+def test_run_explains_a_failure_and_keeps_the_old_output(run, tmp_path):
+    (tmp_path / "out.npz").write_text("kept")
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "a.npy").read_bytes()[:-3])
+    np.save("double.npy", A.astype("float64"))
+    before = set(tmp_path.iterdir())
+    for inputs, cause in {
+        "a.npy": "no value was given for 'b'",
+        "a.npy c=b.npy": "no input 'c'",
+        "double.npy b.npy": "was given float64",
+        "cut.npy b.npy": "cut.npy is damaged",
+        "out.npz": "is not an .npy",
+        "missing.npy": "No such file",
+    }.items():
+        status, printed = run(f"{inputs} -o out.npz")
+        assert (status, cause in printed) == (1, True), printed
+    assert ((tmp_path / "out.npz").read_text(), set(tmp_path.iterdir())) == ("kept", before)
+
+
+def test_run_reports_on_long_work(run, monkeypatch):
+    monkeypatch.setattr(_model_commands, "_QUIET_SECONDS", 1e-5)
+    assert "compiling and running ... 0 s" in run("a.npy b.npy")[1]
+
+
+def test_serve_publishes_its_models_before_it_says_that_it_is_serving(serve, tmp_path):
+    onnx.save(parsed("g (float[] x) => (float[] y) { y = Mul(x, w) }", w=sample(20)), tmp_path / "m.onnx")
+    with tb.connect(serve("--model", f"scale={tmp_path / 'm.onnx'}").address, backend="cpu"):
+        same(tb.lookup("scale")(2.0), sample(20) * 2)
+
+
+def test_serve_does_not_start_with_a_bad_model(folder, tmp_path):
+    (tmp_path / "m.onnx").write_text("junk")
+    for model, cause in ((f"m={tmp_path}/m.onnx", "not an ONNX model"), ("m=none", "no file"), ("m", "NAME=FILE")):
+        failed = command("serve", "--address", f"ipc://{folder}/pool", "--model", model)
+        assert (failed.returncode > 0, failed.stdout, cause in failed.stderr) == (True, "", True)
