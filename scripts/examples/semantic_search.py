@@ -22,7 +22,7 @@ QUERIES = ["how to bake bread", "football results", "looking at planets", "takin
 
 
 def tokens(sentences):
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     rows = [one.ids[: sum(one.attention_mask)] for one in map(tokenizer.encode, sentences)]
     width = -(-max(map(len, rows)) // 16) * 16  # calls of one shape can be batched together
     ids = np.array([row + [0] * (width - len(row)) for row in rows])
