@@ -4,10 +4,9 @@ import contextlib
 from collections.abc import Sequence
 from math import prod
 
-import numpy as np
-
 from tensorbroker._backlog import Backlog
 from tensorbroker._connection import NO_RECOVERY, Connection
+from tensorbroker._copying import copy_into, copy_of
 from tensorbroker._graph import Call, Node
 from tensorbroker._host_data import SHARED_BYTES, HostData, private_copy, split
 from tensorbroker._lineage import Blob, Origin
@@ -52,7 +51,7 @@ class Runtime(Connection):
             if data is None:
                 data = private_copy(array, spec)
             else:
-                np.copyto(data.array, array, "unsafe")
+                copy_into(data.array, array)
             node = Node("upload", spec, self, data)
         if not small or self.options.eager:
             self.settle(node)
@@ -132,8 +131,7 @@ class Runtime(Connection):
     def read(self, node: Node, patience: Patience) -> Array:
         if self.is_cached(node):
             known = node.payload  # another thread may be turning a fetched node into a stored one
-            array: Array = (known if isinstance(known, HostData) else known.origin.data).array.copy()
-            return array
+            return copy_of((known if isinstance(known, HostData) else known.origin.data).array)
         self.round_trips += 1
         self._backlog.clear()
         if (node.op == "call" or (node.serial and prod(node.spec.shape) < self.options.host_threshold)) and (
@@ -147,7 +145,7 @@ class Runtime(Connection):
         origin.record = None
         origin.confirmed = True
         self._snapshots.consider()
-        return data.array.copy()
+        return copy_of(data.array)
 
     def wait(self, nodes: Sequence[Node], timeout: float | None = None) -> None:
         """Compute the nodes, and raise the first failure among them."""

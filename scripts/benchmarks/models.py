@@ -14,6 +14,7 @@ from benchmarks.serving import Crowd, rates
 
 TARGETS = {"MobileNetV2": {1: 2, 32: 0.5}, "ResNet-18": {32: 0.5}, "MiniLM": {32: 0.5}}
 _TOLERANCE = 1e-4
+_PEER_TOLERANCE = 1e-3
 
 
 def _published(name: str):
@@ -23,7 +24,8 @@ def _published(name: str):
 
 def _alone(name: str, module, model: tb.onnx.Model, batch: int) -> Iterator[Row]:
     x, eager = networks.request(name, batch), networks.on_torch(module)
-    check(model(x), eager(x), _TOLERANCE)
+    check(model(x), networks.expected(module, x), _TOLERANCE)
+    check(eager(x), model(x), _PEER_TOLERANCE)
     graphed = networks.as_cuda_graph(module, x)
     ours, *peers = interleaved(lambda: model(x).numpy(), partial(eager, x), partial(graphed, x), repeats=3)
     for peer_name, peer, target in zip(("PyTorch", "CUDA graph"), peers, (TARGETS[name][batch], None)):
@@ -64,12 +66,12 @@ def run_shared(address: str) -> Iterator[Row]:
     cuda_torch()
     with tb.connect(address, backend="gpu"):
         for name in ("MobileNetV2", "MiniLM"):
-            eager = networks.on_torch(_published(name)[0])
-            requests = [(x := networks.request(name, 1, seed), eager(x)) for seed in range(12)]
+            x = networks.request(name, 12)
+            requests = list(zip(x[:, None], networks.expected(_published(name)[0], x)[:, None]))
             with Crowd(partial(networks.on_pool, address, name), requests, _TOLERANCE) as ours:
                 for clients in (12, 12, 8, 4, 2, 12):
                     ours.rate(clients, seconds=0.3)  # each size of batch is compiled and tuned when first met
-                with Crowd(partial(networks.on_torch, name), requests, _TOLERANCE) as separate:
+                with Crowd(partial(networks.on_torch, name), requests, _PEER_TOLERANCE) as separate:
                     mine, peer = rates(12, ours, separate)
             yield Row(
                 f"{name}, 12 clients", "requests/s", mine, "12 PyTorch processes", peer, mine / peer, at_least=2

@@ -1,5 +1,6 @@
 """The models of the `models` group, with seeded weights: as PyTorch modules, and exported to ONNX."""
 
+import copy
 import io
 import warnings
 from collections.abc import Callable
@@ -66,6 +67,21 @@ def exported(name: str, module) -> bytes:
             module, example, file, input_names=["x"], dynamic_axes=axes, opset_version=17, dynamo=False
         )
     return file.getvalue()
+
+
+def expected(module, x: np.ndarray) -> np.ndarray:
+    """In float64, by the plain layers. PyTorch's fused encoder differs from them in the fourth digit."""
+    torch = cuda_torch()
+    given = torch.from_numpy(x).cuda()
+    with torch.enable_grad():  # which turns the fused path off
+        return (
+            copy.deepcopy(module)
+            .double()
+            .cuda()(given.double() if given.is_floating_point() else given)
+            .detach()
+            .cpu()
+            .numpy()
+        )
 
 
 def on_torch(module) -> Model:

@@ -175,3 +175,14 @@ def test_batch_false_opts_out(crowd):
         futures = at_once(crowd, lambda n, client: double(put(client, [float(n)])).tolist())
         assert [future.result() for future in futures] == [[0], [2], [4]]
     assert merged_calls(crowd) == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_large_host_inputs_and_results_are_each_callers_own(crowd, dtype):
+    reverse = tb.compile(lambda x: x[::-1] + 1)
+    for turn in range(4):
+        arrays = [sample(300_001, dtype, seed=10 * turn + number) for number in range(3)]
+        tensors = [put(client, array) for client, array in zip(crowd, arrays)]
+        for future, array in zip(at_once(crowd, lambda n, _, own=tensors: reverse(own[n]).numpy()), arrays):
+            np.testing.assert_array_equal(future.result(), array[::-1] + 1)
+    assert merged_calls(crowd) > 0

@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +26,11 @@ _SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
 MAX_CALLERS = _SIZES[-1]
 # Callers' own inputs and outputs are copied, which stops paying when they are large.
 _MAX_COPIED_BYTES = 2**25
+# Larger inputs go straight from each caller's memory to the device, on threads.
+_STACKED_ON_LOOP_BYTES = 2**20
 
 Results = dict[int, Value]
+_failure, _digest = attrgetter("failure"), attrgetter("digest")
 
 
 def batch_size(callers: int) -> int:
@@ -50,12 +54,10 @@ class Merger:
     async def run(self, session: Session, job: Job, task: Task) -> Results | None:
         """Wait for a turn, then run with whoever waits for the same. None: the caller is to run alone."""
         terms = task.terms
-        traits: list[Any] = [task.program, task.scalars, task.wanted, terms.host_threshold, terms.op_fallback]
-        for value in task.inputs:
-            if value.failure is not None:
-                return None
-            traits.append(value.digest)
-        key = tuple(traits)
+        if any(map(_failure, task.inputs)):
+            return None
+        digests = tuple(map(_digest, task.inputs))
+        key = (task.program, task.scalars, task.wanted, terms.host_threshold, terms.op_fallback, digests)
         call = _Call(session, task, Signal())
         group = self._waiting.get(key) or self._waiting.setdefault(key, {})
         group[session] = call
@@ -152,11 +154,16 @@ class Merger:
         values = values + values[:1] * (size - len(values))
         spec = Spec(values[0].spec.dtype, (size, *values[0].spec.shape))
         arrays = [value.host for value in values if value.host is not None]
-        if len(arrays) == size:
+        device = self._store.device
+        if len(arrays) == size and (
+            device is None or spec.nbytes <= _STACKED_ON_LOOP_BYTES or spec.dtype not in device.dtypes
+        ):
             return Value(spec, np.array(arrays))
-        assert self._store.device is not None
+        assert device is not None
+        if len(arrays) == size:
+            return Value(spec, buffer=await device.transfers.upload(spec, *arrays))
         buffers = [await self._store.on_device(value) for value in values]
-        return Value(spec, buffer=self._store.device.transfers.stack(buffers, values[0].spec))
+        return Value(spec, buffer=device.transfers.stack(buffers, values[0].spec))
 
     def _split(self, stacked: Value, count: int) -> list[Value]:
         spec = Spec(stacked.spec.dtype, stacked.spec.shape[1:])

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ _CANCELLED = Failure.of(Cancelled("the work was cancelled"))
 _UNKNOWN = Spec("bool", ())
 # How far past a run to look for a read of its output.
 _LOOKAHEAD = 4
+_spec = attrgetter("spec")
 
 
 class Piece(NamedTuple):
@@ -206,6 +208,7 @@ class Steps:
         except OSError as error:
             failure = _unmapped(error)
         session.answer(compute.Done(step.request, data, failure), frame)
+        self._store.drop_spare_copy(value)
 
     async def _run(self, session: Session, step: compute.Run) -> None:
         program, inputs = _operands(session, step, ())
@@ -292,6 +295,14 @@ def _operands(
         raise ProtocolError(f"program slot {step.slot} is empty")
     if len(step.inputs) != len(program.input_specs) or len(step.scalars) != program.graph.scalar_bytes:
         raise ProtocolError("a run's inputs or scalars do not match its program")
+    # A model has hundreds of inputs, so the usual case takes no loop in Python.
+    inputs: list[Any] = list(map(session.tensors.get, step.inputs))
+    if (
+        not (enclosed or session.arriving or compute.ENCLOSED in step.inputs)
+        and all(inputs)
+        and list(map(_spec, inputs)) == program.input_specs
+    ):
+        return program, inputs
     inputs = []
     pieces = iter(enclosed)
     for tensor, spec in zip(step.inputs, program.input_specs):

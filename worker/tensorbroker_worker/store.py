@@ -75,6 +75,10 @@ class Store:
             value.buffer.release()
         value.host = value.buffer = None
 
+    def drop_spare_copy(self, value: Value) -> None:
+        if value.buffer is not None and value.host is not None and value.host.nbytes > _KEEP_HOST_BYTES:
+            value.host = None
+
     async def on_device(self, value: Value) -> "Buffer":
         while value.moving is not None:
             await value.moving
@@ -88,8 +92,7 @@ class Store:
             finally:
                 value.moving = None
                 moving.set()
-            if value.host.nbytes > _KEEP_HOST_BYTES:
-                value.host = None
+            self.drop_spare_copy(value)
         return value.buffer
 
     async def on_host(self, value: Value) -> Array:

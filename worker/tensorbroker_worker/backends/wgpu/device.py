@@ -63,7 +63,7 @@ class Device:
         self._max_shared = limits["max-compute-workgroup-storage-size"]
         # Beside what a kernel reads, it binds its output, and perhaps a scratch buffer and the fault word.
         self._max_loads = min(limits["max-storage-buffers-per-shader-stage"], _MAX_BINDINGS) - 3
-        self._dtypes = {d for d, kind in WGSL_TYPES.items() if "64" not in kind or "shader-int64" in gpu.features}
+        self.dtypes = {d for d, kind in WGSL_TYPES.items() if "64" not in kind or "shader-int64" in gpu.features}
         self._fused_fma = False
 
         if memory_limit is None and self.software:
@@ -77,7 +77,7 @@ class Device:
         self.pace = _SOFTWARE_PACE if self.software else 1.0
         self.capabilities = Capabilities(
             native.name_of(adapter),
-            tuple(sorted(self._dtypes)),
+            tuple(sorted(self.dtypes)),
             (Limit("memory_bytes", memory_limit), Limit("tensor_bytes", self._max_binding)),
         )
         self._tasks = tasks
@@ -98,7 +98,7 @@ class Device:
             while involved[-1].op == "view":
                 involved.append(graph.nodes[involved[-1].operands[0]])
         for node in involved:
-            if node.spec.dtype not in self._dtypes:
+            if node.spec.dtype not in self.dtypes:
                 return f"this adapter has no {node.spec.dtype} kernels"
             stored = views_stored or node.op != "view" or node is involved[0]
             if node.spec.size > _MAX_ELEMENTS or (stored and device_bytes(node.spec) > self._max_binding):

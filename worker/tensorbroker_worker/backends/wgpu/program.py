@@ -1,6 +1,8 @@
 """A segment, ready to replay on the device: pipelines, a uniform block, and buffers shared by liveness."""
 
 from collections.abc import Container, Mapping, Sequence
+from itertools import zip_longest
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +13,6 @@ from tensorbroker_worker.backends.wgpu import native
 from tensorbroker_worker.backends.wgpu.buffers import Buffer
 from tensorbroker_worker.backends.wgpu.shader import FAULT_SLOT, Dispatch
 from tensorbroker_worker.backends.wgpu.storage import HELD_AS, device_bytes
-from tensorbroker_worker.backends.wgpu.transfers import SMALL_BYTES
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.scheduler import Lane
 
@@ -23,6 +24,10 @@ _SLICE_SECONDS = 0.001
 _FIRST_SLICE_SECONDS = 0.0001
 _UNIFORM_ALIGNMENT = 256
 _BIND_GROUPS_PER_STEP = 128
+_MANY_DISPATCHES = 32
+# Results up to this size come back with the submission that makes them.
+_FETCHED_BYTES = 2**22
+_number = attrgetter("number")
 
 
 def estimate(dispatch: Dispatch) -> float:
@@ -79,6 +84,8 @@ class DeviceProgram:
         self._scalar_targets, self._scalar_sources = np.array(scalar_words, np.intp).reshape(-1, 2).T
         self._uniforms = device.allocate_uniforms(max(_UNIFORM_ALIGNMENT, self._words.nbytes))
         self._loaded_scalars: bytes | None = None
+        self._last_numbers: list[int] = []
+        self._last_launches: list[native.Launch] = []
 
     def _assign_buffers(
         self, segment: Segment, dispatches: Sequence[Dispatch], scratch_bytes: Mapping[int, int]
@@ -142,21 +149,23 @@ class DeviceProgram:
         # An idle device gets a long program's start early, and works while the rest is encoded.
         long = self.estimate * self._pace > _SLICE_SECONDS
         length = _FIRST_SLICE_SECONDS if long and queue.idle() else _SLICE_SECONDS
-        for step in self._steps:
+        if not long and self.dispatches > _MANY_DISPATCHES and queue.idle():
+            length = self.estimate * self._pace * 0.7  # encoding these takes longer than running them
+        for step, launch in zip(self._steps, self.launches(buffers)):
             if launches and (estimated + step.estimate) * self._pace > length:
                 length = min(4 * length, _SLICE_SECONDS)
                 self.submit(scalars, launches, ())
                 queue.track(None, estimated, charge)
                 launches, estimated = [], 0.0
                 await job.turn(Lane.DEVICE)
-            launches.append((step.pipeline.handle, self._bind_group(step, buffers), *step.grid))
+            launches.append(launch)
             estimated += step.estimate
             job.dispatches += 1
 
         reads = [] if self.fault is None else [(self.fault, 0, 4)]  # position, offset in staging, bytes
         size = 8 * len(reads)
         for position, (index, spec) in enumerate(self._outputs, first_output):
-            if index in fetch and 0 < (count := device_bytes(spec)) <= SMALL_BYTES - size:
+            if index in fetch and 0 < (count := device_bytes(spec)) <= _FETCHED_BYTES - size:
                 reads.append((position, size, count))
                 size += count + count % 8
         if not reads:
@@ -174,7 +183,18 @@ class DeviceProgram:
 
     def launches(self, buffers: list[Buffer]) -> list[native.Launch]:
         """The whole program, on its inputs and on buffers of `sizes`."""
-        return [(step.pipeline.handle, self._bind_group(step, buffers), *step.grid) for step in self._steps]
+        numbers = list(map(_number, buffers))
+        if numbers != self._last_numbers:
+            # Usually only an input and an output differ from the last run's.
+            changed = {n for n, (new, old) in enumerate(zip_longest(numbers, self._last_numbers)) if new != old}
+            self._last_launches = [
+                last
+                if last and changed.isdisjoint(step.positions)
+                else (step.pipeline.handle, self._bind_group(step, buffers), *step.grid)
+                for step, last in zip_longest(self._steps, self._last_launches)
+            ]
+            self._last_numbers = numbers
+        return self._last_launches
 
     def submit(self, scalars: bytes, launches: list[native.Launch], copies: Sequence[native.Copy]) -> None:
         # Checked for every slice, since another client's run of this program may come between two.

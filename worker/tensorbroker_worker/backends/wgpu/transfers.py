@@ -16,7 +16,7 @@ from tensorbroker_worker.tasks import Tasks, finish_all
 # Up to this size, data is copied on the loop and travels with the submission that makes or needs it.
 SMALL_BYTES = 2**20
 _CHUNK_BYTES = 2**22
-_CHUNKS_IN_FLIGHT = 4
+_CHUNKS_IN_FLIGHT = 8
 _SPARE_STAGING = 8
 
 
@@ -49,21 +49,31 @@ class Transfers:
         finally:
             self.give_back(allocation, usage)
 
-    async def upload(self, spec: Spec, array: Array) -> Buffer:
+    async def upload(self, spec: Spec, *rows: Array) -> Buffer:
+        """The tensor whose elements are those of equal arrays, one after another."""
         size, held = device_bytes(spec), HELD_AS[spec.dtype]
         buffer = self._pool.acquire(self._pool.rounded(size))
-        source = array.reshape(-1)
+        sources = [row.reshape(-1) for row in rows]
         if size <= SMALL_BYTES:
             if size:
-                self._gpu.write(buffer.allocation, as_held(source))
+                self._gpu.write(
+                    buffer.allocation, as_held(sources[0] if len(rows) == 1 else np.concatenate(sources))
+                )
             return buffer
+
+        def fill(target: Array, first: int) -> None:
+            while target.size:
+                row, at = divmod(first, sources[0].size)
+                piece = sources[row][at : at + target.size]
+                target[: piece.size] = as_held(piece)
+                target, first = target[piece.size :], first + piece.size
 
         async def send(start: int, length: int) -> None:
             with self.staging(length, native.OUTGOING) as staging:
                 await self._queue.map_for_writing(staging, length)
-                target = np.frombuffer(staging.mapped(length), held)
-                piece = source[start // held.itemsize :][: target.size]
-                await self._tasks.in_thread(lambda: np.copyto(target, as_held(piece)))
+                await self._tasks.in_thread(
+                    fill, np.frombuffer(staging.mapped(length), held), start // held.itemsize
+                )
                 staging.unmap()
                 self._gpu.submit((), [(staging, 0, buffer.allocation, start, length)])
 
@@ -105,11 +115,13 @@ class Transfers:
         return rows
 
     async def _in_chunks(self, size: int, move: Callable[[int, int], Awaitable[None]]) -> None:
-        starts = range(0, size, _CHUNK_BYTES)
+        # Enough chunks to keep several cores copying.
+        chunk = _CHUNK_BYTES if size > _CHUNKS_IN_FLIGHT * _CHUNK_BYTES // 2 else _CHUNK_BYTES // 2
+        starts = range(0, size, chunk)
         remaining = iter(starts)
 
         async def work() -> None:
             for start in remaining:
-                await move(start, min(_CHUNK_BYTES, size - start))
+                await move(start, min(chunk, size - start))
 
         await finish_all([self._tasks.start(work()) for _ in starts[:_CHUNKS_IN_FLIGHT]])
