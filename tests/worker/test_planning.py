@@ -35,6 +35,29 @@ def test_a_convolution_makes_no_copy_of_its_windows(wgsl):
     assert dispatches(wgsl, lambda: tb.nn.relu(tb.nn.conv2d(x, w, w[:, 0, 0, 0]))) == 1
 
 
+def test_windows_need_no_padded_copy_and_products_no_scaled_one(wgsl):
+    x, w = tb.asarray(sample((2, 3, 8, 8))), tb.asarray(sample((3, 1, 3, 3)))
+    assert dispatches(wgsl, lambda: tb.nn.conv2d(x, w, padding=1, groups=3)) == 1
+    assert dispatches(wgsl, lambda: tb.nn.max_pool2d(x, 3, 2, padding=1)) == 1
+    assert dispatches(wgsl, lambda: (x * 0.5) @ (2 * x.mT)) == 1
+
+
+def test_reductions_of_padded_tensors(client):
+    for shape, widths in [
+        ((3, 4), ((1, 0), (0, 4))),
+        ((1, 8), 2),
+        ((4, 1, 5), ((0, 0), (1, 1), (3, 0))),
+        ((7,), (1, 0)),
+    ]:
+        a = sample(shape)
+        for axis in (None, 0, -1):
+            for view in (lambda x: x, lambda x: x.T[::-1], lambda x: x.reshape(-1)[1:]):
+                padded = tb.pad(tb.asarray(a)[::-1] * 2, widths, constant_values=3)
+                total = tb.sum(view(padded), axis=axis)
+                del padded
+                same(total, view(np.pad(a[::-1] * 2, widths, constant_values=3)).sum(axis))
+
+
 def test_a_value_that_nothing_needs_is_not_computed(wgsl):
     x = tb.asarray(sample((8, 8)))
 

@@ -14,7 +14,7 @@ from tensorbroker_worker.cache import Cache
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.planner import lay_out
 from tensorbroker_worker.scheduler import Lane
-from tensorbroker_worker.store import Quota, Store, Value
+from tensorbroker_worker.store import Quota, Store, Value, canonical
 
 if TYPE_CHECKING:
     from tensorbroker_worker.backends.wgpu.program import DeviceProgram
@@ -35,7 +35,7 @@ class Program:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.input_specs = [graph.nodes[index].spec for index in graph.inputs]
+        self.input_specs = [canonical(graph.nodes[index].spec) for index in graph.inputs]
         self.output_bytes = sum(graph.nodes[index].spec.nbytes for index in graph.outputs)
         self.lane = Lane.INLINE  # where its last run began
         self.batched: dict[tuple[int, tuple[bool, ...]], Program] = {}

@@ -2,6 +2,7 @@
 
 import logging
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -22,10 +23,11 @@ from tensorbroker_worker.vmap import vmap
 log = logging.getLogger(__name__)
 
 # The number of callers is rounded up to one of these, which bounds the plans.
-_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
+_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 MAX_CALLERS = _SIZES[-1]
 # Callers' own inputs and outputs are copied, which stops paying when they are large.
 _MAX_COPIED_BYTES = 2**25
+_UNPARTED_RESULTS = 4
 # Larger inputs go straight from each caller's memory to the device, on threads.
 _STACKED_ON_LOOP_BYTES = 2**20
 
@@ -49,6 +51,7 @@ class Merger:
         self._lanes = lanes
         self._engine = engine
         self._store = store
+        self._unparted: deque[list[Value]] = deque()
         self._waiting: dict[tuple[Any, ...], dict[Session, _Call]] = {}
 
     async def run(self, session: Session, job: Job, task: Task) -> Results | None:
@@ -168,7 +171,11 @@ class Merger:
     def _split(self, stacked: Value, count: int) -> list[Value]:
         spec = Spec(stacked.spec.dtype, stacked.spec.shape[1:])
         if stacked.host is not None:
-            return [Value(spec, stacked.host[row, ...].copy()) for row in range(count)]
+            # A row is nearly always read and freed soon. One that lasts gets a copy, so as not to pin the rest.
+            self._unparted.append([Value(spec, stacked.host[row, ...]) for row in range(count)])
+            for value in self._unparted.popleft() if len(self._unparted) > _UNPARTED_RESULTS else ():
+                value.host = None if value.host is None else value.host.copy()
+            return self._unparted[-1]
         assert self._store.device is not None and stacked.buffer is not None
         buffers = self._store.device.transfers.split(stacked.buffer, spec, count)
         return [Value(spec, buffer=buffer) for buffer in buffers]

@@ -5,7 +5,7 @@ import numpy as np
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Cancelled, ProtocolError
 from tensorbroker_protocol.objects import StoreLink
-from tensorbroker_worker.store import Store, Value
+from tensorbroker_worker.store import Store, Value, canonical
 from tensorbroker_worker.tasks import Signal
 
 # An unused copy stays this many ticks, for the next client that names it.
@@ -14,7 +14,7 @@ _IDLE_TICKS = 60
 
 class _Copy:
     def __init__(self, spec: Spec, fetched: Signal[Array]) -> None:
-        self.value = Value(spec)
+        self.value = Value(canonical(spec))
         self.fetched: Signal[Array] | None = fetched
         self.users = 0
         self.idle_ticks = 0

@@ -249,8 +249,7 @@ class Steps:
         if failure is None:
             self.express.learn(session, step, task)
         for value in results.values():
-            if value.buffer is not None:
-                self._store.discard(value)
+            self._store.discard(value)
         for tensor, value in zip(step.inputs, inputs):
             if value.buffer is not None and tensor == compute.ENCLOSED:
                 self._store.discard(value)

@@ -1,6 +1,7 @@
 """Tensors on the worker: where each one's data is, and the count of bytes that quotas are held to."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 # A tensor up to this size keeps its host copy once it is on the device too.
 _KEEP_HOST_BYTES = 2**16
 _INLINE_COPY_BYTES = 2**20
+
+
+@lru_cache(4096)
+def canonical(spec: Spec) -> Spec:
+    """One object for equal specs, which makes a model's hundreds of inputs quick to check."""
+    return spec
 
 
 class Value:

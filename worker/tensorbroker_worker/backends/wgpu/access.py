@@ -13,6 +13,7 @@ from tensorbroker_worker.backends.wgpu.expression import (
     Expression,
     Kernel,
     Load,
+    Padded,
     Scalar,
     Staged,
 )
@@ -87,7 +88,7 @@ class Access:
     def define(self, shader: Shader, name: str, wide: int | None = None) -> None:
         terms = self._expression.terms
         lines, addresses = self._addresses(shader)
-        shader.traffic += prod(self.sizes) * len(self._loads)
+        shader.traffic += prod(self.sizes) * sum(load.slot is not None for load in self._loads)
         arguments = [f"i{part}: u32" for part in range(len(self._parts))]
         leaves = []
         views = iter(range(len(self._loads)))
@@ -98,6 +99,9 @@ class Access:
             elif isinstance(term, Load):
                 view = next(views)
                 lines.append(f"let t{position} = {self._read(shader, view, addresses[view], wide)};")
+            elif isinstance(term, Padded):
+                own = [next(views) for _ in range(1 + len(term.coordinates))]
+                lines.append(f"let t{position} = {self._read_padded(shader, term, own, addresses, wide)};")
             else:
                 continue
             leaves.append(position)
@@ -214,6 +218,22 @@ class Access:
             return f"{shader.buffer(slot, f'vec4<{kind}>')}[{address} >> 2u]"
         elements = [address] if wide is None else self._neighbours(shader, view, address, wide)
         values = [f"{kind}({at})" if slot is None else f"{shader.buffer(slot, kind)}[{at}]" for at in elements]
+        return values[0] if wide is None else f"vec4({', '.join(values)})"
+
+    def _read_padded(
+        self, shader: Shader, term: Padded, views: list[int], addresses: list[str], wide: int | None
+    ) -> str:
+        """A coordinate before the start has wrapped, so one comparison covers both ends."""
+        buffer, fill = shader.buffer(term.slot, WGSL_TYPES[term.dtype]), shader.scalar(term.dtype, term.fill)
+        bounds = [shader.size(bound) for _, bound in term.coordinates]
+        places = [
+            [addresses[v]] if wide is None else self._neighbours(shader, v, addresses[v], wide) for v in views
+        ]
+        values = []
+        for lane in [0] if wide is None else LANES:
+            element, *coordinates = (own[lane % len(own)] for own in places)
+            inside = " & ".join(f"({bound} > {at})" for bound, at in zip(bounds, coordinates))
+            values.append(f"select({fill}, {buffer}[select(0u, {element}, {inside})], {inside})")
         return values[0] if wide is None else f"vec4({', '.join(values)})"
 
     def _write(self, shader: Shader, address: str, wide: int | None) -> list[str]:

@@ -15,6 +15,16 @@ class Load(NamedTuple):
     slot: int | None
 
 
+class Padded(NamedTuple):
+    """An element of a buffer where every coordinate is below its bound, and elsewhere the scalar at `fill`."""
+
+    dtype: str
+    view: View
+    slot: int
+    coordinates: tuple[tuple[View, int], ...]
+    fill: int
+
+
 class Scalar(NamedTuple):
     dtype: str
     offset: int
@@ -47,7 +57,7 @@ class Apply(NamedTuple):
     node: int
 
 
-Term = Load | Scalar | Constant | Anchor | Staged | Apply
+Term = Load | Padded | Scalar | Constant | Anchor | Staged | Apply
 
 
 class Expression(NamedTuple):
@@ -62,7 +72,14 @@ class Expression(NamedTuple):
 
     @property
     def loads(self) -> list[Load]:
-        return [term for term in self.terms if isinstance(term, Load)]
+        """In order. A padded term's is followed by one for each of its coordinates."""
+        loads = []
+        for term in self.terms:
+            if isinstance(term, Load | Padded):
+                loads.append(Load(term.dtype, term.view, term.slot))
+            if isinstance(term, Padded):
+                loads += [Load("uint32", view, None) for view, _ in term.coordinates]
+        return loads
 
 
 class Stage(NamedTuple):

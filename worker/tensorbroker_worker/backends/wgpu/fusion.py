@@ -20,11 +20,13 @@ from tensorbroker_worker.backends.wgpu.expression import (
     Expression,
     Kernel,
     Load,
+    Padded,
     Scalar,
     Stage,
     Staged,
     Term,
 )
+from tensorbroker_worker.backends.wgpu.padding import within_padding
 
 # For each operand of an anchor: may arithmetic join it? Not where its elements are read many times.
 _ANCHORS = {
@@ -58,6 +60,7 @@ class _Region:
     root: _Use
     arithmetic: bool
     absorbed: dict[_Use, list[_Use]] = field(default_factory=dict)
+    padded: dict[_Use, Padded] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -75,10 +78,9 @@ class _Draft:
 def fuse(segment: Segment, max_loads: int) -> list[Kernel]:
     """The segment's kernels, in an order in which they can run."""
     fuser = _Fuser(segment, max_loads)
-    outputs = set(segment.outputs)
     for index in reversed(segment.members):
         uses = list(fuser.uses.pop(index, ()))
-        if index in outputs or (uses and not fuser.generated(index) and not fuser.absorb(index, uses)):
+        if index in fuser.stored or (uses and not fuser.generated(index) and not fuser.absorb(index, uses)):
             fuser.materialise(index)
     return [fuser.finish(draft) for draft in reversed(fuser.drafts)]
 
@@ -117,6 +119,7 @@ class _Fuser:
         self.graph = segment.graph
         self.nodes = segment.graph.nodes
         self.members = set(segment.members)
+        self.stored = set(segment.outputs)  # the nodes that must have a buffer
         self.max_loads = max_loads
         self.uses: dict[int, dict[tuple[_Region, View], None]] = {}
         self.drafts: list[_Draft] = []
@@ -166,6 +169,10 @@ class _Fuser:
             return True
         region, view = uses[0]
         draft = region.draft
+        if node.op == "assign":
+            return len(uses) == 1 and self._padding(index, region, view)
+        if len(uses) == 1 and not region.arithmetic and draft.ops < _MAX_EPILOGUE_OPS and self._is_scaling(node):
+            return self._arithmetic(index, uses)
         # Each pass of a kernel with stages computes afresh what it needs.
         if len(uses) > (1 + len(draft.stages)) or any(r.draft is not draft or not r.arithmetic for r, _ in uses):
             return False
@@ -204,6 +211,29 @@ class _Fuser:
         for (region, view), operands in zip(uses, expansions):
             region.draft.ops += 1
             self._expand(region, (index, view), operands)
+        return True
+
+    def _constant(self, index: int) -> int | None:
+        """The scalar node whose value all of this node's elements have, if there is one."""
+        while self.nodes[index].op == "view" and index in self.members:
+            index = self.nodes[index].operands[0]
+        return index if self.nodes[index].op == "scalar" and index in self.members else None
+
+    def _is_scaling(self, node: Node) -> bool:
+        """A product with a number costs less to repeat at each read than to store."""
+        return node.op == "multiply" and any(self._constant(operand) is not None for operand in node.operands)
+
+    def _padding(self, index: int, region: _Region, view: View) -> bool:
+        """The windows of a pool or a depthwise convolution check their bounds, and need no padded copy."""
+        (base, value), anchor = self.nodes[index].operands, region.draft.anchor
+        fill = self._constant(base)
+        if fill is None or anchor is None or self.nodes[anchor].op != "reduce" or self.generated(value):
+            return False
+        if (placed := within_padding(self.nodes[index].spec.shape, self.nodes[index].attrs, view)) is None:
+            return False
+        term = Padded(self.nodes[index].spec.dtype, placed[0], value, placed[1], self.graph.scalar_offsets[fill])
+        region.padded[index, view] = term
+        self.stored.add(value)
         return True
 
     def _spreads_over_rows(self, index: int, draft: _Draft, view: View) -> bool:
@@ -307,6 +337,8 @@ class _Fuser:
         dtype = node.spec.dtype
         if operands:
             return Apply(dtype, node.op, operands, index)
+        if use in region.padded:
+            return region.padded[use]
         if index == region.draft.anchor:
             return Anchor(dtype)
         if index in region.draft.stages:

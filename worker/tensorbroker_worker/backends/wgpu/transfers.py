@@ -15,9 +15,10 @@ from tensorbroker_worker.tasks import Tasks, finish_all
 
 # Up to this size, data is copied on the loop and travels with the submission that makes or needs it.
 SMALL_BYTES = 2**20
-_CHUNK_BYTES = 2**22
-_CHUNKS_IN_FLIGHT = 8
-_SPARE_STAGING = 8
+_CHUNK_BYTES = 2**23
+_CHUNKS_IN_FLIGHT = 3
+_BYTES_PER_THREAD = 3 * 2**19
+_SPARE_STAGING = 4
 
 
 class Transfers:
@@ -71,9 +72,8 @@ class Transfers:
         async def send(start: int, length: int) -> None:
             with self.staging(length, native.OUTGOING) as staging:
                 await self._queue.map_for_writing(staging, length)
-                await self._tasks.in_thread(
-                    fill, np.frombuffer(staging.mapped(length), held), start // held.itemsize
-                )
+                target, first = np.frombuffer(staging.mapped(length), held), start // held.itemsize
+                await self._on_threads(target, lambda part: fill(target[part], first + part.start))
                 staging.unmap()
                 self._gpu.submit((), [(staging, 0, buffer.allocation, start, length)])
 
@@ -97,7 +97,7 @@ class Transfers:
                 if length <= SMALL_BYTES:
                     np.copyto(target, source, "unsafe")
                 else:
-                    await self._tasks.in_thread(np.copyto, target, source, "unsafe")
+                    await self._on_threads(source, lambda part: np.copyto(target[part], source[part], "unsafe"))
                 staging.unmap()
 
         await self._in_chunks(device_bytes(spec), fetch)
@@ -114,14 +114,17 @@ class Transfers:
         self._gpu.submit((), [(whole.allocation, i * size, r.allocation, 0, size) for i, r in enumerate(rows)])
         return rows
 
+    async def _on_threads(self, chunk: Array, copy: Callable[[slice], None]) -> None:
+        """One core cannot use the memory's bandwidth."""
+        step = -(-chunk.size // -(-chunk.nbytes // _BYTES_PER_THREAD))
+        await finish_all([self._tasks.in_thread(copy, slice(at, at + step)) for at in range(0, chunk.size, step)])
+
     async def _in_chunks(self, size: int, move: Callable[[int, int], Awaitable[None]]) -> None:
-        # Enough chunks to keep several cores copying.
-        chunk = _CHUNK_BYTES if size > _CHUNKS_IN_FLIGHT * _CHUNK_BYTES // 2 else _CHUNK_BYTES // 2
-        starts = range(0, size, chunk)
+        starts = range(0, size, _CHUNK_BYTES)
         remaining = iter(starts)
 
         async def work() -> None:
             for start in remaining:
-                await move(start, min(chunk, size - start))
+                await move(start, min(_CHUNK_BYTES, size - start))
 
         await finish_all([self._tasks.start(work()) for _ in starts[:_CHUNKS_IN_FLIGHT]])
