@@ -60,11 +60,11 @@ def backend(request):
 
 @pytest.fixture
 def client(pool, backend):
-    """On the CPU worker, and on the WGSL path: kernels must have run, and nothing may have fallen back."""
+    """On the CPU worker, and on the WGSL path: kernels must have run, with no fallback and no crash."""
     with tb.connect(pool.address, backend=backend, host_threshold=0) as connected:
         yield connected
         stats = connected.stats()
-        assert stats.fallbacks == {}
+        assert (stats.fallbacks, stats.recoveries) == ({}, 0)
         assert (stats.dispatches > 0) == (backend != "cpu")
 
 

@@ -1,6 +1,7 @@
 """`tidy`: a block that disposes of the tensors made in it."""
 
 import weakref
+from collections.abc import Iterable
 from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -54,6 +55,13 @@ def tidy() -> Scope:
     It is optional, since dropping the last reference frees a tensor too. Each thread and task has its own blocks.
     """
     return Scope()
+
+
+def exempt(tensors: Iterable["Holder"]) -> None:
+    """For tensors inside an object, which a block's user has no way to keep."""
+    for tensor in tensors if active else ():
+        for scope in list(active):
+            scope._made.pop(id(tensor), None)
 
 
 def adopt(tensor: "Holder") -> None:

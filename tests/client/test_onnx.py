@@ -36,6 +36,13 @@ def test_inputs_go_by_position_or_name_and_axes_may_vary(client, tmp_path):
     same(tb.grad(lambda x: model(x, 0).sum())(a), np.tile(W.sum(1), (3, 1)))
 
 
+def test_a_model_outlives_the_tidy_block_that_loaded_it(cpu):
+    with tb.tidy():
+        model = tb.onnx.load(parsed(DENSE, w=W))
+        model(W.T, 0)
+    same(model(W.T, 0), W.T @ W)
+
+
 def test_a_wrong_input_is_named(cpu):
     model, a = tb.onnx.load(parsed(DENSE, w=W)), sample((2, 40))
     for call, cause in [

@@ -55,6 +55,7 @@ def test_node_tests_pass_or_are_refused(pool, backend, long):
     chosen = cases()[:: 12 if backend == "software" and not long else 1]
     with tb.connect(pool.address, backend=backend, host_threshold=0) as client:
         counts = Counter(outcome(client, case) for case in chosen)
+        assert client.stats().recoveries == 0
     print(f"\n{backend}: {[item for item in counts.items() if ': ' not in item[0]]} of {len(chosen)}")
     wrong = [text for text in counts if ": " in text]
     assert not wrong, "\n".join(wrong)

@@ -58,6 +58,13 @@ def test_reductions_of_padded_tensors(client):
                 same(total, view(np.pad(a[::-1] * 2, widths, constant_values=3)).sum(axis))
 
 
+def test_a_repeated_call_with_nothing_to_compute(wgsl):
+    double = tb.compile(lambda x: x * 2)
+    for _ in range(4):
+        same(double(sample((0, 3))), sample((0, 3)))
+    assert wgsl.stats().recoveries == 0
+
+
 def test_a_value_that_nothing_needs_is_not_computed(wgsl):
     x = tb.asarray(sample((8, 8)))
 

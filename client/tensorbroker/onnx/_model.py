@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker import _dtypes as dtypes
+from tensorbroker import _scopes as scopes
 from tensorbroker._client import Device
 from tensorbroker._compile import compile_for
 from tensorbroker._holdings import runtime_for
@@ -29,6 +30,7 @@ class Model:
         self._graph, self._weights, self._device = graph, weights, device
         self._compiled = compile_for(runtime_for(device), self._run, batch=True)
         self._traceable = True
+        scopes.exempt(weights.values())
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         values = [_checked(port, value) for port, value in zip(self.inputs, self._ordered(positional, named))]

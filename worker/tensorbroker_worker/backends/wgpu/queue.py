@@ -91,7 +91,7 @@ class Queue:
         for signal, estimate, charge in ended:
             if charge is not None:
                 self._slices -= 1
-                charge((now - self._since) * estimate / estimated, estimate)
+                charge((now - self._since) * estimate / estimated if estimate else 0.0, estimate)
             signal.set()
         if estimated or not self._slices:
             self._since = now
