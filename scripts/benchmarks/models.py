@@ -69,7 +69,7 @@ def run_shared(address: str) -> Iterator[Row]:
             x = networks.request(name, 12)
             requests = list(zip(x[:, None], networks.expected(_published(name)[0], x)[:, None]))
             with Crowd(partial(networks.on_pool, address, name), requests, _TOLERANCE) as ours:
-                for clients in (12, 12, 8, 4, 2, 12):
+                for clients in (4, 6, 8, 12, 12, 12):
                     ours.rate(clients, seconds=0.3)  # each size of batch is compiled and tuned when first met
                 with Crowd(partial(networks.on_torch, name), requests, _PEER_TOLERANCE) as separate:
                     mine, peer = rates(12, ours, separate)
