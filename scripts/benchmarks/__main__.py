@@ -55,8 +55,9 @@ def main() -> None:
             except (Skipped, tb.BackendUnavailable) as reason:
                 skipped[group] = " ".join(str(reason).splitlines()[:2])
                 print(f"{group}: skipped: {skipped[group]}")
-    if options.json:
-        options.json.write_text(json.dumps({"machine": machine, "rows": rows, "skipped": skipped}, indent=2))
+        # After each group, so that a later failure loses nothing.
+        if options.json:
+            options.json.write_text(json.dumps({"machine": machine, "rows": rows, "skipped": skipped}, indent=2))
 
 
 if __name__ == "__main__":

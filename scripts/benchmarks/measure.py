@@ -25,6 +25,9 @@ class Row:
     at_least: float | None = None
     at_most: float | None = None
 
+    def __post_init__(self) -> None:
+        self.figure = float(self.figure)  # comparing a NumPy number gives a bool that JSON does not take
+
     @property
     def met(self) -> bool:
         low = self.at_least is None or self.figure >= self.at_least

@@ -6,7 +6,7 @@ import safetensors.numpy
 import tensorbroker as tb
 from support.arrays import same, sample
 from support.models import parsed
-from support.pools import command
+from support.pools import command, until
 from tensorbroker import _model_commands, cli
 
 A, B = sample((2, 3)), sample(3, seed=1)
@@ -62,9 +62,14 @@ def test_run_explains_a_failure_and_keeps_the_old_output(run, tmp_path):
     assert ((tmp_path / "out.npz").read_text(), set(tmp_path.iterdir())) == ("kept", before)
 
 
-def test_run_reports_on_long_work(run, monkeypatch):
-    monkeypatch.setattr(_model_commands, "_QUIET_SECONDS", 1e-5)
-    assert "compiling and running ... 0 s" in run("a.npy b.npy")[1]
+def test_run_reports_on_long_work(run, monkeypatch, capsys):
+    def slow_call(*arguments, call=tb.onnx.Model.__call__):
+        until(lambda: "compiling and running ... " in capsys.readouterr().err)
+        return call(*arguments)
+
+    monkeypatch.setattr(_model_commands, "_QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(tb.onnx.Model, "__call__", slow_call)
+    assert run("a.npy b.npy")[0] == 0
 
 
 def test_serve_publishes_its_models_before_it_says_that_it_is_serving(serve, tmp_path):

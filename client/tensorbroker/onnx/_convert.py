@@ -64,10 +64,22 @@ def _expanded(model: onnx.ModelProto) -> onnx.ModelProto:
         try:
             # Some bodies depend on their inputs' types.
             typed = onnx.shape_inference.infer_shapes(model)
+            _spell_out_defaults(typed, chosen)
             model = onnx.inliner.inline_selected_functions(typed, chosen, inline_schema_functions=True)
         except (RuntimeError, ValueError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             break  # those ops are then reported as missing
     return model
+
+
+def _spell_out_defaults(model: onnx.ModelProto, ops: list[tuple[str, str]]) -> None:
+    """Before onnx 1.24, a function's body does not get the defaults of attributes that are left out."""
+    for node in _nodes(model.graph):
+        if (node.domain, node.op_type) in ops and onnx.defs.has(node.op_type, _opset(model), node.domain):
+            given = {attribute.name for attribute in node.attribute}
+            declared = onnx.defs.get_schema(node.op_type, _opset(model), node.domain).attributes
+            node.attribute.extend(
+                a.default_value for n, a in declared.items() if n not in given and a.default_value.name
+            )
 
 
 def _simplified(node: Node, known: Known) -> Node:
