@@ -67,7 +67,7 @@ class BrokerLink:
 
     def _exchange(self, record: Any, patience: Patience) -> Any:
         if self._link is None:
-            self._link = sockets.Link(self.address)
+            self._link = sockets.Link(self.address, keeps_answers=True)
         link = self._link
         try:
             link.send(control.TO_BROKER.encode([record]))

@@ -53,7 +53,7 @@ class Channel:
         self._received = threading.Condition(threading.Lock())
         self._followers = 0
         self._requests = sockets.Link(lease.address)
-        self._replies = sockets.Link(lease.address)
+        self._replies = sockets.Link(lease.address, keeps_answers=True)
         self._replies.socket.setsockopt(zmq.RCVTIMEO, int(SLICE_SECONDS * 1000))
         self._readable = [(self._replies.socket, sockets.POLLIN)]
         self._spins = False
@@ -142,9 +142,10 @@ class Channel:
         """Take the answers that have arrived, if no other thread is doing so."""
         if self._receiving.acquire(blocking=False):
             try:
+                ended = self._replies.broken()
                 while not self.broken and self._replies.socket.poll(0):
                     self._receive_one(SLICE_SECONDS)
-                self.broken = self.broken or self._replies.broken()
+                self.broken = self.broken or ended
             finally:
                 self._receiving.release()
 

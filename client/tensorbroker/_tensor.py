@@ -107,8 +107,12 @@ class Tensor(Holder):
         return prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[dtype_of(self)]
+
+    @property
     def nbytes(self) -> int:
-        return self.size * ITEMSIZE[dtype_of(self)]
+        return self.size * self.itemsize
 
     @property
     def device(self) -> Device:
@@ -199,6 +203,9 @@ class Tensor(Holder):
             raise TypeError(f"only a 0-d integer tensor is an index, not {self.dtype} with shape {self.shape}")
         return operator.index(self.item())
 
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._number(), ndigits)
+
     def _number(self) -> Any:
         if self.size != 1:
             raise TypeError(f"only a tensor of one element is a number, and this has shape {self.shape}")
@@ -223,6 +230,9 @@ class Tensor(Holder):
         if not self.shape:
             raise TypeError("a 0-d tensor has no length")
         return self.shape[0]
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(tb.any(tb.equal(self, value)))
 
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[row] for row in range(len(self)))
@@ -274,6 +284,9 @@ class Tensor(Holder):
     __eq__ = _operators("equal")[0]  # type: ignore[assignment]
     __ne__ = _operators("not_equal")[0]  # type: ignore[assignment]
 
+    def __divmod__(self, other: Any) -> tuple["Tensor", "Tensor"]:
+        return self // other, self % other
+
     def __neg__(self) -> "Tensor":
         return Tensor(elementwise("negative", self))
 
@@ -312,6 +325,33 @@ class Tensor(Holder):
 
     def cumsum(self, axis: int | None = None, dtype: Any = None) -> "Tensor":
         return tb.cumulative_sum(self.ravel() if axis is None else self, axis=axis, dtype=dtype)
+
+    def cumprod(self, axis: int | None = None, dtype: Any = None) -> "Tensor":
+        return tb.cumulative_prod(self.ravel() if axis is None else self, axis=axis, dtype=dtype)
+
+    def take(self, indices: Any, axis: int | None = None) -> "Tensor":
+        return tb.take(self, indices, axis=axis)
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> "Tensor":
+        return tb.repeat(self, repeats, axis=axis)
+
+    def dot(self, other: Any) -> "Tensor":
+        if not (self.ndim and np.ndim(other)):
+            return tb.multiply(self, other)
+        return tb.tensordot(self, other, axes=(-1, -2 if np.ndim(other) > 1 else 0))
+
+    def round(self, decimals: int = 0) -> "Tensor":
+        if self.dtype.kind in "iub" and decimals >= 0:
+            return self.copy()
+        scale = 10.0 ** abs(decimals)
+        rounded = tb.round(self * scale) / scale if decimals >= 0 else tb.round(self / scale) * scale
+        return rounded.astype(self.dtype, copy=False)
+
+    def swapaxes(self, axis1: int, axis2: int) -> "Tensor":
+        order = list(range(self.ndim))
+        first, second = (np.lib.array_utils.normalize_axis_index(axis, self.ndim) for axis in (axis1, axis2))
+        order[first], order[second] = second, first
+        return tb.permute_dims(self, order)
 
     def argsort(self, axis: int = -1) -> "Tensor":
         return tb.argsort(self, axis=axis)

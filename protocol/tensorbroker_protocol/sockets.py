@@ -15,6 +15,7 @@ NOBLOCK = int(zmq.NOBLOCK)
 SNDMORE = int(zmq.SNDMORE)
 POLLIN = int(zmq.POLLIN)
 _EVENT_BYTES = 2
+_WEEKS_MS = 2 * 10**9
 
 # (sockets or descriptors, each with its flags; milliseconds) -> those that are ready, with theirs
 poll: Callable[[list[tuple[Any, int]], int], list[tuple[Any, int]]] = zmq.zmq_poll
@@ -83,9 +84,11 @@ class Monitor:
 class Link:
     """A DEALER for one connection. It never reconnects, so a new server never gets an old queue's tail."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, keeps_answers: bool = False) -> None:
+        """When the connection ends, a send fails at once, or with `keeps_answers`, what came is still read."""
         self.socket = context().socket(zmq.DEALER)
-        self.socket.setsockopt(zmq.RECONNECT_IVL, -1)
+        # Where reconnecting is off, libzmq drops the unread messages along with the connection.
+        self.socket.setsockopt(zmq.RECONNECT_IVL, _WEEKS_MS if keeps_answers else -1)
         self.socket.setsockopt(zmq.SNDHWM, 0)
         self.socket.setsockopt(zmq.RCVHWM, 0)
         self.socket.setsockopt(zmq.LINGER, 0)

@@ -96,7 +96,7 @@ def test_a_graceful_stop_finishes_accepted_work(serve):
     pool = serve()
     code = """
     client = tb.connect(sys.argv[1], backend="cpu", recover=False)
-    x = tb.ones((1200, 1200), dtype="int64") + 0  # NumPy has no fast kernel for integers
+    x = tb.ones((1000, 1000), dtype="int64") + 0  # NumPy has no fast kernel for integers
     print(client.worker.pid)
     print(int((x @ x @ x)[0, 0]))
     sys.stdin.readline()
@@ -104,8 +104,11 @@ def test_a_graceful_stop_finishes_accepted_work(serve):
     client = start_python(code, pool.address)
     worker = int(client.stdout.readline())
     until(lambda: usage(pool.address, worker).bytes > 0)
-    pool.process.terminate()
-    assert output_of(client) == str(1200**2)
+    # The answer and the end of the connection are then both waiting when the client next looks.
+    with frozen(client.pid):
+        pool.process.terminate()
+        until(lambda: is_gone(worker), seconds=60)
+    assert output_of(client) == str(1000**2)
     assert pool.process.wait(30) == 0
 
 

@@ -36,6 +36,8 @@ def topk(x: Tensor, k: int, /, *, axis: int = -1, largest: bool = True) -> TopK:
 
 
 def _ordered(op: str, x: Tensor, axis: int, descending: bool) -> Tensor:
+    if axis is None:
+        raise TypeError(f"{op} needs an axis: for the whole tensor, pass x.ravel()")
     rows = moveaxis(x, axis, -1)
     # Reversing before and after keeps equal values in their order.
     result = Tensor(graph.apply(op, (), node_of(flip(rows, axis=-1) if descending else rows)))
