@@ -16,8 +16,13 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the random and chaos tests for much longer")
+    parser.addoption("--long", action="store_true", help="run the random, chaos and ONNX tests at full length")
     parser.addoption("--write-docs", action="store_true", help="update the generated tables in docs/")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items if config.getoption("--long") else ():
+        item.add_marker(pytest.mark.timeout(3600))
 
 
 @pytest.fixture(scope="session")

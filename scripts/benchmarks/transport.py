@@ -9,6 +9,7 @@ import numpy as np
 import zmq
 
 import tensorbroker as tb
+from benchmarks.kernels import gelu
 from benchmarks.measure import PROCESSES, Row, check, interleaved
 
 _LIGHT_CLIENT = """
@@ -54,6 +55,13 @@ def _beside_echo(small: np.ndarray) -> Iterator[Row]:
     yield Row("100 chained ops, time", "us", chained * 1e6, "ZeroMQ echo", bare * 1e6, chained / bare, at_most=15)
 
 
+def _gelu(values: np.ndarray) -> Row:
+    x = tb.asarray(values)
+    check(gelu(tb, x), gelu(np, values))
+    ours, peer = interleaved(lambda: tb.eval(gelu(tb, x)), lambda: gelu(np, values), rounds=5)
+    return Row("GELU as plain ops 2^24, speed", "ms", ours * 1e3, "NumPy", peer * 1e3, peer / ours, at_least=1.5)
+
+
 def run(address: str) -> Iterator[Row]:
     with tb.connect(address, backend="cpu"):
         yield from _beside_echo(np.arange(16, dtype="float32"))
@@ -61,6 +69,7 @@ def run(address: str) -> Iterator[Row]:
         check(tb.asarray(large) + 1, large + 1)
         ours, peer = interleaved(lambda: (tb.asarray(large) + 1).numpy(), lambda: large + 1)
         yield Row("64 MiB up, add, down, time", "ms", ours * 1e3, "NumPy x + 1", peer * 1e3, ours / peer, at_most=6)
+        yield _gelu(8 * large - 4)
     resident = subprocess.check_output([sys.executable, "-W", "ignore", "-c", _LIGHT_CLIENT, address])
     mebibytes = int(resident) / 1024
     yield Row("a connected client's RAM", "MiB", mebibytes, None, None, mebibytes, at_most=50)

@@ -171,3 +171,23 @@ def test_comparing_with_a_number_beyond_the_dtype(client):
 def test_any_nonzero_byte_is_true(client):
     flags = np.array([0, 1, 2, 255], "uint8").view("bool")
     same(tb.sum(tb.asarray(flags)), np.int64(3))
+
+
+@pytest.mark.parametrize("shape", [(300_001,), (7, 50_000), (3, 5, 30_001), (90_000, 3)], ids=str)
+def test_long_chains_over_large_tensors(client, shape):
+    def work(xp, x, row):
+        shared = xp.astype(x * 3 - row, xp.int32)
+        total = xp.astype(xp.where(shared > 0, shared * shared, shared // 2), xp.float32) + xp.flip(x)
+        for _ in range(20):
+            total = abs(total) - x
+        return total, shared
+
+    a, row = sample(shape), sample(shape[-1], seed=1)
+    for actual, expected in zip(work(tb, tb.asarray(a), tb.asarray(row)), work(np, a, row)):
+        same(actual, expected)
+
+
+def test_powers_by_one_number(client):
+    a = values_of("float32", 200)
+    for exponent in (2, 3, 4):
+        assert_matches("pow", (tb.asarray(a) ** exponent).numpy(), [a, np.full_like(a, exponent)])

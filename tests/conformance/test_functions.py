@@ -77,5 +77,8 @@ def test_methods(client):
     a = sample((2, 3, 4))
     calls = "sum(1) cumsum() cumsum(1) transpose(2,0,1) transpose() ravel() flatten() clip(-1,2)"
     more = "argmax(0) var(1,ddof=1) reshape(6,4).nonzero()[1] real imag max(axis=(0,2),keepdims=True).squeeze()"
-    for call in f"{calls} {more}".split():
+    rest = "cumprod(0) take([0,2],1) repeat(2) dot(x.mT) dot(x[0,0]) dot(2) swapaxes(0,-1) __divmod__(3)[1]"
+    for call in f"{calls} {more} {rest} __truediv__(7).round(2) __mul__(7).round(-1)".split():
         close(eval(f"x.{call}", {"x": tb.asarray(a)}), eval(f"x.{call}", {"x": a}))
+    x = tb.asarray([[1.26, 3]])
+    assert (3 in x, 4 in x, round(x[0, 0]), round(x[0, 0], 1), x.itemsize) == (True, False, 1, 1.3, 4)

@@ -49,7 +49,6 @@ def outcome(client, case):
     return "passed" if client.stats().fallbacks == before else "passed with a fallback"
 
 
-@pytest.mark.timeout(3600)
 def test_node_tests_pass_or_are_refused(pool, backend, long):
     # A software adapter compiles slowly, so without --long it takes a sample.
     chosen = cases()[:: 12 if backend == "software" and not long else 1]

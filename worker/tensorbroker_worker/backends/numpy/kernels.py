@@ -71,6 +71,8 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
             return np.positive  # np.round may return its operand, which a later op would then overwrite
         case "expm1" if dtype in COMPLEX:
             return special.complex_expm1
+        case "pow" if dtype == "float32" and not operands[1].shape:
+            return _power_by_number
         case "pow" if dtype in INTEGERS:
             return _integer_power
     return _ELEMENTWISE[node.op]
@@ -139,6 +141,11 @@ def _matmul_as_one(result: Spec, a: Array, b: Array) -> Array:
     """One BLAS call for the whole batch, where NumPy would make one for each matrix."""
     product: Array = a.reshape(prod(a.shape[:-1]), a.shape[-1]) @ b.reshape(b.shape[-2:])
     return product.reshape(result.shape)
+
+
+def _power_by_number(base: Array, exponent: Array) -> Any:
+    """NumPy has a fast loop for squares but not for cubes. The GPU's kernels multiply these out too."""
+    return base * base * base if exponent == 3 else np.power(base, exponent)
 
 
 def _integer_power(base: Array, exponent: Array) -> Any:

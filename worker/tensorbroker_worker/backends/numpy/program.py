@@ -10,6 +10,7 @@ import numpy as np
 from tensorbroker_protocol.dtypes import DTYPES, Array
 from tensorbroker_protocol.graph import Graph
 from tensorbroker_protocol.routines import DECOMPOSITIONS, TRANSFORMS
+from tensorbroker_worker.backends.numpy.chains import find_chains
 from tensorbroker_worker.backends.numpy.kernels import Function, kernel
 from tensorbroker_worker.backends.numpy.short_reductions import is_short
 from tensorbroker_worker.backends.segment import NodeError, Segment
@@ -46,6 +47,11 @@ class HostProgram:
         ]
         self._last_scalars: tuple[bytes | None, dict[int, Any]] = (None, {})
         reads = _reads(segment)
+        chains = find_chains(nodes, reads, segment.outputs)
+        for index, chain in chains.items():
+            reads[index] = chain.leaves
+            for member in chain.members[:-1]:
+                del reads[member]
         deaths = _deaths(segment, reads)
 
         self._slices: list[list[_Call]] = [[]]
@@ -54,7 +60,7 @@ class HostProgram:
             node = nodes[index]
             dead = deaths.get(index, [])
             owns_first = any(first in dead and nodes[first].op != "view" for first in operands[:1])
-            function = kernel(node, [nodes[operand].spec for operand in node.operands], owns_first)
+            function = chains.get(index) or kernel(node, [nodes[x].spec for x in node.operands], owns_first)
             spare = _spare_operand(graph, index, function, dead)
             if spare is not None:
                 function = _overwriting(function, spare)
@@ -63,7 +69,8 @@ class HostProgram:
             flattened = _flattened(graph, index)
             self.peak_bytes = max(self.peak_bytes, held + flattened - (0 if spare is None else node.spec.nbytes))
             held -= sum(nodes[value].spec.nbytes for value in dead if nodes[value].op != "view")
-            cost = _CALL_COST + flattened + (_cost(graph, index) if owns else 0)
+            members = chains[index].members if index in chains else [index] * owns
+            cost = _CALL_COST + flattened + sum(_cost(graph, member) for member in members)
             if filled and filled + cost > _SLICE_COST:
                 self._slices.append([])
                 filled = 0
