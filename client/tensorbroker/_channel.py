@@ -156,9 +156,6 @@ class Channel:
         with self._receiving:
             self._replies.close()
 
-    def take_pins(self) -> list[Any]:
-        return [self.pins, *(pins for _, _, pins in self._unacknowledged)]
-
     def _transmit(self, records: list[Any], frame: Any) -> None:
         header = compute.TO_WORKER.encode(records)
         with self._sending:

@@ -1,17 +1,17 @@
 """The record of the ops that depend on what `grad` differentiates. A node forgets its operands once it is sent."""
 
-import os
 from collections.abc import Sequence
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from tensorbroker._threads import by_thread
 from tensorbroker_protocol.dtypes import FLOATS
 
 if TYPE_CHECKING:
     from tensorbroker._graph import Node
 
 # By thread, outermost first. Ops test this for emptiness, which costs less than a thread-local.
-active: dict[int, list["Tape"]] = {}
+active: dict[int, list["Tape"]] = by_thread()
 
 
 class Entry(NamedTuple):
@@ -45,12 +45,3 @@ def record(node: "Node") -> None:
 
 def is_recording() -> bool:
     return get_ident() in active
-
-
-def _keep_own_thread() -> None:
-    for thread in active.keys() - {get_ident()}:
-        del active[thread]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_own_thread)

@@ -1,18 +1,18 @@
 """The owner of the nodes that a function records while `compile` traces it."""
 
-import os
 from threading import get_ident
 from typing import TYPE_CHECKING, Self
 
 from tensorbroker._graph import Node
 from tensorbroker._host_data import private_copy
+from tensorbroker._threads import by_thread
 from tensorbroker_protocol.dtypes import Array, Spec
 
 if TYPE_CHECKING:
     from tensorbroker._holder import Holder
 
 # By thread. Ops test this for emptiness, which costs less than a thread-local.
-active: dict[int, "Trace"] = {}
+active: dict[int, "Trace"] = by_thread()
 
 
 class Trace:
@@ -48,12 +48,3 @@ class Trace:
 
 def current() -> Trace | None:
     return active.get(get_ident()) if active else None
-
-
-def _keep_own_thread() -> None:
-    for thread in active.keys() - {get_ident()}:
-        del active[thread]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_own_thread)

@@ -17,6 +17,7 @@ from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import creation, elementwise, statistical
 from tensorbroker.array_api._arguments import Axes
+from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
 from tensorbroker.array_api.manipulation import broadcast_to, reshape, stack, unstack
 from tensorbroker.array_api.searching import count_nonzero, where
@@ -180,7 +181,7 @@ def trace(x: Tensor, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
 
 def vector_norm(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     x = arguments.tensor(x)
-    sizes = elementwise.abs(x.astype(dtypes.precise(dtype_of(x)), copy=False))
+    sizes = elementwise.abs(widened(x))
     if ord in (math.inf, -math.inf):
         result = (_largest if ord > 0 else statistical.min)(sizes, axis=axis, keepdims=keepdims)
     else:
@@ -191,7 +192,7 @@ def vector_norm(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = Fals
             safe = where(result == 0, 1, result) if ord > 0 else result
             root = elementwise.sqrt(safe) if ord == 2 else safe ** (1 / ord)
             result = where(result == 0, 0, root) if ord > 0 else root
-    return result.astype("float16") if dtype_of(x) == "float16" else result
+    return narrowed(result, x)
 
 
 def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro") -> Tensor:

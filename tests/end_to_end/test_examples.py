@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import re
-import runpy
 import socket
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image, ImageSequence
 
 import tensorbroker as tb
-from support.models import EXAMPLES
+from support.models import EXAMPLES, example
 from support.pools import status, until
 
 
@@ -31,7 +30,7 @@ def test_the_demo_classifies_digits_as_numpy_does():
 
 
 def test_forked_gunicorn_workers_share_one_model(serve):
-    digits = runpy.run_path(EXAMPLES / "digits.py")
+    digits = example("digits")
     (images, labels), (queries, _) = digits["load_digits"]()
     known = {"images": images, "labels": labels, "norms": (images * images).sum(axis=1)}
     pool, answers = serve(), []
@@ -74,7 +73,7 @@ def next_generation(board):
 
 
 def test_life_matches_numpy_for_a_thousand_steps_in_flat_memory(client):
-    frames = runpy.run_path(EXAMPLES / "life.py")["frames"]
+    frames = example("life")["frames"]
 
     async def watch(expected):
         compiles, number = set(), 0

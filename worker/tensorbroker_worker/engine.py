@@ -97,12 +97,12 @@ class Engine:
 
     def known_plan(self, program: Program, on_host: tuple[bool, ...], terms: Terms) -> Plan | None:
         """The plan for all of a program's outputs, if a run has made it."""
-        return self._plans.get((program, program.graph.outputs, on_host, terms.host_threshold, terms.op_fallback))
+        return self._plans.get(_plan_key(program, program.graph.outputs, on_host, terms))
 
     async def attempt(self, job: Job, task: Task, quota: Quota) -> dict[int, Value]:
         """Compute every wanted node, or raise. The caller is to charge the results to their owners."""
         on_host = tuple([value.host is not None for value in task.inputs])
-        key = (task.program, task.wanted, on_host, task.terms.host_threshold, task.terms.op_fallback)
+        key = _plan_key(task.program, task.wanted, on_host, task.terms)
         plan = self._plans.get(key)
         if plan is None:
             try:
@@ -167,6 +167,12 @@ class Engine:
         finally:
             for value in made.values():
                 store.discard(value)
+
+
+def _plan_key(
+    program: Program, wanted: tuple[int, ...], on_host: tuple[bool, ...], terms: Terms
+) -> tuple[Any, ...]:
+    return program, wanted, on_host, terms.host_threshold, terms.op_fallback
 
 
 def _without(task: Task, culprits: Sequence[int], failure: Failure, failed: dict[int, Value]) -> Task:

@@ -62,7 +62,7 @@ class Merger:
         digests = tuple(map(_digest, task.inputs))
         key = (task.program, task.scalars, task.wanted, terms.host_threshold, terms.op_fallback, digests)
         call = _Call(session, task, Signal())
-        group = self._waiting.get(key) or self._waiting.setdefault(key, {})
+        group = self._waiting.setdefault(key, {})
         group[session] = call
         lane = task.program.lane
         self._lanes.scheduler.ask(session.share, lane, call.signal)

@@ -7,6 +7,7 @@ from tensorbroker._autodiff.step import Rule, Step, conjugate
 from tensorbroker._holder import viewed
 from tensorbroker._scattering import scatter, scatter_combining
 from tensorbroker._tensor import Tensor
+from tensorbroker.array_api._arguments import along
 from tensorbroker.array_api.creation import arange, full, zeros, zeros_like
 from tensorbroker.array_api.elementwise import add
 from tensorbroker.array_api.indexing import gather, take_along_axis
@@ -54,7 +55,7 @@ def _assign(step: Step, position: int) -> Tensor:
 def _concat(step: Step, position: int) -> Tensor:
     axis = step.attrs.axis
     sizes = [node.spec.shape[axis] for node in step.entry.operands[: position + 1]]
-    return step.gradient[(slice(None),) * axis + (slice(sum(sizes[:-1]), sum(sizes)),)]
+    return step.gradient[along(axis, step.gradient.ndim, slice(sum(sizes[:-1]), sum(sizes)))]
 
 
 def _gather(step: Step, position: int) -> Tensor:

@@ -53,3 +53,8 @@ def axes(value: Axes | None, rank: int) -> tuple[int, ...]:
     if len(set(positions)) != len(positions):
         raise ValueError(f"an axis is repeated in {value}")
     return positions
+
+
+def along(position: int, rank: int, key: Any) -> tuple[Any, ...]:
+    """A key that indexes one axis."""
+    return (slice(None),) * axis(position, rank) + (key,)

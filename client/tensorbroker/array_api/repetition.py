@@ -52,8 +52,9 @@ def roll(x: Tensor, /, shift: Axes, *, axis: Axes | None = None) -> Tensor:
     result = x.copy()
     for steps, position in np.broadcast(np.array(arguments.integers(shift), object), arguments.integers(axis)):
         along = arguments.axis(position, x.ndim)
-        cut, lead = -steps % (x.shape[along] or 1), (slice(None),) * along
-        result = concat([result[(*lead, slice(cut, None))], result[(*lead, slice(cut))]], axis=along)
+        cut = -steps % (x.shape[along] or 1)
+        parts = [result[arguments.along(along, x.ndim, part)] for part in (slice(cut, None), slice(cut))]
+        result = concat(parts, axis=along)
     return result
 
 

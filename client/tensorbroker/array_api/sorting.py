@@ -31,7 +31,7 @@ def topk(x: Tensor, k: int, /, *, axis: int = -1, largest: bool = True) -> TopK:
     axis = arguments.axis(axis, x.ndim)
     if not 0 <= operator.index(k) <= x.shape[axis]:
         raise ValueError(f"cannot take the top {k} of an axis of size {x.shape[axis]}")
-    indices = argsort(x, axis=axis, descending=largest)[(slice(None),) * axis + (slice(k),)].copy()
+    indices = argsort(x, axis=axis, descending=largest)[arguments.along(axis, x.ndim, slice(k))].copy()
     return TopK(take_along_axis(x, indices, axis=axis), indices)
 
 

@@ -11,6 +11,7 @@ from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import elementwise
 from tensorbroker.array_api._arguments import Axes
+from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api._reduce import reduce
 from tensorbroker.array_api.creation import full
 from tensorbroker.array_api.manipulation import concat
@@ -51,18 +52,18 @@ def min(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False) -> Te
 def mean(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
     """The mean of integers or bools is float32."""
     x = arguments.tensor(x)
-    total = reduce("sum", x, axis, keepdims, _working(x))
-    return _narrowed(total / float(_count(x, axis)), x)
+    total = reduce("sum", x, axis, keepdims, dtypes.precise(dtype_of(x)))
+    return narrowed(total / float(_count(x, axis)), x)
 
 
 def var(x: Tensor, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     x = arguments.tensor(x)
-    values = x.astype(_working(x), copy=False)
+    values = widened(x)
     deviations = values - mean(values, axis=axis, keepdims=True)
     if dtype_of(x) in COMPLEX:
         deviations = elementwise.abs(deviations)
     total = reduce("sum", elementwise.square(deviations), axis, keepdims)
-    return _narrowed(total / float(builtins.max(_count(x, axis) - correction, 0)), x)
+    return narrowed(total / float(builtins.max(_count(x, axis) - correction, 0)), x)
 
 
 def std(x: Tensor, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
@@ -87,15 +88,6 @@ def _accumulator(x: Tensor, dtype: Any) -> str:
         return dtypes.name_of(dtype)
     own = dtype_of(x)
     return own if own in FLOATS else "uint64" if own in UNSIGNED else "int64"
-
-
-def _working(x: Tensor) -> str:
-    """float16 overflows in a sum long before its mean would."""
-    return dtypes.precise(dtype_of(x))
-
-
-def _narrowed(result: Tensor, x: Tensor) -> Tensor:
-    return result.astype("float16") if dtype_of(x) == "float16" else result
 
 
 def _count(x: Tensor, axis: Axes | None) -> int:

@@ -32,8 +32,8 @@ def diff(x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Any = None, appen
         for piece in (prepend, x, append)
         if piece is not None
     ]
-    result, lead = concat(pieces, axis=axis), (slice(None),) * axis
+    result = concat(pieces, axis=axis)
     for _ in range(n):
-        later, earlier = result[(*lead, slice(1, None))], result[(*lead, slice(-1))]
+        later, earlier = (result[arguments.along(axis, x.ndim, part)] for part in (slice(1, None), slice(-1)))
         result = later != earlier if result.dtype == bool else later - earlier
     return result

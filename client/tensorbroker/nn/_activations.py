@@ -3,24 +3,14 @@
 import math
 from typing import Literal
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker._holder import dtype_of
 from tensorbroker._operands import elementwise
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import statistical
 from tensorbroker.array_api._arguments import Axes
+from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.elementwise import exp, expm1, log, logaddexp, maximum, minimum, reciprocal, tanh
 from tensorbroker.array_api.searching import where
-
-
-def widened(x: Tensor) -> Tensor:
-    """In float32 at least, for arithmetic that float16 would overflow or round away."""
-    return x.astype(dtypes.precise(dtype_of(x)), copy=False)
-
-
-def narrowed(result: Tensor, x: Tensor) -> Tensor:
-    return result.astype("float16") if dtype_of(x) == "float16" else result
 
 
 def relu(x: Tensor) -> Tensor:

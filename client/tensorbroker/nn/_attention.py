@@ -5,10 +5,10 @@ import math
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import statistical
+from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.creation import arange
 from tensorbroker.array_api.elementwise import exp, maximum, reciprocal
 from tensorbroker.array_api.searching import where
-from tensorbroker.nn._activations import narrowed, widened
 
 
 def attention(

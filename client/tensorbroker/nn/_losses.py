@@ -5,10 +5,11 @@ from typing import Literal
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import statistical
+from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.indexing import take_along_axis
 from tensorbroker.array_api.manipulation import moveaxis
 from tensorbroker.array_api.searching import count_nonzero, where
-from tensorbroker.nn._activations import log_softmax, narrowed, widened
+from tensorbroker.nn._activations import log_softmax
 
 
 def cross_entropy(

@@ -5,10 +5,10 @@ import math
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
+from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.elementwise import reciprocal, sqrt, square
 from tensorbroker.array_api.manipulation import reshape
 from tensorbroker.array_api.statistical import mean
-from tensorbroker.nn._activations import narrowed, widened
 
 
 def layer_norm(

@@ -8,8 +8,8 @@ import numpy as np
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import statistical
+from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.creation import ones
-from tensorbroker.nn._activations import narrowed, widened
 from tensorbroker.nn._windows import Padding, Pairs, Sizes, pairs, per_axis, spans, windows
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker.onnx._ops.table import Ints, Value, along, integers, on_host, op
+from tensorbroker.array_api._arguments import along
+from tensorbroker.onnx._ops.table import Ints, Value, integers, on_host, op
 
 
 @op("If", static="condition")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,21 @@ def _padding(x: Value, kernel: Sequence[int], auto_pad: str, pads: Ints, strides
     span = spans(kernel, per_axis("dilations", dilations, rank))
     widths = pairs("same", x.shape[2:], span, per_axis("strides", strides, rank))
     return widths if auto_pad == "SAME_UPPER" else [(after, before) for before, after in widths]
+
+
+class _PoolLayout(NamedTuple):
+    kernel: Ints
+    stride: Ints
+    padding: Pairs
+    dilation: Ints
+    ceil_mode: bool
+
+
+def _pool_layout(
+    x: Value, kernel: Ints, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int
+) -> _PoolLayout:
+    padding = _padding(x, kernel, auto_pad, pads, strides, dilations)
+    return _PoolLayout(kernel, strides, padding, dilations, bool(ceil_mode) and auto_pad == "NOTSET")
 
 
 @op("Conv", auto_pad=AUTO_PADS)
@@ -123,8 +138,7 @@ def maximum_pool(
     strides: Ints = 1,
     outputs: int,
 ) -> Value:
-    rank, padding = len(kernel_shape), _padding(x, kernel_shape, auto_pad, pads, strides, dilations)
-    layout = (kernel_shape, strides, padding, dilations, bool(ceil_mode) and auto_pad == "NOTSET")
+    rank, layout = len(kernel_shape), _pool_layout(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     result = max_pool(rank, x, *layout)
     if outputs == 1:
         return result
@@ -152,15 +166,12 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = 1,
 ) -> Value:
-    padding, ceil = (
-        _padding(x, kernel_shape, auto_pad, pads, strides, dilations),
-        bool(ceil_mode) and auto_pad == "NOTSET",
-    )
-    if ceil and count_include_pad and max(integers(dilations)) > 1:
+    layout = _pool_layout(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    if layout.ceil_mode and count_include_pad and max(integers(dilations)) > 1:
         raise Unsupported(
             "ONNX and onnxruntime disagree on a dilated AveragePool with ceil_mode and count_include_pad"
         )
-    return avg_pool(len(kernel_shape), x, kernel_shape, strides, padding, dilations, ceil, bool(count_include_pad))
+    return avg_pool(len(kernel_shape), x, *layout, bool(count_include_pad))
 
 
 @op("LpPool", auto_pad=AUTO_PADS)
@@ -177,11 +188,8 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = 1,
 ) -> Value:
-    padding, ceil = (
-        _padding(x, kernel_shape, auto_pad, pads, strides, dilations),
-        bool(ceil_mode) and auto_pad == "NOTSET",
-    )
-    pooling = Pooling(len(kernel_shape), x, kernel_shape, strides, padding, dilations, ceil)
+    layout = _pool_layout(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    pooling = Pooling(len(kernel_shape), x, *layout)
     return xp.linalg.vector_norm(pooling.windows(x, 0), axis=pooling.axes, ord=p)
 
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker.array_api._arguments import along
 from tensorbroker.onnx._ops.layers import AUTO_PADS, conv
-from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, along, op
+from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, op
 
 
 def _spread(xp: Any, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:

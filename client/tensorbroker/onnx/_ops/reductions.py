@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import tensorbroker as tb
-from tensorbroker.onnx._ops.table import Ints, Value, along, integers, op, widened
+from tensorbroker.array_api._arguments import along
+from tensorbroker.onnx._ops.table import Ints, Value, integers, op, widened
 
 
 def _extreme(xp: Any, name: str, x: Value, **options: Any) -> Value:

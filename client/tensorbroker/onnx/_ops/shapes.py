@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, along, integers, op
+from tensorbroker.array_api._arguments import along
+from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, integers, op
 
 _ZERO = np.zeros(1, "float32")
 

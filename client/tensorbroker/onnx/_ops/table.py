@@ -103,11 +103,6 @@ def integers(value: Ints) -> list[int]:
     return [] if value is None else [int(item) for item in np.ravel(value)]
 
 
-def along(axis: int, rank: int, key: Any) -> tuple[Any, ...]:
-    """A key that indexes one axis."""
-    return (slice(None),) * np.lib.array_utils.normalize_axis_index(axis, rank) + (key,)
-
-
 def widened(xp: Any, x: Value, least: int = 1) -> Value:
     """float16 as float32, or any float as float64 if `least` is that dtype's number."""
     return xp.astype(x, np.promote_types(x.dtype, DTYPES[least or 1])) if x.dtype.kind == "f" else x
