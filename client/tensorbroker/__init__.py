@@ -7,6 +7,7 @@ from tensorbroker._client import Client, backends, connect
 from tensorbroker._compile import compile, eval
 from tensorbroker._files import load, save
 from tensorbroker._launch import LocalPool
+from tensorbroker._profiling import profile
 from tensorbroker._publishing import lookup, publish, published, unpublish
 from tensorbroker._scopes import tidy
 from tensorbroker._tensor import Tensor
@@ -291,6 +292,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "profile",
     "publish",
     "published",
     "random",

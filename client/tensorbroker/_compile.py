@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +70,7 @@ class _Program:
 
     def call(self, leaves: Sequence[Any], merge: bool, home: Runtime | None) -> Any:
         inputs: list[Any] = []
-        runtime = home
+        runtime, started = home, perf_counter()
         for source in self.sources:
             value = leaves[source.payload] if source.op == "argument" else source.payload
             if source.op == "drawn":
@@ -91,9 +92,11 @@ class _Program:
             if source.op == "upload":
                 inputs[position] = self._constant(runtime, source)
             elif type(inputs[position]) is not Node:
-                inputs[position] = runtime.upload(inputs[position], source.spec)
+                inputs[position] = runtime.host_copy(inputs[position], source.spec)
         call = Call(self.structure, self.scalars, inputs, self.specs, merge, self._small)
         nodes = runtime.call(call) if self.specs else []
+        if runtime.recorder is not None:
+            runtime.recorder.add("client", "call", started)
         if self.nesting is None and nodes:
             return Tensor(nodes[0])
         results = [Tensor(nodes[r.position]) if type(r) is _Output else r for r in self.results]

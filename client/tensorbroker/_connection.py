@@ -3,8 +3,10 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import TypeVar
 
+from tensorbroker._channel import Answer
 from tensorbroker._courier import Courier
 from tensorbroker._graph import Node
 from tensorbroker._host_data import SegmentPool
@@ -12,6 +14,7 @@ from tensorbroker._ledger import Ledger
 from tensorbroker._mirror import Mirror
 from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
+from tensorbroker._recorder import Recorder
 from tensorbroker._tenancy import Tenancy, warn_of_fallback
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.errors import Disposed, Error, Failure, WorkerLost
@@ -38,6 +41,7 @@ class Connection(ABC):
         self._ledger = Ledger(self._nudge)
         self._lock = threading.RLock()
         self._mirror: Mirror | None = None
+        self.recorder: Recorder | None = None
 
     def __str__(self) -> str:
         lease = self.tenancy.lease
@@ -69,7 +73,7 @@ class Connection(ABC):
     def after_fork(self) -> None:
         """In the child. The parent's sockets and thread are not ours, and its lock may be held for ever."""
         self._lock = threading.RLock()
-        self._mirror = None
+        self._mirror = self.recorder = None
         self.courier = Courier(self._chores)
         self.tenancy.after_fork()
         self.recoveries = 0
@@ -95,6 +99,16 @@ class Connection(ABC):
             raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row died")
         finally:
             self._lock.release()
+
+    def _receive(self, mirror: Mirror, request: int, patience: Patience, name: str, started: float) -> Answer:
+        """The answer to a request that has just been sent, after work on it since `started`."""
+        if (recorder := self.recorder) is None:
+            return mirror.channel.receive(request, patience)
+        recorder.add("client", name, started)
+        sent = perf_counter()
+        answer = mirror.channel.receive(request, patience)
+        recorder.waited(request, sent)
+        return answer
 
     def _persist(self, attempt: Callable[[bool], T], nodes: Sequence[Node], lossless: bool = False) -> T:
         """Repeat a request until a worker lives to answer it. `attempt` is told when not to ask for a retry."""
@@ -129,6 +143,8 @@ class Connection(ABC):
         mirror = self._mirror = Mirror(channel, self._ledger.live, self.options.recover)
         self.segments.enabled = bool(channel.shared_memory)
         self.courier.start()
+        if self.recorder is not None:
+            channel.add(compute.Trace(True))
         if lost and self.options.recover:
             self.recoveries += 1
             mirror.isolate(True)

@@ -100,6 +100,15 @@ class Call:
         self.small = small  # do all of its results fit in one answer?
         self.results: list[Any] | None = None
 
+    def is_request(self) -> bool:
+        """Does it make one result from host arrays and published tensors alone, as a served model's call does?"""
+        return len(self.specs) == 1 and all(
+            node.payload.origin.blob is not None
+            if node.op == "stored"
+            else node.op == "upload" and not node.holders
+            for node in self.inputs
+        )
+
     def finish(self, kind: str, results: list[Any]) -> None:
         self._kind, self.results, self.inputs = kind, results, ()
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorbroker_protocol import linux
 from tensorbroker_protocol.dtypes import DTYPES, Array, Spec
-from tensorbroker_protocol.shared_memory import Segment
+from tensorbroker_protocol.shared_memory import Segment, SegmentRef
 from tensorbroker_protocol.sizes import size_class
 
 # Below this, a socket's copies cost less than managing a segment.
@@ -25,6 +25,10 @@ class HostData:
 
     def __init__(self, array: Array) -> None:
         self.array = array
+
+    def ref(self) -> SegmentRef | None:
+        """How the worker can map it, if it can."""
+        return None if self.segment is None else self.segment.ref()
 
 
 class _SharedData(HostData):

@@ -6,6 +6,7 @@ from itertools import count
 
 from tensorbroker import _graph as graph
 from tensorbroker._graph import Call, Node
+from tensorbroker._host_data import SHARED_BYTES, HostData
 from tensorbroker._lineage import Blob, Origin, Record
 from tensorbroker._mirror import Mirror
 from tensorbroker._patience import Patience
@@ -90,31 +91,35 @@ class Ledger:
         if record is not None:
             mirror.run(record, origins, patience)
 
-    def fetch(self, mirror: Mirror, call: Call, patience: Patience) -> int:
+    def fetch(self, mirror: Mirror, call: Call, target: HostData | None, patience: Patience) -> int:
         """Ask for a call's values in one message. Host arrays that nothing else reads go along, and get no id."""
-        ids, data = [], []
-        room = compute.INLINE_BYTES
-        resident = mirror.resident
+        ids, data, shared, pins = [], [], [], []
+        room = SHARED_BYTES
+        resident, channel = mirror.resident, mirror.channel
         for node in call.inputs:
             if node.op == "stored" and (tensor := node.payload.origin.id) in resident:
                 ids.append(tensor)
-            elif (
-                node.op in graph.ON_HOST
-                and not node.holders
-                and node.readers <= 0
-                and node.payload.array.nbytes <= room
-            ):
+                continue
+            passing = node.op in graph.ON_HOST and not node.holders and node.readers <= 0
+            if passing and node.payload.array.nbytes <= room:
                 ids.append(compute.ENCLOSED)
                 data.append(node.payload.array.tobytes())
                 room -= len(data[-1])
+            elif passing and channel.shared_memory and (ref := node.payload.ref()):
+                ids.append(compute.SHARED)
+                shared.append(ref)
+                pins.append(node.payload)
             else:
                 origins = self.stage(mirror, [node], patience)
                 mirror.provide(origins, patience)
                 ids.append(origins[0].id)
-        channel = mirror.channel
         channel.wait_for_credit(patience)
         slot = mirror.slot(call.structure)
-        return channel.ask(compute.Fetch(channel.sent + 1, slot, call.scalars, tuple(ids), tuple(data), call.merge))
+        request = compute.Fetch(channel.sent + 1, slot, call.scalars, tuple(ids), tuple(data), call.merge)
+        if shared or target:
+            channel.pins += [*pins, target]
+            request = request._replace(shared=tuple(shared), target=target.ref() if target else None)
+        return channel.ask(request)
 
     def release(self, mirror: Mirror) -> None:
         ids = []

@@ -138,7 +138,7 @@ class Mirror:
             raise WorkerLost("this tensor's data is gone")
         elif (size := data.array.nbytes) < compute.INLINE_BYTES:
             channel.add(compute.Upload(origin.id, dtype, shape, data.array.tobytes()), size)
-        elif data.segment is not None and channel.shared_memory and (ref := data.segment.ref()):
+        elif channel.shared_memory and (ref := data.ref()):
             channel.add(compute.Upload(origin.id, dtype, shape, None, ref), size)
             shared = data
         else:

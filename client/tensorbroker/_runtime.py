@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from math import prod
+from time import perf_counter
 
 from tensorbroker._backlog import Backlog
 from tensorbroker._connection import NO_RECOVERY, Connection
@@ -13,6 +14,7 @@ from tensorbroker._lineage import Blob, Origin
 from tensorbroker._mirror import Mirror
 from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
+from tensorbroker._recorder import Recorder
 from tensorbroker._snapshots import Snapshots
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import Array, Spec
@@ -43,19 +45,26 @@ class Runtime(Connection):
     # Recording.
 
     def upload(self, array: Array, spec: Spec) -> Node:
-        small = spec.nbytes < SHARED_BYTES
-        if small:
-            node = Node("upload", spec, self, private_copy(array, spec))
-        else:
-            data = self._locked(lambda mirror: self.segments.shared(spec), UNLIMITED)
-            if data is None:
-                data = private_copy(array, spec)
-            else:
-                copy_into(data.array, array)
-            node = Node("upload", spec, self, data)
-        if not small or self.options.eager:
+        started = perf_counter()
+        node = self.host_copy(array, spec)
+        if node.payload.array.nbytes >= SHARED_BYTES or self.options.eager:
+            if self.recorder is not None:
+                self.recorder.add("client", f"copy {spec}", started)
             self.settle(node)
         return node
+
+    def host_copy(self, array: Array, spec: Spec) -> Node:
+        """It stays here until work that needs it is sent."""
+        data = (
+            self._locked(lambda mirror: self.segments.shared(spec), UNLIMITED)
+            if spec.nbytes >= SHARED_BYTES
+            else None
+        )
+        if data is None:
+            data = private_copy(array, spec)
+        else:
+            copy_into(data.array, array)
+        return Node("upload", spec, self, data)
 
     def published(self, spec: Spec, blob: Blob) -> Node:
         with self._lock:
@@ -88,7 +97,7 @@ class Runtime(Connection):
     def call(self, call: Call) -> list[Node]:
         """Start a run of a compiled program.
 
-        One with small results is held back until the next call or a quiet moment, in case it is read first.
+        One that can be fetched is held back until the next call or a quiet moment, in case it is read first.
         """
         nodes = []
         for position, spec in enumerate(call.specs):
@@ -96,7 +105,7 @@ class Runtime(Connection):
             nodes[-1].attrs = position
         if self._held_back is not None:
             self._locked(self._let_go, UNLIMITED)
-        if call.small and not self.closed:
+        if (call.small or (self.segments.enabled and call.is_request())) and not self.closed:
             self._held_back = call
         else:
             self._locked(lambda mirror: self._ledger.queue(mirror, call, UNLIMITED, nodes), UNLIMITED)
@@ -137,7 +146,7 @@ class Runtime(Connection):
         if (node.op == "call" or (node.serial and prod(node.spec.shape) < self.options.host_threshold)) and (
             data := self._fetch(node, patience)
         ):
-            return data.array.copy()
+            return self._own_copy(data)
         data = self._persist(lambda last: self._read(node, None, patience, last), [node])
         origin: Origin = node.payload.origin
         # The value now serves as the tensor's whole history.
@@ -145,7 +154,15 @@ class Runtime(Connection):
         origin.record = None
         origin.confirmed = True
         self._snapshots.consider()
-        return copy_of(data.array)
+        return self._own_copy(data)
+
+    def _own_copy(self, data: HostData) -> Array:
+        if self.recorder is None:
+            return copy_of(data.array)
+        started = perf_counter()
+        array = copy_of(data.array)
+        self.recorder.add("client", "copy the result", started)
+        return array
 
     def wait(self, nodes: Sequence[Node], timeout: float | None = None) -> None:
         """Compute the nodes, and raise the first failure among them."""
@@ -169,12 +186,25 @@ class Runtime(Connection):
             return mirror, mirror.channel.ask(compute.Inspect(mirror.channel.sent + 1))
 
         def attempt(last: bool) -> compute.Inspected:
+            asked = perf_counter()
             mirror, number = self._locked(ask, patience)
             report: compute.Inspected = mirror.channel.receive(number, patience)[0]
+            if self.recorder is not None:
+                self.recorder.take(report, asked)
             self._warn(mirror)
             return report
 
         return self._persist(attempt, [], lossless=True)
+
+    def record(self, recorder: Recorder | None) -> None:
+        """Start a profile, or finish one."""
+        try:
+            if recorder is None:
+                self.inspect(False, self.patience(None))
+        finally:
+            self.recorder = None
+            self._locked(lambda mirror: mirror.channel.add(compute.Trace(recorder is not None)), UNLIMITED)
+            self.recorder = recorder
 
     # Under the lock.
 
@@ -193,12 +223,12 @@ class Runtime(Connection):
     # One attempt at a request.
 
     def _fetch(self, node: Node, patience: Patience) -> HostData | None:
-        """Compute and read a small value with the least work on both ends. None: it takes an ordinary read.
+        """Compute and read a value with the least work on both ends. None: it takes an ordinary read.
 
         That goes for every failure too, so the ordinary read is the one place that retries and reports.
         """
 
-        def ask(mirror: Mirror) -> tuple[Mirror, Call, list[Node], int] | None:
+        def ask(mirror: Mirror) -> tuple[Mirror, Call, list[Node], HostData | None, int] | None:
             if mirror.isolated:
                 return None
             if node.serial:
@@ -207,28 +237,33 @@ class Runtime(Connection):
                 call, outputs = node.payload, [node]
             else:
                 return None
-            if node.serial or not call.small:
+            target = None
+            if not call.small and self._held_back is call and call.results is None:
+                target = self.segments.shared(node.spec)
+            if node.serial or not (call.small or (target and target.ref())):
                 self._ledger.queue(mirror, call, patience, outputs)
                 return None
             if self._held_back is call:
                 self._held_back = None
-            return mirror, call, outputs, 0 if call.results else self._ledger.fetch(mirror, call, patience)
+            number = 0 if call.results else self._ledger.fetch(mirror, call, target, patience)
+            return mirror, call, outputs, target, number
 
+        started = perf_counter()
         if (asked := self._locked(ask, patience)) is None:
             return None
-        mirror, call, outputs, number = asked
-        content = None
+        mirror, call, outputs, target, number = asked
+        done = None
         if number:
             try:
-                content = mirror.channel.receive(number, patience)[0].data
+                done = self._receive(mirror, number, patience, "fetch", started)[0]
             except ConnectionError:
                 if not (self.options.recover or self.closed):
                     raise WorkerLost(NO_RECOVERY) from None
             if mirror.channel.fallbacks:
                 self._warn(mirror)
         with self._lock:
-            if content is not None and call.results is None:
-                call.finish("fetched", split(content, call.specs))
+            if done is not None and done.failure is None and call.results is None:
+                call.finish("fetched", [target] if target else split(done.data, call.specs))
             if call.results is not None:
                 for output in outputs:
                     call.hand_over(output)
@@ -249,15 +284,14 @@ class Runtime(Connection):
                 return mirror, target, data, channel.ask(compute.Wait(channel.sent + 1, (target.id,)))
             size = target.spec.nbytes
             data = self.segments.shared(target.spec) if size >= SHARED_BYTES else None
-            ref = None
-            if data is not None and data.segment is not None:
+            if data is not None:
                 channel.pins.append(data)
-                ref = data.segment.ref()
-            number = channel.ask(compute.Read(channel.sent + 1, target.id, ref), size)
+            number = channel.ask(compute.Read(channel.sent + 1, target.id, data.ref() if data else None), size)
             return mirror, target, data, number
 
+        started = perf_counter()
         mirror, target, data, number = self._locked(ask, patience)
-        done, frame = mirror.channel.receive(number, patience)
+        done, frame = self._receive(mirror, number, patience, "read", started)
         if done.failure is not None or mirror.isolated or mirror.channel.fallbacks:
             self._conclude(mirror, done.failure, patience, last)
         return data or HostData(target.spec.over(done.data if frame is None else frame.buffer))
@@ -270,8 +304,9 @@ class Runtime(Connection):
             channel.wait_for_credit(patience)
             return mirror, channel.ask(compute.Wait(channel.sent + 1, tuple([origin.id for origin in origins])))
 
+        started = perf_counter()
         mirror, number = self._locked(ask, patience)
-        self._conclude(mirror, mirror.channel.receive(number, patience)[0].failure, patience, last)
+        self._conclude(mirror, self._receive(mirror, number, patience, "eval", started)[0].failure, patience, last)
 
     # For snapshots.
 

@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 from tensorbroker_protocol.codec import Codec
 from tensorbroker_protocol.errors import Failure
-from tensorbroker_protocol.shared_memory import SegmentRef
+from tensorbroker_protocol.shared_memory import SegmentRef as SegmentRef
 
 INLINE_BYTES = 2**16  # smaller arrays travel inside the header
 CHUNK_BYTES = 2**23  # the most that one raw frame of an upload holds
 CREDIT_BYTES = 2**26  # what a client may have unacknowledged, plus one message
 MESSAGE_COST = 2**20  # the least credit that a message takes, which bounds queued work as well as bytes
 PROGRAM_SLOTS = 256
+MAX_SPANS = 100_000
 ENCLOSED = 0  # in place of an input's id: its bytes come with the request
+SHARED = -1  # in place of an input's id: its bytes are in a segment that the request names
 UNWANTED = 0  # in place of an output's id: do not compute it
 
 
@@ -81,6 +83,12 @@ class Isolate(NamedTuple):
     on: bool
 
 
+class Trace(NamedTuple):
+    """While on, the worker notes where this client's time goes, and hands that over with each `Inspected`."""
+
+    on: bool
+
+
 class Read(NamedTuple):
     request: int
     id: int
@@ -88,7 +96,10 @@ class Read(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Run and read at once, and keep nothing. The answer holds every output, in less than INLINE_BYTES."""
+    """Run and read at once, and keep nothing.
+
+    The answer holds every output, in less than INLINE_BYTES. Or else the only output is written to `target`.
+    """
 
     request: int
     slot: int
@@ -96,6 +107,8 @@ class Fetch(NamedTuple):
     inputs: tuple[int, ...]
     enclosed: tuple[bytes, ...]
     merge: bool
+    shared: tuple[SegmentRef, ...] = ()
+    target: SegmentRef | None = None
 
 
 class Wait(NamedTuple):
@@ -157,6 +170,16 @@ class Tally(NamedTuple):
     times: int
 
 
+class Span(NamedTuple):
+    """A stretch of the worker's clock, in seconds. That of a whole step has the step's `request`, if any."""
+
+    stage: str
+    name: str
+    start: float
+    end: float
+    request: int = 0
+
+
 class Inspected(NamedTuple):
     request: int
     memory: Memory
@@ -165,6 +188,8 @@ class Inspected(NamedTuple):
     merged_calls: int
     device_seconds: float
     fallbacks: tuple[Tally, ...]
+    spans: tuple[Span, ...] = ()
+    clock: float = 0.0
 
 
 class FellBack(NamedTuple):
@@ -201,6 +226,7 @@ TO_WORKER = Codec(
         14: Cancel,
         15: Ping,
         16: Fetch,
+        17: Trace,
     }
 )
 FROM_WORKER = Codec({1: Opened, 2: Done, 3: Purged, 4: Inspected, 5: FellBack, 6: Pong, 7: Closed})

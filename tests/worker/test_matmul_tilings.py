@@ -27,7 +27,7 @@ def multiply(rig, a, b, transposed):
 
 @pytest.mark.parametrize("tile", matmul.TILES, ids=str)
 def test_tile_is_right_for_aligned_and_odd_shapes(rig, monkeypatch, tile):
-    monkeypatch.setattr(device, "_TUNE_SECONDS", np.inf)
+    monkeypatch.setattr(device, "_TUNED_WORK", np.inf)
     for (rows, depth, columns), transposed, splits in [((132, 72, 140), False, 1), ((131, 533, 67), True, 2)]:
         monkeypatch.setattr(Product, "candidates", lambda *_, splits=splits: [Tiling(tile, splits)])
         a, b = sample((2, rows, depth)), sample((2, depth, columns), seed=1)
@@ -36,7 +36,7 @@ def test_tile_is_right_for_aligned_and_odd_shapes(rig, monkeypatch, tile):
 
 
 def test_tuning_times_the_candidates_and_leaves_no_buffer_in_use(rig, monkeypatch, tmp_path):
-    monkeypatch.setattr(device, "_TUNE_SECONDS", 0)
+    monkeypatch.setattr(device, "_TUNED_WORK", 0)
     monkeypatch.setattr(rig.device, "software", False)
     monkeypatch.setattr(rig.device, "_tuner", Tuner(rig.lanes.tasks, "card", tmp_path))
     monkeypatch.setattr(Product, "candidates", lambda *_: [Tiling(tile, 1) for tile in matmul.TILES[-2:]])

@@ -13,6 +13,7 @@ from support.programs import RandomProgram
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import parse_structure
 from tensorbroker_protocol.ops import OPS
+from tensorbroker_worker.batches import stand_in
 from tensorbroker_worker.vmap import RULES
 
 
@@ -186,3 +187,33 @@ def test_large_host_inputs_and_results_are_each_callers_own(crowd, dtype):
         for future, array in zip(at_once(crowd, lambda n, _, own=tensors: reverse(own[n]).numpy()), arrays):
             np.testing.assert_array_equal(future.result(), array[::-1] + 1)
     assert merged_calls(crowd) > 0
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 40_000), ("float32", 300_001), ("uint8", 200_001)])
+def test_a_served_model_takes_and_gives_large_arrays_and_keeps_none(crowd, dtype, size):
+    weights = sample(size, dtype, seed=99)
+
+    def request(turn, number):
+        return sample(size, dtype, seed=10 * turn + number)
+
+    for turn, futures in served(crowd, lambda w, x: [x[::-1] + w], weights, request, rounds=5):
+        for number, future in enumerate(futures):
+            np.testing.assert_array_equal(future.result()[0], request(turn, number)[::-1] + weights, strict=True)
+    assert merged_calls(crowd) >= 6
+    assert [client.memory().tensors for client in crowd] == [0, 0, 0]
+
+
+def test_a_large_result_that_is_not_read_at_once_serves_later_ops(client):
+    weights, x = tb.publish("served", sample(50_000)), sample(50_000, seed=1)
+    model = tb.compile(lambda x: x + weights)
+    first, second = model(x), model(2 * x)
+    same(second, 2 * x + sample(50_000))
+    same(first + second, 3 * x + 2 * sample(50_000))
+
+
+@pytest.mark.parametrize(
+    ("callers", "ready", "size"),
+    [(5, [1, 8, 12], 8), (5, [1, 2, 4], 4), (2, [1, 48], 1), (7, [], 1), (4, [1, 4], 4)],
+)
+def test_a_ready_size_stands_in_while_the_right_one_is_tuned(callers, ready, size):
+    assert stand_in(callers, ready) == size

@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Callable, Container, Sequence
 from functools import partial
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tensorbroker_protocol.control import Terms
+from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Error, Failure, Unsupported
 from tensorbroker_protocol.graph import Graph, parse_structure
 from tensorbroker_worker.backends.numpy.program import HostProgram
@@ -15,8 +17,10 @@ from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.planner import lay_out
 from tensorbroker_worker.scheduler import Lane
 from tensorbroker_worker.store import Quota, Store, Value, canonical
+from tensorbroker_worker.tasks import Signal
 
 if TYPE_CHECKING:
+    from tensorbroker_worker.backends.wgpu.buffers import Buffer
     from tensorbroker_worker.backends.wgpu.program import DeviceProgram
 
 T = TypeVar("T")
@@ -38,6 +42,9 @@ class Program:
         self.input_specs = [canonical(graph.nodes[index].spec) for index in graph.inputs]
         self.output_bytes = sum(graph.nodes[index].spec.nbytes for index in graph.outputs)
         self.lane = Lane.INLINE  # where its last run began
+        self.tuned = False  # has it kernels that are tuned, which makes a new plan slow?
+        self.planned = False
+        self.input_sizes = [spec.size for spec in self.input_specs]
         self.batched: dict[tuple[int, tuple[bool, ...]], Program] = {}
 
 
@@ -63,6 +70,7 @@ class Engine:
         self._store = store
         self._programs: Cache[bytes, Program] = Cache(_CACHED_NODES)
         self._plans: Cache[tuple[Any, ...], Plan] = Cache(_CACHED_NODES)
+        self._planning: dict[tuple[Any, ...], Signal[None]] = {}
 
     async def program(self, structure: bytes) -> Program:
         program = self._programs.get(structure)
@@ -76,7 +84,7 @@ class Engine:
     async def think(self, nodes: int, function: Callable[..., T], *arguments: Any) -> T:
         if nodes <= _INLINE_NODES:
             return function(*arguments)
-        return await self._store.tasks.in_thread(function, *arguments)
+        return await self._store.tasks.think(function, *arguments)
 
     async def run(self, job: Job, task: Task, quota: Quota) -> dict[int, Value]:
         """A value for each wanted node. Those that cannot be computed hold their failure."""
@@ -95,21 +103,35 @@ class Engine:
                 task = _without(task, task.wanted, Failure.of(error), failed)
         return failed
 
-    def known_plan(self, program: Program, on_host: tuple[bool, ...], terms: Terms) -> Plan | None:
-        """The plan for all of a program's outputs, if a run has made it."""
-        return self._plans.get(_plan_key(program, program.graph.outputs, on_host, terms))
+    async def plan(
+        self, job: Job, program: Program, wanted: tuple[int, ...], on_host: Sequence[bool], terms: Terms
+    ) -> Plan:
+        """`on_host` says which inputs have a host copy."""
+        # Only a small input's place matters, so weights that move to the device need no new plan.
+        threshold = terms.host_threshold
+        near = tuple([hosted and size < threshold for hosted, size in zip(on_host, program.input_sizes)])
+        key = (program, wanted, near, threshold, terms.op_fallback)
+        while (plan := self._plans.get(key)) is None and key in self._planning:
+            await self._planning[key]
+        if plan is not None:
+            return plan
+        self._planning[key] = Signal()
+        started = perf_counter()
+        try:
+            try:
+                plan = await self._plan(job, program, wanted, near, terms, views_stored=False)
+            except OversizedView:
+                plan = await self._plan(job, program, wanted, near, terms, views_stored=True)
+        finally:
+            self._planning.pop(key).set()
+            job.note("planner", f"plan {len(program.graph.nodes)} nodes", started)
+        program.planned = True
+        return self._plans.put(key, plan, _ENTRY_NODES + len(program.graph.nodes))
 
     async def attempt(self, job: Job, task: Task, quota: Quota) -> dict[int, Value]:
         """Compute every wanted node, or raise. The caller is to charge the results to their owners."""
-        on_host = tuple([value.host is not None for value in task.inputs])
-        key = _plan_key(task.program, task.wanted, on_host, task.terms)
-        plan = self._plans.get(key)
-        if plan is None:
-            try:
-                plan = await self._plan(job, task, on_host, views_stored=False)
-            except OversizedView:
-                plan = await self._plan(job, task, on_host, views_stored=True)
-            self._plans.put(key, plan, _ENTRY_NODES + len(task.program.graph.nodes))
+        on_host = [value.host is not None for value in task.inputs]
+        plan = await self.plan(job, task.program, task.wanted, on_host, task.terms)
         task.program.lane = plan.stages[0][1].lane
         worker_quota = self._store.quota
         quota.take(plan.peak_bytes)
@@ -124,12 +146,20 @@ class Engine:
         job.fallbacks += plan.fallbacks
         return results
 
-    async def _plan(self, job: Job, task: Task, on_host: tuple[bool, ...], views_stored: bool) -> Plan:
-        graph, device = task.program.graph, self._store.device
+    async def _plan(
+        self,
+        job: Job,
+        whole: Program,
+        wanted: tuple[int, ...],
+        on_host: Sequence[bool],
+        terms: Terms,
+        views_stored: bool,
+    ) -> Plan:
+        graph, device = whole.graph, self._store.device
         obstacle = partial(device.obstacle, views_stored=views_stored) if device else None
         size = len(graph.nodes)
-        layout = await self.think(size, lay_out, graph, task.wanted, on_host, task.terms.host_threshold, obstacle)
-        if layout.fallbacks and not task.terms.op_fallback:
+        layout = await self.think(size, lay_out, graph, wanted, on_host, terms.host_threshold, obstacle)
+        if layout.fallbacks and not terms.op_fallback:
             index, reason = next(iter(layout.fallbacks.items()))
             message = f"{graph.nodes[index].op} cannot run on the GPU, and op_fallback is off: {reason}"
             raise NodeError(index, Unsupported(message))
@@ -139,6 +169,7 @@ class Engine:
             program: HostProgram | DeviceProgram
             if on_device and device is not None:
                 program = await device.prepare(job, segment)
+                whole.tuned |= program.tuned
             else:
                 program = await self.think(size, HostProgram, segment)
             stages.append((segment, program))
@@ -155,11 +186,13 @@ class Engine:
             for segment, program in plan.stages:
                 inputs = [values[index] for index in segment.inputs]
                 if isinstance(program, HostProgram):
-                    arrays = [v.host if v.host is not None else await store.on_host(v) for v in inputs]
+                    arrays = [v.host if v.host is not None else await self._to_host(job, v) for v in inputs]
+                    started = perf_counter()
                     for index, array in zip(segment.outputs, await program.run(job, arrays, task.scalars)):
                         values[index] = made[index] = Value(nodes[index].spec, array)
+                    job.note("kernel", "NumPy", started)
                 else:
-                    buffers = [value.buffer or await store.on_device(value) for value in inputs]
+                    buffers = [value.buffer or await self._to_device(job, value) for value in inputs]
                     results = await program.run(job, buffers, task.scalars, task.fetch)
                     for index, (copy, buffer) in zip(segment.outputs, results):
                         values[index] = made[index] = Value(nodes[index].spec, copy, buffer)
@@ -168,11 +201,18 @@ class Engine:
             for value in made.values():
                 store.discard(value)
 
+    async def _to_host(self, job: Job, value: Value) -> Array:
+        started = perf_counter()
+        array = await self._store.on_host(value)
+        job.note("read", str(value.spec), started)
+        return array
 
-def _plan_key(
-    program: Program, wanted: tuple[int, ...], on_host: tuple[bool, ...], terms: Terms
-) -> tuple[Any, ...]:
-    return program, wanted, on_host, terms.host_threshold, terms.op_fallback
+    async def _to_device(self, job: Job, value: Value) -> "Buffer":
+        started = perf_counter()
+        buffer = await self._store.on_device(value)
+        if job.traces:
+            job.note("upload", str(value.spec), started)
+        return buffer
 
 
 def _without(task: Task, culprits: Sequence[int], failure: Failure, failed: dict[int, Value]) -> Task:

@@ -1,20 +1,22 @@
-"""A short path for the request that a served model repeats: the same small fetch, with new host inputs.
+"""A short path for the request that a served model repeats: the same fetch, with new host inputs.
 
-It does what Merger and Engine do, from the plans that they have already made, with no work per caller but
-joining bytes and answering. A call that it cannot serve, or that fails, goes to them unchanged.
+It does what Merger and Engine do, with no work per caller but moving bytes and answering. A call that it
+cannot serve, or that fails, goes to them unchanged.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorbroker_protocol import compute
-from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_protocol.errors import OutOfMemory, ProtocolError
 from tensorbroker_worker.backends.numpy.program import HostProgram
+from tensorbroker_worker.batches import Batches, batch_size, most_callers, stand_in
 from tensorbroker_worker.engine import Engine, Task
-from tensorbroker_worker.lanes import Lanes
-from tensorbroker_worker.merging import MAX_CALLERS, batch_size
-from tensorbroker_worker.scheduler import Lane
+from tensorbroker_worker.lanes import Job, Lanes
+from tensorbroker_worker.scheduler import Lane, Share
 from tensorbroker_worker.session import Session
 from tensorbroker_worker.store import Store
 from tensorbroker_worker.tasks import Signal
@@ -24,29 +26,43 @@ if TYPE_CHECKING:
     from tensorbroker_worker.backends.wgpu.replay import Replay
 
 _ROUTES_PER_SESSION = 64
-# A longer program is cut into slices, and hides the ordinary path's cost anyway.
-_MAX_SECONDS = 4e-4
 
-_Calls = list[tuple[Session, compute.Fetch]]
+
+class _Call(NamedTuple):
+    session: Session
+    step: compute.Fetch
+    brought: Sequence[bytes | memoryview]  # the enclosed inputs, then the shared ones
+    target: memoryview | None
 
 
 class Route:
     """One program with one set of published inputs. It lasts while a session that holds them knows it."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, step: compute.Fetch) -> None:
         self.program, self.scalars, self.terms = task.program, task.scalars, task.terms
-        self.shared = [None if value.digest is None else value for value in task.inputs]
-        self.lengths = [value.spec.nbytes for value in task.inputs if value.digest is None]
-        self.usable = True
+        self.published = [None if value.digest is None else value for value in task.inputs]
+        enclosed, shared = (
+            [position for position, tensor in enumerate(step.inputs) if tensor == kind]
+            for kind in (compute.ENCLOSED, compute.SHARED)
+        )
+        self.brought = enclosed + shared
+        self.enclosed_bytes, self.shared_bytes = (
+            [task.inputs[p].spec.nbytes for p in x] for x in (enclosed, shared)
+        )
+        self.has_target = step.target is not None
+        self.most = most_callers(sum(self.enclosed_bytes + self.shared_bytes) + 4 * self.program.output_bytes)
         self.replays: dict[int, Replay] = {}  # by the size of the batch
-        self.waiting: _Calls = []
+        self.waiting: list[_Call] = []
         self.turn: Signal[None] = Signal()
 
 
 class Express:
-    def __init__(self, lanes: Lanes, engine: Engine, store: Store, wake: Callable[[Session], None]) -> None:
+    def __init__(
+        self, lanes: Lanes, engine: Engine, batches: Batches, store: Store, wake: Callable[[Session], None]
+    ) -> None:
         self._lanes = lanes
         self._engine = engine
+        self._batches = batches
         self._store = store
         self._wake = wake
         self._routes: weakref.WeakValueDictionary[Hashable, Route] = weakref.WeakValueDictionary()
@@ -54,95 +70,132 @@ class Express:
     def learn(self, session: Session, step: compute.Fetch, task: Task) -> None:
         """Note a fetch that has just succeeded, if its repeats can come this way."""
         key = (step.slot, step.scalars, step.inputs)
-        if not step.merge or task.program.lane is not Lane.DEVICE or key in session.routes:
+        if not (step.merge and (task.program.lane is Lane.DEVICE or task.program.tuned)) or key in session.routes:
             return
-        if any(value.digest is None for tensor, value in zip(step.inputs, task.inputs) if tensor):
+        if any(value.digest is None for tensor, value in zip(step.inputs, task.inputs) if tensor > 0):
             return
         if len(session.routes) >= _ROUTES_PER_SESSION:
             session.routes.clear()
-        route, terms = Route(task), task.terms
-        identity = (task.program, task.scalars, terms.host_threshold, terms.op_fallback, *route.shared)
-        session.routes[key] = self._routes.setdefault(identity, route)
+        route, terms = Route(task, step), task.terms
+        identity = (task.program, task.scalars, terms.host_threshold, terms.op_fallback, route.has_target)
+        layout = (*route.published, *route.brought, len(route.shared_bytes))
+        session.routes[key] = self._routes.setdefault((*identity, *layout), route)
 
     def offer(self, session: Session, step: compute.Fetch) -> bool:
         """Take the fetch of a session that has nothing else queued. False: it goes the ordinary way."""
         route = session.routes.get((step.slot, step.scalars, step.inputs))
-        if route is None or not (route.usable and step.merge) or session.isolated:
+        if route is None or not (route.most and step.merge) or session.isolated:
             return False
-        if list(map(len, step.enclosed)) != route.lengths:
+        if list(map(len, step.enclosed)) != route.enclosed_bytes or route.has_target is (step.target is None):
             return False
-        if not 0 < len(route.waiting) < MAX_CALLERS:
-            route.waiting, route.turn = [], Signal()
-            self._lanes.tasks.ready.append(self._serve(route, route.waiting, route.turn))
-        route.waiting.append((session, step))
+        if route.shared_bytes or route.has_target:
+            try:
+                call = _with_segments(session, step, route)
+            except (OSError, ProtocolError, ValueError):
+                return False
+        else:
+            call = _Call(session, step, step.enclosed, None)
+        if self._lanes.traces and (trace := self._lanes.traces.get(session.share)):
+            trace.arrival = perf_counter()
         session.serving = True
-        self._lanes.scheduler.ask(session.share, Lane.DEVICE, route.turn)
+        self._enqueue(route, call)
         return True
 
-    async def _serve(self, route: Route, calls: _Calls, turn: Signal[None]) -> None:
+    def _enqueue(self, route: Route, call: _Call) -> None:
+        if not 0 < len(route.waiting) < route.most:
+            route.waiting, route.turn = [], Signal()
+            self._lanes.tasks.ready.append(self._serve(route, route.waiting, route.turn))
+        route.waiting.append(call)
+        self._lanes.scheduler.ask(call.session.share, Lane.DEVICE, route.turn)
+
+    async def _serve(self, route: Route, calls: list[_Call], turn: Signal[None]) -> None:
         await turn
         if route.waiting is calls:
             route.waiting = []
         withdraw = self._lanes.scheduler.withdraw
-        for session, _ in calls:
-            withdraw(session.share)
-        answers = None
-        replay = self._replay(route, batch_size(len(calls)))
+        for call in calls:
+            withdraw(call.session.share)
+        replay = route.replays.get(batch_size(len(calls))) or self._stand_in(route, calls)
+        answered = 0
         if replay is not None and self._fits(calls, replay):
+            job = Job(self._lanes, [call.session.share for call in calls])
+            for trace in job.traces:
+                trace.add("queue", f"one of {len(calls)} callers", trace.arrival)
 
-            def charge(seconds: float, estimated: float) -> None:
-                for session, _ in calls:
-                    session.share.charge(seconds / len(calls))
-
-            try:
-                answers = await replay.run([step.enclosed for _, step in calls], charge)
-            except OutOfMemory:
-                answers = None
-        for position, (session, step) in enumerate(calls):
-            if replay is not None and answers is not None:
-                session.tell(compute.Done(step.request, answers[position]))
-                session.dispatches += replay.dispatches
+            def answer(number: int, data: bytes | None) -> None:
+                nonlocal answered
+                session, step, _, _ = calls[number]
+                if job.traces and (trace := self._lanes.traces.get(session.share)):
+                    trace.add("worker", "Fetch", trace.arrival, request=step.request)
+                session.tell(compute.Done(step.request, data))
+                session.dispatches += job.dispatches
                 session.merged_calls += len(calls) > 1
-            elif not session.closed:
+                answered += 1
+
+            with contextlib.suppress(OutOfMemory):  # the ordinary path then finds whose fault it is
+                await replay.run(job, [call.brought for call in calls], [call.target for call in calls], answer)
+        for number, (session, step, _, _) in enumerate(calls):
+            if number >= answered and not session.closed:
                 session.steps.appendleft(step)
                 session.debts.appendleft(0)
             session.serving = False
             if session.steps or session.closed:
                 self._wake(session)
 
-    def _fits(self, calls: _Calls, replay: "Replay") -> bool:
+    def _stand_in(self, route: Route, calls: list[_Call]) -> "Replay | None":
+        """Have the missing size prepared. Where that is slow, the calls that a ready size holds go meanwhile."""
+        size = batch_size(len(calls)) if route.replays else 1
+        self._batches.prepare((route, size), self._prepare(route, size, calls[0].session))
+        replay = route.replays.get(stand_in(len(calls), route.replays)) if route.program.tuned else None
+        if replay is not None:
+            for call in calls[replay.callers :]:
+                self._enqueue(route, call)
+            del calls[replay.callers :]
+        return replay
+
+    def _fits(self, calls: list[_Call], replay: "Replay") -> bool:
         """Are the quotas so far off that they need no closer look?"""
         if not self._store.quota.has_room(replay.peak_bytes):
             return False
         each = replay.peak_bytes // replay.callers
-        return all(session.quota.limit is None or session.quota.has_room(each) for session, _ in calls)
+        return all(call.session.quota.limit is None or call.session.quota.has_room(each) for call in calls)
 
-    def _replay(self, route: Route, callers: int) -> "Replay | None":
-        """None until the ordinary path has planned a batch of this size, and put its inputs on the device."""
-        if callers in route.replays:
-            return route.replays[callers]
+    async def _prepare(self, route: Route, size: int, asker: Session) -> None:
         from tensorbroker_worker.backends.wgpu.replay import Replay
 
-        private = tuple([value is None for value in route.shared])
-        program = route.program if callers == 1 else route.program.batched.get((callers, private))
-        on_host = tuple([value is None or value.host is not None for value in route.shared])
-        plan = None if program is None else self._engine.known_plan(program, on_host, route.terms)
-        if program is None or plan is None:
-            return None
-        segment, stage = plan.stages[0]
-        if len(plan.stages) > 1 or isinstance(stage, HostProgram) or stage.estimate > _MAX_SECONDS:
-            route.usable = False
-            return None
-        sources: dict[int, Buffer | int] = {}
-        for index, value in zip(program.graph.inputs, route.shared):
-            if value is None:
-                sources[index] = sum(private[: program.graph.inputs.index(index)])
-            elif value.buffer is not None:
-                sources[index] = value.buffer
-        if not sources.keys() >= set(segment.inputs):
-            return None
         assert self._store.device is not None
-        replay = route.replays[callers] = Replay(
-            self._store.device, stage, segment, sources, route.scalars, callers
-        )
-        return replay
+        job = Job(self._lanes, [Share(1)])
+        try:
+            program = await self._batches.program(route.program, size, tuple([not v for v in route.published]))
+            on_host = [value is None or value.host is not None for value in route.published]
+            plan = await self._engine.plan(job, program, program.graph.outputs, on_host, route.terms)
+            if len(plan.stages) > 1 and route.program.tuned:
+                # A heavy model's few small ops, such as those on a mask, are not worth a stop on the host.
+                terms = route.terms._replace(host_threshold=0)
+                plan = await self._engine.plan(job, program, program.graph.outputs, on_host, terms)
+            segment, stage = plan.stages[0]
+            if len(plan.stages) > 1 or isinstance(stage, HostProgram):
+                return
+            sources: dict[int, Buffer | int] = {}
+            for position, (index, value) in enumerate(zip(program.graph.inputs, route.published)):
+                if value is None:
+                    sources[index] = route.brought.index(position)
+                elif index in segment.inputs and (value.buffer or value.host is not None):
+                    sources[index] = await self._store.on_device(value)
+            if sources.keys() >= set(segment.inputs):
+                replay = Replay(self._store.device, stage, segment, sources, route.scalars, size)
+                if replay.complete:
+                    route.replays[size] = replay
+        finally:
+            asker.compiles += job.compiles
+            if size not in route.replays:  # so it is not tried again
+                route.most = max((ready for ready in route.replays if ready < size), default=0)
+
+
+def _with_segments(session: Session, step: compute.Fetch, route: Route) -> _Call:
+    def view(ref: compute.SegmentRef, size: int) -> memoryview:
+        return memoryview(session.segment(ref, size))[:size]
+
+    shared = [view(ref, size) for ref, size in zip(step.shared, route.shared_bytes, strict=True)]
+    target = None if step.target is None else view(step.target, route.program.output_bytes)
+    return _Call(session, step, [*step.enclosed, *shared], target)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tensorbroker_protocol.errors import Cancelled
 from tensorbroker_worker.scheduler import Lane, Scheduler, Share
 from tensorbroker_worker.tasks import Signal, Tasks
+from tensorbroker_worker.tracing import Trace
 
 if TYPE_CHECKING:
     from tensorbroker_worker.backends.wgpu.queue import Queue
@@ -24,6 +25,7 @@ class Lanes:
         self.scheduler: Scheduler[Signal[Any]] = Scheduler()
         self.host_busy = False
         self.deadline = 0.0
+        self.traces: dict[Share, Trace] = {}  # of the clients that are being profiled
         self._queue = queue
 
     def __contains__(self, lane: object) -> bool:
@@ -66,7 +68,7 @@ class Lanes:
 class Job:
     """One run, as the backends see it: whose turns it takes, who pays, and what it has done."""
 
-    __slots__ = ("cancelled", "compiles", "dispatches", "fallbacks", "granted", "lanes", "shares")
+    __slots__ = ("cancelled", "compiles", "dispatches", "fallbacks", "granted", "lanes", "shares", "traces")
 
     def __init__(self, lanes: Lanes, shares: Sequence[Share], granted: Lane | None = None) -> None:
         self.lanes = lanes
@@ -76,6 +78,13 @@ class Job:
         self.dispatches = 0
         self.compiles = 0
         self.fallbacks: tuple[str, ...] = ()  # a reason for each op that fell back
+        self.traces: Sequence[Trace] = ()
+        if lanes.traces:
+            self.traces = [lanes.traces[share] for share in shares if share in lanes.traces]
+
+    def note(self, stage: str, name: str, start: float, end: float | None = None) -> None:
+        for trace in self.traces:
+            trace.add(stage, name, start, end)
 
     async def turn(self, lane: Lane) -> None:
         """Wait until this job may use a lane for one slice. Raises Cancelled."""
@@ -92,7 +101,9 @@ class Job:
         if not (at_once or self.cancelled):
             signal: Signal[None] = Signal()
             lanes.scheduler.ask(share, lane, signal)
+            asked = perf_counter()
             await signal
+            self.note("queue", lane.name.lower(), asked)
         if self.cancelled:
             raise Cancelled("the work was cancelled")
 

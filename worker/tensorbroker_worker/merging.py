@@ -1,10 +1,10 @@
 """Runs the calls that wait for one program as a single call, and gives each caller its own rows."""
 
 import logging
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,31 +12,22 @@ import numpy as np
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Error
 from tensorbroker_worker.backends.segment import NodeError
-from tensorbroker_worker.engine import Engine, Program, Task
+from tensorbroker_worker.batches import Batches, batch_size, most_callers, stand_in
+from tensorbroker_worker.engine import Engine, Task
 from tensorbroker_worker.lanes import Job, Lanes
-from tensorbroker_worker.scheduler import Lane
+from tensorbroker_worker.scheduler import Lane, Share
 from tensorbroker_worker.session import Session
 from tensorbroker_worker.store import Quota, Store, Value
 from tensorbroker_worker.tasks import Signal
-from tensorbroker_worker.vmap import vmap
 
 log = logging.getLogger(__name__)
 
-# The number of callers is rounded up to one of these, which bounds the plans.
-_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-MAX_CALLERS = _SIZES[-1]
-# Callers' own inputs and outputs are copied, which stops paying when they are large.
-_MAX_COPIED_BYTES = 2**25
 _UNPARTED_RESULTS = 4
 # Larger inputs go straight from each caller's memory to the device, on threads.
 _STACKED_ON_LOOP_BYTES = 2**20
 
 Results = dict[int, Value]
 _failure, _digest = attrgetter("failure"), attrgetter("digest")
-
-
-def batch_size(callers: int) -> int:
-    return _SIZES[bisect_left(_SIZES, callers)]
 
 
 class _Call(NamedTuple):
@@ -47,9 +38,10 @@ class _Call(NamedTuple):
 
 
 class Merger:
-    def __init__(self, lanes: Lanes, engine: Engine, store: Store) -> None:
+    def __init__(self, lanes: Lanes, engine: Engine, batches: Batches, store: Store) -> None:
         self._lanes = lanes
         self._engine = engine
+        self._batches = batches
         self._store = store
         self._unparted: deque[list[Value]] = deque()
         self._waiting: dict[tuple[Any, ...], dict[Session, _Call]] = {}
@@ -66,10 +58,13 @@ class Merger:
         group[session] = call
         lane = task.program.lane
         self._lanes.scheduler.ask(session.share, lane, call.signal)
+        asked = perf_counter()
         results = await call.signal
         if group.pop(session, None) is None:
             return results
-        others = self._recruit(task, group) if group and not job.cancelled else []
+        job.note("queue", lane.name.lower(), asked)
+        size = self._size(session, task, 1 + len(group)) if group and not job.cancelled else 1
+        others = self._recruit(group, size - 1)
         if not group:
             del self._waiting[key]
         if not others:
@@ -81,7 +76,7 @@ class Merger:
         calls = [call, *others]
         each: Sequence[Results | None] = [None] * len(calls)
         try:
-            each = await self._run_as_one(calls, lane)
+            each = await self._run_as_one(calls, size, lane)
         except (Error, MemoryError, NodeError):
             pass  # each caller now runs alone, so only the one at fault fails
         except Exception:
@@ -92,23 +87,44 @@ class Merger:
                 other.signal.set(own)
         return each[0]
 
-    def _recruit(self, task: Task, group: dict[Session, _Call]) -> list[_Call]:
+    def _size(self, session: Session, task: Task, callers: int) -> int:
+        """Of the batch to run now. No caller waits while a new size is tuned."""
         nodes = task.program.graph.nodes
         copied = sum(value.spec.nbytes for value in task.inputs if value.digest is None)
         copied += sum(nodes[index].spec.nbytes for index in task.wanted)
-        room = min(MAX_CALLERS, _MAX_COPIED_BYTES // max(1, copied)) - 1
+        callers = min(callers, most_callers(copied))
+        size, private = batch_size(callers), _private(task)
+        if size == 1 or not task.program.tuned:
+            return size
+        ready = [n for (n, own), program in task.program.batched.items() if own == private and program.planned]
+        if size not in ready:
+            self._batches.prepare((task.program, size, private), self._prepare(session, task, size))
+        return stand_in(callers, [1, *ready])
+
+    async def _prepare(self, asker: Session, task: Task, size: int) -> None:
+        job, on_host = Job(self._lanes, [Share(1)]), [value.host is not None for value in task.inputs]
+        program = await self._batches.program(task.program, size, _private(task))
+        stacked_output = dict(zip(task.program.graph.outputs, program.graph.outputs))
+        try:
+            await self._engine.plan(
+                job, program, tuple(map(stacked_output.__getitem__, task.wanted)), on_host, task.terms
+            )
+        finally:
+            asker.compiles += job.compiles
+            program.planned = True  # after a failure too, which a merged run then meets and passes on
+
+    def _recruit(self, group: dict[Session, _Call], room: int) -> list[_Call]:
         withdraw = self._lanes.scheduler.withdraw
         calls: list[_Call] = []
-        for session in list(group):
+        for session in list(group) if room else ():
             # A caller that the scheduler no longer lists has been cancelled, and is on its way out.
             if len(calls) < room and withdraw(session.share) is not None:
                 calls.append(group.pop(session))
         return calls
 
-    async def _run_as_one(self, calls: list[_Call], lane: Lane) -> list[Results]:
+    async def _run_as_one(self, calls: list[_Call], size: int, lane: Lane) -> list[Results]:
         first = calls[0].task
-        size = batch_size(len(calls))
-        program = await self._batched(first, size)
+        program = await self._batches.program(first.program, size, _private(first))
         stacked_output = dict(zip(first.program.graph.outputs, program.graph.outputs))
         read_by_all = [index for index in first.wanted if all(index in call.task.fetch for call in calls)]
         job = Job(self._lanes, [call.session.share for call in calls], lane)
@@ -141,17 +157,6 @@ class Merger:
             call.session.record(job)
         return each
 
-    async def _batched(self, task: Task, size: int) -> Program:
-        private = tuple([value.digest is None for value in task.inputs])
-        program = task.program.batched.get((size, private))
-        if program is None:
-            graph = task.program.graph
-            program = Program(await self._engine.think(len(graph.nodes), vmap, graph, size, private))
-            if len(task.program.batched) >= 2 * len(_SIZES):
-                task.program.batched.clear()
-            task.program.batched[size, private] = program
-        return program
-
     async def _stack(self, values: list[Value], size: int) -> Value:
         # Padding repeats a real caller's input, so it can fail only where that caller would.
         values = values + values[:1] * (size - len(values))
@@ -179,6 +184,10 @@ class Merger:
         assert self._store.device is not None and stacked.buffer is not None
         buffers = self._store.device.transfers.split(stacked.buffer, spec, count)
         return [Value(spec, buffer=buffer) for buffer in buffers]
+
+
+def _private(task: Task) -> tuple[bool, ...]:
+    return tuple([value.digest is None for value in task.inputs])
 
 
 class _SharedQuota(Quota):

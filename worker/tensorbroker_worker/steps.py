@@ -1,10 +1,9 @@
 """Carries out each client's steps, in the order in which they came."""
 
 import logging
-from collections.abc import Sequence
 from itertools import islice
-from operator import attrgetter
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +11,17 @@ import numpy as np
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import Spec, raw_bytes
 from tensorbroker_protocol.errors import Cancelled, Error, Failure, ProtocolError
-from tensorbroker_worker.engine import Engine, Program, Task
+from tensorbroker_worker.batches import Batches
+from tensorbroker_worker.engine import Engine, Task
 from tensorbroker_worker.express import Express
 from tensorbroker_worker.lanes import Job, Lanes
 from tensorbroker_worker.merging import Merger
+from tensorbroker_worker.operands import operands
 from tensorbroker_worker.published import Published
 from tensorbroker_worker.scheduler import Lane
 from tensorbroker_worker.session import Session
 from tensorbroker_worker.store import Store, Value
+from tensorbroker_worker.tracing import Trace
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ _CANCELLED = Failure.of(Cancelled("the work was cancelled"))
 _UNKNOWN = Spec("bool", ())
 # How far past a run to look for a read of its output.
 _LOOKAHEAD = 4
-_spec = attrgetter("spec")
+_UNTRACED = (compute.Trace, compute.Inspect)
 
 
 class Piece(NamedTuple):
@@ -50,8 +52,9 @@ class Steps:
         self._published = published
         self._blame_file = blame_file
         self._engine = Engine(store)
-        self._merger = Merger(lanes, self._engine, store)
-        self.express = Express(lanes, self._engine, store, self.wake)
+        batches = Batches(lanes, self._engine)
+        self._merger = Merger(lanes, self._engine, batches, store)
+        self.express = Express(lanes, self._engine, batches, store, self.wake)
 
     def wake(self, session: Session) -> None:
         if not session.serving:
@@ -63,6 +66,7 @@ class Steps:
         session.closed = True
         session.listener = None
         session.steps.clear()
+        self._lanes.traces.pop(session.share, None)
         if session.job is not None:
             session.job.cancel()
         self.wake(session)
@@ -90,11 +94,12 @@ class Steps:
             session.job.cancel()
 
     async def _serve(self, session: Session) -> None:
-        steps = session.steps
+        steps, traces = session.steps, self._lanes.traces
         try:
             while steps:
                 session.step = step = steps.popleft()
                 kind = type(step)
+                started = perf_counter() if traces else 0.0
                 if kind is compute.Fetch:
                     await self._fetch(session, step)
                 elif kind is compute.Run:
@@ -108,6 +113,8 @@ class Steps:
                         session.free(tensor)
                 else:
                     await self._rare_step(session, step)
+                if started and (trace := traces.get(session.share)) and kind not in _UNTRACED:
+                    trace.add("worker", kind.__name__, started, request=getattr(step, "request", 0))
         except Exception as error:
             if not isinstance(error, Error | ValueError | TypeError | IndexError):
                 log.exception("a step failed")
@@ -148,7 +155,12 @@ class Steps:
                     session.free(tensor)
                 session.answer(compute.Purged(request, ids))
             case compute.Inspect(request):
-                session.answer(session.inspect(request))
+                spans = await trace.take() if (trace := self._lanes.traces.get(session.share)) else ()
+                session.answer(session.inspect(request)._replace(spans=spans, clock=perf_counter()))
+            case compute.Trace(True):
+                self._lanes.traces[session.share] = Trace()
+            case compute.Trace(False):
+                self._lanes.traces.pop(session.share, None)
             case compute.Unmap(name):
                 session.unmap(name)
             case compute.Isolate(on):
@@ -193,6 +205,7 @@ class Steps:
         value = session.get(step.id)
         failure = value.failure
         data = frame = None
+        started = perf_counter()
         try:
             if failure is None and step.segment is not None:
                 target = value.spec.over(session.segment(step.segment, value.spec.nbytes))
@@ -207,11 +220,16 @@ class Steps:
             failure = Failure.of(error)
         except OSError as error:
             failure = _unmapped(error)
+        self._note_read(session, value, started)
         session.answer(compute.Done(step.request, data, failure), frame)
         self._store.drop_spare_copy(value)
 
+    def _note_read(self, session: Session, value: Value, started: float) -> None:
+        if self._lanes.traces and (trace := self._lanes.traces.get(session.share)):
+            trace.add("read", str(value.spec), started)
+
     async def _run(self, session: Session, step: compute.Run) -> None:
-        program, inputs = _operands(session, step, ())
+        program, inputs = operands(session, step, (), ())
         outputs = program.graph.outputs
         if len(step.outputs) != len(outputs):
             raise ProtocolError(f"a run names {len(step.outputs)} outputs, and its program has {len(outputs)}")
@@ -228,10 +246,17 @@ class Steps:
                 session.put(tensor, results[index])
 
     async def _fetch(self, session: Session, step: compute.Fetch) -> None:
-        program, inputs = _operands(session, step, step.enclosed)
-        if program.output_bytes >= compute.INLINE_BYTES:
-            raise ProtocolError(f"{program.output_bytes} bytes are too many to fetch")
+        try:
+            program, inputs = operands(session, step, step.enclosed, step.shared)
+            target = None if step.target is None else session.segment(step.target, program.output_bytes)
+        except OSError as error:
+            session.answer(compute.Done(step.request, None, _unmapped(error)))
+            return
         outputs = program.graph.outputs
+        if target is None and program.output_bytes >= compute.INLINE_BYTES:
+            raise ProtocolError(f"{program.output_bytes} bytes are too many to fetch")
+        if target is not None and len(outputs) != 1:
+            raise ProtocolError(f"a fetch into a segment takes one output, not {len(outputs)}")
         task = Task(program, inputs, step.scalars, outputs, outputs, session.terms)
         results = await self._compute(session, task, step.merge)
         pieces, failure = [], None
@@ -240,18 +265,25 @@ class Steps:
                 value = results[index]
                 if (failure := value.failure) is not None:
                     break
-                pieces.append(
-                    (value.host if value.host is not None else await self._store.on_host(value)).tobytes()
-                )
+                if target is None:
+                    pieces.append(
+                        (value.host if value.host is not None else await self._store.on_host(value)).tobytes()
+                    )
+                else:
+                    started = perf_counter()
+                    await self._store.read_into(value, value.spec.over(target))
+                    self._note_read(session, value, started)
         except MemoryError as error:
             failure = Failure.of(error)
-        session.answer(compute.Done(step.request, None if failure else b"".join(pieces), failure))
+        session.answer(
+            compute.Done(step.request, None if failure or target is not None else b"".join(pieces), failure)
+        )
         if failure is None:
             self.express.learn(session, step, task)
         for value in results.values():
             self._store.discard(value)
         for tensor, value in zip(step.inputs, inputs):
-            if value.buffer is not None and tensor == compute.ENCLOSED:
+            if value.buffer is not None and tensor <= 0:
                 self._store.discard(value)
 
     async def _compute(self, session: Session, task: Task, merge: bool) -> dict[int, Value]:
@@ -283,39 +315,6 @@ class Steps:
                 self._blame_file.unlink(missing_ok=True)
                 scheduler.leave()
         return results
-
-
-def _operands(
-    session: Session, step: compute.Run | compute.Fetch, enclosed: Sequence[bytes]
-) -> tuple[Program, list[Value]]:
-    """A step's program, and its inputs, checked against it."""
-    program = session.programs.get(step.slot)
-    if program is None:
-        raise ProtocolError(f"program slot {step.slot} is empty")
-    if len(step.inputs) != len(program.input_specs) or len(step.scalars) != program.graph.scalar_bytes:
-        raise ProtocolError("a run's inputs or scalars do not match its program")
-    # A model has hundreds of inputs, so the usual case takes no loop in Python.
-    inputs: list[Any] = list(map(session.tensors.get, step.inputs))
-    if (
-        not (enclosed or session.arriving or compute.ENCLOSED in step.inputs)
-        and all(inputs)
-        and list(map(_spec, inputs)) == program.input_specs
-    ):
-        return program, inputs
-    inputs = []
-    pieces = iter(enclosed)
-    for tensor, spec in zip(step.inputs, program.input_specs):
-        if tensor == compute.ENCLOSED:
-            data = next(pieces, None)
-            if data is None or len(data) != spec.nbytes:
-                raise ProtocolError(f"a run's input of {spec} does not come with {spec.nbytes} bytes")
-            value = Value(spec, spec.over(data))
-        else:
-            value = session.get(tensor)
-            if value.spec != spec and value.failure is None:
-                raise ProtocolError(f"a run's input is {value.spec}, but its program takes {spec}")
-        inputs.append(value)
-    return program, inputs
 
 
 def _unmapped(error: OSError) -> Failure:

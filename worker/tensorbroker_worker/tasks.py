@@ -50,6 +50,8 @@ class Tasks:
         self._threads = ThreadPoolExecutor(32, initializer=np.seterr, initargs=("ignore",))
         # Hundreds of shaders may wait to be compiled, and other clients' copies must not wait behind them.
         self._compilers = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+        # Python runs on one thread at a time, so more of these would only take more turns from the loop.
+        self._thinkers = ThreadPoolExecutor(2, initializer=np.seterr, initargs=("ignore",))
         self._finished: deque[tuple[Signal[Any], Any, Exception | None]] = deque()
         self.wake_descriptor, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
@@ -67,7 +69,18 @@ class Tasks:
         self.ready.append(report())
         return signal
 
-    def in_thread(self, function: Callable[..., T], *arguments: Any, compiling: bool = False) -> Signal[T]:
+    def in_thread(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
+        """For work that releases the interpreter: copies, NumPy and waiting."""
+        return self._submit(self._threads, function, arguments)
+
+    def think(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
+        """For long work in Python."""
+        return self._submit(self._thinkers, function, arguments)
+
+    def compile(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
+        return self._submit(self._compilers, function, arguments)
+
+    def _submit(self, threads: ThreadPoolExecutor, function: Callable[..., T], arguments: Any) -> Signal[T]:
         signal: Signal[T] = Signal()
 
         def work() -> None:
@@ -79,7 +92,7 @@ class Tasks:
             with contextlib.suppress(BlockingIOError):
                 os.write(self._waker, b"!")
 
-        (self._compilers if compiling else self._threads).submit(work)
+        threads.submit(work)
         return signal
 
     def collect(self) -> None:

@@ -19,15 +19,15 @@ from tensorbroker_worker.backends.wgpu.expression import Kernel
 from tensorbroker_worker.backends.wgpu.fusion import fuse
 from tensorbroker_worker.backends.wgpu.matmul import Product, Tiling
 from tensorbroker_worker.backends.wgpu.ordering import with_fewer_stalls
-from tensorbroker_worker.backends.wgpu.program import DeviceProgram, estimate
+from tensorbroker_worker.backends.wgpu.program import DeviceProgram
 from tensorbroker_worker.backends.wgpu.queue import Queue
 from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
+from tensorbroker_worker.backends.wgpu.stopwatch import Stopwatch
 from tensorbroker_worker.backends.wgpu.storage import WGSL_TYPES, device_bytes
 from tensorbroker_worker.backends.wgpu.transfers import Transfers
-from tensorbroker_worker.backends.wgpu.tuner import Tuner
+from tensorbroker_worker.backends.wgpu.tuner import Tuner, trials
 from tensorbroker_worker.cache import Cache
 from tensorbroker_worker.lanes import Job
-from tensorbroker_worker.scheduler import Share
 from tensorbroker_worker.tasks import Signal, Tasks, finish_all
 
 _CACHED_PIPELINES = 1024
@@ -37,10 +37,8 @@ _UNKNOWN_MEMORY = 2**32
 _SOFTWARE_PACE = 3000.0
 # An idle worker gives its pooled buffers back to the driver, for the card's other users.
 _IDLE_SECONDS = 30
-# Below this estimate, a matmul takes about as long as its dispatch whatever the tiling.
-_TUNE_SECONDS = 6e-6
-_TRIAL_SECONDS = 5e-4
-_TRIALS = 3
+# Below this many operations, a matmul takes about as long as its dispatch whatever the tiling.
+_TUNED_WORK = 2 * 10**7
 _GENERATORS = {
     "argsort": sorting.sort,
     "gather": pointwise.gather,
@@ -74,6 +72,7 @@ class Device:
         self.pool = BufferPool(gpu, memory_limit, self._max_binding)
         self.queue = Queue(gpu, self.software)
         self.transfers = Transfers(gpu, self.queue, self.pool, tasks)
+        self.stopwatch = Stopwatch(gpu, self.queue, self.transfers)
         self.pace = _SOFTWARE_PACE if self.software else 1.0
         self.capabilities = Capabilities(
             native.name_of(adapter),
@@ -107,7 +106,7 @@ class Device:
 
     async def prepare(self, job: Job, segment: Segment) -> DeviceProgram:
         """Raises OversizedView."""
-        kernels = await self._tasks.in_thread(fuse, segment, self._max_loads)
+        kernels = await self._tasks.think(fuse, segment, self._max_loads)
         stored = [*segment.inputs, *(kernel.output for kernel in kernels)]
         if any(device_bytes(segment.graph.nodes[index].spec) > self._max_binding for index in stored):
             raise OversizedView
@@ -116,8 +115,10 @@ class Device:
         choosing = [self._tasks.start(self._tiling(job, segment.graph, kernel)) for kernel in products.values()]
         tilings = dict(zip(products, await finish_all(choosing)))
         workspace = self._workspace()
-        dispatches = await self._tasks.in_thread(_generate, workspace, segment.graph, kernels, tilings)
-        return await self._build(job, segment, dispatches, workspace)
+        dispatches = await self._tasks.think(_generate, workspace, segment.graph, kernels, tilings)
+        program = await self._build(job, segment, dispatches, workspace)
+        program.tuned = any(tuned for _, tuned in tilings.values())
+        return program
 
     async def examine(self, job: Job) -> None:
         """Find out whether fma rounds once. If it does, kernels use it to correct quotients and roots."""
@@ -166,67 +167,55 @@ class Device:
             pipeline = self._pipelines.get(dispatch.code)
             if pipeline is None:
                 job.compiles += 1
-                pipeline = self._tasks.in_thread(self.gpu.compile, dispatch.code, dispatch.writable, compiling=True)
+                pipeline = self._tasks.compile(self.gpu.compile, dispatch.code, dispatch.writable)
                 self._pipelines.put(dispatch.code, pipeline)
             compiling.append(pipeline)
         return DeviceProgram(self, segment, dispatches, await finish_all(compiling), workspace.scratch_bytes)
 
-    async def _tiling(self, job: Job, graph: Graph, kernel: Kernel) -> Tiling:
+    async def _tiling(self, job: Job, graph: Graph, kernel: Kernel) -> tuple[Tiling, bool]:
+        """And whether it is tuned."""
         product = Product(kernel)
-        candidates = await self._tasks.in_thread(product.candidates, self._workspace(), self.software)
-        if (
-            self.software
-            or sum(map(estimate, product.dispatches(self._workspace(), candidates[0]))) < _TUNE_SECONDS
-        ):
-            return candidates[0]
-        return await self._tuner.choose(product.shape_class(), candidates, partial(self._time, job, graph, kernel))
+        candidates = await self._tasks.think(product.candidates, self._workspace(), self.software)
+        if self.software or not self.gpu.can_time or product.flops + 64 * product.elements < _TUNED_WORK:
+            return candidates[0], False
+        measure = partial(self._time, job, graph, product)
+        return await self._tuner.choose(product.shape_class(), candidates, measure), True
 
-    async def _time(self, job: Job, graph: Graph, kernel: Kernel, tilings: Sequence[Tiling]) -> list[float]:
+    async def _time(self, job: Job, graph: Graph, product: Product, tilings: Sequence[Tiling]) -> list[float]:
         """The seconds that each tiling takes, on whatever the pool's buffers hold. No result is read."""
-        building = []
-        repeats = 0
-        for tiling in tilings:
+
+        async def build(tiling: Tiling) -> DeviceProgram:
             workspace = self._workspace()
-            dispatches = Product(kernel).dispatches(workspace, tiling)
-            repeats = repeats or max(1, round(_TRIAL_SECONDS / sum(map(estimate, dispatches))))
+            dispatches = await self._tasks.think(product.dispatches, workspace, tiling)
             slots = tuple({slot for dispatch in dispatches for slot in dispatch.slots if slot >= 0})
-            segment = Segment(graph, (), (), slots)
-            building.append(self._tasks.start(self._build(job, segment, dispatches * repeats, workspace)))
-        programs = await finish_all(building)
+            return await self._build(job, Segment(graph, (), (), slots), dispatches, workspace)
+
+        programs = await finish_all([self._tasks.start(build(tiling)) for tiling in tilings])
         # Trials take turns, since a job asks the scheduler for one thing at a time.
         while self._timing is not None:
             await self._timing
         timing = self._timing = Signal()
         try:
-            return await self._trials(job, graph, programs)
+            return await trials(job, programs, bytes(graph.scalar_bytes))
         finally:
             self._timing = None
             timing.set()
 
-    async def _trials(self, job: Job, graph: Graph, programs: Sequence[DeviceProgram]) -> list[float]:
-        best = [float("inf")] * len(programs)
-        for _ in range(_TRIALS):
-            for number, program in enumerate(programs):
-                clock = Share(1)
-                trial = Job(job.lanes, [job.shares[0], clock])
-                for _, buffer in await program.run(trial, [], bytes(graph.scalar_bytes), ()):
-                    buffer.release()
-                await self.queue.fence()
-                best[number] = min(best[number], clock.seconds)
-        return best
-
 
 def _generate(
-    workspace: Workspace, graph: Graph, kernels: Sequence[Kernel], tilings: dict[int, Tiling]
+    workspace: Workspace, graph: Graph, kernels: Sequence[Kernel], tilings: dict[int, tuple[Tiling, bool]]
 ) -> list[Dispatch]:
     dispatches = []
     for number, kernel in enumerate(kernels):
+        spec = graph.nodes[kernel.output].spec
         if kernel.stages:
-            dispatches.append(rows.rowwise(workspace, kernel))
+            name, own = f"row {', '.join(stage.kind for stage in kernel.stages)}", [rows.rowwise(workspace, kernel)]
         elif kernel.anchor is None:
-            dispatches.append(pointwise.elementwise(workspace, kernel, graph.nodes[kernel.output].spec.size))
+            name, own = "elementwise", [pointwise.elementwise(workspace, kernel, spec.size)]
         elif kernel.anchor.op == "matmul":
-            dispatches += Product(kernel).dispatches(workspace, tilings[number])
+            product, (tiling, _) = Product(kernel), tilings[number]
+            name, own = f"{product} in {tiling}", product.dispatches(workspace, tiling)
         else:
-            dispatches += _GENERATORS[kernel.anchor.op](workspace, kernel)
+            name, own = kernel.anchor.op, _GENERATORS[kernel.anchor.op](workspace, kernel)
+        dispatches += [dispatch._replace(name=f"{name}: {spec}") for dispatch in own]
     return with_fewer_stalls(dispatches, workspace.scratch_bytes)

@@ -39,6 +39,9 @@ class Tiling(NamedTuple):
     tile: Tile
     splits: int
 
+    def __str__(self) -> str:
+        return f"{type(self.tile).__name__.lower()}s {'x'.join(map(str, self.tile))}/{self.splits}"
+
     def is_valid(self) -> bool:
         return self.tile in TILES and self.splits in _SPLITS
 
@@ -74,11 +77,15 @@ class Product:
         self.batch, self.rows, self.depth = self._left.sizes
         self.columns = self._right.sizes[1]
         self.flops = 2 * self.batch * self.rows * self.depth * self.columns
+        self.elements = self.batch * (self.rows * self.depth + self.depth * self.columns + self.rows * self.columns)
         self._operands = Operands(
             kind=self._left.kind,
             left_by_depth=self.rows < 4 or self._left.contiguous(2) >= self._left.contiguous(1),
             right_by_depth=self._right.contiguous(2) > self._right.contiguous(1),
         )
+
+    def __str__(self) -> str:
+        return f"matmul {self.batch}x{self.rows}x{self.depth}x{self.columns}"
 
     def shape_class(self) -> str:
         sizes = (1 << (n - 1).bit_length() for n in (self.batch, self.rows, self.depth, self.columns))

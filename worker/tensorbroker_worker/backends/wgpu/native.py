@@ -30,7 +30,8 @@ UNIFORM: int = _USAGE.UNIFORM | _USAGE.COPY_DST
 READBACK: int = _USAGE.MAP_READ | _USAGE.COPY_DST
 OUTGOING: int = _USAGE.MAP_WRITE | _USAGE.COPY_SRC
 
-_WANTED_FEATURES = ("shader-int64",)
+_WANTED_FEATURES = ("shader-int64", "timestamp-query")
+MAX_TIMED_LAUNCHES = 2048
 _EXIT_DEVICE_LOST = 70
 _NULL = ffi.NULL
 
@@ -124,6 +125,12 @@ class Gpu:
         self._queue = self._owner.queue._internal
         logging.getLogger("wgpu").addHandler(_LossWatcher(logging.ERROR))
 
+        self.can_time = "timestamp-query" in self.features
+        self.tick_seconds: float = lib.wgpuQueueGetTimestampPeriod(self._queue) * 1e-9
+        if self.can_time:
+            self._queries = self._owner.create_query_set(type="timestamp", count=2 * MAX_TIMED_LAUNCHES)
+            self._stamps = self.allocate(16 * MAX_TIMED_LAUNCHES, _USAGE.QUERY_RESOLVE | _USAGE.COPY_SRC)
+
         self._finished: list[int] = []
         self._on_done = ffi.new("WGPUQueueWorkDoneCallbackInfo *")
         self._on_mapped = ffi.new("WGPUBufferMapCallbackInfo *")
@@ -190,25 +197,32 @@ class Gpu:
         source = ffi.from_buffer(data)
         lib.wgpuQueueWriteBuffer(self._queue, target.handle, 0, source, len(source))
 
-    def submit(self, launches: Sequence[Launch], copies: Iterable[Copy]) -> None:
+    def submit(self, launches: Sequence[Launch], copies: Iterable[Copy], stamps: Allocation | None = None) -> None:
+        """`stamps` receives the device's clock before and after each launch."""
         encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, _NULL)
-        if launches:
-            compute = lib.wgpuCommandEncoderBeginComputePass(encoder, _NULL)
-            current = None
-            for pipeline, group, x, y in launches:
-                if pipeline is not current:
-                    lib.wgpuComputePassEncoderSetPipeline(compute, pipeline)
-                    current = pipeline
-                lib.wgpuComputePassEncoderSetBindGroup(compute, 0, group, 0, _NULL)
-                lib.wgpuComputePassEncoderDispatchWorkgroups(compute, x, y, 1)
-            lib.wgpuComputePassEncoderEnd(compute)
-            lib.wgpuComputePassEncoderRelease(compute)
+        if stamps is not None:
+            self._encode_timed(encoder, launches, stamps)
+        elif launches:
+            _encode_pass(encoder, launches, _NULL)
         for source, start, target, at, size in copies:
             lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, source.handle, start, target.handle, at, size)
         commands = lib.wgpuCommandEncoderFinish(encoder, _NULL)
         lib.wgpuQueueSubmit(self._queue, 1, [commands])
         lib.wgpuCommandBufferRelease(commands)
         lib.wgpuCommandEncoderRelease(encoder)
+
+    def _encode_timed(self, encoder: Handle, launches: Sequence[Launch], stamps: Allocation) -> None:
+        writes, descriptor = ffi.new("WGPUPassTimestampWrites *"), ffi.new("WGPUComputePassDescriptor *")
+        writes.querySet, descriptor.timestampWrites = self._queries._internal, writes
+        for number, launch in enumerate(launches):
+            writes.beginningOfPassWriteIndex, writes.endOfPassWriteIndex = 2 * number, 2 * number + 1
+            _encode_pass(encoder, [launch], descriptor)
+        lib.wgpuCommandEncoderResolveQuerySet(
+            encoder, writes.querySet, 0, 2 * len(launches), self._stamps.handle, 0
+        )
+        lib.wgpuCommandEncoderCopyBufferToBuffer(
+            encoder, self._stamps.handle, 0, stamps.handle, 0, 16 * len(launches)
+        )
 
     def report_when_done(self, number: int) -> None:
         self._on_done.userdata1 = ffi.cast("void *", number)
@@ -229,3 +243,16 @@ class Gpu:
         """Block until the device is idle, which is when destroyed buffers give their memory back."""
         self.submit((), ())
         lib.wgpuDevicePoll(self._device, True, _NULL)
+
+
+def _encode_pass(encoder: Handle, launches: Sequence[Launch], descriptor: Handle) -> None:
+    compute = lib.wgpuCommandEncoderBeginComputePass(encoder, descriptor)
+    current = None
+    for pipeline, group, x, y in launches:
+        if pipeline is not current:
+            lib.wgpuComputePassEncoderSetPipeline(compute, pipeline)
+            current = pipeline
+        lib.wgpuComputePassEncoderSetBindGroup(compute, 0, group, 0, _NULL)
+        lib.wgpuComputePassEncoderDispatchWorkgroups(compute, x, y, 1)
+    lib.wgpuComputePassEncoderEnd(compute)
+    lib.wgpuComputePassEncoderRelease(compute)

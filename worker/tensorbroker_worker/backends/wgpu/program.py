@@ -1,8 +1,10 @@
 """A segment, ready to replay on the device: pipelines, a uniform block, and buffers shared by liveness."""
 
+from bisect import bisect_right
 from collections.abc import Container, Mapping, Sequence
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from operator import attrgetter
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,10 +13,12 @@ from tensorbroker_protocol.dtypes import Array
 from tensorbroker_worker.backends.segment import NodeError, Segment, index_error, negative_power_error
 from tensorbroker_worker.backends.wgpu import native
 from tensorbroker_worker.backends.wgpu.buffers import Buffer
+from tensorbroker_worker.backends.wgpu.readback import Readback
 from tensorbroker_worker.backends.wgpu.shader import FAULT_SLOT, Dispatch
 from tensorbroker_worker.backends.wgpu.storage import HELD_AS, device_bytes
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.scheduler import Lane
+from tensorbroker_worker.tasks import Signal
 
 if TYPE_CHECKING:
     from tensorbroker_worker.backends.wgpu.device import Device
@@ -25,8 +29,6 @@ _FIRST_SLICE_SECONDS = 0.0001
 _UNIFORM_ALIGNMENT = 256
 _BIND_GROUPS_PER_STEP = 128
 _MANY_DISPATCHES = 32
-# Results up to this size come back with the submission that makes them.
-_FETCHED_BYTES = 2**22
 _number = attrgetter("number")
 
 
@@ -36,7 +38,7 @@ def estimate(dispatch: Dispatch) -> float:
 
 
 class _Step:
-    __slots__ = ("estimate", "grid", "groups", "pipeline", "positions", "uniforms")
+    __slots__ = ("grid", "groups", "pipeline", "positions", "uniforms")
 
     def __init__(
         self, dispatch: Dispatch, pipeline: native.Pipeline, positions: list[int], uniforms: tuple[int, int]
@@ -45,12 +47,12 @@ class _Step:
         self.positions = positions  # of its buffers, among the run's
         self.uniforms = uniforms  # offset and size in the block
         self.grid = dispatch.grid
-        self.estimate = estimate(dispatch)
         self.groups: dict[tuple[int, ...], native.Handle] = {}
 
 
 class DeviceProgram:
     lane = Lane.DEVICE
+    tuned = False
 
     def __init__(
         self,
@@ -63,6 +65,7 @@ class DeviceProgram:
         self._device = device
         self._nodes = segment.graph.nodes
         self._outputs = [(index, self._nodes[index].spec) for index in segment.outputs]
+        self._first_output = len(segment.inputs)
         self._pace = device.pace
         positions = self._assign_buffers(segment, dispatches, scratch_bytes)
         self.fault = positions.get(FAULT_SLOT)
@@ -79,7 +82,9 @@ class DeviceProgram:
             uniforms = (start * 4, (len(words) - start) * 4)
             self._steps.append(_Step(dispatch, pipeline, [positions[s] for s in dispatch.slots], uniforms))
         self.dispatches = len(self._steps)
-        self.estimate = sum(step.estimate for step in self._steps)
+        self._names = [dispatch.name for dispatch in dispatches]
+        self._ends = [0.0, *accumulate(map(estimate, dispatches))]
+        self.estimate = self._ends[-1]
         self._words = np.array(words, np.uint32)
         self._scalar_targets, self._scalar_sources = np.array(scalar_words, np.intp).reshape(-1, 2).T
         self._uniforms = device.allocate_uniforms(max(_UNIFORM_ALIGNMENT, self._words.nbytes))
@@ -125,61 +130,62 @@ class DeviceProgram:
         own = self._device.pool.acquire_all(self.sizes)
         kept = 0
         try:
-            copies = await self._launch(job, [*inputs, *own], scalars, len(inputs), fetch)
+            copies: dict[int, Array] = {}
+            if (readback := self.readback(fetch)).reads:
+                with self._device.transfers.staging(readback.size, native.READBACK) as staging:
+                    await (await self.launch(job, [*inputs, *own], scalars, readback, staging))
+                    try:
+                        copies = self._unpack(memoryview(staging.mapped(readback.size)), readback)
+                    finally:
+                        staging.unmap()
+            elif self._steps:
+                await self.launch(job, [*inputs, *own], scalars, readback, None)
             kept = len(self._outputs)
-            return [(copies.get(position), own[position]) for position in range(kept)]
+            return [(copies.get(index), buffer) for (index, _), buffer in zip(self._outputs, own)]
         finally:
             # In reverse, so that the next run draws the same buffers and finds its bind groups ready.
             for buffer in reversed(own[kept:]):
                 buffer.release()
 
-    async def _launch(
-        self, job: Job, buffers: list[Buffer], scalars: bytes, first_output: int, fetch: Container[int]
-    ) -> dict[int, Array]:
-        gpu, queue = self._device.gpu, self._device.queue
+    def readback(self, fetch: Container[int]) -> Readback:
+        outputs = enumerate(self._outputs, self._first_output)
+        return Readback(self.fault, [(i, at, device_bytes(spec)) for at, (i, spec) in outputs if i in fetch])
+
+    async def launch(
+        self, job: Job, buffers: list[Buffer], scalars: bytes, readback: Readback, staging: native.Allocation | None
+    ) -> Signal[None]:
+        """Submit it all, in slices, starting on a turn that the job has. The signal tells of the last one's end."""
+        queue, ends = self._device.queue, self._ends
 
         def charge(seconds: float, estimated: float) -> None:
             job.charge(seconds)
             self._pace = self._device.learn_pace(self._pace, seconds, estimated)
 
         if self.fault is not None:
-            gpu.write(buffers[self.fault].allocation, bytes(4))
-        launches: list[native.Launch] = []
-        estimated = 0.0
+            self._device.gpu.write(buffers[self.fault].allocation, bytes(4))
+        launches = self.launches(buffers)
         # An idle device gets a long program's start early, and works while the rest is encoded.
-        long = self.estimate * self._pace > _SLICE_SECONDS
-        length = _FIRST_SLICE_SECONDS if long and queue.idle() else _SLICE_SECONDS
-        if not long and self.dispatches > _MANY_DISPATCHES and queue.idle():
+        length = _SLICE_SECONDS
+        if self.estimate * self._pace > _SLICE_SECONDS:
+            length = _FIRST_SLICE_SECONDS if queue.idle() else length
+        elif self.dispatches > _MANY_DISPATCHES and queue.idle():
             length = self.estimate * self._pace * 0.7  # encoding these takes longer than running them
-        for step, launch in zip(self._steps, self.launches(buffers)):
-            if launches and (estimated + step.estimate) * self._pace > length:
-                length = min(4 * length, _SLICE_SECONDS)
-                self.submit(scalars, launches, ())
-                queue.track(None, estimated, charge)
-                launches, estimated = [], 0.0
-                await job.turn(Lane.DEVICE)
-            launches.append(launch)
-            estimated += step.estimate
-            job.dispatches += 1
-
-        reads = [] if self.fault is None else [(self.fault, 0, 4)]  # position, offset in staging, bytes
-        size = 8 * len(reads)
-        for position, (index, spec) in enumerate(self._outputs, first_output):
-            if index in fetch and 0 < (count := device_bytes(spec)) <= _FETCHED_BYTES - size:
-                reads.append((position, size, count))
-                size += count + count % 8
-        if not reads:
-            if launches:
-                self.submit(scalars, launches, ())
-                queue.track(None, estimated, charge)
-            return {}
-        with self._device.transfers.staging(size, native.READBACK) as staging:
-            self.submit(scalars, launches, [(buffers[p].allocation, 0, staging, at, n) for p, at, n in reads])
-            await queue.track((staging, size), estimated, charge)
-            try:
-                return self._unpack(staging.mapped(size), reads, first_output)
-            finally:
-                staging.unmap()
+        start = 0
+        while True:
+            furthest = min(self.dispatches, start + native.MAX_TIMED_LAUNCHES)
+            stop = (
+                bisect_right(ends, ends[start] + length / self._pace, min(start + 2, furthest + 1), furthest + 1)
+                - 1
+            )
+            last = stop == self.dispatches
+            copies = readback.copies(buffers, staging) if last and staging else ()
+            self._submit(job, scalars, launches, start, stop, copies)
+            mapping = (staging, readback.size) if last and staging else None
+            done = queue.track(mapping, ends[stop] - ends[start], charge)
+            if last:
+                return done
+            start, length = stop, min(4 * length, _SLICE_SECONDS)
+            await job.turn(Lane.DEVICE)
 
     def launches(self, buffers: list[Buffer]) -> list[native.Launch]:
         """The whole program, on its inputs and on buffers of `sizes`."""
@@ -196,13 +202,28 @@ class DeviceProgram:
             self._last_numbers = numbers
         return self._last_launches
 
-    def submit(self, scalars: bytes, launches: list[native.Launch], copies: Sequence[native.Copy]) -> None:
+    def _submit(
+        self,
+        job: Job,
+        scalars: bytes,
+        launches: list[native.Launch],
+        start: int,
+        stop: int,
+        copies: Sequence[native.Copy],
+    ) -> None:
+        device, started = self._device, perf_counter()
         # Checked for every slice, since another client's run of this program may come between two.
         if scalars != self._loaded_scalars:
             self._words[self._scalar_targets] = np.frombuffer(scalars, np.uint32)[self._scalar_sources]
-            self._device.gpu.write(self._uniforms, self._words)
+            device.gpu.write(self._uniforms, self._words)
             self._loaded_scalars = scalars
-        self._device.gpu.submit(launches, copies)
+        job.dispatches += stop - start
+        if job.traces and device.gpu.can_time and stop > start:
+            device.stopwatch.submit(job, self._names[start:stop], launches[start:stop], copies)
+        else:
+            device.gpu.submit(launches[start:stop], copies)
+        if job.traces:
+            job.note("dispatch", f"{stop - start} kernels", started)
 
     def _bind_group(self, step: _Step, buffers: list[Buffer]) -> native.Handle:
         key = tuple([buffers[position].number for position in step.positions])
@@ -215,16 +236,14 @@ class DeviceProgram:
             step.groups[key] = group
         return group
 
-    def _unpack(self, data: memoryview, reads: list[tuple[int, int, int]], first_output: int) -> dict[int, Array]:
+    def _unpack(self, data: memoryview, readback: Readback) -> dict[int, Array]:
+        if flag := readback.fault(data):
+            node = self._nodes[flag - 1]
+            if node.op in ("gather", "scatter"):
+                raise NodeError(flag - 1, index_error(self._nodes[node.operands[0]].spec.shape[-2]))
+            raise NodeError(flag - 1, negative_power_error())
         copies = {}
-        for position, offset, _ in reads:
-            if position != self.fault:
-                spec = self._outputs[position - first_output][1]
-                held = np.ndarray(spec.shape, HELD_AS[spec.dtype], data, offset)
-                copies[position - first_output] = held.astype(spec.dtype)
-            elif flag := int.from_bytes(data[:4], "little"):
-                node = self._nodes[flag - 1]
-                if node.op in ("gather", "scatter"):
-                    raise NodeError(flag - 1, index_error(self._nodes[node.operands[0]].spec.shape[-2]))
-                raise NodeError(flag - 1, negative_power_error())
+        for index, offset in readback.offsets.items():
+            spec = self._nodes[index].spec
+            copies[index] = np.ndarray(spec.shape, HELD_AS[spec.dtype], data, offset).astype(spec.dtype)
         return copies

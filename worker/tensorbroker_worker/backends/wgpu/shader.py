@@ -20,6 +20,7 @@ class Dispatch(NamedTuple):
     grid: tuple[int, int]
     flops: int
     traffic: int  # elements read and written
+    name: str = ""  # for profiles
 
 
 class Workspace:

@@ -52,17 +52,25 @@ class Transfers:
 
     async def upload(self, spec: Spec, *rows: Array) -> Buffer:
         """The tensor whose elements are those of equal arrays, one after another."""
+        buffer = self._pool.acquire(self._pool.rounded(device_bytes(spec)))
+        try:
+            await self.fill(buffer, spec, rows)
+        except Exception:
+            buffer.release()
+            raise
+        return buffer
+
+    async def fill(self, buffer: Buffer, spec: Spec, rows: Sequence[Array]) -> None:
         size, held = device_bytes(spec), HELD_AS[spec.dtype]
-        buffer = self._pool.acquire(self._pool.rounded(size))
         sources = [row.reshape(-1) for row in rows]
         if size <= SMALL_BYTES:
             if size:
                 self._gpu.write(
                     buffer.allocation, as_held(sources[0] if len(rows) == 1 else np.concatenate(sources))
                 )
-            return buffer
+            return
 
-        def fill(target: Array, first: int) -> None:
+        def gather(target: Array, first: int) -> None:
             while target.size:
                 row, at = divmod(first, sources[0].size)
                 piece = sources[row][at : at + target.size]
@@ -73,16 +81,11 @@ class Transfers:
             with self.staging(length, native.OUTGOING) as staging:
                 await self._queue.map_for_writing(staging, length)
                 target, first = np.frombuffer(staging.mapped(length), held), start // held.itemsize
-                await self._on_threads(target, lambda part: fill(target[part], first + part.start))
+                await self._on_threads(target, lambda part: gather(target[part], first + part.start))
                 staging.unmap()
                 self._gpu.submit((), [(staging, 0, buffer.allocation, start, length)])
 
-        try:
-            await self._in_chunks(size, send)
-        except Exception:
-            buffer.release()
-            raise
-        return buffer
+        await self._in_chunks(size, send)
 
     async def download(self, buffer: Buffer, spec: Spec, into: Array) -> None:
         held = HELD_AS[spec.dtype]
@@ -93,14 +96,17 @@ class Transfers:
                 self._gpu.submit((), [(buffer.allocation, start, staging, 0, length)])
                 await self._queue.track((staging, length))
                 source = np.frombuffer(staging.mapped(length), held)
-                target = flat[start // held.itemsize :][: source.size]
-                if length <= SMALL_BYTES:
-                    np.copyto(target, source, "unsafe")
-                else:
-                    await self._on_threads(source, lambda part: np.copyto(target[part], source[part], "unsafe"))
+                await self.copy(flat[start // held.itemsize :][: source.size], source)
                 staging.unmap()
 
         await self._in_chunks(device_bytes(spec), fetch)
+
+    async def copy(self, target: Array, source: Array) -> None:
+        """Between two flat arrays on the host."""
+        if source.nbytes <= SMALL_BYTES:
+            np.copyto(target, source, "unsafe")
+        else:
+            await self._on_threads(source, lambda part: np.copyto(target[part], source[part], "unsafe"))
 
     def stack(self, rows: Sequence[Buffer], row: Spec) -> Buffer:
         size = device_bytes(row)

@@ -12,12 +12,33 @@ from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_worker.backends.segment import NodeError
 from tensorbroker_worker.backends.wgpu.matmul import Tiling
 from tensorbroker_worker.backends.wgpu.matmul_tiles import Block, Strip
+from tensorbroker_worker.backends.wgpu.program import DeviceProgram
+from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.tasks import Signal, Tasks
+from tensorbroker_worker.tracing import Trace
 
-_FORMAT = 1
+_FORMAT = 2
+_ROUNDS = 4
+_DISPATCH_SECONDS = 2e-6  # what a second pass costs beyond its kernel's time
 _TILES = {"Block": Block, "Strip": Strip}
 
 Measure = Callable[[Sequence[Tiling]], Awaitable[list[float]]]
+
+
+async def trials(job: Job, programs: Sequence[DeviceProgram], scalars: bytes) -> list[float]:
+    """Each program's best time by the device's clock, which other clients' work in between does not disturb."""
+    best = [float("inf")] * len(programs)
+    for _ in range(_ROUNDS):
+        traces = [Trace() for _ in programs]
+        for program, trace in zip(programs, traces):
+            trial = Job(job.lanes, job.shares[:1])
+            trial.traces = [trace]
+            for _, buffer in await program.run(trial, [], scalars, ()):
+                buffer.release()
+        for number, trace in enumerate(traces):
+            kernels = [span for span in await trace.take() if span.stage == "kernel"]
+            best[number] = min(best[number], sum(span.end - span.start + _DISPATCH_SECONDS for span in kernels))
+    return best
 
 
 class Tuner:

@@ -1,0 +1,46 @@
+"""Each kernel's time by the device's own clock, for profiles and for tuning."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+
+from tensorbroker_worker.backends.wgpu import native
+from tensorbroker_worker.backends.wgpu.queue import Queue
+from tensorbroker_worker.backends.wgpu.transfers import Transfers
+from tensorbroker_worker.lanes import Job
+from tensorbroker_worker.tasks import Signal
+
+
+class Stopwatch:
+    def __init__(self, gpu: native.Gpu, queue: Queue, transfers: Transfers) -> None:
+        self._gpu = gpu
+        self._queue = queue
+        self._transfers = transfers
+        self._last_end = 0.0
+
+    def submit(
+        self, job: Job, names: Sequence[str], launches: Sequence[native.Launch], copies: Sequence[native.Copy]
+    ) -> None:
+        """Submit, and add the kernels to the job's traces once they have run."""
+        size = 16 * len(launches)
+        stamps = self._transfers.borrow(size, native.READBACK)
+        self._gpu.submit(launches, copies, stamps)
+        mapped = self._queue.track((stamps, size))
+        noted = job.lanes.tasks.start(self._note(job, names, stamps, mapped, perf_counter()))
+        for trace in job.traces:
+            trace.expect(noted)
+
+    async def _note(
+        self, job: Job, names: Sequence[str], stamps: native.Allocation, mapped: Signal[None], submitted: float
+    ) -> None:
+        await mapped
+        ticks = np.frombuffer(stamps.mapped(16 * len(names)), np.int64)
+        seconds = (ticks - ticks[0]) * self._gpu.tick_seconds
+        stamps.unmap()
+        self._transfers.give_back(stamps, native.READBACK)
+        # The two clocks share no origin. The kernels are drawn as early as they can have run.
+        seconds += min(max(submitted, self._last_end), perf_counter() - seconds[-1])
+        self._last_end = float(seconds[-1])
+        for name, (start, end) in zip(names, seconds.reshape(-1, 2).tolist()):
+            job.note("kernel", name, start, end)
