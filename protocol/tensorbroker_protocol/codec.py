@@ -14,7 +14,14 @@ import msgpack
 
 from tensorbroker_protocol.errors import ProtocolError
 
-MAX_ITEMS = 2**17
+MAX_ITEMS = 2**17  # in one array
+MAX_VALUES = 2**21  # in all of a message's arrays: one byte on the wire can take fifty in memory
+MAX_NESTING = 32
+
+# Within both of these, nothing unpacks to more than a few megabytes, so it needs no inspection.
+_SHORT_BYTES = 2**18
+_SHORT_ITEMS = 2**10
+_ARRAY_HEADS = frozenset({*range(0x90, 0xA0), 0xDC, 0xDD})
 
 Checker = Callable[[Any], Any]
 _PLAIN = (bool, int, float, str, bytes)
@@ -32,14 +39,45 @@ def pack(value: Any) -> bytes:
     return _packers.pack(value)
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes, max_values: float = MAX_VALUES) -> Any:
+    if len(data) <= _SHORT_BYTES:
+        try:
+            return msgpack.unpackb(data, use_list=False, max_array_len=_SHORT_ITEMS, max_map_len=0, max_ext_len=0)
+        except (ValueError, TypeError, msgpack.UnpackException):
+            pass  # it has a long array, or a fault that the inspection will name
     try:
-        # Nothing here uses maps, and a few megabytes of empty ones would cost hundreds.
-        return msgpack.unpackb(
-            data, use_list=False, max_array_len=min(MAX_ITEMS, len(data)), max_map_len=0, max_ext_len=0
-        )
+        check_extent(data, max_values)
+        return msgpack.unpackb(data, use_list=False, max_map_len=0, max_ext_len=0)
+    except ProtocolError:
+        raise
+    except (IndexError, msgpack.OutOfData):
+        raise ProtocolError("not a valid message: it ends too soon") from None
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise ProtocolError(f"not a valid message: {str(error) or type(error).__name__}") from None
+
+
+def check_extent(data: bytes, max_values: float = MAX_VALUES) -> None:
+    """Hold packed data to the limits without building it. msgpack would allocate whatever a header claims."""
+    reader = msgpack.Unpacker(max_buffer_size=max(1, len(data)))
+    reader.feed(data)
+    tell, skip = reader.tell, reader.skip
+    values, left, enclosing = 0, 1, list[int]()
+    while left or enclosing:
+        if not left:
+            left = enclosing.pop()
+        elif data[tell()] not in _ARRAY_HEADS:
+            skip()
+            left -= 1
+        else:
+            enclosing.append(left - 1)
+            left = reader.read_array_header()
+            values += left
+            if left > MAX_ITEMS:
+                raise ProtocolError(f"an array holds at most {MAX_ITEMS} items, not {left}")
+            if values > max_values:
+                raise ProtocolError(f"a message or a graph holds at most {max_values} values")
+            if len(enclosing) > MAX_NESTING:
+                raise ProtocolError(f"arrays are nested at most {MAX_NESTING} deep")
 
 
 def _wrong(expected: str, value: Any) -> ProtocolError:
@@ -133,6 +171,8 @@ class Codec:
         except ProtocolError:
             raise
         except KeyError as error:
-            raise ProtocolError(f"unknown kind of record: {error!s:.40}") from None
+            (tag,) = error.args
+            shown = tag if type(tag) is int else f"a tag of type {type(tag).__name__}"
+            raise ProtocolError(f"unknown kind of record: {shown}") from None
         except (TypeError, ValueError):
             raise ProtocolError("a message must be an array of [tag, record] pairs") from None

@@ -43,7 +43,7 @@ class Spec(NamedTuple):
 
     def checked(self) -> "Spec":
         if self.dtype not in ALL:
-            raise TypeError(f"unknown dtype {self.dtype!r}")
+            raise TypeError(f"unknown dtype {self.dtype!r:.40}")
         if len(self.shape) > MAX_RANK:
             raise ValueError(f"a tensor has at most {MAX_RANK} axes, not {len(self.shape)}")
         if self.shape and min(self.shape) < 0:

@@ -8,7 +8,7 @@ from tensorbroker_protocol.dtypes import Spec, scalar_width
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.ops import OPS, infer
 
-MAX_NODES = 2**17
+MAX_NODES = codec.MAX_ITEMS
 
 
 class _Entry(NamedTuple):
@@ -54,7 +54,11 @@ class Graph:
 
 def pack_structure(entries: Sequence[tuple[str, Any, Sequence[int]]], outputs: Sequence[int]) -> bytes:
     """`entries` are (op, attributes, positions of the operands)."""
-    return codec.pack((entries, outputs))
+    structure = codec.pack((entries, outputs))
+    # A value takes at least a byte. The sender hears of this limit here, where it does not cost the session.
+    if len(structure) > codec.MAX_VALUES:
+        codec.check_extent(structure)
+    return structure
 
 
 def parse_structure(structure: bytes) -> Graph:

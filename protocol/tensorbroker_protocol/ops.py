@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol import routines
-from tensorbroker_protocol.dtypes import ALL, BOOL, NUMBERS, REALS, Spec
+from tensorbroker_protocol.dtypes import ALL, BOOL, MAX_RANK, NUMBERS, REALS, Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.views import View, broadcast_shapes
 
@@ -59,7 +59,7 @@ def _scalar(attrs: Target) -> Spec:
 def _iota(spec: Spec) -> Spec:
     """0, 1, 2, ... in C order."""
     if spec.dtype not in ("int32", "int64"):
-        raise TypeError(f"iota gives int32 or int64, not {spec.dtype}")
+        raise TypeError(f"iota gives int32 or int64, not {spec.dtype:.40}")
     return spec
 
 
@@ -123,7 +123,7 @@ def _scatter(attrs: Nothing, base: Spec, indices: Spec, updates: Spec) -> Spec:
 
 def _scan(attrs: Scan, x: Spec) -> Spec:
     if attrs.kind not in ("sum", "prod"):
-        raise TypeError(f"there is no running {attrs.kind}")
+        raise TypeError(f"there is no running {attrs.kind:.40}")
     if not 0 <= attrs.axis < len(x.shape):
         raise ValueError(f"shape {x.shape} has no axis {attrs.axis}")
     return x
@@ -150,9 +150,9 @@ def _searchsorted(attrs: Side, table: Spec, values: Spec) -> Spec:
 def _reduce(attrs: Reduction, x: Spec) -> Spec:
     kind, axes = attrs
     if x.dtype not in REDUCTIONS.get(kind, ()):
-        raise TypeError(f"{kind} is not defined for {x.dtype}")
+        raise TypeError(f"{kind:.40} is not defined for {x.dtype}")
     if list(axes) != sorted(set(axes) & set(range(len(x.shape)))):
-        raise ValueError(f"cannot reduce shape {x.shape} over axes {axes}")
+        raise ValueError(f"cannot reduce shape {x.shape} over axes {axes[: MAX_RANK + 1]}")
     if kind not in ("sum", "prod") and any(x.shape[axis] == 0 for axis in axes):
         raise ValueError(f"{kind} of no elements is undefined: shape {x.shape}, axes {axes}")
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)

@@ -13,13 +13,13 @@ def parse_size(size: int | float | str) -> int:
         if match := _SIZE.fullmatch(size.strip().replace("_", "")):
             number, prefix, binary, unit = match.groups()
             base = 1000 if unit and not binary else 1024
-            count = int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+            count = int(min(2**63, float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)))
     elif not isinstance(size, bool) and (
         isinstance(size, Integral) or (isinstance(size, float) and size.is_integer())
     ):
         count = int(size)
     if not 0 < count < 2**63:
-        raise ValueError(f'{size!r} is not a size: give a positive number of bytes, or a text like "512MiB"')
+        raise ValueError(f'{size!r:.40} is not a size: give a positive number of bytes, or a text like "512MiB"')
     return count
 
 

@@ -1,3 +1,4 @@
+import tracemalloc
 from typing import NamedTuple
 
 import msgpack
@@ -37,8 +38,11 @@ def test_either_end_may_have_more_fields():
     [
         (b"", "not a valid message"),
         (b"\xc1", "not a valid message"),
-        (b"\x91" * 5000, "not a valid message"),
-        (b"\xdd\xff\xff\xff\xff", "not a valid message"),
+        (b"\x91" * 5000, "nested at most 32 deep"),
+        (b"\xdd\xff\xff\xff\xff", "at most 131072 items, not 4294967295"),
+        (b"\x92\x01", "ends too soon"),
+        (b"\x90\x90", "not a valid message"),
+        (b"\x91\x92" + b"\x91" * 1010 + b"\0\x90", "unknown kind of record: a tag of type tuple"),
         (msgpack.packb([{"a": 1}]), "not a valid message"),
         (codec.pack(7), "array of"),
         (codec.pack([(9, [])]), "unknown kind of record: 9"),
@@ -46,11 +50,49 @@ def test_either_end_may_have_more_fields():
         (codec.pack([(1, [[True], None])]), "expected int, got bool"),
         (codec.pack([(1, [[1], [b"a"]])]), "expected str, got bytes"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_malformed_data_names_its_fault(data, cause):
     with pytest.raises(ProtocolError, match=cause):
         CODEC.decode(data)
+
+
+def array_of(count, item=b""):
+    return b"\xdd" + count.to_bytes(4) + item * count
+
+
+def test_data_at_each_limit_is_taken():
+    rows = codec.MAX_VALUES // codec.MAX_ITEMS
+    full = ((7,) * codec.MAX_ITEMS,) * (rows - 1) + ((7,) * (codec.MAX_ITEMS - rows),)
+    assert codec.unpack(codec.pack(full)) == full
+    with pytest.raises(ProtocolError, match="at most 2097152 values"):
+        codec.unpack(codec.pack(full[:1] * rows))
+    deep = b"x" * 2**20
+    for _ in range(codec.MAX_NESTING):
+        deep = (deep,)
+    assert codec.unpack(codec.pack(deep)) == deep
+    with pytest.raises(ProtocolError, match="nested at most"):
+        codec.unpack(codec.pack((deep,)))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        # Built as they stand, these would take 117 MB, 1 GB and 8 MB.
+        (array_of(16, array_of(2**17, b"\x91\0")), "at most 200000 values"),
+        (array_of(2**17) * 1000 + bytes(2**17), "at most 200000 values"),
+        (array_of(2**20, b"\0"), "at most 131072 items"),
+    ],
+    ids=["many small arrays", "nested claims", "one long array"],
+)
+def test_data_past_a_limit_is_refused_before_it_is_built(data, cause):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ProtocolError, match=cause):
+            codec.unpack(data, max_values=200_000)
+        assert tracemalloc.get_traced_memory()[1] < len(data) + 2**21
+    finally:
+        tracemalloc.stop()
 
 
 def test_errors_keep_their_kind_and_message():

@@ -1,6 +1,6 @@
 import pytest
 
-from tensorbroker_protocol.graph import pack_structure, parse_structure
+from tensorbroker_protocol.graph import MAX_NODES, pack_structure, parse_structure
 
 X = ("input", ("float32", (2, 3)), ())
 
@@ -24,6 +24,7 @@ def test_shapes_and_scalar_places_are_worked_out():
         (("view", ((7,), (1,), 0), (0,)), "outside its base"),
         (("view", ((2,), (-1,), 0), (0,)), "outside its base"),
         (("view", ((2**40, 2**40), (0, 0), 0), (0,)), "too large"),
+        (("view", ((1,) * 33, (0,) * 33, 0), (0,)), "at most 32 axes, not 33"),
         (("assign", ((2, 3), (0, 1), 0), (0, 0)), "overlap"),
         (("reduce", ("sum", (0, 0)), (0,)), "cannot reduce"),
         (("matmul", (), (0, 0)), "cannot multiply"),
@@ -34,3 +35,30 @@ def test_shapes_and_scalar_places_are_worked_out():
 def test_a_wrong_graph_is_refused(entry, cause):
     with pytest.raises((ValueError, TypeError, IndexError), match=cause):
         parse_structure(pack_structure([X, entry], [1]))
+
+
+def test_a_graph_holds_as_many_nodes_as_is_stated():
+    entries = [X, *(("negative", (), (n,)) for n in range(MAX_NODES))]
+    assert len(parse_structure(pack_structure(entries[:-1], [1])).nodes) == MAX_NODES
+    with pytest.raises(ValueError, match="at most 131072 items"):
+        parse_structure(pack_structure(entries, [1]))
+
+
+def test_the_sender_hears_of_a_graph_with_too_many_values():
+    with pytest.raises(ValueError, match="at most 2097152 values"):
+        pack_structure([X, *[("concat", (0,), (0,) * 1000)] * 2100], [1])
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        *[("x" * 10**5, (), ()), ("cast", ("x" * 10**5,), (0,)), ("iota", ("x" * 10**5, ()), ())],
+        *[("scan", ("x" * 10**5, 0), (0,)), ("reduce", ("x" * 10**5, ()), (0,))],
+        ("reduce", ("sum", (0,) * 10**5), (0,)),
+    ],
+    ids=range(6),
+)
+def test_a_refusal_does_not_repeat_a_long_input(entry):
+    with pytest.raises((ValueError, TypeError)) as refusal:
+        parse_structure(pack_structure([X, entry], [1]))
+    assert len(str(refusal.value)) < 200

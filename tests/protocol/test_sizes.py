@@ -15,7 +15,9 @@ def test_sizes_as_people_type_them(text, count):
     assert parse_size(text) == count
 
 
-@pytest.mark.parametrize("text", ["", "lots", "-1G", "0", "1,5G", "2 GiBs", True, 0.5, float("inf"), None])
+@pytest.mark.parametrize(
+    "text", ["", "lots", "-1G", "0", "1,5G", "2 GiBs", True, 0.5, float("inf"), None, "9" * 400]
+)
 def test_other_texts_are_refused(text):
     with pytest.raises(ValueError, match="is not a size"):
         parse_size(text)

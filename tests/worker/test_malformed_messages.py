@@ -1,6 +1,5 @@
 """A client that breaks the protocol loses its own session, and nothing else happens."""
 
-import contextlib
 import os
 import random
 
@@ -9,8 +8,8 @@ import pytest
 
 import tensorbroker as tb
 from support.arrays import same
-from tensorbroker._broker_link import BrokerLink
-from tensorbroker_protocol import VERSION, compute, control, sockets
+from support.raw_sessions import raw_session
+from tensorbroker_protocol import compute, control, sockets
 from tensorbroker_protocol.compute import Attach, Chunk, Define, Fetch, Read, Run, Upload, Wait
 from tensorbroker_protocol.graph import pack_structure
 from tensorbroker_protocol.shared_memory import SegmentRef
@@ -19,32 +18,11 @@ NEGATE = Define(0, pack_structure([("input", ("float32", (2,)), ()), ("negative"
 PAIR = Upload(1, "float32", (2,), np.float32([1, 2]).tobytes())
 encode = compute.TO_WORKER.encode
 
-
-@contextlib.contextmanager
-def raw_session(pool, backend):
-    """A function that sends one message and returns the answer."""
-    broker = BrokerLink(pool.address)
-    hello = control.Hello(VERSION, os.urandom(16), os.getpid(), "", backend, (), control.Terms(True, 0, 2**24))
-    lease = broker.ask(hello, 10)
-    link = sockets.Link(lease.address)
-
-    def ask(header, frame=None):
-        link.send(header, frame)
-        while True:
-            (answer,) = compute.FROM_WORKER.decode(link.receive(60)[0])
-            if not isinstance(answer, compute.FellBack):
-                return answer
-
-    try:
-        assert isinstance(ask(encode([compute.Open(lease.token, True)])), compute.Opened)
-        yield ask
-    finally:
-        link.close()
-        broker.leave()
-
-
 MESSAGES = {
     "not a valid message": b"\xc1",
+    "unknown kind of record": b"\x91\x92" + b"\x91" * 1010 + b"\0\x90",
+    "at most 32 axes": encode([PAIR._replace(shape=(1,) * 33), Wait(1)]),
+    "at most 131072 items": encode([Wait(1, (1,) * (2**17 + 1))]),
     "at least one record": encode([]),
     "must end with a request": encode([PAIR]),
     "middle of this message": encode([Wait(1), Wait(2)]),
@@ -90,6 +68,16 @@ def test_a_socket_without_a_lease_is_turned_away(cpu):
         link.send(message)
         assert isinstance(compute.FROM_WORKER.decode(link.receive(30)[0])[0], compute.Closed)
         link.close()
+
+
+def test_a_frame_past_the_limit_ends_only_its_own_connection(pool, cpu):
+    pid = cpu.worker.pid
+    with raw_session(pool, "cpu") as ask:
+        assert ask(encode([compute.Ping()]), bytes(sockets.MAX_FRAME_BYTES)) == compute.Pong()
+        with pytest.raises(ConnectionError):
+            ask(encode([compute.Ping()]), bytes(sockets.MAX_FRAME_BYTES + 1))
+    same(tb.ones(2) + 1, np.float32([2, 2]))
+    assert cpu.worker.pid == pid
 
 
 def test_damaged_messages_never_kill_the_worker(pool, backend, client, long):

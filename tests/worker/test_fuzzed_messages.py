@@ -1,0 +1,60 @@
+"""The fuzz targets, on seeded inputs and the shared pool's real workers. scripts/fuzz searches further."""
+
+import contextlib
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fuzzing import targets
+from fuzzing.graphs import Choices, RandomGraph
+from support.pools import status
+from support.raw_sessions import raw_session
+from tensorbroker_protocol import codec, compute
+from tensorbroker_protocol.graph import pack_structure
+
+DECISIONS = st.binary(min_size=300, max_size=300)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 17) | st.floats() | st.text(max_size=3) | st.binary(max_size=3),
+    lambda inner: st.lists(inner, max_size=7),
+)
+
+
+@st.composite
+def damaged_bytes(draw):
+    graph = RandomGraph(Choices(draw(DECISIONS)), exact=True)
+    structure = pack_structure(graph.entries, graph.outputs)
+    data = bytearray(draw(st.sampled_from([structure, targets.encode([compute.Define(0, b""), compute.Wait(1)])])))
+    for _ in range(draw(st.integers(0, 2))):
+        data[draw(st.integers(0, len(data) - 1))] = draw(st.integers(0, 255))
+    return bytes(data)
+
+
+def test_decoding_gives_records_or_a_reason(long):
+    records = st.lists(st.tuples(st.integers(0, 17), VALUES), max_size=2).map(codec.pack)
+    inputs = st.binary() | records | damaged_bytes()
+    settings(max_examples=20_000 if long else 400)(given(inputs)(targets.decoding))()
+
+
+@contextlib.contextmanager
+def no_restart(pool):
+    def restarts():
+        return sum(worker.restarts for worker in status(pool.address).workers)
+
+    before = restarts()
+    yield
+    assert restarts() == before
+
+
+@pytest.mark.parametrize(
+    ("target", "examples"), [(targets.messages, 300), (targets.host_graphs, 300), (targets.device_graphs, 50)]
+)
+def test_no_message_harms_a_worker(pool, wgsl_backend, long, target, examples):
+    @settings(max_examples=examples * (25 if long else 1))
+    @given(DECISIONS)
+    def check(data):
+        target(data, partial(raw_session, pool, wgsl_backend))
+
+    with no_restart(pool):
+        check()
