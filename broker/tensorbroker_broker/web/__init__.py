@@ -1,0 +1,1 @@
+"""`serve --http`: health, metrics and the dashboard, all read from snapshots of the pool's status."""

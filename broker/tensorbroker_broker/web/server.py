@@ -1,0 +1,129 @@
+"""The HTTP server. It runs on threads of its own, so no browser can hold up the broker's loop."""
+
+import ipaddress
+import socket
+import socketserver
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from tensorbroker_broker.web.site import Response, Site
+
+MAX_CONNECTIONS = 64
+_PATIENCE_SECONDS = 5
+_HEADERS = {
+    "Cache-Control": "no-store",
+    # The browser itself then refuses anything from outside, and any string that is passed off as markup.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Endpoint(NamedTuple):
+    host: str = "127.0.0.1"
+    port: int = 8642
+
+    @staticmethod
+    def parse(text: str) -> "Endpoint":
+        """PORT, HOST or HOST:PORT, with or without http://."""
+        place = text.removeprefix("http://").removesuffix("/")
+        default = Endpoint()
+        try:
+            parts = urlsplit(f"//:{place}" if place.isdecimal() else f"//{place}")
+            if not place or parts.netloc.removeprefix(":") != place.removeprefix(":") or "@" in place:
+                raise ValueError
+            return Endpoint(parts.hostname or default.host, default.port if parts.port is None else parts.port)
+        except ValueError:
+            raise ValueError(f"{text!r} is not PORT or HOST:PORT, such as 8642 or 0.0.0.0:8642") from None
+
+    def __str__(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
+
+class WebServer(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = MAX_CONNECTIONS
+
+    def __init__(self, endpoint: Endpoint, names: Iterable[str], site: Site) -> None:
+        """`names` are further host names by which it may be reached. Raises OSError."""
+        self.site = site
+        self._names = {
+            name.lower().rstrip(".") for name in ("localhost", socket.gethostname(), endpoint.host, *names)
+        }
+        self._connections: dict[Any, None] = {}  # oldest first
+        self.address_family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+        try:
+            super().__init__(endpoint, _Handler)
+        except OSError as error:
+            raise OSError(f"cannot listen at {endpoint}: {error.strerror}. Choose another --http.") from None
+        self.endpoint = endpoint._replace(port=self.socket.getsockname()[1])
+        threading.Thread(target=self.serve_forever, args=(0.2,), name="http", daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+    def knows(self, host: str) -> bool:
+        """A web page can point a name of its own at this address, and so read it. It cannot fake the name."""
+        try:
+            name = (urlsplit(f"//{host}").hostname or "").rstrip(".")
+            return name in self._names or ipaddress.ip_address(name) is not None
+        except ValueError:
+            return False
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        # The oldest gives way, so that connections which dawdle cannot make a health check fail.
+        self._connections[request] = None
+        for oldest in list(self._connections)[:-MAX_CONNECTIONS]:
+            self._connections.pop(oldest, None)
+            try:
+                oldest.shutdown(socket.SHUT_RDWR)
+            except OSError:
+                continue
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        self._connections.pop(request, None)
+        super().close_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: WebServer
+    timeout = _PATIENCE_SECONDS
+    error_content_type = "text/plain; charset=utf-8"
+    error_message_format = "%(explain)s\n"
+
+    def do_GET(self) -> None:
+        # Every browser sends the name. Some health checkers do not.
+        if self.server.knows(self.headers.get("Host", "localhost")):
+            response = self.server.site.answer(self.path.partition("?")[0], time.monotonic())
+        else:
+            response = Response(HTTPStatus.FORBIDDEN, b"unknown host name: allow it with --http-name\n")
+        self.send_response(response.code)
+        for name, value in {**_HEADERS, "Content-Type": response.content_type}.items():
+            self.send_header(name, value)
+        self.send_header("Content-Length", str(len(response.body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(response.body)
+
+    do_HEAD = do_GET
+
+    def version_string(self) -> str:
+        return "tensorbroker"
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """An open dashboard would write a line each second."""

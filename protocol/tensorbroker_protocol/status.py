@@ -1,0 +1,117 @@
+"""What a pool says about itself: each worker to the broker, and the broker to whoever watches."""
+
+from typing import Any, NamedTuple
+
+from tensorbroker_protocol.compute import Tally
+
+_SHOWN_CHARACTERS = 200
+
+
+class LeaseUsage(NamedTuple):
+    """One client's part of a worker's Usage."""
+
+    token: bytes
+    tensors: int = 0
+    bytes: int = 0
+    requests: int = 0
+    busy_seconds: float = 0.0
+
+
+class Usage(NamedTuple):
+    """One worker's memory now, and from `requests` on, what it has done since it started."""
+
+    tensors: int = 0
+    bytes: int = 0
+    device_bytes: int = 0
+    pooled_bytes: int = 0
+    published_bytes: int = 0
+    memory_limit: int = 0
+    requests: int = 0
+    busy_seconds: float = 0.0
+    queue_seconds: float = 0.0  # that work waited for its turn
+    batches: tuple[int, ...] = ()  # how many runs served one caller, how many two, and so on
+    fallbacks: tuple[Tally, ...] = ()
+    leases: tuple[LeaseUsage, ...] = ()  # these stay with the broker, since a token opens a session
+
+
+class Load(NamedTuple):
+    """Rates between a worker's last two reports, which are about a second apart."""
+
+    requests_per_second: float = 0.0
+    busy: float = 0.0  # seconds of computing for each second; host and device together can pass 1
+    queue_seconds_per_request: float = 0.0
+    batch_size: float = 0.0  # the mean, or 0 without a run
+    fallbacks_per_second: float = 0.0
+
+
+class BackendStatus(NamedTuple):
+    """`state` is "available", "starting", "on demand" or "unavailable". The last has a reason and a remedy."""
+
+    name: str
+    state: str
+    adapter: str = ""
+    reason: str = ""
+    remedy: str = ""
+
+
+class WorkerStatus(NamedTuple):
+    name: str
+    backend: str
+    adapter: str
+    state: str
+    pid: int | None
+    clients: int
+    restarts: int
+    usage: Usage
+    load: Load = Load()
+    last_exit: str = ""
+
+
+class ClientStatus(NamedTuple):
+    """The client chose `program`, so it may hold anything."""
+
+    pid: int
+    worker: str
+    weight: float
+    memory_limit: int | None
+    key: str = ""
+    program: str = ""
+    tensors: int = 0
+    bytes: int = 0
+    requests_per_second: float = 0.0
+    busy: float = 0.0
+
+
+class PublishedStatus(NamedTuple):
+    name: str
+    bytes: int
+
+
+class Status(NamedTuple):
+    pid: int
+    workers: tuple[WorkerStatus, ...]
+    clients: tuple[ClientStatus, ...]
+    backends: tuple[BackendStatus, ...] = ()
+    published: tuple[PublishedStatus, ...] = ()
+    uptime_seconds: float = 0.0
+    stopping: bool = False
+
+
+def as_json(status: Status) -> dict[str, Any]:
+    """The one form that `status --json`, `top --json` and the dashboard share."""
+    workers = []
+    for worker in status.workers:
+        fields = worker._asdict() | worker.usage._asdict() | worker.load._asdict()
+        fields["batches"] = {str(size): runs for size, runs in enumerate(worker.usage.batches, 1) if runs}
+        fields["fallbacks"] = dict(worker.usage.fallbacks)
+        workers.append({name: value for name, value in fields.items() if name not in ("usage", "load", "leases")})
+    lists = {
+        name: [row._asdict() for row in getattr(status, name)] for name in ("clients", "backends", "published")
+    }
+    return status._asdict() | lists | {"workers": workers}
+
+
+def printable(text: str) -> str:
+    """Someone else's text, unable to move a cursor, start a line of a log or reverse what follows it."""
+    shown = text[:_SHOWN_CHARACTERS] + "..." * (len(text) > _SHOWN_CHARACTERS)
+    return shown if shown.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)

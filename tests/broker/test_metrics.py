@@ -1,0 +1,50 @@
+from prometheus_client.parser import text_string_to_metric_families
+
+from support.statuses import STATUS, USAGE
+from tensorbroker_broker import rates
+from tensorbroker_broker.web import metrics
+from tensorbroker_protocol.compute import Tally
+from tensorbroker_protocol.status import Load
+
+
+def samples(name, status=STATUS):
+    families = text_string_to_metric_families(metrics.render(status))
+    found = [sample for family in families for sample in family.samples if sample.name == f"tensorbroker_{name}"]
+    return [(*sample.labels.values(), sample.value) for sample in found]
+
+
+def test_workers_and_backends():
+    assert samples("worker_memory_bytes") == [("gpu0", 3 * 2**20), ("cpu0", 0)]
+    assert samples("worker_restarts_total") == [("gpu0", 2), ("cpu0", 0)]
+    assert samples("worker_queue_seconds_total") == [("gpu0", 0.25), ("cpu0", 0)]
+    assert samples("worker_fallbacks_total") == [("gpu0", "no float64", 7)]
+    assert samples("backend_available") == [("gpu", 1), ("software", 0)]
+    kinds = {family.name: family.type for family in text_string_to_metric_families(metrics.render(STATUS))}
+    assert (kinds["tensorbroker_worker_requests"], kinds["tensorbroker_worker_up"]) == ("counter", "gauge")
+
+
+def test_batch_sizes_are_a_cumulative_histogram():
+    buckets = {le: runs for worker, le, runs in samples("worker_batch_size_bucket") if worker == "gpu0"}
+    assert buckets == {"1": 5, "2": 5, "4": 8, "8": 8, "16": 8, "32": 8, "64": 8, "+Inf": 8}
+    assert samples("worker_batch_size_sum")[0] == ("gpu0", 5 + 6 + 4)
+    assert samples("worker_batch_size_count")[0] == ("gpu0", 8)
+
+
+def test_clients_are_summed_and_their_names_stay_inside_their_labels():
+    assert samples("client_memory_bytes") == [
+        ("gpu0", "ana", "train.py", 3 * 2**20),
+        ("gpu0", "", '<img src=x onerror="document.title=1">\\"} 1\\n\\x1b[2J\\u202e', 0),
+    ]
+
+
+def test_names_that_read_the_same_make_one_series():
+    clients = tuple(STATUS.clients[0]._replace(program=name) for name in ("a\n", "a\\n"))
+    assert samples("clients", STATUS._replace(clients=clients)) == [("gpu0", "ana", "a\\n", 2)]
+
+
+def test_rates_come_from_the_difference_of_two_reports():
+    later = USAGE._replace(
+        requests=60, busy_seconds=3.0, queue_seconds=0.75, batches=(6, 0, 2, 1, 1), fallbacks=(Tally("x", 11),)
+    )
+    assert rates.load(USAGE, later, 2.0) == Load(5.0, 0.5, 0.05, 3.0, 2.0)
+    assert rates.load(USAGE, USAGE, 1.0) == rates.load(USAGE, later, 0.0) == Load()

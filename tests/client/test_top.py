@@ -1,0 +1,48 @@
+import json
+
+from support.statuses import ODD_NAME, STATUS
+from tensorbroker import _top
+
+
+def test_the_overview_puts_the_busiest_client_first():
+    assert _top.overview("ipc://pool", STATUS._replace(clients=STATUS.clients[:2])) == [
+        "pool at ipc://pool, broker pid 10",
+        "software is unavailable: no software adapter is installed",
+        "fell back 7 times: no float64",
+        "",
+        "worker  state  clients  memory          busy  req/s  queue    batch  restarts  adapter",
+        "gpu0    ready  3        3 MiB of 1 GiB  50%   300    2.00 ms  3.0    2         Card",
+        "cpu0    ready  0        0 B             10%   100    6.00 ms  1.0    0         NumPy",
+        "",
+        "program   key  pid  worker  memory           busy  req/s  weight",
+        "train.py  ana  22   gpu0    2 MiB of 16 MiB  40%   290    2",
+        "train.py  ana  21   gpu0    1 MiB            10%   10     1",
+    ]
+
+
+def test_no_name_can_drive_the_terminal():
+    odd = ODD_NAME[-8:]
+    status = STATUS._replace(
+        workers=(STATUS.workers[0]._replace(name=odd, adapter=odd),),
+        clients=(STATUS.clients[0]._replace(program=odd, key=odd, worker=odd),),
+        backends=(STATUS.backends[1]._replace(reason=odd),),
+    )
+    text = "".join([*_top.overview("", status), *_top.summary("", status)])
+    assert text.isprintable()
+    assert text.count(r"\n\x1b[2J\u202e") == 8
+
+
+def test_a_screen_never_wraps_or_scrolls():
+    drawn = _top.screen(["abcdefghijk", "日本語の名前", "c", "d", "e"], columns=11, rows=4)
+    assert drawn == "\x1b[Habcdefghi~\x1b[K\n日本語の~\x1b[K\nc\x1b[K\nand 2 more\x1b[J"
+
+
+def test_json_is_one_line_with_names_as_they_are(capsys):
+    _top.top(lambda: ("ipc://pool", STATUS), in_json=True, interval=None)
+    (line,) = capsys.readouterr().out.splitlines()
+    report = json.loads(line)
+    assert line.isprintable()
+    assert report["clients"][2]["program"] == ODD_NAME
+    worker = report["workers"][0]
+    assert (worker["batches"], worker["fallbacks"]) == ({"1": 5, "3": 2, "4": 1}, {"no float64": 7})
+    assert (worker["bytes"], worker["requests_per_second"]) == (3 * 2**20, 300)
