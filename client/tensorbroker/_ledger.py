@@ -14,6 +14,7 @@ from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import Spec
 
 _NODES_PER_RUN = 4096
+_FREES_AT_ONCE = 2**19  # well within what one message holds
 
 
 class Handle:
@@ -47,9 +48,10 @@ class Ledger:
 
     def stage(self, mirror: Mirror, targets: Sequence[Node], patience: Patience) -> list[Origin]:
         """Queue the pending work behind the targets."""
-        while unsent := [node for node in targets if node.serial]:
-            call, outputs = self.bundle(unsent)
-            self.queue(mirror, call, patience, outputs)
+        for start in range(0, len(targets), _NODES_PER_RUN):
+            while unsent := [node for node in targets[start : start + _NODES_PER_RUN] if node.serial]:
+                call, outputs = self.bundle(unsent)
+                self.queue(mirror, call, patience, outputs)
         for node in targets:
             if node.op == "call":
                 self.queue(mirror, node.payload, patience, [node])
@@ -123,7 +125,7 @@ class Ledger:
 
     def release(self, mirror: Mirror) -> None:
         ids = []
-        while self.dropped:
+        while self.dropped and len(ids) < _FREES_AT_ONCE:
             ids.append(self.dropped.popleft())
             self.live.pop(ids[-1], None)
         mirror.free(ids)

@@ -49,7 +49,7 @@ class Runtime(Connection):
         node = self.host_copy(array, spec)
         if node.payload.array.nbytes >= SHARED_BYTES or self.options.eager:
             if self.recorder is not None:
-                self.recorder.add("client", f"copy {spec}", started)
+                self.recorder.add("client", f"copy {compute.label(spec)}", started)
             self.settle(node)
         return node
 

@@ -7,6 +7,7 @@ it acknowledges every earlier step, which returns their credit. Tensor ids are t
 from typing import NamedTuple
 
 from tensorbroker_protocol.codec import Codec
+from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Failure
 from tensorbroker_protocol.shared_memory import SegmentRef as SegmentRef
 
@@ -178,6 +179,11 @@ class Span(NamedTuple):
     start: float
     end: float
     request: int = 0
+
+
+def label(spec: Spec) -> str:
+    """A tensor, in a span's name."""
+    return f"{spec.dtype}{list(spec.shape)}"
 
 
 class Inspected(NamedTuple):

@@ -8,18 +8,22 @@ import platform
 from pathlib import Path
 
 import tensorbroker as tb
-from benchmarks import crowd, kernels, models, serving, sharing, transport
+from benchmarks import actors, crowd, kernels, models, plot, products, scaling, serving, sharing, transport, tuning
 from benchmarks.measure import Row, Skipped
 
 GROUPS = {
     "transport": transport.run,
+    "actors": actors.run,
     "kernels": kernels.run,
+    "matmul": products.run,
     "library": kernels.run_library,
     "models": models.run,
     "shared-models": models.run_shared,
     "serving": serving.run,
     "sharing": sharing.run,
     "recovery": sharing.run_recovery,
+    "tuning": tuning.run,
+    "scaling": scaling.run,
     "crowd": crowd.run,
 }
 
@@ -30,7 +34,7 @@ def line(row: Row) -> str:
         f"{sign} {bound:g}" for sign, bound in ((">=", row.at_least), ("<=", row.at_most)) if bound is not None
     ]
     verdict = "" if not bounds else "met" if row.met else "MISSED"
-    measured = f"{row.work:<44}{row.ours:>9.5g} {row.unit:<12}{peer:<36}"
+    measured = f"{row.work:<50}{row.ours:>9.5g} {row.unit:<12}{peer:<38}"
     return f"{measured}{row.figure:>7.3g}  {', '.join(bounds):<15}{verdict}"
 
 
@@ -38,6 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)} (default: all)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows there too")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the serving group's throughput there")
     options = parser.parse_args()
     if unknown := set(options.groups) - GROUPS.keys():
         parser.error(f"no such group: {', '.join(unknown)}")
@@ -51,13 +56,16 @@ def main() -> None:
             try:
                 for row in GROUPS[group](pool.address):
                     print(line(row), flush=True)
-                    rows.append(dataclasses.asdict(row) | {"met": row.met})
+                    rows.append(row)
             except (Skipped, tb.BackendUnavailable) as reason:
                 skipped[group] = " ".join(str(reason).splitlines()[:2])
                 print(f"{group}: skipped: {skipped[group]}")
         # After each group, so that a later failure loses nothing.
         if options.json:
-            options.json.write_text(json.dumps({"machine": machine, "rows": rows, "skipped": skipped}, indent=2))
+            table = [dataclasses.asdict(row) | {"met": row.met} for row in rows]
+            options.json.write_text(json.dumps({"machine": machine, "rows": table, "skipped": skipped}, indent=2))
+        if options.plot and group == "serving" and group not in skipped:
+            plot.draw(rows, f"A perceptron on one {machine['gpu']}", options.plot)
 
 
 if __name__ == "__main__":

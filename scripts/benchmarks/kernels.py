@@ -20,8 +20,9 @@ def compare(
     name: str,
     work: Callable,
     arrays: list[np.ndarray],
-    target: float,
+    target: float | None,
     peer_work: Callable | None = None,
+    tolerance: float = 1e-5,
 ) -> Row:
     """`work` takes a namespace and the arrays. `peer_work` stands in for it where PyTorch spells it otherwise."""
     torch, peer_work = cuda_torch(), peer_work or work
@@ -35,7 +36,7 @@ def compare(
         torch.cuda.synchronize()
         del results
 
-    check(work(tb, *ours), peer_work(torch, *(x.double() for x in theirs)).cpu().numpy())
+    check(work(tb, *ours), peer_work(torch, *(x.double() for x in theirs)).cpu().numpy(), tolerance)
     before = client.stats().dispatches
     run_ours()
     stats = client.stats()
@@ -46,16 +47,25 @@ def compare(
     return Row(name, "ms", mine * 1e3, "PyTorch", peer * 1e3, peer / mine, at_least=target)
 
 
+def _there_and_back(name: str, x: np.ndarray, repeats: int, target: float | None) -> Row:
+    torch = cuda_torch()
+    works = (lambda: (tb.asarray(x) + 1).numpy(), lambda: (torch.from_numpy(x).cuda() + 1).cpu().numpy())
+    for work in works:
+        check(work(), x + 1)
+    ours, peer = interleaved(*works, repeats=repeats)
+    return Row(name, "ms", ours * 1e3, "PyTorch", peer * 1e3, peer / ours, at_least=target)
+
+
 def run(address: str) -> Iterator[Row]:
     cuda_torch()
     rng = np.random.default_rng(0)
     with tb.connect(address, backend="gpu") as client:
-        squares = list(rng.standard_normal((2, 4096, 4096), "float32"))
-        yield compare(client, "matmul 4096^3, speed", lambda xp, a, b: a @ b, squares, 0.70)
         a, b = rng.random((2, 2**26), "float32")
         yield compare(client, "add 2^26, speed", lambda xp, a, b: a + b, [a, b], 0.85)
         yield compare(client, "sum 2^26, speed", lambda xp, a: xp.sum(a), [a], 0.70)
         yield compare(client, "GELU as plain ops 2^26, speed", gelu, [8 * a - 4], 5)
+        yield _there_and_back("64 MiB up, add, down, speed", a[: 2**24], 1, 0.25)
+        yield _there_and_back("16 floats up, add, down, speed", a[:16], 200, None)
 
 
 def run_library(address: str) -> Iterator[Row]:

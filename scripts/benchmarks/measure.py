@@ -4,9 +4,13 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 # A peer may use CUDA, which does not survive a fork.
 PROCESSES = multiprocessing.get_context("spawn")
@@ -48,6 +52,11 @@ def interleaved(*works: Callable[[], object], rounds: int = 9, repeats: int = 1)
                 work()
             own.append((time.perf_counter() - started) / repeats)
     return [statistics.median(own[2:]) for own in times]
+
+
+def in_new_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, PROCESSES) as process:
+        return process.submit(function, *arguments).result()
 
 
 def check(actual: object, expected: object, tolerance: float = 1e-5) -> None:

@@ -1,5 +1,9 @@
 """Whole models, host array in and out, beside PyTorch."""
 
+import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -12,23 +16,41 @@ from benchmarks import networks
 from benchmarks.measure import Row, check, cuda_torch, interleaved
 from benchmarks.serving import Crowd, rates
 
-TARGETS = {"MobileNetV2": {1: 2, 32: 0.5}, "ResNet-18": {32: 0.5}, "MiniLM": {32: 0.5}}
+# For each batch, the speed to reach beside eager PyTorch, and beside CUDA graphs.
+TARGETS = {
+    "MobileNetV2": {1: (2, None), 32: (0.5, 0.75)},
+    "ResNet-18": {32: (0.5, 0.75)},
+    "MiniLM": {32: (0.5, 0.75)},
+}
 _TOLERANCE = 1e-4
 _PEER_TOLERANCE = 1e-3
+_NEW_CLIENT = """
+import sys, numpy, tensorbroker as tb
+tb.connect(sys.argv[1], backend="gpu")
+answer = tb.lookup("MobileNetV2")(numpy.load(sys.argv[2] + "/x.npy")).numpy()
+print(*answer[0], flush=True)
+"""
+_NEW_PEER = """
+import sys, numpy, torch, torchvision
+torch.backends.cudnn.allow_tf32 = False
+model = torch.load(sys.argv[2] + "/model.pt", "cuda", weights_only=False)
+with torch.inference_mode():
+    answer = model(torch.from_numpy(numpy.load(sys.argv[2] + "/x.npy")).cuda()).cpu().numpy()
+print(*answer[0], flush=True)
+"""
 
 
-def _published(name: str):
-    module = networks.build(name)
-    return module, tb.publish(name, tb.onnx.load(networks.exported(name, module)))
+def _published(name: str) -> tb.onnx.Model:
+    return tb.publish(name, tb.onnx.load(networks.exported(name)))
 
 
-def _alone(name: str, module, model: tb.onnx.Model, batch: int) -> Iterator[Row]:
-    x, eager = networks.request(name, batch), networks.on_torch(module)
-    check(model(x), networks.expected(module, x), _TOLERANCE)
+def _alone(name: str, model: tb.onnx.Model, batch: int) -> Iterator[Row]:
+    x, eager = networks.request(name, batch), networks.on_torch(name)
+    check(model(x), networks.expected(name, x), _TOLERANCE)
     check(eager(x), model(x), _PEER_TOLERANCE)
-    graphed = networks.as_cuda_graph(module, x)
+    graphed = networks.as_cuda_graph(name, x)
     ours, *peers = interleaved(lambda: model(x).numpy(), partial(eager, x), partial(graphed, x), repeats=3)
-    for peer_name, peer, target in zip(("PyTorch", "CUDA graph"), peers, (TARGETS[name][batch], None)):
+    for peer_name, peer, target in zip(("PyTorch", "CUDA graph"), peers, TARGETS[name][batch]):
         yield Row(f"{name}, batch {batch}, speed", "ms", ours * 1e3, peer_name, peer * 1e3, peer / ours, target)
 
 
@@ -51,28 +73,49 @@ def _steady(client: tb.Client, model: tb.onnx.Model) -> Iterator[Row]:
     yield Row("MobileNetV2, 1,000 calls, new GPU buffers", "buffers", buffers, None, None, buffers, at_most=0)
 
 
+def _first_answer(address: str) -> Row:
+    """From starting Python to the printed answer."""
+    x, times = networks.request("MobileNetV2", 1), {_NEW_CLIENT: [], _NEW_PEER: []}
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(f"{folder}/x.npy", x)
+        cuda_torch().save(networks.build("MobileNetV2"), f"{folder}/model.pt")
+        for script in [*times] * 3:
+            started = time.perf_counter()
+            with subprocess.Popen(
+                [sys.executable, "-c", script, address, folder], stdout=subprocess.PIPE
+            ) as process:
+                answer = process.stdout.readline()
+                times[script].append(time.perf_counter() - started)
+                process.kill()
+            check([[*map(float, answer.split())]], networks.expected("MobileNetV2", x), _PEER_TOLERANCE)
+    ours, peer = map(statistics.median, times.values())
+    return Row("first MobileNetV2 answer of a new process, speed", "s", ours, "PyTorch", peer, peer / ours, 10)
+
+
 def run(address: str) -> Iterator[Row]:
     cuda_torch()
     with tb.connect(address, backend="gpu", op_fallback=False) as client:
         for name, targets in TARGETS.items():
-            module, model = _published(name)
+            model = _published(name)
             for batch in targets:
-                yield from _alone(name, module, model, batch)
+                yield from _alone(name, model, batch)
             if name == "MobileNetV2":
                 yield from _steady(client, model)
+                yield _first_answer(address)
 
 
 def run_shared(address: str) -> Iterator[Row]:
     cuda_torch()
     with tb.connect(address, backend="gpu"):
         for name in ("MobileNetV2", "MiniLM"):
+            _published(name)
             x = networks.request(name, 12)
-            requests = list(zip(x[:, None], networks.expected(_published(name)[0], x)[:, None]))
-            with Crowd(partial(networks.on_pool, address, name), requests, _TOLERANCE) as ours:
-                for clients in (4, 6, 8, 12, 12, 12):
-                    ours.rate(clients, seconds=0.3)  # each size of batch is compiled and tuned when first met
-                with Crowd(partial(networks.on_torch, name), requests, _PEER_TOLERANCE) as separate:
-                    mine, peer = rates(12, ours, separate)
+            requests = list(zip(x[:, None], networks.expected(name, x)[:, None]))
+            with (
+                Crowd(partial(networks.on_pool, address, name), requests, _TOLERANCE) as ours,
+                Crowd(partial(networks.on_torch, name), requests, _PEER_TOLERANCE, meanwhile=ours) as separate,
+            ):
+                mine, peer = rates(12, ours, separate)
             yield Row(
-                f"{name}, 12 clients", "requests/s", mine, "12 PyTorch processes", peer, mine / peer, at_least=2
+                f"{name}, 12 clients", "requests/s", mine, "12 PyTorch processes", peer, mine / peer, at_least=3
             )

@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -13,6 +14,7 @@ Model = Callable[[np.ndarray], np.ndarray]
 _VOCABULARY, _TOKENS, _WIDTH = 30522, 128, 384
 
 
+@cache
 def build(name: str):
     import torch
     import torchvision
@@ -57,10 +59,11 @@ def request(name: str, batch: int, seed: int = 0) -> np.ndarray:
     )
 
 
-def exported(name: str, module) -> bytes:
+@cache
+def exported(name: str) -> bytes:
     import torch
 
-    file, axes = io.BytesIO(), {"x": {0: "batch"}}
+    module, file, axes = build(name), io.BytesIO(), {"x": {0: "batch"}}
     with warnings.catch_warnings(action="ignore"):
         example = (torch.from_numpy(request(name, 2)),)
         torch.onnx.export(
@@ -69,13 +72,13 @@ def exported(name: str, module) -> bytes:
     return file.getvalue()
 
 
-def expected(module, x: np.ndarray) -> np.ndarray:
+def expected(name: str, x: np.ndarray) -> np.ndarray:
     """In float64, by the plain layers. PyTorch's fused encoder differs from them in the fourth digit."""
     torch = cuda_torch()
     given = torch.from_numpy(x).cuda()
     with torch.enable_grad():  # which turns the fused path off
         return (
-            copy.deepcopy(module)
+            copy.deepcopy(build(name))
             .double()
             .cuda()(given.double() if given.is_floating_point() else given)
             .detach()
@@ -84,10 +87,15 @@ def expected(module, x: np.ndarray) -> np.ndarray:
         )
 
 
-def on_torch(module) -> Model:
+@cache
+def _on_cuda(name: str):
     torch = cuda_torch()
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
-    module = (build(module) if isinstance(module, str) else module).cuda()
+    return copy.deepcopy(build(name)).cuda()
+
+
+def on_torch(name: str) -> Model:
+    torch, module = cuda_torch(), _on_cuda(name)
 
     def forward(x: np.ndarray) -> np.ndarray:
         with torch.inference_mode():
@@ -96,8 +104,8 @@ def on_torch(module) -> Model:
     return forward
 
 
-def as_cuda_graph(module, x: np.ndarray) -> Model:
-    torch = cuda_torch()
+def as_cuda_graph(name: str, x: np.ndarray) -> Model:
+    torch, module = cuda_torch(), _on_cuda(name)
     graph, given = torch.cuda.CUDAGraph(), torch.from_numpy(x).cuda()
     with torch.no_grad(), torch.cuda.graph(graph):
         result = module(given)

@@ -17,6 +17,7 @@ from benchmarks.measure import PROCESSES, Row, check, cuda_torch
 
 _ROUNDS = 5
 _SECONDS = 0.6
+_CLIENTS = (1, 2, 4, 8, 12, 24, 48)
 
 
 def _client(
@@ -49,8 +50,9 @@ class Crowd:
         make_model: Callable[[], perceptron.Model],
         requests: Iterable[tuple[np.ndarray, np.ndarray]],
         tolerance: float = 1e-5,
+        meanwhile: "Crowd | None" = None,
     ) -> None:
-        """One process for each request, which comes with its right answer."""
+        """One process for each request, which comes with its right answer. Another crowd can warm up meanwhile."""
         self._pipes, self._processes = [], []
         for x, expected in requests:
             ours, theirs = PROCESSES.Pipe()
@@ -61,6 +63,8 @@ class Crowd:
             self._processes[-1].start()
             theirs.close()
         for pipe in self._pipes:
+            while meanwhile is not None and not pipe.poll():
+                meanwhile.rate(len(meanwhile._pipes))
             pipe.recv()
 
     def rate(self, clients: int, seconds: float = _SECONDS) -> float:
@@ -88,8 +92,11 @@ def _gpu_mebibytes() -> int:
     return sum(map(int, subprocess.check_output(query).split()))
 
 
-def _speed(work: str, ours: float, peer_name: str, peer: float, target: float) -> Row:
-    return Row(f"perceptron, {work}", "requests/s", ours, peer_name, peer, ours / peer, at_least=target)
+def _curve(ours: Crowd, theirs: Crowd, peer_name: str, most: int, targets: dict[int, float]) -> Iterator[Row]:
+    for clients in _CLIENTS[: _CLIENTS.index(most) + 1]:
+        mine, peer = rates(clients, ours, theirs, rounds=_ROUNDS if clients in targets else 1)
+        work = f"perceptron, {clients} client{'s' * (clients > 1)}"
+        yield Row(work, "requests/s", mine, peer_name, peer, mine / peer, at_least=targets.get(clients))
 
 
 def run(address: str) -> Iterator[Row]:
@@ -100,12 +107,11 @@ def run(address: str) -> Iterator[Row]:
         perceptron.publish()
         with Crowd(partial(perceptron.on_pool, pool.address), zip(*perceptron.rows(48))) as ours:
             for clients in (12, 12, 4, 2):
-                ours.rate(clients, seconds=1.5)  # each size of batch is compiled and tuned when first met
+                ours.rate(clients, seconds=1)  # each size of batch is compiled and tuned when first met
             our_memory = _gpu_mebibytes() - before
             with Crowd(perceptron.on_torch, zip(*perceptron.rows(12))) as separate:
                 their_memory = _gpu_mebibytes() - before - our_memory
-                mine, peer = rates(12, ours, separate)
-            yield _speed("12 clients", mine, "12 PyTorch processes", peer, 3)
+                yield from _curve(ours, separate, "a PyTorch process each", 12, {12: 4})
             share = our_memory / their_memory
             yield Row(
                 "GPU memory, 12 clients", "MiB", our_memory, "12 PyTorch processes", their_memory, share, None, 0.1
@@ -126,11 +132,7 @@ def _beside_server(ours: Crowd) -> Iterator[Row]:
         server = PROCESSES.Process(target=perceptron.batching_server, args=(address,), daemon=True)
         server.start()
         try:
-            with Crowd(partial(perceptron.on_server, address), zip(*perceptron.rows(48))) as theirs:
-                for clients in (48, 32, 24):
-                    ours.rate(clients, seconds=1.5)
-                for clients, target in ((12, 0.8), (48, 0.6)):
-                    mine, peer = rates(clients, ours, theirs)
-                    yield _speed(f"{clients} clients", mine, "bare batching PyTorch server", peer, target)
+            with Crowd(partial(perceptron.on_server, address), zip(*perceptron.rows(48)), meanwhile=ours) as theirs:
+                yield from _curve(ours, theirs, "a bare batching PyTorch server", 48, {12: 1, 48: 0.9})
         finally:
             server.kill()

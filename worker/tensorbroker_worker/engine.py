@@ -6,6 +6,7 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from tensorbroker_protocol.compute import label
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Error, Failure, Unsupported
@@ -204,14 +205,14 @@ class Engine:
     async def _to_host(self, job: Job, value: Value) -> Array:
         started = perf_counter()
         array = await self._store.on_host(value)
-        job.note("read", str(value.spec), started)
+        job.note("read", label(value.spec), started)
         return array
 
     async def _to_device(self, job: Job, value: Value) -> "Buffer":
         started = perf_counter()
         buffer = await self._store.on_device(value)
         if job.traces:
-            job.note("upload", str(value.spec), started)
+            job.note("upload", label(value.spec), started)
         return buffer
 
 

@@ -226,7 +226,7 @@ class Steps:
 
     def _note_read(self, session: Session, value: Value, started: float) -> None:
         if self._lanes.traces and (trace := self._lanes.traces.get(session.share)):
-            trace.add("read", str(value.spec), started)
+            trace.add("read", compute.label(value.spec), started)
 
     async def _run(self, session: Session, step: compute.Run) -> None:
         program, inputs = operands(session, step, (), ())

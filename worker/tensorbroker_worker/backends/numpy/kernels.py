@@ -32,6 +32,9 @@ _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.
 def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
     """With `owns_first`, nothing reads the first operand afterwards."""
     dtype = node.spec.dtype
+    if not node.spec.size:
+        # NumPy would visit each of an empty tensor's matrices, and there may be 2**48 of them.
+        return lambda *operands: np.empty(node.spec.shape, dtype)
     match node.op:
         case "iota":
             return lambda: np.arange(node.spec.size, dtype=dtype).reshape(node.spec.shape)
@@ -116,8 +119,6 @@ def _searchsorted(side: Any, table: Array, values: Array) -> Array:
 
 
 def _gather(result: Spec, x: Array, indices: Array) -> Array:
-    if not result.size:
-        return np.empty(result.shape, result.dtype)
     batch = result.shape[:-2]
     try:
         if not any(stride for size, stride in zip(indices.shape[:-1], indices.strides) if size > 1):

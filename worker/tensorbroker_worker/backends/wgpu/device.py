@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from tensorbroker_protocol import linux, places
+from tensorbroker_protocol.compute import label
 from tensorbroker_protocol.control import Capabilities, Limit
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import OutOfMemory
@@ -217,5 +218,5 @@ def _generate(
             name, own = f"{product} in {tiling}", product.dispatches(workspace, tiling)
         else:
             name, own = kernel.anchor.op, _GENERATORS[kernel.anchor.op](workspace, kernel)
-        dispatches += [dispatch._replace(name=f"{name}: {spec}") for dispatch in own]
+        dispatches += [dispatch._replace(name=f"{name}: {label(spec)}") for dispatch in own]
     return with_fewer_stalls(dispatches, workspace.scratch_bytes)

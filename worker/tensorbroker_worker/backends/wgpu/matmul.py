@@ -1,6 +1,7 @@
 """Matrix products: what all their kernels share, and which tilings are worth trying for a shape."""
 
 from collections.abc import Callable
+from math import prod
 from typing import NamedTuple
 
 from tensorbroker_worker.backends.wgpu import reduction
@@ -29,8 +30,9 @@ TILES = tuple(dict.fromkeys((*_BLOCKS, *_STRIPS, *_SOFTWARE_TILES)))
 _BUSY_THREADS = 2**15
 # The longest sum that one thread makes. A longer one loses accuracy, and lavapipe cuts it short.
 _MAX_THREAD_DEPTH = 2**14
-_SPLITS = tuple(2**n for n in range(9))
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _CANDIDATES = 5
+_NARROW = 1024
 
 
 class Tiling(NamedTuple):
@@ -44,6 +46,12 @@ class Tiling(NamedTuple):
 
     def is_valid(self) -> bool:
         return self.tile in TILES and self.splits in _SPLITS
+
+
+def _rounded(size: int) -> int:
+    """Up to a power of two, or to one and a half times one."""
+    step = 1 << max(0, (size - 1).bit_length() - 2)
+    return -(-size // step) * step
 
 
 def _axis_groups(rank: int, rows: int, columns: int) -> tuple[list[int], list[int], list[int]]:
@@ -71,6 +79,11 @@ class Product:
             )
         if not any(load.view.strides[axis] for load in right.loads for axis in batch):
             batch, rows = [], batch + rows
+        # The columns of one matrix of the result. Narrow ones that share a left operand, as a convolution's
+        # do, are laid side by side, so that no tile is half empty.
+        self._width = prod(right.shape[axis] for axis in columns)
+        if self._width < _NARROW and not any(load.view.strides[axis] for load in left.loads for axis in batch):
+            batch, columns = [], batch + columns
         self._left = Access(left, [batch, rows, left_depth])
         self._right = Access(right, [batch, columns, right_depth])
         self._dtype = left.dtype
@@ -88,8 +101,8 @@ class Product:
         return f"matmul {self.batch}x{self.rows}x{self.depth}x{self.columns}"
 
     def shape_class(self) -> str:
-        sizes = (1 << (n - 1).bit_length() for n in (self.batch, self.rows, self.depth, self.columns))
-        return " ".join(map(str, (*self._operands, *sizes, self.depth % 4 == 0, self.columns % 4 == 0)))
+        sizes = (_rounded(n) for n in (self.batch, self.rows, self.depth, self.columns))
+        return " ".join(map(str, (*self._operands, *sizes, self.depth % 4 == 0, self._right.divisible(1))))
 
     def candidates(self, workspace: Workspace, software: bool) -> list[Tiling]:
         """Tilings for this shape, the likeliest first."""
@@ -164,7 +177,7 @@ fn {name}(batch: u32, line: u32, k: u32) -> vec4<{access.kind}> {{
     def _define_put(self, shader: Shader, scratch: int | None) -> None:
         """`put(layer, row, column, values)`: four neighbours in a row, where they are inside the result."""
         kind = self._operands.kind
-        wide = self.columns % 4 == 0
+        wide = self._width % 4 == 0
         write: Callable[[str, str], str]
         if scratch is None:
             store = Access.storing(self._kernel)
@@ -175,13 +188,20 @@ fn {name}(batch: u32, line: u32, k: u32) -> vec4<{access.kind}> {{
             buffer = shader.buffer(scratch, f"vec4<{kind}>" if wide else kind, writable=True)
             write = (f"{buffer}[{{}} >> 2u] = {{}};" if wide else f"{buffer}[{{}}] = {{}};").format
         rows, columns = shader.size(self.rows), shader.size(self.columns)
-        writes = write("element", "values")
+        place = f"(layer * {rows} + row) * {columns} + column"
+        if self._width != self.columns:
+            width, gap = shader.size(self._width), shader.size((self.rows - 1) * self._width)
+            place = f"layer * {rows} * {columns} + row * {width} + column + column / {width} * {gap}"
+        shader.define(f"fn place(layer: u32, row: u32, column: u32) -> u32 {{ return {place}; }}")
+        writes = write("place(layer, row, column)", "values")
         if not wide:
-            each = (f"if {columns} > column + {i}u {{ {write(f'element + {i}u', f'values[{i}]')} }}" for i in LANES)
+            each = (
+                f"if {columns} > column + {i}u {{ {write(f'place(layer, row, column + {i}u)', f'values[{i}]')} }}"
+                for i in LANES
+            )
             writes = "\n    ".join(each)
         shader.define(f"""
 fn put(layer: u32, row: u32, column: u32, values: vec4<{kind}>) {{
     if row >= {rows} || column >= {columns} {{ return; }}
-    let element = (layer * {rows} + row) * {columns} + column;
     {writes}
 }}""")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorbroker_protocol.compute import label
 from tensorbroker_protocol.dtypes import DTYPES, Spec
 from tensorbroker_worker.backends.segment import Segment
 from tensorbroker_worker.backends.wgpu import native
@@ -83,7 +84,7 @@ class Replay:
                         self._write(buffer, spec, b"".join(rows))
                     else:
                         await device.transfers.fill(buffer, spec, [np.frombuffer(r, spec.dtype) for r in rows])
-                        job.note("upload", str(spec), started)
+                        job.note("upload", label(spec), started)
                         await job.turn(Lane.DEVICE)
                         started = perf_counter()
                 done = await self._program.launch(job, buffers, self._scalars, readback, staging)
