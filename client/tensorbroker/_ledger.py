@@ -124,7 +124,7 @@ class Ledger:
         return channel.ask(request)
 
     def release(self, mirror: Mirror) -> None:
-        ids = []
+        ids: list[int] = []
         while self.dropped and len(ids) < _FREES_AT_ONCE:
             ids.append(self.dropped.popleft())
             self.live.pop(ids[-1], None)

@@ -112,10 +112,8 @@ class Block(NamedTuple):
                 line, k = f"{unit} / {self.depth // 4}u", f"{unit} % {self.depth // 4}u * 4u"
                 read = f"{name}(batch, {first} + {line}, k + {k})"
                 # Neighbouring threads write different parts of one vec4, which Vulkan stores apart.
-                write = " ".join(
-                    f"{name}_tile[{name}_page + ({k} + {lane}u) * {pitch}u + {line} / 4u][{line} % 4u] = {held}[{lane}];"
-                    for lane in LANES
-                )
+                at = f"{name}_page + {k} * {pitch}u + {line} / 4u"
+                write = " ".join(f"{name}_tile[{at} + {i * pitch}u][{line} % 4u] = {held}[{i}];" for i in LANES)
             else:
                 quad, k = f"{unit} % {quads}u", f"{unit} / {quads}u"
                 read = f"{name}(batch, {first} + {quad} * 4u, k + {k})"
