@@ -8,73 +8,37 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable
-from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import zmq
 
-from tensorbroker_broker import startup_models
+from tensorbroker_broker import events, flags, startup_models
+from tensorbroker_broker.access import Access
 from tensorbroker_broker.object_store import ObjectStore
+from tensorbroker_broker.policy import Policy
 from tensorbroker_broker.server import Server
-from tensorbroker_broker.state import Policy, Pool
-from tensorbroker_broker.supervisor import Supervisor
-from tensorbroker_protocol import linux, places, sockets
+from tensorbroker_broker.state import Pool
+from tensorbroker_broker.supervisor import Network, Site, Supervisor
+from tensorbroker_protocol import addresses, keys, linux, places, sockets
+from tensorbroker_protocol.addresses import ANY_HOST, Tcp
+from tensorbroker_protocol.control import Obstacle, Survey
 from tensorbroker_protocol.errors import BackendUnavailable
-from tensorbroker_protocol.sizes import parse_size
+
+_JOIN_GRACE_SECONDS = 1.5
+_NO_GPU = Obstacle("the pool runs with --no-gpu, and no host has lent it one", "Run `tensorbroker worker` on one.")
 
 
-def _checked(convert: Callable[[str], Any]) -> Callable[[str], Any]:
-    """Have argparse show the converter's own message."""
+class _Doors(NamedTuple):
+    """A pool's two listening sockets, and what follows from their kind."""
 
-    def parse(text: str) -> Any:
-        try:
-            return convert(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return parse
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise ValueError(f"{text!r} is not a whole number from 0 up")
-    return int(text)
-
-
-def _positive(text: str) -> float:
-    if not (isfinite(number := float(text)) and number > 0):
-        raise ValueError(f"{text!r} is not a positive number")
-    return number
-
-
-def _parser() -> argparse.ArgumentParser:
-    size, positive = _checked(parse_size), _checked(_positive)
-    parser = argparse.ArgumentParser(prog="tensorbroker serve", description="Run a pool until it is stopped.")
-    add = parser.add_argument
-    add("--address", help="ipc://PATH (default: TENSORBROKER_ADDRESS, else this user's default pool)")
-    add("--cpu-workers", type=_checked(_count), default=Policy.cpu_workers, metavar="N", help="default: 1")
-    add("--memory-limit", type=size, metavar="SIZE", help="for each worker, such as 8GiB")
-    add("--client-memory-limit", type=size, metavar="SIZE", help="the most that any one client may hold")
-    add("--max-weight", type=positive, default=Policy.max_weight, metavar="W", help="the cap on clients' weights")
-    add("--store", type=Path, metavar="FOLDER", help="where published objects are kept")
-    add(
-        "--model",
-        type=_checked(startup_models.parse),
-        action="append",
-        metavar="NAME=FILE",
-        help="publish an ONNX model",
-    )
-    for name, default, meaning in (
-        ("--start-timeout", Policy.start_timeout, "for the adapter probe or a worker to start"),
-        ("--stuck-timeout", Policy.stuck_timeout, "of silence after which a worker is replaced"),
-    ):
-        add(name, type=positive, default=default, metavar="SECONDS", help=f"{meaning} (default: {default:g})")
-    # How the client library starts pools. They report on standard output, and then close it.
-    add("--detach", action="store_true", help=argparse.SUPPRESS)
-    add("--owner", type=int, help=argparse.SUPPRESS)
-    return parser
+    address: str
+    broker: sockets.Socket
+    store: sockets.Socket
+    store_address: str  # as a lease gives it
+    store_folder: Path
+    site: Site
+    access: Access | None
 
 
 def _remove_sockets(path: Path) -> None:
@@ -109,9 +73,10 @@ def _remove_if_empty(path: Path) -> None:
             path.unlink()
 
 
-def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Server, str]:
-    given = options.address or os.environ.get("TENSORBROKER_ADDRESS") or places.default_address()
+def _open_locally(given: str, options: argparse.Namespace, stack: contextlib.ExitStack) -> _Doors:
     address = f"ipc://{places.socket_path(given)}"
+    if options.key or options.allow or options.ports:
+        raise ValueError("--key, --allow and --ports are for a tcp:// address. Its folder guards an ipc:// pool.")
     if options.owner is not None:
         stack.callback(_remove_if_orphaned, places.socket_path(address).parent, options.owner)
     _claim(address, stack)
@@ -119,25 +84,61 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
         log = places.beside(address, "log")
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), 2)
         stack.callback(_remove_if_empty, log)
-    socket = sockets.listen(address)
-    stack.callback(socket.close)
-    is_default = address == places.default_address()
-    folder = options.store or (places.home() / "objects" if is_default else places.beside(address, "objects"))
-    store_address = f"ipc://{places.beside(address, 'store')}"
-    store = ObjectStore(store_address, folder.absolute())
-    stack.callback(store.close)
-    supervisor = Supervisor(address, options.memory_limit, options.start_timeout)
-    stack.callback(supervisor.close)
+    socket = stack.enter_context(sockets.listen(address))
+    folder = places.home() / "objects" if address == places.default_address() else places.beside(address, "objects")
+    store = f"ipc://{places.beside(address, 'store')}"
+    site = Site(address, store, places.socket_path(address), None)
+    return _Doors(address, socket, sockets.listen(store), store, folder, site, None)
+
+
+def _open_on_network(given: str, options: argparse.Namespace, stack: contextlib.ExitStack) -> _Doors:
+    wanted = addresses.parse_tcp(given)
+    if options.insecure and (options.key or options.allow):
+        raise ValueError("--insecure runs a pool without keys, so it cannot go with --key or --allow")
+    if not (options.insecure or (options.key and options.allow)):
+        raise ValueError(
+            "a pool on TCP needs --key and --allow: see `tensorbroker keygen`. "
+            "Or pass --insecure, and whoever reaches it can use, join and stop it."
+        )
+    access = None if options.insecure else Access(keys.load(keys.SECRET, options.key), options.allow)
+    secret = None if access is None else access.secret
+    files = places.network_files()
+    socket = stack.enter_context(sockets.listen(str(wanted), secret, options.ports))
+    address, any_port = wanted._replace(port=sockets.port_of(socket)), Tcp(wanted.host)
+    store = sockets.listen(str(any_port), secret, options.ports)
+    store_at = Tcp(wanted.host, sockets.port_of(store))
+    network = Network(any_port, Tcp(ANY_HOST), options.ports, access.own_workers if access else None)
+    site = Site(str(address.from_here()), str(store_at.from_here()), files, network)
+    folder = places.home() / f"objects-{address.port}"
+    return _Doors(str(address), socket, store, str(store_at._replace(host=ANY_HOST)), folder, site, access)
+
+
+def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Server, _Doors]:
+    given = options.address or os.environ.get("TENSORBROKER_ADDRESS") or places.default_address()
+    remote = addresses.is_tcp(given)
+    doors = (_open_on_network if remote else _open_locally)(given, options, stack)
     policy = Policy(
         cpu_workers=options.cpu_workers,
         client_memory_limit=options.client_memory_limit,
         max_weight=options.max_weight,
+        max_clients=options.max_clients,
         start_timeout=options.start_timeout,
         stuck_timeout=options.stuck_timeout,
         idle_exit=10.0 if options.detach else None,
+        join_grace=_JOIN_GRACE_SECONDS if remote else 0.0,
     )
-    pool = Pool(policy, os.getpid(), store_address, time.monotonic())
-    return Server(socket, pool, supervisor, store, options.owner), address
+    pool = Pool(policy, os.getpid(), doors.store_address, time.monotonic())
+    folder = (options.store or doors.store_folder).absolute()
+    stack.callback(ObjectStore(doors.store, folder, pool.members.by_identity, doors.access).close)
+    supervisor = Supervisor(options.memory_limit, options.start_timeout)
+    supervisor.site = doors.site
+    stack.callback(supervisor.close)
+    server = Server(doors.broker, pool, supervisor, doors.access, options.owner)
+    if options.no_gpu:
+        server.post(events.Surveyed(Survey((), _NO_GPU)))
+    else:
+        supervisor.probe()
+    return server, doors
 
 
 def _remove_if_orphaned(folder: Path, owner: int) -> None:
@@ -147,7 +148,7 @@ def _remove_if_orphaned(folder: Path, owner: int) -> None:
 
 
 def main() -> None:
-    options = _parser().parse_args()
+    options = flags.serve().parse_args()
     if options.detach and os.fork():
         os._exit(0)
     logging.basicConfig(format="tensorbroker: %(message)s")
@@ -155,18 +156,21 @@ def main() -> None:
     launched = options.detach or options.owner is not None
     with contextlib.ExitStack() as stack:
         try:
-            server, address = _start(options, stack)
+            server, doors = _start(options, stack)
         except (BackendUnavailable, ValueError, OSError, zmq.ZMQError) as error:
             print(error if launched else f"tensorbroker: {error}", file=sys.stdout if launched else sys.stderr)
             raise SystemExit(1) from None
 
         def announce() -> None:
             with contextlib.suppress(BrokenPipeError):
-                print(f"serving at {address}", flush=True)
+                print(f"serving at {doors.address}", flush=True)
             if launched:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
-        publisher = startup_models.Publisher(address, options.model, announce) if options.model else None
+        own = doors.access.own_clients if doors.access else None
+        publisher = (
+            startup_models.Publisher(doors.site.broker, own, options.model, announce) if options.model else None
+        )
         if publisher is None:
             announce()
         else:

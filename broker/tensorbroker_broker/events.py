@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.control import Capabilities, Hello, Survey, Usage
+from tensorbroker_protocol.control import Capabilities, Hello, Join, Principal, Survey, Usage
 
 
 class Surveyed(NamedTuple):
@@ -14,6 +14,7 @@ class WorkerReady(NamedTuple):
     pid: int
     address: str
     capabilities: Capabilities
+    key: bytes | None = None
 
 
 class WorkerHeard(NamedTuple):
@@ -39,6 +40,17 @@ class LeaseWanted(NamedTuple):
     peer: bytes
     hello: Hello
     token: bytes
+    principal: Principal | None = None
+    host: str | None = None
+
+
+class HostJoined(NamedTuple):
+    peer: bytes
+    join: Join
+
+
+class HostHeard(NamedTuple):
+    peer: bytes
 
 
 class BackendsWanted(NamedTuple):
@@ -64,6 +76,8 @@ Event = (
     | WorkerExited
     | LeaseTaken
     | LeaseWanted
+    | HostJoined
+    | HostHeard
     | BackendsWanted
     | PeerLeft
     | StopWanted
@@ -81,6 +95,13 @@ class KillWorker(NamedTuple):
     why: str
 
 
+class DropHost(NamedTuple):
+    """Its workers are no longer the pool's."""
+
+    workers: tuple[str, ...]
+    why: str
+
+
 class TellWorker(NamedTuple):
     worker: str
     record: Any
@@ -91,4 +112,4 @@ class TellPeer(NamedTuple):
     record: Any
 
 
-Action = StartWorker | KillWorker | TellWorker | TellPeer
+Action = StartWorker | KillWorker | DropHost | TellWorker | TellPeer

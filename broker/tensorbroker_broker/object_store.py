@@ -1,19 +1,23 @@
 """Serves published objects to clients and workers, on a thread of its own so that leases never wait."""
 
-import contextlib
 import logging
+import os
 import threading
 import time
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import zmq
 
+from tensorbroker_broker.access import Access, Caller
+from tensorbroker_broker.members import Identity
 from tensorbroker_broker.shelf import Shelf
 from tensorbroker_protocol import objects, sockets
 from tensorbroker_protocol.compute import CHUNK_BYTES
 from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.errors import Error, Failure, ProtocolError
+from tensorbroker_protocol.errors import AuthError, Error, Failure, ProtocolError
 
 log = logging.getLogger(__name__)
 
@@ -24,87 +28,115 @@ _POLL_MS = 500
 
 
 class ObjectStore:
-    def __init__(self, address: str, folder: Path) -> None:
-        self.clients: frozenset[bytes] = frozenset()  # those with a lease; the broker's loop replaces this
-        self._address = address
+    def __init__(
+        self, socket: sockets.Socket, folder: Path, clients: Container[Identity], access: Access | None
+    ) -> None:
+        """`clients` are those with a lease, which the broker's loop keeps up to date."""
+        self._clients = clients
+        self._access = access
         self._shelf = Shelf(folder)
-        self._socket = sockets.listen(address)
-        self._holds: dict[bytes, set[str]] = {}
+        self._socket = socket
+        self._holds: dict[Identity, set[str]] = {}
         self._arriving: dict[bytes, tuple[float, bytearray]] = {}
         self._sweep_due = True
         self._sweep_after = time.monotonic() + (_GRACE_SECONDS if folder.exists() else 0)
-        self._stopping = False
+        self._next_review = 0.0
+        self._stop, self._stopper = os.pipe()
         self._thread = threading.Thread(target=self._serve, name="store", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._stopping = True
-        waker = sockets.Link(self._address)
-        with contextlib.suppress(ConnectionError):
-            waker.send(objects.TO_STORE.encode([objects.ListNames()]))
+        os.write(self._stopper, b"!")
         self._thread.join()
-        waker.close()
 
     def _serve(self) -> None:
-        while not self._stopping:
-            if self._socket.poll(_POLL_MS):
-                peer, header, *frames = self._socket.recv_multipart()
-                answer, frame = self._answer(peer, header, frames)
+        watched = [(self._socket, sockets.POLLIN), (self._stop, sockets.POLLIN)]
+        while self._stop not in (ready := [item for item, _ in sockets.poll(watched, _POLL_MS)]):
+            if ready:
+                peer, header, *frames = self._socket.recv_multipart(copy=False)
+                answer, frame = self._answer(peer.bytes, header, frames)
                 self._tidy()
-                sockets.reply(self._socket, peer, objects.FROM_STORE.encode([answer]), frame)
+                sockets.reply(self._socket, peer.bytes, objects.FROM_STORE.encode([answer]), frame)
             else:
                 self._tidy()
         self._socket.close(0)
         self._shelf.close()
 
-    def _answer(self, peer: bytes, header: bytes, frames: list[bytes]) -> tuple[Any, Any]:
+    def _answer(self, peer: bytes, header: zmq.Frame, frames: list[zmq.Frame]) -> tuple[Any, Any]:
         try:
-            match objects.TO_STORE.decode(header):
+            caller = Caller() if self._access is None else self._access.caller(header)
+            match objects.TO_STORE.decode(header.bytes):
                 case [objects.Get(digest, offset)] if offset >= 0:
                     return objects.Outcome(), self._shelf.read(digest, offset, CHUNK_BYTES)
-                case [objects.Put() as put] if len(frames) == 1:
-                    self._put(peer, put, frames[0])
+                case [objects.Doubt(digest)]:
+                    self._shelf.drop_if_damaged(digest)
                     return objects.Outcome(), None
                 case [request]:
-                    return self._manage(request), None
+                    caller.require("client", "publish or look up")
+                    if isinstance(request, objects.Put) and len(frames) == 1:
+                        self._put(caller.key + peer, request, frames[0].buffer)
+                        return objects.Outcome(), None
+                    return self._manage(request, caller), None
             raise ProtocolError("the store takes one request at a time")
+        except Error as error:
+            return objects.Outcome(Failure.of(error)), None
         except OSError as error:
             return objects.Outcome(Failure("Error", f"the pool cannot use its store: {error}")), None
         except Exception as error:
-            if not isinstance(error, Error | KeyError | ValueError | TypeError):
+            if not isinstance(error, KeyError | ValueError | TypeError):
                 log.exception("the store failed")
             return objects.Outcome(Failure.of(error)), None
 
-    def _manage(self, request: Any) -> Any:
+    def _manage(self, request: Any, caller: Caller) -> Any:
         shelf = self._shelf
         match request:
             case objects.ListNames():
                 return objects.Names(tuple(sorted(shelf.names())))
             case objects.Lookup(client, name):
                 entries = self._entries(name)
-                self._holds.setdefault(client, set()).update(entry.digest for entry in entries)
+                self._holds.setdefault((caller.key, client), set()).update(entry.digest for entry in entries)
                 return objects.Name(name, entries)
             case objects.Hold(client, digests):
                 missing = tuple(digest for digest in digests if not shelf.has(digest))
-                self._sweep_due |= not self._holds.get(client, set()).issubset(digests)
-                self._holds[client] = set(digests)
+                self._sweep_due |= not self._holds.get((caller.key, client), set()).issubset(digests)
+                self._holds[caller.key, client] = set(digests)
                 return objects.Missing(missing)
+            case objects.MayName(name, entries):
+                self._check_naming(name, entries, caller)
             case objects.Name(name, entries):
+                self._check_naming(name, entries, caller)
                 for entry in entries:
                     Spec(entry.dtype, entry.shape).checked()
                     if not shelf.has(entry.digest):
                         raise ProtocolError(f"{name!r} names a tensor that the store does not have")
-                if shelf.names().get(name) != entries:
-                    shelf.set_name(name, entries)
-            case objects.Doubt(digest):
-                shelf.drop_if_damaged(digest)
+                if (replaced := shelf.names().get(name)) != entries:
+                    shelf.set_name(name, entries, caller.name)
+                    self._sweep_due |= replaced is not None
             case objects.Unname(name):
                 self._entries(name)
+                self._check_owner(name, caller)
                 shelf.set_name(name, None)
+                self._sweep_due = True
             case _:
                 raise ProtocolError(f"a malformed {type(request).__name__}")
-        self._sweep_due = True
         return objects.Outcome()
+
+    def _check_naming(self, name: str, entries: tuple[objects.Entry, ...], caller: Caller) -> None:
+        objects.check_name(name)
+        names = self._shelf.names()
+        if name not in names and len(names) >= objects.MAX_NAMES:
+            raise Error(f"the pool has reached its limit of {objects.MAX_NAMES} published names. Unpublish some.")
+        # Publishing what is there already changes nothing, so anyone may.
+        if names.get(name, entries) != entries:
+            self._check_owner(name, caller)
+
+    def _check_owner(self, name: str, caller: Caller) -> None:
+        owner = self._shelf.owner(name)
+        if owner != caller.name and not caller.acts_as("operator"):
+            raise AuthError(
+                f"{name!r} was published by {owner or 'the pool'}, so only that key or an operator's can replace "
+                "or remove it. Choose another name."
+            )
 
     def _entries(self, name: str) -> tuple[objects.Entry, ...]:
         names = self._shelf.names()
@@ -113,7 +145,7 @@ class ObjectStore:
             raise KeyError(f"nothing is published as {name!r}. The pool has {known}.")
         return names[name]
 
-    def _put(self, peer: bytes, put: objects.Put, piece: bytes) -> None:
+    def _put(self, peer: bytes, put: objects.Put, piece: memoryview) -> None:
         data = self._arriving.pop(peer, (0.0, bytearray()))[1]
         if self._shelf.has(put.digest):
             return
@@ -131,10 +163,12 @@ class ObjectStore:
 
     def _tidy(self) -> None:
         now = time.monotonic()
-        self._arriving = {p: item for p, item in self._arriving.items() if now - item[0] < _ABANDONED_SECONDS}
-        for client in self._holds.keys() - self.clients:
-            del self._holds[client]
-            self._sweep_due = True
+        if now >= self._next_review:
+            self._next_review = now + _POLL_MS / 1000
+            self._arriving = {p: item for p, item in self._arriving.items() if now - item[0] < _ABANDONED_SECONDS}
+            for client in [client for client in self._holds if client not in self._clients]:
+                del self._holds[client]
+                self._sweep_due = True
         if self._sweep_due and now >= self._sweep_after:
             self._sweep_due = False
             try:

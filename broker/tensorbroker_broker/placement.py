@@ -1,14 +1,14 @@
 """Which backends are available and why not, and which worker a client gets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tensorbroker_broker.slots import Slot
 from tensorbroker_protocol.control import BACKENDS, Availability, Obstacle, Survey
 
 
-class Placed(NamedTuple):
-    slot: Slot
+class Offer(NamedTuple):
+    slots: list[Slot]
     fallback: str | None
 
 
@@ -19,7 +19,7 @@ class Rejected(NamedTuple):
 def absence(backend: str, survey: Survey | None) -> Obstacle:
     """Why the pool has no slot at all for a backend."""
     if backend == "cpu":
-        return Obstacle("the pool was started without CPU workers", "Start it with --cpu-workers 1.")
+        return Obstacle("the pool has no CPU worker", "Start it with --cpu-workers 1, or let one join.")
     assert survey is not None
     if backend == "software":
         reason = survey.obstacle.reason if survey.obstacle else "no software adapter is installed"
@@ -30,9 +30,9 @@ def absence(backend: str, survey: Survey | None) -> Obstacle:
     )
 
 
-def availability(slots: Sequence[Slot], survey: Survey | None) -> tuple[Availability, ...] | None:
+def availability(slots: Collection[Slot], survey: Survey | None) -> tuple[Availability, ...] | None:
     """None while a worker has yet to show whether it can start."""
-    if survey is None or any(slot.coming for slot in slots):
+    if survey is None or any(slot.coming and slot.host is None for slot in slots):
         return None
     rows = []
     for backend in BACKENDS:
@@ -40,28 +40,33 @@ def availability(slots: Sequence[Slot], survey: Survey | None) -> tuple[Availabi
         ready = next((slot for slot in own if slot.state == "ready"), None)
         if ready is not None:
             rows.append(Availability(backend, ready.capabilities, None))
+        elif any(slot.coming for slot in own):
+            return None
         else:
             rows.append(Availability(backend, None, own[0].obstacle if own else absence(backend, survey)))
     return tuple(rows)
 
 
-def place(
-    backend: str, require: Sequence[str], slots: Sequence[Slot], survey: Survey | None, load: Mapping[str, int]
-) -> Placed | Rejected | None:
-    """The least loaded worker that fits. None while one that might fit is on its way."""
+def least_loaded(slots: Sequence[Slot]) -> Slot:
+    return min(slots, key=lambda slot: (len(slot.peers), slot.usage.bytes))
+
+
+def offer(
+    backend: str, require: Sequence[str], slots: Collection[Slot], survey: Survey | None
+) -> Offer | Rejected | None:
+    """The workers that fit. None while one that might fit is on its way."""
     refusals: list[str] = []
     for choice in ("gpu", "cpu") if backend == "auto" else (backend,):
         if choice != "cpu" and survey is None:
             return None
         own = [slot for slot in slots if slot.backend == choice]
         # During the first start, waiting for all keeps the early clients from crowding onto one.
-        if any(slot.coming and not slot.restarts and slot.capabilities is None for slot in own):
+        if any(slot.founding and slot.coming and not slot.restarts and slot.capabilities is None for slot in own):
             return None
         objections = {slot.name: _objection(slot, require) for slot in own if not slot.coming}
         fitting = [slot for slot in own if slot.state == "ready" and objections[slot.name] is None]
         if fitting:
-            chosen = min(fitting, key=lambda slot: (load.get(slot.name, 0), slot.usage.bytes))
-            return Placed(chosen, " ".join(refusals) or None)
+            return Offer(fitting, " ".join(refusals) or None)
         if any(slot.coming for slot in own):
             return None
         obstacles = filter(None, objections.values()) if own else [absence(choice, survey)]

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import time
 from collections import deque
 from typing import Any
@@ -10,43 +9,53 @@ from typing import Any
 import zmq
 
 from tensorbroker_broker import events
-from tensorbroker_broker.object_store import ObjectStore
+from tensorbroker_broker.access import Access, Caller
+from tensorbroker_broker.departures import Departures
+from tensorbroker_broker.signals import Signals
 from tensorbroker_broker.state import Pool
 from tensorbroker_broker.supervisor import Supervisor
-from tensorbroker_protocol import control, linux, sockets
-from tensorbroker_protocol.errors import Failure, ProtocolError
+from tensorbroker_protocol import addresses, control, sockets
+from tensorbroker_protocol.errors import AuthError, Error, Failure, ProtocolError
+from tensorbroker_protocol.handshake import Gate
 
 log = logging.getLogger(__name__)
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-# A closed connection is reported before the socket forgets it, so its peers are tried a few times.
-_DOUBT_DELAYS = (0.005, 0.05, 0.5, 2.0)
+_MESSAGES_PER_ROUND = 64
+_KEY_BYTES = 32
+_MAX_CAUSE_LENGTH = 500
+# The role that each request takes, and how a refusal puts it. Any other is a worker's.
+_NEEDS = {
+    control.Hello: ("client", "use a worker"),
+    control.Goodbye: ("client", "use a worker"),
+    control.ListBackends: ("client", "list the backends"),
+    control.GetStatus: ("operator", "see the pool's status"),
+    control.Stop: ("operator", "stop the pool"),
+}
 
 
 class Server:
+    """A peer is its sender's key, if the pool has keys, and then its routing id. So no key can pose as another."""
+
     def __init__(
-        self, socket: sockets.Socket, pool: Pool, supervisor: Supervisor, store: ObjectStore, owner: int | None
+        self, socket: sockets.Socket, pool: Pool, supervisor: Supervisor, access: Access | None, owner: int | None
     ) -> None:
         """With an `owner`, the pool stops when that process ends."""
         self._socket = socket
-        self._monitor = sockets.Monitor(socket)
+        self._remote = addresses.is_tcp(socket.getsockopt_string(zmq.LAST_ENDPOINT))
         self._pool = pool
         self._supervisor = supervisor
-        self._store = store
-        self._owner = None if owner is None else (owner, linux.process_key(owner))
+        self._access = access
+        self._gate = None if access is None else Gate(access.admits)
+        self._key_bytes = 0 if access is None else _KEY_BYTES
+        self._departures = Departures(socket)
+        self._signals = Signals(owner)
         self._events: deque[events.Event] = deque()
+        self._starting: dict[str, str] = {}  # the secret of each worker that has yet to register
         self._worker_peers: dict[str, bytes] = {}
-        self._descriptors: dict[bytes, int] = {}  # of each member's connection
-        self._processes: dict[bytes, tuple[int, str]] = {}  # of the members that this host can see
-        self._doubts: list[tuple[float, bytes]] = []
-        self._signals, wake = os.pipe()
-        os.set_blocking(wake, False)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, *_STOP_SIGNALS):
-            # A pool started under nohup keeps ignoring the hang-up.
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        self._worker_names: dict[bytes, str] = {}
+
+    def post(self, event: events.Event) -> None:
+        self._events.append(event)
 
     def serve(self) -> None:
         next_tick = time.monotonic() + 1
@@ -55,114 +64,158 @@ class Server:
             if now >= next_tick:
                 next_tick = now + 1
                 self._tick()
-            self._settle_doubts(now)
+            for peer in self._departures.doubted(now):
+                self._tell(peer, control.Check())
             self._events.extend(self._supervisor.reap())
             self._perform(self._pool.start_due(now))
             self._handle_events()
             if self._pool.finished:
                 break
-            self._wait(min(next_tick, self._pool.next_start(), *(due for due, _ in self._doubts)))
-        self._monitor.close()
+            self._wait(min(next_tick, self._pool.next_start(), self._departures.next_doubt()))
+        self._departures.close()
+        if self._gate is not None:
+            self._gate.close()
 
     def _wait(self, until: float) -> None:
-        children = {child.errors: child for child in self._supervisor.children() if child.errors is not None}
-        watched = [self._socket, self._monitor.socket, self._signals, *children]
+        children = self._supervisor.error_pipes()
+        watched = [self._socket, self._departures.socket, self._signals.descriptor, *children]
+        watched += [self._gate.socket] if self._gate else []
         timeout = max(0, int((until - time.monotonic()) * 1000) + 1)
         for item, _ in sockets.poll([(item, sockets.POLLIN) for item in watched], timeout):
             if item is self._socket:
                 self._receive()
-            elif item is self._monitor.socket:
-                # A descriptor is reused at once, so it only says whom to try.
-                ended, now = self._monitor.ended(), time.monotonic()
-                peers = [peer for peer, descriptor in self._descriptors.items() if descriptor in ended]
-                self._doubts += [(now + delay, peer) for peer in peers for delay in _DOUBT_DELAYS]
-            elif item == self._signals:
-                self._events.extend(events.StopWanted() for n in os.read(item, 512) if n in _STOP_SIGNALS)
+            elif item is self._departures.socket:
+                self._departures.collect(time.monotonic())
+            elif self._gate is not None and item is self._gate.socket:
+                self._gate.answer()
+            elif item == self._signals.descriptor:
+                self._events.extend([events.StopWanted()] * self._signals.stops())
             else:
                 children[item].relay_errors()
 
     def _tick(self) -> None:
         self._supervisor.tick()
         self._events.append(events.Tick())
-        # A forked child keeps its dead parent's connection open, so the process itself is watched too.
-        for peer, (pid, key) in self._processes.items():
-            if linux.process_key(pid) != key:
-                self._events.append(events.PeerLeft(peer))
-        if self._owner is not None and linux.process_key(self._owner[0]) != self._owner[1]:
+        self._events.extend(map(events.PeerLeft, self._departures.dead()))
+        if self._signals.orphaned():
             self._events.append(events.StopWanted())
-
-    def _settle_doubts(self, now: float) -> None:
-        for due, peer in self._doubts:
-            if due <= now and peer in self._pool.members:
-                self._tell(peer, control.Check())
-        self._doubts = [(due, peer) for due, peer in self._doubts if due > now]
+        if self._access is not None and (revoked := self._access.reload()):
+            peers = [*self._pool.members.by_peer, *self._pool.hosts]
+            self._events.extend(events.PeerLeft(peer) for peer in peers if peer[:_KEY_BYTES] in revoked)
 
     def _receive(self) -> None:
-        sender, header, *_ = self._socket.recv_multipart(copy=False)
-        peer = sender.bytes
-        try:
-            records = control.TO_BROKER.decode(header.bytes)
-            if len(records) != 1:
-                raise ProtocolError("the broker takes one record at a time")
-        except ProtocolError as error:
-            self._tell(peer, control.Refused(Failure.of(error)))
-            return
-        worker = next((name for name, known in self._worker_peers.items() if known == peer), None)
-        match records[0]:
+        for _ in range(_MESSAGES_PER_ROUND):
+            try:
+                sender, header, *_ = self._socket.recv_multipart(sockets.NOBLOCK, copy=False)
+            except zmq.Again:
+                return
+            try:
+                caller = Caller() if self._access is None else self._access.caller(header)
+                request = control.read_request(header.bytes)
+                caller.require(*_NEEDS.get(type(request), ("worker", "join as a worker")))
+                self._take(caller.key + sender.bytes, request, caller, header)
+            except (Error, ValueError) as error:
+                self._send(sender.bytes, control.Refused(Failure.of(error)))
+            # The next message may be about a worker that this one adds or removes.
+            self._handle_events()
+
+    def _take(self, peer: bytes, request: Any, caller: Caller, header: zmq.Frame) -> None:
+        emit = self._events.append
+        match request:
+            case control.Alive(usage) if peer in self._worker_names:
+                emit(events.WorkerHeard(self._worker_names[peer], usage))
+            case control.Granted(token) if peer in self._worker_names:
+                emit(events.LeaseTaken(token))
+            case control.Present():
+                emit(events.HostHeard(peer))
             case control.Hello() as hello:
-                self._descriptors[peer] = int(header.get(zmq.SRCFD))
-                if hello.process and linux.process_key(hello.pid) == hello.process:
-                    self._processes[peer] = (hello.pid, hello.process)
-                self._events.append(events.LeaseWanted(peer, hello, os.urandom(16)))
+                self._departures.watch(peer, header, hello.pid, hello.process)
+                host = str(header.get("Peer-Address")) if self._remote else None
+                emit(events.LeaseWanted(peer, hello, os.urandom(16), caller.principal, host))
             case control.Goodbye():
-                self._events.append(events.PeerLeft(peer))
+                emit(events.PeerLeft(peer))
             case control.ListBackends():
-                self._events.append(events.BackendsWanted(peer))
+                emit(events.BackendsWanted(peer))
             case control.GetStatus():
                 self._tell(peer, self._pool.status())
             case control.Stop():
                 self._tell(peer, control.Exiting(os.getpid()))
-                self._events.append(events.StopWanted())
-            case control.Register(secret, address, capabilities):
-                for name, child in self._supervisor.workers.items():
-                    if child.secret == secret:
-                        self._worker_peers[name] = peer
-                        self._events.append(events.WorkerReady(name, child.process.pid, address, capabilities))
-            case control.Granted(token) if worker is not None:
-                self._events.append(events.LeaseTaken(token))
-            case control.Alive(usage) if worker is not None:
-                self._events.append(events.WorkerHeard(worker, usage))
+                emit(events.StopWanted())
+            case control.Join() as join:
+                if not self._remote:
+                    raise ProtocolError("workers can join only a pool that listens at a tcp:// address")
+                self._departures.watch(peer, header)
+                emit(events.HostJoined(peer, join))
+            case control.Register():
+                self._register(peer, request)
+            case control.Exited(name, how, running):
+                slot = self._pool.slots.get(name)
+                if slot is not None and slot.host == peer and slot.running:
+                    how = "".join(c if c.isprintable() else " " for c in how[:_MAX_CAUSE_LENGTH])
+                    emit(events.WorkerExited(name, how, running))
+
+    def _register(self, peer: bytes, register: control.Register) -> None:
+        secret, address, capabilities, pid, key = register
+        name = next((name for name, known in self._starting.items() if known == secret), None)
+        if name is None or peer in self._worker_names:
+            raise AuthError("the broker did not start this worker")
+        if self._remote:
+            address = str(addresses.parse_tcp(address))
+        if len(key or b"") != self._key_bytes:
+            raise ProtocolError("a worker has a key of 32 bytes if its pool has keys, and else none")
+        del self._starting[name]
+        self._worker_peers[name], self._worker_names[peer] = peer, name
+        self._events.append(events.WorkerReady(name, pid, address, capabilities, key))
+
+    def _forget_worker(self, name: str) -> None:
+        self._starting.pop(name, None)
+        self._worker_names.pop(self._worker_peers.pop(name, b""), None)
 
     def _handle_events(self) -> None:
+        pool = self._pool
         while self._events:
             event = self._events.popleft()
             if isinstance(event, events.WorkerExited):
-                self._worker_peers.pop(event.worker, None)
-                if self._pool.stopping_since is None:
+                self._forget_worker(event.worker)
+                if pool.stopping_since is None:
                     log.warning("worker %s %s", event.worker, event.how)
-            actions = self._pool.handle(event, time.monotonic())
-            if isinstance(event, events.LeaseWanted | events.PeerLeft):
-                self._store.clients = frozenset(member.hello.client for member in self._pool.members.values())
-                if event.peer not in self._pool.members:
-                    self._descriptors.pop(event.peer, None)
-                    self._processes.pop(event.peer, None)
+            actions = pool.handle(event, time.monotonic())
+            if isinstance(event, events.LeaseWanted | events.HostJoined | events.PeerLeft) and not (
+                event.peer in pool.members.by_peer or event.peer in pool.hosts
+            ):
+                self._departures.forget(event.peer)
             self._perform(actions)
 
     def _perform(self, actions: list[events.Action]) -> None:
         for action in actions:
             match action:
-                case events.StartWorker(name, adapter):
-                    try:
-                        self._supervisor.start(name, adapter)
-                    except OSError as error:
-                        self._events.append(events.WorkerExited(name, f"cannot be started: {error.strerror}"))
-                case events.KillWorker(name, why) if name in self._supervisor.workers:
-                    self._supervisor.workers[name].kill(why)
                 case events.TellWorker(name, record) if name in self._worker_peers:
-                    sockets.reply(self._socket, self._worker_peers[name], control.FROM_BROKER.encode([record]))
+                    self._send(self._worker_peers[name][self._key_bytes :], record)
                 case events.TellPeer(peer, record):
                     self._tell(peer, record)
+                case events.StartWorker(name, adapter):
+                    self._start(name, adapter)
+                case events.KillWorker(name, why):
+                    if (host := self._pool.slots[name].host) is None:
+                        self._supervisor.kill(name, why)
+                    else:
+                        self._tell(host, control.Kill(name, why))
+                case events.DropHost(names, why):
+                    for name in names:
+                        self._forget_worker(name)
+                    if self._pool.stopping_since is None:
+                        log.warning("%s", why)
+
+    def _start(self, name: str, adapter: int | None) -> None:
+        secret = self._starting[name] = os.urandom(16).hex()
+        if (host := self._pool.slots[name].host) is None:
+            self._supervisor.start(name, adapter, secret)
+        else:
+            self._tell(host, control.Start(name, adapter, secret))
 
     def _tell(self, peer: bytes, record: Any) -> None:
-        if not sockets.reply(self._socket, peer, control.FROM_BROKER.encode([record])):
+        if not self._send(peer[self._key_bytes :], record):
             self._events.append(events.PeerLeft(peer))
+
+    def _send(self, routing_id: bytes, record: Any) -> bool:
+        return sockets.reply(self._socket, routing_id, control.FROM_BROKER.encode([record]))

@@ -1,6 +1,6 @@
 """Published objects on disk.
 
-Format 1 is a folder with `names.msgpack`, which holds [1, [[name, entries], ...]], and one
+Format 1 is a folder with `names.msgpack`, which holds [1, [[name, entries, owner], ...]], and one
 `<digest>.safetensors` for each distinct tensor. That file holds the tensor's bytes as one uint8 array.
 """
 
@@ -17,7 +17,7 @@ import safetensors.numpy
 from tensorbroker_protocol import codec, places
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Error, ProtocolError
-from tensorbroker_protocol.objects import Entry, Name, digest_of
+from tensorbroker_protocol.objects import Entry, digest_of
 
 FORMAT = 1
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -28,9 +28,15 @@ class _Header(NamedTuple):
     format: int
 
 
+class _Object(NamedTuple):
+    name: str
+    entries: tuple[Entry, ...]
+    owner: str = ""
+
+
 class _Catalogue(NamedTuple):
     format: int
-    objects: tuple[Name, ...]
+    objects: tuple[_Object, ...]
 
 
 class Shelf:
@@ -41,15 +47,21 @@ class Shelf:
         self._catalogue = folder / "names.msgpack"
         self._lock = places.FileLock(folder / "lock")
         self._names: dict[str, tuple[Entry, ...]] | None = None
+        self._owners: dict[str, str] = {}
 
     def names(self) -> dict[str, tuple[Entry, ...]]:
         return self._open() if self._names is not None or self._folder.exists() else {}
 
-    def set_name(self, name: str, entries: tuple[Entry, ...] | None) -> None:
+    def owner(self, name: str) -> str:
+        """The name of the key that published it. Empty if there was none."""
+        return self._owners[name] if name in self.names() else ""
+
+    def set_name(self, name: str, entries: tuple[Entry, ...] | None, owner: str = "") -> None:
         names = {key: value for key, value in (self._open() | {name: entries}).items() if value is not None}
-        catalogue = _Catalogue(FORMAT, tuple(Name(*item) for item in names.items()))
+        owners = {key: owner if key == name else self._owners[key] for key in names}
+        catalogue = _Catalogue(FORMAT, tuple(_Object(key, value, owners[key]) for key, value in names.items()))
         places.write_atomically(self._catalogue, codec.pack(catalogue))
-        self._names = names
+        self._names, self._owners = names, owners
 
     def has(self, digest: str) -> bool:
         return self._path(digest).exists()
@@ -128,7 +140,9 @@ class Shelf:
                     f"{self._catalogue} has format {version}, and this release reads format {FORMAT}. "
                     "Upgrade tensorbroker, or start the pool with another --store."
                 )
-            return dict(codec.checker(_Catalogue)(fields).objects)
+            stored = codec.checker(_Catalogue)(fields).objects
+            self._owners = {item.name: item.owner for item in stored}
+            return {item.name: item.entries for item in stored}
         except ProtocolError as error:
             raise Error(
                 f"{self._catalogue} is damaged ({error}). Restore it, or start the pool with another --store."

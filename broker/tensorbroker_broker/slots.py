@@ -17,12 +17,16 @@ class Slot:
     backend: str
     adapter: int | None = None
     adapter_name: str = "NumPy"
+    host: bytes | None = None  # the peer that runs it, unless the broker does
+    founding: bool = True  # it has been there since the pool's start
     # dormant: not wanted yet. waiting: dead, and due to start again.
     state: Literal["dormant", "starting", "ready", "waiting"] = "dormant"
     obstacle: Obstacle | None = None  # set while it cannot start
     capabilities: Capabilities | None = None
     pid: int | None = None
     address: str = ""
+    key: bytes | None = None
+    peers: set[bytes] = field(default_factory=set)  # of the clients that are placed on it
     usage: Usage = field(default_factory=Usage)
     ticks: int = 0  # since it was started or last heard; ticks, so that a suspended machine kills no one
     ready_at: float = 0.0
@@ -35,6 +39,14 @@ class Slot:
     def coming(self) -> bool:
         """Is it worth waiting for?"""
         return self.state != "ready" and self.obstacle is None
+
+    @property
+    def running(self) -> bool:
+        return self.state in ("starting", "ready")
+
+    def ready(self, pid: int, address: str, capabilities: Capabilities, key: bytes | None, now: float) -> None:
+        self.state, self.obstacle, self.ticks, self.ready_at = "ready", None, 0, now
+        self.pid, self.address, self.capabilities, self.key = pid, address, capabilities, key
 
     def exited(self, how: str, now: float) -> None:
         if self.state == "ready":
@@ -52,7 +64,7 @@ class Slot:
                     "Check that NumPy works in the pool's Python." if self.adapter is None else remedy,
                 )
         self.state, self.due = "waiting", now + delay
-        self.pid, self.usage = None, Usage()
+        self.pid, self.address, self.usage = None, "", Usage()
 
 
 def _doubling(failures: int) -> float:

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tensorbroker_protocol import keys
+
 
 def parse(text: str) -> str:
     name, _, path = text.partition("=")
@@ -21,11 +23,16 @@ def parse(text: str) -> str:
 class Publisher:
     """It runs beside the broker's loop, which it needs. If it fails, it stops the pool."""
 
-    def __init__(self, address: str, models: Sequence[str], on_success: Callable[[], None]) -> None:
+    def __init__(
+        self, address: str, own: keys.Keys | None, models: Sequence[str], on_success: Callable[[], None]
+    ) -> None:
         self.failed = False
         self._ended = False
         # Options that are meant for the pool's clients could keep this one from connecting.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("TENSORBROKER_")}
+        if own is not None:
+            environment["TENSORBROKER_KEY"] = keys.to_text(keys.SECRET, own.secret)
+            environment["TENSORBROKER_SERVER_KEY"] = keys.to_text(keys.PUBLIC, own.server)
         command = [sys.executable, "-P", "-m", "tensorbroker", "publish", "--address", address, "--", *models]
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, start_new_session=True)
         threading.Thread(target=self._watch, args=(on_success,), daemon=True).start()

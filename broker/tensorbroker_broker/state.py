@@ -1,47 +1,35 @@
 """The pool's decisions. It takes an event and the time, returns actions, and does no I/O."""
 
-from collections import Counter
 from dataclasses import dataclass
-from math import isfinite
+from itertools import count
+from math import inf
 
 from tensorbroker_broker import events, placement
-from tensorbroker_broker.events import Action, Event, KillWorker, StartWorker, TellPeer, TellWorker
+from tensorbroker_broker.events import Action, DropHost, Event, KillWorker, StartWorker, TellPeer, TellWorker
+from tensorbroker_broker.members import Member, Members, Wish
+from tensorbroker_broker.policy import Policy
 from tensorbroker_broker.slots import Slot
-from tensorbroker_protocol import VERSION, control
+from tensorbroker_protocol import control
 from tensorbroker_protocol.errors import Failure
 
-_MIN_WEIGHT = 1e-3
-
-
-@dataclass(frozen=True)
-class Policy:
-    cpu_workers: int = 1
-    client_memory_limit: int | None = None
-    max_weight: float = 100.0
-    start_timeout: float = 60.0
-    stuck_timeout: float = 8.0
-    stop_timeout: float = 30.0
-    idle_exit: float | None = None
+_REMEMBERED_WISHES = 256
 
 
 @dataclass
-class Member:
-    """A client, from its hello until it leaves. It outlasts the workers that it is placed on."""
+class Host:
+    """A `tensorbroker worker` command that has joined."""
 
-    hello: control.Hello
-    token: bytes
-    waiting: bool = True  # for an answer to its hello
-    slot: Slot | None = None
-    fallback: str | None = None
-    blamed: bool = False
-    last_token: bytes | None = None  # a client may ask again before the broker sees its worker die
+    name: str
+    slots: list[Slot]
+    ticks: int = 0  # since it was last heard
 
 
 class Pool:
     def __init__(self, policy: Policy, pid: int, store_address: str, now: float) -> None:
         self.policy = policy
-        self.slots = {f"cpu{n}": Slot(f"cpu{n}", "cpu", state="waiting") for n in range(policy.cpu_workers)}
-        self.members: dict[bytes, Member] = {}
+        self.slots: dict[str, Slot] = {}
+        self.hosts: dict[bytes, Host] = {}
+        self.members = Members()
         self.stopping_since: float | None = None
         self._pid = pid
         self._store_address = store_address
@@ -49,137 +37,209 @@ class Pool:
         self._inquirers: set[bytes] = set()
         self._software_wanted = False
         self._busy_at = now
+        self._gathered_at = now + policy.join_grace
+        self._next_start = inf
+        # What each wish can have. It holds until a slot changes its state.
+        self._offers: dict[Wish, placement.Offer | placement.Rejected | None] = {}
+        for _ in range(policy.cpu_workers):
+            self._add_slot("", None)
 
     @property
     def finished(self) -> bool:
         return self.stopping_since is not None and not self._running()
 
     def handle(self, event: Event, now: float) -> list[Action]:
-        if self.members or self._inquirers:
+        if self.members.by_peer or self._inquirers:
             self._busy_at = now
         actions = self._react(event, now)
         if self.stopping_since is None:
             actions += self.start_due(now)
-            if not isinstance(event, events.WorkerHeard):
-                actions += self._answer_waiting()
+            if not isinstance(event, events.WorkerHeard | events.HostHeard):
+                actions += self._answer_waiting(now)
         return actions
 
     def start_due(self, now: float) -> list[Action]:
+        if now < self.next_start():
+            return []
         actions: list[Action] = []
+        self._next_start = inf
         for slot in self.slots.values():
-            due = slot.state == "waiting" and slot.due <= now
-            if self.stopping_since is None and (due or (slot.state == "dormant" and self._software_wanted)):
+            if slot.state == "waiting" and slot.due <= now:
                 slot.restarts += slot.due > 0
                 slot.state, slot.ticks = "starting", 0
                 actions.append(StartWorker(slot.name, slot.adapter))
+            elif slot.state == "waiting":
+                self._next_start = min(self._next_start, slot.due)
+        self._offers.clear()
         return actions
 
     def next_start(self) -> float:
-        waiting = [slot.due for slot in self.slots.values() if slot.state == "waiting"]
-        return min(waiting) if waiting and self.stopping_since is None else float("inf")
+        return self._next_start if self.stopping_since is None else inf
 
     def status(self) -> control.Status:
-        load = self._load()
         workers = (
             control.WorkerStatus(
-                s.name, s.backend, s.adapter_name, s.state, s.pid, load[s.name], s.restarts, s.usage
+                s.name, s.backend, s.adapter_name, s.state, s.pid, len(s.peers), s.restarts, s.usage, s.address
             )
             for s in self.slots.values()
             if s.state != "dormant"
         )
-        clients = (
-            control.ClientStatus(m.hello.pid, m.slot.name, m.hello.terms.weight, m.hello.terms.memory_limit)
-            for m in self.members.values()
-            if m.slot is not None
-        )
+        clients = []
+        for m in self.members.by_peer.values():
+            if m.slot is not None:
+                _, terms, principal = m.grant
+                key = None if principal is None else principal.name
+                clients.append(
+                    control.ClientStatus(m.pid, m.slot.name, terms.weight, terms.memory_limit, key, m.host)
+                )
         return control.Status(self._pid, tuple(workers), tuple(clients))
 
     def _react(self, event: Event, now: float) -> list[Action]:
         match event:
-            case events.Surveyed(survey):
-                self._add_adapters(survey)
-            case events.WorkerReady(name, pid, address, capabilities):
-                slot = self.slots[name]
-                slot.state, slot.obstacle, slot.ticks, slot.ready_at = "ready", None, 0, now
-                slot.pid, slot.address, slot.capabilities = pid, address, capabilities
-                return [TellWorker(name, control.Check())]
             case events.WorkerHeard(name, usage):
                 self.slots[name].usage, self.slots[name].ticks = usage, 0
+            case events.HostHeard(peer):
+                if peer not in self.hosts:
+                    return [TellPeer(peer, control.Exiting(self._pid))]
+                self.hosts[peer].ticks = 0
+            case events.LeaseWanted():
+                return self._admit(event)
+            case events.LeaseTaken(token):
+                member = self.members.by_token.get(token)
+                if member is not None and member.grant.token == token and member.slot is not None:
+                    return [self._lease(member, member.slot)]
+            case events.PeerLeft(peer):
+                self._inquirers.discard(peer)
+                return self._drop_host(peer, "has left") + self._dismiss(self.members.by_peer.get(peer))
+            case events.Surveyed(survey):
+                self._survey = survey
+                self._offers.clear()
+                for adapter in survey.adapters:
+                    self._add_slot("", adapter)
+            case events.HostJoined(peer, join):
+                return self._join(peer, join, now)
+            case events.WorkerReady(name, pid, address, capabilities, key):
+                slot = self.slots[name]
+                slot.ready(pid, address, capabilities, key, now)
+                self._offers.clear()
+                told = [] if slot.host is None else [TellPeer(slot.host, control.Started(name, address))]
+                return [TellWorker(name, control.Check()), *told]
             case events.WorkerExited(name, how, running):
                 self.slots[name].exited(how, now)
-                for member in self.members.values():
-                    if member.slot is self.slots[name]:
-                        member.slot = None
-                    member.blamed |= running is not None and running in (member.token, member.last_token)
-            case events.LeaseWanted(peer, hello, token):
-                return self._admit(peer, hello, token)
-            case events.LeaseTaken(token):
-                return [self._lease(p, m) for p, m in self.members.items() if m.token == token and m.slot]
+                self._schedule(self.slots[name])
+                self.members.vacate(self.slots[name])
+                if running in self.members.by_token:
+                    self.members.by_token[running].blamed = True
             case events.BackendsWanted(peer):
                 if self.stopping_since is not None:
                     return [TellPeer(peer, control.Exiting(self._pid))]
                 self._inquirers.add(peer)
-                self._software_wanted = True
-            case events.PeerLeft(peer):
-                self._inquirers.discard(peer)
-                return self._revoke(self.members.pop(peer, None))
+                self._want_software()
             case events.StopWanted():
                 return self._stop(now)
             case events.Tick():
                 return self._tick(now)
         return []
 
-    def _add_adapters(self, survey: control.Survey) -> None:
-        self._survey = survey
-        numbers: Counter[str] = Counter()
-        for position, name, software in survey.adapters:
-            backend = "software" if software else "gpu"
-            slot = Slot(
-                f"{backend}{numbers[backend]}", backend, position, name, "dormant" if software else "waiting"
-            )
-            self.slots[slot.name] = slot
-            numbers[backend] += 1
+    # Workers.
 
-    def _admit(self, peer: bytes, hello: control.Hello, token: bytes) -> list[Action]:
+    def _add_slot(self, prefix: str, adapter: control.Adapter | None, host: bytes | None = None) -> Slot:
+        backend = "cpu" if adapter is None else "software" if adapter.software else "gpu"
+        name = next(name for n in count() if (name := f"{prefix}{backend}{n}") not in self.slots)
+        slot = self.slots[name] = Slot(name, backend, host=host)
+        if adapter is not None:
+            slot.adapter, slot.adapter_name = adapter.position, adapter.name
+        if backend != "software" or host is not None or self._software_wanted:
+            self._schedule(slot)
+        return slot
+
+    def _schedule(self, slot: Slot) -> None:
+        slot.state = "waiting"
+        self._next_start = min(self._next_start, slot.due)
+        self._offers.clear()
+
+    def _want_software(self) -> None:
+        if not self._software_wanted:
+            self._software_wanted = True
+            for slot in self.slots.values():
+                if slot.state == "dormant":
+                    self._schedule(slot)
+
+    def _join(self, peer: bytes, join: control.Join, now: float) -> list[Action]:
         if self.stopping_since is not None:
             return [TellPeer(peer, control.Exiting(self._pid))]
-        if (failure := _flaw(hello)) is not None:
+        if peer in self.hosts:
+            return self._drop_host(peer, "joined twice on one connection")
+        if (failure := self.policy.join_flaw(join, len(self.slots))) is not None:
             return [TellPeer(peer, control.Refused(failure))]
-        limits = (hello.terms.memory_limit, self.policy.client_memory_limit)
-        terms = hello.terms._replace(
-            memory_limit=min((limit for limit in limits if limit is not None), default=None),
-            weight=min(max(hello.terms.weight, _MIN_WEIGHT), self.policy.max_weight),
-        )
-        member = Member(hello._replace(terms=terms), token)
-        previous = self.members.get(peer)
-        if previous is not None:
-            member.blamed, member.last_token = previous.blamed, previous.token
-        self.members[peer] = member
-        self._software_wanted |= hello.backend == "software"
-        return self._revoke(previous)
+        adapters = [*join.adapters, *[None] * join.cpu_workers]
+        self.hosts[peer] = host = Host(join.host, [self._add_slot(f"{join.host}/", a, peer) for a in adapters])
+        for slot in host.slots:
+            slot.founding = now < self._gathered_at
+        return [TellPeer(peer, control.Joined(self._store_address, self.policy.stuck_timeout))]
 
-    def _answer_waiting(self) -> list[Action]:
-        actions: list[Action] = []
-        slots = list(self.slots.values())
-        if self._inquirers and (rows := placement.availability(slots, self._survey)) is not None:
-            actions += [TellPeer(peer, control.Backends(rows)) for peer in self._inquirers]
-            self._inquirers.clear()
-        for peer, member in [(p, m) for p, m in self.members.items() if m.waiting and m.slot is None]:
-            match placement.place(member.hello.backend, member.hello.require, slots, self._survey, self._load()):
-                case placement.Placed(slot, fallback):
-                    # The client hears only once the worker knows its token, so it never arrives too early.
-                    member.slot, member.fallback = slot, fallback
-                    actions.append(TellWorker(slot.name, control.Grant(member.token, member.hello.terms)))
-                case placement.Rejected(message):
-                    member.waiting = False
-                    actions.append(TellPeer(peer, control.Refused(Failure("BackendUnavailable", message))))
+    def _drop_host(self, peer: bytes, why: str) -> list[Action]:
+        if (host := self.hosts.pop(peer, None)) is None:
+            return []
+        for slot in host.slots:
+            self.members.vacate(self.slots.pop(slot.name))
+        self._offers.clear()
+        names = tuple(slot.name for slot in host.slots)
+        return [DropHost(names, f"host {host.name} {why}"), TellPeer(peer, control.Exiting(self._pid))]
+
+    # Clients.
+
+    def _admit(self, wanted: events.LeaseWanted) -> list[Action]:
+        peer, hello, token, principal, host = wanted
+        if self.stopping_since is not None:
+            return [TellPeer(peer, control.Exiting(self._pid))]
+        members = self.members
+        identity = (b"" if principal is None else principal.key, hello.client)
+        # After a cut link a client comes back on a new connection, while its old one still seems open.
+        previous = members.by_identity.get(identity) or members.by_peer.get(peer)
+        if (failure := self.policy.hello_flaw(hello, len(members.by_peer) - (previous is not None))) is not None:
+            return [TellPeer(peer, control.Refused(failure))]
+        grant = self.policy.grant(token, hello.terms, principal)
+        member = Member(peer, identity, hello.pid, host, Wish(hello.backend, hello.require), grant)
+        if previous is not None:
+            member.blamed, member.last_token = previous.blamed, previous.grant.token
+        actions = self._dismiss(previous) + self._dismiss(members.by_peer.get(peer))
+        members.add(member)
+        if hello.backend == "software":
+            self._want_software()
         return actions
 
-    def _lease(self, peer: bytes, member: Member) -> Action:
-        slot = member.slot
-        assert slot is not None and slot.pid is not None and slot.capabilities is not None
+    def _answer_waiting(self, now: float) -> list[Action]:
+        actions: list[Action] = []
+        gathered = now >= self._gathered_at
+        if self._inquirers and gathered and (rows := placement.availability(self.slots.values(), self._survey)):
+            actions += [TellPeer(peer, control.Backends(rows)) for peer in self._inquirers]
+            self._inquirers.clear()
+        members = self.members
+        for wish in list(members.unplaced):
+            match self._offer(wish):
+                case placement.Offer(slots, fallback) if gathered or fallback is None:
+                    for member in members.unplaced.pop(wish).values():
+                        members.place(member, slot := placement.least_loaded(slots), fallback)
+                        # The client hears only once the worker knows its token, so it never arrives too early.
+                        actions.append(TellWorker(slot.name, member.grant))
+                case placement.Rejected(message) if gathered:
+                    for peer in members.unplaced.pop(wish):
+                        del members.waiting[peer]
+                        actions.append(TellPeer(peer, control.Refused(Failure("BackendUnavailable", message))))
+        return actions
+
+    def _offer(self, wish: Wish) -> placement.Offer | placement.Rejected | None:
+        if wish not in self._offers:
+            if len(self._offers) >= _REMEMBERED_WISHES:
+                self._offers.clear()
+            self._offers[wish] = placement.offer(wish.backend, wish.require, self.slots.values(), self._survey)
+        return self._offers[wish]
+
+    def _lease(self, member: Member, slot: Slot) -> Action:
+        assert slot.pid is not None and slot.capabilities is not None
         lease = control.Lease(
-            token=member.token,
+            token=member.grant.token,
             address=slot.address,
             pid=slot.pid,
             backend=slot.backend,
@@ -187,20 +247,28 @@ class Pool:
             store=self._store_address,
             fallback=member.fallback,
             blamed=member.blamed,
+            key=slot.key,
         )
-        member.waiting = member.blamed = False
-        return TellPeer(peer, lease)
+        member.blamed = False
+        self.members.waiting.pop(member.peer, None)
+        return TellPeer(member.peer, lease)
 
-    def _revoke(self, member: Member | None) -> list[Action]:
-        if member is None or member.slot is None:
+    def _dismiss(self, member: Member | None) -> list[Action]:
+        if member is None:
             return []
-        return [TellWorker(member.slot.name, control.Revoke(member.token))]
+        self.members.remove(member)
+        return [] if member.slot is None else [TellWorker(member.slot.name, control.Revoke(member.grant.token))]
+
+    # Time.
 
     def _stop(self, now: float) -> list[Action]:
         """The first request lets workers finish what they have accepted. A second does not."""
         patient = self.stopping_since is None
         self.stopping_since = now if self.stopping_since is None else self.stopping_since
         actions: list[Action] = [TellPeer(peer, control.Exiting(self._pid)) for peer in self._waiting_peers()]
+        # A host kills its workers when the broker is gone, so there is no need to wait for one.
+        for peer in [] if patient else list(self.hosts):
+            actions += self._drop_host(peer, "was left behind")
         for slot in self._running():
             if patient and slot.state == "ready":
                 actions.append(TellWorker(slot.name, control.Drain()))
@@ -217,36 +285,24 @@ class Pool:
             return self._stop(now)
         # Those who wait for a worker to start can then tell a slow pool from a frozen one.
         actions: list[Action] = [TellPeer(peer, control.Check()) for peer in self._waiting_peers()]
+        silent = f"did not answer for {policy.stuck_timeout:g} s"
+        for peer, host in list(self.hosts.items()):
+            host.ticks += 1
+            actions.append(TellPeer(peer, control.Check()))
+            if host.ticks > policy.stuck_timeout:
+                actions += self._drop_host(peer, silent)
         for slot in self._running():
             slot.ticks += 1
             if slot.state == "starting" and slot.ticks > policy.start_timeout:
                 actions.append(KillWorker(slot.name, f"did not start within {policy.start_timeout:g} s"))
             elif slot.state == "ready" and slot.ticks > policy.stuck_timeout:
-                actions.append(KillWorker(slot.name, f"did not answer for {policy.stuck_timeout:g} s"))
+                actions.append(KillWorker(slot.name, silent))
             elif slot.state == "ready":
                 actions.append(TellWorker(slot.name, control.Check()))
         return actions
 
     def _waiting_peers(self) -> list[bytes]:
-        return [*self._inquirers, *(peer for peer, member in self.members.items() if member.waiting)]
+        return [*self._inquirers, *self.members.waiting]
 
     def _running(self) -> list[Slot]:
-        return [slot for slot in self.slots.values() if slot.state in ("starting", "ready")]
-
-    def _load(self) -> Counter[str]:
-        return Counter(member.slot.name for member in self.members.values() if member.slot is not None)
-
-
-def _flaw(hello: control.Hello) -> Failure | None:
-    if hello.version != VERSION:
-        return Failure(
-            "BackendUnavailable",
-            f"the client speaks protocol version {hello.version}, and the pool speaks version {VERSION}. "
-            "Install the same release of tensorbroker for both.",
-        )
-    terms = hello.terms
-    if hello.backend not in ("auto", *control.BACKENDS):
-        return Failure("ValueError", f"unknown backend {hello.backend!r:.40}")
-    if not (isfinite(terms.weight) and terms.weight > 0):
-        return Failure("ValueError", f"weight must be a positive number, not {terms.weight}")
-    return None
+        return [slot for slot in self.slots.values() if slot.running]

@@ -5,34 +5,54 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorbroker_broker import events
-from tensorbroker_protocol import codec, places
+from tensorbroker_protocol import codec
+from tensorbroker_protocol.addresses import Tcp
 from tensorbroker_protocol.control import Obstacle, Survey
 from tensorbroker_protocol.errors import ProtocolError
+from tensorbroker_protocol.keys import Keys
 
 _TAIL_BYTES = 2000
+
+
+class Network(NamedTuple):
+    """How workers listen on TCP. `keys` are those with which they reach the broker and the store."""
+
+    listen: Tcp
+    advertise: Tcp
+    ports: range | None
+    keys: Keys | None
+
+
+class Site(NamedTuple):
+    """What workers connect to, and what the names of their files start with."""
+
+    broker: str
+    store: str
+    files: Path
+    network: Network | None
 
 
 class Child:
     """A process whose error output is passed on, and whose last line is kept as a cause of death."""
 
-    def __init__(self, arguments: list[str], secret: str = "", capture: bool = False) -> None:
+    def __init__(self, arguments: list[str], secrets: Mapping[str, str], capture: bool = False) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "tensorbroker_worker", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if capture else subprocess.DEVNULL,
             stderr=subprocess.PIPE,
-            env=os.environ | {"TENSORBROKER_WORKER_SECRET": secret},
+            env=os.environ | dict(secrets),
             # Ctrl-C at the broker's terminal must reach the broker alone, which then drains its workers.
             start_new_session=True,
         )
         assert self.process.stderr is not None
         self.errors: int | None = self.process.stderr.fileno()
         os.set_blocking(self.errors, False)
-        self.secret = secret
         self._tail = b""
         self._killed_for: str | None = None
 
@@ -65,27 +85,49 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, address: str, memory_limit: int | None, probe_timeout: float) -> None:
-        self.workers: dict[str, Child] = {}
-        self._address = address
+    def __init__(self, memory_limit: int | None, probe_timeout: float) -> None:
+        self.site: Site | None = None
         self._memory_limit = memory_limit
-        self._sockets: dict[str, Path] = {}
-        self._probe: Child | None = Child(["probe"], capture=True)
+        self._workers: dict[str, tuple[Child, Path]] = {}
+        self._failures: list[events.Event] = []
+        self._probe: Child | None = None
         self._probe_timeout = probe_timeout
         self._probe_ticks = 0
 
-    def children(self) -> list[Child]:
-        return [*self.workers.values(), *([self._probe] if self._probe else [])]
+    def error_pipes(self) -> dict[int, Child]:
+        return {child.errors: child for child in self._children() if child.errors is not None}
 
-    def start(self, name: str, adapter: int | None) -> None:
+    def probe(self) -> None:
+        self._probe = Child(["probe"], {}, capture=True)
+
+    def start(self, name: str, adapter: int | None, secret: str) -> None:
+        assert self.site is not None
+        broker, store, files, network = self.site
         # Each life has its own address, so nothing meant for a dead worker reaches its successor.
-        self._sockets[name] = places.beside(self._address, os.urandom(4).hex())
-        arguments = ["serve", "--broker", self._address, "--address", f"ipc://{self._sockets[name]}"]
+        own = Path(f"{files}.{os.urandom(4).hex()}")
+        arguments = ["serve", "--broker", broker, "--store", store, "--blame-file", f"{own}.running"]
+        # Any user can read a command line, but not an environment.
+        secrets = {"TENSORBROKER_WORKER_SECRET": secret, "TENSORBROKER_WORKER_KEYS": ""}
+        if network is None:
+            arguments += ["--address", f"ipc://{own}"]
+        else:
+            arguments += ["--address", str(network.listen), "--advertise", str(network.advertise)]
+            if network.ports is not None:
+                arguments += ["--ports", f"{network.ports[0]}-{network.ports[-1]}"]
+            if network.keys is not None:
+                secrets["TENSORBROKER_WORKER_KEYS"] = f"{network.keys.secret.hex()} {network.keys.server.hex()}"
         if adapter is not None:
             arguments += ["--adapter", str(adapter)]
         if self._memory_limit is not None:
             arguments += ["--memory-limit", str(self._memory_limit)]
-        self.workers[name] = Child(arguments, os.urandom(16).hex())
+        try:
+            self._workers[name] = (Child(arguments, secrets), own)
+        except OSError as error:
+            self._failures.append(events.WorkerExited(name, f"cannot be started: {error.strerror}"))
+
+    def kill(self, name: str, why: str) -> None:
+        if name in self._workers:
+            self._workers[name][0].kill(why)
 
     def tick(self) -> None:
         self._probe_ticks += 1
@@ -93,24 +135,29 @@ class Supervisor:
             self._probe.kill(f"hung for {self._probe_timeout:g} s")
 
     def reap(self) -> Iterator[events.Event]:
+        while self._failures:
+            yield self._failures.pop()
         if self._probe is not None and self._probe.process.poll() is not None:
             probe, self._probe = self._probe, None
             yield events.Surveyed(_survey(probe))
-        for name, child in list(self.workers.items()):
+        for name, (child, own) in list(self._workers.items()):
             if child.process.poll() is not None:
-                del self.workers[name]
-                socket = self._sockets.pop(name)
-                blame_file = Path(f"{socket}.running")
+                del self._workers[name]
+                blame_file = Path(f"{own}.running")
                 running = blame_file.read_bytes() if blame_file.exists() else None
                 blame_file.unlink(missing_ok=True)
-                socket.unlink(missing_ok=True)
+                own.unlink(missing_ok=True)
                 yield events.WorkerExited(name, child.ending(), running)
 
     def close(self) -> None:
-        for child in self.children():
+        """End every process. More may be started afterwards."""
+        for child in self._children():
             child.kill("was stopped with the pool")
             child.process.wait()
         list(self.reap())
+
+    def _children(self) -> list[Child]:
+        return [*(child for child, _ in self._workers.values()), *([self._probe] if self._probe else [])]
 
 
 def _survey(probe: Child) -> Survey:

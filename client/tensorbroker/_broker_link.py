@@ -7,9 +7,11 @@ import time
 from typing import Any
 
 from tensorbroker._launch import start_broker
+from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
-from tensorbroker_protocol import control, places, sockets
+from tensorbroker_protocol import addresses, control, keys, places, sockets
 from tensorbroker_protocol.errors import BackendUnavailable
+from tensorbroker_protocol.handshake import Diagnosis
 
 # A pool that was started just before its client may not listen yet.
 FIRST_CONTACT_SECONDS = 2.0
@@ -21,10 +23,14 @@ _starting: dict[int, threading.Lock] = {}
 
 
 class BrokerLink:
-    def __init__(self, address: str | None, may_start: bool = True) -> None:
+    def __init__(self, address: str | None, may_start: bool = True, options: Options | None = None) -> None:
         """Without an address or TENSORBROKER_ADDRESS, this is the default pool, which is started on demand."""
         explicit = os.environ.get("TENSORBROKER_ADDRESS", "").strip() or None if address is None else address
-        self.address = f"ipc://{places.socket_path(places.default_address() if explicit is None else explicit)}"
+        self.address = addresses.of_pool(places.default_address() if explicit is None else explicit)
+        self.remote = addresses.is_tcp(self.address)
+        # A pool on this host needs no keys, though the variables may name some for another.
+        self.keys = keys.load_pair(options.key, options.server_key) if self.remote and options else None
+        self._diagnosis = Diagnosis(self.address, self.keys)
         self._is_default = explicit is None
         self._starts = self._is_default and may_start
         self._link: sockets.Link | None = None
@@ -35,19 +41,32 @@ class BrokerLink:
             places.prepare_home()
         give_up = time.monotonic() + (_DEFAULT_POOL_SECONDS if self._starts else wait_seconds)
         while True:
-            with contextlib.suppress(ConnectionError):
+            try:
                 answer = self._exchange(record, patience)
+            except ConnectionError as error:
+                cause = f": {error}" if error.args != (sockets.CLOSED,) else ""
+            else:
+                cause = ""
                 if isinstance(answer, control.Refused):
                     raise answer.failure.exception()
                 if not isinstance(answer, control.Exiting) or isinstance(record, control.Stop):
                     return answer
             self.close()
-            if time.monotonic() >= give_up:
+            if time.monotonic() >= give_up and not self._diagnosis.in_doubt:
                 raise BackendUnavailable(
-                    f"no pool answers at {self.address}. Start one with `tensorbroker serve`, or check the address."
+                    f"no pool answers at {self.address}{cause}. "
+                    "Start one with `tensorbroker serve`, or check the address."
                 )
             if not (self._starts and self._start_default_pool()):
                 time.sleep(patience.slice())
+
+    def await_end(self, seconds: float) -> bool:
+        """Wait for the broker to close the connection. False if it has not."""
+        give_up = time.monotonic() + seconds
+        with contextlib.suppress(ConnectionError):
+            while self._link is not None and self._link.receive(give_up - time.monotonic()) is not None:
+                pass
+        return self._link is None or self._link.broken()
 
     def close(self) -> None:
         link, self._link = self._link, None
@@ -67,7 +86,7 @@ class BrokerLink:
 
     def _exchange(self, record: Any, patience: Patience) -> Any:
         if self._link is None:
-            self._link = sockets.Link(self.address, keeps_answers=True)
+            self._link = sockets.Link(self.address, keeps_answers=True, keys=self.keys)
         link = self._link
         try:
             link.send(control.TO_BROKER.encode([record]))
@@ -79,11 +98,15 @@ class BrokerLink:
                 elif isinstance(answer := control.FROM_BROKER.decode(frames[0])[0], control.Check):
                     silence = 0.0
                 else:
+                    self._diagnosis.answered()
                     return answer
             raise BackendUnavailable(f"the broker at {self.address} has not answered for {_SILENCE_SECONDS:g} s")
         except BaseException:
-            # Its late answer must not be taken for that of the next question.
-            self.close()
+            try:
+                self._diagnosis.failed(link)
+            finally:
+                # Its late answer must not be taken for that of the next question.
+                self.close()
             raise
 
     def _start_default_pool(self) -> bool:

@@ -12,13 +12,17 @@ import zmq
 
 from tensorbroker._patience import SLICE_SECONDS, Patience
 from tensorbroker_protocol import compute, sockets
+from tensorbroker_protocol.addresses import is_tcp
 from tensorbroker_protocol.control import Lease
 from tensorbroker_protocol.errors import Error
+from tensorbroker_protocol.keys import Keys
 from tensorbroker_protocol.shared_memory import Segment
 
 # A worker answers pings however busy it is. The broker replaces a silent one sooner than we give up.
 _PING_SECONDS = 2.0
 _SILENCE_SECONDS = 30.0
+# No answer overtakes a long frame, so over a network a large transfer may be silent for longer.
+_SLOWEST_BYTES_PER_SECOND = 2**16
 # Waking from sleep is a third of a small request's time, so a client whose answers come this fast stays awake.
 _SPIN_SECONDS = 0.0004
 _CAN_SPIN = hasattr(os, "sched_yield")
@@ -35,7 +39,7 @@ class Channel:
     waiter comes first receives for all. Once the worker is gone, every method raises ConnectionError.
     """
 
-    def __init__(self, lease: Lease, patience: Patience) -> None:
+    def __init__(self, lease: Lease, keys: Keys | None, patience: Patience) -> None:
         self.broken = False
         self.sent = 0  # the last request's number
         self.outbox: list[Any] = []
@@ -52,21 +56,27 @@ class Channel:
         self._receiving = threading.Lock()
         self._received = threading.Condition(threading.Lock())
         self._followers = 0
-        self._requests = sockets.Link(lease.address)
-        self._replies = sockets.Link(lease.address, keeps_answers=True)
+        self._remote = is_tcp(lease.address)
+        keys = None if keys is None or lease.key is None else Keys(keys.secret, lease.key)
+        self._requests = sockets.Link(lease.address, keys=keys)
+        self._replies = sockets.Link(lease.address, keeps_answers=True, keys=keys)
         self._replies.socket.setsockopt(zmq.RCVTIMEO, int(SLICE_SECONDS * 1000))
         self._readable = [(self._replies.socket, sockets.POLLIN)]
         self._spins = False
         try:
             self._open(lease.token, patience)
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, ConnectionError) and self._remote:
+                raise ConnectionError(
+                    f"{lease.address} cannot be reached. Check the worker's --advertise, and that its port is open."
+                ) from None
             raise
 
     def _open(self, token: bytes, patience: Patience) -> None:
         probe = None
         with contextlib.suppress(OSError):
-            probe = Segment(4096)
+            probe = None if self._remote else Segment(4096)
         try:
             self._replies.send(
                 compute.TO_WORKER.encode([compute.Open(token, True, probe.ref() if probe else None)])
@@ -236,8 +246,12 @@ class Channel:
 
     def _endure(self, seconds: float) -> None:
         self._silence += seconds
+        allowed = _SILENCE_SECONDS
+        if self._remote:
+            in_transit = self._spent - self._refunded - len(self._unacknowledged) * compute.MESSAGE_COST
+            allowed += max(0, in_transit) / _SLOWEST_BYTES_PER_SECOND
         # The last answers can arrive just before the connection ends.
-        if (self._replies.broken() and not self._replies.socket.poll(0)) or self._silence > _SILENCE_SECONDS:
+        if (self._replies.broken() and not self._replies.socket.poll(0)) or self._silence > allowed:
             self.broken = True
         elif self._silence - self._pinged_at > _PING_SECONDS:
             self._pinged_at = self._silence

@@ -12,6 +12,8 @@ from tensorbroker._broker_link import FIRST_CONTACT_SECONDS, BrokerLink
 from tensorbroker._runtime import Runtime
 from tensorbroker_protocol import control
 
+_KeySource = str | os.PathLike[str] | None
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -147,6 +149,8 @@ def connect(
     weight: float | None = None,
     timeout: float | None = None,
     recover: bool | None = None,
+    key: _KeySource = None,
+    server_key: _KeySource = None,
 ) -> Client:
     """Lease a worker, and make it this process's default until the client is closed.
 
@@ -162,6 +166,7 @@ def connect(
     weight=1: its share of the worker's time.
     timeout=None: the seconds that a read may take.
     recover=True: keep what is needed to rebuild tensors after a crash or a fork.
+    key, server_key: for a tcp:// pool, your secret key and the pool's public one, each as a file or as text.
     """
     options = _options.resolve(
         backend=backend,
@@ -173,6 +178,8 @@ def connect(
         weight=weight,
         timeout=timeout,
         recover=recover,
+        key=key,
+        server_key=server_key,
     )
     runtime = Runtime(address, options)
     try:
@@ -197,12 +204,15 @@ def open_devices() -> list[Device]:
     return [Device(runtime) for runtime in _open]
 
 
-def backends(address: str | None = None) -> list[Backend]:
+def backends(address: str | None = None, *, key: _KeySource = None, server_key: _KeySource = None) -> list[Backend]:
     """Each backend of a pool, with what it offers or why it cannot be used.
 
     Without an address, this asks the default client's pool, or the one that `connect()` would use.
     """
-    link = BrokerLink(_open[-1].tenancy.address if address is None and _open else address)
+    if address is None and _open:
+        address, options = _open[-1].tenancy.address, _open[-1].options
+        key, server_key = key or options.key, server_key or options.server_key
+    link = BrokerLink(address, options=_options.resolve(key=key, server_key=server_key))
     try:
         rows = link.ask(control.ListBackends(), FIRST_CONTACT_SECONDS).backends
     finally:

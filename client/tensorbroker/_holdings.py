@@ -45,6 +45,8 @@ def store(runtime: Runtime, leaves: Iterable[tuple[Path, Any]], name: str | None
 
     def put_and_name(link: objects.StoreLink) -> None:
         missing = set(runtime.tenancy.hold(link))
+        if missing and name is not None:
+            link.ask(objects.MayName(name, tuple(entries)))
         for blob, leaf in blobs:
             if blob.digest in missing:
                 missing.remove(blob.digest)

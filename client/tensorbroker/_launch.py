@@ -24,7 +24,7 @@ _RESTART_DELAYS = (0, 0.5, 1, 2, 4)
 _PACKAGES = ("tensorbroker_protocol", "tensorbroker_broker", "tensorbroker_worker")
 
 
-def broker_command() -> tuple[list[str], dict[str, str]]:
+def broker_command(module: str = "tensorbroker_broker") -> tuple[list[str], dict[str, str]]:
     """The command and environment of a broker that finds our packages from any folder."""
     paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     for package in _PACKAGES:
@@ -35,7 +35,7 @@ def broker_command() -> tuple[list[str], dict[str, str]]:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     if environment.get("TENSORBROKER_HOME"):
         environment["TENSORBROKER_HOME"] = os.path.abspath(os.path.expanduser(environment["TENSORBROKER_HOME"]))
-    return [sys.executable, "-P", "-m", "tensorbroker_broker"], environment
+    return [sys.executable, "-P", "-m", module], environment
 
 
 def start_broker(arguments: list[str], detach: bool) -> "subprocess.Popen[bytes]":

@@ -39,7 +39,7 @@ def publish(options: argparse.Namespace) -> None:
     warnings.simplefilter("ignore", tb.FallbackWarning)
     if wrong := [text for text in options.models if not all(text.partition("="))]:
         raise ValueError(f"{wrong[0]!r} is not NAME=FILE")
-    with tb.connect(options.address):
+    with tb.connect(options.address, key=options.key, server_key=options.server_key):
         # A bad file must not leave the pool with half of its models replaced.
         models = {name: tb.onnx.load(path) for name, _, path in (text.partition("=") for text in options.models)}
         for name, model in models.items():
@@ -51,7 +51,8 @@ def run(options: argparse.Namespace) -> None:
     output = options.output
     if output is not None and output.suffix.lower() not in (".npz", ".safetensors"):
         raise ValueError(f"the output is an .npz or a .safetensors file, not {output.name}")
-    with tb.connect(options.address, backend=options.backend), contextlib.ExitStack() as stack:
+    client = tb.connect(options.address, backend=options.backend, key=options.key, server_key=options.server_key)
+    with client, contextlib.ExitStack() as stack:
         partial = None if output is None else stack.enter_context(replacing(output))
         positional, named = _inputs(options.inputs)
         with _progress(f"loading {options.model}"):

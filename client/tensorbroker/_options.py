@@ -23,6 +23,8 @@ class Options(NamedTuple):
     weight: float = 1.0
     timeout: float | None = None
     recover: bool = True
+    key: str | None = None
+    server_key: str | None = None
 
     @property
     def terms(self) -> Terms:
@@ -66,6 +68,12 @@ def positive(value: Any) -> float:
     return number
 
 
+def _key(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"give a key's file or its text, not {type(value).__name__}")
+    return os.fsdecode(value)
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "backend": _backend,
     "require": _features,
@@ -76,20 +84,22 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "weight": positive,
     "timeout": positive,
     "recover": _truth,
+    "key": _key,
+    "server_key": _key,
 }
 
 
 def resolve(**given: Any) -> Options:
     """An argument that is None takes its variable, such as TENSORBROKER_BACKEND, and else its default."""
     values = {}
-    for name, parse in _PARSERS.items():
-        source, value = name, given.get(name)
+    for name, value in given.items():
+        source = name
         if value is None:
             source = f"TENSORBROKER_{name.upper()}"
             value = os.environ.get(source, "").strip() or None
         if value is not None:
             try:
-                values[name] = parse(value)
+                values[name] = _PARSERS[name](value)
             except ValueError as error:
                 raise ValueError(f"{source}: {error}") from None
     return Options(**values)

@@ -17,7 +17,6 @@ from tensorbroker.onnx._graph import from_json, to_json
 from tensorbroker_protocol import objects
 from tensorbroker_protocol.dtypes import Spec
 
-_MAX_NAME_LENGTH = 256
 _MODEL_GRAPH = ("tensorbroker.onnx",)
 
 
@@ -70,8 +69,7 @@ def unpublish(name: str, *, device: Device | None = None) -> None:
 def _check(name: str) -> None:
     if not isinstance(name, str):
         raise TypeError(f"a published name is a string, not {type(name).__name__}")
-    if not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
-        raise ValueError(f"a published name is 1 to {_MAX_NAME_LENGTH} printable characters, not {name!r:.80}")
+    objects.check_name(name)
 
 
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -14,7 +14,7 @@ from tensorbroker._channel import Channel
 from tensorbroker._lineage import Blob
 from tensorbroker._options import Options
 from tensorbroker._patience import Patience
-from tensorbroker_protocol import VERSION, control, linux, objects, places
+from tensorbroker_protocol import VERSION, addresses, control, linux, objects, places
 from tensorbroker_protocol.errors import BackendUnavailable, FallbackWarning, WorkerLost
 
 # How long a pool that has gone gets to come back.
@@ -33,7 +33,7 @@ def warn_of_fallback(message: str) -> None:
 class Tenancy:
     def __init__(self, address: str | None, options: Options, on_release: Callable[[], None]) -> None:
         self.address = address
-        self.broker = BrokerLink(address)
+        self.broker = BrokerLink(address, options=options)
         self.identity = os.urandom(16)
         self.lease: control.Lease | None = None
         self.released = False  # a blob has been dropped since the store was last told
@@ -54,18 +54,21 @@ class Tenancy:
             try:
                 lease: control.Lease = self.broker.ask(hello, 0 if previous else FIRST_CONTACT_SECONDS, patience)
                 blamed |= lease.blamed
-                self.lease = lease._replace(blamed=blamed)
+                self.lease = lease = lease._replace(
+                    address=addresses.reached_through(lease.address, self.broker.address),
+                    store=addresses.reached_through(lease.store, self.broker.address),
+                    blamed=blamed,
+                )
                 if self._blobs:
                     with self.store() as store:
                         self.hold(store)
                 if lease.fallback is not None and (previous is None or previous.fallback is None):
                     warn_of_fallback(f'using a CPU worker. {lease.fallback} Pass backend="cpu" to silence this.')
-                return Channel(lease, patience)
+                return Channel(lease, self.broker.keys, patience)
             except (BackendUnavailable, ConnectionError) as error:
                 if previous is None and isinstance(error, BackendUnavailable):
                     raise
-                # A private pool removes its folder when it is closed for good.
-                if time.monotonic() > give_up or not places.socket_path(self.broker.address).parent.exists():
+                if time.monotonic() > give_up or self._closed_for_good():
                     raise WorkerLost(f"the worker is gone, and no other can be had: {error}") from None
             time.sleep(patience.slice())
 
@@ -73,7 +76,7 @@ class Tenancy:
     def store(self) -> Iterator[objects.StoreLink]:
         """One thread at a time, so that a list of holds never overtakes a lookup."""
         assert self.lease is not None
-        with self._store_lock, objects.StoreLink(self.lease.store) as link:
+        with self._store_lock, objects.StoreLink(self.lease.store, self.broker.keys) as link:
             yield link
 
     def blob(self, digest: str) -> Blob:
@@ -93,6 +96,10 @@ class Tenancy:
         self.broker.abandon()
         self.identity = os.urandom(16)
         self._store_lock = threading.Lock()
+
+    def _closed_for_good(self) -> bool:
+        """A private pool removes its folder."""
+        return not (self.broker.remote or places.socket_path(self.broker.address).parent.exists())
 
     def _release(self) -> None:
         self.released = True

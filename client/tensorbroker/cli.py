@@ -1,6 +1,7 @@
 """The `tensorbroker` command."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
@@ -8,21 +9,25 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from tensorbroker import _model_commands
+from tensorbroker import _model_commands, _options
 from tensorbroker._broker_link import BrokerLink
 from tensorbroker._client import backends
 from tensorbroker._launch import broker_command
-from tensorbroker_protocol import control, linux
+from tensorbroker_protocol import control, keys, linux
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.sizes import format_size
 
 _STOP_SECONDS = 60
+# These replace the process, and their flags stand in tensorbroker_broker.flags.
+_SERVERS = {
+    "serve": ("tensorbroker_broker", "run a pool until it is stopped"),
+    "worker": ("tensorbroker_broker.joining", "lend this host's GPUs to a pool on the network"),
+}
 
 
 def _backends(options: argparse.Namespace) -> None:
-    rows = backends(options.address)
+    rows = backends(options.address, key=options.key, server_key=options.server_key)
     if options.json:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
         return
@@ -35,12 +40,9 @@ def _backends(options: argparse.Namespace) -> None:
         print(f"{row.name:<10}" + f"\n{'':<10}".join(lines))
 
 
-def _ask(address: str | None, record: Any) -> tuple[str, Any]:
-    link = BrokerLink(address, may_start=False)
-    try:
-        return link.address, link.ask(record, wait_seconds=0)
-    finally:
-        link.close()
+def _link(options: argparse.Namespace) -> contextlib.closing[BrokerLink]:
+    resolved = _options.resolve(key=options.key, server_key=options.server_key)
+    return contextlib.closing(BrokerLink(options.address, may_start=False, options=resolved))
 
 
 def _table(rows: Sequence[Sequence[object]]) -> str:
@@ -49,7 +51,8 @@ def _table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def _status(options: argparse.Namespace) -> None:
-    address, status = _ask(options.address, control.GetStatus())
+    with _link(options) as link:
+        address, status = link.address, link.ask(control.GetStatus(), wait_seconds=0)
     if options.json:
         workers = [
             {name: value for name, value in worker._asdict().items() if name != "usage"} | worker.usage._asdict()
@@ -66,25 +69,43 @@ def _status(options: argparse.Namespace) -> None:
 
 
 def _stop(options: argparse.Namespace) -> None:
-    address, exiting = _ask(options.address, control.Stop())
-    key = linux.process_key(exiting.pid)
+    with _link(options) as link:
+        pid = link.ask(control.Stop(), wait_seconds=0).pid
+        if not (link.await_end(_STOP_SECONDS) if link.remote else _await_exit(pid)):
+            raise Error(f"the broker, pid {pid}, is still running after {_STOP_SECONDS} s")
+    print(f"stopped the pool at {link.address}")
+
+
+def _await_exit(pid: int) -> bool:
+    process = linux.process_key(pid)
     give_up = time.monotonic() + _STOP_SECONDS
-    while key and linux.process_key(exiting.pid) == key:
+    while process and linux.process_key(pid) == process:
         if time.monotonic() > give_up:
-            raise Error(f"the broker, pid {exiting.pid}, is still running after {_STOP_SECONDS} s")
+            return False
         time.sleep(0.02)
-    print(f"stopped the pool at {address}")
+    return True
+
+
+def _keygen(options: argparse.Namespace) -> None:
+    name = options.name.expanduser()
+    secret, public = keys.write_pair(name.with_suffix("") if name.suffix in (".key", ".pub") else name)
+    print(f"wrote {secret}, which is secret, and {public}:\n{public.read_text().strip()}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if arguments and arguments[0] == "serve":
-        command, environment = broker_command()
+    if arguments and arguments[0] in _SERVERS:
+        command, environment = broker_command(_SERVERS[arguments[0]][0])
         os.execve(command[0], [*command, *arguments[1:]], environment)
 
     parser = argparse.ArgumentParser(prog="tensorbroker", description="Share a GPU among Python processes.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    commands.add_parser("serve", help="run a pool until it is stopped")
+    for name, (_, summary) in _SERVERS.items():
+        commands.add_parser(name, help=summary)
+    summary = "make a pair of keys for a pool on the network"
+    keygen = commands.add_parser("keygen", help=summary, description=summary)
+    keygen.add_argument("name", type=Path, metavar="NAME", help="writes NAME.key, which is secret, and NAME.pub")
+    keygen.set_defaults(action=_keygen)
     for name, action, summary in (
         ("backends", _backends, "say which backends are available, and why not"),
         ("status", _status, "show a running pool's workers and clients"),
@@ -95,6 +116,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(action=action)
         subparser.add_argument("--address", help="default: TENSORBROKER_ADDRESS, else this user's default pool")
+        subparser.add_argument("--key", metavar="FILE", help="your secret key (default: TENSORBROKER_KEY)")
+        subparser.add_argument(
+            "--server-key", metavar="FILE", help="the pool's public key (default: TENSORBROKER_SERVER_KEY)"
+        )
         if name == "run":
             subparser.add_argument("model", help="an .onnx file")
             subparser.add_argument("inputs", nargs="*", metavar="[NAME=]FILE", help=".npy, .npz or .safetensors")

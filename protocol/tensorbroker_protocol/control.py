@@ -1,11 +1,13 @@
 """What the broker says to clients, workers and the command line, and they to it. No tensor passes here."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tensorbroker_protocol.codec import Codec
-from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol import VERSION
+from tensorbroker_protocol.codec import Codec, unpack
+from tensorbroker_protocol.errors import BackendUnavailable, Failure, ProtocolError
 
 BACKENDS = ("gpu", "software", "cpu")
+MAX_REQUEST_BYTES = 2**14
 
 
 class Limit(NamedTuple):
@@ -32,6 +34,7 @@ class Adapter(NamedTuple):
     position: int
     name: str
     software: bool
+    uuid: str = ""
 
 
 class Survey(NamedTuple):
@@ -50,6 +53,15 @@ class Terms(NamedTuple):
     weight: float = 1.0
 
 
+class Principal(NamedTuple):
+    """A public key, and what all of its clients together get of one worker."""
+
+    key: bytes
+    name: str
+    memory_limit: int | None = None
+    weight: float = 1.0
+
+
 class Usage(NamedTuple):
     """One worker's load."""
 
@@ -61,7 +73,7 @@ class Usage(NamedTuple):
     memory_limit: int = 0
 
 
-# From clients and the command line.
+# From clients and the command line. Whatever can open a conversation has the version as its first field.
 
 
 class Hello(NamedTuple):
@@ -81,22 +93,25 @@ class Goodbye(NamedTuple):
 
 
 class ListBackends(NamedTuple):
-    pass
+    version: int = VERSION
 
 
 class GetStatus(NamedTuple):
-    pass
+    version: int = VERSION
 
 
 class Stop(NamedTuple):
-    pass
+    version: int = VERSION
 
 
 # To clients and the command line.
 
 
 class Lease(NamedTuple):
-    """`fallback` says why "auto" got no GPU. `blamed`: this client's isolated work killed its last worker."""
+    """`fallback` says why "auto" got no GPU. `blamed`: this client's isolated work killed its last worker.
+
+    `key` is the worker's public key; the store has the broker's. The host "*" in an address is the broker's.
+    """
 
     token: bytes
     address: str
@@ -106,6 +121,7 @@ class Lease(NamedTuple):
     store: str
     fallback: str | None
     blamed: bool
+    key: bytes | None = None
 
 
 class Refused(NamedTuple):
@@ -135,13 +151,18 @@ class WorkerStatus(NamedTuple):
     clients: int
     restarts: int
     usage: Usage
+    address: str
 
 
 class ClientStatus(NamedTuple):
+    """`key` is the name that the allow-list gives it."""
+
     pid: int
     worker: str
     weight: float
     memory_limit: int | None
+    key: str | None
+    host: str | None
 
 
 class Status(NamedTuple):
@@ -159,11 +180,14 @@ class Register(NamedTuple):
     secret: str
     address: str
     capabilities: Capabilities
+    pid: int
+    key: bytes | None
 
 
 class Grant(NamedTuple):
     token: bytes
     terms: Terms
+    principal: Principal | None = None
 
 
 class Granted(NamedTuple):
@@ -186,7 +210,101 @@ class Drain(NamedTuple):
     """Finish the work already accepted, then exit."""
 
 
-TO_BROKER = Codec({1: Hello, 2: Goodbye, 3: ListBackends, 4: GetStatus, 5: Stop, 6: Register, 7: Granted, 8: Alive})
+# Between the broker and `tensorbroker worker`, which starts and kills workers for it on another host.
+
+
+class Join(NamedTuple):
+    """It offers a worker on each of these adapters, and `cpu_workers` more."""
+
+    version: int
+    host: str
+    adapters: tuple[Adapter, ...]
+    cpu_workers: int
+
+
+class Joined(NamedTuple):
+    """After `patience` seconds of silence, each end gives the other up."""
+
+    store: str
+    patience: float
+
+
+class Start(NamedTuple):
+    worker: str
+    adapter: int | None
+    secret: str
+
+
+class Started(NamedTuple):
+    """The worker has registered."""
+
+    worker: str
+    address: str
+
+
+class Kill(NamedTuple):
+    worker: str
+    why: str
+
+
+class Exited(NamedTuple):
+    """`running` is the token of the client whose work had the worker to itself, if any had."""
+
+    worker: str
+    how: str
+    running: bytes | None
+
+
+class Present(NamedTuple):
+    """The answer to Check."""
+
+
+_REQUESTS: dict[int, type] = {
+    1: Hello,
+    2: Goodbye,
+    3: ListBackends,
+    4: GetStatus,
+    5: Stop,
+    6: Register,
+    7: Granted,
+    8: Alive,
+    9: Join,
+    10: Exited,
+    11: Present,
+}
+_OPENING_TAGS = [tag for tag, record in _REQUESTS.items() if record in (Hello, ListBackends, GetStatus, Stop, Join)]
+TO_BROKER = Codec(_REQUESTS)
 FROM_BROKER = Codec(
-    {1: Lease, 2: Refused, 3: Exiting, 4: Backends, 5: Status, 6: Grant, 7: Revoke, 8: Check, 9: Drain}
+    {
+        1: Lease,
+        2: Refused,
+        3: Exiting,
+        4: Backends,
+        5: Status,
+        6: Grant,
+        7: Revoke,
+        8: Check,
+        9: Drain,
+        10: Joined,
+        11: Start,
+        12: Started,
+        13: Kill,
+    }
 )
+
+
+def read_request(data: bytes) -> Any:
+    """The one record of a message to the broker."""
+    if len(data) > MAX_REQUEST_BYTES:
+        raise ProtocolError(f"a message to the broker holds at most {MAX_REQUEST_BYTES} bytes, not {len(data)}")
+    # The version is read first, since the rest of another version's record may have any form.
+    match unpack(data):
+        case [[tag, [int(version), *_]], *_] if tag in _OPENING_TAGS and version != VERSION:
+            raise BackendUnavailable(
+                f"this side speaks protocol version {version}, and the pool speaks version {VERSION}. "
+                "Install the same release of tensorbroker for both."
+            )
+    records = TO_BROKER.decode(data)
+    if len(records) != 1:
+        raise ProtocolError("the broker takes one record at a time")
+    return records[0]

@@ -33,6 +33,10 @@ class Disposed(Error, RuntimeError):
     """The tensor, or its client, was closed."""
 
 
+class AuthError(Error, PermissionError):
+    """The keys are wrong, or their role does not allow this."""
+
+
 class ProtocolError(Error, ValueError):
     """A message breaks the protocol."""
 
@@ -45,7 +49,17 @@ class FallbackWarning(UserWarning):
     """Work runs on a CPU although a GPU was preferred."""
 
 
-_OWN = (BackendUnavailable, Unsupported, OutOfMemory, Timeout, WorkerLost, Disposed, ProtocolError, Cancelled)
+_OWN = (
+    BackendUnavailable,
+    Unsupported,
+    OutOfMemory,
+    Timeout,
+    WorkerLost,
+    Disposed,
+    AuthError,
+    ProtocolError,
+    Cancelled,
+)
 _KINDS: dict[str, type[Exception]] = {
     kind.__name__: kind for kind in (*_OWN, Error, LinAlgError, IndexError, KeyError, TypeError, ValueError)
 }

@@ -7,8 +7,11 @@ from tensorbroker_protocol.codec import Codec, pack
 from tensorbroker_protocol.compute import CHUNK_BYTES
 from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
 from tensorbroker_protocol.errors import Failure, ProtocolError
+from tensorbroker_protocol.keys import Keys
 from tensorbroker_protocol.sockets import Link
 
+MAX_NAMES = 10_000
+MAX_NAME_LENGTH = 256
 _PATIENCE_SECONDS = 120
 
 
@@ -55,6 +58,13 @@ class Name(NamedTuple):
     entries: tuple[Entry, ...]
 
 
+class MayName(NamedTuple):
+    """Fails as Name would, but for content that is missing. It spares an upload that would be in vain."""
+
+    name: str
+    entries: tuple[Entry, ...]
+
+
 class Unname(NamedTuple):
     name: str
 
@@ -82,8 +92,13 @@ class Outcome(NamedTuple):
     failure: Failure | None = None
 
 
-TO_STORE = Codec({1: Hold, 2: Put, 3: Get, 4: Name, 5: Unname, 6: Lookup, 7: ListNames, 8: Doubt})
+TO_STORE = Codec({1: Hold, 2: Put, 3: Get, 4: Name, 5: Unname, 6: Lookup, 7: ListNames, 8: Doubt, 9: MayName})
 FROM_STORE = Codec({1: Missing, 2: Names, 3: Outcome, 4: Name})
+
+
+def check_name(name: str) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise ValueError(f"a published name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}")
 
 
 def digest_of(spec: Spec, array: Array) -> str:
@@ -96,8 +111,8 @@ def digest_of(spec: Spec, array: Array) -> str:
 class StoreLink:
     """A blocking connection to the store, for one thread and one piece of business."""
 
-    def __init__(self, address: str) -> None:
-        self._link = Link(address)
+    def __init__(self, address: str, keys: Keys | None) -> None:
+        self._link = Link(address, keys=keys)
 
     def __enter__(self) -> "StoreLink":
         return self

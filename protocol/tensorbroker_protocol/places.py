@@ -47,6 +47,12 @@ def prepare_home() -> None:
             )
 
 
+def network_files() -> Path:
+    """What the names of its files start with, for a pool or a host that has no socket path to keep them beside."""
+    prepare_home()
+    return socket_path(default_address()).with_name("tcp")
+
+
 def cache_folder() -> Path:
     """For what can be measured again, such as kernel tuning."""
     if os.environ.get("TENSORBROKER_HOME"):
@@ -56,7 +62,9 @@ def cache_folder() -> Path:
 
 def socket_path(address: str) -> Path:
     if not isinstance(address, str) or not address.startswith("ipc://") or address[6:7] in ("", "@", "*"):
-        raise ValueError(f'{address!r} is not a pool\'s address: give one like "ipc:///run/tensorbroker/pool"')
+        raise ValueError(
+            f'{address!r} is not a pool\'s address: give one like "ipc:///run/pool" or "tcp://rack7:7600"'
+        )
     path = Path(address.removeprefix("ipc://")).absolute()
     if len(os.fsencode(path)) > _MAX_PATH_BYTES:
         raise ValueError(

@@ -1,12 +1,17 @@
 """ZeroMQ sockets, with the options that keep them from dropping, hanging or replaying messages."""
 
 import atexit
+import errno
 import os
+import struct
 from collections.abc import Callable
 from typing import Any
 
 import zmq
 import zmq.backend
+
+from tensorbroker_protocol.addresses import Tcp, is_tcp, parse_tcp
+from tensorbroker_protocol.keys import Keys, public_of
 
 Socket = zmq.Socket[bytes]
 
@@ -14,7 +19,14 @@ MAX_FRAME_BYTES = 2**25
 NOBLOCK = int(zmq.NOBLOCK)
 SNDMORE = int(zmq.SNDMORE)
 POLLIN = int(zmq.POLLIN)
-_EVENT_BYTES = 2
+CLOSED = "the connection is closed"
+ZAP_DOMAIN = b"tensorbroker"
+_EVENT = struct.Struct("=Hi")
+_CONNECT_MS = 4000
+_VANISHED_SECONDS = 60
+_HANDSHAKE_FAILED = int(
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
 _WEEKS_MS = 2 * 10**9
 
 # (sockets or descriptors, each with its flags; milliseconds) -> those that are ready, with theirs
@@ -34,15 +46,62 @@ def context() -> zmq.Context[Socket]:
     return _contexts[pid]
 
 
-def listen(address: str) -> Socket:
-    """A ROUTER that raises, rather than drops, when a peer is gone or has stopped reading."""
+def listen(address: str, secret: bytes | None = None, ports: range | None = None) -> Socket:
+    """A ROUTER that raises, rather than drops, when a peer is gone or has stopped reading.
+
+    With a `secret`, it admits only those whom the process's Gate does. `ports` are those that "any port" may be.
+    """
     socket = context().socket(zmq.ROUTER)
     socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
     socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
     socket.setsockopt(zmq.BACKLOG, 1024)
     socket.setsockopt(zmq.LINGER, 1000)
-    socket.bind(address)
+    if secret is not None:
+        socket.setsockopt(zmq.CURVE_SERVER, 1)
+        socket.setsockopt(zmq.CURVE_SECRETKEY, secret)
+        socket.setsockopt(zmq.ZAP_DOMAIN, ZAP_DOMAIN)
+        # Otherwise a process without a Gate would admit any key.
+        socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+    try:
+        if is_tcp(address):
+            _bind_tcp(socket, parse_tcp(address), ports)
+        else:
+            socket.bind(address)
+    except BaseException:
+        socket.close(0)
+        raise
     return socket
+
+
+def _bind_tcp(socket: Socket, wanted: Tcp, ports: range | None) -> None:
+    numeric = wanted.numeric()
+    _tune_tcp(socket, numeric)
+    choices = [wanted.port] if wanted.port or ports is None else ports
+    for port in choices:
+        try:
+            socket.bind(str(numeric._replace(port=port)))
+            return
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EADDRINUSE:
+                absent = error.errno in (zmq.EADDRNOTAVAIL, errno.ENODEV)
+                cause = "it is not an address of this host" if absent else zmq.strerror(error.errno or 0)
+                raise OSError(f"cannot listen at {wanted}: {cause}") from None
+    taken = f"port {choices[0]} is" if len(choices) == 1 else f"ports {choices[0]} to {choices[-1]} are all"
+    raise OSError(f"cannot listen at {wanted}: {taken} in use")
+
+
+def _tune_tcp(socket: Socket, address: Tcp) -> None:
+    socket.setsockopt(zmq.IPV6, ":" in address.host)
+    # A host that vanishes closes nothing, so the kernel looks for it. ZeroMQ's heartbeats can abort a ROUTER.
+    socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
+    socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, _VANISHED_SECONDS // 2)
+    socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, _VANISHED_SECONDS // 6)
+    socket.setsockopt(zmq.TCP_KEEPALIVE_CNT, 3)
+    socket.setsockopt(zmq.TCP_MAXRT, _VANISHED_SECONDS * 1000)
+
+
+def port_of(listening: Socket) -> int:
+    return int(listening.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
 
 def reply(router: Socket, peer: bytes, header: bytes, frame: Any = None) -> bool:
@@ -68,13 +127,12 @@ class Monitor:
         self._watched = watched
         self.socket = watched.get_monitor_socket(events, f"inproc://monitor-{os.urandom(8).hex()}")
 
-    def ended(self) -> list[int]:
-        """The descriptors of the connections that ended since the last call."""
-        descriptors = []
+    def events(self) -> list[tuple[int, int]]:
+        """Those since the last call. The second number of a connection's end is its descriptor."""
+        events = []
         while self.socket.poll(0):
-            event = self.socket.recv_multipart()[0]
-            descriptors.append(memoryview(event[_EVENT_BYTES:]).cast("i")[0])
-        return descriptors
+            events.append(_EVENT.unpack(self.socket.recv_multipart()[0]))
+        return events
 
     def close(self) -> None:
         self._watched.disable_monitor()
@@ -84,21 +142,41 @@ class Monitor:
 class Link:
     """A DEALER for one connection. It never reconnects, so a new server never gets an old queue's tail."""
 
-    def __init__(self, address: str, keeps_answers: bool = False) -> None:
-        """When the connection ends, a send fails at once, or with `keeps_answers`, what came is still read."""
+    def __init__(self, address: str, keeps_answers: bool = False, keys: Keys | None = None) -> None:
+        """When the connection ends, a send fails at once, or with `keeps_answers`, what came is still read.
+
+        Raises ConnectionError for an unknown host.
+        """
+        tcp = parse_tcp(address).numeric() if is_tcp(address) else None
         self.socket = context().socket(zmq.DEALER)
         # Where reconnecting is off, libzmq drops the unread messages along with the connection.
         self.socket.setsockopt(zmq.RECONNECT_IVL, _WEEKS_MS if keeps_answers else -1)
         self.socket.setsockopt(zmq.SNDHWM, 0)
         self.socket.setsockopt(zmq.RCVHWM, 0)
         self.socket.setsockopt(zmq.LINGER, 0)
-        self.monitor = Monitor(self.socket, zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
+        ends = int(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
+        if tcp is not None:
+            _tune_tcp(self.socket, tcp)
+            self.socket.setsockopt(zmq.CONNECT_TIMEOUT, _CONNECT_MS)
+            # A server would count its peers up, and another could then ask for ours and get our answers.
+            self.socket.setsockopt(zmq.ROUTING_ID, b"\1" + os.urandom(16))
+            ends |= _HANDSHAKE_FAILED
+        if keys is not None:
+            self.socket.setsockopt(zmq.CURVE_SERVERKEY, keys.server)
+            self.socket.setsockopt(zmq.CURVE_PUBLICKEY, public_of(keys.secret))
+            self.socket.setsockopt(zmq.CURVE_SECRETKEY, keys.secret)
+        self.monitor = Monitor(self.socket, ends)
+        self.handshake_failed = self.key_refused = False
         self._broken = False
-        self.socket.connect(address)
+        self.socket.connect(address if tcp is None else str(tcp))
 
     def broken(self) -> bool:
         """Has the connection been refused, or ended?"""
-        self._broken = self._broken or bool(self.monitor.ended())
+        if not self._broken:
+            for event, _ in self.monitor.events():
+                self._broken = True
+                self.handshake_failed |= bool(event & _HANDSHAKE_FAILED)
+                self.key_refused |= event == zmq.EVENT_HANDSHAKE_FAILED_AUTH
         return self._broken
 
     def send(self, header: bytes, frame: Any = None) -> None:
@@ -110,7 +188,7 @@ class Link:
                 self.socket.send(header, NOBLOCK | SNDMORE)
                 self.socket.send(frame, NOBLOCK, copy=False)
         except zmq.ZMQError:
-            raise ConnectionError("the connection is closed") from None
+            raise ConnectionError(CLOSED) from None
 
     def receive(self, seconds: float) -> list[bytes] | None:
         """The next message, or None after `seconds`. Raises ConnectionError."""
@@ -123,7 +201,7 @@ class Link:
         if self.socket.poll(0):
             return self.socket.recv_multipart()
         if broken:
-            raise ConnectionError("the connection is closed")
+            raise ConnectionError(CLOSED)
         return None
 
     def close(self, linger_ms: int = 0) -> None:

@@ -2,7 +2,8 @@
 
 from tensorbroker_broker import events
 from tensorbroker_broker.events import KillWorker, StartWorker, TellPeer, TellWorker
-from tensorbroker_broker.state import Policy, Pool
+from tensorbroker_broker.policy import Policy
+from tensorbroker_broker.state import Pool
 from tensorbroker_protocol import VERSION, control
 
 CARD = control.Capabilities("card", ("float32",), ())
@@ -23,8 +24,8 @@ def ready(pool, name, now=0):
     return pool.handle(events.WorkerReady(name, 7, name, NUMPY if "cpu" in name else CARD), now)
 
 
-def hello(pool, peer, backend="auto", require=(), version=VERSION, now=0, **terms):
-    message = control.Hello(version, peer, 1, "", backend, require, control.Terms(**terms))
+def hello(pool, peer, backend="auto", require=(), now=0, **terms):
+    message = control.Hello(VERSION, peer, 1, "", backend, require, control.Terms(**terms))
     return pool.handle(events.LeaseWanted(peer, message, b"token " + peer), now)
 
 
@@ -53,11 +54,6 @@ def test_a_refusal_says_why_each_backend_was_rejected():
     assert "cpu: NumPy lacks float128" in told.record.failure.message
 
 
-def test_a_version_mismatch_names_both_versions():
-    (told,) = hello(pool_of(1), b"a", version=99)
-    assert f"version 99, and the pool speaks version {VERSION}" in told.record.failure.message
-
-
 def test_the_lower_of_the_clients_and_the_operators_limits_holds():
     pool = pool_of(1, client_memory_limit=100, max_weight=2)
     terms = [hello(pool, b"%d" % n, memory_limit=n or None, weight=n + 1.0)[0].record.terms for n in (0, 50, 500)]
@@ -72,7 +68,7 @@ def test_a_client_waits_for_a_restart_and_then_settles_for_the_cpu():
     assert pool.start_due(102) == [StartWorker("gpu0", 0)]
     (granted,) = pool.handle(events.WorkerExited("gpu0", "crashed"), 103)
     assert granted.worker == "cpu0"
-    assert "the worker for card crashed" in pool.members[b"a"].fallback
+    assert "the worker for card crashed" in pool.members.by_peer[b"a"].fallback
 
 
 def test_restarts_back_off_and_a_long_life_resets_that():

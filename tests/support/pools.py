@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from tensorbroker._broker_link import BrokerLink
+from tensorbroker._options import Options
 from tensorbroker_protocol import control
 
 COMMAND = [sys.executable, "-m", "tensorbroker"]
@@ -51,8 +52,8 @@ def frozen(pid):
             os.kill(pid, signal.SIGCONT)
 
 
-def status(address):
-    link = BrokerLink(address, may_start=False)
+def status(address, **keys):
+    link = BrokerLink(address, may_start=False, options=Options(**keys))
     try:
         return link.ask(control.GetStatus(), wait_seconds=10)
     finally:
@@ -122,8 +123,12 @@ class ServedPool:
         self.process.wait()
 
     def close(self):
-        for end in (self.process.terminate, self.process.terminate, self.process.kill):
-            end()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(3)
-                return
+        end(self.process)
+
+
+def end(process):
+    for signal_it in (process.terminate, process.terminate, process.kill):
+        signal_it()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(3)
+            return

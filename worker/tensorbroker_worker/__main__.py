@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorbroker_protocol import control, linux, places, sockets
+from tensorbroker_protocol import addresses, control, keys, linux, sockets
 from tensorbroker_protocol.dtypes import ALL
 from tensorbroker_worker import probe, selftest
 from tensorbroker_worker.lanes import Lanes
+from tensorbroker_worker.published import Published
 from tensorbroker_worker.server import Server
 from tensorbroker_worker.store import Store
 from tensorbroker_worker.tasks import Tasks
@@ -34,11 +35,22 @@ def serve(options: argparse.Namespace) -> None:
     lanes = Lanes(tasks, device.queue if device else None)
     selftest.check(Store(tasks, device, 2**20), lanes)
 
-    blame_file = Path(f"{options.address.removeprefix('ipc://')}.running")
-    server = Server(store, lanes, options.address, f"ipc://{places.beside(options.broker, 'store')}", blame_file)
-    broker = sockets.Link(options.broker)
-    secret = os.environ["TENSORBROKER_WORKER_SECRET"]
-    broker.send(control.TO_BROKER.encode([control.Register(secret, options.address, capabilities)]))
+    own_keys = None
+    if given := os.environ.get("TENSORBROKER_WORKER_KEYS"):
+        own_keys = keys.Keys(*map(bytes.fromhex, given.split()))
+    # Each life has its own key, so nothing meant for a dead worker reaches a successor on the same port.
+    secret = None if own_keys is None else keys.new_secret()
+    socket = sockets.listen(options.address, secret, options.ports)
+    address = options.address
+    if options.advertise is not None:
+        address = str(options.advertise._replace(port=options.advertise.port or sockets.port_of(socket)))
+    server = Server(store, lanes, Published(store, options.store, own_keys), socket, options.blame_file)
+    broker = sockets.Link(options.broker, keys=own_keys)
+    public = None if secret is None else keys.public_of(secret)
+    register = control.Register(
+        os.environ["TENSORBROKER_WORKER_SECRET"], address, capabilities, os.getpid(), public
+    )
+    broker.send(control.TO_BROKER.encode([register]))
     # What exists now lives for ever, and scanning it would be the slowest requests' whole delay.
     gc.freeze()
     server.serve(broker)
@@ -53,7 +65,11 @@ def main() -> None:
     commands.add_parser("probe")
     serving = commands.add_parser("serve")
     serving.add_argument("--broker", required=True)
+    serving.add_argument("--store", required=True)
     serving.add_argument("--address", required=True)
+    serving.add_argument("--ports", type=addresses.parse_ports)
+    serving.add_argument("--advertise", type=addresses.parse_tcp)
+    serving.add_argument("--blame-file", required=True, type=Path)
     serving.add_argument("--adapter", type=int, help="its position in the probe's list; without it, NumPy")
     serving.add_argument("--memory-limit", type=int)
     options = parser.parse_args()

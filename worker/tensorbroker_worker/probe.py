@@ -14,7 +14,8 @@ def survey() -> Survey:
         return Survey((), Obstacle(f"wgpu cannot be loaded: {error}", "Reinstall it: pip install wgpu."))
     found = native.list_adapters()
     if found:
-        adapters = (Adapter(i, native.name_of(a), native.is_software(a)) for i, a in enumerate(found))
+        uuids = vulkan.uuids([(a.info["vendor_id"], a.info["device_id"]) for a in found])
+        adapters = (Adapter(i, native.name_of(a), native.is_software(a), uuids[i]) for i, a in enumerate(found))
         return Survey(tuple(adapters), None)
     if sys.platform == "linux" and not vulkan.loader_present():
         remedy = "Install it (libvulkan1 on Debian and Ubuntu), and your card's Vulkan driver."

@@ -4,6 +4,7 @@ import numpy as np
 
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Cancelled, ProtocolError
+from tensorbroker_protocol.keys import Keys
 from tensorbroker_protocol.objects import StoreLink
 from tensorbroker_worker.store import Store, Value, canonical
 from tensorbroker_worker.tasks import Signal
@@ -21,9 +22,10 @@ class _Copy:
 
 
 class Published:
-    def __init__(self, store: Store, address: str) -> None:
+    def __init__(self, store: Store, address: str, keys: Keys | None) -> None:
         self._store = store
         self._address = address
+        self._keys = keys
         self._copies: dict[str, _Copy] = {}
 
     async def acquire(self, digest: str, spec: Spec) -> Value:
@@ -71,7 +73,7 @@ class Published:
     def _fetch(self, digest: str, spec: Spec) -> Array:
         array = np.empty(spec.shape, spec.dtype)
         try:
-            with StoreLink(self._address) as link:
+            with StoreLink(self._address, self._keys) as link:
                 link.get(digest, spec, array)
         except ConnectionError:
             raise Cancelled("the pool's store went away while a published tensor was fetched") from None

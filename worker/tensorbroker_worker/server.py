@@ -7,9 +7,12 @@ from typing import Any
 import zmq
 
 from tensorbroker_protocol import compute, control, sockets
-from tensorbroker_protocol.errors import Failure, ProtocolError
+from tensorbroker_protocol.addresses import is_tcp
+from tensorbroker_protocol.errors import AuthError, Failure, ProtocolError
+from tensorbroker_protocol.handshake import Gate, key_of
 from tensorbroker_protocol.shared_memory import map_segment
 from tensorbroker_worker.lanes import Lanes
+from tensorbroker_worker.principals import Account
 from tensorbroker_worker.published import Published
 from tensorbroker_worker.session import Session
 from tensorbroker_worker.steps import Piece, Steps
@@ -26,12 +29,18 @@ _NO_SESSION = compute.FROM_WORKER.encode([compute.Closed(Failure("WorkerLost", "
 
 
 class Server:
-    def __init__(self, store: Store, lanes: Lanes, address: str, store_address: str, blame_file: Path) -> None:
+    def __init__(
+        self, store: Store, lanes: Lanes, published: Published, socket: sockets.Socket, blame_file: Path
+    ) -> None:
         self._store = store
         self._lanes = lanes
-        self._published = Published(store, store_address)
+        self._published = published
         self._steps = Steps(lanes, store, self._published, blame_file)
-        self._socket = sockets.listen(address)
+        self._socket = socket
+        self._remote = is_tcp(socket.getsockopt_string(zmq.LAST_ENDPOINT))
+        # The allow-list of a worker is the keys that hold a lease on it.
+        self._accounts: dict[bytes, Account] = {}
+        self._gate = Gate(lambda key, _: key in self._accounts) if socket.getsockopt(zmq.CURVE_SERVER) else None
         self._by_token: dict[bytes, Session] = {}
         self._by_peer: dict[bytes, Session] = {}
         self._draining = False
@@ -43,6 +52,7 @@ class Server:
         """Return once the broker is gone, or has asked for a stop and the accepted work is done."""
         tasks, device = self._lanes.tasks, self._store.device
         watched = [self._socket, tasks.wake_descriptor, broker.socket, broker.monitor.socket]
+        watched += [self._gate.socket] if self._gate else []
         items = [(item, sockets.POLLIN) for item in watched]
         busy, next_look = False, 0.0
         while not (self._draining and self._drained()):
@@ -58,6 +68,8 @@ class Server:
                         self._obey(broker)
                     elif item is broker.monitor.socket:
                         return
+                    elif self._gate is not None and item is self._gate.socket:
+                        self._gate.answer()
                     else:
                         tasks.collect()
                 next_look = time.monotonic() + _LOOK_SECONDS
@@ -67,6 +79,8 @@ class Server:
 
     def close(self) -> None:
         self._socket.close()
+        if self._gate is not None:
+            self._gate.close()
 
     def _drained(self) -> bool:
         return not any(session.serving for session in self._by_token.values())
@@ -74,19 +88,30 @@ class Server:
     def _obey(self, broker: sockets.Link) -> None:
         for order in control.FROM_BROKER.decode(broker.socket.recv()):
             match order:
-                case control.Grant(token, terms):
-                    self._by_token[token] = Session(token, terms, self._store, self._published, self._send)
+                case control.Grant(token, terms, principal):
+                    account = None if principal is None else self._account(principal)
+                    self._by_token[token] = Session(
+                        token, terms, self._store, self._published, self._send, account, self._remote
+                    )
                     broker.send(control.TO_BROKER.encode([control.Granted(token)]))
                 case control.Revoke(token) if token in self._by_token:
                     self._end(self._by_token[token], Failure("WorkerLost", "the lease has ended"))
                 case control.Check():
                     self._published.tick()
+                    # Work that outlives its session still counts against the key.
+                    self._accounts = {key: a for key, a in self._accounts.items() if a.sessions or a.quota.used}
                     if self._store.device is not None:
                         self._store.device.tick(time.monotonic())
                     broker.send(control.TO_BROKER.encode([control.Alive(self._usage())]))
                 case control.Drain():
                     self._receive()
                     self._draining = True
+
+    def _account(self, principal: control.Principal) -> Account:
+        account = self._accounts.setdefault(principal.key, Account(principal))
+        account.renew(principal)
+        account.sessions += 1
+        return account
 
     def _usage(self) -> control.Usage:
         quota, device = self._store.quota, self._store.device
@@ -110,13 +135,14 @@ class Server:
 
     def _end(self, session: Session, failure: Failure) -> None:
         session.tell(compute.Closed(failure))
-        self._by_token.pop(session.token, None)
+        if self._by_token.pop(session.token, None) is not None and session.account is not None:
+            session.account.sessions -= 1
         for peer in session.peers:
             self._by_peer.pop(peer, None)
         self._steps.close(session)
 
     def _receive(self) -> None:
-        receive = self._socket.recv
+        receive, guarded = self._socket.recv, self._gate is not None
         self._lanes.begin_round()
         for _ in range(_MESSAGES_PER_ROUND):
             try:
@@ -127,13 +153,15 @@ class Server:
             while last.more:
                 last = receive(copy=False)
             session = self._by_peer.get(peer)
+            if guarded and session is not None and not _owns(header, session):
+                continue
             try:
                 records = compute.TO_WORKER.decode(header.bytes)
                 if session is None:
-                    self._open(peer, records)
+                    self._open(peer, records, header)
                 elif not session.closed:
                     self._accept(session, records, len(header), None if last is header else last.buffer)
-            except ProtocolError as error:
+            except (ProtocolError, AuthError) as error:
                 if session is None:
                     self._send(peer, compute.FROM_WORKER.encode([compute.Closed(Failure.of(error))]), None)
                 else:
@@ -141,17 +169,19 @@ class Server:
             # Small work is answered before the next message is looked for. Calls that can merge wait for all.
             self._lanes.tasks.run_ready()
 
-    def _open(self, peer: bytes, records: list[Any]) -> None:
+    def _open(self, peer: bytes, records: list[Any], header: zmq.Frame) -> None:
         match records:
             case [compute.Open(token, listens, probe)] if token in self._by_token:
                 session = self._by_token[token]
+                if self._gate is not None and not _owns(header, session):
+                    raise AuthError("this lease belongs to another key")
                 if len(session.peers) >= 2:
                     raise ProtocolError("this lease is already in use")
                 session.peers.append(peer)
                 self._by_peer[peer] = session
                 if listens:
                     session.listener = peer
-                    session.tell(compute.Opened(probe is not None and _can_map(probe)))
+                    session.tell(compute.Opened(probe is not None and not self._remote and _can_map(probe)))
             case _:
                 self._send(peer, _NO_SESSION, None)
 
@@ -188,6 +218,10 @@ class Server:
             raise ProtocolError("the client sent more than its credit allows")
         session.steps.extend(records)
         self._steps.wake(session)
+
+
+def _owns(header: zmq.Frame, session: Session) -> bool:
+    return session.account is not None and key_of(header) == session.account.principal.key
 
 
 def _can_map(probe: Any) -> bool:

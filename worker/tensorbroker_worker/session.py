@@ -12,6 +12,7 @@ from tensorbroker_protocol.shared_memory import SegmentRef, map_segment
 from tensorbroker_worker.cache import Cache
 from tensorbroker_worker.engine import Program
 from tensorbroker_worker.lanes import Job
+from tensorbroker_worker.principals import Account, KeyQuota, KeyShare
 from tensorbroker_worker.published import Published
 from tensorbroker_worker.scheduler import Share
 from tensorbroker_worker.store import Quota, Store, Value
@@ -22,11 +23,26 @@ Send = Callable[[bytes, bytes, Any], bool]
 
 
 class Session:
-    def __init__(self, token: bytes, terms: Terms, store: Store, published: Published, send: Send) -> None:
+    def __init__(
+        self,
+        token: bytes,
+        terms: Terms,
+        store: Store,
+        published: Published,
+        send: Send,
+        account: Account | None,
+        remote: bool,
+    ) -> None:
         self.token = token
         self.terms = terms
-        self.share = Share(terms.weight)
-        self.quota = Quota(terms.memory_limit, "this client")
+        self.account = account
+        self.remote = remote
+        if account is None:
+            self.share = Share(terms.weight)
+            self.quota = Quota(terms.memory_limit, "this client")
+        else:
+            self.share = KeyShare(account, terms.weight, lambda: self.serving)
+            self.quota = KeyQuota(account, terms.memory_limit)
         self.tensors: dict[int, Value] = {}
         self.programs: dict[int, Program] = {}
         self.routes: dict[tuple[int, bytes, tuple[int, ...]], Any] = {}  # by a fetch's slot, scalars and inputs
@@ -102,6 +118,8 @@ class Session:
         """Raises OSError if the memory cannot be mapped."""
         memory = self._segments.get(ref.name)
         if memory is None:
+            if self.remote:
+                raise OSError("a client that comes over the network has none here")
             memory = self._segments.put(ref.name, map_segment(ref))
         if len(memory) < size:
             raise ProtocolError(f"a segment of {len(memory)} bytes cannot hold {size}")

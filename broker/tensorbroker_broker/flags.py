@@ -1,0 +1,98 @@
+"""Every flag of `tensorbroker serve` and `tensorbroker worker`."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from tensorbroker_broker import startup_models
+from tensorbroker_broker.policy import Policy
+from tensorbroker_protocol import addresses
+from tensorbroker_protocol.sizes import parse_size
+
+
+def _checked(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Have argparse show the converter's own message."""
+
+    def parse(text: str) -> Any:
+        try:
+            return convert(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def parse_positive(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = 0.0
+    if not (isfinite(number) and number > 0):
+        raise ValueError(f"{text!r} is not a positive number")
+    return number
+
+
+_COUNT, _POSITIVE, _SIZE = _checked(_count), _checked(parse_positive), _checked(parse_size)
+_HOST = _checked(partial(addresses.parse_tcp, needs_port=False))
+
+
+def serve() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tensorbroker serve", description="Run a pool until it is stopped.")
+    add = parser.add_argument
+    add("--address", help="ipc://PATH or tcp://HOST:PORT (default: TENSORBROKER_ADDRESS, else the default pool)")
+    add("--cpu-workers", type=_COUNT, default=Policy.cpu_workers, metavar="N", help="default: 1")
+    add("--no-gpu", action="store_true", help="leave this host's GPUs alone")
+    add("--client-memory-limit", type=_SIZE, metavar="SIZE", help="the most that one client or key may hold")
+    add("--max-weight", type=_POSITIVE, default=Policy.max_weight, metavar="W", help="the cap on clients' weights")
+    add("--max-clients", type=_COUNT, default=Policy.max_clients, metavar="N", help="default: %(default)s")
+    add("--store", type=Path, metavar="FOLDER", help="where published objects are kept")
+    model = _checked(startup_models.parse)
+    add("--model", type=model, action="append", metavar="NAME=FILE", help="publish an ONNX model")
+    _add_seconds(parser, "--stuck-timeout", Policy.stuck_timeout, "of silence after which a worker is replaced")
+    add("--allow", type=Path, metavar="FILE", help="the allow-list: a line of ROLE NAME KEY for each key")
+    _add_shared(parser)
+    # How the client library starts pools. They report on standard output, and then close it.
+    add("--detach", action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def worker() -> argparse.ArgumentParser:
+    description = "Lend this host's GPUs to a pool on the network, until this command is stopped."
+    parser = argparse.ArgumentParser(prog="tensorbroker worker", description=description)
+    add = parser.add_argument
+    add("address", metavar="ADDRESS", help="the pool's, as tcp://HOST:PORT")
+    devices = "a card's UUID, cpu or software; may be repeated (default: every GPU, else cpu)"
+    add("--device", action="append", help=devices)
+    add("--advertise", type=_HOST, metavar="HOST[:PORT]", help="how clients reach this host")
+    listen = "default: the address that faces the broker, or with --advertise, all"
+    add("--listen", type=_HOST, metavar="HOST[:PORT]", help=listen)
+    add("--server-key", metavar="FILE", help="the pool's public key")
+    _add_shared(parser)
+    return parser
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--key", metavar="FILE", help="its own secret key, from `tensorbroker keygen`")
+    add("--insecure", action="store_true", help="use TCP without keys: whoever reaches it can do anything")
+    ports = "for its workers and store to listen on (default: any that are free)"
+    add("--ports", type=_checked(addresses.parse_ports), metavar="LOW-HIGH", help=ports)
+    add("--memory-limit", type=_SIZE, metavar="SIZE", help="for each worker, such as 8GiB")
+    _add_seconds(parser, "--start-timeout", Policy.start_timeout, "for the adapter probe or a worker to start")
+    # The command ends with the process that has this id.
+    add("--owner", type=int, help=argparse.SUPPRESS)
+
+
+def _add_seconds(parser: argparse.ArgumentParser, name: str, default: float, meaning: str) -> None:
+    parser.add_argument(
+        name, type=_POSITIVE, default=default, metavar="SECONDS", help=f"{meaning} (default: {default:g})"
+    )

@@ -1,0 +1,71 @@
+"""A pool's clients, indexed so that no event has to look at them all."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorbroker_broker.slots import Slot
+from tensorbroker_protocol import control
+
+# The key, which is empty in a pool that has none, and the id that the client chose.
+Identity = tuple[bytes, bytes]
+
+
+class Wish(NamedTuple):
+    backend: str
+    require: tuple[str, ...]
+
+
+@dataclass
+class Member:
+    """A client, from its hello until it leaves. It outlasts the workers that it is placed on."""
+
+    peer: bytes
+    identity: Identity
+    pid: int
+    host: str | None
+    wish: Wish
+    grant: control.Grant
+    slot: Slot | None = None
+    fallback: str | None = None
+    blamed: bool = False
+    last_token: bytes | None = None  # a client may ask again before the broker sees its worker die
+
+
+class Members:
+    def __init__(self) -> None:
+        self.by_peer: dict[bytes, Member] = {}
+        self.by_identity: dict[Identity, Member] = {}
+        self.by_token: dict[bytes | None, Member] = {}  # the last token too
+        self.waiting: dict[bytes, Member] = {}  # for an answer to their hello
+        self.unplaced: dict[Wish, dict[bytes, Member]] = {}  # those of them who have no slot yet
+
+    def add(self, member: Member) -> None:
+        self.by_peer[member.peer] = self.by_identity[member.identity] = self.waiting[member.peer] = member
+        for token in filter(None, (member.grant.token, member.last_token)):
+            self.by_token[token] = member
+        self.unplaced.setdefault(member.wish, {})[member.peer] = member
+
+    def remove(self, member: Member) -> None:
+        del self.by_peer[member.peer], self.by_identity[member.identity]
+        self.waiting.pop(member.peer, None)
+        for token in (member.grant.token, member.last_token):
+            self.by_token.pop(token, None)
+        if member.slot is not None:
+            member.slot.peers.discard(member.peer)
+        elif (alike := self.unplaced.get(member.wish)) is not None:
+            alike.pop(member.peer, None)
+            if not alike:
+                del self.unplaced[member.wish]
+
+    def place(self, member: Member, slot: Slot, fallback: str | None) -> None:
+        member.slot, member.fallback = slot, fallback
+        slot.peers.add(member.peer)
+
+    def vacate(self, slot: Slot) -> None:
+        """Its worker is gone. Those who have a lease on it will notice, and ask again."""
+        for peer in slot.peers:
+            member = self.by_peer[peer]
+            member.slot = None
+            if peer in self.waiting:
+                self.unplaced.setdefault(member.wish, {})[peer] = member
+        slot.peers.clear()
