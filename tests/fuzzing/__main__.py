@@ -1,65 +1,14 @@
-"""`scripts/fuzz TARGET [libFuzzer's flags]`. The worker runs in this process, so its coverage guides atheris."""
+"""`scripts/fuzz TARGET [libFuzzer's flags]`."""
 
-import contextlib
-import logging
-import os
 import sys
 import tempfile
-import threading
 from functools import partial
-from pathlib import Path
 
 import atheris
-import numpy as np
 
 with atheris.instrument_imports(include=["tensorbroker_protocol", "tensorbroker_worker", "fuzzing"]):
     from fuzzing import targets
-    from support.raw_sessions import opened
-    from support.rig import Rig
-    from tensorbroker_protocol import control, sockets
-    from tensorbroker_worker.server import Server
-
-
-class Worker(logging.Handler):
-    """A real worker on a thread, with this object as its broker and its log."""
-
-    def __init__(self, folder):
-        super().__init__(logging.ERROR)
-        logging.getLogger().addHandler(self)
-        self._errors = []
-        self._address = f"ipc://{folder}/worker"
-        self._broker = sockets.listen(f"ipc://{folder}/broker")
-        threading.Thread(target=self._serve, args=(folder,), daemon=True).start()
-        self._peer, _ = self._broker.recv_multipart()
-
-    def _serve(self, folder):
-        np.seterr(all="ignore")
-        try:
-            rig = Rig()
-            server = Server(rig.store, rig.lanes, self._address, f"ipc://{folder}/store", Path(folder, "running"))
-            broker = sockets.Link(f"ipc://{folder}/broker")
-            broker.send(b"")
-            server.serve(broker)
-        except BaseException:
-            logging.exception("the worker crashed")
-
-    def emit(self, record):
-        self._errors.append(self.format(record))
-        print(self._errors[-1], file=sys.stderr)
-
-    def _order(self, record):
-        sockets.reply(self._broker, self._peer, control.FROM_BROKER.encode([record]))
-
-    @contextlib.contextmanager
-    def session(self, terms):
-        token = os.urandom(16)
-        self._order(control.Grant(token, terms))
-        assert self._broker.poll(60_000), "the worker does not answer its broker"
-        self._broker.recv_multipart()
-        with opened(self._address, token) as ask:
-            yield ask
-        self._order(control.Revoke(token))
-        assert not self._errors
+    from fuzzing.worker import Worker
 
 
 def main():

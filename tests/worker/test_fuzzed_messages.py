@@ -1,7 +1,6 @@
-"""The fuzz targets, on seeded inputs and the shared pool's real workers. scripts/fuzz searches further."""
+"""The fuzz targets, on seeded inputs. scripts/fuzz searches further."""
 
-import contextlib
-from functools import partial
+import tempfile
 
 import pytest
 from hypothesis import given, settings
@@ -9,8 +8,7 @@ from hypothesis import strategies as st
 
 from fuzzing import targets
 from fuzzing.graphs import Choices, RandomGraph
-from support.pools import status
-from support.raw_sessions import raw_session
+from fuzzing.worker import Worker
 from tensorbroker_protocol import codec, compute
 from tensorbroker_protocol.graph import pack_structure
 
@@ -37,24 +35,21 @@ def test_decoding_gives_records_or_a_reason(long):
     settings(max_examples=20_000 if long else 400)(given(inputs)(targets.decoding))()
 
 
-@contextlib.contextmanager
-def no_restart(pool):
-    def restarts():
-        return sum(worker.restarts for worker in status(pool.address).workers)
-
-    before = restarts()
-    yield
-    assert restarts() == before
+@pytest.fixture(scope="module")
+def worker():
+    with tempfile.TemporaryDirectory(prefix="tb-", dir="/tmp") as folder:
+        running = Worker(folder)
+        yield running
+        running.stop()
 
 
 @pytest.mark.parametrize(
     ("target", "examples"), [(targets.messages, 300), (targets.host_graphs, 300), (targets.device_graphs, 50)]
 )
-def test_no_message_harms_a_worker(pool, wgsl_backend, long, target, examples):
+def test_no_message_harms_a_worker(worker, long, target, examples):
     @settings(max_examples=examples * (25 if long else 1))
     @given(DECISIONS)
     def check(data):
-        target(data, partial(raw_session, pool, wgsl_backend))
+        target(data, worker.session)
 
-    with no_restart(pool):
-        check()
+    check()

@@ -80,6 +80,14 @@ def test_a_frame_past_the_limit_ends_only_its_own_connection(pool, cpu):
     assert cpu.worker.pid == pid
 
 
+@pytest.mark.parametrize(("op", "operands"), [("inv", 1), ("svdvals", 1), ("solve", 2), ("matmul", 2)])
+def test_countless_empty_matrices_take_no_work(pool, backend, op, operands):
+    spec = ("float32", (2**40, 0, 0))
+    define = Define(0, pack_structure([("input", spec, ()), (op, (), (0,) * operands)], [1]))
+    with raw_session(pool, backend) as ask:
+        assert ask(encode([define, Upload(1, *spec, b""), Run(0, b"", (1,), (2,), False), Read(1, 2)])).data == b""
+
+
 def test_damaged_messages_never_kill_the_worker(pool, backend, client, long):
     entries = [
         ("input", ("float32", (2,)), ()),
