@@ -145,6 +145,7 @@ from tensorbroker.array_api.sorting import argsort, sort, topk
 from tensorbroker.array_api.statistical import cumulative_prod, cumulative_sum, max, mean, min, prod, std, sum, var
 from tensorbroker.array_api.utility import all, any, diff
 from tensorbroker_protocol.errors import (
+    AuthError,
     BackendUnavailable,
     Disposed,
     Error,
@@ -158,6 +159,7 @@ from tensorbroker_protocol.errors import (
 __array_api_version__ = "2024.12"
 
 __all__ = [
+    "AuthError",
     "BackendUnavailable",
     "Client",
     "Disposed",

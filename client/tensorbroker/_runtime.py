@@ -7,7 +7,6 @@ from time import perf_counter
 
 from tensorbroker._backlog import Backlog
 from tensorbroker._connection import NO_RECOVERY, Connection
-from tensorbroker._copying import copy_into, copy_of
 from tensorbroker._graph import Call, Node
 from tensorbroker._host_data import SHARED_BYTES, HostData, private_copy, split
 from tensorbroker._lineage import Blob, Origin
@@ -17,6 +16,7 @@ from tensorbroker._patience import UNLIMITED, Patience
 from tensorbroker._recorder import Recorder
 from tensorbroker._snapshots import Snapshots
 from tensorbroker_protocol import compute
+from tensorbroker_protocol.copying import copy_into, copy_of
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Error, Failure, Unsupported, WorkerLost
 

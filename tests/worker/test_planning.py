@@ -148,3 +148,20 @@ def test_long_reductions_that_feed_one_another(client):
     first, second, third = (tb.sum(row) for row in x)
     results = tb.stack([tb.max(x[0] - first), second, tb.min(x[1] * third + second)])
     same(results, np.stack([(a[0] - a[0].sum()).max(), a[1].sum(), (a[1] * a[2].sum() + a[1].sum()).min()]))
+
+
+def test_a_repeated_run_is_right_though_its_scalars_and_buffers_change(wgsl):
+    """From its third time, its commands were encoded in advance."""
+    x = tb.asarray(sample((64, 64)))
+
+    def work(xp, x, scale):
+        for _ in range(20):
+            x = xp.flip(xp.sort(x, axis=0).T) + scale
+        return x
+
+    held = []
+    for turn in range(12):
+        np.testing.assert_array_equal(work(tb, x, turn % 5).numpy(), work(np, sample((64, 64)), turn % 5))
+        if turn % 4 == 3:
+            held.append(x + 1)  # takes a buffer that the run has used
+            tb.eval(held)

@@ -53,7 +53,13 @@ class Route:
         self.most = most_callers(sum(self.enclosed_bytes + self.shared_bytes) + 4 * self.program.output_bytes)
         self.replays: dict[int, Replay] = {}  # by the size of the batch
         self.waiting: list[_Call] = []
-        self.turn: Signal[None] = Signal()
+        self.turn: Signal[None] | None = None  # that the waiting calls have asked for
+        self.submitting = False
+        self.in_flight = 0  # callers
+
+    def is_open(self) -> bool:
+        """A batch costs much the same at any size, so one that overlaps another must be at least as large."""
+        return not self.submitting and len(self.waiting) >= min(self.in_flight, self.most)
 
 
 class Express:
@@ -98,42 +104,34 @@ class Express:
         if self._lanes.traces and (trace := self._lanes.traces.get(session.share)):
             trace.arrival = perf_counter()
         session.serving = True
-        self._enqueue(route, call)
+        route.waiting.append(call)
+        if route.turn is None:
+            self._advance(route)
+        else:
+            self._lanes.scheduler.ask(session.share, Lane.DEVICE, route.turn)
         return True
 
-    def _enqueue(self, route: Route, call: _Call) -> None:
-        if not 0 < len(route.waiting) < route.most:
-            route.waiting, route.turn = [], Signal()
-            self._lanes.tasks.ready.append(self._serve(route, route.waiting, route.turn))
-        route.waiting.append(call)
-        self._lanes.scheduler.ask(call.session.share, Lane.DEVICE, route.turn)
+    def _advance(self, route: Route) -> None:
+        """Have the waiting calls ask for a turn, if it is time."""
+        if route.waiting and route.turn is None and route.is_open():
+            route.turn = Signal()
+            self._lanes.tasks.ready.append(self._serve(route, route.turn))
+            for call in route.waiting:
+                self._lanes.scheduler.ask(call.session.share, Lane.DEVICE, route.turn)
 
-    async def _serve(self, route: Route, calls: list[_Call], turn: Signal[None]) -> None:
+    async def _serve(self, route: Route, turn: Signal[None]) -> None:
         await turn
-        if route.waiting is calls:
-            route.waiting = []
+        calls, route.waiting, route.turn = route.waiting, [], None
         withdraw = self._lanes.scheduler.withdraw
         for call in calls:
             withdraw(call.session.share)
-        replay = route.replays.get(batch_size(len(calls))) or self._stand_in(route, calls)
-        answered = 0
-        if replay is not None and self._fits(calls, replay):
-            job = Job(self._lanes, [call.session.share for call in calls])
-            for trace in job.traces:
-                trace.add("queue", f"one of {len(calls)} callers", trace.arrival)
-
-            def answer(number: int, data: bytes | None) -> None:
-                nonlocal answered
-                session, step, _, _ = calls[number]
-                if job.traces and (trace := self._lanes.traces.get(session.share)):
-                    trace.add("worker", "Fetch", trace.arrival, request=step.request)
-                session.tell(compute.Done(step.request, data))
-                session.dispatches += job.dispatches
-                session.merged_calls += len(calls) > 1
-                answered += 1
-
-            with contextlib.suppress(OutOfMemory):  # the ordinary path then finds whose fault it is
-                await replay.run(job, [call.brought for call in calls], [call.target for call in calls], answer)
+        count = min(len(calls), route.most) or len(calls)
+        replay = route.replays.get(batch_size(count)) or self._stand_in(route, count, calls[0].session)
+        if replay is not None and replay.callers < len(calls):
+            calls.sort(key=lambda call: call.session.share.spent)
+            calls, route.waiting = calls[: replay.callers], calls[replay.callers :]
+        answered = await self._run(route, replay, calls) if replay and self._fits(calls, replay) else 0
+        self._advance(route)
         for number, (session, step, _, _) in enumerate(calls):
             if number >= answered and not session.closed:
                 session.steps.appendleft(step)
@@ -142,16 +140,43 @@ class Express:
             if session.steps or session.closed:
                 self._wake(session)
 
-    def _stand_in(self, route: Route, calls: list[_Call]) -> "Replay | None":
-        """Have the missing size prepared. Where that is slow, the calls that a ready size holds go meanwhile."""
-        size = batch_size(len(calls)) if route.replays else 1
-        self._batches.prepare((route, size), self._prepare(route, size, calls[0].session))
-        replay = route.replays.get(stand_in(len(calls), route.replays)) if route.program.tuned else None
-        if replay is not None:
-            for call in calls[replay.callers :]:
-                self._enqueue(route, call)
-            del calls[replay.callers :]
-        return replay
+    async def _run(self, route: Route, replay: "Replay", calls: list[_Call]) -> int:
+        """How many of the calls have been answered."""
+        job = Job(self._lanes, [call.session.share for call in calls])
+        for trace in job.traces:
+            trace.add("queue", f"one of {len(calls)} callers", trace.arrival)
+        answered, submitting = 0, True
+
+        def submitted() -> None:
+            nonlocal submitting
+            route.submitting = submitting = False
+            self._advance(route)
+
+        def answer(number: int, data: bytes | None) -> None:
+            nonlocal answered
+            session, step, _, _ = calls[number]
+            if job.traces and (trace := self._lanes.traces.get(session.share)):
+                trace.add("worker", "Fetch", trace.arrival, request=step.request)
+            session.tell(compute.Done(step.request, data))
+            session.dispatches += job.dispatches
+            session.merged_calls += len(calls) > 1
+            answered += 1
+
+        route.submitting = True
+        route.in_flight += len(calls)
+        with contextlib.suppress(OutOfMemory):  # the ordinary path then finds whose fault it is
+            await replay.run(job, [c.brought for c in calls], [c.target for c in calls], submitted, answer)
+        route.in_flight -= len(calls)
+        if submitting:
+            route.submitting = False
+        return answered
+
+    def _stand_in(self, route: Route, callers: int, asker: Session) -> "Replay | None":
+        """Have the missing size prepared. Where that is slow, a ready size serves meanwhile."""
+        size = batch_size(callers) if route.replays else 1
+        if route.most:
+            self._batches.prepare((route, size), self._prepare(route, size, asker))
+        return route.replays.get(stand_in(callers, route.replays)) if route.program.tuned else None
 
     def _fits(self, calls: list[_Call], replay: "Replay") -> bool:
         """Are the quotas so far off that they need no closer look?"""

@@ -1,6 +1,6 @@
 """Device memory, recycled. A new buffer costs an allocation and a pass of zeros."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from tensorbroker_protocol.errors import OutOfMemory
@@ -31,7 +31,7 @@ class BufferPool:
         self.relieve: Callable[[], None] = lambda: None
         self._gpu = gpu
         self._largest = largest
-        self._free: dict[int, list[Buffer]] = {}  # by size; the size that was freed longest ago is first
+        self._free: dict[int, dict[Buffer, None]] = {}  # by size; the size that was freed longest ago is first
         self._numbers = count()
 
     def rounded(self, size: int) -> int:
@@ -58,9 +58,26 @@ class BufferPool:
             raise
         return buffers
 
+    def acquire_again(self, buffers: Sequence[Buffer]) -> list[Buffer]:
+        """Buffers of the same sizes, and the very same where they are free, so their bind groups are ready."""
+        free = [buffer for buffer in buffers if buffer in self._free.get(buffer.size, ())]
+        for buffer in free:
+            self.used_bytes += self._remove(buffer.size, buffer).size
+        self.acquired += len(free)
+        if len(free) == len(buffers):
+            return free
+        kept = set(free)
+        try:
+            others = iter(self.acquire_all([buffer.size for buffer in buffers if buffer not in kept]))
+        except OutOfMemory:
+            for buffer in free:
+                buffer.release()
+            raise
+        return [buffer if buffer in kept else next(others) for buffer in buffers]
+
     def take_back(self, buffer: Buffer) -> None:
-        self._free[buffer.size] = spare = self._free.pop(buffer.size, [])
-        spare.append(buffer)
+        self._free[buffer.size] = spare = self._free.pop(buffer.size, {})
+        spare[buffer] = None
         self.used_bytes -= buffer.size
         self.free_bytes += buffer.size
         self.free_count += 1
@@ -69,11 +86,14 @@ class BufferPool:
 
     def trim(self, keep_bytes: int) -> None:
         while self._free and (self.free_bytes > keep_bytes or self.free_count > _MAX_FREE_BUFFERS):
-            self._remove(next(iter(self._free))).allocation.destroy()
+            self._gpu.destroy(self._remove(next(iter(self._free))).allocation)
 
-    def _remove(self, size: int) -> Buffer:
+    def _remove(self, size: int, buffer: Buffer | None = None) -> Buffer:
         spare = self._free[size]
-        buffer = spare.pop()
+        if buffer is None:
+            buffer, _ = spare.popitem()
+        else:
+            del spare[buffer]
         if not spare:
             del self._free[size]
         self.free_bytes -= size

@@ -15,6 +15,7 @@ from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.sizes import format_size
 from tensorbroker_worker.backends.segment import OversizedView, Segment
 from tensorbroker_worker.backends.wgpu import native, pointwise, reduction, rows, scan, sorting, vulkan
+from tensorbroker_worker.backends.wgpu.ahead import Ahead
 from tensorbroker_worker.backends.wgpu.buffers import BufferPool
 from tensorbroker_worker.backends.wgpu.expression import Kernel
 from tensorbroker_worker.backends.wgpu.fusion import fuse
@@ -73,6 +74,7 @@ class Device:
         self.pool = BufferPool(gpu, memory_limit, self._max_binding)
         self.queue = Queue(gpu, self.software)
         self.transfers = Transfers(gpu, self.queue, self.pool, tasks)
+        self.ahead = Ahead(gpu, tasks)
         self.stopwatch = Stopwatch(gpu, self.queue, self.transfers)
         self.pace = _SOFTWARE_PACE if self.software else 1.0
         self.capabilities = Capabilities(

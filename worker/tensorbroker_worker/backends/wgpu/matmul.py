@@ -13,13 +13,14 @@ from tensorbroker_worker.backends.wgpu.storage import HELD_AS
 
 _BLOCKS = (
     Block(128, 128, 16, 8, 8),
-    Block(128, 128, 8, 8, 8),
+    Block(96, 128, 8, 12, 8),
     Block(128, 64, 16, 8, 8),
     Block(64, 128, 16, 8, 8),
     Block(64, 64, 16, 8, 4),
     Block(32, 64, 16, 4, 4),
     Block(16, 128, 16, 4, 4),
     Block(32, 32, 16, 4, 4),
+    Block(128, 32, 16, 8, 4),
     Block(128, 16, 16, 4, 4),
 )
 _STRIPS = tuple(Strip(rows, columns) for rows in (1, 2, 4, 8) for columns in (16, 32))
@@ -31,7 +32,8 @@ _BUSY_THREADS = 2**15
 # The longest sum that one thread makes. A longer one loses accuracy, and lavapipe cuts it short.
 _MAX_THREAD_DEPTH = 2**14
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
-_CANDIDATES = 5
+_TILES_TRIED = 6
+_SPLITS_TRIED = 3
 _NARROW = 1024
 
 
@@ -111,9 +113,17 @@ class Product:
         tiles = [tile for tile in tiles if tile.shared_elements * itemsize <= workspace.max_shared]
         if not self._operands.left_by_depth:
             tiles = [tile for tile in tiles if tile.rows % 4 == 0]
-        best = [min((Tiling(tile, splits) for splits in _SPLITS), key=self._guess) for tile in tiles]
-        best.sort(key=self._guess)
-        return [tiling for tiling in best[:_CANDIDATES] if self._guess(tiling) < 2.5 * self._guess(best[0])]
+        guesses = [
+            sorted((self._guess(Tiling(tile, n)), n, number) for n in _SPLITS) for number, tile in enumerate(tiles)
+        ]
+        guesses.sort()
+        # Each tile is a shader to compile, but its other splits cost only their trials.
+        return [
+            Tiling(tiles[number], splits)
+            for own in guesses[:_TILES_TRIED]
+            for guess, splits, number in own[:_SPLITS_TRIED]
+            if guess < min(1.7 * own[0][0], 2.5 * guesses[0][0][0])
+        ]
 
     def dispatches(self, workspace: Workspace, tiling: Tiling) -> list[Dispatch]:
         tile = tiling.tile

@@ -28,8 +28,7 @@ class Block(NamedTuple):
 
     The workgroup walks the depth in steps. It holds one step of both operands in shared memory, as rows of
     depth, while it fetches the next from the buffers. Each thread keeps `thread_rows` by `thread_columns`
-    sums, as 4 by 4 squares spread over the tile so that a warp's reads fall in different banks. With two
-    `pages` of shared memory, one is filled while the other is read, which saves a barrier in each step.
+    sums, as 4 by 4 squares spread over the tile so that a warp's reads fall in different banks.
     """
 
     rows: int
@@ -37,7 +36,6 @@ class Block(NamedTuple):
     depth: int
     thread_rows: int
     thread_columns: int
-    pages: int = 1
 
     @property
     def threads(self) -> int:
@@ -49,7 +47,7 @@ class Block(NamedTuple):
 
     @property
     def shared_elements(self) -> int:
-        return self.pages * self.depth * (self.rows + self.columns + 8)
+        return self.depth * (self.rows + self.columns + 8)
 
     @property
     def overhead(self) -> float:
@@ -57,7 +55,7 @@ class Block(NamedTuple):
 
     def declarations(self, operands: Operands) -> str:
         return "\n".join(
-            f"var<workgroup> {name}_tile: array<vec4<{operands.kind}>, {self.pages * self.depth * _pitch(lines)}>;"
+            f"var<workgroup> {name}_tile: array<vec4<{operands.kind}>, {self.depth * _pitch(lines)}>;"
             for name, lines in (("left", self.rows), ("right", self.columns))
         )
 
@@ -75,14 +73,7 @@ class Block(NamedTuple):
             f"first_column + (x + {c * across}u) * 4u, sum{r}_{c});"
             for r, c in sums
         )
-        turn = "workgroupBarrier();"
-        if self.pages == 2:
-            turn = " ".join(
-                f"{name}_page = {self.depth * _pitch(lines)}u - {name}_page;"
-                for name, lines in (("left", self.rows), ("right", self.columns))
-            )
         return f"""
-    var left_page = 0u; var right_page = 0u;
     let x = thread / 32u % {across // warp}u * {warp}u + thread % {warp}u;
     let y = thread / {32 * across // warp}u * {32 // warp}u + thread % 32u / {warp}u;
     {" ".join(f"var sum{r}_{c} = vec4<{operands.kind}>();" for r, c in sums)}
@@ -95,7 +86,7 @@ class Block(NamedTuple):
     for (var k = start + {self.depth}u; end + {self.depth}u > k; k += {self.depth}u) {{
         {fetch}
         {_lines(self._multiply(operands, across, down), 8)}
-        {turn}
+        workgroupBarrier();
         {stash}
         workgroupBarrier();
     }}
@@ -112,20 +103,22 @@ class Block(NamedTuple):
                 line, k = f"{unit} / {self.depth // 4}u", f"{unit} % {self.depth // 4}u * 4u"
                 read = f"{name}(batch, {first} + {line}, k + {k})"
                 # Neighbouring threads write different parts of one vec4, which Vulkan stores apart.
-                at = f"{name}_page + {k} * {pitch}u + {line} / 4u"
-                write = " ".join(f"{name}_tile[{at} + {i * pitch}u][{line} % 4u] = {held}[{i}];" for i in LANES)
+                write = " ".join(
+                    f"{name}_tile[({k} + {lane}u) * {pitch}u + {line} / 4u][{line} % 4u] = {held}[{lane}];"
+                    for lane in LANES
+                )
             else:
                 quad, k = f"{unit} % {quads}u", f"{unit} / {quads}u"
                 read = f"{name}(batch, {first} + {quad} * 4u, k + {k})"
-                write = f"{name}_tile[{name}_page + {k} * {pitch}u + {quad}] = {held};"
+                write = f"{name}_tile[{k} * {pitch}u + {quad}] = {held};"
             yield f"let {held} = {read};", write
 
     def _multiply(self, operands: Operands, across: int, down: int) -> Iterator[str]:
         for k in range(self.depth):
             for r in range(self.thread_rows // 4):
-                yield f"let a{k}_{r} = left_tile[left_page + y + {k * _pitch(self.rows) + r * down}u];"
+                yield f"let a{k}_{r} = left_tile[y + {k * _pitch(self.rows) + r * down}u];"
             for c in range(self.thread_columns // 4):
-                yield f"let b{k}_{c} = right_tile[right_page + x + {k * _pitch(self.columns) + c * across}u];"
+                yield f"let b{k}_{c} = right_tile[x + {k * _pitch(self.columns) + c * across}u];"
             for r in range(self.thread_rows):
                 for c in range(self.thread_columns // 4):
                     yield operands.accumulate(f"sum{r}_{c}", f"a{k}_{r // 4}[{r % 4}]", f"b{k}_{c}")

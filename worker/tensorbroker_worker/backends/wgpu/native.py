@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -81,17 +82,12 @@ def _noticing_loss(method: Callable[P, T]) -> Callable[P, T]:
 
 
 class Allocation:
-    """A buffer. Its memory goes at `destroy`, even while bind groups still name it."""
-
     __slots__ = ("_owner", "handle", "size")
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
         self.handle: Handle = owner._internal
         self.size: int = owner.size
-
-    def destroy(self) -> None:
-        lib.wgpuBufferDestroy(self.handle)
 
     def mapped(self, size: int) -> Any:
         """The mapped bytes, valid until `unmap`."""
@@ -115,7 +111,7 @@ Copy = tuple[Allocation, int, Allocation, int, int]  # source, its offset, targe
 
 
 class Gpu:
-    """One device. `compile` may run on any thread, and all else on one."""
+    """One device. `compile` and `finish` may run on any thread, and all else on one."""
 
     def __init__(self, adapter: Any) -> None:
         self.features = [name for name in _WANTED_FEATURES if name in adapter.features]
@@ -131,6 +127,8 @@ class Gpu:
             self._queries = self._owner.create_query_set(type="timestamp", count=2 * MAX_TIMED_LAUNCHES)
             self._stamps = self.allocate(16 * MAX_TIMED_LAUNCHES, _USAGE.QUERY_RESOLVE | _USAGE.COPY_SRC)
 
+        self.destroyed = 0  # a count of buffers
+        self.destroying = threading.Lock()
         self._finished: list[int] = []
         self._on_done = ffi.new("WGPUQueueWorkDoneCallbackInfo *")
         self._on_mapped = ffi.new("WGPUBufferMapCallbackInfo *")
@@ -197,19 +195,33 @@ class Gpu:
         source = ffi.from_buffer(data)
         lib.wgpuQueueWriteBuffer(self._queue, target.handle, 0, source, len(source))
 
+    def destroy(self, allocation: Allocation) -> None:
+        """Its memory goes now, even while bind groups still name it."""
+        with self.destroying:
+            self.destroyed += 1
+            lib.wgpuBufferDestroy(allocation.handle)
+
     def submit(self, launches: Sequence[Launch], copies: Iterable[Copy], stamps: Allocation | None = None) -> None:
-        """`stamps` receives the device's clock before and after each launch."""
-        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, _NULL)
+        self.send(self.finish(self.record(launches, copies, stamps)))
+
+    def record(
+        self, launches: Sequence[Launch], copies: Iterable[Copy], stamps: Allocation | None = None
+    ) -> Handle:
+        """An encoder. `stamps` receives the device's clock before and after each launch."""
+        encoder = ffi.gc(lib.wgpuDeviceCreateCommandEncoder(self._device, _NULL), lib.wgpuCommandEncoderRelease)
         if stamps is not None:
             self._encode_timed(encoder, launches, stamps)
         elif launches:
             _encode_pass(encoder, launches, _NULL)
         for source, start, target, at, size in copies:
             lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, source.handle, start, target.handle, at, size)
-        commands = lib.wgpuCommandEncoderFinish(encoder, _NULL)
+        return encoder
+
+    def finish(self, encoder: Handle) -> Handle:
+        return ffi.gc(lib.wgpuCommandEncoderFinish(encoder, _NULL), lib.wgpuCommandBufferRelease)
+
+    def send(self, commands: Handle) -> None:
         lib.wgpuQueueSubmit(self._queue, 1, [commands])
-        lib.wgpuCommandBufferRelease(commands)
-        lib.wgpuCommandEncoderRelease(encoder)
 
     def _encode_timed(self, encoder: Handle, launches: Sequence[Launch], stamps: Allocation) -> None:
         writes, descriptor = ffi.new("WGPUPassTimestampWrites *"), ffi.new("WGPUComputePassDescriptor *")

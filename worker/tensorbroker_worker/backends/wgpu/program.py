@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Container, Mapping, Sequence
-from itertools import accumulate, zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from operator import attrgetter
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -29,6 +29,7 @@ _FIRST_SLICE_SECONDS = 0.0001
 _UNIFORM_ALIGNMENT = 256
 _BIND_GROUPS_PER_STEP = 128
 _MANY_DISPATCHES = 32
+_AHEAD_DISPATCHES = 3
 _number = attrgetter("number")
 
 
@@ -91,6 +92,7 @@ class DeviceProgram:
         self._loaded_scalars: bytes | None = None
         self._last_numbers: list[int] = []
         self._last_launches: list[native.Launch] = []
+        self._binding = object()  # stands for those launches
 
     def _assign_buffers(
         self, segment: Segment, dispatches: Sequence[Dispatch], scratch_bytes: Mapping[int, int]
@@ -155,39 +157,61 @@ class DeviceProgram:
         self, job: Job, buffers: list[Buffer], scalars: bytes, readback: Readback, staging: native.Allocation | None
     ) -> Signal[None]:
         """Submit it all, in slices, starting on a turn that the job has. The signal tells of the last one's end."""
-        queue, ends = self._device.queue, self._ends
+        device, ends = self._device, self._ends
 
         def charge(seconds: float, estimated: float) -> None:
             job.charge(seconds)
-            self._pace = self._device.learn_pace(self._pace, seconds, estimated)
+            self._pace = device.learn_pace(self._pace, seconds, estimated)
 
         if self.fault is not None:
-            self._device.gpu.write(buffers[self.fault].allocation, bytes(4))
-        launches = self.launches(buffers)
-        # An idle device gets a long program's start early, and works while the rest is encoded.
-        length = _SLICE_SECONDS
-        if self.estimate * self._pace > _SLICE_SECONDS:
-            length = _FIRST_SLICE_SECONDS if queue.idle() else length
-        elif self.dispatches > _MANY_DISPATCHES and queue.idle():
-            length = self.estimate * self._pace * 0.7  # encoding these takes longer than running them
-        start = 0
-        while True:
-            furthest = min(self.dispatches, start + native.MAX_TIMED_LAUNCHES)
-            stop = (
-                bisect_right(ends, ends[start] + length / self._pace, min(start + 2, furthest + 1), furthest + 1)
-                - 1
-            )
-            last = stop == self.dispatches
-            copies = readback.copies(buffers, staging) if last and staging else ()
-            self._submit(job, scalars, launches, start, stop, copies)
+            device.gpu.write(buffers[self.fault].allocation, bytes(4))
+        launches = self._launches(buffers)
+        copies = readback.copies(buffers, staging) if staging else ()
+        run = (self._binding, *copies)
+        encoded = device.ahead.take(run) if self.dispatches >= _AHEAD_DISPATCHES else None
+        timed = bool(job.traces) and device.gpu.can_time and bool(launches)
+        commands = encoded.commands if encoded and not timed else ()
+        cuts = encoded.cuts if encoded and commands else self._cuts(early_start=device.queue.idle())
+        for number, (start, stop) in enumerate(pairwise(cuts)):
+            if number:
+                await job.turn(Lane.DEVICE)
+            started, last = perf_counter(), stop == self.dispatches
+            # Checked for every slice, since another client's run of this program may come between two.
+            if scalars != self._loaded_scalars:
+                self._load(scalars)
+            if commands:
+                device.gpu.send(commands[number])
+            elif timed:
+                device.stopwatch.submit(job, self._names[start:stop], launches[start:stop], copies if last else ())
+            else:
+                device.gpu.submit(launches[start:stop], copies if last else ())
             mapping = (staging, readback.size) if last and staging else None
-            done = queue.track(mapping, ends[stop] - ends[start], charge)
-            if last:
-                return done
-            start, length = stop, min(4 * length, _SLICE_SECONDS)
-            await job.turn(Lane.DEVICE)
+            done = device.queue.track(mapping, ends[stop] - ends[start], charge)
+            job.dispatches += stop - start
+            if job.traces:
+                job.note("dispatch", f"{stop - start} kernels", started)
+        if encoded is not None and not timed:
+            device.ahead.encode(run, self._cuts(early_start=False), launches, copies)
+        return done
 
-    def launches(self, buffers: list[Buffer]) -> list[native.Launch]:
+    def _cuts(self, early_start: bool) -> list[int]:
+        """Where the slices begin and end. With `early_start`, the device works while most is still encoded."""
+        seconds, length = self.estimate * self._pace, _SLICE_SECONDS
+        if seconds <= _SLICE_SECONDS and self.dispatches <= _MANY_DISPATCHES:
+            return [0, self.dispatches]
+        if early_start:
+            # A short program's many kernels take longer to encode than to run.
+            length = _FIRST_SLICE_SECONDS if seconds > _SLICE_SECONDS else 0.7 * seconds
+        cuts = [0]
+        while (start := cuts[-1]) < self.dispatches:
+            furthest = min(self.dispatches, start + native.MAX_TIMED_LAUNCHES)
+            cuts.append(
+                bisect_right(self._ends, self._ends[start] + length / self._pace, start + 2, furthest + 1) - 1
+            )
+            length = min(4 * length, _SLICE_SECONDS)
+        return cuts
+
+    def _launches(self, buffers: list[Buffer]) -> list[native.Launch]:
         """The whole program, on its inputs and on buffers of `sizes`."""
         numbers = list(map(_number, buffers))
         if numbers != self._last_numbers:
@@ -199,31 +223,13 @@ class DeviceProgram:
                 else (step.pipeline.handle, self._bind_group(step, buffers), *step.grid)
                 for step, last in zip_longest(self._steps, self._last_launches)
             ]
-            self._last_numbers = numbers
+            self._last_numbers, self._binding = numbers, object()
         return self._last_launches
 
-    def _submit(
-        self,
-        job: Job,
-        scalars: bytes,
-        launches: list[native.Launch],
-        start: int,
-        stop: int,
-        copies: Sequence[native.Copy],
-    ) -> None:
-        device, started = self._device, perf_counter()
-        # Checked for every slice, since another client's run of this program may come between two.
-        if scalars != self._loaded_scalars:
-            self._words[self._scalar_targets] = np.frombuffer(scalars, np.uint32)[self._scalar_sources]
-            device.gpu.write(self._uniforms, self._words)
-            self._loaded_scalars = scalars
-        job.dispatches += stop - start
-        if job.traces and device.gpu.can_time and stop > start:
-            device.stopwatch.submit(job, self._names[start:stop], launches[start:stop], copies)
-        else:
-            device.gpu.submit(launches[start:stop], copies)
-        if job.traces:
-            job.note("dispatch", f"{stop - start} kernels", started)
+    def _load(self, scalars: bytes) -> None:
+        self._words[self._scalar_targets] = np.frombuffer(scalars, np.uint32)[self._scalar_sources]
+        self._device.gpu.write(self._uniforms, self._words)
+        self._loaded_scalars = scalars
 
     def _bind_group(self, step: _Step, buffers: list[Buffer]) -> native.Handle:
         key = tuple([buffers[position].number for position in step.positions])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorbroker_protocol.compute import label
+from tensorbroker_protocol.copying import copy_into
 from tensorbroker_protocol.dtypes import DTYPES, Spec
 from tensorbroker_worker.backends.segment import Segment
 from tensorbroker_worker.backends.wgpu import native
@@ -47,6 +48,7 @@ class Replay:
             if isinstance(place, int)
         ]
         self._sizes = [device.pool.rounded(device_bytes(spec)) for _, _, spec in self._brought] + program.sizes
+        self._own: list[Buffer] = []  # those of the last run
         self._readback = program.readback(segment.graph.outputs)
         self._outputs = [
             (nodes[index].spec.dtype, self._readback.offsets[index], device_bytes(nodes[index].spec))
@@ -62,6 +64,7 @@ class Replay:
         job: Job,
         brought: list[Sequence[Bytes]],
         targets: Sequence[memoryview | None],
+        submitted: Callable[[], None],
         answer: Callable[[int, bytes | None], None],
     ) -> None:
         """Call `answer` with each caller's number and outputs, or with None once they are in its target.
@@ -71,7 +74,9 @@ class Replay:
         device, readback = self._device, self._readback
         staging = device.transfers.borrow(readback.size, native.READBACK)
         try:
-            own = device.pool.acquire_all(self._sizes)
+            own = self._own = (
+                device.pool.acquire_again(self._own) if self._own else device.pool.acquire_all(self._sizes)
+            )
             try:
                 buffers = self._inputs + own[len(self._brought) :]
                 # Padding repeats a real caller's input, so it can fail only where that caller would.
@@ -91,11 +96,12 @@ class Replay:
             finally:
                 for buffer in reversed(own):
                     buffer.release()
+            submitted()
             await done
             try:
                 data = memoryview(staging.mapped(readback.size))
                 if not readback.fault(data):
-                    await self._answer(job, data, targets, answer)
+                    self._answer(job, data, targets, answer)
             finally:
                 staging.unmap()
         finally:
@@ -108,7 +114,7 @@ class Replay:
                 buffer.allocation, data if native_width else as_held(np.frombuffer(data, spec.dtype))
             )
 
-    async def _answer(
+    def _answer(
         self,
         job: Job,
         data: memoryview,
@@ -127,6 +133,6 @@ class Replay:
             if target is None:
                 answer(number, b"".join(pieces))
             else:
-                await self._device.transfers.copy(np.asarray(target), np.asarray(pieces[0]))
+                copy_into(np.asarray(target), np.asarray(pieces[0]))
                 answer(number, None)
         job.note("read", "answers", started)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from tensorbroker_protocol.copying import copy_all, copy_into
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_worker.backends.wgpu import native
@@ -15,9 +16,9 @@ from tensorbroker_worker.tasks import Tasks, finish_all
 
 # Up to this size, data is copied on the loop and travels with the submission that makes or needs it.
 SMALL_BYTES = 2**20
+# The loop copies a chunk itself, with helpers, in about the time of a slice. Handing it over took longer.
 _CHUNK_BYTES = 2**23
-_CHUNKS_IN_FLIGHT = 3
-_BYTES_PER_THREAD = 3 * 2**19
+_CHUNKS_IN_FLIGHT = 2
 _SPARE_STAGING = 4
 
 
@@ -70,18 +71,17 @@ class Transfers:
                 )
             return
 
-        def gather(target: Array, first: int) -> None:
+        def pairs(target: Array, first: int) -> Iterator[tuple[Array, Array]]:
             while target.size:
                 row, at = divmod(first, sources[0].size)
                 piece = sources[row][at : at + target.size]
-                target[: piece.size] = as_held(piece)
+                yield target[: piece.size], as_held(piece) if spec.dtype == "bool" else piece
                 target, first = target[piece.size :], first + piece.size
 
         async def send(start: int, length: int) -> None:
             with self.staging(length, native.OUTGOING) as staging:
                 await self._queue.map_for_writing(staging, length)
-                target, first = np.frombuffer(staging.mapped(length), held), start // held.itemsize
-                await self._on_threads(target, lambda part: gather(target[part], first + part.start))
+                copy_all(pairs(np.frombuffer(staging.mapped(length), held), start // held.itemsize))
                 staging.unmap()
                 self._gpu.submit((), [(staging, 0, buffer.allocation, start, length)])
 
@@ -96,17 +96,10 @@ class Transfers:
                 self._gpu.submit((), [(buffer.allocation, start, staging, 0, length)])
                 await self._queue.track((staging, length))
                 source = np.frombuffer(staging.mapped(length), held)
-                await self.copy(flat[start // held.itemsize :][: source.size], source)
+                copy_into(flat[start // held.itemsize :][: source.size], source)
                 staging.unmap()
 
         await self._in_chunks(device_bytes(spec), fetch)
-
-    async def copy(self, target: Array, source: Array) -> None:
-        """Between two flat arrays on the host."""
-        if source.nbytes <= SMALL_BYTES:
-            np.copyto(target, source, "unsafe")
-        else:
-            await self._on_threads(source, lambda part: np.copyto(target[part], source[part], "unsafe"))
 
     def stack(self, rows: Sequence[Buffer], row: Spec) -> Buffer:
         size = device_bytes(row)
@@ -120,11 +113,6 @@ class Transfers:
         self._gpu.submit((), [(whole.allocation, i * size, r.allocation, 0, size) for i, r in enumerate(rows)])
         return rows
 
-    async def _on_threads(self, chunk: Array, copy: Callable[[slice], None]) -> None:
-        """One core cannot use the memory's bandwidth."""
-        step = -(-chunk.size // -(-chunk.nbytes // _BYTES_PER_THREAD))
-        await finish_all([self._tasks.in_thread(copy, slice(at, at + step)) for at in range(0, chunk.size, step)])
-
     async def _in_chunks(self, size: int, move: Callable[[int, int], Awaitable[None]]) -> None:
         starts = range(0, size, _CHUNK_BYTES)
         remaining = iter(starts)
@@ -133,4 +121,7 @@ class Transfers:
             for start in remaining:
                 await move(start, min(_CHUNK_BYTES, size - start))
 
+        if len(starts) == 1:
+            await work()
+            return
         await finish_all([self._tasks.start(work()) for _ in starts[:_CHUNKS_IN_FLIGHT]])

@@ -19,7 +19,7 @@ from tensorbroker_worker.tracing import Trace
 
 _FORMAT = 2
 _ROUNDS = 4
-_DISPATCH_SECONDS = 2e-6  # what a second pass costs beyond its kernel's time
+_DISPATCH_SECONDS = 6e-6  # what a second pass costs beyond its kernel's time, mostly in encoding
 _TILES = {"Block": Block, "Strip": Strip}
 
 Measure = Callable[[Sequence[Tiling]], Awaitable[list[float]]]

@@ -1,0 +1,98 @@
+"""Copies of large host arrays. One core cannot use the memory's bandwidth, and these are on a request's path."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from queue import Empty, SimpleQueue
+
+import numpy as np
+
+from tensorbroker_protocol.dtypes import Array
+
+_PIECE_BYTES = 2**19
+_MAX_HELPERS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1) - 1
+_IDLE_SECONDS = 1
+
+
+class _Helpers:
+    """Starting a thread takes as long as a megabyte's copy, so they stay for a moment."""
+
+    def __init__(self) -> None:
+        self._errands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def send(self, errands: list[Callable[[], None]]) -> None:
+        """An errand may be done late, or never."""
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        for number, errand in enumerate(errands):
+            if number >= len(self._threads):
+                thread = threading.Thread(target=self._work, name="tensorbroker copying", daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:  # the process may have no more threads, or is exiting
+                    return
+                self._threads.append(thread)
+            self._errands.put(errand)
+
+    def _work(self) -> None:
+        try:
+            while True:
+                self._errands.get(timeout=_IDLE_SECONDS)()
+        except Empty:
+            return
+
+
+_helpers = _Helpers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
+
+
+def copy_all(pairs: Iterable[tuple[Array, Array]]) -> None:
+    """Copy flat arrays, each pair a target and its source. The caller works too, and waits for no one to wake."""
+    pieces: deque[tuple[Array, Array]] = deque()
+    size = 0
+    for target, source in pairs:
+        size += target.nbytes
+        step = -(-target.size // max(1, target.nbytes // _PIECE_BYTES)) or 1
+        pieces += [(target[at : at + step], source[at : at + step]) for at in range(0, target.size, step)]
+    errors: list[BaseException] = []
+
+    def work(working: threading.Lock) -> None:
+        with working:
+            while pieces:
+                try:
+                    np.copyto(*pieces.popleft(), "unsafe")
+                except IndexError:
+                    return  # another thread took the last piece
+                except BaseException as error:
+                    errors.append(error)
+                    pieces.clear()
+
+    locks = [threading.Lock() for _ in range(min(_MAX_HELPERS, size // (2 * _PIECE_BYTES)))]
+    try:
+        _helpers.send([partial(work, lock) for lock in locks])
+        work(threading.Lock())
+    finally:
+        pieces.clear()
+        for lock in locks:
+            with lock:
+                pass
+    if errors:
+        raise errors.pop()
+
+
+def copy_into(target: Array, source: Array) -> None:
+    """`target` is contiguous, and of the same shape."""
+    if target.nbytes < 2 * _PIECE_BYTES or not source.flags.c_contiguous:
+        np.copyto(target, source, "unsafe")
+    else:
+        copy_all([(target.reshape(-1), np.asarray(source).reshape(-1))])
+
+
+def copy_of(source: Array) -> Array:
+    if source.nbytes < 2 * _PIECE_BYTES:
+        return source.copy()
+    copy_into(target := np.empty(source.shape, source.dtype), source)
+    return target

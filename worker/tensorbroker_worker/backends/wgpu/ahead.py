@@ -1,0 +1,55 @@
+"""Commands that are encoded before they are needed, while the device or the client is at work.
+
+Encoding a kernel takes longer than running a small one, and a command buffer can be submitted only once. So
+when a run repeats the one before it, buffers and all, the next repeat is encoded straight away.
+"""
+
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
+
+from tensorbroker_worker.backends.wgpu import native
+from tensorbroker_worker.cache import Cache
+from tensorbroker_worker.tasks import Tasks
+
+_RUNS = 64
+# Most of the cost is in one call that needs no interpreter, and from this many kernels a thread repays its start.
+_THREAD_LAUNCHES = 16
+
+
+class Encoded:
+    """A run in slices. `commands` is empty until a thread has finished them."""
+
+    def __init__(self, cuts: Sequence[int]) -> None:
+        self.cuts = cuts
+        self.commands: list[native.Handle] = []
+
+
+class Ahead:
+    def __init__(self, gpu: native.Gpu, tasks: Tasks) -> None:
+        self._gpu = gpu
+        self._tasks = tasks
+        self._runs: Cache[Hashable, Encoded] = Cache(_RUNS)
+
+    def take(self, run: Hashable) -> Encoded | None:
+        """None if the run is new. It may have no commands."""
+        encoded = self._runs.get(run)
+        self._runs.put(run, Encoded(()))
+        return encoded
+
+    def encode(
+        self, run: Hashable, cuts: Sequence[int], launches: Sequence[native.Launch], copies: Sequence[native.Copy]
+    ) -> None:
+        encoded, gpu = self._runs.put(run, Encoded(cuts)), self._gpu
+        encoders = [gpu.record(launches[a:b], copies if b == cuts[-1] else ()) for a, b in pairwise(cuts)]
+        destroyed = gpu.destroyed
+
+        def finish() -> None:
+            # To finish commands that name a destroyed buffer is an error.
+            with gpu.destroying:
+                if gpu.destroyed == destroyed:
+                    encoded.commands = [gpu.finish(encoder) for encoder in encoders]
+
+        if len(launches) < _THREAD_LAUNCHES:
+            encoded.commands = [gpu.finish(encoder) for encoder in encoders]
+        else:
+            self._tasks.in_thread(finish)
