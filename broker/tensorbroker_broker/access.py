@@ -139,7 +139,7 @@ class Access:
         try:
             content = self._path.read_bytes()
             if content != self._content:
-                self._callers = parse(keys.decode_text(content)) | self._built_in
+                self._callers = parse(content.decode("utf-8-sig", "replace")) | self._built_in
                 self._content = content
         except OSError as error:
             raise ValueError(f"cannot read the allow-list {self._path}: {error.strerror}") from None

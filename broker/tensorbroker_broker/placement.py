@@ -1,5 +1,6 @@
 """Which backends are available and why not, and which worker a client gets."""
 
+import heapq
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -7,9 +8,29 @@ from tensorbroker_broker.slots import Slot
 from tensorbroker_protocol.control import BACKENDS, Availability, Obstacle, Survey
 
 
-class Offer(NamedTuple):
-    slots: list[Slot]
-    fallback: str | None
+class Offer:
+    """The workers that fit a wish, in a heap by their load. `fallback` says why they are not GPUs."""
+
+    def __init__(self, slots: Sequence[Slot], fallback: str | None) -> None:
+        self.fallback = fallback
+        self._slots = slots
+        self._positions = {slot.name: position for position, slot in enumerate(slots)}
+        self._heap = sorted(self._entry(position) for position in range(len(slots)))
+
+    def least_loaded(self) -> Slot:
+        while True:
+            load, _, position = self._heap[0]
+            if load == len(self._slots[position].peers):
+                return self._slots[position]
+            heapq.heapreplace(self._heap, self._entry(position))
+
+    def relieved(self, slot: Slot) -> None:
+        """A load that has grown is noticed when it comes to the top, but one that has shrunk must be told."""
+        if slot.name in self._positions:
+            heapq.heappush(self._heap, self._entry(self._positions[slot.name]))
+
+    def _entry(self, position: int) -> tuple[int, int, int]:
+        return len(self._slots[position].peers), self._slots[position].usage.bytes, position
 
 
 class Rejected(NamedTuple):
@@ -45,10 +66,6 @@ def availability(slots: Collection[Slot], survey: Survey | None) -> tuple[Availa
         else:
             rows.append(Availability(backend, None, own[0].obstacle if own else absence(backend, survey)))
     return tuple(rows)
-
-
-def least_loaded(slots: Sequence[Slot]) -> Slot:
-    return min(slots, key=lambda slot: (len(slot.peers), slot.usage.bytes))
 
 
 def offer(

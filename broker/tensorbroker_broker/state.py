@@ -39,7 +39,7 @@ class Pool:
         self._busy_at = now
         self._gathered_at = now + policy.join_grace
         self._next_start = inf
-        # What each wish can have. It holds until a slot changes its state.
+        # What each wish can have. It holds until a slot changes its state, or the next tick.
         self._offers: dict[Wish, placement.Offer | placement.Rejected | None] = {}
         for _ in range(policy.cpu_workers):
             self._add_slot("", None)
@@ -138,6 +138,7 @@ class Pool:
             case events.StopWanted():
                 return self._stop(now)
             case events.Tick():
+                self._offers.clear()
                 return self._tick(now)
         return []
 
@@ -218,9 +219,9 @@ class Pool:
         members = self.members
         for wish in list(members.unplaced):
             match self._offer(wish):
-                case placement.Offer(slots, fallback) if gathered or fallback is None:
+                case placement.Offer() as offer if gathered or offer.fallback is None:
                     for member in members.unplaced.pop(wish).values():
-                        members.place(member, slot := placement.least_loaded(slots), fallback)
+                        members.place(member, slot := offer.least_loaded(), offer.fallback)
                         # The client hears only once the worker knows its token, so it never arrives too early.
                         actions.append(TellWorker(slot.name, member.grant))
                 case placement.Rejected(message) if gathered:
@@ -257,7 +258,12 @@ class Pool:
         if member is None:
             return []
         self.members.remove(member)
-        return [] if member.slot is None else [TellWorker(member.slot.name, control.Revoke(member.grant.token))]
+        if member.slot is None:
+            return []
+        for offer in self._offers.values():
+            if isinstance(offer, placement.Offer):
+                offer.relieved(member.slot)
+        return [TellWorker(member.slot.name, control.Revoke(member.grant.token))]
 
     # Time.
 

@@ -63,6 +63,8 @@ class Channel:
         self._replies.socket.setsockopt(zmq.RCVTIMEO, int(SLICE_SECONDS * 1000))
         self._readable = [(self._replies.socket, sockets.POLLIN)]
         self._spins = False
+        # On TCP, spinning takes the core from the threads that encrypt, and makes a request slower.
+        self._may_spin = _CAN_SPIN and not self._remote
         try:
             self._open(lease.token, patience)
         except BaseException as error:
@@ -211,7 +213,7 @@ class Channel:
             self._endure(seconds)
             return
         try:
-            self._spins = _CAN_SPIN and perf_counter() - started < _SPIN_SECONDS
+            self._spins = self._may_spin and perf_counter() - started < _SPIN_SECONDS
             self._silence = self._pinged_at = 0.0
             (record,) = compute.FROM_WORKER.decode(header)
             if type(record) is compute.Done:

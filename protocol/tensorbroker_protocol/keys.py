@@ -54,11 +54,6 @@ def from_text(kind: str, text: str, source: str) -> bytes:
     return bytes.fromhex(match[2])
 
 
-def decode_text(data: bytes) -> str:
-    """Editors and shells on Windows add a byte order mark, or save UTF-16."""
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-
-
 def load(kind: str, given: str) -> bytes:
     """A key from its file, or from its text."""
     path = Path(given).expanduser()
@@ -66,7 +61,7 @@ def load(kind: str, given: str) -> bytes:
         return from_text(kind, given, "the text given")
     try:
         with path.open("rb") as file:
-            key = from_text(kind, decode_text(file.read(_MAX_FILE_BYTES)), str(path))
+            key = from_text(kind, file.read(_MAX_FILE_BYTES).decode("utf-8-sig", "replace"), str(path))
             mode = os.fstat(file.fileno()).st_mode
     except OSError as error:
         raise ValueError(f"cannot read the key file {path}: {error.strerror}") from None

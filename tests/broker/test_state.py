@@ -1,5 +1,7 @@
 """The pool's decisions, without sockets or processes."""
 
+import random
+
 from tensorbroker_broker import events
 from tensorbroker_broker.events import KillWorker, StartWorker, TellPeer, TellWorker
 from tensorbroker_broker.policy import Policy
@@ -40,6 +42,17 @@ def test_each_card_gets_one_worker_and_clients_go_to_the_least_loaded():
     assert [lease(pool, peer).address for peer in (b"a", b"b", b"c")] == ["gpu0", "gpu1", "gpu0"]
     assert pool.handle(events.PeerLeft(b"b"), 1) == [TellWorker("gpu1", control.Revoke(b"token b"))]
     assert lease(pool, b"d").address == "gpu1"
+
+
+def test_the_least_loaded_worker_is_found_however_clients_come_and_go():
+    pool, rng, placed = pool_of(5), random.Random(0), {}
+    for number in range(500):
+        for peer in rng.sample(list(placed), min(len(placed), rng.choice([0, 0, 0, 1, 2]))):
+            pool.handle(events.PeerLeft(peer), 0)
+            del placed[peer]
+        loads = {f"gpu{n}": list(placed.values()).count(f"gpu{n}") for n in range(5)}
+        placed[b"%d" % number] = chosen = lease(pool, b"%d" % number, backend=rng.choice(["auto", "gpu"])).address
+        assert loads[chosen] == min(loads.values())
 
 
 def test_a_requirement_that_no_card_meets_falls_back_with_the_reason():
@@ -119,3 +132,72 @@ def test_a_default_pool_stops_once_its_last_client_has_been_gone_a_while():
     assert pool.stopping_since is None
     pool.handle(events.Tick(), 110)
     assert pool.stopping_since == 110
+
+
+def join(pool, peer, cards=1, now=0, host="rack"):
+    adapters = tuple(control.Adapter(n, "card", False) for n in range(cards))
+    return pool.handle(events.HostJoined(peer, control.Join(VERSION, host, adapters, 0)), now)
+
+
+def test_two_commands_on_one_host_get_a_name_each_and_leave_apart():
+    pool = pool_of(0)
+    assert join(pool, b"first", cards=2)[1:] == [StartWorker("rack/gpu0", 0), StartWorker("rack/gpu1", 1)]
+    assert join(pool, b"second")[1:] == [StartWorker("rack/gpu2", 0)]
+    pool.handle(events.PeerLeft(b"first"), 1)
+    assert list(pool.slots) == ["cpu0", "rack/gpu2"]
+
+
+def test_a_client_whose_host_falls_silent_during_its_hello_is_placed_elsewhere():
+    pool = pool_of(0, stuck_timeout=2)
+    join(pool, b"host")
+    ready(pool, "rack/gpu0")
+    assert hello(pool, b"a")[0].worker == "rack/gpu0"
+    for second in (1, 2, 3):
+        pool.handle(events.WorkerHeard("cpu0", control.Usage()), second)
+        actions = pool.handle(events.Tick(), second)
+    assert events.DropHost(("rack/gpu0",), "host rack did not answer for 2 s") in actions
+    assert actions[-1] == TellWorker("cpu0", control.Grant(b"token a", control.Terms()))
+    assert pool.handle(events.HostHeard(b"host"), 4) == [TellPeer(b"host", control.Exiting(1))]
+
+
+def test_after_a_restart_clients_wait_for_the_gpus_to_join_again():
+    pool = pool_of(0, join_grace=2)
+    assert hello(pool, b"a", now=1) == []
+    for peer in (b"first", b"second"):
+        join(pool, peer, now=1)
+    assert not any(isinstance(action.record, control.Grant) for action in ready(pool, "rack/gpu0", 3))
+    assert ready(pool, "rack/gpu1", 3)[-1] == TellWorker("rack/gpu0", control.Grant(b"token a", control.Terms()))
+    # One that joins later holds no one up.
+    join(pool, b"third", now=9)
+    assert hello(pool, b"b", now=9)[0].worker == "rack/gpu1"
+
+
+def test_a_client_that_comes_back_on_a_new_connection_ends_its_old_lease_and_no_other_key_can():
+    pool, message = pool_of(0), control.Hello(VERSION, b"id", 1, "", "cpu", (), control.Terms())
+    alice, bob = control.Principal(b"a", "alice"), control.Principal(b"b", "bob")
+    pool.handle(events.LeaseWanted(b"old", message, b"1", alice), 0)
+    assert len(pool.handle(events.LeaseWanted(b"other", message, b"2", bob), 0)) == 1
+    assert pool.handle(events.LeaseWanted(b"new", message, b"3", alice), 0)[0].record == control.Revoke(b"1")
+    assert list(pool.members.by_peer) == [b"other", b"new"]
+
+
+def test_a_keys_own_limit_replaces_the_general_one():
+    policy, asked = Policy(client_memory_limit=100), control.Terms()
+    grants = [policy.grant(b"", asked, control.Principal(b"a", "alice", own)) for own in (None, 500)]
+    assert [(g.terms.memory_limit, g.principal.memory_limit) for g in grants] == [(None, 100), (None, 500)]
+
+
+def test_past_the_limit_on_clients_only_newcomers_are_refused():
+    pool = pool_of(0, max_clients=2)
+    for peer in (b"a", b"b", b"a"):
+        assert lease(pool, peer, backend="cpu").address == "cpu0"
+    assert "limit of 2 clients" in hello(pool, b"c")[0].record.failure.message
+    pool.handle(events.PeerLeft(b"b"), 0)
+    assert lease(pool, b"c").address == "cpu0"
+
+
+def test_a_host_with_too_many_workers_or_an_unprintable_name_is_refused():
+    pool = pool_of(0)
+    assert "at most 2000 workers" in join(pool, b"a", cards=2000)[0].record.failure.message
+    assert "printable" in join(pool, b"a", host="\x1b[2J")[0].record.failure.message
+    assert (pool.hosts, list(pool.slots)) == ({}, ["cpu0"])

@@ -21,6 +21,8 @@ from tensorbroker_worker.store import Store
 _REQUESTS = frozenset({compute.Fetch, compute.Read, compute.Wait, compute.Purge, compute.Inspect})
 _UNQUEUED = frozenset({compute.Open, compute.Chunk, compute.Cancel, compute.Ping})
 _MESSAGES_PER_ROUND = 128
+_LARGE_BYTES = 2**12
+_OVERTIME_SECONDS = 0.1
 # A poll takes several system calls, so a loop that is not going to sleep looks at the broker only this often.
 _LOOK_SECONDS = 0.002
 # A client that keeps to its credit stays below this.
@@ -168,6 +170,9 @@ class Server:
                     self._end(session, Failure.of(error))
             # Small work is answered before the next message is looked for. Calls that can merge wait for all.
             self._lanes.tasks.run_ready()
+            # Decoding the largest message takes a second, and the broker must not take a run of them for a hang.
+            if len(header) > _LARGE_BYTES and time.perf_counter() > self._lanes.deadline + _OVERTIME_SECONDS:
+                return
 
     def _open(self, peer: bytes, records: list[Any], header: zmq.Frame) -> None:
         match records:

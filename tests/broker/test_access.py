@@ -1,0 +1,35 @@
+"""The allow-list's format."""
+
+import pytest
+
+from tensorbroker_broker.access import Caller, parse
+from tensorbroker_protocol.control import Principal
+
+A, B = "tbpub-" + "0a" * 32, "tbpub-" + "0b" * 32
+
+
+def test_lines_are_taken_as_people_type_them():
+    text = f"# the team\r\n\r\n Client\talice@lab  {A}  Memory-Limit = 2 gb weight=3 # ours\r\nworker rack {B}"
+    assert list(parse(text).values()) == [
+        Caller("client", Principal(b"\x0a" * 32, "alice@lab", 2 * 10**9, 3)),
+        Caller("worker", Principal(b"\x0b" * 32, "rack", None, 1)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"opertor bob {B}", "Did you mean operator"),
+        (f"client {B}", "expected ROLE NAME KEY"),
+        (f"client (pool) {B}", "expected ROLE NAME KEY"),
+        (f"client bob {B.replace('pub', 'sec')}", "is a secret key"),
+        (f"client bob {B} memory_limt=1G", "Did you mean memory_limit"),
+        (f"client bob {B} 2GiB", "must be settings"),
+        (f"client bob {B} weight=0", "not a positive number"),
+        (f"operator bob {A}", "an earlier line"),
+        (f"client alice {B}", "an earlier line"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(line, cause):
+    with pytest.raises(ValueError, match=f"^line 2: .*{cause}"):
+        parse(f"client alice {A}\n{line}\n")
