@@ -103,6 +103,7 @@ class Access:
         }
         self._path = path
         self._content: bytes | None = None
+        self._last_seen: bytes | None = None
         self._complaint = ""
         self._strangers: set[bytes] = set()
         self._callers: dict[bytes, Caller] = {}
@@ -138,7 +139,9 @@ class Access:
     def _load(self) -> None:
         try:
             content = self._path.read_bytes()
-            if content != self._content:
+            # An editor may be halfway through saving, so new content must be seen twice.
+            seen, self._last_seen = self._last_seen, content
+            if content != self._content and seen in (None, content):
                 self._callers = parse(content.decode("utf-8-sig", "replace")) | self._built_in
                 self._content = content
         except OSError as error:

@@ -26,6 +26,7 @@ _SLOWEST_BYTES_PER_SECOND = 2**16
 # Waking from sleep is a third of a small request's time, so a client whose answers come this fast stays awake.
 _SPIN_SECONDS = 0.0004
 _CAN_SPIN = hasattr(os, "sched_yield")
+_CORES_TO_SPIN_ON_TCP = 4
 _OUTBOX_STEPS = 32
 _OUTBOX_BYTES = 2**22
 
@@ -63,8 +64,8 @@ class Channel:
         self._replies.socket.setsockopt(zmq.RCVTIMEO, int(SLICE_SECONDS * 1000))
         self._readable = [(self._replies.socket, sockets.POLLIN)]
         self._spins = False
-        # On TCP, spinning takes the core from the threads that encrypt, and makes a request slower.
-        self._may_spin = _CAN_SPIN and not self._remote
+        # On TCP, with few cores, spinning holds up the threads that encrypt, and makes a request slower.
+        self._may_spin = _CAN_SPIN and (not self._remote or (os.cpu_count() or 1) >= _CORES_TO_SPIN_ON_TCP)
         try:
             self._open(lease.token, patience)
         except BaseException as error:

@@ -78,7 +78,9 @@ def with_store(runtime: Runtime, business: Callable[[objects.StoreLink], T]) -> 
             if isinstance(error, WorkerLost):
                 raise
             if time.monotonic() > give_up:
-                raise WorkerLost(f"the pool's store cannot be reached: {error}") from None
+                assert runtime.tenancy.lease is not None
+                address = runtime.tenancy.lease.store
+                raise WorkerLost(f"the pool's store at {address} cannot be reached: {error}") from None
             time.sleep(_RETRY_SECONDS)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensorbroker_broker.access import Caller, parse
+from tensorbroker_broker.access import Access, Caller, parse
 from tensorbroker_protocol.control import Principal
 
 A, B = "tbpub-" + "0a" * 32, "tbpub-" + "0b" * 32
@@ -33,3 +33,14 @@ def test_lines_are_taken_as_people_type_them():
 def test_a_mistake_is_named_with_its_line(line, cause):
     with pytest.raises(ValueError, match=f"^line 2: .*{cause}"):
         parse(f"client alice {A}\n{line}\n")
+
+
+def test_a_list_that_is_half_saved_or_missing_revokes_no_one(tmp_path):
+    path = tmp_path / "allowed"
+    path.write_text(whole := f"client alice {A}\nclient bob {B}\n", "utf-8-sig")
+    access = Access(bytes(range(32)), path)
+    for change in (lambda: path.write_text(""), path.unlink, lambda: path.write_text(whole)):
+        change()
+        assert access.reload() == set()
+    path.write_text(f"client alice {A} weight=2\nworker bob {B}\n")
+    assert [access.reload(), access.reload()] == [set(), {b"\x0b" * 32}]
