@@ -22,7 +22,6 @@ from tensorbroker_broker import events
 from tensorbroker_broker.policy import Policy
 from tensorbroker_broker.state import Pool
 from tensorbroker_protocol import VERSION, addresses, control, keys
-from tensorbroker_protocol.errors import AuthError
 
 _ADDED_SECONDS = 0.005  # to a round trip, half in each direction
 _SERVER_HOST, _PROXY_HOST = "127.0.0.1", "127.0.0.2"
@@ -134,7 +133,7 @@ def _direct() -> Iterator[Row]:
         yield Row("16 floats over CURVE, time", "us", ours * 1e6, "CURVE echo", bare * 1e6, ours / bare, at_most=2)
 
         def refused(**wrong: Path) -> None:
-            with contextlib.suppress(AuthError):
+            with contextlib.suppress(tb.AuthError):
                 tb.connect(address, **rig.client_keys | wrong)
                 raise AssertionError("a wrong key was admitted")
 

@@ -12,7 +12,6 @@ from support.network import Team, ready_at
 from support.pools import command, frozen, is_gone, kill, until, with_startup
 from tensorbroker_broker.joining import choose
 from tensorbroker_protocol.control import Adapter, Survey
-from tensorbroker_protocol.errors import AuthError
 from tensorbroker_worker import probe
 
 
@@ -84,7 +83,7 @@ def test_an_insecure_pool_takes_anyone_without_keys_and_no_one_with_them(team):
     assert ready_at(host).startswith("tcp://127.0.0.2:")
     with tb.connect(team.address, backend="cpu"):
         same(tb.publish("w", np.int64([1])) + 1, [2])
-    with pytest.raises(AuthError, match="--insecure"):
+    with pytest.raises(tb.AuthError, match="--insecure"):
         team.connect("alice")
     assert command("stop", "--address", team.address).returncode == 0
     assert (broker.wait(10), host.poll()) == (0, None)

@@ -15,7 +15,6 @@ from support.arrays import same
 from support.network import ROLES, Team
 from support.pools import command, until
 from tensorbroker_protocol import VERSION, compute, control, keys, objects, sockets
-from tensorbroker_protocol.errors import AuthError
 from tensorbroker_protocol.shared_memory import Segment
 
 
@@ -74,7 +73,7 @@ def test_wrong_keys_are_named_without_waiting_for_a_pool_to_appear(team, monkeyp
         ({}, "needs keys"),
         ({"key": team.keys("bob")["key"]}, "server_key, the file of the pool's public key, is not"),
     ]:
-        with pytest.raises(AuthError, match=cause):
+        with pytest.raises(tb.AuthError, match=cause):
             tb.connect(team.address, **given)
 
 
@@ -88,7 +87,7 @@ def test_each_role_is_kept_to_its_own_commands(team):
         done = command(*arguments, *team.flags(name))
         assert done.returncode == 1
         assert f"the key {name} has the role {ROLES[name]}, and it takes the role {deed}" in done.stderr
-    with pytest.raises(AuthError, match="role client to use a worker"):
+    with pytest.raises(tb.AuthError, match="role client to use a worker"):
         team.connect("rack")
     assert "cpu0" in command("status", "--address", team.address, *team.flags("root")).stdout
 
@@ -107,11 +106,11 @@ def test_a_name_belongs_to_the_key_that_published_it(team):
     with team.connect("bob"):
         stored = set(team.folder.glob("objects/*"))
         for deed in (lambda: tb.publish("mine", np.int32([2])), lambda: tb.unpublish("mine")):
-            with pytest.raises(AuthError, match="'mine' was published by alice"):
+            with pytest.raises(tb.AuthError, match="'mine' was published by alice"):
                 deed()
         assert set(team.folder.glob("objects/*")) <= stored
         same(tb.publish("mine", np.int32([1])), np.int32([1]))
-        with pytest.raises(AuthError, match="published by alice"):
+        with pytest.raises(tb.AuthError, match="published by alice"):
             tb.publish("mine", {})
     with team.connect("alice"):
         same(tb.publish("mine", np.int32([3])), np.int32([3]))
@@ -127,7 +126,7 @@ def test_the_store_and_the_worker_are_guarded_too(team):
                 until(link.broken)
                 assert link.key_refused
         store = objects.StoreLink(lease.store, keys.load_pair(**team.keys("rack")))
-        with store, pytest.raises(AuthError, match="role client to publish"):
+        with store, pytest.raises(tb.AuthError, match="role client to publish"):
             store.ask(objects.Name("by a worker", ()))
         with team.connect("alice"), link_to(team, lease.address, "alice", lease.key) as link:
             assert "another key" in ask(link, compute.FROM_WORKER, compute.Open(lease.token, True)).failure.message
@@ -177,11 +176,11 @@ def test_edits_to_the_allow_list_take_hold_while_the_pool_runs(folder, capfd):
             until(lambda: "the last good allow-list stays in force" in capfd.readouterr().err or time.sleep(0.2))
             team.allow({"bob": "client", "stranger": "client", "root": "operator"})
             until(lambda: [row.key for row in team.status().clients] == ["bob"])
-            with pytest.raises(AuthError, match="allow-list"):
+            with pytest.raises(tb.AuthError, match="allow-list"):
                 until(lambda: float(tb.ones(3, device=alice.device).sum()) != 3)
             assert (float(tb.ones(3).sum()), bob.stats().recoveries) == (3, 0)
         assert command("stop", "--address", team.address, *team.flags("pool")).returncode == 0
         assert broker.wait(10) == 0
         team.serve()
-        with team.connect("stranger"), pytest.raises(AuthError, match="published by bob"):
+        with team.connect("stranger"), pytest.raises(tb.AuthError, match="published by bob"):
             tb.unpublish("kept")
