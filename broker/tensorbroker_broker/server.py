@@ -111,9 +111,11 @@ class Server:
                 return
             try:
                 caller = Caller() if self._access is None else self._access.caller(header)
-                request = control.read_request(header.bytes)
+                peer = caller.key + sender.bytes
+                limit = control.MAX_REPORT_BYTES if peer in self._worker_names else control.MAX_REQUEST_BYTES
+                request = control.read_request(header.bytes, limit)
                 caller.require(*_NEEDS.get(type(request), ("worker", "join as a worker")))
-                self._take(caller.key + sender.bytes, request, caller, header)
+                self._take(peer, request, caller, header)
             except (Error, ValueError) as error:
                 self._send(sender.bytes, control.Refused(Failure.of(error)))
             # The next message may be about a worker that this one adds or removes.

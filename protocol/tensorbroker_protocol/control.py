@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 from tensorbroker_protocol import VERSION
 from tensorbroker_protocol.codec import Codec, unpack
 from tensorbroker_protocol.errors import BackendUnavailable, Failure, ProtocolError
+from tensorbroker_protocol.status import Usage as Usage
 
 BACKENDS = ("gpu", "software", "cpu")
 MAX_REQUEST_BYTES = 2**14
+MAX_REPORT_BYTES = 2**23  # from a registered worker, whose Usage lists its clients
 
 
 class Limit(NamedTuple):
@@ -62,22 +64,14 @@ class Principal(NamedTuple):
     weight: float = 1.0
 
 
-class Usage(NamedTuple):
-    """One worker's load."""
-
-    tensors: int = 0
-    bytes: int = 0
-    device_bytes: int = 0
-    pooled_bytes: int = 0
-    published_bytes: int = 0
-    memory_limit: int = 0
-
-
 # From clients and the command line. Whatever can open a conversation has the version as its first field.
 
 
 class Hello(NamedTuple):
-    """`client` stays the same when a process asks for another lease. `process` is linux.process_key()."""
+    """`client` stays the same when a process asks for another lease. `process` is linux.process_key().
+
+    `program` is only shown to whoever watches the pool.
+    """
 
     version: int
     client: bytes
@@ -86,6 +80,7 @@ class Hello(NamedTuple):
     backend: str
     require: tuple[str, ...]
     terms: Terms
+    program: str = ""
 
 
 class Goodbye(NamedTuple):
@@ -293,10 +288,10 @@ FROM_BROKER = Codec(
 )
 
 
-def read_request(data: bytes) -> Any:
+def read_request(data: bytes, limit: int = MAX_REQUEST_BYTES) -> Any:
     """The one record of a message to the broker."""
-    if len(data) > MAX_REQUEST_BYTES:
-        raise ProtocolError(f"a message to the broker holds at most {MAX_REQUEST_BYTES} bytes, not {len(data)}")
+    if len(data) > limit:
+        raise ProtocolError(f"a message to the broker holds at most {limit} bytes, not {len(data)}")
     # The version is read first, since the rest of another version's record may have any form.
     match unpack(data):
         case [[tag, [int(version), *_]], *_] if tag in _OPENING_TAGS and version != VERSION:
