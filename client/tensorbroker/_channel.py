@@ -11,6 +11,7 @@ from typing import Any
 import zmq
 
 from tensorbroker._patience import SLICE_SECONDS, Patience
+from tensorbroker._shortcut import Shortcut
 from tensorbroker_protocol import compute, sockets
 from tensorbroker_protocol.addresses import is_tcp
 from tensorbroker_protocol.control import Lease
@@ -61,8 +62,10 @@ class Channel:
         keys = None if keys is None or lease.key is None else Keys(keys.secret, lease.key)
         self._requests = sockets.Link(lease.address, keys=keys)
         self._replies = sockets.Link(lease.address, keeps_answers=True, keys=keys)
-        self._replies.socket.setsockopt(zmq.RCVTIMEO, int(SLICE_SECONDS * 1000))
-        self._readable = [(self._replies.socket, sockets.POLLIN)]
+        self._token = lease.token
+        self._shortcut_name: str | None = None  # until it is tried
+        self._shortcut: Shortcut | None = None
+        self._readable: list[tuple[Any, int]] = [(self._replies.socket, sockets.POLLIN)]
         self._spins = False
         # On TCP, with few cores, spinning holds up the threads that encrypt, and makes a request slower.
         self._may_spin = _CAN_SPIN and (not self._remote or (os.cpu_count() or 1) >= _CORES_TO_SPIN_ON_TCP)
@@ -125,8 +128,10 @@ class Channel:
             self.outbox.append(request)
             self.sent = request.request
             self._spent += max(compute.MESSAGE_COST, self._outbox_bytes)
+            # Only a message that has none to overtake may take the shortcut.
+            hurried = type(request) is compute.Fetch and request.merge and not self._unacknowledged
             self._unacknowledged.append((self.sent, self._spent, self.pins))
-            self._transmit(self.outbox, frame)
+            self._transmit(self.outbox, frame, hurried)
             self.outbox, self.pins, self._outbox_bytes = [], [], 0
         except BaseException:
             # After an interrupt here, no one knows what the worker got. A new lease starts clean.
@@ -135,7 +140,7 @@ class Channel:
 
     def signal(self, record: Any) -> None:
         """Send a record that skips the queue and needs no credit."""
-        self._transmit([record], None)
+        self._transmit([record], None, False)
 
     def receive(self, number: int, patience: Patience) -> Answer:
         """If the wait is given up, the work that the request needs is cancelled."""
@@ -156,7 +161,7 @@ class Channel:
         if self._receiving.acquire(blocking=False):
             try:
                 ended = self._replies.broken()
-                while not self.broken and self._replies.socket.poll(0):
+                while not self.broken and sockets.poll(self._readable, 0):
                     self._receive_one(SLICE_SECONDS)
                 self.broken = self.broken or ended
             finally:
@@ -168,13 +173,25 @@ class Channel:
             self._requests.close()
         with self._receiving:
             self._replies.close()
+            if self._shortcut is not None:
+                self._shortcut.close()
 
-    def _transmit(self, records: list[Any], frame: Any) -> None:
+    def _transmit(self, records: list[Any], frame: Any, hurried: bool) -> None:
         header = compute.TO_WORKER.encode(records)
         with self._sending:
             if self.broken:
                 raise ConnectionError("the worker is gone")
-            self._requests.send(header, frame)
+            if hurried and self._shortcut_name is not None:
+                self._open_shortcut(self._shortcut_name)
+            if not (hurried and self._shortcut is not None and self._shortcut.send(header)):
+                self._requests.send(header, frame)
+
+    def _open_shortcut(self, name: str) -> None:
+        self._shortcut_name = None
+        with contextlib.suppress(OSError):
+            self._shortcut = Shortcut(name, self._token)
+            # It is read first, since what came by it is never the later.
+            self._readable = [(self._shortcut.descriptor, sockets.POLLIN), *self._readable]
 
     def _wait(self, done: Callable[[], bool], patience: Patience) -> None:
         while not done():
@@ -200,25 +217,24 @@ class Channel:
                         self._followers -= 1
 
     def _receive_one(self, seconds: float) -> None:
-        socket = self._replies.socket
-        started = perf_counter()
-        if self._spins:
-            while not sockets.poll(self._readable, 0) and perf_counter() - started < _SPIN_SECONDS:
-                os.sched_yield()
-        try:
-            if seconds < SLICE_SECONDS and not socket.poll(int(seconds * 1000) + 1):
-                raise zmq.Again
-            header = socket.recv()
-        except zmq.Again:
+        socket, readable = self._replies.socket, self._readable
+        started, ready = perf_counter(), None
+        while self._spins and not (ready := sockets.poll(readable, 0)) and perf_counter() - started < _SPIN_SECONDS:
+            os.sched_yield()
+        if not (ready := ready or sockets.poll(readable, int(seconds * 1000) + 1)):
             self._spins = False
             self._endure(seconds)
             return
         try:
+            plain = ready[0][0] is not socket
+            header = self._from_shortcut() if plain else socket.recv()
+            if not header:
+                return
             self._spins = self._may_spin and perf_counter() - started < _SPIN_SECONDS
             self._silence = self._pinged_at = 0.0
             (record,) = compute.FROM_WORKER.decode(header)
             if type(record) is compute.Done:
-                framed = record.data is None and socket.get(zmq.RCVMORE)
+                framed = record.data is None and not plain and socket.get(zmq.RCVMORE)
                 self._settle(record, socket.recv(copy=False) if framed else None)
             elif isinstance(record, compute.Inspected | compute.Purged):
                 self._settle(record, None)
@@ -227,6 +243,12 @@ class Channel:
         except BaseException:
             self.broken = True
             raise
+
+    def _from_shortcut(self) -> bytes:
+        assert self._shortcut is not None
+        if not (header := self._shortcut.receive()):
+            self._readable = self._readable[1:]  # ZeroMQ tells why, and may still bring a last answer
+        return header
 
     def _settle(self, record: Any, frame: Any) -> None:
         number = record.request
@@ -238,8 +260,8 @@ class Channel:
 
     def _note(self, record: Any) -> None:
         match record:
-            case compute.Opened(shared_memory):
-                self.shared_memory = shared_memory
+            case compute.Opened(shared_memory, shortcut):
+                self.shared_memory, self._shortcut_name = shared_memory, shortcut
             case compute.FellBack(reason):
                 self.fallbacks.append(reason)
             case compute.Closed(failure):

@@ -15,6 +15,8 @@ INLINE_BYTES = 2**16  # smaller arrays travel inside the header
 CHUNK_BYTES = 2**23  # the most that one raw frame of an upload holds
 CREDIT_BYTES = 2**26  # what a client may have unacknowledged, plus one message
 MESSAGE_COST = 2**20  # the least credit that a message takes, which bounds queued work as well as bytes
+PACKET_BYTES = 9 * 2**14  # the longest message on a shortcut
+ANSWER_PACKET_BYTES = INLINE_BYTES + 2**10
 PROGRAM_SLOTS = 256
 MAX_SPANS = 100_000
 ENCLOSED = 0  # in place of an input's id: its bytes come with the request
@@ -140,7 +142,13 @@ class Ping(NamedTuple):
 
 
 class Opened(NamedTuple):
+    """`shortcut` names a local socket that takes the lease's token, answers with a Pong, and then takes messages.
+
+    A client may send one there when no other is unanswered. Answers come by either way.
+    """
+
     shared_memory: bool
+    shortcut: str | None = None
 
 
 class Done(NamedTuple):

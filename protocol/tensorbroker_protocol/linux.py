@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import socket
+import struct
 import sys
 from pathlib import Path
 
@@ -50,6 +52,37 @@ def open_sealed_memory(pid: int, descriptor: int, name: str) -> int:
         os.close(opened)
         raise
     return opened
+
+
+def _packet_socket(name: str) -> tuple[socket.socket, str]:
+    """Its name is in no file system, so it leaves nothing after a kill."""
+    if not _LINUX:
+        raise OSError("a socket without a path needs Linux")
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), f"\0{name}"
+
+
+def listen_for_packets(name: str) -> socket.socket:
+    """A local socket that keeps messages whole and never blocks. Raises OSError."""
+    listener, address = _packet_socket(name)
+    listener.setblocking(False)
+    listener.bind(address)
+    listener.listen(1024)
+    return listener
+
+
+def connect_for_packets(name: str) -> socket.socket:
+    """Raises OSError unless a process of this user listens there."""
+    connection, address = _packet_socket(name)
+    connection.setblocking(False)
+    if connection.connect_ex(address) or not is_same_user(connection):
+        connection.close()
+        raise OSError("no process of this user listens there")
+    return connection
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    user: int = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
+    return user == os.geteuid()
 
 
 def process_key(pid: int) -> str:

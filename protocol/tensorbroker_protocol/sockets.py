@@ -22,6 +22,7 @@ POLLIN = int(zmq.POLLIN)
 CLOSED = "the connection is closed"
 ZAP_DOMAIN = b"tensorbroker"
 _EVENT = struct.Struct("=Hi")
+_MAX_SOCKETS = 2**14  # a client takes nine, and ZeroMQ allows 1,023 unless told
 _CONNECT_MS = 4000
 _VANISHED_SECONDS = 60
 _HANDSHAKE_FAILED = int(
@@ -42,7 +43,9 @@ def context() -> zmq.Context[Socket]:
     """This process's context. The one that a forked child inherits has no I/O thread, and is left alone."""
     pid = os.getpid()
     if pid not in _contexts:
-        _contexts.setdefault(pid, zmq.Context())
+        own: zmq.Context[Socket] = zmq.Context()
+        own.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+        _contexts.setdefault(pid, own)
     return _contexts[pid]
 
 

@@ -8,12 +8,26 @@ import platform
 from pathlib import Path
 
 import tensorbroker as tb
-from benchmarks import actors, crowd, kernels, models, plot, products, scaling, serving, sharing, transport, tuning
+from benchmarks import (
+    actors,
+    crowd,
+    kernels,
+    models,
+    network,
+    plot,
+    products,
+    scaling,
+    serving,
+    sharing,
+    transport,
+    tuning,
+)
 from benchmarks.measure import Row, Skipped
 
 GROUPS = {
     "transport": transport.run,
     "actors": actors.run,
+    "network": network.run,
     "kernels": kernels.run,
     "matmul": products.run,
     "library": kernels.run_library,

@@ -1,5 +1,6 @@
 """The worker's loop: sockets, the device and threads wake it, and it never waits for any one of them."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tensorbroker_worker.lanes import Lanes
 from tensorbroker_worker.principals import Account
 from tensorbroker_worker.published import Published
 from tensorbroker_worker.session import Session
+from tensorbroker_worker.shortcuts import Shortcuts
 from tensorbroker_worker.steps import Piece, Steps
 from tensorbroker_worker.store import Store
 
@@ -46,6 +48,9 @@ class Server:
         self._by_token: dict[bytes, Session] = {}
         self._by_peer: dict[bytes, Session] = {}
         self._draining = False
+        self._shortcuts: Shortcuts | None = None
+        with contextlib.suppress(OSError):
+            self._shortcuts = None if self._remote else Shortcuts(self._by_token, self._deliver)
         store.quota.relieve = self._published.drop_unused
         if store.device is not None:
             store.device.pool.relieve = self._published.drop_unused
@@ -55,12 +60,15 @@ class Server:
         tasks, device = self._lanes.tasks, self._store.device
         watched = [self._socket, tasks.wake_descriptor, broker.socket, broker.monitor.socket]
         watched += [self._gate.socket] if self._gate else []
+        watched += [shortcuts.descriptor] if (shortcuts := self._shortcuts) else []
+        readable = [(self._socket, sockets.POLLIN)]
         items = [(item, sockets.POLLIN) for item in watched]
         busy, next_look = False, 0.0
         while not (self._draining and self._drained()):
             timeout = 0 if busy else device.queue.patience_ms() if device else -1
             if not timeout and time.monotonic() < next_look:
-                self._receive()
+                if sockets.poll(readable, 0):
+                    self._receive()
                 tasks.take_finished()
             else:
                 for item, _ in sockets.poll(items, timeout):
@@ -72,9 +80,11 @@ class Server:
                         return
                     elif self._gate is not None and item is self._gate.socket:
                         self._gate.answer()
-                    else:
+                    elif item == tasks.wake_descriptor:
                         tasks.collect()
                 next_look = time.monotonic() + _LOOK_SECONDS
+            if shortcuts is not None:
+                shortcuts.receive()
             if device is not None:
                 device.queue.poll()
             busy = self._lanes.run()
@@ -107,6 +117,8 @@ class Server:
                     broker.send(control.TO_BROKER.encode([control.Alive(self._usage())]))
                 case control.Drain():
                     self._receive()
+                    if self._shortcuts is not None:
+                        self._shortcuts.receive()
                     self._draining = True
 
     def _account(self, principal: control.Principal) -> Account:
@@ -141,7 +153,16 @@ class Server:
             session.account.sessions -= 1
         for peer in session.peers:
             self._by_peer.pop(peer, None)
+        if self._shortcuts is not None:
+            self._shortcuts.drop(session)
         self._steps.close(session)
+
+    def _deliver(self, session: Session, packet: memoryview) -> None:
+        try:
+            if not session.closed:
+                self._accept(session, compute.TO_WORKER.decode(bytes(packet)), len(packet), None)
+        except ProtocolError as error:
+            self._end(session, Failure.of(error))
 
     def _receive(self) -> None:
         receive, guarded = self._socket.recv, self._gate is not None
@@ -157,6 +178,9 @@ class Server:
             session = self._by_peer.get(peer)
             if guarded and session is not None and not _owns(header, session):
                 continue
+            if session is not None and session.shortcut and self._shortcuts is not None:
+                self._shortcuts.take(session)  # what was sent that way was sent first
+                session.by_shortcut = False
             try:
                 records = compute.TO_WORKER.decode(header.bytes)
                 if session is None:
@@ -186,7 +210,8 @@ class Server:
                 self._by_peer[peer] = session
                 if listens:
                     session.listener = peer
-                    session.tell(compute.Opened(probe is not None and not self._remote and _can_map(probe)))
+                    mapped = probe is not None and not self._remote and _can_map(probe)
+                    session.tell(compute.Opened(mapped, self._shortcuts.name if self._shortcuts else None))
             case _:
                 self._send(peer, _NO_SESSION, None)
 

@@ -1,6 +1,7 @@
 """One client's state on the worker. Its ids mean nothing outside it, so no client can name another's."""
 
 import mmap
+import socket
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +60,8 @@ class Session:
 
         self.peers: list[bytes] = []
         self.listener: bytes | None = None
+        self.shortcut: socket.socket | None = None
+        self.by_shortcut = False  # did the last message come that way?
         self.dispatches = self.compiles = self.merged_calls = 0
         self.fallbacks: Counter[str] = Counter()
 
@@ -68,8 +71,16 @@ class Session:
         self._segments: Cache[str, mmap.mmap] = Cache(_MAPPED_SEGMENTS)
 
     def tell(self, record: Any, frame: Any = None) -> None:
-        if self.listener is not None:
-            self._send(self.listener, compute.FROM_WORKER.encode([record]), frame)
+        if self.listener is None:
+            return
+        message = compute.FROM_WORKER.encode([record])
+        if self.by_shortcut and self.shortcut and frame is None and len(message) <= compute.ANSWER_PACKET_BYTES:
+            try:
+                self.shortcut.send(message)
+                return
+            except OSError:
+                self.by_shortcut = False
+        self._send(self.listener, message, frame)
 
     def answer(self, record: Any, frame: Any = None) -> None:
         if self.debts:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tensorbroker_protocol.copying import copy_into
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Failure, OutOfMemory
 from tensorbroker_protocol.sizes import format_size
@@ -118,4 +119,4 @@ class Store:
         elif target.nbytes <= _INLINE_COPY_BYTES:
             np.copyto(target, value.host)
         else:
-            await self.tasks.in_thread(np.copyto, target, value.host)
+            await self.tasks.in_thread(copy_into, target, value.host)
