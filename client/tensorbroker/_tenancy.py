@@ -8,6 +8,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 
 from tensorbroker._broker_link import FIRST_CONTACT_SECONDS, BrokerLink
 from tensorbroker._channel import Channel
@@ -46,7 +47,14 @@ class Tenancy:
         """Take a lease, in place of the last one if there was one."""
         options, previous, pid = self._options, self.lease, os.getpid()
         hello = control.Hello(
-            VERSION, self.identity, pid, linux.process_key(pid), options.backend, options.require, options.terms
+            VERSION,
+            self.identity,
+            pid,
+            linux.process_key(pid),
+            options.backend,
+            options.require,
+            options.terms,
+            _program(),
         )
         give_up = time.monotonic() + RETURN_SECONDS
         blamed = False
@@ -104,3 +112,10 @@ class Tenancy:
     def _release(self) -> None:
         self.released = True
         self._on_release()
+
+
+def _program() -> str:
+    """The script's or the module's name, for whoever watches the pool."""
+    path = PurePath(sys.argv[0] if sys.argv and sys.argv[0] not in ("", "-", "-c") else "python")
+    name = path.parent.name if path.name == "__main__.py" else path.name
+    return name[:64].encode(errors="replace").decode()  # it may hold lone surrogates, which msgpack refuses

@@ -83,7 +83,8 @@ def test_status_and_stop(serve, folder):
         (worker,) = (row for row in report["workers"] if row["backend"] == "cpu")
         assert (worker["pid"], worker["clients"], worker["memory_limit"]) == (client.worker.pid, 1, 2**26)
         unset = dict.fromkeys(["memory_limit", "key", "host"])
-        assert report["clients"] == [{"pid": os.getpid(), "worker": "cpu0", "weight": 2, **unset}]
+        (row,) = report["clients"]
+        assert row.items() >= {"pid": os.getpid(), "worker": "cpu0", "weight": 2, **unset}.items()
         assert "of 64 MiB" in command("status", "--address", pool.address).stdout
     processes = family(pool.process.pid)
     assert command("stop", "--address", pool.address).returncode == 0

@@ -15,6 +15,7 @@ from tensorbroker_protocol.errors import OutOfMemory, ProtocolError
 from tensorbroker_worker.backends.numpy.program import HostProgram
 from tensorbroker_worker.batches import Batches, batch_size, most_callers, stand_in
 from tensorbroker_worker.engine import Engine, Task
+from tensorbroker_worker.gathering import Gathering
 from tensorbroker_worker.lanes import Job, Lanes
 from tensorbroker_worker.scheduler import Lane, Share
 from tensorbroker_worker.session import Session
@@ -33,6 +34,7 @@ class _Call(NamedTuple):
     step: compute.Fetch
     brought: Sequence[bytes | memoryview]  # the enclosed inputs, then the shared ones
     target: memoryview | None
+    arrival: float
 
 
 class Route:
@@ -54,12 +56,8 @@ class Route:
         self.replays: dict[int, Replay] = {}  # by the size of the batch
         self.waiting: list[_Call] = []
         self.turn: Signal[None] | None = None  # that the waiting calls have asked for
-        self.submitting = False
-        self.in_flight = 0  # callers
-
-    def is_open(self) -> bool:
-        """A batch costs much the same at any size, so one that overlaps another must be at least as large."""
-        return not self.submitting and len(self.waiting) >= min(self.in_flight, self.most)
+        self.submitting = False  # one batch's slices are not mixed with the next one's
+        self.gathering = Gathering()
 
 
 class Express:
@@ -71,6 +69,7 @@ class Express:
         self._batches = batches
         self._store = store
         self._wake = wake
+        self.gathering: dict[Route, None] = {}
         self._routes: weakref.WeakValueDictionary[Hashable, Route] = weakref.WeakValueDictionary()
 
     def learn(self, session: Session, step: compute.Fetch, task: Task) -> None:
@@ -94,30 +93,43 @@ class Express:
             return False
         if list(map(len, step.enclosed)) != route.enclosed_bytes or route.has_target is (step.target is None):
             return False
+        now = perf_counter()
         if route.shared_bytes or route.has_target:
             try:
-                call = _with_segments(session, step, route)
+                call = _with_segments(session, step, route, now)
             except (OSError, ProtocolError, ValueError):
                 return False
         else:
-            call = _Call(session, step, step.enclosed, None)
-        if self._lanes.traces and (trace := self._lanes.traces.get(session.share)):
-            trace.arrival = perf_counter()
+            call = _Call(session, step, step.enclosed, None, now)
         session.serving = True
         route.waiting.append(call)
+        route.gathering.note(session.token, now)
         if route.turn is None:
-            self._advance(route)
+            self.gathering[route] = None
         else:
             self._lanes.scheduler.ask(session.share, Lane.DEVICE, route.turn)
         return True
 
-    def _advance(self, route: Route) -> None:
-        """Have the waiting calls ask for a turn, if it is time."""
-        if route.waiting and route.turn is None and route.is_open():
-            route.turn = Signal()
-            self._lanes.tasks.ready.append(self._serve(route, route.turn))
-            for call in route.waiting:
-                self._lanes.scheduler.ask(call.session.share, Lane.DEVICE, route.turn)
+    def advance(self) -> None:
+        """Have the calls that are due ask for a turn. The loop must not sleep while any route is `gathering`."""
+        now = perf_counter()
+        for route in list(self.gathering):
+            if route.submitting or not route.waiting or route.turn is not None:
+                del self.gathering[route]
+            elif route.gathering.is_due(len(route.waiting), route.waiting[0].arrival, now):
+                del self.gathering[route]
+                self._ask(route)
+
+    def _ask(self, route: Route) -> None:
+        route.turn = Signal()
+        self._lanes.tasks.ready.append(self._serve(route, route.turn))
+        for call in route.waiting:
+            self._lanes.scheduler.ask(call.session.share, Lane.DEVICE, route.turn)
+
+    def _resume(self, route: Route) -> None:
+        route.submitting = False
+        if route.waiting:
+            self.gathering[route] = None
 
     async def _serve(self, route: Route, turn: Signal[None]) -> None:
         await turn
@@ -130,9 +142,12 @@ class Express:
         if replay is not None and replay.callers < len(calls):
             calls.sort(key=lambda call: call.session.share.spent)
             calls, route.waiting = calls[: replay.callers], calls[replay.callers :]
-        answered = await self._run(route, replay, calls) if replay and self._fits(calls, replay) else 0
-        self._advance(route)
-        for number, (session, step, _, _) in enumerate(calls):
+        answered = 0
+        if replay is not None and self._fits(calls, replay):
+            answered = await self._run(route, replay, calls)
+        else:
+            self._resume(route)
+        for number, (session, step, _, _, _) in enumerate(calls):
             if number >= answered and not session.closed:
                 session.steps.appendleft(step)
                 session.debts.appendleft(0)
@@ -143,32 +158,33 @@ class Express:
     async def _run(self, route: Route, replay: "Replay", calls: list[_Call]) -> int:
         """How many of the calls have been answered."""
         job = Job(self._lanes, [call.session.share for call in calls])
-        for trace in job.traces:
-            trace.add("queue", f"one of {len(calls)} callers", trace.arrival)
+        counters, traces, now = self._lanes.counters, self._lanes.traces, perf_counter()
+        counters.batches[len(calls)] += 1
+        counters.queue_seconds += sum([now - call.arrival for call in calls])
         answered, submitting = 0, True
 
         def submitted() -> None:
             nonlocal submitting
-            route.submitting = submitting = False
-            self._advance(route)
+            submitting = False
+            self._resume(route)
 
         def answer(number: int, data: bytes | None) -> None:
             nonlocal answered
-            session, step, _, _ = calls[number]
-            if job.traces and (trace := self._lanes.traces.get(session.share)):
-                trace.add("worker", "Fetch", trace.arrival, request=step.request)
+            session, step, _, _, arrival = calls[number]
+            if traces and (trace := traces.get(session.share)):
+                trace.add("queue", f"one of {len(calls)} callers", arrival, now)
+                trace.add("worker", "Fetch", arrival, request=step.request)
             session.tell(compute.Done(step.request, data))
+            session.requests += 1
             session.dispatches += job.dispatches
             session.merged_calls += len(calls) > 1
             answered += 1
 
         route.submitting = True
-        route.in_flight += len(calls)
         with contextlib.suppress(OutOfMemory):  # the ordinary path then finds whose fault it is
             await replay.run(job, [c.brought for c in calls], [c.target for c in calls], submitted, answer)
-        route.in_flight -= len(calls)
         if submitting:
-            route.submitting = False
+            self._resume(route)
         return answered
 
     def _stand_in(self, route: Route, callers: int, asker: Session) -> "Replay | None":
@@ -217,10 +233,10 @@ class Express:
                 route.most = max((ready for ready in route.replays if ready < size), default=0)
 
 
-def _with_segments(session: Session, step: compute.Fetch, route: Route) -> _Call:
+def _with_segments(session: Session, step: compute.Fetch, route: Route, now: float) -> _Call:
     def view(ref: compute.SegmentRef, size: int) -> memoryview:
         return memoryview(session.segment(ref, size))[:size]
 
     shared = [view(ref, size) for ref, size in zip(step.shared, route.shared_bytes, strict=True)]
     target = None if step.target is None else view(step.target, route.program.output_bytes)
-    return _Call(session, step, [*step.enclosed, *shared], target)
+    return _Call(session, step, [*step.enclosed, *shared], target, now)

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorbroker_protocol.errors import Cancelled
+from tensorbroker_worker.counters import Counters
 from tensorbroker_worker.scheduler import Lane, Scheduler, Share
 from tensorbroker_worker.tasks import Signal, Tasks
 from tensorbroker_worker.tracing import Trace
@@ -25,6 +26,7 @@ class Lanes:
         self.scheduler: Scheduler[Signal[Any]] = Scheduler()
         self.host_busy = False
         self.deadline = 0.0
+        self.counters = Counters()
         self.traces: dict[Share, Trace] = {}  # of the clients that are being profiled
         self._queue = queue
 
@@ -86,6 +88,11 @@ class Job:
         for trace in self.traces:
             trace.add(stage, name, start, end)
 
+    def waited(self, lane: Lane, since: float) -> None:
+        self.lanes.counters.queue_seconds += (perf_counter() - since) * len(self.shares)
+        if self.traces:
+            self.note("queue", lane.name.lower(), since)
+
     async def turn(self, lane: Lane) -> None:
         """Wait until this job may use a lane for one slice. Raises Cancelled."""
         lanes, share = self.lanes, self.shares[0]
@@ -103,7 +110,7 @@ class Job:
             lanes.scheduler.ask(share, lane, signal)
             asked = perf_counter()
             await signal
-            self.note("queue", lane.name.lower(), asked)
+            self.waited(lane, asked)
         if self.cancelled:
             raise Cancelled("the work was cancelled")
 

@@ -33,6 +33,8 @@ _failure, _digest = attrgetter("failure"), attrgetter("digest")
 class _Call(NamedTuple):
     session: Session
     task: Task
+    job: Job
+    asked: float
     # Set by the scheduler, to None; or by the caller that merged this one, to its results if all went well.
     signal: Signal[Results | None]
 
@@ -53,18 +55,19 @@ class Merger:
             return None
         digests = tuple(map(_digest, task.inputs))
         key = (task.program, task.scalars, task.wanted, terms.host_threshold, terms.op_fallback, digests)
-        call = _Call(session, task, Signal())
+        call = _Call(session, task, job, perf_counter(), Signal())
         group = self._waiting.setdefault(key, {})
         group[session] = call
         lane = task.program.lane
         self._lanes.scheduler.ask(session.share, lane, call.signal)
-        asked = perf_counter()
         results = await call.signal
         if group.pop(session, None) is None:
             return results
-        job.note("queue", lane.name.lower(), asked)
         size = self._size(session, task, 1 + len(group)) if group and not job.cancelled else 1
         others = self._recruit(group, size - 1)
+        for each_call in (call, *others):
+            each_call.job.waited(lane, each_call.asked)
+        self._lanes.counters.batches[1 + len(others)] += 1
         if not group:
             del self._waiting[key]
         if not others:

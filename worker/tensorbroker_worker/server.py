@@ -19,6 +19,7 @@ from tensorbroker_worker.session import Session
 from tensorbroker_worker.shortcuts import Shortcuts
 from tensorbroker_worker.steps import Piece, Steps
 from tensorbroker_worker.store import Store
+from tensorbroker_worker.usage import usage
 
 _REQUESTS = frozenset({compute.Fetch, compute.Read, compute.Wait, compute.Purge, compute.Inspect})
 _UNQUEUED = frozenset({compute.Open, compute.Chunk, compute.Cancel, compute.Ping})
@@ -57,7 +58,7 @@ class Server:
 
     def serve(self, broker: sockets.Link) -> None:
         """Return once the broker is gone, or has asked for a stop and the accepted work is done."""
-        tasks, device = self._lanes.tasks, self._store.device
+        tasks, device, express = self._lanes.tasks, self._store.device, self._steps.express
         watched = [self._socket, tasks.wake_descriptor, broker.socket, broker.monitor.socket]
         watched += [self._gate.socket] if self._gate else []
         watched += [shortcuts.descriptor] if (shortcuts := self._shortcuts) else []
@@ -87,7 +88,9 @@ class Server:
                 shortcuts.receive()
             if device is not None:
                 device.queue.poll()
-            busy = self._lanes.run()
+            if express.gathering:
+                express.advance()
+            busy = self._lanes.run() or bool(express.gathering)
 
     def close(self) -> None:
         self._socket.close()
@@ -114,7 +117,8 @@ class Server:
                     self._accounts = {key: a for key, a in self._accounts.items() if a.sessions or a.quota.used}
                     if self._store.device is not None:
                         self._store.device.tick(time.monotonic())
-                    broker.send(control.TO_BROKER.encode([control.Alive(self._usage())]))
+                    report = usage(self._store, self._published, self._lanes.counters, self._by_token.values())
+                    broker.send(control.TO_BROKER.encode([control.Alive(report)]))
                 case control.Drain():
                     self._receive()
                     if self._shortcuts is not None:
@@ -127,17 +131,6 @@ class Server:
         account.sessions += 1
         return account
 
-    def _usage(self) -> control.Usage:
-        quota, device = self._store.quota, self._store.device
-        return control.Usage(
-            tensors=sum(len(session.tensors) for session in self._by_token.values()),
-            bytes=quota.used,
-            device_bytes=device.pool.used_bytes if device else 0,
-            pooled_bytes=device.pool.free_bytes if device else 0,
-            published_bytes=self._published.nbytes(),
-            memory_limit=quota.limit or 0,
-        )
-
     def _send(self, peer: bytes, header: bytes, frame: Any) -> bool:
         if sockets.reply(self._socket, peer, header, frame):
             return True
@@ -149,8 +142,11 @@ class Server:
 
     def _end(self, session: Session, failure: Failure) -> None:
         session.tell(compute.Closed(failure))
-        if self._by_token.pop(session.token, None) is not None and session.account is not None:
-            session.account.sessions -= 1
+        if self._by_token.pop(session.token, None) is not None:
+            self._lanes.counters.requests += session.requests
+            self._lanes.counters.busy_seconds += session.share.seconds
+            if session.account is not None:
+                session.account.sessions -= 1
         for peer in session.peers:
             self._by_peer.pop(peer, None)
         if self._shortcuts is not None:

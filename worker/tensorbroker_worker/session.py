@@ -62,7 +62,7 @@ class Session:
         self.listener: bytes | None = None
         self.shortcut: socket.socket | None = None
         self.by_shortcut = False  # did the last message come that way?
-        self.dispatches = self.compiles = self.merged_calls = 0
+        self.requests = self.dispatches = self.compiles = self.merged_calls = 0
         self.fallbacks: Counter[str] = Counter()
 
         self._store = store
@@ -83,6 +83,7 @@ class Session:
         self._send(self.listener, message, frame)
 
     def answer(self, record: Any, frame: Any = None) -> None:
+        self.requests += 1
         if self.debts:
             self.debt -= self.debts.popleft()
         self.tell(record, frame)
@@ -146,6 +147,7 @@ class Session:
             if reason not in self.fallbacks:
                 self.tell(compute.FellBack(reason))
             self.fallbacks[reason] += 1
+            job.lanes.counters.fallbacks[reason] += 1
 
     def inspect(self, request: int) -> compute.Inspected:
         own = [value for value in self.tensors.values() if value.digest is None and value.failure is None]

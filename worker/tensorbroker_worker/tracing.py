@@ -9,7 +9,6 @@ from tensorbroker_worker.tasks import Signal
 class Trace:
     def __init__(self) -> None:
         self.spans: list[Span] = []
-        self.arrival = 0.0  # of the request that is on the express path
         self.pending: list[Signal[None]] = []  # each will add the times of kernels that are still running
 
     def add(self, stage: str, name: str, start: float, end: float | None = None, request: int = 0) -> None:
