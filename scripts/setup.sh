@@ -44,3 +44,9 @@ need_adapter() {
     "$PYTHON" -c 'from tensorbroker_worker.probe import survey; exit(not survey().adapters)' 2>/dev/null ||
         apt_install mesa-vulkan-drivers libvulkan1
 }
+
+# The dashboard is tested in a real browser.
+need_browser() {
+    type -P "${CHROMIUM:-chromium}" >/dev/null || type -P chromium-browser >/dev/null ||
+        type -P google-chrome >/dev/null || apt_install chromium
+}

@@ -9,7 +9,7 @@ import shutil
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import zmq
 
@@ -24,6 +24,9 @@ from tensorbroker_protocol import addresses, keys, linux, places, sockets
 from tensorbroker_protocol.addresses import ANY_HOST, Tcp
 from tensorbroker_protocol.control import Obstacle, Survey
 from tensorbroker_protocol.errors import BackendUnavailable
+
+if TYPE_CHECKING:
+    from tensorbroker_broker.web.server import WebServer
 
 _JOIN_GRACE_SECONDS = 1.5
 _NO_GPU = Obstacle("the pool runs with --no-gpu, and no host has lent it one", "Run `tensorbroker worker` on one.")
@@ -114,7 +117,7 @@ def _open_on_network(given: str, options: argparse.Namespace, stack: contextlib.
 
 
 def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Server, _Doors]:
-    given = options.address or os.environ.get("TENSORBROKER_ADDRESS") or places.default_address()
+    given = options.address or places.default_address()
     remote = addresses.is_tcp(given)
     doors = (_open_on_network if remote else _open_locally)(given, options, stack)
     policy = Policy(
@@ -129,16 +132,29 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
     )
     pool = Pool(policy, os.getpid(), doors.store_address, time.monotonic())
     folder = (options.store or doors.store_folder).absolute()
-    stack.callback(ObjectStore(doors.store, folder, pool.members.by_identity, doors.access).close)
+    store = ObjectStore(doors.store, folder, pool.members.by_identity, doors.access)
+    stack.callback(store.close)
     supervisor = Supervisor(options.memory_limit, options.start_timeout)
     supervisor.site = doors.site
     stack.callback(supervisor.close)
-    server = Server(doors.broker, pool, supervisor, doors.access, options.owner)
+    server = Server(doors.broker, pool, supervisor, store, doors.access, options.owner)
     if options.no_gpu:
         server.post(events.Surveyed(Survey((), _NO_GPU)))
     else:
         supervisor.probe()
     return server, doors
+
+
+def _start_web(
+    options: argparse.Namespace, server: Server, address: str, stack: contextlib.ExitStack
+) -> "WebServer":
+    # Most pools are started by a client that waits for them, and have no use for these modules.
+    from tensorbroker_broker.web.pages import Pages
+    from tensorbroker_broker.web.server import WebServer
+
+    web = WebServer(options.http, options.http_name or (), Pages(address, server.status(), time.monotonic()))
+    stack.callback(web.close)
+    return web
 
 
 def _remove_if_orphaned(folder: Path, owner: int) -> None:
@@ -148,7 +164,7 @@ def _remove_if_orphaned(folder: Path, owner: int) -> None:
 
 
 def main() -> None:
-    options = flags.serve().parse_args()
+    options = flags.serve(sys.argv[1:])
     if options.detach and os.fork():
         os._exit(0)
     logging.basicConfig(format="tensorbroker: %(message)s")
@@ -157,13 +173,14 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         try:
             server, doors = _start(options, stack)
+            web = _start_web(options, server, doors.address, stack) if options.http else None
         except (BackendUnavailable, ValueError, OSError, zmq.ZMQError) as error:
             print(error if launched else f"tensorbroker: {error}", file=sys.stdout if launched else sys.stderr)
             raise SystemExit(1) from None
 
         def announce() -> None:
             with contextlib.suppress(BrokenPipeError):
-                print(f"serving at {doors.address}", flush=True)
+                print(f"serving at {doors.address}" + (f"\ndashboard at {web.endpoint}" if web else ""), flush=True)
             if launched:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
@@ -175,7 +192,12 @@ def main() -> None:
             announce()
         else:
             stack.callback(publisher.close)
-        server.serve()
+
+        def each_second() -> None:
+            if web is not None:
+                web.pages.show(server.status(), time.monotonic(), publisher is not None and not publisher.succeeded)
+
+        server.serve(each_second)
         if publisher is not None and publisher.failed:
             raise SystemExit(1)
 

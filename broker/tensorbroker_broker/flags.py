@@ -1,7 +1,8 @@
 """Every flag of `tensorbroker serve` and `tensorbroker worker`."""
 
 import argparse
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import isfinite
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any
 
 from tensorbroker_broker import startup_models
 from tensorbroker_broker.policy import Policy
-from tensorbroker_protocol import addresses
+from tensorbroker_broker.web.endpoint import Endpoint
+from tensorbroker_protocol import addresses, keys, settings
 from tensorbroker_protocol.sizes import parse_size
 
 
@@ -41,11 +43,17 @@ def parse_positive(text: str) -> float:
     return number
 
 
+def _key(text: str) -> str:
+    return (
+        text if text.strip().startswith((keys.SECRET, keys.PUBLIC)) else os.path.abspath(os.path.expanduser(text))
+    )
+
+
 _COUNT, _POSITIVE, _SIZE = _checked(_count), _checked(parse_positive), _checked(parse_size)
 _HOST = _checked(partial(addresses.parse_tcp, needs_port=False))
 
 
-def serve() -> argparse.ArgumentParser:
+def serve(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tensorbroker serve", description="Run a pool until it is stopped.")
     add = parser.add_argument
     add("--address", help="ipc://PATH or tcp://HOST:PORT (default: TENSORBROKER_ADDRESS, else the default pool)")
@@ -59,30 +67,45 @@ def serve() -> argparse.ArgumentParser:
     add("--model", type=model, action="append", metavar="NAME=FILE", help="publish an ONNX model")
     _add_seconds(parser, "--stuck-timeout", Policy.stuck_timeout, "of silence after which a worker is replaced")
     add("--allow", type=Path, metavar="FILE", help="the allow-list: a line of ROLE NAME KEY for each key")
+    http = f"serve health checks, metrics and a dashboard (without a value: {Endpoint()})"
+    add("--http", type=_checked(Endpoint.parse), nargs="?", const=Endpoint(), metavar="[HOST:]PORT", help=http)
+    add("--http-name", action="append", metavar="NAME", help="another host name by which --http is reached")
     _add_shared(parser)
     # How the client library starts pools. They report on standard output, and then close it.
     add("--detach", action="store_true", help=argparse.SUPPRESS)
-    return parser
+    return _parse(parser, "serve", arguments, ["address"])
 
 
-def worker() -> argparse.ArgumentParser:
+def worker(arguments: Sequence[str]) -> argparse.Namespace:
     description = "Lend this host's GPUs to a pool on the network, until this command is stopped."
     parser = argparse.ArgumentParser(prog="tensorbroker worker", description=description)
     add = parser.add_argument
-    add("address", metavar="ADDRESS", help="the pool's, as tcp://HOST:PORT")
+    add("address", nargs="?", metavar="ADDRESS", help="the pool's, as tcp://HOST:PORT")
     devices = "a card's UUID, cpu or software; may be repeated (default: every GPU, else cpu)"
     add("--device", action="append", help=devices)
     add("--advertise", type=_HOST, metavar="HOST[:PORT]", help="how clients reach this host")
     listen = "default: the address that faces the broker, or with --advertise, all"
     add("--listen", type=_HOST, metavar="HOST[:PORT]", help=listen)
-    add("--server-key", metavar="FILE", help="the pool's public key")
+    add("--server-key", type=_key, metavar="FILE", help="the pool's public key")
     _add_shared(parser)
-    return parser
+    options = _parse(parser, "worker", arguments, ["address", "server_key"])
+    if options.address is None:
+        parser.error("give the pool's ADDRESS")
+    return options
+
+
+def _parse(
+    parser: argparse.ArgumentParser, command: str, arguments: Sequence[str], like_a_client: Sequence[str]
+) -> argparse.Namespace:
+    # What a program starts is that program's to set up. Two such pools could not share one --http, for one.
+    environment = {} if {"--owner", "--detach"}.intersection(arguments) else os.environ
+    shared = {name: f"TENSORBROKER_{name.upper()}" for name in like_a_client}
+    return settings.parse(parser, command, arguments, shared, environment)
 
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--key", metavar="FILE", help="its own secret key, from `tensorbroker keygen`")
+    add("--key", type=_key, metavar="FILE", help="its own secret key, from `tensorbroker keygen`")
     add("--insecure", action="store_true", help="use TCP without keys: whoever reaches it can do anything")
     ports = "for its workers and store to listen on (default: any that are free)"
     add("--ports", type=_checked(addresses.parse_ports), metavar="LOW-HIGH", help=ports)

@@ -190,7 +190,7 @@ def _say(line: str) -> None:
 
 
 def main() -> None:
-    options = flags.worker().parse_args()
+    options = flags.worker(sys.argv[1:])
     logging.basicConfig(format="tensorbroker: %(message)s")
     linux.raise_descriptor_limit()
     with contextlib.closing(Supervisor(options.memory_limit, options.start_timeout)) as supervisor:

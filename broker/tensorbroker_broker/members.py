@@ -25,6 +25,7 @@ class Member:
     host: str | None
     wish: Wish
     grant: control.Grant
+    program: str
     slot: Slot | None = None
     fallback: str | None = None
     blamed: bool = False

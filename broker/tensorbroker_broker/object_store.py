@@ -1,5 +1,6 @@
 """Serves published objects to clients and workers, on a thread of its own so that leases never wait."""
 
+import contextlib
 import logging
 import os
 import threading
@@ -18,6 +19,7 @@ from tensorbroker_protocol import objects, sockets
 from tensorbroker_protocol.compute import CHUNK_BYTES
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import AuthError, Error, Failure, ProtocolError
+from tensorbroker_protocol.status import PublishedStatus
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class ObjectStore:
         self, socket: sockets.Socket, folder: Path, clients: Container[Identity], access: Access | None
     ) -> None:
         """`clients` are those with a lease, which the broker's loop keeps up to date."""
+        self.published: tuple[PublishedStatus, ...] = ()  # replaced whole, so any thread may read it
         self._clients = clients
         self._access = access
         self._shelf = Shelf(folder)
@@ -50,6 +53,9 @@ class ObjectStore:
         self._thread.join()
 
     def _serve(self) -> None:
+        # Whoever first needs a store that cannot be read is told why.
+        with contextlib.suppress(Error, OSError, KeyError):
+            self._list_published()
         watched = [(self._socket, sockets.POLLIN), (self._stop, sockets.POLLIN)]
         while self._stop not in (ready := [item for item, _ in sockets.poll(watched, _POLL_MS)]):
             if ready:
@@ -112,14 +118,22 @@ class ObjectStore:
                 if (replaced := shelf.names().get(name)) != entries:
                     shelf.set_name(name, entries, caller.name)
                     self._sweep_due |= replaced is not None
+                    self._list_published()
             case objects.Unname(name):
                 self._entries(name)
                 self._check_owner(name, caller)
                 shelf.set_name(name, None)
+                self._list_published()
                 self._sweep_due = True
             case _:
                 raise ProtocolError(f"a malformed {type(request).__name__}")
         return objects.Outcome()
+
+    def _list_published(self) -> None:
+        self.published = tuple(
+            PublishedStatus(name, sum(Spec(entry.dtype, entry.shape).nbytes for entry in entries))
+            for name, entries in sorted(self._shelf.names().items())
+        )
 
     def _check_naming(self, name: str, entries: tuple[objects.Entry, ...], caller: Caller) -> None:
         objects.check_name(name)

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import zmq
@@ -11,12 +12,14 @@ import zmq
 from tensorbroker_broker import events
 from tensorbroker_broker.access import Access, Caller
 from tensorbroker_broker.departures import Departures
+from tensorbroker_broker.object_store import ObjectStore
 from tensorbroker_broker.signals import Signals
 from tensorbroker_broker.state import Pool
 from tensorbroker_broker.supervisor import Supervisor
 from tensorbroker_protocol import addresses, control, sockets
 from tensorbroker_protocol.errors import AuthError, Error, Failure, ProtocolError
 from tensorbroker_protocol.handshake import Gate
+from tensorbroker_protocol.status import Status
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +40,21 @@ class Server:
     """A peer is its sender's key, if the pool has keys, and then its routing id. So no key can pose as another."""
 
     def __init__(
-        self, socket: sockets.Socket, pool: Pool, supervisor: Supervisor, access: Access | None, owner: int | None
+        self,
+        socket: sockets.Socket,
+        pool: Pool,
+        supervisor: Supervisor,
+        store: ObjectStore,
+        access: Access | None,
+        owner: int | None,
     ) -> None:
         """With an `owner`, the pool stops when that process ends."""
         self._socket = socket
         self._remote = addresses.is_tcp(socket.getsockopt_string(zmq.LAST_ENDPOINT))
         self._pool = pool
         self._supervisor = supervisor
+        self._store = store
+        self._started_at = time.monotonic()
         self._access = access
         self._gate = None if access is None else Gate(access.admits)
         self._key_bytes = 0 if access is None else _KEY_BYTES
@@ -57,13 +68,18 @@ class Server:
     def post(self, event: events.Event) -> None:
         self._events.append(event)
 
-    def serve(self) -> None:
+    def status(self) -> Status:
+        uptime = time.monotonic() - self._started_at
+        return self._pool.status()._replace(published=self._store.published, uptime_seconds=uptime)
+
+    def serve(self, each_second: Callable[[], None]) -> None:
         next_tick = time.monotonic() + 1
         while True:
             now = time.monotonic()
             if now >= next_tick:
                 next_tick = now + 1
                 self._tick()
+                each_second()
             for peer in self._departures.doubted(now):
                 self._tell(peer, control.Check())
             self._events.extend(self._supervisor.reap())
@@ -139,7 +155,7 @@ class Server:
             case control.ListBackends():
                 emit(events.BackendsWanted(peer))
             case control.GetStatus():
-                self._tell(peer, self._pool.status())
+                self._tell(peer, self.status())
             case control.Stop():
                 self._tell(peer, control.Exiting(os.getpid()))
                 emit(events.StopWanted())

@@ -8,6 +8,7 @@ import contextlib
 import json
 import re
 from collections.abc import Collection
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -133,7 +134,7 @@ class Shelf:
         if not self._catalogue.exists():
             return {}
         try:
-            fields = codec.unpack(self._catalogue.read_bytes())
+            fields = codec.unpack(self._catalogue.read_bytes(), max_values=inf)
             version = codec.checker(_Header)(fields).format
             if version != FORMAT:
                 raise Error(

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tensorbroker_protocol.control import Capabilities, Obstacle, Usage
+from tensorbroker_protocol.control import Capabilities, Obstacle
+from tensorbroker_protocol.status import Usage
 
 # A worker that lasted this long did not die of whatever killed the one before it.
 _SETTLED_SECONDS = 10
 _MAX_CRASH_DELAY = 2.0
 _MAX_FAILED_START_DELAY = 60.0
+# A worker that was held up answers several checks at once, which would make any rate wild.
+_MIN_USAGE_SECONDS = 0.5
 
 
 @dataclass
@@ -28,6 +31,10 @@ class Slot:
     key: bytes | None = None
     peers: set[bytes] = field(default_factory=set)  # of the clients that are placed on it
     usage: Usage = field(default_factory=Usage)
+    earlier_usage: Usage = field(default_factory=Usage)
+    usage_seconds: float = 0.0  # between those two
+    heard_at: float = 0.0
+    last_exit: str = ""
     ticks: int = 0  # since it was started or last heard; ticks, so that a suspended machine kills no one
     ready_at: float = 0.0
     due: float = 0.0
@@ -47,6 +54,13 @@ class Slot:
     def ready(self, pid: int, address: str, capabilities: Capabilities, key: bytes | None, now: float) -> None:
         self.state, self.obstacle, self.ticks, self.ready_at = "ready", None, 0, now
         self.pid, self.address, self.capabilities, self.key = pid, address, capabilities, key
+        self.heard_at = now
+
+    def heard(self, usage: Usage, now: float) -> None:
+        if now - self.heard_at >= _MIN_USAGE_SECONDS:
+            self.earlier_usage, self.usage_seconds = self.usage, 0.0
+        self.usage_seconds += now - self.heard_at
+        self.usage, self.heard_at, self.ticks = usage, now, 0
 
     def exited(self, how: str, now: float) -> None:
         if self.state == "ready":
@@ -64,7 +78,8 @@ class Slot:
                     "Check that NumPy works in the pool's Python." if self.adapter is None else remedy,
                 )
         self.state, self.due = "waiting", now + delay
-        self.pid, self.address, self.usage = None, "", Usage()
+        self.pid, self.address, self.last_exit = None, "", how
+        self.usage = self.earlier_usage = Usage()
 
 
 def _doubling(failures: int) -> float:

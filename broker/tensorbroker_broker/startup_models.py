@@ -17,7 +17,7 @@ def parse(text: str) -> str:
         raise ValueError(f"{text!r} is not NAME=FILE")
     if not Path(path).expanduser().is_file():
         raise ValueError(f"there is no file {path}")
-    return text
+    return f"{name}={Path(path).expanduser().absolute()}"
 
 
 class Publisher:
@@ -26,7 +26,7 @@ class Publisher:
     def __init__(
         self, address: str, own: keys.Keys | None, models: Sequence[str], on_success: Callable[[], None]
     ) -> None:
-        self.failed = False
+        self.failed = self.succeeded = False
         self._ended = False
         # Options that are meant for the pool's clients could keep this one from connecting.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("TENSORBROKER_")}
@@ -39,6 +39,7 @@ class Publisher:
 
     def _watch(self, on_success: Callable[[], None]) -> None:
         if self._process.wait() == 0:
+            self.succeeded = True
             on_success()
         elif not self._ended:
             self.failed = True

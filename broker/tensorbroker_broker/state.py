@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
-from tensorbroker_broker import events, placement
+from tensorbroker_broker import events, placement, report
 from tensorbroker_broker.events import Action, DropHost, Event, KillWorker, StartWorker, TellPeer, TellWorker
 from tensorbroker_broker.members import Member, Members, Wish
 from tensorbroker_broker.policy import Policy
 from tensorbroker_broker.slots import Slot
 from tensorbroker_protocol import control
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.status import Status
 
 _REMEMBERED_WISHES = 256
+_PROGRAM_CHARACTERS = 128
 
 
 @dataclass
@@ -76,28 +78,20 @@ class Pool:
     def next_start(self) -> float:
         return self._next_start if self.stopping_since is None else inf
 
-    def status(self) -> control.Status:
-        workers = (
-            control.WorkerStatus(
-                s.name, s.backend, s.adapter_name, s.state, s.pid, len(s.peers), s.restarts, s.usage, s.address
-            )
-            for s in self.slots.values()
-            if s.state != "dormant"
+    def status(self) -> Status:
+        slots = self.slots.values()
+        return Status(
+            pid=self._pid,
+            workers=tuple(report.workers(slots)),
+            clients=tuple(report.clients(slots, self.members.by_peer.values())),
+            backends=tuple(report.backends(slots, self._survey)),
+            stopping=self.stopping_since is not None,
         )
-        clients = []
-        for m in self.members.by_peer.values():
-            if m.slot is not None:
-                _, terms, principal = m.grant
-                key = None if principal is None else principal.name
-                clients.append(
-                    control.ClientStatus(m.pid, m.slot.name, terms.weight, terms.memory_limit, key, m.host)
-                )
-        return control.Status(self._pid, tuple(workers), tuple(clients))
 
     def _react(self, event: Event, now: float) -> list[Action]:
         match event:
             case events.WorkerHeard(name, usage):
-                self.slots[name].usage, self.slots[name].ticks = usage, 0
+                self.slots[name].heard(usage, now)
             case events.HostHeard(peer):
                 if peer not in self.hosts:
                     return [TellPeer(peer, control.Exiting(self._pid))]
@@ -201,7 +195,8 @@ class Pool:
         if (failure := self.policy.hello_flaw(hello, len(members.by_peer) - (previous is not None))) is not None:
             return [TellPeer(peer, control.Refused(failure))]
         grant = self.policy.grant(token, hello.terms, principal)
-        member = Member(peer, identity, hello.pid, host, Wish(hello.backend, hello.require), grant)
+        wish = Wish(hello.backend, hello.require)
+        member = Member(peer, identity, hello.pid, host, wish, grant, hello.program[:_PROGRAM_CHARACTERS])
         if previous is not None:
             member.blamed, member.last_token = previous.blamed, previous.grant.token
         actions = self._dismiss(previous) + self._dismiss(members.by_peer.get(peer))

@@ -75,7 +75,7 @@ def overview(address: str, status: Status) -> list[str]:
         fallbacks.update(dict(worker.usage.fallbacks))
     clients = [
         (
-            *(_cut(printable(c.program), _NAME_COLUMNS) or "-", c.key or "-", c.pid, c.worker),
+            *(_cut(printable(c.program), _NAME_COLUMNS) or "-", c.key or "-", c.host or "-", c.pid, c.worker),
             *(_memory(c.bytes, c.memory_limit), f"{c.busy:.0%}", f"{c.requests_per_second:.0f}", f"{c.weight:g}"),
         )
         for c in sorted(status.clients, key=lambda c: (-round(c.busy, 2), -c.bytes, c.pid))
@@ -87,7 +87,7 @@ def overview(address: str, status: Status) -> list[str]:
         "",
         *_table("worker state clients memory busy req/s queue batch restarts adapter", workers),
         "",
-        *(_table("program key pid worker memory busy req/s weight", clients) if clients else ["no clients"]),
+        *(_table("program key host pid worker memory busy req/s weight", clients) if clients else ["no clients"]),
     ]
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import io
 import json
 import os
 import sys
@@ -10,13 +11,14 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from tensorbroker import _model_commands, _options
+from tensorbroker import _model_commands, _options, _top
 from tensorbroker._broker_link import BrokerLink
 from tensorbroker._client import backends
 from tensorbroker._launch import broker_command
 from tensorbroker_protocol import control, keys, linux
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.sizes import format_size
+from tensorbroker_protocol.status import Status, as_json
 
 _STOP_SECONDS = 60
 # These replace the process, and their flags stand in tensorbroker_broker.flags.
@@ -45,27 +47,22 @@ def _link(options: argparse.Namespace) -> contextlib.closing[BrokerLink]:
     return contextlib.closing(BrokerLink(options.address, may_start=False, options=resolved))
 
 
-def _table(rows: Sequence[Sequence[object]]) -> str:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
-    return "\n".join("  ".join(str(cell).ljust(w) for cell, w in zip(row, widths)).rstrip() for row in rows)
+def _status_of(options: argparse.Namespace) -> tuple[str, Status]:
+    with _link(options) as link:
+        return link.address, link.ask(control.GetStatus(), wait_seconds=0)
 
 
 def _status(options: argparse.Namespace) -> None:
-    with _link(options) as link:
-        address, status = link.address, link.ask(control.GetStatus(), wait_seconds=0)
+    address, status = _status_of(options)
     if options.json:
-        workers = [
-            {name: value for name, value in worker._asdict().items() if name != "usage"} | worker.usage._asdict()
-            for worker in status.workers
-        ]
-        clients = [client._asdict() for client in status.clients]
-        print(json.dumps({"address": address, "pid": status.pid, "workers": workers, "clients": clients}, indent=2))
-        return
-    rows: list[Sequence[object]] = [("worker", "state", "pid", "clients", "memory", "restarts", "adapter")]
-    for w in status.workers:
-        memory = f"{format_size(w.usage.bytes)} of {format_size(w.usage.memory_limit)}" if w.pid else "-"
-        rows.append((w.name, w.state, w.pid or "-", w.clients, memory, w.restarts, w.adapter))
-    print(f"pool at {address}, broker pid {status.pid}\n{_table(rows)}")
+        print(json.dumps({"address": address, **as_json(status)}, indent=2))
+    else:
+        print("\n".join(_top.summary(address, status)))
+
+
+def _watch(options: argparse.Namespace) -> None:
+    interval = None if options.interval is None else _options.positive(options.interval)
+    _top.top(lambda: _status_of(options), options.json, interval)
 
 
 def _stop(options: argparse.Namespace) -> None:
@@ -109,6 +106,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, action, summary in (
         ("backends", _backends, "say which backends are available, and why not"),
         ("status", _status, "show a running pool's workers and clients"),
+        ("top", _watch, "watch who uses a running pool, and how much"),
         ("stop", _stop, "let a pool finish its accepted work, and stop it"),
         ("run", _model_commands.run, "run an ONNX model on inputs from files"),
         ("publish", _model_commands.publish, "publish ONNX models to a running pool"),
@@ -129,7 +127,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             subparser.add_argument("models", nargs="+", metavar="NAME=FILE")
         elif name != "stop":
             subparser.add_argument("--json", action="store_true", help="print JSON")
+        if name == "top":
+            repeats = "between reports (default: 1 on a terminal; a pipe and --json get one report)"
+            subparser.add_argument("--interval", metavar="SECONDS", help=repeats)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may hold what this terminal cannot show
     try:
         options.action(options)
     except (Error, ValueError, TypeError, IndexError, OSError, ModuleNotFoundError) as error:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from tensorbroker_protocol import VERSION
 from tensorbroker_protocol.codec import Codec, unpack
 from tensorbroker_protocol.errors import BackendUnavailable, Failure, ProtocolError
+from tensorbroker_protocol.status import Status
 from tensorbroker_protocol.status import Usage as Usage
 
 BACKENDS = ("gpu", "software", "cpu")
@@ -135,35 +136,6 @@ class Availability(NamedTuple):
 
 class Backends(NamedTuple):
     backends: tuple[Availability, ...]
-
-
-class WorkerStatus(NamedTuple):
-    name: str
-    backend: str
-    adapter: str
-    state: str
-    pid: int | None
-    clients: int
-    restarts: int
-    usage: Usage
-    address: str
-
-
-class ClientStatus(NamedTuple):
-    """`key` is the name that the allow-list gives it."""
-
-    pid: int
-    worker: str
-    weight: float
-    memory_limit: int | None
-    key: str | None
-    host: str | None
-
-
-class Status(NamedTuple):
-    pid: int
-    workers: tuple[WorkerStatus, ...]
-    clients: tuple[ClientStatus, ...]
 
 
 # Between broker and worker. The broker also sends Check to a client whose connection is in doubt.

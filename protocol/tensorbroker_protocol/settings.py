@@ -12,6 +12,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tensorbroker_protocol.keys import SECRET
+
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -105,7 +107,8 @@ def _advice(text: str, error: str) -> str:
         remedy = "A path with backslashes needs single quotes."
     else:
         remedy = 'A line is KEY = VALUE, and text needs straight quotes, as in memory_limit = "2GiB".'
-    return f", in {line.strip()[:80]!r}. {remedy}"
+    shown = re.sub(rf"{SECRET}\S+", f"{SECRET}...", line.strip())
+    return f", in {shown[:80]!r}. {remedy}"
 
 
 def _convert(source: str, action: argparse.Action, value: Any, from_variable: bool) -> Any:

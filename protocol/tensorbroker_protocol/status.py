@@ -65,21 +65,23 @@ class WorkerStatus(NamedTuple):
     usage: Usage
     load: Load = Load()
     last_exit: str = ""
+    address: str = ""
 
 
 class ClientStatus(NamedTuple):
-    """The client chose `program`, so it may hold anything."""
+    """`key` is the name that the allow-list gives it. The client chose `program`, so that may hold anything."""
 
     pid: int
     worker: str
     weight: float
     memory_limit: int | None
-    key: str = ""
+    key: str | None = None
     program: str = ""
     tensors: int = 0
     bytes: int = 0
     requests_per_second: float = 0.0
     busy: float = 0.0
+    host: str | None = None
 
 
 class PublishedStatus(NamedTuple):

@@ -7,20 +7,21 @@ import time
 import pytest
 
 from support.statuses import ODD_NAME, STATUS
-from tensorbroker_broker.web.server import MAX_CONNECTIONS, Endpoint, WebServer
-from tensorbroker_broker.web.site import Site
+from tensorbroker_broker.web.endpoint import Endpoint
+from tensorbroker_broker.web.pages import Pages
+from tensorbroker_broker.web.server import MAX_CONNECTIONS, WebServer
 
 
 @pytest.fixture
-def site():
-    site = Site("ipc://pool", STATUS, time.monotonic())
-    site.show(STATUS, time.monotonic())
-    return site
+def pages():
+    pages = Pages("ipc://pool", STATUS, time.monotonic())
+    pages.show(STATUS, time.monotonic())
+    return pages
 
 
 @pytest.fixture
-def server(site):
-    with contextlib.closing(WebServer(Endpoint.parse("0"), ["Pool.example"], site)) as running:
+def server(pages):
+    with contextlib.closing(WebServer(Endpoint.parse("0"), ["Pool.example"], pages)) as running:
         yield running
 
 
@@ -48,27 +49,27 @@ def test_other_endpoints_are_refused(text):
         Endpoint.parse(text)
 
 
-def test_health_says_what_is_wrong(site):
+def test_health_says_what_is_wrong(pages):
     def health(now=0):
-        return [site.answer(f"/health/{kind}", now)[:2] for kind in ("live", "ready")]
+        return [pages.answer(f"/health/{kind}", now)[:2] for kind in ("live", "ready")]
 
     ok = (200, b"ok\n")
-    site.show(STATUS, 0)
+    pages.show(STATUS, 0)
     assert health() == [ok, ok]
     assert health(now=11) == [(503, b"the broker's loop has stood still for 11 s\n")] * 2
-    assert site.answer("/metrics", 11).code == 503
-    site.show(STATUS, 0, loading=True)
+    assert pages.answer("/metrics", 11).code == 503
+    pages.show(STATUS, 0, loading=True)
     assert health() == [ok, (503, b"the pool's models are being published\n")]
-    site.show(STATUS._replace(workers=(STATUS.workers[0]._replace(state="starting"),)), 0)
+    pages.show(STATUS._replace(workers=(STATUS.workers[0]._replace(state="starting"),)), 0)
     assert health() == [ok, (503, b"no worker is ready\n")]
-    site.show(STATUS._replace(stopping=True), 0)
+    pages.show(STATUS._replace(stopping=True), 0)
     assert health() == [ok, (503, b"the pool is stopping\n")]
 
 
-def test_the_history_is_bounded_and_weighs_workers_by_their_requests(site):
+def test_the_history_is_bounded_and_weighs_workers_by_their_requests(pages):
     for second in range(400):
-        site.show(STATUS._replace(uptime_seconds=second), 0)
-    fields = json.loads(site.answer("/status.json", 0).body)
+        pages.show(STATUS._replace(uptime_seconds=second), 0)
+    fields = json.loads(pages.answer("/status.json", 0).body)
     assert fields["history"]["seconds"] == list(range(100, 400))
     last = {name: values[-1] for name, values in fields["history"].items()}
     assert (last["requests_per_second"], last["batch_size"], last["clients"]) == (400, 2, 3)
@@ -79,7 +80,7 @@ def test_the_history_is_bounded_and_weighs_workers_by_their_requests(site):
 def test_it_serves_its_own_paths_and_changes_nothing(server):
     assert ask(server, "/health/ready?from=probe") == (200, "ok\n")
     assert ask(server, "/", "HEAD") == (200, "")
-    assert ask(server, "/../site.py")[0] == 404
+    assert ask(server, "/../pages.py")[0] == 404
     assert ask(server, "/", "POST")[0] == 501
 
 
@@ -98,6 +99,6 @@ def test_idle_connections_give_way_to_a_health_check(server):
         assert idle[0].recv(1) == b""
 
 
-def test_a_port_in_use_is_named(server, site):
+def test_a_port_in_use_is_named(server, pages):
     with pytest.raises(OSError, match=f"cannot listen at {server.endpoint}: Address already in use"):
-        WebServer(server.endpoint, [], site)
+        WebServer(server.endpoint, [], pages)

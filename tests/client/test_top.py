@@ -14,9 +14,9 @@ def test_the_overview_puts_the_busiest_client_first():
         "gpu0    ready  3        3 MiB of 1 GiB  50%   300    2.00 ms  3.0    2         Card",
         "cpu0    ready  0        0 B             10%   100    6.00 ms  1.0    0         NumPy",
         "",
-        "program   key  pid  worker  memory           busy  req/s  weight",
-        "train.py  ana  22   gpu0    2 MiB of 16 MiB  40%   290    2",
-        "train.py  ana  21   gpu0    1 MiB            10%   10     1",
+        "program   key  host  pid  worker  memory           busy  req/s  weight",
+        "train.py  ana  -     22   gpu0    2 MiB of 16 MiB  40%   290    2",
+        "train.py  ana  -     21   gpu0    1 MiB            10%   10     1",
     ]
 
 

@@ -88,6 +88,7 @@ def test_a_file_saved_on_windows(parse, encoding):
         ((), {"file": "cpu_workers = 2\ncpu-workers = 3"}, "cpu_workers is set twice"),
         ((), {"file": "http = 1\nmemory_limit = 2GiB\n"}, "in 'memory_limit = 2GiB'. A line is KEY = VALUE"),
         ((), {"file": "http =\u00a01"}, "in 'http =\\xa01'. Remove the invisible"),
+        ((), {"file": "key = tbsec-12ab"}, "in 'key = tbsec-...'"),
         ((), {"file": "store = ''"}, "store: it is empty"),
         ((), {"file": 'store = "C:\\Users\\me"'}, "backslashes needs single quotes"),
         ((), {"file": 'store = "Zoë"'.encode("cp1252")}, "store is not UTF-8"),

@@ -65,7 +65,9 @@ def _lines(status: Status) -> Iterator[str]:
         yield from _samples("worker_batch_size_sum", [(labels, rates.callers(worker.usage))])
         yield from _samples("worker_batch_size_count", [(labels, sum(batches))])
     for name, meaning, of_client in _OF_CLIENTS:
-        samples = [({"worker": c.worker, "key": c.key, "program": c.program}, of_client(c)) for c in status.clients]
+        samples = [
+            ({"worker": c.worker, "key": c.key or "", "program": c.program}, of_client(c)) for c in status.clients
+        ]
         yield from _family(name, meaning, samples)
 
 

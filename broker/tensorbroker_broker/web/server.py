@@ -9,10 +9,11 @@ import time
 from collections.abc import Iterable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
-from tensorbroker_broker.web.site import Response, Site
+from tensorbroker_broker.web.endpoint import Endpoint
+from tensorbroker_broker.web.pages import Pages, Response
 
 MAX_CONNECTIONS = 64
 _PATIENCE_SECONDS = 5
@@ -28,34 +29,13 @@ _HEADERS = {
 }
 
 
-class Endpoint(NamedTuple):
-    host: str = "127.0.0.1"
-    port: int = 8642
-
-    @staticmethod
-    def parse(text: str) -> "Endpoint":
-        """PORT, HOST or HOST:PORT, with or without http://."""
-        place = text.removeprefix("http://").removesuffix("/")
-        default = Endpoint()
-        try:
-            parts = urlsplit(f"//:{place}" if place.isdecimal() else f"//{place}")
-            if not place or parts.netloc.removeprefix(":") != place.removeprefix(":") or "@" in place:
-                raise ValueError
-            return Endpoint(parts.hostname or default.host, default.port if parts.port is None else parts.port)
-        except ValueError:
-            raise ValueError(f"{text!r} is not PORT or HOST:PORT, such as 8642 or 0.0.0.0:8642") from None
-
-    def __str__(self) -> str:
-        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
-
-
 class WebServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = MAX_CONNECTIONS
 
-    def __init__(self, endpoint: Endpoint, names: Iterable[str], site: Site) -> None:
+    def __init__(self, endpoint: Endpoint, names: Iterable[str], pages: Pages) -> None:
         """`names` are further host names by which it may be reached. Raises OSError."""
-        self.site = site
+        self.pages = pages
         self._names = {
             name.lower().rstrip(".") for name in ("localhost", socket.gethostname(), endpoint.host, *names)
         }
@@ -109,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         # Every browser sends the name. Some health checkers do not.
         if self.server.knows(self.headers.get("Host", "localhost")):
-            response = self.server.site.answer(self.path.partition("?")[0], time.monotonic())
+            response = self.server.pages.answer(self.path.partition("?")[0], time.monotonic())
         else:
             response = Response(HTTPStatus.FORBIDDEN, b"unknown host name: allow it with --http-name\n")
         self.send_response(response.code)

@@ -89,6 +89,7 @@ const PARTS = {
     return table(busiest, "No client is connected.", [
       ["program", "", (c) => text(c.program || "–")],
       ...(clients.some((c) => c.key) ? [["key", "", (c) => text(c.key || "–")]] : []),
+      ...(clients.some((c) => c.host) ? [["host", "", (c) => text(c.host || "–")]] : []),
       ["pid", "number", (c) => String(c.pid)],
       ["worker", "", (c) => text(c.worker)],
       ["memory", "", (c) => memory(c, c.memory_limit ?? most)],

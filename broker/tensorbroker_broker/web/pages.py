@@ -62,11 +62,11 @@ def _point(status: Status) -> Point:
     )
 
 
-class Site:
+class Pages:
     def __init__(self, address: str, status: Status, now: float) -> None:
         self._address = address
         self._snapshot = _Snapshot(now, status, (), loading=True)
-        folder = resources.files(__package__) / "page"
+        folder = resources.files(__package__) / "static"
         self._files = {
             path: Response(HTTPStatus.OK, (folder / name).read_bytes(), kind)
             for path, (name, kind) in _FILES.items()

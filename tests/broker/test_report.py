@@ -1,0 +1,70 @@
+"""What the pool's state says about itself, without sockets or processes."""
+
+import pytest
+
+from tensorbroker_broker import events
+from tensorbroker_broker.policy import Policy
+from tensorbroker_broker.state import Pool
+from tensorbroker_protocol import VERSION, control
+from tensorbroker_protocol.status import LeaseUsage, Load, Usage
+
+TOKEN = b"a secret token"
+READY = events.WorkerReady("cpu0", 7, "address", control.Capabilities("NumPy", (), ()))
+
+
+@pytest.fixture
+def pool():
+    pool = Pool(Policy(), 1, "store", 0)
+    pool.start_due(0)
+    return pool
+
+
+def serving(pool, program=""):
+    pool.handle(READY, 0)
+    hello = control.Hello(VERSION, b"id", 5, "", "cpu", (), control.Terms(), program)
+    pool.handle(events.LeaseWanted(b"peer", hello, TOKEN), 0)
+
+
+def hear(pool, now, requests):
+    lease = LeaseUsage(TOKEN, 2, 64, requests, requests / 100)
+    pool.handle(events.WorkerHeard("cpu0", Usage(requests=requests, leases=(lease,))), now)
+
+
+def test_backends_are_described_without_starting_one(pool):
+    def states():
+        return [row.state for row in pool.status().backends]
+
+    assert states() == ["starting"] * 3
+    pool.handle(READY, 0)
+    pool.handle(events.Surveyed(control.Survey((control.Adapter(0, "llvmpipe", True),), None)), 0)
+    assert states() == ["unavailable", "on demand", "available"]
+    assert pool.status().backends[0].reason == "the only adapter is llvmpipe, a software renderer"
+    assert pool.start_due(1) == []
+
+
+def test_a_client_is_shown_with_its_rates_and_without_its_token(pool):
+    serving(pool, "x" * 1000)
+    hear(pool, 1, 10)
+    hear(pool, 3, 50)
+    (client,) = pool.status().clients
+    assert (client.program, client.tensors, client.bytes, client.requests_per_second) == ("x" * 128, 2, 64, 20)
+    assert client.busy == pytest.approx(0.2)
+    assert TOKEN not in control.FROM_BROKER.encode([pool.status()])
+
+
+def test_reports_that_come_at_once_give_no_wild_rate(pool):
+    serving(pool)
+    for now, requests in ((1, 10), (4.999, 40), (5, 50)):
+        hear(pool, now, requests)
+    assert pool.status().workers[0].load.requests_per_second == pytest.approx(10)
+
+
+def test_a_restart_keeps_its_cause_and_starts_the_rates_afresh(pool):
+    serving(pool)
+    hear(pool, 1, 500)
+    pool.handle(events.WorkerExited("cpu0", "crashed"), 2)
+    (worker,) = pool.status().workers
+    assert (worker.restarts, worker.last_exit, worker.load) == (1, "crashed", Load())
+    pool.handle(READY, 3)
+    hear(pool, 4, 5)
+    assert pool.status().workers[0].load.requests_per_second == 5
