@@ -117,6 +117,8 @@ def _open_on_network(given: str, options: argparse.Namespace, stack: contextlib.
 
 
 def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Server, _Doors]:
+    if options.scratch is not None and options.owner is not None:
+        stack.callback(_remove_if_orphaned, options.scratch, options.owner)
     given = options.address or places.default_address()
     remote = addresses.is_tcp(given)
     doors = (_open_on_network if remote else _open_locally)(given, options, stack)
@@ -158,7 +160,7 @@ def _start_web(
 
 
 def _remove_if_orphaned(folder: Path, owner: int) -> None:
-    """A LocalPool removes its own folder, unless its process was killed."""
+    """A pool's owner removes its own folder, unless it was killed."""
     if os.getppid() != owner:
         shutil.rmtree(folder, ignore_errors=True)
 

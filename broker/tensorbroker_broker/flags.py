@@ -73,6 +73,8 @@ def serve(arguments: Sequence[str]) -> argparse.Namespace:
     _add_shared(parser)
     # How the client library starts pools. They report on standard output, and then close it.
     add("--detach", action="store_true", help=argparse.SUPPRESS)
+    # A folder of the --owner's, to remove if that process is killed before it can.
+    add("--scratch", type=Path, help=argparse.SUPPRESS)
     return _parse(parser, "serve", arguments, ["address"])
 
 

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import onnx
 import pytest
+import zmq
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -21,8 +22,7 @@ from support.models import parsed
 from support.network import Team, ready_at
 from support.pools import COMMAND, command, command_json, kill, start_python, status, until
 from support.statuses import ODD_NAME
-from tensorbroker._broker_link import BrokerLink
-from tensorbroker_protocol import VERSION, control
+from tensorbroker_protocol import VERSION, control, linux
 
 MARKUP = "<img src=x onerror=\"document.title='changed'\"><b>bold"
 
@@ -150,10 +150,14 @@ def test_top_reports_once_into_a_pipe(pool):
 def test_a_worker_with_many_clients_can_still_report(serve):
     """Its report is then larger than any other message that the broker takes."""
     address = serve("--no-gpu").address
-    with contextlib.ExitStack() as stack:
-        for _ in range(300):
-            link = stack.enter_context(contextlib.closing(BrokerLink(address)))
-            link.ask(control.Hello(VERSION, os.urandom(16), 1, "", "cpu", (), control.Terms()), 10)
+    linux.raise_descriptor_limit()
+    with zmq.Context() as context, contextlib.ExitStack() as stack:
+        for _ in range(700):
+            socket = stack.enter_context(context.socket(zmq.DEALER))
+            socket.connect(address)
+            hello = control.Hello(VERSION, os.urandom(16), 1, "", "cpu", (), control.Terms())
+            socket.send(control.TO_BROKER.encode([hello]))
+            assert socket.poll(30_000)
         with tb.connect(address, backend="cpu"):
             tb.eval(held := tb.ones(256) + 1)
             until(lambda: status(address).clients[-1].bytes == held.size * 4)
