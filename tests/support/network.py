@@ -121,3 +121,15 @@ def hosts(*names):
         except subprocess.CalledProcessError as error:
             pytest.skip(f"network namespaces cannot be made here: {error.stderr.decode().strip()}")
         yield made
+
+
+def loopback_only():
+    """What runs a command where it reaches no other host, and where all that it starts ends with it."""
+    if not (shutil.which("ip") and shutil.which("unshare")):
+        pytest.skip("network namespaces need the ip and unshare commands, from iproute2 and util-linux")
+    namespaces = ["--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+    # The shell stays as the first process, which adopts the orphans.
+    prefix = ["unshare", *namespaces, "sh", "-c", 'ip link set lo up && "$@"; exit', "sh"]
+    if (tried := subprocess.run([*prefix, "true"], capture_output=True, text=True)).returncode:
+        pytest.skip(f"network namespaces cannot be made here: {tried.stderr.strip()}")
+    return prefix

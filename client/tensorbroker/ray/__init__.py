@@ -1,0 +1,98 @@
+"""Pools whose workers Ray places and restarts. Only `start_pool` loads Ray."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from tensorbroker import _client, _options
+from tensorbroker_protocol.sizes import parse_size
+
+__all__ = ["RayPool", "start_pool"]
+
+
+class RayPool:
+    """What `start_pool` returns. Tasks and actors may be given it, and their copies connect but close nothing."""
+
+    def __init__(self, address: str, key: str, server_key: str, stop: Callable[[], None] | None = None) -> None:
+        self.address = address
+        self._key = key
+        self._server_key = server_key
+        self._stop = stop
+
+    def connect(self, **options: Any) -> _client.Client:
+        """`tensorbroker.connect`, with this pool's address and keys."""
+        return _client.connect(self.address, key=self._key, server_key=self._server_key, **options)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables that make this the default pool of a process or a command. They hold a secret key."""
+        return {
+            "TENSORBROKER_ADDRESS": self.address,
+            "TENSORBROKER_KEY": self._key,
+            "TENSORBROKER_SERVER_KEY": self._server_key,
+        }
+
+    def close(self) -> None:
+        if self._stop is not None:
+            self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[type, tuple[str, ...]]:
+        return RayPool, (self.address, self._key, self._server_key)
+
+    def __repr__(self) -> str:
+        return f"<RayPool {self.address}>"
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+        raise ValueError(f"{name} must be a whole number from 0 up, not {value!r}")
+    return value
+
+
+def start_pool(
+    *,
+    gpu_workers: int | None = None,
+    cpu_workers: int = 1,
+    memory_limit: int | str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    timeout: float = 120,
+) -> RayPool:
+    """Start a pool on this process's Ray cluster. It ends with `close()`, or with this process.
+
+    gpu_workers=None: one for each GPU that the cluster has now. Each reserves its card.
+    cpu_workers=1: each reserves one CPU.
+    memory_limit=None: for each worker, in bytes or as "8GiB".
+    store=None: a folder on this node that keeps published objects after the pool has ended.
+    timeout=120: the seconds that all workers have to get ready, or else BackendUnavailable is raised.
+    """
+    _count("cpu_workers", cpu_workers)
+    if gpu_workers is not None:
+        _count("gpu_workers", gpu_workers)
+    limit = None if memory_limit is None else parse_size(memory_limit)
+    folder = None if store is None else Path(store).expanduser().absolute()
+    try:
+        seconds = _options.positive(timeout)
+    except ValueError as error:
+        raise ValueError(f"timeout: {error}") from None
+    try:
+        from tensorbroker.ray import _cluster
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{error}: a pool on Ray needs `pip install tensorbroker[ray]`") from None
+    if gpu_workers is None:
+        gpu_workers = _cluster.count_gpus()
+    if not gpu_workers + cpu_workers:
+        raise ValueError("the pool would have no worker: there are no GPU workers, and cpu_workers is 0")
+    cluster = _cluster.Cluster(folder)
+    try:
+        cluster.lend(gpu_workers, cpu_workers, limit, seconds)
+    except BaseException:
+        cluster.stop()
+        raise
+    return RayPool(cluster.address, cluster.key, cluster.server_key, cluster.stop)

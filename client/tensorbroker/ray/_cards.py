@@ -1,0 +1,68 @@
+"""Which card a GPU id of Ray's means.
+
+Ray hands each task its id in CUDA_VISIBLE_DEVICES, so an id means what CUDA makes of it. NVML and Vulkan number
+the cards in other orders, and CUDA's own depends on CUDA_DEVICE_ORDER. So CUDA's driver is asked. It reads the
+variable only once, and cannot be unloaded, so this file runs as a process of its own.
+"""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+import uuid
+
+_WHOLE_UUID = re.compile(r"GPU-([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
+_DRIVER_SECONDS = 60
+
+
+def uuid_of(gpu_id: int | str) -> str:
+    """As `tensorbroker worker --device` takes it. Raises LookupError, with the reason."""
+    text = str(gpu_id).strip()
+    if whole := _WHOLE_UUID.fullmatch(text):
+        return whole[1].lower()
+    if text.upper().startswith("MIG-"):
+        raise LookupError("it is a MIG instance, and Vulkan runs only on whole cards")
+    try:
+        asked = subprocess.run(
+            [sys.executable, "-I", __file__],
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": text},
+            capture_output=True,
+            text=True,
+            timeout=_DRIVER_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise LookupError(f"CUDA's driver did not answer within {_DRIVER_SECONDS} s") from None
+    if asked.returncode:
+        raise LookupError(asked.stderr.strip() or "CUDA's driver crashed")
+    return asked.stdout.split()[-1]
+
+
+def _visible_card() -> uuid.UUID:
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        sys.exit(
+            "only NVIDIA's driver can tell, and libcuda.so.1 is not installed. "
+            "In an NVIDIA container, set NVIDIA_DRIVER_CAPABILITIES=all"
+        )
+
+    def call(function: str, *arguments: object) -> None:
+        if code := getattr(cuda, function)(*arguments):
+            name = ctypes.c_char_p()
+            cuda.cuGetErrorName(code, ctypes.byref(name))
+            sys.exit(f"CUDA's {function} failed with {name.value.decode() if name.value else code}")
+
+    count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    call("cuInit", 0)
+    call("cuDeviceGetCount", ctypes.byref(count))
+    if count.value != 1:
+        sys.exit(f"CUDA finds {count.value} cards by that id")
+    call("cuDeviceGet", ctypes.byref(device), 0)
+    # For a MIG instance the older function gives the whole card, parts of which are other tasks'.
+    call("cuDeviceGetUuid_v2" if hasattr(cuda, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid", raw, device)
+    return uuid.UUID(bytes=raw.raw)
+
+
+if __name__ == "__main__":
+    print(_visible_card())

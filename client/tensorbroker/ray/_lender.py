@@ -1,0 +1,80 @@
+"""The actor that holds a GPU or a CPU of Ray's, and lends it to the pool through `tensorbroker worker`."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import ray
+
+from tensorbroker._launch import broker_command
+from tensorbroker.ray import _cards
+from tensorbroker_protocol.errors import BackendUnavailable
+
+
+def _assigned_card(host: str) -> str:
+    ids = ray.get_gpu_ids()
+    try:
+        if len(ids) != 1:
+            raise LookupError("a worker takes exactly one")
+        return _cards.uuid_of(ids[0])
+    except LookupError as error:
+        raise BackendUnavailable(f"cannot tell which card Ray's GPU {ids} on {host} is: {error}") from None
+
+
+class Lender:
+    def __init__(self, arguments: list[str], key: str, on_gpu: bool) -> None:
+        """Ray calls this again after each restart, perhaps on another node. If it raises, Ray gives up."""
+        self._host = ray.util.get_node_ip_address()
+        device = _assigned_card(self._host) if on_gpu else "cpu"
+        command, environment = broker_command("tensorbroker_broker.joining")
+        # Through a pipe the key is on no disk, and in no command line for other users to read.
+        own = ["--device", device, "--listen", self._host, "--key", "/dev/stdin", "--owner", str(os.getpid())]
+        process = subprocess.Popen(
+            [*command, *arguments, *own],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            text=True,
+            errors="replace",
+        )
+        assert process.stdin is not None and process.stdout is not None
+        with process.stdin:
+            process.stdin.write(key)
+        self._process, self._lines = process, process.stdout
+        self._serving = threading.Event()
+        self._complaint = "it gave no reason"
+        self._hushed = False
+        if not self._joins():
+            process.wait()
+            raise BackendUnavailable(f"the worker on {self._host} did not start: {self._complaint}")
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def obstacle(self, seconds: float) -> str | None:
+        """Why the worker does not serve after this long, unless it does."""
+        return (
+            None if self._serving.wait(seconds) else f"the worker on {self._host} is not ready: {self._complaint}"
+        )
+
+    def hush(self) -> None:
+        """The pool is being closed, so losing it is no news."""
+        self._hushed = True
+
+    def _joins(self) -> bool:
+        """Follow the command until it next joins the pool, or ends. Ray passes its complaints on to the driver."""
+        for line in self._lines:
+            if line.startswith("joined the pool"):
+                return True
+            if " serving at " in line:
+                self._serving.set()
+            elif not self._hushed:
+                self._complaint = line.strip().removeprefix("tensorbroker: ")
+                print(line, end="", file=sys.stderr, flush=True)
+        return False
+
+    def _watch(self) -> None:
+        while self._joins():
+            pass
+        # The command replaces its own worker, so it has been killed. Ray restarts an actor that dies.
+        os._exit(1)
