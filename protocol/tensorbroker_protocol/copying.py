@@ -1,5 +1,6 @@
 """Copies of large host arrays. One core cannot use the memory's bandwidth, and these are on a request's path."""
 
+import contextlib
 import os
 import threading
 from collections import deque
@@ -16,37 +17,32 @@ _MAX_HELPERS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffi
 _IDLE_SECONDS = 1
 
 
-class _Helpers:
-    """Starting a thread takes as long as a megabyte's copy, so they stay for a moment."""
+class _Helper(threading.Thread):
+    """Starting a thread takes as long as a megabyte's copy, so it stays for a moment."""
 
     def __init__(self) -> None:
-        self._errands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        super().__init__(name="tensorbroker copying", daemon=True)
+        self.errands: SimpleQueue[Callable[[], None]] = SimpleQueue()  # one may be done late, or never
 
-    def send(self, errands: list[Callable[[], None]]) -> None:
-        """An errand may be done late, or never."""
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-        for number, errand in enumerate(errands):
-            if number >= len(self._threads):
-                thread = threading.Thread(target=self._work, name="tensorbroker copying", daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError:  # the process may have no more threads, or is exiting
-                    return
-                self._threads.append(thread)
-            self._errands.put(errand)
-
-    def _work(self) -> None:
-        try:
+    def run(self) -> None:
+        with contextlib.suppress(Empty):
             while True:
-                self._errands.get(timeout=_IDLE_SECONDS)()
-        except Empty:
+                self.errands.get(timeout=_IDLE_SECONDS)()
+
+
+_helpers: dict[int, _Helper] = {}
+
+
+def _send(number: int, errand: Callable[[], None]) -> None:
+    helper = _helpers.get(number)
+    if helper is None or not helper.is_alive():  # as none is after a fork
+        helper = _Helper()
+        try:
+            helper.start()
+        except RuntimeError:  # the process may have no more threads, or is exiting
             return
-
-
-_helpers = _Helpers()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
+        _helpers[number] = helper
+    helper.errands.put(errand)
 
 
 def copy_all(pairs: Iterable[tuple[Array, Array]]) -> None:
@@ -72,7 +68,8 @@ def copy_all(pairs: Iterable[tuple[Array, Array]]) -> None:
 
     locks = [threading.Lock() for _ in range(min(_MAX_HELPERS, size // (2 * _PIECE_BYTES)))]
     try:
-        _helpers.send([partial(work, lock) for lock in locks])
+        for number, lock in enumerate(locks):
+            _send(number, partial(work, lock))
         work(threading.Lock())
     finally:
         pieces.clear()

@@ -1,6 +1,7 @@
 """The worker's loop: sockets, the device and threads wake it, and it never waits for any one of them."""
 
 import contextlib
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,9 @@ _LARGE_BYTES = 2**12
 _OVERTIME_SECONDS = 0.1
 # A poll takes several system calls, so a loop that is not going to sleep looks at the broker only this often.
 _LOOK_SECONDS = 0.002
+# The next request often comes this soon, and waking for it would add a third to its time. With few cores, the
+# loop would only be in the client's way.
+_LINGER_SECONDS = 0.0003 if (os.cpu_count() or 1) >= 4 else 0.0
 # A client that keeps to its credit stays below this.
 _MAX_DEBT = compute.CREDIT_BYTES + 2 * sockets.MAX_FRAME_BYTES
 _NO_SESSION = compute.FROM_WORKER.encode([compute.Closed(Failure("WorkerLost", "the lease has ended"))])
@@ -49,6 +53,7 @@ class Server:
         self._by_token: dict[bytes, Session] = {}
         self._by_peer: dict[bytes, Session] = {}
         self._draining = False
+        self._heard = 0.0  # when a client's last message came
         self._shortcuts: Shortcuts | None = None
         with contextlib.suppress(OSError):
             self._shortcuts = None if self._remote else Shortcuts(self._by_token, self._deliver)
@@ -67,7 +72,10 @@ class Server:
         busy, next_look = False, 0.0
         while not (self._draining and self._drained()):
             timeout = 0 if busy else device.queue.patience_ms() if device else -1
-            if not timeout and time.monotonic() < next_look:
+            now = time.monotonic()
+            if now < self._heard + _LINGER_SECONDS and not self._lanes.host_busy:
+                timeout = 0
+            if not timeout and now < next_look:
                 if sockets.poll(readable, 0):
                     self._receive()
                 tasks.take_finished()
@@ -214,7 +222,7 @@ class Server:
     def _accept(self, session: Session, records: list[Any], size: int, frame: memoryview | None) -> None:
         if not records:
             raise ProtocolError("a message needs at least one record")
-        last = records[-1]
+        last, self._heard = records[-1], time.monotonic()
         if type(last) not in _REQUESTS:
             match records:
                 case [compute.Cancel(request)]:

@@ -66,6 +66,10 @@ class Access:
         """How many of the buffers are read in order along this part."""
         return self._parts[part][-1].strides.count(1) if self._parts[part] else 0
 
+    def run(self, part: int) -> int:
+        """How many neighbours along this part lie along one axis."""
+        return self._parts[part][-1].size if self._parts[part] else 1
+
     def transposition(self) -> tuple[int, int]:
         """The size of an outer axis along which a buffer lies in order, and of all inside it. Else zeros."""
         (axes,) = self._parts
@@ -187,10 +191,12 @@ class Access:
             for number in reversed(range(len(axes))):
                 coordinate = rest
                 if number:
-                    size = f"{axes[number].size}u" if part == self._fixed else shader.size(axes[number].size)
+                    size, divided = f"{axes[number].size}u", f"{rest} / {axes[number].size}u"
+                    if part != self._fixed:
+                        size, divided = shader.size(axes[number].size), shader.quotient(rest, axes[number].size)
                     outer = f"outer{part}_{number}"
                     coordinate = f"at{part}_{number}"
-                    lines.append(f"let {outer} = {rest} / {size}; let {coordinate} = {rest} - {outer} * {size};")
+                    lines.append(f"let {outer} = {divided}; let {coordinate} = {rest} - {outer} * {size};")
                     rest = outer
                 for terms, stride in zip(sums, axes[number].strides):
                     if stride:

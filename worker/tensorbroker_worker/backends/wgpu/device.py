@@ -160,7 +160,7 @@ class Device:
             self.gpu.reclaim()
 
     def _workspace(self) -> Workspace:
-        return Workspace(self._fused_fma, self._max_binding, self._max_shared)
+        return Workspace(self._fused_fma, self._max_binding, self._max_shared, "int64" in self.dtypes)
 
     async def _build(
         self, job: Job, segment: Segment, dispatches: Sequence[Dispatch], workspace: Workspace

@@ -35,6 +35,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _TILES_TRIED = 6
 _SPLITS_TRIED = 3
 _NARROW = 1024
+_LIGHT_EPILOGUE = 9  # terms: enough for a bias, a residual and a clip
 
 
 class Tiling(NamedTuple):
@@ -96,7 +97,9 @@ class Product:
         self._operands = Operands(
             kind=self._left.kind,
             left_by_depth=self.rows < 4 or self._left.contiguous(2) >= self._left.contiguous(1),
-            right_by_depth=self._right.contiguous(2) > self._right.contiguous(1),
+            # A strided convolution's windows are in order too, but only for a few elements.
+            right_by_depth=self._right.contiguous(2) > self._right.contiguous(1)
+            and self._right.run(2) >= min(8, self.depth),
         )
 
     def __str__(self) -> str:
@@ -104,7 +107,18 @@ class Product:
 
     def shape_class(self) -> str:
         sizes = (_rounded(n) for n in (self.batch, self.rows, self.depth, self.columns))
-        return " ".join(map(str, (*self._operands, *sizes, self.depth % 4 == 0, self._right.divisible(1))))
+        return " ".join(
+            map(
+                str,
+                (
+                    *self._operands,
+                    *sizes,
+                    self.depth % 4 == 0,
+                    self._right.divisible(1),
+                    len(self._kernel.result.terms) > _LIGHT_EPILOGUE,
+                ),
+            )
+        )
 
     def candidates(self, workspace: Workspace, software: bool) -> list[Tiling]:
         """Tilings for this shape, the likeliest first."""
@@ -174,14 +188,15 @@ class Product:
         access.define_wide(shader, f"{name}_unguarded", 2 if by_depth else 1)
         depth = shader.size(self.depth)
         last_line = shader.size(access.sizes[1] - (4 if not by_depth and access.divisible(1) else 1))
-        value = f"{name}_unguarded(batch, min(line, {last_line}), k)"
-        zeros = f"vec4<{access.kind}>()"
+        last_k = shader.size(self.depth - (4 if by_depth and access.divisible(2) else 1))
+        inside = f"{depth} > k"
         if by_depth and not access.divisible(2):
-            value = f"select({zeros}, {value}, vec4({depth}) > k + vec4(0u, 1u, 2u, 3u))"
+            inside = f"vec4({depth}) > k + vec4(0u, 1u, 2u, 3u)"
+        # Without a branch, the driver can lift the line's arithmetic out of the loop over the depth.
         shader.define(f"""
 fn {name}(batch: u32, line: u32, k: u32) -> vec4<{access.kind}> {{
-    if k >= {depth} {{ return {zeros}; }}
-    return {value};
+    let values = {name}_unguarded(batch, min(line, {last_line}), min(k, {last_k}));
+    return select(vec4<{access.kind}>(), values, {inside});
 }}""")
 
     def _define_put(self, shader: Shader, scratch: int | None) -> None:
@@ -201,7 +216,8 @@ fn {name}(batch: u32, line: u32, k: u32) -> vec4<{access.kind}> {{
         place = f"(layer * {rows} + row) * {columns} + column"
         if self._width != self.columns:
             width, gap = shader.size(self._width), shader.size((self.rows - 1) * self._width)
-            place = f"layer * {rows} * {columns} + row * {width} + column + column / {width} * {gap}"
+            matrix = shader.quotient("column", self._width)
+            place = f"layer * {rows} * {columns} + row * {width} + column + {matrix} * {gap}"
         shader.define(f"fn place(layer: u32, row: u32, column: u32) -> u32 {{ return {place}; }}")
         writes = write("place(layer, row, column)", "values")
         if not wide:

@@ -26,10 +26,11 @@ class Dispatch(NamedTuple):
 class Workspace:
     """What a segment's kernels share: the adapter's traits, and the scratch buffers that they ask for."""
 
-    def __init__(self, fused_fma: bool, max_binding: int, max_shared: int) -> None:
+    def __init__(self, fused_fma: bool, max_binding: int, max_shared: int, has_int64: bool) -> None:
         self.fused_fma = fused_fma
         self.max_binding = max_binding
         self.max_shared = max_shared
+        self.has_int64 = has_int64
         self.scratch_bytes: dict[int, int] = {FAULT_SLOT: 4}
         self._slots = count(FAULT_SLOT - 1, -1)
 
@@ -55,6 +56,14 @@ class Shader:
         """A u32 that can change without a compile. Negative strides wrap, as the index arithmetic does."""
         self._words.append(value % 2**32)
         return f"p.w{len(self._words) - 1}"
+
+    def quotient(self, index: str, size: int) -> str:
+        """Of an index below 2^31. A GPU has no integer division, and a product with the reciprocal is exact."""
+        if size < 2 or not self.workspace.has_int64:
+            return f"({index} / {self.size(size)})"
+        bits = (size - 1).bit_length()
+        reciprocal = self.size(-(-(2 ** (31 + bits)) // size))
+        return f"(u32((u64({index}) * u64({reciprocal})) >> 32u) >> {self.size(bits - 1)})"
 
     def scalar(self, dtype: str, offset: int) -> str:
         kind = WGSL_TYPES[dtype]
