@@ -74,7 +74,7 @@ const PARTS = {
       ["memory", "", (w) => memory(w)],
       ["busy", "", (w) => meter("amber", w.busy, percent(w.busy))],
       ["clients", "number", (w) => count(w.clients)],
-      ["requests/s", "number", (w) => count(w.requests_per_second)],
+      ["req/s", "number", (w) => count(w.requests_per_second)],
       ["queue", "number", (w) => delay(w.queue_seconds_per_request)],
       ["batch", "number", (w) => (w.batch_size ? count(w.batch_size) : "–")],
       ["restarts", "number", (w) => count(w.restarts)],
@@ -94,7 +94,7 @@ const PARTS = {
       ["worker", "", (c) => text(c.worker)],
       ["memory", "", (c) => memory(c, c.memory_limit ?? most)],
       ["busy", "", (c) => meter("amber", c.busy, percent(c.busy))],
-      ["requests/s", "number", (c) => count(c.requests_per_second)],
+      ["req/s", "number", (c) => count(c.requests_per_second)],
       ["weight", "number", (c) => String(c.weight)],
     ]);
   },
