@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Container
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from tensorbroker_broker.members import Identity
 from tensorbroker_broker.shelf import Shelf
 from tensorbroker_protocol import objects, sockets
 from tensorbroker_protocol.compute import CHUNK_BYTES
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.dtypes import ITEMSIZE, Spec
 from tensorbroker_protocol.errors import AuthError, Error, Failure, ProtocolError
 from tensorbroker_protocol.status import PublishedStatus
 
@@ -54,7 +55,7 @@ class ObjectStore:
 
     def _serve(self) -> None:
         # Whoever first needs a store that cannot be read is told why.
-        with contextlib.suppress(Error, OSError, KeyError):
+        with contextlib.suppress(Error, OSError):
             self._list_published()
         watched = [(self._socket, sockets.POLLIN), (self._stop, sockets.POLLIN)]
         while self._stop not in (ready := [item for item, _ in sockets.poll(watched, _POLL_MS)]):
@@ -130,8 +131,9 @@ class ObjectStore:
         return objects.Outcome()
 
     def _list_published(self) -> None:
+        # A damaged catalogue may hold any dtype and shape, which is for a lookup to report.
         self.published = tuple(
-            PublishedStatus(name, sum(Spec(entry.dtype, entry.shape).nbytes for entry in entries))
+            PublishedStatus(name, min(2**63, abs(sum(prod(e.shape) * ITEMSIZE.get(e.dtype, 0) for e in entries))))
             for name, entries in sorted(self._shelf.names().items())
         )
 
@@ -187,5 +189,6 @@ class ObjectStore:
             self._sweep_due = False
             try:
                 self._shelf.sweep(set().union(*self._holds.values()))
+                self._list_published()  # at the start, the last pool may still have had the store
             except (Error, OSError) as error:
                 log.warning("%s", error)
