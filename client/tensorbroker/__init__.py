@@ -2,6 +2,7 @@
 
 from tensorbroker import _advanced_indexing as _advanced_indexing
 from tensorbroker import fft, linalg, nn, onnx, optim, random
+from tensorbroker import ray as ray  # not in __all__, where it would shadow Ray
 from tensorbroker._autodiff import grad, stop_gradient, value_and_grad
 from tensorbroker._client import Client, backends, connect
 from tensorbroker._compile import compile, eval

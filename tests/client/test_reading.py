@@ -125,3 +125,17 @@ def test_dlpack_in_both_directions(client):
         assert np.from_dlpack(x, **options).tolist() == [[1, 4], [2, 5], [3, 6]]
     with pytest.raises(BufferError, match="without a copy"):
         np.from_dlpack(x, copy=False)
+
+
+def test_a_repeated_small_read_follows_its_inputs_its_scalars_and_its_faults(pool, backend):
+    """From its second time, the worker answers it on arrival."""
+    with tb.connect(pool.address, backend=backend):
+        held = tb.asarray([10, 20, 30])
+        tb.eval(held)
+        for turn, index in enumerate([0, 1, 2, 7, 1]):
+            picked = tb.take(held, tb.asarray([index])) + turn
+            if index > 2:
+                with pytest.raises(IndexError):
+                    picked.numpy()
+            else:
+                assert picked.tolist() == [10 * (index + 1) + turn]

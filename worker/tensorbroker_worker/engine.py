@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from tensorbroker_protocol.compute import label
+from tensorbroker_protocol.compute import INLINE_BYTES, label
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Error, Failure, Unsupported
@@ -45,6 +45,8 @@ class Program:
         self.lane = Lane.INLINE  # where its last run began
         self.tuned = False  # has it kernels that are tuned, which makes a new plan slow?
         self.planned = False
+        # By host threshold: its whole plan, if that is small host work, and which inputs that reads.
+        self.inline: dict[int, tuple[HostProgram, list[int]]] = {}
         self.input_sizes = [spec.size for spec in self.input_specs]
         self.batched: dict[tuple[int, tuple[bool, ...]], Program] = {}
 
@@ -127,6 +129,16 @@ class Engine:
             self._planning.pop(key).set()
             job.note("planner", f"plan {len(program.graph.nodes)} nodes", started)
         program.planned = True
+        (segment, stage), *later = plan.stages
+        whole = not (later or plan.fallbacks) and segment.outputs == program.graph.outputs and all(on_host)
+        if (
+            whole
+            and isinstance(stage, HostProgram)
+            and stage.lane is Lane.INLINE
+            and program.output_bytes < INLINE_BYTES
+        ):
+            places = {index: place for place, index in enumerate(program.graph.inputs)}
+            program.inline = {threshold: (stage, [places[index] for index in segment.inputs])}
         return self._plans.put(key, plan, _ENTRY_NODES + len(program.graph.nodes))
 
     async def attempt(self, job: Job, task: Task, quota: Quota) -> dict[int, Value]:

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from tensorbroker_worker.backends.wgpu.replay import Replay
 
 _ROUTES_PER_SESSION = 64
+# Waking a client holds the loop up. The rest of a large batch is left to ZeroMQ's thread, which works beside it.
+_DIRECT_ANSWERS = 8
 
 
 class _Call(NamedTuple):
@@ -89,7 +91,7 @@ class Express:
     def offer(self, session: Session, step: compute.Fetch) -> bool:
         """Take the fetch of a session that has nothing else queued. False: it goes the ordinary way."""
         route = session.routes.get((step.slot, step.scalars, step.inputs))
-        if route is None or not (route.most and step.merge) or session.isolated:
+        if route is None or not route.most or session.isolated:
             return False
         if list(map(len, step.enclosed)) != route.enclosed_bytes or route.has_target is (step.target is None):
             return False
@@ -161,7 +163,7 @@ class Express:
         counters, traces, now = self._lanes.counters, self._lanes.traces, perf_counter()
         counters.batches[len(calls)] += 1
         counters.queue_seconds += sum([now - call.arrival for call in calls])
-        answered, submitting = 0, True
+        answered, submitting, by_zeromq = 0, True, len(calls) - _DIRECT_ANSWERS
 
         def submitted() -> None:
             nonlocal submitting
@@ -174,6 +176,7 @@ class Express:
             if traces and (trace := traces.get(session.share)):
                 trace.add("queue", f"one of {len(calls)} callers", arrival, now)
                 trace.add("worker", "Fetch", arrival, request=step.request)
+            session.by_shortcut &= number >= by_zeromq
             session.tell(compute.Done(step.request, data))
             session.requests += 1
             session.dispatches += job.dispatches

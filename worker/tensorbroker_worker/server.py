@@ -13,6 +13,7 @@ from tensorbroker_protocol.addresses import is_tcp
 from tensorbroker_protocol.errors import AuthError, Failure, ProtocolError
 from tensorbroker_protocol.handshake import Gate, key_of
 from tensorbroker_protocol.shared_memory import map_segment
+from tensorbroker_worker.at_once import answer_at_once
 from tensorbroker_worker.lanes import Lanes
 from tensorbroker_worker.principals import Account
 from tensorbroker_worker.published import Published
@@ -235,7 +236,11 @@ class Server:
         if self._draining:
             return
         alone = type(last) is compute.Fetch and len(records) == 1 and not session.serving
-        if alone and self._steps.express.offer(session, last):
+        if alone and (
+            self._steps.express.offer(session, last)
+            if last.merge
+            else answer_at_once(self._lanes, self._store, session, last)
+        ):
             return
         for position in range(len(records) - 1):
             kind = type(records[position])

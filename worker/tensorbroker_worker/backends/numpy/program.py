@@ -80,21 +80,29 @@ class HostProgram:
         self.lane = Lane.INLINE if total <= _INLINE_COST else Lane.HOST
 
     async def run(self, job: Job, inputs: Sequence[Array], scalars: bytes) -> list[Array]:
+        if self.lane is Lane.INLINE:
+            await job.turn(Lane.INLINE)
+            started = perf_counter()
+            results = self.run_inline(inputs, scalars)
+            job.charge(perf_counter() - started)
+        else:
+            values, results = self._values(inputs, scalars), []
+            for calls in self._slices:
+                await job.on_host(self._compute, calls, values, results)
+        return results
+
+    def run_inline(self, inputs: Sequence[Array], scalars: bytes) -> list[Array]:
+        results: list[Array] = []
+        self._compute(self._slices[0], self._values(inputs, scalars), results)
+        return results
+
+    def _values(self, inputs: Sequence[Array], scalars: bytes) -> dict[int, Any]:
         if scalars != self._last_scalars[0]:
             numbers = {index: np.ndarray((), dtype, scalars, at) for index, dtype, at in self._scalars}
             self._last_scalars = (scalars, numbers)
         values = self._last_scalars[1].copy()
         values.update(zip(self._inputs, inputs))
-        results: list[Array] = []
-        if self.lane is Lane.INLINE:
-            await job.turn(Lane.INLINE)
-            started = perf_counter()
-            self._compute(self._slices[0], values, results)
-            job.charge(perf_counter() - started)
-        else:
-            for calls in self._slices:
-                await job.on_host(self._compute, calls, values, results)
-        return results
+        return values
 
     def _compute(self, calls: list[_Call], values: dict[int, Any], results: list[Array]) -> None:
         try:
