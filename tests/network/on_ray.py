@@ -23,12 +23,11 @@ QUICK = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "hea
 @pytest.fixture(scope="module")
 def cluster(private_home):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run test_ray.py, and not this file"
-    made = Cluster()
+    made = Cluster(shutdown_at_exit=False)
     made.add_node(num_cpus=0, include_dashboard=False, node_ip_address="127.0.0.1", _system_config=QUICK)
     ray.init(address=made.address, _node_ip_address="127.0.0.1")
     yield made
-    ray.shutdown()
-    made.shutdown()
+    ray.shutdown()  # the nodes end with the namespace, which is quicker than asking each
 
 
 def add_node(cluster, gpus="", **options):
@@ -135,11 +134,10 @@ def test_a_driver_outside_the_cluster_is_refused(cluster, monkeypatch):
 
 def test_the_example_in_the_docs(cluster):
     page = (Path(__file__).parents[2] / "docs" / "ray.md").read_text()
-    node = add_node(cluster)
+    add_node(cluster)  # with a CPU for the tasks
     output = run_python(page.split("```")[1].removeprefix("python"), env={"RAY_ADDRESS": cluster.address})
     assert str([np.arange(3, dtype="float32") * factor for factor in range(4)]) in output
     until(lambda: not leftovers())
-    destroy(cluster, node)
 
 
 def test_a_worker_takes_the_card_that_ray_assigned_and_no_other(cluster):
