@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import platform
+import traceback
 from pathlib import Path
 
 import tensorbroker as tb
@@ -60,7 +61,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.groups) - GROUPS.keys():
         parser.error(f"no such group: {', '.join(unknown)}")
-    rows, skipped = [], {}
+    rows, skipped, failed = [], {}, []
     machine = {"cores": os.cpu_count(), "python": platform.python_version()}
     for group in options.groups or GROUPS:
         with tb.LocalPool() as pool:
@@ -74,12 +75,17 @@ def main() -> None:
             except (Skipped, tb.BackendUnavailable) as reason:
                 skipped[group] = " ".join(str(reason).splitlines()[:2])
                 print(f"{group}: skipped: {skipped[group]}")
-        # After each group, so that a later failure loses nothing.
+            except Exception:
+                traceback.print_exc()
+                failed.append(group)
+        # After each group, so that an interrupt loses little.
         if options.json:
             table = [dataclasses.asdict(row) | {"met": row.met} for row in rows]
             options.json.write_text(json.dumps({"machine": machine, "rows": table, "skipped": skipped}, indent=2))
-        if options.plot and group == "serving" and group not in skipped:
+        if options.plot and group == "serving" and group not in (*skipped, *failed):
             plot.draw(rows, f"A perceptron on one {machine['gpu']}", options.plot)
+    if failed:
+        raise SystemExit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

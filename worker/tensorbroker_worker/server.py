@@ -1,6 +1,7 @@
 """The worker's loop: sockets, the device and threads wake it, and it never waits for any one of them."""
 
 import contextlib
+import gc
 import os
 import time
 from pathlib import Path
@@ -33,6 +34,8 @@ _LOOK_SECONDS = 0.002
 # The next request often comes this soon, and waking for it would add a third to its time. With few cores, the
 # loop would only be in the client's way.
 _LINGER_SECONDS = 0.0003 if (os.cpu_count() or 1) >= 4 else 0.0
+# A full garbage collection visits every plan, and stops the loop for as long. So it waits for a quiet second.
+_COLLECTIONS_OWED, _MAX_COLLECTIONS_OWED = 10, 500
 # A client that keeps to its credit stays below this.
 _MAX_DEBT = compute.CREDIT_BYTES + 2 * sockets.MAX_FRAME_BYTES
 _NO_SESSION = compute.FROM_WORKER.encode([compute.Closed(Failure("WorkerLost", "the lease has ended"))])
@@ -70,6 +73,7 @@ class Server:
         watched += [shortcuts.descriptor] if (shortcuts := self._shortcuts) else []
         readable = [(self._socket, sockets.POLLIN)]
         items = [(item, sockets.POLLIN) for item in watched]
+        gc.set_threshold(*gc.get_threshold()[:2], _MAX_COLLECTIONS_OWED)
         busy, next_look = False, 0.0
         while not (self._draining and self._drained()):
             timeout = 0 if busy else device.queue.patience_ms() if device else -1
@@ -122,6 +126,8 @@ class Server:
                     self._end(self._by_token[token], Failure("WorkerLost", "the lease has ended"))
                 case control.Check():
                     self._published.tick()
+                    if gc.get_count()[2] > _COLLECTIONS_OWED and time.monotonic() > self._heard + 1:
+                        gc.collect()
                     # Work that outlives its session still counts against the key.
                     self._accounts = {key: a for key, a in self._accounts.items() if a.sessions or a.quota.used}
                     if self._store.device is not None:

@@ -49,9 +49,9 @@ class Tasks:
         self.ready: deque[Coroutine[Any, Any, None]] = deque()
         self._threads = ThreadPoolExecutor(32, initializer=np.seterr, initargs=("ignore",))
         # Hundreds of shaders may wait to be compiled, and other clients' copies must not wait behind them.
-        self._compilers = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
-        # Python runs on one thread at a time, so more of these would only take more turns from the loop.
-        self._thinkers = ThreadPoolExecutor(2, initializer=np.seterr, initargs=("ignore",))
+        self._compilers = ThreadPoolExecutor(min(16, max(2, (os.cpu_count() or 1) * 3 // 4)))
+        # Python runs on one thread at a time, so a second of these would only take more turns from the loop.
+        self._thinker = ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",))
         self._finished: deque[tuple[Signal[Any], Any, Exception | None]] = deque()
         self.wake_descriptor, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
@@ -75,7 +75,7 @@ class Tasks:
 
     def think(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
         """For long work in Python."""
-        return self._submit(self._thinkers, function, arguments)
+        return self._submit(self._thinker, function, arguments)
 
     def compile(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
         return self._submit(self._compilers, function, arguments)

@@ -1,7 +1,8 @@
 """One adapter as a backend: what it can run, and how a segment becomes a program on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,7 @@ _SOFTWARE_PACE = 3000.0
 _IDLE_SECONDS = 30
 # Below this many operations, a matmul takes about as long as its dispatch whatever the tiling.
 _TUNED_WORK = 2 * 10**7
+_SMALL_SEGMENT = 64  # nodes
 _GENERATORS = {
     "argsort": sorting.sort,
     "gather": pointwise.gather,
@@ -109,16 +111,18 @@ class Device:
 
     async def prepare(self, job: Job, segment: Segment) -> DeviceProgram:
         """Raises OversizedView."""
-        kernels = await self._tasks.think(fuse, segment, self._max_loads)
+        # A small plan does not queue behind another client's model.
+        think = self._tasks.think if len(segment.members) > _SMALL_SEGMENT else self._tasks.in_thread
+        kernels = await think(fuse, segment, self._max_loads)
         stored = [*segment.inputs, *(kernel.output for kernel in kernels)]
         if any(device_bytes(segment.graph.nodes[index].spec) > self._max_binding for index in stored):
             raise OversizedView
-        products = {n: k for n, k in enumerate(kernels) if k.anchor is not None and k.anchor.op == "matmul"}
+        products = await think(_products, kernels)
         # All at once, so that their candidates compile side by side.
-        choosing = [self._tasks.start(self._tiling(job, segment.graph, kernel)) for kernel in products.values()]
+        choosing = [self._tasks.start(self._tiling(job, segment.graph, p, think)) for p in products.values()]
         tilings = dict(zip(products, await finish_all(choosing)))
         workspace = self._workspace()
-        dispatches = await self._tasks.think(_generate, workspace, segment.graph, kernels, tilings)
+        dispatches = await think(_generate, workspace, segment.graph, kernels, tilings)
         program = await self._build(job, segment, dispatches, workspace)
         program.tuned = any(tuned for _, tuned in tilings.values())
         return program
@@ -175,11 +179,15 @@ class Device:
             compiling.append(pipeline)
         return DeviceProgram(self, segment, dispatches, await finish_all(compiling), workspace.scratch_bytes)
 
-    async def _tiling(self, job: Job, graph: Graph, kernel: Kernel) -> tuple[Tiling, bool]:
+    async def _tiling(
+        self, job: Job, graph: Graph, product: Product, think: Callable[..., Any]
+    ) -> tuple[Tiling, bool]:
         """And whether it is tuned."""
-        product = Product(kernel)
-        candidates = await self._tasks.think(product.candidates, self._workspace(), self.software)
-        if self.software or not self.gpu.can_time or product.flops + 64 * product.elements < _TUNED_WORK:
+        tuned = self.gpu.can_time and not self.software and product.flops + 64 * product.elements >= _TUNED_WORK
+        if tuned and (known := self._tuner.known.get(product.shape_class())):
+            return known, True
+        candidates = await think(product.candidates, self._workspace(), self.software)
+        if not tuned:
             return candidates[0], False
         measure = partial(self._time, job, graph, product)
         return await self._tuner.choose(product.shape_class(), candidates, measure), True
@@ -203,6 +211,10 @@ class Device:
         finally:
             self._timing = None
             timing.set()
+
+
+def _products(kernels: Sequence[Kernel]) -> dict[int, Product]:
+    return {n: Product(k) for n, k in enumerate(kernels) if k.anchor is not None and k.anchor.op == "matmul"}
 
 
 def _generate(

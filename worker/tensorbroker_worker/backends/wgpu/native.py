@@ -127,6 +127,7 @@ class Gpu:
             self._queries = self._owner.create_query_set(type="timestamp", count=2 * MAX_TIMED_LAUNCHES)
             self._stamps = self.allocate(16 * MAX_TIMED_LAUNCHES, _USAGE.QUERY_RESOLVE | _USAGE.COPY_SRC)
 
+        self._layouts: dict[tuple[bool, ...], tuple[Any, Any]] = {}
         self.destroyed = 0  # a count of buffers
         self.destroying = threading.Lock()
         self._finished: list[int] = []
@@ -155,17 +156,20 @@ class Gpu:
     @_noticing_loss
     def compile(self, code: str, writable: Sequence[bool]) -> Pipeline:
         """Binding 0 is the uniform block, and the storage buffers follow it."""
+        if (key := tuple(writable)) not in self._layouts:
+            self._layouts.setdefault(key, self._layout(writable))
+        layout, whole = self._layouts[key]
+        stage = {"module": self._trusted_module(code), "entry_point": "main"}
+        return Pipeline(self._owner.create_compute_pipeline(layout=whole, compute=stage), layout)
+
+    def _layout(self, writable: Sequence[bool]) -> tuple[Any, Any]:
         kinds = ["uniform", *("storage" if flag else "read-only-storage" for flag in writable)]
         entries = [
             {"binding": binding, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
             for binding, kind in enumerate(kinds)
         ]
         layout = self._owner.create_bind_group_layout(entries=entries)
-        pipeline = self._owner.create_compute_pipeline(
-            layout=self._owner.create_pipeline_layout(bind_group_layouts=[layout]),
-            compute={"module": self._trusted_module(code), "entry_point": "main"},
-        )
-        return Pipeline(pipeline, layout)
+        return layout, self._owner.create_pipeline_layout(bind_group_layouts=[layout])
 
     def _trusted_module(self, code: str) -> Any:
         """A module without wgpu's bounds and loop checks. The worker wrote it, from views that it checked."""

@@ -46,27 +46,27 @@ class Tuner:
         """`adapter` names the card and its driver, since either changes what is fastest."""
         self._tasks = tasks
         self._path = folder / f"tuning-{_FORMAT}-{hashlib.sha256(adapter.encode()).hexdigest()[:16]}.json"
-        self._known = self._load()
+        self.known = self._load()
         self._saving = threading.Lock()
         self._under_way: dict[str, Signal[None]] = {}
 
     async def choose(self, shape_class: str, candidates: Sequence[Tiling], measure: Measure) -> Tiling:
         while shape_class in self._under_way:
             await self._under_way[shape_class]
-        if shape_class in self._known:
-            return self._known[shape_class]
+        if shape_class in self.known:
+            return self.known[shape_class]
         if len(candidates) == 1:
             return candidates[0]
         self._under_way[shape_class] = Signal()
         try:
             seconds = await measure(candidates)
-            self._known[shape_class] = candidates[seconds.index(min(seconds))]
+            self.known[shape_class] = candidates[seconds.index(min(seconds))]
         except (OutOfMemory, NodeError):  # the trial's data is arbitrary, and an epilogue may object to it
             return candidates[0]
         finally:
             self._under_way.pop(shape_class).set()
-        await self._tasks.in_thread(self._save, dict(self._known))
-        return self._known[shape_class]
+        await self._tasks.in_thread(self._save, dict(self.known))
+        return self.known[shape_class]
 
     def _load(self) -> dict[str, Tiling]:
         """What is remembered. A file that is missing or damaged only means tuning again."""
