@@ -129,7 +129,7 @@ class Channel:
             self.sent = request.request
             self._spent += max(compute.MESSAGE_COST, self._outbox_bytes)
             # Only a message that has none to overtake may take the shortcut.
-            hurried = type(request) is compute.Fetch and request.merge and not self._unacknowledged
+            hurried = type(request) is compute.Fetch and not self._unacknowledged
             self._unacknowledged.append((self.sent, self._spent, self.pins))
             self._transmit(self.outbox, frame, hurried)
             self.outbox, self.pins, self._outbox_bytes = [], [], 0

@@ -273,7 +273,8 @@ class Runtime(Connection):
         """Of a node, or else of a tensor that is already staged."""
 
         def ask(mirror: Mirror) -> tuple[Mirror, Origin, HostData | None, int]:
-            channel = mirror.channel
+            channel, lease = mirror.channel, self.tenancy.lease
+            on_cpu = lease is not None and lease.backend == "cpu"
             target = origin if node is None else self._ledger.stage(mirror, [node], patience)[0]
             assert target is not None
             if target.id not in mirror.resident:
@@ -284,9 +285,14 @@ class Runtime(Connection):
                 return mirror, target, data, channel.ask(compute.Wait(channel.sent + 1, (target.id,)))
             size = target.spec.nbytes
             data = self.segments.shared(target.spec) if size >= SHARED_BYTES else None
+            ref, may_stay = None, False
             if data is not None:
                 channel.pins.append(data)
-            number = channel.ask(compute.Read(channel.sent + 1, target.id, data.ref() if data else None), size)
+                # Only a CPU worker computes in place, and holding a segment for nothing would cost another.
+                ref, may_stay = data.ref(), mirror.resident[target.id] is None and on_cpu
+                if may_stay:
+                    mirror.resident[target.id] = data
+            number = channel.ask(compute.Read(channel.sent + 1, target.id, ref, may_stay), size)
             return mirror, target, data, number
 
         started = perf_counter()

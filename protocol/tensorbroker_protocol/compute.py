@@ -93,9 +93,12 @@ class Trace(NamedTuple):
 
 
 class Read(NamedTuple):
+    """With `may_stay`, the client leaves the segment alone until the tensor is freed, so it can live there."""
+
     request: int
     id: int
     segment: SegmentRef | None = None
+    may_stay: bool = False
 
 
 class Fetch(NamedTuple):

@@ -9,18 +9,22 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks.measure import Row, Skipped, check, interleaved
+from benchmarks.measure import PROCESSES, Row, Skipped, check
 
 _CHAIN = 100
 _ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-# Each work, the speed that it must reach, and the calls in one timing.
-_WORKS = {"small request": (5, 50), f"{_CHAIN} chained ops": (30, 2), "64 MiB there and back": (1, 1)}
+_ROUNDS = 11
+_TURN_SECONDS = 0.25
+_WORKS = {"small request": 5, f"{_CHAIN} chained ops": 30, "64 MiB there and back": 1}  # the speed to reach
 
 
 class Adder:
@@ -37,18 +41,21 @@ class Adder:
         return self.held
 
 
-def _ours() -> tuple[Callable, Callable]:
+@contextmanager
+def _ours() -> Iterator[tuple[Callable, Callable]]:
     def chain(x: np.ndarray) -> np.ndarray:
         held = tb.asarray(x)
         for _ in range(_CHAIN):
             held = held + 1
         return held.numpy()
 
-    return lambda x: (tb.asarray(x) + 1).numpy(), chain
+    with tb.LocalPool() as pool, tb.connect(pool.address, backend="cpu"):
+        yield lambda x: (tb.asarray(x) + 1).numpy(), chain
 
 
-def _on_ray(ray) -> tuple[Callable, Callable]:
-    actor = ray.remote(Adder).remote()
+@contextmanager
+def _on_ray() -> Iterator[tuple[Callable, Callable]]:
+    import ray
 
     def chain(x: np.ndarray) -> np.ndarray:
         actor.load.remote(x)
@@ -56,11 +63,14 @@ def _on_ray(ray) -> tuple[Callable, Callable]:
             actor.step.remote()  # calls run in order, so only the last is waited for
         return ray.get(actor.read.remote())
 
-    return lambda x: ray.get(actor.add.remote(x)), chain
+    with ray.init(num_cpus=1, include_dashboard=False, object_store_memory=2**30, _node_ip_address="127.0.0.1"):
+        actor = ray.remote(Adder).remote()
+        yield lambda x: ray.get(actor.add.remote(x)), chain
 
 
-def _on_dask(dask) -> tuple[Callable, Callable]:
-    actor = dask.submit(Adder, actor=True).result()
+@contextmanager
+def _on_dask() -> Iterator[tuple[Callable, Callable]]:
+    import distributed
 
     def chain(x: np.ndarray) -> np.ndarray:
         actor.load(x).result()
@@ -68,29 +78,45 @@ def _on_dask(dask) -> tuple[Callable, Callable]:
             actor.step().result()  # calls that are in flight together may run in any order
         return actor.read().result()
 
-    return lambda x: actor.add(x).result(), chain
+    with distributed.Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as dask:
+        actor = dask.submit(Adder, actor=True).result()
+        yield lambda x: actor.add(x).result(), chain
+
+
+def _contend(start: Callable, pipe: Connection) -> None:
+    """In a process of its own, since Dask's scheduler is a thread that would take turns from the others."""
+    small, large = np.arange(16, dtype="float32"), np.random.default_rng(0).random(2**24, "float32")
+    with start() as (add, chain):
+        works = [(add, small, 1), (chain, small, _CHAIN), (add, large, 1)]
+        for function, x, added in works:
+            check(function(x), x + added)
+        pipe.send("ready")
+        while (number := pipe.recv()) is not None:
+            (function, x, _), calls, started = works[number], 0, time.perf_counter()
+            while (seconds := time.perf_counter() - started) < _TURN_SECONDS:
+                function(x)
+                calls += 1
+            pipe.send(seconds / calls)
 
 
 def _measure() -> list[list[float]]:
-    import distributed
-    import ray
+    """For each work, the median seconds of each contender. They take turns."""
 
-    small, large = np.arange(16, dtype="float32"), np.random.default_rng(0).random(2**24, "float32")
-    with (
-        tb.LocalPool() as pool,
-        tb.connect(pool.address, backend="cpu"),
-        ray.init(num_cpus=1, include_dashboard=False, object_store_memory=2**30, _node_ip_address="127.0.0.1"),
-        distributed.Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as dask,
-    ):
-        adds, chains = zip(_ours(), _on_ray(ray), _on_dask(dask))
-        times = []
-        for (_, repeats), functions, x, added in zip(
-            _WORKS.values(), (adds, chains, adds), (small, small, large), (1, _CHAIN, 1)
-        ):
-            for function in functions:
-                check(function(x), x + added)
-            times.append(interleaved(*(lambda f=f, x=x: f(x) for f in functions), repeats=repeats))
-        return times
+    def turn(pipe: Connection, number: int) -> float:
+        pipe.send(number)
+        return pipe.recv()
+
+    with ExitStack() as stack:
+        pipes = []
+        for start in (_ours, _on_ray, _on_dask):
+            ours, theirs = PROCESSES.Pipe()
+            PROCESSES.Process(target=_contend, args=(start, theirs)).start()
+            theirs.close()
+            ours.recv()
+            stack.callback(ours.send, None)
+            pipes.append(ours)
+        rounds = [[[turn(pipe, number) for pipe in pipes] for _ in range(_ROUNDS)] for number in range(len(_WORKS))]
+    return np.median(rounds, axis=1).tolist()
 
 
 def run(address: str) -> Iterator[Row]:
@@ -101,12 +127,9 @@ def run(address: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "times.json"
         environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder, "HOME": folder}
-        subprocess.run([*_ISOLATED, sys.executable, "-m", __name__, result], env=environment, check=True)
+        script = f"import json, sys, {__name__} as own; json.dump(own._measure(), open(sys.argv[1], 'w'))"
+        subprocess.run([*_ISOLATED, sys.executable, "-c", script, result], env=environment, check=True)
         measured = json.loads(result.read_text())
-    for (work, (target, _)), (ours, *peers) in zip(_WORKS.items(), measured):
+    for (work, target), (ours, *peers) in zip(_WORKS.items(), measured):
         for name, peer in zip(("a Ray actor", "a Dask actor"), peers):
             yield Row(f"{work}, speed", "ms", ours * 1e3, name, peer * 1e3, peer / ours, at_least=target)
-
-
-if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps(_measure()))

@@ -9,6 +9,7 @@ import pytest
 import tensorbroker as tb
 from support.arrays import same
 from support.pools import until
+from tensorbroker._host_data import HostData
 from tensorbroker_protocol import linux
 from tensorbroker_protocol.shared_memory import Segment, SegmentRef
 
@@ -50,3 +51,18 @@ def test_without_shared_memory_arrays_go_by_socket(pool, backend, monkeypatch, f
         break_it()
         a = np.arange(5 * 2**22 + 3, dtype="int32")  # more than a client's credit
         same(tb.asarray(a) + 1, a + 1)
+
+
+def test_a_result_that_lives_in_shared_memory_outlasts_later_transfers(client):
+    """A CPU worker computes it straight into the segment that it is read from."""
+    x = np.random.default_rng(0).random(2**20, "float32")
+    single = tb.asarray(x) + 1
+    single.numpy()[:] = 0
+    chained = (tb.asarray(x) + 1) * 2
+    np.testing.assert_array_equal(chained.numpy(), (x + 1) * 2)
+    # As a snapshot does, drop the client's own copies.
+    for tensor in (single, chained):
+        tensor._node.payload.origin.data = HostData(tensor.numpy())
+    for number in range(6):
+        np.testing.assert_array_equal((tb.asarray(x) * number).numpy(), x * number)
+    np.testing.assert_array_equal((single + chained).numpy(), (x + 1) + (x + 1) * 2)

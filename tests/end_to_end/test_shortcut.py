@@ -1,4 +1,4 @@
-"""Compiled calls reach a local worker by a plain socket, in order with all that ZeroMQ carries."""
+"""Fetches reach a local worker by a plain socket, in order with all that ZeroMQ carries."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ def warm(client):
     until(lambda: double(sample(4)).numpy().size and channel(client)._shortcut.greeted)
 
 
-def test_a_compiled_call_passes_no_zeromq_socket(client, monkeypatch):
+def test_a_fetch_passes_no_zeromq_socket(client, monkeypatch):
     warm(client)
     with monkeypatch.context() as patch:
         patch.setattr(channel(client)._requests, "send", lambda *_: pytest.fail("it went by ZeroMQ"))

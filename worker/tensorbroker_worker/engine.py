@@ -1,9 +1,10 @@
 """Runs graphs: finds or makes the plan, holds it to the quotas, and keeps a failure to what depends on it."""
 
 import logging
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from time import perf_counter
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tensorbroker_protocol.compute import INLINE_BYTES, label
@@ -60,6 +61,7 @@ class Task(NamedTuple):
     wanted: tuple[int, ...]
     fetch: Container[int]
     terms: Terms
+    into: Mapping[int, Array] = MappingProxyType({})  # the shared memory that some are to be read into
 
 
 class Plan(NamedTuple):
@@ -201,7 +203,9 @@ class Engine:
                 if isinstance(program, HostProgram):
                     arrays = [v.host if v.host is not None else await self._to_host(job, v) for v in inputs]
                     started = perf_counter()
-                    for index, array in zip(segment.outputs, await program.run(job, arrays, task.scalars)):
+                    for index, array in zip(
+                        segment.outputs, await program.run(job, arrays, task.scalars, task.into)
+                    ):
                         values[index] = made[index] = Value(nodes[index].spec, array)
                     job.note("kernel", "NumPy", started)
                 else:

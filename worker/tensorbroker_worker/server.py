@@ -169,6 +169,7 @@ class Server:
         self._steps.close(session)
 
     def _deliver(self, session: Session, packet: memoryview) -> None:
+        self._lanes.begin_round()
         try:
             if not session.closed:
                 self._accept(session, compute.TO_WORKER.decode(bytes(packet)), len(packet), None)

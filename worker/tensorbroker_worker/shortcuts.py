@@ -1,4 +1,4 @@
-"""The worker's end of the shortcuts: plain local sockets for compiled calls and their answers.
+"""The worker's end of the shortcuts: plain local sockets for fetches and their answers.
 
 ZeroMQ hands each message to an I/O thread on either side. Waking those took half of a served request's time.
 """

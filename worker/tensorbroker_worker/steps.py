@@ -1,5 +1,6 @@
 """Carries out each client's steps, in the order in which they came."""
 
+import contextlib
 import logging
 from itertools import islice
 from pathlib import Path
@@ -234,12 +235,15 @@ class Steps:
         if len(step.outputs) != len(outputs):
             raise ProtocolError(f"a run names {len(step.outputs)} outputs, and its program has {len(outputs)}")
         wanted = tuple([index for index, tensor in zip(outputs, step.outputs) if tensor])
-        fetch = []
-        if self._store.device is not None:
-            for later in islice(session.steps, _LOOKAHEAD):
-                if type(later) is compute.Read and later.id in step.outputs:
-                    fetch.append(outputs[step.outputs.index(later.id)])
-        task = Task(program, inputs, step.scalars, wanted, fetch, session.terms)
+        fetch, into = [], {}
+        for later in islice(session.steps, _LOOKAHEAD):
+            if type(later) is compute.Read and later.id in step.outputs:
+                fetch.append(index := outputs[step.outputs.index(later.id)])
+                if later.segment is not None and later.may_stay and index not in into:
+                    spec = program.graph.nodes[index].spec
+                    with contextlib.suppress(OSError):  # which the read reports
+                        into[index] = spec.over(session.segment(later.segment, spec.nbytes))
+        task = Task(program, inputs, step.scalars, wanted, fetch, session.terms, into)
         results = await self._compute(session, task, step.merge)
         for index, tensor in zip(outputs, step.outputs):
             if tensor != compute.UNWANTED:
@@ -257,7 +261,8 @@ class Steps:
             raise ProtocolError(f"{program.output_bytes} bytes are too many to fetch")
         if target is not None and len(outputs) != 1:
             raise ProtocolError(f"a fetch into a segment takes one output, not {len(outputs)}")
-        task = Task(program, inputs, step.scalars, outputs, outputs, session.terms)
+        into = {} if target is None else {outputs[0]: program.graph.nodes[outputs[0]].spec.over(target)}
+        task = Task(program, inputs, step.scalars, outputs, outputs, session.terms, into)
         results = await self._compute(session, task, step.merge)
         pieces, failure = [], None
         try:

@@ -116,6 +116,8 @@ class Store:
         if value.host is None:
             assert self.device is not None and value.buffer is not None
             await self.device.transfers.download(value.buffer, value.spec, target)
+        elif target.base is not None and target.base is value.host.base:
+            pass  # it was computed there
         elif target.nbytes <= _INLINE_COPY_BYTES:
             np.copyto(target, value.host)
         else:

@@ -33,8 +33,8 @@ class Chain:
             for index in members
         ]
 
-    def __call__(self, *leaves: Array) -> Array:
-        result = np.empty(self._spec.shape, self._spec.dtype)
+    def __call__(self, *leaves: Array, out: Array | None = None) -> Array:
+        result = np.empty(self._spec.shape, self._spec.dtype) if out is None else out
         # NumPy has faster loops for an operand that is one number, so those stay as they are.
         values: dict[int, Any] = {index: x.reshape(()) for index, x in zip(self.leaves, leaves) if x.size == 1}
         spread = [(i, np.broadcast_to(x, result.shape)) for i, x in zip(self.leaves, leaves) if x.size != 1]

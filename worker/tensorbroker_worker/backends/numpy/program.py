@@ -1,7 +1,8 @@
 """A segment as a list of NumPy calls, cut into slices that the scheduler can interleave."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from tensorbroker_protocol.dtypes import DTYPES, Array
 from tensorbroker_protocol.graph import Graph
 from tensorbroker_protocol.routines import DECOMPOSITIONS, TRANSFORMS
-from tensorbroker_worker.backends.numpy.chains import find_chains
+from tensorbroker_worker.backends.numpy.chains import Chain, find_chains
 from tensorbroker_worker.backends.numpy.kernels import Function, kernel
 from tensorbroker_worker.backends.numpy.short_reductions import is_short
 from tensorbroker_worker.backends.segment import NodeError, Segment
@@ -55,12 +56,15 @@ class HostProgram:
         deaths = _deaths(segment, reads)
 
         self._slices: list[list[_Call]] = [[]]
+        self._writers: dict[int, Function] = {}  # the outputs' functions that can fill a given array
         self.peak_bytes = held = total = filled = 0
         for index, operands in reads.items():
             node = nodes[index]
             dead = deaths.get(index, [])
             owns_first = any(first in dead and nodes[first].op != "view" for first in operands[:1])
             function = chains.get(index) or kernel(node, [nodes[x].spec for x in node.operands], owns_first)
+            if isinstance(function, np.ufunc | Chain) and index in segment.outputs:
+                self._writers[index] = function
             spare = _spare_operand(graph, index, function, dead)
             if spare is not None:
                 function = _overwriting(function, spare)
@@ -79,7 +83,10 @@ class HostProgram:
             self._slices[-1].append(_Call(index, function, operands, tuple(dead)))
         self.lane = Lane.INLINE if total <= _INLINE_COST else Lane.HOST
 
-    async def run(self, job: Job, inputs: Sequence[Array], scalars: bytes) -> list[Array]:
+    async def run(
+        self, job: Job, inputs: Sequence[Array], scalars: bytes, into: Mapping[int, Array]
+    ) -> list[Array]:
+        """An output may be computed straight into its array in `into`, which saves fresh memory and a copy."""
         if self.lane is Lane.INLINE:
             await job.turn(Lane.INLINE)
             started = perf_counter()
@@ -87,8 +94,12 @@ class HostProgram:
             job.charge(perf_counter() - started)
         else:
             values, results = self._values(inputs, scalars), []
+            writers = {node: partial(self._writers[node], out=into[node]) for node in into if node in self._writers}
             for calls in self._slices:
-                await job.on_host(self._compute, calls, values, results)
+                last = calls is self._slices[-1]
+                if writers:
+                    calls = [call._replace(function=writers.get(call.node, call.function)) for call in calls]
+                await job.on_host(self._compute, calls, values, results if last else None)
         return results
 
     def run_inline(self, inputs: Sequence[Array], scalars: bytes) -> list[Array]:
@@ -104,7 +115,7 @@ class HostProgram:
         values.update(zip(self._inputs, inputs))
         return values
 
-    def _compute(self, calls: list[_Call], values: dict[int, Any], results: list[Array]) -> None:
+    def _compute(self, calls: list[_Call], values: dict[int, Any], results: list[Array] | None) -> None:
         try:
             for index, function, operands, dead in calls:
                 if len(operands) == 2:
@@ -115,7 +126,7 @@ class HostProgram:
                     del values[value]
         except (IndexError, ValueError) as error:
             raise NodeError(index, error) from None
-        if calls is self._slices[-1]:
+        if results is not None:
             # A stored tensor never aliases another, whose shared memory its client may reuse.
             for index, is_view in self._outputs:
                 results.append(np.array(values[index], order="C", copy=is_view or None))

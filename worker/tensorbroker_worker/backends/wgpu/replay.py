@@ -21,7 +21,7 @@ from tensorbroker_worker.scheduler import Lane
 if TYPE_CHECKING:
     from tensorbroker_worker.backends.wgpu.device import Device
 
-Bytes = Any  # bytes, or a memoryview of a caller's shared memory
+Bytes = Any  # bytes or a memoryview
 
 
 class Replay:
@@ -65,11 +65,12 @@ class Replay:
         brought: list[Sequence[Bytes]],
         targets: Sequence[memoryview | None],
         submitted: Callable[[], None],
-        answer: Callable[[int, bytes | None], None],
+        answer: Callable[[int, Bytes | None], None],
     ) -> None:
         """Call `answer` with each caller's number and outputs, or with None once they are in its target.
 
-        It is not called if a kernel meets a bad value. Raises OutOfMemory.
+        It is not called if a kernel meets a bad value. `submitted` is called once the device has all of the
+        work. Raises OutOfMemory.
         """
         device, readback = self._device, self._readback
         staging = device.transfers.borrow(readback.size, native.READBACK)
@@ -119,20 +120,21 @@ class Replay:
         job: Job,
         data: memoryview,
         targets: Sequence[memoryview | None],
-        answer: Callable[[int, bytes | None], None],
+        answer: Callable[[int, Bytes | None], None],
     ) -> None:
         started = perf_counter()
-        columns = []
+        columns: list[list[Bytes]] = []
         for dtype, offset, size in self._outputs:
             rows = data[offset : offset + size]
             if HELD_AS[dtype] != DTYPES[dtype]:
-                rows = memoryview(np.frombuffer(rows, HELD_AS[dtype]).astype(dtype).view(np.uint8))  # type: ignore[arg-type]
+                rows = np.frombuffer(rows, HELD_AS[dtype]).astype(dtype).view(np.uint8).data
             step = len(rows) // self.callers
             columns.append([rows[start : start + step] for start in range(0, len(targets) * step, step)])
-        for number, (target, *pieces) in enumerate(zip(targets, *columns)):
+        joined = columns[0] if len(columns) == 1 else [b"".join(c[n] for c in columns) for n in range(len(targets))]
+        for number, (target, content) in enumerate(zip(targets, joined)):
             if target is None:
-                answer(number, b"".join(pieces))
+                answer(number, content)
             else:
-                copy_into(np.asarray(target), np.asarray(pieces[0]))
+                copy_into(np.frombuffer(target, np.uint8), np.frombuffer(content, np.uint8))
                 answer(number, None)
         job.note("read", "answers", started)
