@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -10,6 +11,9 @@ from support.pools import ServedPool
 
 # SciPy and scikit-learn read this when they are imported.
 os.environ["SCIPY_ARRAY_API"] = "1"
+
+# A background job ignores Ctrl-C, and so would its children. Some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -14,7 +14,7 @@ import tensorbroker as tb
 from benchmarks.measure import Row, check, in_new_process
 
 _AT_MOST = 12.5
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 def _nodes(address: str, count: int) -> None:

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import psutil
+import pytest
 
 import tensorbroker as tb
 from support.arrays import same
@@ -101,3 +102,17 @@ def test_an_idle_client_still_frees(serve):
         until(lambda: usage(pool.address, pid).bytes == 2**22)
         del x
         until(lambda: usage(pool.address, pid).bytes == 0)
+
+
+def test_a_calls_host_inputs_count_against_the_quota_while_it_runs(pool, backend):
+    total = tb.compile(lambda x: x.sum())
+    with tb.connect(pool.address, backend=backend, memory_limit="6MiB") as client:
+        for _ in range(4):
+            assert float(total(np.ones(2**20, "float32"))) == 2**20
+        held = tb.asarray(np.ones(2**20, "float32"))
+        tb.eval(held)
+        with pytest.raises(tb.OutOfMemory):
+            float(total(np.ones(2**20, "float32")))
+        del held
+        assert float(total(np.ones(2**20, "float32"))) == 2**20
+        assert client.memory().bytes == 0

@@ -100,13 +100,16 @@ class Session:
             quota.take(count)
             quota.used -= count
 
+    def charge(self, count: int) -> None:
+        self.quota.used += count
+        self._store.quota.used += count
+
     def put(self, tensor: int, value: Value) -> None:
         if tensor in self.tensors:
             self.free(tensor)
         if value.failure is None and value.digest is None:
             value.nbytes = value.spec.nbytes
-            self.quota.used += value.nbytes
-            self._store.quota.used += value.nbytes
+            self.charge(value.nbytes)
         self.tensors[tensor] = value
 
     def free(self, tensor: int) -> None:
@@ -118,8 +121,7 @@ class Session:
             self.routes.clear()
             self._published.release(value.digest)
         else:
-            self.quota.used -= value.nbytes
-            self._store.quota.used -= value.nbytes
+            self.charge(-value.nbytes)
             self._store.discard(value)
 
     def free_all(self) -> None:

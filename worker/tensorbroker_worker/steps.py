@@ -253,8 +253,12 @@ class Steps:
         try:
             program, inputs = operands(session, step, step.enclosed, step.shared)
             target = None if step.target is None else session.segment(step.target, program.output_bytes)
-        except OSError as error:
-            session.answer(compute.Done(step.request, None, _unmapped(error)))
+            shared = zip(step.inputs, inputs) if step.shared else ()
+            if brought := sum([value.spec.nbytes for tensor, value in shared if tensor == compute.SHARED]):
+                session.admit(brought)
+        except (MemoryError, OSError) as error:
+            failed = _unmapped(error) if isinstance(error, OSError) else Failure.of(error)
+            session.answer(compute.Done(step.request, None, failed))
             return
         outputs = program.graph.outputs
         if target is None and program.output_bytes >= compute.INLINE_BYTES:
@@ -263,7 +267,9 @@ class Steps:
             raise ProtocolError(f"a fetch into a segment takes one output, not {len(outputs)}")
         into = {} if target is None else {outputs[0]: program.graph.nodes[outputs[0]].spec.over(target)}
         task = Task(program, inputs, step.scalars, outputs, outputs, session.terms, into)
+        session.charge(brought)
         results = await self._compute(session, task, step.merge)
+        session.charge(-brought)
         pieces, failure = [], None
         try:
             for index in outputs:

@@ -36,7 +36,6 @@ class Replay:
     ) -> None:
         """`sources` gives each input node its buffer, or its place among the bytes that each caller brings."""
         self.callers = callers
-        self.peak_bytes = program.peak_bytes
         self._device = device
         self._program = program
         self._scalars = scalars
@@ -48,6 +47,7 @@ class Replay:
             if isinstance(place, int)
         ]
         self._sizes = [device.pool.rounded(device_bytes(spec)) for _, _, spec in self._brought] + program.sizes
+        self.peak_bytes = sum(self._sizes)
         self._own: list[Buffer] = []  # those of the last run
         self._readback = program.readback(segment.graph.outputs)
         self._outputs = [

@@ -1,0 +1,57 @@
+"""No caller waits while a new size of batch is planned and tuned."""
+
+import os
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+from support.arrays import sample
+from support.crowd import at_once, clients, merged_calls
+from support.pools import until
+
+# In the worker, every product counts as tuned, and one with more than a single caller's rows waits for a file.
+SLOW_TUNING = """
+import os, sys, time
+if "--adapter" in sys.orig_argv:
+    from tensorbroker_worker.backends.wgpu.device import Device
+
+    def wait():
+        while not os.path.exists(os.environ["TUNED"]):
+            time.sleep(0.01)
+
+    async def tiling(self, job, graph, product, think, usual=Device._tiling):
+        if product.rows > 2:
+            await self._tasks.in_thread(wait)
+        return (await usual(self, job, graph, product, think))[0], True
+
+    Device._tiling = tiling
+"""
+
+
+@pytest.mark.parametrize("resident", [False, True], ids=["host inputs", "inputs on the worker"])
+def test_callers_are_served_meanwhile_and_merged_afterwards(serve, wgsl_backend, tmp_path, resident):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_TUNING)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    pool = serve(env={"PYTHONPATH": path, "TUNED": str(tmp_path / "tuned")})
+    weights = sample((64, 64))
+    # The mask's arithmetic is small, so a lone call does it on the host.
+    model = tb.compile(lambda w, x, mask: (x @ w) * (1 - mask))
+    with clients(pool.address, 3, backend=wgsl_backend, timeout=60) as crowd:
+        handles = [tb.publish("weights", weights, device=client.device) for client in crowd]
+        requests = [(sample((2, 64), seed=n), sample((2, 1), seed=n)) for n in range(3)]
+        given = [[tb.asarray(x, device=c.device) if resident else x for x in r] for c, r in zip(crowd, requests)]
+
+        def call(number, client):
+            return model(handles[number], *given[number]).numpy()
+
+        def merged_after_a_round():
+            for future, (x, mask) in zip(at_once(crowd, call), requests):
+                np.testing.assert_array_equal(future.result(), (x @ weights) * (1 - mask))
+            return merged_calls(crowd)
+
+        for number in range(3):
+            call(number, None)
+        assert [merged_after_a_round() for _ in range(4)] == [0] * 4
+        (tmp_path / "tuned").touch()
+        until(merged_after_a_round)
