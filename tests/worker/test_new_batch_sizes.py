@@ -55,3 +55,14 @@ def test_callers_are_served_meanwhile_and_merged_afterwards(serve, wgsl_backend,
         assert [merged_after_a_round() for _ in range(4)] == [0] * 4
         (tmp_path / "tuned").touch()
         until(merged_after_a_round)
+
+
+def test_a_result_too_large_for_the_short_path_goes_the_ordinary_way(capfd, serve, wgsl_backend):
+    column = sample((2100, 1))
+    model = tb.compile(lambda w, x: w * x)
+    with tb.connect(serve().address, backend=wgsl_backend, host_threshold=0):
+        weights = tb.publish("column", column)
+        for seed in range(4):
+            row = sample(1024, seed=seed)
+            np.testing.assert_array_equal(model(weights, row).numpy(), column * row)
+    assert "Traceback" not in capfd.readouterr().err

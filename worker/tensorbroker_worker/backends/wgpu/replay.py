@@ -50,14 +50,13 @@ class Replay:
         self.peak_bytes = sum(self._sizes)
         self._own: list[Buffer] = []  # those of the last run
         self._readback = program.readback(segment.graph.outputs)
+        offsets = self._readback.offsets
+        filled = [index for index in segment.graph.outputs if nodes[index].spec.size]
+        self.complete = all(index in offsets for index in filled)  # else it must not be run
         self._outputs = [
-            (nodes[index].spec.dtype, self._readback.offsets[index], device_bytes(nodes[index].spec))
-            for index in segment.graph.outputs
-            if nodes[index].spec.size
+            (nodes[index].spec.dtype, offsets[index], device_bytes(nodes[index].spec))
+            for index in (filled if self.complete else ())
         ]
-        self.complete = all(
-            index in self._readback.offsets or not nodes[index].spec.size for index in segment.outputs
-        )
 
     async def run(
         self,
