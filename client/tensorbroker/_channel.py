@@ -17,6 +17,7 @@ from tensorbroker_protocol.addresses import is_tcp
 from tensorbroker_protocol.control import Lease
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.keys import Keys
+from tensorbroker_protocol.linux import usable_cores
 from tensorbroker_protocol.shared_memory import Segment
 
 # A worker answers pings however busy it is. The broker replaces a silent one sooner than we give up.
@@ -68,7 +69,7 @@ class Channel:
         self._readable: list[tuple[Any, int]] = [(self._replies.socket, sockets.POLLIN)]
         self._spins = False
         # On TCP, with few cores, spinning holds up the threads that encrypt, and makes a request slower.
-        self._may_spin = _CAN_SPIN and (not self._remote or (os.cpu_count() or 1) >= _CORES_TO_SPIN_ON_TCP)
+        self._may_spin = _CAN_SPIN and (not self._remote or usable_cores() >= _CORES_TO_SPIN_ON_TCP)
         try:
             self._open(lease.token, patience)
         except BaseException as error:

@@ -1,7 +1,6 @@
 """Copies of large host arrays. One core cannot use the memory's bandwidth, and these are on a request's path."""
 
 import contextlib
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,9 +10,10 @@ from queue import Empty, SimpleQueue
 import numpy as np
 
 from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.linux import usable_cores
 
 _PIECE_BYTES = 2**19
-_MAX_HELPERS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1) - 1
+_MAX_HELPERS = min(8, usable_cores()) - 1
 _IDLE_SECONDS = 1
 
 

@@ -132,3 +132,16 @@ def host_memory() -> int:
         with contextlib.suppress(OSError, ValueError):
             total = min(total, int(Path(path).read_text()))
     return total
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may keep busy, which its affinity or a container can set below the machine's."""
+    if not _LINUX:
+        return 1
+    cores = len(os.sched_getaffinity(0))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # "max" is no limit, and so is -1
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
+            if quota > 0:
+                cores = min(cores, max(1, quota // period))
+    return cores

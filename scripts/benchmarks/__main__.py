@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import os
 import platform
 import traceback
 from pathlib import Path
@@ -24,6 +23,7 @@ from benchmarks import (
     tuning,
 )
 from benchmarks.measure import Row, Skipped
+from tensorbroker_protocol.linux import usable_cores
 
 GROUPS = {
     "transport": transport.run,
@@ -62,7 +62,7 @@ def main() -> None:
     if unknown := set(options.groups) - GROUPS.keys():
         parser.error(f"no such group: {', '.join(unknown)}")
     rows, skipped, failed = [], {}, []
-    machine = {"cores": os.cpu_count(), "python": platform.python_version()}
+    machine = {"cores": usable_cores(), "python": platform.python_version()}
     for group in options.groups or GROUPS:
         with tb.LocalPool() as pool:
             if "gpu" not in machine:

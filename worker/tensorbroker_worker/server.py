@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from tensorbroker_protocol import compute, control, sockets
 from tensorbroker_protocol.addresses import is_tcp
 from tensorbroker_protocol.errors import AuthError, Failure, ProtocolError
 from tensorbroker_protocol.handshake import Gate, key_of
+from tensorbroker_protocol.linux import usable_cores
 from tensorbroker_protocol.shared_memory import map_segment
 from tensorbroker_worker.at_once import answer_at_once
 from tensorbroker_worker.lanes import Lanes
@@ -33,7 +33,7 @@ _OVERTIME_SECONDS = 0.1
 _LOOK_SECONDS = 0.002
 # The next request often comes this soon, and waking for it would add a third to its time. With few cores, the
 # loop would only be in the client's way.
-_LINGER_SECONDS = 0.0003 if (os.cpu_count() or 1) >= 4 else 0.0
+_LINGER_SECONDS = 0.0003 if usable_cores() >= 4 else 0.0
 # A full garbage collection visits every plan, and stops the loop for as long. So it waits for a quiet second.
 _COLLECTIONS_OWED, _MAX_COLLECTIONS_OWED = 10, 500
 # A client that keeps to its credit stays below this.

@@ -13,6 +13,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from tensorbroker_protocol.linux import usable_cores
+
 T = TypeVar("T")
 
 
@@ -49,7 +51,7 @@ class Tasks:
         self.ready: deque[Coroutine[Any, Any, None]] = deque()
         self._threads = ThreadPoolExecutor(32, initializer=np.seterr, initargs=("ignore",))
         # Hundreds of shaders may wait to be compiled, and other clients' copies must not wait behind them.
-        self._compilers = ThreadPoolExecutor(min(16, max(2, (os.cpu_count() or 1) * 3 // 4)))
+        self._compilers = ThreadPoolExecutor(min(16, max(2, usable_cores() * 3 // 4)))
         # Python runs on one thread at a time, so a second of these would only take more turns from the loop.
         self._thinker = ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",))
         self._finished: deque[tuple[Signal[Any], Any, Exception | None]] = deque()
