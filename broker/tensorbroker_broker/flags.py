@@ -4,7 +4,6 @@ import argparse
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from tensorbroker_broker.policy import Policy
 from tensorbroker_broker.web.endpoint import Endpoint
 from tensorbroker_protocol import addresses, keys, settings
 from tensorbroker_protocol.sizes import parse_size
+from tensorbroker_protocol.values import parse_count, parse_positive
 
 
 def _checked(convert: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -27,29 +27,13 @@ def _checked(convert: Callable[[str], Any]) -> Callable[[str], Any]:
     return parse
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise ValueError(f"{text!r} is not a whole number from 0 up")
-    return int(text)
-
-
-def parse_positive(text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        number = 0.0
-    if not (isfinite(number) and number > 0):
-        raise ValueError(f"{text!r} is not a positive number")
-    return number
-
-
 def _key(text: str) -> str:
     return (
         text if text.strip().startswith((keys.SECRET, keys.PUBLIC)) else os.path.abspath(os.path.expanduser(text))
     )
 
 
-_COUNT, _POSITIVE, _SIZE = _checked(_count), _checked(parse_positive), _checked(parse_size)
+_COUNT, _POSITIVE, _SIZE = _checked(parse_count), _checked(parse_positive), _checked(parse_size)
 _HOST = _checked(partial(addresses.parse_tcp, needs_port=False))
 
 

@@ -16,12 +16,12 @@ from tensorbroker import _trees as trees
 from tensorbroker._client import default_runtime
 from tensorbroker._graph import Call, Node
 from tensorbroker._holder import base_node, disposed, node_of, runtime_of
-from tensorbroker._options import positive
 from tensorbroker._runtime import Runtime
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments
 from tensorbroker_protocol.dtypes import NAMES, Spec
 from tensorbroker_protocol.graph import MAX_NODES
+from tensorbroker_protocol.values import parse_positive
 from tensorbroker_protocol.views import View
 
 _SIGNATURES = 256
@@ -188,4 +188,4 @@ def eval(*tensors: Any, timeout: float | None = None) -> None:
         node = base_node(leaf)
         by_runtime.setdefault(runtime_of(node), []).append(node)
     for runtime, nodes in by_runtime.items():
-        runtime.wait(nodes, None if timeout is None else positive(timeout))
+        runtime.wait(nodes, None if timeout is None else parse_positive(timeout))

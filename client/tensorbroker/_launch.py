@@ -17,6 +17,7 @@ from typing import Self
 
 from tensorbroker_protocol.errors import BackendUnavailable
 from tensorbroker_protocol.sizes import parse_size
+from tensorbroker_protocol.values import named, parse_count
 
 _START_SECONDS = 60
 _GRACEFUL_SECONDS = 3
@@ -69,7 +70,7 @@ def start_broker(arguments: list[str], detach: bool) -> "subprocess.Popen[bytes]
     return process
 
 
-class _Keeper:
+class Keeper:
     """Keeps a private broker running until `stop`."""
 
     def __init__(self, arguments: list[str], folder: Path) -> None:
@@ -115,9 +116,7 @@ class LocalPool:
     """
 
     def __init__(self, *, cpu_workers: int = 1, memory_limit: int | str | None = None) -> None:
-        if isinstance(cpu_workers, bool) or not isinstance(cpu_workers, int) or cpu_workers < 0:
-            raise ValueError(f"cpu_workers must be a whole number from 0 up, not {cpu_workers!r}")
-        arguments = ["--cpu-workers", str(cpu_workers)]
+        arguments = ["--cpu-workers", str(named("cpu_workers", parse_count, cpu_workers))]
         if memory_limit is not None:
             arguments += ["--memory-limit", str(parse_size(memory_limit))]
         # A socket's path is short, and TMPDIR may not be.
@@ -126,7 +125,7 @@ class LocalPool:
         )
         self.address = f"ipc://{folder / 'pool'}"
         try:
-            keeper = _Keeper([*arguments, "--address", self.address], folder)
+            keeper = Keeper([*arguments, "--address", self.address], folder)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -3,14 +3,11 @@
 import difflib
 import os
 from collections.abc import Callable, Iterable
-from math import isfinite
-from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol.control import BACKENDS, Terms
 from tensorbroker_protocol.sizes import parse_size
-
-_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+from tensorbroker_protocol.values import named, parse_count, parse_positive, parse_truth
 
 
 class Options(NamedTuple):
@@ -46,28 +43,6 @@ def _features(value: Any) -> tuple[str, ...]:
     return tuple(map(str, value)) if isinstance(value, Iterable) else (str(value),)
 
 
-def _truth(value: Any) -> bool:
-    if str(value).strip().lower() not in _TRUTH:
-        raise ValueError(f"{value!r} is neither true nor false")
-    return _TRUTH[str(value).strip().lower()]
-
-
-def _count(value: Any) -> int:
-    if not (isinstance(value, Integral | str) and str(value).strip().isdecimal()):
-        raise ValueError(f"{value!r} is not a whole number from 0 up")
-    return min(int(value), 2**62)
-
-
-def positive(value: Any) -> float:
-    try:
-        number = float(value) if isinstance(value, Real | str) else 0.0
-    except ValueError:
-        number = 0.0
-    if not (isfinite(number) and number > 0):
-        raise ValueError(f"{value!r} is not a positive number")
-    return number
-
-
 def _key(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ValueError(f"give a key's file or its text, not {type(value).__name__}")
@@ -77,13 +52,13 @@ def _key(value: Any) -> str:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "backend": _backend,
     "require": _features,
-    "op_fallback": _truth,
-    "host_threshold": _count,
-    "eager": _truth,
+    "op_fallback": parse_truth,
+    "host_threshold": parse_count,
+    "eager": parse_truth,
     "memory_limit": parse_size,
-    "weight": positive,
-    "timeout": positive,
-    "recover": _truth,
+    "weight": parse_positive,
+    "timeout": parse_positive,
+    "recover": parse_truth,
     "key": _key,
     "server_key": _key,
 }
@@ -98,8 +73,5 @@ def resolve(**given: Any) -> Options:
             source = f"TENSORBROKER_{name.upper()}"
             value = os.environ.get(source, "").strip() or None
         if value is not None:
-            try:
-                values[name] = _PARSERS[name](value)
-            except ValueError as error:
-                raise ValueError(f"{source}: {error}") from None
+            values[name] = named(source, _PARSERS[name], value)
     return Options(**values)

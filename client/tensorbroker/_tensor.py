@@ -29,9 +29,9 @@ from tensorbroker._holder import (
     write,
 )
 from tensorbroker._operands import elementwise, operand
-from tensorbroker._options import positive
 from tensorbroker._runtime import Runtime
 from tensorbroker_protocol.dtypes import DTYPES, ITEMSIZE, Array, Shape
+from tensorbroker_protocol.values import parse_positive
 
 _DLPACK_HOST = (1, 0)
 _HOST_OPERANDS = (int, float, complex, np.ndarray, np.generic, list, tuple)
@@ -140,12 +140,12 @@ class Tensor(Holder):
         """The value, as an array that the caller owns. A second read does not ask the worker again."""
         node = node_to_read(self)
         runtime = runtime_of(node)
-        return runtime.read(node, runtime.patience(None if timeout is None else positive(timeout)))
+        return runtime.read(node, runtime.patience(None if timeout is None else parse_positive(timeout)))
 
     def numpy_async(self, *, timeout: float | None = None) -> Coroutine[Any, Any, Array]:
         """Like `numpy`, to be awaited. The read starts now, and is of the value as it is now."""
         node = node_to_read(self)
-        return AsyncRead(runtime_of(node), node, None if timeout is None else positive(timeout)).result()
+        return AsyncRead(runtime_of(node), node, None if timeout is None else parse_positive(timeout)).result()
 
     def item(self) -> Any:
         if self.size != 1:

@@ -19,6 +19,7 @@ from tensorbroker_protocol import control, keys, linux
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.sizes import format_size
 from tensorbroker_protocol.status import Status, as_json
+from tensorbroker_protocol.values import parse_positive
 
 _STOP_SECONDS = 60
 # These replace the process, and their flags stand in tensorbroker_broker.flags.
@@ -61,7 +62,7 @@ def _status(options: argparse.Namespace) -> None:
 
 
 def _watch(options: argparse.Namespace) -> None:
-    interval = None if options.interval is None else _options.positive(options.interval)
+    interval = None if options.interval is None else parse_positive(options.interval)
     _top.top(lambda: _status_of(options), options.json, interval)
 
 

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorbroker_protocol.keys import SECRET
-
-_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+from tensorbroker_protocol.values import TRUTH
 
 
 def parse(
@@ -131,8 +130,8 @@ def _convert_one(action: argparse.Action, value: Any) -> Any:
     if not text:
         raise ValueError("it is empty. Give it a value, or leave it out.")
     # A switch, or a flag that also works without a value.
-    if action.const is not None and text.lower() in _TRUTH and (action.nargs == 0 or not text.isdecimal()):
-        return action.const if _TRUTH[text.lower()] else action.default
+    if action.const is not None and text.lower() in TRUTH and (action.nargs == 0 or not text.isdecimal()):
+        return action.const if TRUTH[text.lower()] else action.default
     if action.nargs == 0:
         raise ValueError(f"{value!r} is neither true nor false")
     if isinstance(value, bool):

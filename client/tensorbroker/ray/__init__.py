@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from tensorbroker import _client, _options
+from tensorbroker import _client
 from tensorbroker_protocol.sizes import parse_size
+from tensorbroker_protocol.values import named, parse_count, parse_positive
 
 __all__ = ["RayPool", "start_pool"]
 
@@ -50,12 +51,6 @@ class RayPool:
         return f"<RayPool {self.address}>"
 
 
-def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
-        raise ValueError(f"{name} must be a whole number from 0 up, not {value!r}")
-    return value
-
-
 def start_pool(
     *,
     gpu_workers: int | None = None,
@@ -72,15 +67,12 @@ def start_pool(
     store=None: a folder on this node that keeps published objects after the pool has ended.
     timeout=120: the seconds that all workers have to get ready, or else BackendUnavailable is raised.
     """
-    _count("cpu_workers", cpu_workers)
+    cpu_workers = named("cpu_workers", parse_count, cpu_workers)
     if gpu_workers is not None:
-        _count("gpu_workers", gpu_workers)
+        gpu_workers = named("gpu_workers", parse_count, gpu_workers)
     limit = None if memory_limit is None else parse_size(memory_limit)
     folder = None if store is None else Path(store).expanduser().absolute()
-    try:
-        seconds = _options.positive(timeout)
-    except ValueError as error:
-        raise ValueError(f"timeout: {error}") from None
+    seconds = named("timeout", parse_positive, timeout)
     try:
         from tensorbroker.ray import _cluster
     except ModuleNotFoundError as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from tensorbroker._launch import _Keeper
+from tensorbroker._launch import Keeper
 from tensorbroker.ray._lender import Lender
 from tensorbroker_protocol import keys
 from tensorbroker_protocol.addresses import Tcp
@@ -72,7 +72,7 @@ class Cluster:
                 "--scratch": folder,
                 "--cpu-workers": 0,
             }
-            broker = _Keeper(["--no-gpu", *(f"{flag}={value}" for flag, value in flags.items())], folder)
+            broker = Keeper(["--no-gpu", *(f"{flag}={value}" for flag, value in flags.items())], folder)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -1,0 +1,40 @@
+"""Switches and numbers, from an argument or as people type them. Each raises a ValueError that quotes the value."""
+
+from collections.abc import Callable
+from math import isfinite
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def parse_truth(value: Any) -> bool:
+    if str(value).strip().lower() not in TRUTH:
+        raise ValueError(f"{value!r} is neither true nor false")
+    return TRUTH[str(value).strip().lower()]
+
+
+def parse_count(value: Any) -> int:
+    if not (isinstance(value, Integral | str) and str(value).strip().isdecimal()):
+        raise ValueError(f"{value!r} is not a whole number from 0 up")
+    return min(int(value), 2**62)
+
+
+def parse_positive(value: Any) -> float:
+    try:
+        number = float(value) if isinstance(value, Real | str) else 0.0
+    except ValueError:
+        number = 0.0
+    if not (isfinite(number) and number > 0):
+        raise ValueError(f"{value!r} is not a positive number")
+    return number
+
+
+def named(name: str, parse: Callable[[Any], T], value: Any) -> T:
+    """`parse(value)`, with `name` at the head of its error."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
