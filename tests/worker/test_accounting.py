@@ -45,6 +45,16 @@ def test_an_upload_takes_device_memory_at_first_use(wgsl):
     assert (wgsl.memory().bytes, wgsl.memory().device_bytes) == (2**20, 2**20)
 
 
+def test_as_many_buffers_are_kept_for_reuse_as_were_in_use(serve, wgsl_backend):
+    with tb.connect(serve().address, backend=wgsl_backend, host_threshold=0) as client:
+        x = tb.ones(4)
+        tensors = [x + float(number) for number in range(5000)]
+        tb.eval(tensors)
+        same(tensors[-1], np.full(4, 5000, "float32"))
+        del tensors
+        assert client.memory().free_buffers >= 5000
+
+
 def test_a_freed_buffer_is_reused(serve, wgsl_backend):
     with tb.connect(serve().address, backend=wgsl_backend) as client:
 

@@ -7,7 +7,8 @@ from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_protocol.sizes import format_size, size_class
 from tensorbroker_worker.backends.wgpu import native
 
-_MAX_FREE_BUFFERS = 4096
+# Every buffer slows submissions down. More than this many are kept free only once as many have been in use.
+_FREE_BUFFERS = 4096
 
 
 class Buffer:
@@ -28,6 +29,8 @@ class BufferPool:
     def __init__(self, gpu: native.Gpu, limit: int, largest: int) -> None:
         self.limit = limit
         self.used_bytes = self.free_bytes = self.free_count = self.acquired = 0
+        self.most_buffers = self._buffers = 0  # at any time, and now
+        self._most_free = _FREE_BUFFERS
         self.relieve: Callable[[], None] = lambda: None
         self._gpu = gpu
         self._largest = largest
@@ -44,6 +47,9 @@ class BufferPool:
             buffer = self._remove(size)
         else:
             buffer = Buffer(self, self._allocate(size), next(self._numbers))
+            self._buffers += 1
+            self.most_buffers = max(self.most_buffers, self._buffers)
+            self._most_free = max(self._most_free, self._buffers - self.free_count)
         self.used_bytes += size
         return buffer
 
@@ -81,12 +87,13 @@ class BufferPool:
         self.used_bytes -= buffer.size
         self.free_bytes += buffer.size
         self.free_count += 1
-        if self.free_bytes > self.limit // 2 or self.free_count > _MAX_FREE_BUFFERS:
+        if self.free_bytes > self.limit // 2 or self.free_count > self._most_free:
             self.trim(self.limit // 2)
 
     def trim(self, keep_bytes: int) -> None:
-        while self._free and (self.free_bytes > keep_bytes or self.free_count > _MAX_FREE_BUFFERS):
+        while self._free and (self.free_bytes > keep_bytes or self.free_count > self._most_free):
             self._gpu.destroy(self._remove(next(iter(self._free))).allocation)
+            self._buffers -= 1
 
     def _remove(self, size: int, buffer: Buffer | None = None) -> Buffer:
         spare = self._free[size]

@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 # Another client waits for at most two slices.
 _SLICE_SECONDS = 0.001
 _FIRST_SLICE_SECONDS = 0.0001
+# wgpu spends a tenth of this or more on every submission, for each buffer that the device has ever had at once.
+# Among very many tensors a slice must grow with that cost, or there is room in it for nothing else.
+_SLICE_SECONDS_PER_BUFFER = 1e-7
 _UNIFORM_ALIGNMENT = 256
 _BIND_GROUPS_PER_STEP = 128
 _MANY_DISPATCHES = 32
@@ -196,19 +199,20 @@ class DeviceProgram:
 
     def _cuts(self, early_start: bool) -> list[int]:
         """Where the slices begin and end. With `early_start`, the device works while most is still encoded."""
-        seconds, length = self.estimate * self._pace, _SLICE_SECONDS
-        if seconds <= _SLICE_SECONDS and self.dispatches <= _MANY_DISPATCHES:
+        seconds = self.estimate * self._pace
+        length = longest = max(_SLICE_SECONDS, self._device.pool.most_buffers * _SLICE_SECONDS_PER_BUFFER)
+        if seconds <= longest and self.dispatches <= _MANY_DISPATCHES:
             return [0, self.dispatches]
         if early_start:
             # A short program's many kernels take longer to encode than to run.
-            length = _FIRST_SLICE_SECONDS if seconds > _SLICE_SECONDS else 0.7 * seconds
+            length = _FIRST_SLICE_SECONDS if seconds > longest else 0.7 * seconds
         cuts = [0]
         while (start := cuts[-1]) < self.dispatches:
             furthest = min(self.dispatches, start + native.MAX_TIMED_LAUNCHES)
             cuts.append(
                 bisect_right(self._ends, self._ends[start] + length / self._pace, start + 2, furthest + 1) - 1
             )
-            length = min(4 * length, _SLICE_SECONDS)
+            length = min(4 * length, longest)
         return cuts
 
     def _launches(self, buffers: list[Buffer]) -> list[native.Launch]:
