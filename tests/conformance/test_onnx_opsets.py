@@ -68,6 +68,24 @@ def test_form_matches_onnxruntime(client, opset, body):
     close(tb.onnx.load(model)(X), reference(model, {"x": X})[0], atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning")
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize(
+    ("op", "rows", "expected"),
+    [
+        ("ReduceMean", [[2**24 + 1, 2**24 + 1], [-(2**26) - 3, 0], [7, 0]], [2**24 + 1, -(2**25) - 1, 3]),
+        ("ReduceL2", [[2**24 + 1, 0], [300_000, -400_000]], [2**24 + 1, 500_000]),
+        ("ReduceLogSumExp", [[2**24 + 1, 0]], [2**24 + 1]),
+    ],
+)
+def test_a_reduction_of_integers_keeps_their_digits(pool, backend, dtype, op, rows, expected):
+    with tb.connect(pool.address, backend=backend, host_threshold=0):
+        model = tb.onnx.load(
+            parsed(f"g ({dtype}[N,2] x) => ({dtype}[N] y) {{ y = {op}<axes=[1], keepdims=0>(x) }}", 13)
+        )
+        same(model(np.array(rows, dtype)), np.array(expected, dtype))
+
+
 def test_convolution_with_uneven_padding(client):
     text = 'g (float[1,1,4,4] x) => (float[] y) { y = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(x, w) }'
     model = tb.onnx.load(parsed(text, w=np.ones((1, 1, 3, 3), "float32")))

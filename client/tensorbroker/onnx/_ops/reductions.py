@@ -8,6 +8,7 @@ import numpy as np
 
 import tensorbroker as tb
 from tensorbroker.array_api._arguments import along
+from tensorbroker.onnx._ops.arithmetic import divide
 from tensorbroker.onnx._ops.table import Ints, Value, integers, op, widened
 
 
@@ -28,13 +29,25 @@ def _log_sum_exp(xp: Any, x: Value, *, axis: Any, keepdims: bool) -> Value:
     return result if keepdims else xp.squeeze(result, axis)
 
 
+def _mean(xp: Any, x: Value, *, axis: Any, keepdims: bool) -> Value:
+    if x.dtype.kind == "f":
+        return xp.mean(x, axis=axis, keepdims=keepdims)
+    total = xp.sum(x, axis=axis, keepdims=keepdims)
+    return divide(xp, total, max(1, math.prod(x.shape[n] for n in axis)))
+
+
+def _real(xp: Any, x: Value) -> Value:
+    """Integers have more digits than float32."""
+    return x if x.dtype.kind == "f" else xp.astype(x, "float64")
+
+
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceL1": lambda xp, x, **over: xp.sum(abs(x), **over),
-    "ReduceL2": lambda xp, x, **over: xp.sqrt(xp.sum(x * x, **over)),
-    "ReduceLogSum": lambda xp, x, **over: xp.log(xp.sum(x, **over)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceL2": lambda xp, x, **over: xp.sqrt(xp.sum(xp.square(_real(xp, x)), **over)),
+    "ReduceLogSum": lambda xp, x, **over: xp.log(xp.sum(_real(xp, x), **over)),
+    "ReduceLogSumExp": lambda xp, x, **over: _log_sum_exp(xp, _real(xp, x), **over),
     "ReduceMax": lambda xp, x, **over: _extreme(xp, "max", x, **over),
-    "ReduceMean": lambda xp, x, **over: xp.mean(x, **over),
+    "ReduceMean": _mean,
     "ReduceMin": lambda xp, x, **over: _extreme(xp, "min", x, **over),
     "ReduceProd": lambda xp, x, **over: xp.prod(x, **over),
     "ReduceSum": lambda xp, x, **over: xp.sum(x, **over),
