@@ -31,7 +31,7 @@ def _bystander(address: str, stop: multiprocessing.synchronize.Event, pipe: Conn
 
 def _first_call(name: str, beside: bool) -> tuple[float, int, list[float]]:
     """In a new pool: its seconds, the shaders that it compiled, and a bystander's latencies meanwhile."""
-    x = networks.request(name, 1)
+    x = networks.request(name, 32)
     with tb.LocalPool(cpu_workers=0) as pool, tb.connect(pool.address, backend="gpu") as client:
         model = tb.onnx.load(networks.exported(name))
         stop, (ours, theirs) = PROCESSES.Event(), PROCESSES.Pipe()
@@ -51,13 +51,12 @@ def _first_call(name: str, beside: bool) -> tuple[float, int, list[float]]:
 def run(address: str) -> Iterator[Row]:
     cuda_torch()
     with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, TENSORBROKER_HOME=home):
-        cold, cold_compiles, latencies = _first_call("MobileNetV2", beside=True)
-        warm, warm_compiles, _ = _first_call("MobileNetV2", beside=False)
+        cold, cold_compiles, latencies = _first_call("ResNet-18", beside=True)
+        warm, warm_compiles, _ = _first_call("ResNet-18", beside=False)
     p99, worst = np.percentile(latencies, [99, 100]) * 1e3
     yield Row("a request while another client tunes, p99", "ms", p99, None, None, p99, at_most=10)
     yield Row("a request while another client tunes, worst", "ms", worst, None, None, worst)
     yield Row("first call after a restart, time", "s", warm, "the first start", cold, warm / cold)
-    share = warm_compiles / cold_compiles
-    yield Row(
-        "first call after a restart, compiles", "shaders", warm_compiles, "the first start", cold_compiles, share
-    )
+    # As many shaders as at first would mean that nothing was tuned, or that none of it was remembered.
+    work, share = "first call after a restart, compiles", warm_compiles / cold_compiles
+    yield Row(work, "shaders", warm_compiles, "the first start", cold_compiles, share, at_most=0.9)

@@ -1,6 +1,7 @@
 """A tuner may pick any tiling for any shape, so each must be right for all, not only where it is fast."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support.rig import Rig
 from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends.wgpu import device, matmul
 from tensorbroker_worker.backends.wgpu.matmul import Product, Tiling
-from tensorbroker_worker.backends.wgpu.tuner import Tuner
+from tensorbroker_worker.backends.wgpu.tuner import Tuner, worth_tuning
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,19 @@ def test_tuning_times_the_candidates_and_leaves_no_buffer_in_use(rig, monkeypatc
     (remembered,) = tmp_path.iterdir()
     assert len(json.loads(remembered.read_text())) == 1
     assert rig.device.pool.used_bytes == 0
+
+
+def tuned_classes(*products):
+    made = [mock.Mock(work=work, shape_class=lambda name=name: name) for name, work in products]
+    return {product.shape_class() for product in worth_tuning(made)}
+
+
+def test_only_the_classes_that_hold_much_of_the_time_are_tuned():
+    many = [(f"small {number}", 10**8) for number in range(20)]
+    assert tuned_classes(many[0]) == {"small 0"}
+    assert tuned_classes(*many) == set()
+    assert tuned_classes(*many, *[("repeated", 10**8)] * 6) == {"repeated"}
+    assert tuned_classes(*many, ("large", 10**10), ("huge", 10**12)) == {"large", "huge"}
 
 
 def choose(rig, folder, adapter, seconds):

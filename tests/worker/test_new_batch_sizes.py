@@ -10,7 +10,7 @@ from support.arrays import sample
 from support.crowd import at_once, clients, merged_calls
 from support.pools import until
 
-# In the worker, every product counts as tuned, and one with more than a single caller's rows waits for a file.
+# In the worker, every program counts as heavy, and a product with more than one caller's rows waits for a file.
 SLOW_TUNING = """
 import os, sys, time
 if "--adapter" in sys.orig_argv:
@@ -20,12 +20,17 @@ if "--adapter" in sys.orig_argv:
         while not os.path.exists(os.environ["TUNED"]):
             time.sleep(0.01)
 
-    async def tiling(self, job, graph, product, think, usual=Device._tiling):
+    async def tiling(self, job, graph, product, *rest, usual=Device._tiling):
         if product.rows > 2:
             await self._tasks.in_thread(wait)
-        return (await usual(self, job, graph, product, think))[0], True
+        return await usual(self, job, graph, product, *rest)
 
-    Device._tiling = tiling
+    async def prepare(*arguments, usual=Device.prepare):
+        program = await usual(*arguments)
+        program.heavy = True
+        return program
+
+    Device._tiling, Device.prepare = tiling, prepare
 """
 
 

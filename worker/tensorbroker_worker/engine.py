@@ -44,7 +44,7 @@ class Program:
         self.input_specs = [canonical(graph.nodes[index].spec) for index in graph.inputs]
         self.output_bytes = sum(graph.nodes[index].spec.nbytes for index in graph.outputs)
         self.lane = Lane.INLINE  # where its last run began
-        self.tuned = False  # has it kernels that are tuned, which makes a new plan slow?
+        self.heavy = False  # has it large products, whose compiling and tuning make a new plan slow?
         self.planned = False
         # By host threshold: its whole plan, if that is small host work, and which inputs that reads.
         self.inline: dict[int, tuple[HostProgram, list[int]]] = {}
@@ -184,7 +184,7 @@ class Engine:
             program: HostProgram | DeviceProgram
             if on_device and device is not None:
                 program = await device.prepare(job, segment)
-                whole.tuned |= program.tuned
+                whole.heavy |= program.heavy
             else:
                 program = await self.think(size, HostProgram, segment)
             stages.append((segment, program))

@@ -77,7 +77,7 @@ class Express:
     def learn(self, session: Session, step: compute.Fetch, task: Task) -> None:
         """Note a fetch that has just succeeded, if its repeats can come this way."""
         key = (step.slot, step.scalars, step.inputs)
-        if not (step.merge and (task.program.lane is Lane.DEVICE or task.program.tuned)) or key in session.routes:
+        if not (step.merge and (task.program.lane is Lane.DEVICE or task.program.heavy)) or key in session.routes:
             return
         if any(value.digest is None for tensor, value in zip(step.inputs, task.inputs) if tensor > 0):
             return
@@ -195,7 +195,7 @@ class Express:
         size = batch_size(callers) if route.replays else 1
         if route.most:
             self._batches.prepare((route, size), self._prepare(route, size, asker))
-        return route.replays.get(stand_in(callers, route.replays)) if route.program.tuned else None
+        return route.replays.get(stand_in(callers, route.replays)) if route.program.heavy else None
 
     def _fits(self, calls: list[_Call], replay: "Replay") -> bool:
         """Are the quotas so far off that they need no closer look?"""
@@ -213,7 +213,7 @@ class Express:
             program = await self._batches.program(route.program, size, tuple([not v for v in route.published]))
             on_host = [value is None or value.host is not None for value in route.published]
             plan = await self._engine.plan(job, program, program.graph.outputs, on_host, route.terms)
-            if len(plan.stages) > 1 and route.program.tuned:
+            if len(plan.stages) > 1 and route.program.heavy:
                 # A heavy model's few small ops, such as those on a mask, are not worth a stop on the host.
                 terms = route.terms._replace(host_threshold=0)
                 plan = await self._engine.plan(job, program, program.graph.outputs, on_host, terms)

@@ -97,7 +97,7 @@ class Merger:
         copied += sum(nodes[index].spec.nbytes for index in task.wanted)
         callers = min(callers, most_callers(copied))
         size, private = batch_size(callers), _private(task)
-        if size == 1 or not task.program.tuned:
+        if size == 1 or not task.program.heavy:
             return size
         ready = [n for (n, own), program in task.program.batched.items() if own == private and program.planned]
         if size not in ready:

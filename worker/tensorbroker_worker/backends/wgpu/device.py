@@ -28,7 +28,7 @@ from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
 from tensorbroker_worker.backends.wgpu.stopwatch import Stopwatch
 from tensorbroker_worker.backends.wgpu.storage import WGSL_TYPES, device_bytes
 from tensorbroker_worker.backends.wgpu.transfers import Transfers
-from tensorbroker_worker.backends.wgpu.tuner import Tuner, trials
+from tensorbroker_worker.backends.wgpu.tuner import Tuner, trials, worth_tuning
 from tensorbroker_worker.cache import Cache
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.tasks import Signal, Tasks, finish_all
@@ -118,13 +118,19 @@ class Device:
         if any(device_bytes(segment.graph.nodes[index].spec) > self._max_binding for index in stored):
             raise OversizedView
         products = await think(_products, kernels)
+        can_tune = self.gpu.can_time and not self.software
+        large = [product for product in products.values() if can_tune and product.work >= _TUNED_WORK]
+        tuned = await think(worth_tuning, large) if large else ()
         # All at once, so that their candidates compile side by side.
-        choosing = [self._tasks.start(self._tiling(job, segment.graph, p, think)) for p in products.values()]
+        choosing = [
+            self._tasks.start(self._tiling(job, segment.graph, product, product in tuned, think))
+            for product in products.values()
+        ]
         tilings = dict(zip(products, await finish_all(choosing)))
         workspace = self._workspace()
         dispatches = await think(_generate, workspace, segment.graph, kernels, tilings)
         program = await self._build(job, segment, dispatches, workspace)
-        program.tuned = any(tuned for _, tuned in tilings.values())
+        program.heavy = bool(large)
         return program
 
     async def examine(self, job: Job) -> None:
@@ -180,17 +186,15 @@ class Device:
         return DeviceProgram(self, segment, dispatches, await finish_all(compiling), workspace.scratch_bytes)
 
     async def _tiling(
-        self, job: Job, graph: Graph, product: Product, think: Callable[..., Any]
-    ) -> tuple[Tiling, bool]:
-        """And whether it is tuned."""
-        tuned = self.gpu.can_time and not self.software and product.flops + 64 * product.elements >= _TUNED_WORK
+        self, job: Job, graph: Graph, product: Product, tuned: bool, think: Callable[..., Any]
+    ) -> Tiling:
         if tuned and (known := self._tuner.known.get(product.shape_class())):
-            return known, True
-        candidates = await think(product.candidates, self._workspace(), self.software)
+            return known
+        candidates: list[Tiling] = await think(product.candidates, self._workspace(), self.software)
         if not tuned:
-            return candidates[0], False
+            return candidates[0]
         measure = partial(self._time, job, graph, product)
-        return await self._tuner.choose(product.shape_class(), candidates, measure), True
+        return await self._tuner.choose(product.shape_class(), candidates, measure)
 
     async def _time(self, job: Job, graph: Graph, product: Product, tilings: Sequence[Tiling]) -> list[float]:
         """The seconds that each tiling takes, on whatever the pool's buffers hold. No result is read."""
@@ -218,7 +222,7 @@ def _products(kernels: Sequence[Kernel]) -> dict[int, Product]:
 
 
 def _generate(
-    workspace: Workspace, graph: Graph, kernels: Sequence[Kernel], tilings: dict[int, tuple[Tiling, bool]]
+    workspace: Workspace, graph: Graph, kernels: Sequence[Kernel], tilings: dict[int, Tiling]
 ) -> list[Dispatch]:
     dispatches = []
     for number, kernel in enumerate(kernels):
@@ -228,7 +232,7 @@ def _generate(
         elif kernel.anchor is None:
             name, own = "elementwise", [pointwise.elementwise(workspace, kernel, spec.size)]
         elif kernel.anchor.op == "matmul":
-            product, (tiling, _) = Product(kernel), tilings[number]
+            product, tiling = Product(kernel), tilings[number]
             name, own = f"{product} in {tiling}", product.dispatches(workspace, tiling)
         else:
             name, own = kernel.anchor.op, _GENERATORS[kernel.anchor.op](workspace, kernel)

@@ -35,6 +35,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _TILES_TRIED = 6
 _SPLITS_TRIED = 3
 _NARROW = 1024
+_FLOPS_PER_ELEMENT = 64  # what a GPU computes in the time that it takes to move one
 _LIGHT_EPILOGUE = 9  # terms: enough for a bias, a residual and a clip
 
 
@@ -93,7 +94,8 @@ class Product:
         self.batch, self.rows, self.depth = self._left.sizes
         self.columns = self._right.sizes[1]
         self.flops = 2 * self.batch * self.rows * self.depth * self.columns
-        self.elements = self.batch * (self.rows * self.depth + self.depth * self.columns + self.rows * self.columns)
+        elements = self.batch * (self.rows * self.depth + self.depth * self.columns + self.rows * self.columns)
+        self.work = self.flops + _FLOPS_PER_ELEMENT * elements
         self._operands = Operands(
             kind=self._left.kind,
             left_by_depth=self.rows < 4 or self._left.contiguous(2) >= self._left.contiguous(1),

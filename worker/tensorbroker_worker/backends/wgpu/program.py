@@ -56,7 +56,7 @@ class _Step:
 
 class DeviceProgram:
     lane = Lane.DEVICE
-    tuned = False
+    heavy = False
 
     def __init__(
         self,
