@@ -26,7 +26,8 @@ _SILENCE_SECONDS = 30.0
 # No answer overtakes a long frame, so over a network a large transfer may be silent for longer.
 _SLOWEST_BYTES_PER_SECOND = 2**16
 # Waking from sleep is a third of a small request's time, so a client whose answers come this fast stays awake.
-_SPIN_SECONDS = 0.0004
+# With cores to spare, that goes for a crowd too, whose worker would otherwise spend its time on waking them.
+_SPIN_SECONDS = 0.0012 if usable_cores() >= 8 else 0.0004
 _CAN_SPIN = hasattr(os, "sched_yield")
 _CORES_TO_SPIN_ON_TCP = 4
 _OUTBOX_STEPS = 32

@@ -1,26 +1,41 @@
-from tensorbroker_worker.gathering import PATIENCE_SECONDS, Gathering
+from tensorbroker_worker.gathering import LULL_SECONDS, PATIENCE_SECONDS, Gathering
+
+NOW = 0.02
 
 
-def busy(callers, until):
+def busy(callers):
+    """Its last call came at NOW."""
     gathering = Gathering()
-    for tick in range(round(until / 1e-4)):
-        gathering.note(tick % callers, tick * 1e-4)
+    for tick in range(201):
+        gathering.note(tick % callers, NOW * tick / 200)
     return gathering
 
 
 def test_one_or_two_clients_never_wait():
-    assert busy(1, 0.01).is_due(1, 0.01, 0.01)
-    assert busy(2, 0.01).is_due(1, 0.01, 0.01)
+    assert busy(1).is_due(1, NOW, NOW)
+    assert busy(2).is_due(1, NOW, NOW)
 
 
-def test_a_crowds_calls_wait_for_part_of_it_but_not_for_long():
-    gathering = busy(12, 0.01)
-    assert not gathering.is_due(2, 0.01, 0.01)
-    assert gathering.is_due(8, 0.01, 0.01)
-    assert gathering.is_due(1, 0.01, 0.01 + 1.01 * PATIENCE_SECONDS)
+def test_a_crowds_calls_wait_for_all_of_it():
+    assert not busy(12).is_due(11, NOW, NOW)
+    assert busy(12).is_due(12, NOW, NOW)
+
+
+def test_a_crowd_that_keeps_the_device_busy_goes_in_halves():
+    gathering = busy(12)
+    gathering.batch_seconds = 0.001
+    assert not gathering.is_due(5, NOW, NOW)
+    assert gathering.is_due(6, NOW, NOW)
+
+
+def test_calls_wait_only_while_more_come_and_not_for_long():
+    gathering = busy(12)
+    assert not gathering.is_due(2, NOW - 0.7 * PATIENCE_SECONDS, NOW + 0.9 * LULL_SECONDS)
+    assert gathering.is_due(2, NOW, NOW + 1.01 * LULL_SECONDS)
+    assert gathering.is_due(2, NOW - 1.01 * PATIENCE_SECONDS, NOW)
 
 
 def test_a_crowd_that_has_left_delays_no_one():
-    gathering = busy(12, 0.01)
-    gathering.note(0, 0.02)
-    assert gathering.is_due(1, 0.02, 0.02)
+    gathering = busy(12)
+    gathering.note(0, 2 * NOW)
+    assert gathering.is_due(1, 2 * NOW, 2 * NOW)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _ROUTES_PER_SESSION = 64
 # Waking a client holds the loop up. The rest of a large batch is left to ZeroMQ's thread, which works beside it.
-_DIRECT_ANSWERS = 8
+_DIRECT_ANSWERS = 16
 
 
 class _Call(NamedTuple):
@@ -183,7 +183,7 @@ class Express:
             session.merged_calls += len(calls) > 1
             answered += 1
 
-        route.submitting = True
+        route.submitting, route.gathering.batch_seconds = True, replay.program.seconds
         with contextlib.suppress(OutOfMemory):  # the ordinary path then finds whose fault it is
             await replay.run(job, [c.brought for c in calls], [c.target for c in calls], submitted, answer)
         if submitting:

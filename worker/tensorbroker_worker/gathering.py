@@ -1,22 +1,25 @@
 """When a served model's waiting calls should go. It keeps no clock: the caller gives the time.
 
 A batch costs the loop much the same at any size. If each went as soon as one call waited, a crowd would break
-into many small batches. So while a crowd is about, its calls wait a moment for part of it. One or two
-clients are no crowd, and never wait.
+into many small batches. So while a crowd is about, its calls wait for the rest of it, for as long as more keep
+coming. One or two clients are no crowd, and never wait.
 """
 
 from collections.abc import Hashable
 
-_WINDOW_SECONDS = 0.002
-_PARTS = 2
-PATIENCE_SECONDS = 0.00015
+_WINDOW_SECONDS = 0.005
+# Past this much of the device's time, a crowd goes in halves: one is answered while the other is computed.
+_LONG_BATCH_SECONDS = 0.0006
+LULL_SECONDS = 0.00025
+PATIENCE_SECONDS = 0.001
 
 
 class Gathering:
     def __init__(self) -> None:
+        self.batch_seconds = 0.0  # what the last batch took on the device
         self._seen: set[Hashable] = set()
         self._crowd = 0  # the callers of the window before this one
-        self._window_end = 0.0
+        self._window_end = self._last_arrival = 0.0
 
     def note(self, caller: Hashable, now: float) -> None:
         if now > self._window_end:
@@ -24,6 +27,12 @@ class Gathering:
             self._window_end = now + _WINDOW_SECONDS
             self._seen.clear()
         self._seen.add(caller)
+        self._last_arrival = now
 
     def is_due(self, waiting: int, first_arrival: float, now: float) -> bool:
-        return waiting * _PARTS >= self._crowd or now - first_arrival >= PATIENCE_SECONDS
+        parts = 2 if self._crowd <= 2 or self.batch_seconds > _LONG_BATCH_SECONDS else 1
+        return (
+            waiting * parts >= self._crowd
+            or now - self._last_arrival >= LULL_SECONDS
+            or now - first_arrival >= PATIENCE_SECONDS
+        )

@@ -88,7 +88,6 @@ class DeviceProgram:
         self.dispatches = len(self._steps)
         self._names = [dispatch.name for dispatch in dispatches]
         self._ends = [0.0, *accumulate(map(estimate, dispatches))]
-        self.estimate = self._ends[-1]
         self._words = np.array(words, np.uint32)
         self._scalar_targets, self._scalar_sources = np.array(scalar_words, np.intp).reshape(-1, 2).T
         self._uniforms = device.allocate_uniforms(max(_UNIFORM_ALIGNMENT, self._words.nbytes))
@@ -96,6 +95,11 @@ class DeviceProgram:
         self._last_numbers: list[int] = []
         self._last_launches: list[native.Launch] = []
         self._binding = object()  # stands for those launches
+
+    @property
+    def seconds(self) -> float:
+        """What a run is expected to take on the device."""
+        return self._ends[-1] * self._pace
 
     def _assign_buffers(
         self, segment: Segment, dispatches: Sequence[Dispatch], scratch_bytes: Mapping[int, int]
@@ -199,7 +203,7 @@ class DeviceProgram:
 
     def _cuts(self, early_start: bool) -> list[int]:
         """Where the slices begin and end. With `early_start`, the device works while most is still encoded."""
-        seconds = self.estimate * self._pace
+        seconds = self.seconds
         length = longest = max(_SLICE_SECONDS, self._device.pool.most_buffers * _SLICE_SECONDS_PER_BUFFER)
         if seconds <= longest and self.dispatches <= _MANY_DISPATCHES:
             return [0, self.dispatches]

@@ -37,7 +37,7 @@ class Replay:
         """`sources` gives each input node its buffer, or its place among the bytes that each caller brings."""
         self.callers = callers
         self._device = device
-        self._program = program
+        self.program = program
         self._scalars = scalars
         nodes = segment.graph.nodes
         self._inputs: list[Any] = [sources[index] for index in segment.inputs]
@@ -92,7 +92,7 @@ class Replay:
                         job.note("upload", label(spec), started)
                         await job.turn(Lane.DEVICE)
                         started = perf_counter()
-                done = await self._program.launch(job, buffers, self._scalars, readback, staging)
+                done = await self.program.launch(job, buffers, self._scalars, readback, staging)
             finally:
                 for buffer in reversed(own):
                     buffer.release()
