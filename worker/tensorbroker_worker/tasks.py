@@ -54,6 +54,8 @@ class Tasks:
         self._compilers = ThreadPoolExecutor(min(16, max(2, usable_cores() * 3 // 4)))
         # Python runs on one thread at a time, so a second of these would only take more turns from the loop.
         self._thinker = ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",))
+        # The allocator keeps memory for each thread, so commands that took turns among many would seem to leak.
+        self._encoder = ThreadPoolExecutor(1)
         self._finished: deque[tuple[Signal[Any], Any, Exception | None]] = deque()
         self.wake_descriptor, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
@@ -81,6 +83,9 @@ class Tasks:
 
     def compile(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
         return self._submit(self._compilers, function, arguments)
+
+    def encode(self, function: Callable[[], None]) -> Signal[None]:
+        return self._submit(self._encoder, function, ())
 
     def _submit(self, threads: ThreadPoolExecutor, function: Callable[..., T], arguments: Any) -> Signal[T]:
         signal: Signal[T] = Signal()

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from tensorbroker_worker.backends.wgpu import native
 from tensorbroker_worker.cache import Cache
-from tensorbroker_worker.tasks import Tasks
+from tensorbroker_worker.tasks import Signal, Tasks
 
 _RUNS = 64
 # Most of the cost is in one call that needs no interpreter, and from this many kernels a thread repays its start.
@@ -22,6 +22,7 @@ class Encoded:
     def __init__(self, cuts: Sequence[int]) -> None:
         self.cuts = cuts
         self.commands: list[native.Handle] = []
+        self.finishing: Signal[None] | None = None
 
 
 class Ahead:
@@ -52,4 +53,4 @@ class Ahead:
         if len(launches) < _THREAD_LAUNCHES:
             encoded.commands = [gpu.finish(encoder) for encoder in encoders]
         else:
-            self._tasks.in_thread(finish)
+            encoded.finishing = self._tasks.encode(finish)

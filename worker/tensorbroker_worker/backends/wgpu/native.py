@@ -35,6 +35,8 @@ _WANTED_FEATURES = ("shader-int64", "timestamp-query")
 MAX_TIMED_LAUNCHES = 2048
 _EXIT_DEVICE_LOST = 70
 _NULL = ffi.NULL
+_BYTES = ffi.typeof("uint8_t *")
+_SUBMITTED_FLAG = 16  # its offset in wgpu-native's WGPUCommandBufferImpl
 
 
 @cache
@@ -137,6 +139,16 @@ class Gpu:
             self._notify(self._on_done, lib.WGPUQueueWorkDoneStatus_Success),
             self._notify(self._on_mapped, lib.WGPUMapAsyncStatus_Success),
         ]
+        self._frees_only_submitted = self._flags_submissions()
+
+    def _flags_submissions(self) -> bool:
+        """wgpu-native 29 frees commands only once a submission has flagged them. Is the flag at that byte?"""
+        encoder = self.record((), ())
+        commands = ffi.gc(lib.wgpuCommandEncoderFinish(encoder, _NULL), lib.wgpuCommandBufferRelease)
+        fields = ffi.cast(_BYTES, commands)
+        before = fields[_SUBMITTED_FLAG]
+        self.send(commands)
+        return (before, fields[_SUBMITTED_FLAG]) == (0, 1)
 
     def _notify(self, info: Any, success: int) -> Any:
         def record(status: int, message: Any, number: Any, unused: Any) -> None:
@@ -222,7 +234,11 @@ class Gpu:
         return encoder
 
     def finish(self, encoder: Handle) -> Handle:
-        return ffi.gc(lib.wgpuCommandEncoderFinish(encoder, _NULL), lib.wgpuCommandBufferRelease)
+        """Commands, which are freed with their last reference whether or not they were sent."""
+        commands = lib.wgpuCommandEncoderFinish(encoder, _NULL)
+        if self._frees_only_submitted:
+            ffi.cast(_BYTES, commands)[_SUBMITTED_FLAG] = 1
+        return ffi.gc(commands, lib.wgpuCommandBufferRelease)
 
     def send(self, commands: Handle) -> None:
         lib.wgpuQueueSubmit(self._queue, 1, [commands])

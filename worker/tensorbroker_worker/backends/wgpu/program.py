@@ -32,7 +32,7 @@ _SLICE_SECONDS_PER_BUFFER = 1e-7
 _UNIFORM_ALIGNMENT = 256
 _BIND_GROUPS_PER_STEP = 128
 _MANY_DISPATCHES = 32
-_AHEAD_DISPATCHES = 3
+_AHEAD_DISPATCHES = range(3, 2**11)  # to encode more in one go would hold up other clients
 _number = attrgetter("number")
 
 
@@ -175,8 +175,11 @@ class DeviceProgram:
         launches = self._launches(buffers)
         copies = readback.copies(buffers, staging) if staging else ()
         run = (self._binding, *copies)
-        encoded = device.ahead.take(run) if self.dispatches >= _AHEAD_DISPATCHES else None
+        encoded = device.ahead.take(run) if self.dispatches in _AHEAD_DISPATCHES else None
         timed = bool(job.traces) and device.gpu.can_time and bool(launches)
+        if encoded and encoded.finishing and not (encoded.commands or timed):
+            await encoded.finishing  # which is sooner than encoding them again
+            await job.turn(Lane.DEVICE)
         commands = encoded.commands if encoded and not timed else ()
         cuts = encoded.cuts if encoded and commands else self._cuts(early_start=device.queue.idle())
         for number, (start, stop) in enumerate(pairwise(cuts)):

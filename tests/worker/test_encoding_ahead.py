@@ -1,0 +1,66 @@
+"""Commands that were encoded for a repeat are used if it comes, and freed if it does not."""
+
+import time
+
+import numpy as np
+import pytest
+from wgpu.backends.wgpu_native._helpers import generate_report
+
+from support.arrays import sample
+from support.rig import Rig
+from tensorbroker_protocol.control import Terms
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.graph import pack_structure
+from tensorbroker_worker.engine import Engine, Task
+from tensorbroker_worker.lanes import Job
+from tensorbroker_worker.scheduler import Share
+from tensorbroker_worker.store import Quota, Value
+
+KERNELS = 20
+
+
+@pytest.fixture(scope="module")
+def rig():
+    return Rig()
+
+
+def live_commands():
+    return generate_report()["hub"]["commandBuffers"]["kept"]
+
+
+def test_commands_that_are_never_submitted_are_freed(rig):
+    gpu, before = rig.device.gpu, live_commands()
+    commands = [gpu.finish(gpu.record((), ())) for _ in range(10)]
+    gpu.send(commands[0])
+    assert live_commands() == before + 10
+    commands.clear()
+    assert live_commands() == before
+
+
+def test_a_repeat_waits_for_its_commands_rather_than_encode_them_twice(rig, monkeypatch):
+    start, shift = sample((8, 8)), np.roll(np.eye(8, dtype="float32"), 1, axis=1)
+    values = [Value(Spec("float32", (8, 8)), array) for array in (shift, start)]
+    entries = [("input", value.spec, ()) for value in values] + [("matmul", (), (1 + n, 0)) for n in range(KERNELS)]
+    engine, gpu, last, recorded = Engine(rig.store), rig.device.gpu, len(entries) - 1, []
+
+    def record(launches, *rest, usual=gpu.record):
+        recorded.extend(launches)
+        return usual(launches, *rest)
+
+    def late(work, usual=rig.lanes.tasks.encode):
+        return usual(lambda: (time.sleep(0.1), work()))
+
+    async def repeat(times):
+        program = await engine.program(pack_structure(entries, [last]))
+        task = Task(program, values, b"", (last,), (last,), Terms(host_threshold=0, op_fallback=False))
+        for _ in range(times):
+            result = (await engine.attempt(Job(rig.lanes, [Share(1)]), task, Quota(None, "")))[last]
+            np.testing.assert_array_equal(result.host, np.roll(start, KERNELS, axis=1))
+            rig.store.discard(result)
+
+    rig.lanes.complete(repeat(1))
+    monkeypatch.setattr(rig.lanes.tasks, "encode", late)
+    rig.lanes.complete(repeat(3))
+    monkeypatch.setattr(gpu, "record", record)
+    rig.lanes.complete(repeat(5))
+    assert len(recorded) == 5 * KERNELS
