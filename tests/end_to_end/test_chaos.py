@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -48,6 +49,19 @@ print("right")
 """
 
 
+def stop_between_replays(pid):
+    """A worker's end during a replay is blamed on that work, by design, so its owner would get WorkerLost."""
+    worker = psutil.Process(pid)
+    command = worker.cmdline()
+    if "--blame-file" not in command:
+        return True  # it is already dead
+    worker.suspend()
+    until(lambda: worker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
+    if replaying := Path(command[command.index("--blame-file") + 1]).exists():
+        worker.resume()
+    return not replaying
+
+
 def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, long):
     rng, pool = random.Random(0), serve("--stuck-timeout", "3")
     with tb.connect(pool.address, backend="cpu"):
@@ -64,12 +78,13 @@ def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, 
             seen.update(workers)
             number = rng.randrange(len(clients))
             assert [client.poll() for client in clients] == [None] * len(clients)
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
                 match rng.choice(["worker", "worker", "freeze", "pause", "client", "broker"]):
                     case "worker" if workers:
-                        os.kill(rng.choice(workers), signal.SIGKILL)
+                        until(partial(stop_between_replays, victim := rng.choice(workers)))
+                        os.kill(victim, signal.SIGKILL)
                     case "freeze" if workers:
-                        os.kill(rng.choice(workers), signal.SIGSTOP)
+                        until(partial(stop_between_replays, rng.choice(workers)))
                     case "pause":
                         victim = rng.choice([clients[number].pid, pool.process.pid])
                         os.kill(victim, signal.SIGSTOP)
