@@ -109,6 +109,8 @@ def run(address: str) -> Iterator[Row]:
             for clients in (12, 12, 4, 2):
                 ours.rate(clients, seconds=1)  # each size of batch is compiled and tuned when first met
             our_memory = _gpu_mebibytes() - before
+            if our_memory < perceptron.weights().nbytes / 2**20:
+                raise AssertionError(f"{our_memory} MiB cannot hold the weights: another process has left the GPU")
             with Crowd(perceptron.on_torch, zip(*perceptron.rows(12))) as separate:
                 their_memory = _gpu_mebibytes() - before - our_memory
                 yield from _curve(ours, separate, "a PyTorch process each", 12, {12: 4})
