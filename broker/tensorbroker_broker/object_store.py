@@ -99,10 +99,11 @@ class ObjectStore:
         match request:
             case objects.ListNames():
                 return objects.Names(tuple(sorted(shelf.names())))
-            case objects.Lookup(client, name):
+            case objects.Lookup(client, name, known):
                 entries = self._entries(name)
                 self._holds.setdefault((caller.key, client), set()).update(entry.digest for entry in entries)
-                return objects.Name(name, entries)
+                if not known or known != objects.version_of(entries):
+                    return objects.Name(name, entries)
             case objects.Hold(client, digests):
                 missing = tuple(digest for digest in digests if not shelf.has(digest))
                 self._sweep_due |= not self._holds.get((caller.key, client), set()).issubset(digests)

@@ -1,7 +1,8 @@
 """What a client and its worker say to each other.
 
-The worker takes a client's steps in order. Each message ends with a numbered request, and the answer to
-it acknowledges every earlier step, which returns their credit. Tensor ids are the client's own.
+Each message ends with a numbered request. Steps mean what they would if they were carried out in order, but for a
+client that allows it, work that depends on nothing earlier goes ahead. A message's credit returns once all of it is
+done. Tensor ids are the client's own.
 """
 
 from typing import NamedTuple
@@ -25,11 +26,15 @@ UNWANTED = 0  # in place of an output's id: do not compute it
 
 
 class Open(NamedTuple):
-    """First on each of a client's two sockets. Answers go to the one that `listens`."""
+    """First on each of a client's two sockets. Answers go to the one that `listens`.
+
+    With `unordered`, the client numbers its requests 1, 2, 3 and so on, and takes their answers in any order.
+    """
 
     token: bytes
     listens: bool
     probe: SegmentRef | None = None
+    unordered: bool = False
 
 
 class Upload(NamedTuple):
@@ -70,6 +75,7 @@ class Run(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     merge: bool
+    sizes: tuple[int, ...] = ()
 
 
 class Free(NamedTuple):
@@ -105,6 +111,7 @@ class Fetch(NamedTuple):
     """Run and read at once, and keep nothing.
 
     The answer holds every output, in less than INLINE_BYTES. Or else the only output is written to `target`.
+    `company` counts the client's other reads under way, so that a burst of calls is gathered.
     """
 
     request: int
@@ -115,6 +122,8 @@ class Fetch(NamedTuple):
     merge: bool
     shared: tuple[SegmentRef, ...] = ()
     target: SegmentRef | None = None
+    sizes: tuple[int, ...] = ()
+    company: int = 0
 
 
 class Wait(NamedTuple):
@@ -147,19 +156,29 @@ class Ping(NamedTuple):
 class Opened(NamedTuple):
     """`shortcut` names a local socket that takes the lease's token, answers with a Pong, and then takes messages.
 
-    A client may send one there when no other is unanswered. Answers come by either way.
+    An unordered client may send any message there, and another only when none is unanswered. Answers come by
+    either way.
     """
 
     shared_memory: bool
     shortcut: str | None = None
+    unordered: bool = False
 
 
 class Done(NamedTuple):
-    """A large read without a segment has its data in this message's raw frame."""
+    """A large read without a segment has its data in this message's raw frame.
+
+    With `unsettled`, other work of the request's message goes on, and Settled will tell of its end.
+    """
 
     request: int
     data: bytes | None = None
     failure: Failure | None = None
+    unsettled: bool = False
+
+
+class Settled(NamedTuple):
+    request: int
 
 
 class Purged(NamedTuple):
@@ -207,6 +226,10 @@ class Inspected(NamedTuple):
     fallbacks: tuple[Tally, ...]
     spans: tuple[Span, ...] = ()
     clock: float = 0.0
+    plans: int = 0
+    repeated_plans: int = 0
+    ready_calls: int = 0
+    exact_sizes: tuple[Tally, ...] = ()
 
 
 class FellBack(NamedTuple):
@@ -246,4 +269,4 @@ TO_WORKER = Codec(
         17: Trace,
     }
 )
-FROM_WORKER = Codec({1: Opened, 2: Done, 3: Purged, 4: Inspected, 5: FellBack, 6: Pong, 7: Closed})
+FROM_WORKER = Codec({1: Opened, 2: Done, 3: Purged, 4: Inspected, 5: FellBack, 6: Pong, 7: Closed, 8: Settled})

@@ -1,6 +1,7 @@
 """What clients and workers say to the store of published objects. Each request gets one answer."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol.codec import Codec, pack
@@ -70,10 +71,11 @@ class Unname(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Answered by Name. The client holds the content from then on."""
+    """Answered by Name, or by Outcome if the object's version is `known`. The client holds its content."""
 
     client: bytes
     name: str
+    known: str = ""
 
 
 class ListNames(NamedTuple):
@@ -108,8 +110,13 @@ def digest_of(spec: Spec, array: Array) -> str:
     return digest.hexdigest()
 
 
+def version_of(entries: Iterable[Entry]) -> str:
+    """The name of an object's content."""
+    return hashlib.sha256(pack([(entry.path, entry.digest) for entry in entries])).hexdigest()[:32]
+
+
 class StoreLink:
-    """A blocking connection to the store, for one thread and one piece of business."""
+    """A blocking connection to the store, for one thread at a time."""
 
     def __init__(self, address: str, keys: Keys | None) -> None:
         self._link = Link(address, keys=keys)
@@ -118,6 +125,9 @@ class StoreLink:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._link.close()
 
     def ask(self, request: Any) -> Any:

@@ -8,13 +8,10 @@ from wgpu.backends.wgpu_native._helpers import generate_report
 
 from support.arrays import sample
 from support.rig import Rig
-from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.graph import pack_structure
-from tensorbroker_worker.engine import Engine, Task
-from tensorbroker_worker.lanes import Job
-from tensorbroker_worker.scheduler import Share
-from tensorbroker_worker.store import Quota, Value
+from tensorbroker_worker.selftest import Bench
+from tensorbroker_worker.store import Value
 
 KERNELS = 20
 
@@ -41,7 +38,7 @@ def test_a_repeat_waits_for_its_commands_rather_than_encode_them_twice(rig, monk
     start, shift = sample((8, 8)), np.roll(np.eye(8, dtype="float32"), 1, axis=1)
     values = [Value(Spec("float32", (8, 8)), array) for array in (shift, start)]
     entries = [("input", value.spec, ()) for value in values] + [("matmul", (), (1 + n, 0)) for n in range(KERNELS)]
-    engine, gpu, last, recorded = Engine(rig.store), rig.device.gpu, len(entries) - 1, []
+    bench, gpu, last, recorded = Bench(rig.store, rig.lanes), rig.device.gpu, len(entries) - 1, []
 
     def record(launches, *rest, usual=gpu.record):
         recorded.extend(launches)
@@ -51,12 +48,9 @@ def test_a_repeat_waits_for_its_commands_rather_than_encode_them_twice(rig, monk
         return usual(lambda: (time.sleep(0.1), work()))
 
     async def repeat(times):
-        program = await engine.program(pack_structure(entries, [last]))
-        task = Task(program, values, b"", (last,), (last,), Terms(host_threshold=0, op_fallback=False))
         for _ in range(times):
-            result = (await engine.attempt(Job(rig.lanes, [Share(1)]), task, Quota(None, "")))[last]
-            np.testing.assert_array_equal(result.host, np.roll(start, KERNELS, axis=1))
-            rig.store.discard(result)
+            result = await bench.compute(pack_structure(entries, [last]), values)
+            np.testing.assert_array_equal(result, np.roll(start, KERNELS, axis=1))
 
     rig.lanes.complete(repeat(1))
     monkeypatch.setattr(rig.lanes.tasks, "encode", late)

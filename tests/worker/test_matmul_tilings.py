@@ -9,9 +9,10 @@ import pytest
 from support.arrays import sample
 from support.rig import Rig
 from tensorbroker_protocol.views import View
-from tensorbroker_worker.backends.wgpu import device, matmul
+from tensorbroker_worker.backends.wgpu import matmul
+from tensorbroker_worker.backends.wgpu.generation import worth_tuning
 from tensorbroker_worker.backends.wgpu.matmul import Product, Tiling
-from tensorbroker_worker.backends.wgpu.tuner import Tuner, worth_tuning
+from tensorbroker_worker.backends.wgpu.tuner import Tuner
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def multiply(rig, a, b, transposed):
 
 @pytest.mark.parametrize("tile", matmul.TILES, ids=str)
 def test_tile_is_right_for_aligned_and_odd_shapes(rig, monkeypatch, tile):
-    monkeypatch.setattr(device, "_TUNED_WORK", np.inf)
+    monkeypatch.setattr(rig.device, "traits", rig.device.traits._replace(tuned_work=np.inf))
     for (rows, depth, columns), transposed, splits in [((132, 72, 140), False, 1), ((131, 533, 67), True, 2)]:
         monkeypatch.setattr(Product, "candidates", lambda *_, splits=splits: [Tiling(tile, splits)])
         a, b = sample((2, rows, depth)), sample((2, depth, columns), seed=1)
@@ -37,8 +38,7 @@ def test_tile_is_right_for_aligned_and_odd_shapes(rig, monkeypatch, tile):
 
 
 def test_tuning_times_the_candidates_and_leaves_no_buffer_in_use(rig, monkeypatch, tmp_path):
-    monkeypatch.setattr(device, "_TUNED_WORK", 0)
-    monkeypatch.setattr(rig.device, "software", False)
+    monkeypatch.setattr(rig.device, "traits", rig.device.traits._replace(tuned_work=0))
     monkeypatch.setattr(rig.device, "_tuner", Tuner(rig.lanes.tasks, "card", tmp_path))
     monkeypatch.setattr(Product, "candidates", lambda *_: [Tiling(tile, 1) for tile in matmul.TILES[-2:]])
     a, b = sample((1, 8, 64)), sample((1, 64, 32), seed=1)

@@ -13,7 +13,6 @@ from support.programs import RandomProgram
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import parse_structure
 from tensorbroker_protocol.ops import OPS
-from tensorbroker_worker.batches import stand_in
 from tensorbroker_worker.vmap import RULES
 
 
@@ -209,11 +208,3 @@ def test_a_large_result_that_is_not_read_at_once_serves_later_ops(client):
     first, second = model(x), model(2 * x)
     same(second, 2 * x + sample(50_000))
     same(first + second, 3 * x + 2 * sample(50_000))
-
-
-@pytest.mark.parametrize(
-    ("callers", "ready", "size"),
-    [(5, [1, 8, 12], 8), (5, [1, 2, 4], 4), (2, [1, 48], 1), (7, [], 1), (4, [1, 4], 4)],
-)
-def test_a_ready_size_stands_in_while_the_right_one_is_tuned(callers, ready, size):
-    assert stand_in(callers, ready) == size

@@ -10,27 +10,22 @@ from support.arrays import sample
 from support.crowd import at_once, clients, merged_calls
 from support.pools import until
 
-# In the worker, every program counts as heavy, and a product with more than one caller's rows waits for a file.
+# In the worker, every plan counts as slow to make, and one for more than one caller waits for a file.
 SLOW_TUNING = """
 import os, sys, time
 if "--adapter" in sys.orig_argv:
-    from tensorbroker_worker.backends.wgpu.device import Device
+    from tensorbroker_worker.scheduling.plans import Plans
 
     def wait():
         while not os.path.exists(os.environ["TUNED"]):
             time.sleep(0.01)
 
-    async def tiling(self, job, graph, product, *rest, usual=Device._tiling):
-        if product.rows > 2:
-            await self._tasks.in_thread(wait)
-        return await usual(self, job, graph, product, *rest)
+    async def make(self, job, family, shape, binding, usual=Plans._make):
+        if shape.callers > 1:
+            await job.lanes.tasks.in_thread(wait)
+        return await usual(self, job, family, shape, binding)
 
-    async def prepare(*arguments, usual=Device.prepare):
-        program = await usual(*arguments)
-        program.heavy = True
-        return program
-
-    Device._tiling, Device.prepare = tiling, prepare
+    Plans._make, Plans.is_slow_to_make = make, lambda *_: True
 """
 
 

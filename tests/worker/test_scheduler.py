@@ -52,4 +52,12 @@ def test_work_that_must_be_alone_drains_the_lanes_and_then_keeps_them():
 def test_a_withdrawn_request_is_not_picked():
     scheduler, share = Scheduler(), Share(1)
     scheduler.ask(share, Lane.DEVICE, "ticket")
-    assert [scheduler.withdraw(share), scheduler.pick(ALL_FREE)] == ["ticket", None]
+    assert [scheduler.withdraw("ticket"), scheduler.pick(ALL_FREE)] == [True, None]
+
+
+def test_a_clients_tickets_go_in_order_and_a_shared_one_goes_for_its_poorest_holder():
+    scheduler, rich, poor = Scheduler(), Share(1), Share(1)
+    rich.charge(0.001)
+    for share, ticket in [(rich, "first"), (rich, "second"), (rich, "batch"), (poor, "batch")]:
+        scheduler.ask(share, Lane.DEVICE, ticket)
+    assert [scheduler.pick(ALL_FREE) for _ in range(4)] == ["batch", "first", "second", None]

@@ -31,6 +31,8 @@ def serve(options: argparse.Namespace) -> None:
 
         device = Device(tasks, options.adapter, options.memory_limit)
         limit, capabilities = device.pool.limit, device.capabilities
+        if not device.software:
+            tasks.delegate(gc.collect)  # so that the first model does not wait for a helper to start
     store = Store(tasks, device, limit)
     lanes = Lanes(tasks, device.queue if device else None)
     selftest.check(Store(tasks, device, 2**20), lanes)

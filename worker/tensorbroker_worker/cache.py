@@ -1,6 +1,7 @@
 """A cache that forgets what was used longest ago."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -8,7 +9,8 @@ V = TypeVar("V")
 
 
 class Cache(Generic[K, V]):
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, on_eviction: Callable[[V], None] = lambda value: None) -> None:
+        self._on_eviction = on_eviction
         self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
         self._room = capacity
 
@@ -27,7 +29,9 @@ class Cache(Generic[K, V]):
         self._entries[key] = (value, weight)
         self._room -= weight
         while self._room < 0 and len(self._entries) > 1:
-            self._room += self._entries.popitem(last=False)[1][1]
+            evicted, freed = self._entries.popitem(last=False)[1]
+            self._room += freed
+            self._on_eviction(evicted)
         return value
 
     def discard(self, key: K) -> None:

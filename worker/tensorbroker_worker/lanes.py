@@ -70,19 +70,25 @@ class Lanes:
 class Job:
     """One run, as the backends see it: whose turns it takes, who pays, and what it has done."""
 
-    __slots__ = ("cancelled", "compiles", "dispatches", "fallbacks", "granted", "lanes", "shares", "traces")
+    cancelled = False
+    dispatches = compiles = plans = repeated_plans = 0
+    fallbacks: tuple[str, ...] = ()  # a reason for each op that fell back
+    traces: Sequence[Trace] = ()
+    on_submission: Callable[[], None] | None = None
+    _ticket: Signal[None] | None = None
 
     def __init__(self, lanes: Lanes, shares: Sequence[Share], granted: Lane | None = None) -> None:
         self.lanes = lanes
         self.shares = shares
         self.granted = granted  # a turn that the job already has
-        self.cancelled = False
-        self.dispatches = 0
-        self.compiles = 0
-        self.fallbacks: tuple[str, ...] = ()  # a reason for each op that fell back
-        self.traces: Sequence[Trace] = ()
         if lanes.traces:
-            self.traces = [lanes.traces[share] for share in shares if share in lanes.traces]
+            self.traces = [lanes.traces[share] for share in set(shares) if share in lanes.traces]
+
+    def submitted(self) -> None:
+        """The device has all of the work that it can be given for now."""
+        if (tell := self.on_submission) is not None:
+            self.on_submission = None
+            tell()
 
     def note(self, stage: str, name: str, start: float, end: float | None = None) -> None:
         for trace in self.traces:
@@ -106,7 +112,7 @@ class Job:
             )
         )
         if not (at_once or self.cancelled):
-            signal: Signal[None] = Signal()
+            signal = self._ticket = Signal()
             lanes.scheduler.ask(share, lane, signal)
             asked = perf_counter()
             await signal
@@ -132,5 +138,5 @@ class Job:
 
     def cancel(self) -> None:
         self.cancelled = True
-        if (turn := self.lanes.scheduler.withdraw(self.shares[0])) is not None:
-            turn.set()
+        if self._ticket is not None and self.lanes.scheduler.withdraw(self._ticket):
+            self._ticket.set()

@@ -2,12 +2,14 @@
 
 from collections.abc import Container
 from enum import IntEnum
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 # A client that was away may be this far behind the others, so a small request goes before a flood.
 HEAD_START_SECONDS = 0.005
+_spent = attrgetter("spent")
 
 
 class Lane(IntEnum):
@@ -33,20 +35,25 @@ class Share:
 
 
 class Scheduler(Generic[T]):
-    """Weighted fair queueing: of those who wait for a free lane, the one who has spent least goes."""
+    """Weighted fair queueing: of the tickets for a free lane, that of whoever has spent least goes.
+
+    A client may hold several tickets, which go in order. A batch's ticket has several holders.
+    """
 
     def __init__(self) -> None:
-        self.waiting: dict[Share, tuple[Lane, T]] = {}
+        self.waiting: dict[T, tuple[Lane, list[Share]]] = {}
         self.sole: Share | None = None
         self._level = 0.0
 
     def ask(self, share: Share, lane: Lane, ticket: T) -> None:
         self._catch_up(share)
-        self.waiting[share] = (lane, ticket)
+        if ticket in self.waiting:
+            self.waiting[ticket][1].append(share)
+        else:
+            self.waiting[ticket] = (lane, [share])
 
-    def withdraw(self, share: Share) -> T | None:
-        entry = self.waiting.pop(share, None)
-        return entry[1] if entry else None
+    def withdraw(self, ticket: T) -> bool:
+        return self.waiting.pop(ticket, None) is not None
 
     def uncontested(self, share: Share, lane: Lane) -> bool:
         """Take a turn without asking, if no one else wants one."""
@@ -57,19 +64,21 @@ class Scheduler(Generic[T]):
         return True
 
     def pick(self, free: Container[Lane]) -> T | None:
-        chosen = None
+        chosen: tuple[T, Lane, Share] | None = None
         free = {lane for lane in Lane if lane in free} if len(self.waiting) > len(Lane) else free
-        for share, (lane, _) in self.waiting.items():
-            eligible = (lane in free or lane is Lane.ALONE) and self.sole in (None, share)
-            if eligible and (chosen is None or share.spent < chosen.spent):
-                chosen = share
+        for ticket, (lane, shares) in self.waiting.items():
+            if lane is Lane.ALONE or lane in free:
+                share = min(shares, key=_spent)
+                if self.sole in (None, share) and (chosen is None or share.spent < chosen[2].spent):
+                    chosen = (ticket, lane, share)
         # Once it is the turn of a client that must be alone, no other starts, so the lanes drain.
-        if chosen is None or self.waiting[chosen][0] not in free:
+        if chosen is None or chosen[1] not in free:
             return None
-        lane, ticket = self.waiting.pop(chosen)
-        self._advance(chosen, lane)
+        ticket, lane, share = chosen
+        del self.waiting[ticket]
+        self._advance(share, lane)
         if lane is Lane.ALONE:
-            self.sole = chosen
+            self.sole = share
         return ticket
 
     def leave(self) -> None:

@@ -1,14 +1,19 @@
 """The known answer that a worker must compute before it counts as available."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.graph import pack_structure
-from tensorbroker_worker.engine import Engine, Task
 from tensorbroker_worker.lanes import Job, Lanes
 from tensorbroker_worker.scheduler import Share
+from tensorbroker_worker.scheduling.batcher import Batcher
+from tensorbroker_worker.scheduling.calls import Call, Caller, Route
+from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.store import Quota, Store, Value
+from tensorbroker_worker.tasks import Signal
 
 _SPEC = Spec("float32", (4,))
 _STRUCTURE = pack_structure([("input", _SPEC, ()), ("multiply", (), (0, 0)), ("add", (), (1, 0))], [2])
@@ -21,16 +26,45 @@ def check(store: Store, lanes: Lanes) -> None:
         raise ArithmeticError(f"x * x + x for x = [1, 2, 3, 4] came out as {result}")
 
 
+class _Lone(Call):
+    keeps = True
+
+    def __init__(self) -> None:
+        self.results: Signal[Mapping[int, Value]] = Signal()
+
+    def finish(self, results: Mapping[int, Value]) -> None:
+        self.results.set(results)
+
+
+class Bench:
+    """Runs structures with no session."""
+
+    def __init__(self, store: Store, lanes: Lanes) -> None:
+        self._store = store
+        self._programs = Programs(store)
+        self._batcher = Batcher(lanes, store, self._programs)
+
+    async def compute(self, structure: bytes, inputs: list[Value]) -> Array:
+        """The first output, from the device if there is one."""
+        program, call = await self._programs.define(structure), _Lone()
+        call.caller = Caller(Share(1), Quota(None, ""))
+        call.route = Route(program, (0,), Terms(host_threshold=0, op_fallback=False), False, range(len(inputs)))
+        call.binding, call.inputs, call.scalars, call.fetch = program.bindings[()], inputs, b"", (0,)
+        self._batcher.submit(call)
+        result = (await call.results)[0]
+        if result.failure is not None:
+            raise result.failure.exception()
+        array = await self._store.on_host(result)
+        self._store.discard(result)
+        return array
+
+
 async def _compute(store: Store, lanes: Lanes) -> Array:
     if store.device is not None:
         await store.device.examine(Job(lanes, [Share(1)]))
-    engine = Engine(store)
     x = Value(_SPEC, np.array([1, 2, 3, 4], np.float32))
-    task = Task(await engine.program(_STRUCTURE), [x], b"", (2,), (), Terms(host_threshold=0))
-    (y,) = (await engine.attempt(Job(lanes, [Share(1)]), task, Quota(None, ""))).values()
-    result = await store.on_host(y)
+    result = await Bench(store, lanes).compute(_STRUCTURE, [x])
     store.discard(x)
-    store.discard(y)
     if store.device is not None:
         store.device.pool.trim(0)
     return result

@@ -14,13 +14,13 @@ from tensorbroker_protocol.errors import AuthError, Failure, ProtocolError
 from tensorbroker_protocol.handshake import Gate, key_of
 from tensorbroker_protocol.linux import usable_cores
 from tensorbroker_protocol.shared_memory import map_segment
-from tensorbroker_worker.at_once import answer_at_once
 from tensorbroker_worker.lanes import Lanes
 from tensorbroker_worker.principals import Account
 from tensorbroker_worker.published import Published
+from tensorbroker_worker.serving.steps import Piece, Steps
+from tensorbroker_worker.serving.work import Message
 from tensorbroker_worker.session import Session
 from tensorbroker_worker.shortcuts import Shortcuts
-from tensorbroker_worker.steps import Piece, Steps
 from tensorbroker_worker.store import Store
 from tensorbroker_worker.usage import usage
 
@@ -67,7 +67,7 @@ class Server:
 
     def serve(self, broker: sockets.Link) -> None:
         """Return once the broker is gone, or has asked for a stop and the accepted work is done."""
-        tasks, device, express = self._lanes.tasks, self._store.device, self._steps.express
+        tasks, device, batcher = self._lanes.tasks, self._store.device, self._steps.batcher
         watched = [self._socket, tasks.wake_descriptor, broker.socket, broker.monitor.socket]
         watched += [self._gate.socket] if self._gate else []
         watched += [shortcuts.descriptor] if (shortcuts := self._shortcuts) else []
@@ -101,9 +101,9 @@ class Server:
                 shortcuts.receive()
             if device is not None:
                 device.queue.poll()
-            if express.gathering:
-                express.advance()
-            busy = self._lanes.run() or bool(express.gathering)
+            if batcher.gathering:
+                batcher.advance()
+            busy = self._lanes.run() or bool(batcher.gathering)
 
     def close(self) -> None:
         self._socket.close()
@@ -191,7 +191,8 @@ class Server:
             if guarded and session is not None and not _owns(header, session):
                 continue
             if session is not None and session.shortcut and self._shortcuts is not None:
-                self._shortcuts.take(session)  # what was sent that way was sent first
+                while session.shortcut and self._shortcuts.take(session):
+                    pass  # what was sent that way was sent first
                 session.by_shortcut = False
             try:
                 records = compute.TO_WORKER.decode(header.bytes)
@@ -212,7 +213,7 @@ class Server:
 
     def _open(self, peer: bytes, records: list[Any], header: zmq.Frame) -> None:
         match records:
-            case [compute.Open(token, listens, probe)] if token in self._by_token:
+            case [compute.Open(token, listens, probe, unordered)] if token in self._by_token:
                 session = self._by_token[token]
                 if self._gate is not None and not _owns(header, session):
                     raise AuthError("this lease belongs to another key")
@@ -221,9 +222,11 @@ class Server:
                 session.peers.append(peer)
                 self._by_peer[peer] = session
                 if listens:
-                    session.listener = peer
+                    session.listener, session.unordered = peer, unordered
                     mapped = probe is not None and not self._remote and _can_map(probe)
-                    session.tell(compute.Opened(mapped, self._shortcuts.name if self._shortcuts else None))
+                    session.tell(
+                        compute.Opened(mapped, self._shortcuts.name if self._shortcuts else None, unordered)
+                    )
             case _:
                 self._send(peer, _NO_SESSION, None)
 
@@ -242,13 +245,6 @@ class Server:
             return
         if self._draining:
             return
-        alone = type(last) is compute.Fetch and len(records) == 1 and not session.serving
-        if alone and (
-            self._steps.express.offer(session, last)
-            if last.merge
-            else answer_at_once(self._lanes, self._store, session, last)
-        ):
-            return
         for position in range(len(records) - 1):
             kind = type(records[position])
             if kind in _UNQUEUED or kind in _REQUESTS:
@@ -258,12 +254,12 @@ class Server:
                 size += len(frame)
                 frame = None
         size = max(size, compute.MESSAGE_COST)
-        session.debts.append(size)
+        session.messages.append(Message(size))
         session.debt += size
         if session.debt > _MAX_DEBT:
             raise ProtocolError("the client sent more than its credit allows")
         session.steps.extend(records)
-        self._steps.wake(session)
+        self._steps.advance(session)
 
 
 def _owns(header: zmq.Frame, session: Session) -> bool:

@@ -2,28 +2,47 @@
 
 import mmap
 import socket
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.control import Terms
+from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.shared_memory import SegmentRef, map_segment
 from tensorbroker_worker.cache import Cache
-from tensorbroker_worker.engine import Program
-from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.principals import Account, KeyQuota, KeyShare
 from tensorbroker_worker.published import Published
 from tensorbroker_worker.scheduler import Share
+from tensorbroker_worker.scheduling.calls import Caller, Route
+from tensorbroker_worker.scheduling.programs import Program
+from tensorbroker_worker.serving.work import Message, Work
 from tensorbroker_worker.store import Quota, Store, Value
 
-_MAPPED_SEGMENTS = 64
+_MAPPED_SEGMENTS = 128
 
 Send = Callable[[bytes, bytes, Any], bool]
 
 
-class Session:
+class Slot:
+    """A program, and what its last run found out about its inputs, which the next is likely to need."""
+
+    route: Route
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.route_key: Any = None
+        self.ids: Sequence[int] | None = None  # if `inputs` holds for any run that names these
+        self.inputs: list[Any] = []
+        self.digests: tuple[str | None, ...] = ()
+        self.enclosed: list[int] = []
+        self.shared: list[int] = []
+        self.held: list[int] = []
+        self.watched: list[int] = []
+
+
+class Session(Caller):
     def __init__(
         self,
         token: bytes,
@@ -34,41 +53,47 @@ class Session:
         account: Account | None,
         remote: bool,
     ) -> None:
+        if account is None:
+            super().__init__(Share(terms.weight), Quota(terms.memory_limit, "this client"))
+        else:
+            super().__init__(
+                KeyShare(account, terms.weight, lambda: self.serving), KeyQuota(account, terms.memory_limit)
+            )
         self.token = token
         self.terms = terms
         self.account = account
         self.remote = remote
-        if account is None:
-            self.share = Share(terms.weight)
-            self.quota = Quota(terms.memory_limit, "this client")
-        else:
-            self.share = KeyShare(account, terms.weight, lambda: self.serving)
-            self.quota = KeyQuota(account, terms.memory_limit)
         self.tensors: dict[int, Value] = {}
-        self.programs: dict[int, Program] = {}
-        self.routes: dict[tuple[int, bytes, tuple[int, ...]], Any] = {}  # by a fetch's slot, scalars and inputs
+        self.slots: dict[int, Slot] = {}
         self.arriving: dict[int, int] = {}  # uploads in chunks: the bytes still to come
+        self.stored = 0  # the bytes of its tensors
 
         self.steps: deque[Any] = deque()
-        self.step: Any = None  # the one in progress
-        self.job: Job | None = None
-        self.serving = False
-        self.isolated = False
-        self.closed = False
-        self.debts: deque[int] = deque()  # the credit that each unanswered message holds
-        self.debt = 0
+        self.messages: deque[Message] = deque()  # that those steps came in
+        self.debt = 0  # the credit that unsettled messages hold
+        self.unordered = self.closed = self.blocked = self.advancing = self.woken = False
+
+        self.work: dict[Work, None] = {}  # all that is unfinished, the earliest first
+        self.unblocked: deque[Work] = deque()
+        self.deferred: dict[Work, None] = {}  # it lacks only the memory to go ahead
+        self.started = self.lead = self.last_serial = 0
+        self.stored_before = 0  # when the earliest work became that
+        self.lent: deque[tuple[int, str]] = deque()  # freed published tensors, which work up to a serial may read
 
         self.peers: list[bytes] = []
         self.listener: bytes | None = None
         self.shortcut: socket.socket | None = None
         self.by_shortcut = False  # did the last message come that way?
-        self.requests = self.dispatches = self.compiles = self.merged_calls = 0
-        self.fallbacks: Counter[str] = Counter()
+        self.requests = 0
 
         self._store = store
         self._published = published
         self._send = send
         self._segments: Cache[str, mmap.mmap] = Cache(_MAPPED_SEGMENTS)
+
+    @property
+    def serving(self) -> bool:
+        return bool(self.steps or self.work or self.blocked)
 
     def tell(self, record: Any, frame: Any = None) -> None:
         if self.listener is None:
@@ -82,11 +107,29 @@ class Session:
                 self.by_shortcut = False
         self._send(self.listener, message, frame)
 
-    def answer(self, record: Any, frame: Any = None) -> None:
-        self.requests += 1
-        if self.debts:
-            self.debt -= self.debts.popleft()
+    def answer(self, message: Message, record: Any, frame: Any = None) -> None:
         self.tell(record, frame)
+        self.requests += 1
+        message.open -= 1
+        if message.open:
+            message.farewell = compute.Settled(record.request)
+        else:
+            self.debt -= message.cost
+
+    def settle(self, message: Message) -> None:
+        """One more part of the message is done."""
+        message.open -= 1
+        if not message.open:
+            self.debt -= message.cost
+            self.tell(message.farewell)
+
+    def warn(self, reason: str) -> None:
+        self.tell(compute.FellBack(reason))
+
+    def slot(self, number: int) -> Slot:
+        if number not in self.slots:
+            raise ProtocolError(f"program slot {number} is empty")
+        return self.slots[number]
 
     def get(self, tensor: int) -> Value:
         value = self.tensors.get(tensor)
@@ -100,17 +143,26 @@ class Session:
             quota.take(count)
             quota.used -= count
 
-    def charge(self, count: int) -> None:
-        self.quota.used += count
-        self._store.quota.used += count
-
     def put(self, tensor: int, value: Value) -> None:
         if tensor in self.tensors:
             self.free(tensor)
-        if value.failure is None and value.digest is None:
-            value.nbytes = value.spec.nbytes
-            self.charge(value.nbytes)
+        if value.failure is None and value.digest is None and value.producer is None:
+            self._charge(value)
         self.tensors[tensor] = value
+
+    def promise(self, tensor: int, spec: Spec, producer: Work) -> Value:
+        """A tensor that later steps can name at once."""
+        value = Value(spec)
+        value.producer, value.holders = producer, 2
+        self.put(tensor, value)
+        return value
+
+    def fill(self, promised: Value, result: Value) -> None:
+        promised.host, promised.buffer, promised.failure = result.host, result.buffer, result.failure
+        promised.borrowed, promised.producer = result.borrowed, None
+        if result.failure is None:
+            self._charge(promised)
+        self.release(promised)
 
     def free(self, tensor: int) -> None:
         value = self.tensors.pop(tensor, None)
@@ -118,15 +170,44 @@ class Session:
             return
         self.arriving.pop(tensor, None)
         if value.digest is not None:
-            self.routes.clear()
-            self._published.release(value.digest)
-        else:
-            self.charge(-value.nbytes)
+            for slot in self.slots.values():
+                slot.ids = None
+            self.lent.append((self.last_serial, value.digest))
+            self.return_published()
+            return
+        if value.holders > 1:
+            # The client reuses the tensor's shared memory once this message is settled.
+            value.freed_by = self.messages[0]
+            value.freed_by.open += 1
+        self.release(value)
+
+    def release(self, value: Value) -> None:
+        if value.digest is not None:
+            return
+        value.holders -= 1
+        if not value.holders:
+            self._add_bytes(-value.nbytes)
             self._store.discard(value)
+            if value.freed_by is not None:
+                self.settle(value.freed_by)
+
+    def return_published(self) -> None:
+        while self.lent and not (self.work and next(iter(self.work)).serial <= self.lent[0][0]):
+            self._published.release(self.lent.popleft()[1])
 
     def free_all(self) -> None:
+        self.slots.clear()
         for tensor in list(self.tensors):
             self.free(tensor)
+
+    def _charge(self, value: Value) -> None:
+        value.nbytes = value.spec.nbytes
+        self._add_bytes(value.nbytes)
+
+    def _add_bytes(self, count: int) -> None:
+        self.stored += count
+        self.quota.used += count
+        self._store.quota.used += count
 
     def segment(self, ref: SegmentRef, size: int) -> mmap.mmap:
         """Raises OSError if the memory cannot be mapped."""
@@ -142,15 +223,6 @@ class Session:
     def unmap(self, name: str) -> None:
         self._segments.discard(name)
 
-    def record(self, job: Job) -> None:
-        self.dispatches += job.dispatches
-        self.compiles += job.compiles
-        for reason in job.fallbacks:
-            if reason not in self.fallbacks:
-                self.tell(compute.FellBack(reason))
-            self.fallbacks[reason] += 1
-            job.lanes.counters.fallbacks[reason] += 1
-
     def inspect(self, request: int) -> compute.Inspected:
         own = [value for value in self.tensors.values() if value.digest is None and value.failure is None]
         buffers = [value.buffer for value in own if value.buffer is not None]
@@ -162,7 +234,17 @@ class Session:
             used_buffers=len(buffers),
             free_buffers=device.pool.free_count if device else 0,
         )
-        tallies = tuple(compute.Tally(*item) for item in self.fallbacks.items())
+        fallbacks, exact = (tuple(map(compute.Tally._make, c.items())) for c in (self.fallbacks, self.exact_sizes))
         return compute.Inspected(
-            request, memory, self.dispatches, self.compiles, self.merged_calls, self.share.seconds, tallies
+            request,
+            memory,
+            self.dispatches,
+            self.compiles,
+            self.merged_calls,
+            self.share.seconds,
+            fallbacks,
+            plans=self.plans,
+            repeated_plans=self.repeated_plans,
+            ready_calls=self.ready_calls,
+            exact_sizes=exact,
         )

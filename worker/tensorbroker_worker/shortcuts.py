@@ -12,6 +12,7 @@ from tensorbroker_protocol import compute, linux
 from tensorbroker_worker.session import Session
 
 _PACKETS_PER_ROUND = 128
+_PACKETS_PER_CLIENT = 64
 _GREETING = compute.FROM_WORKER.encode([compute.Pong()])
 
 
@@ -32,19 +33,22 @@ class Shortcuts:
     def receive(self) -> None:
         for descriptor, _ in self._ready.poll(0, _PACKETS_PER_ROUND):
             if (session := self._sessions.get(descriptor)) is not None:
-                self.take(session)
+                # A client with many calls under way may have sent a burst of them.
+                for _ in range(_PACKETS_PER_CLIENT):
+                    if not (self.take(session) and len(session.work) > 1 and session.shortcut):
+                        break
             elif descriptor in self._strangers:
                 self._greet(self._strangers.pop(descriptor))
             elif descriptor == self._listener.fileno():
                 self._accept()
 
-    def take(self, session: Session) -> None:
-        """Deliver the session's packet, if one waits."""
+    def take(self, session: Session) -> bool:
+        """Deliver the session's next packet. False if none waits."""
         assert session.shortcut is not None
         try:
             size = session.shortcut.recv_into(self._packet)
         except BlockingIOError:
-            return
+            return False
         except OSError:
             size = 0
         if size:
@@ -52,6 +56,7 @@ class Shortcuts:
             self._deliver(session, self._packet[:size])
         else:
             self.drop(session)
+        return bool(size)
 
     def drop(self, session: Session) -> None:
         if session.shortcut is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tensorbroker_worker.backends.wgpu.device import Device
 
 # A tensor up to this size keeps its host copy once it is on the device too.
-_KEEP_HOST_BYTES = 2**16
+KEEP_HOST_BYTES = 2**16
 _INLINE_COPY_BYTES = 2**20
 
 
@@ -30,7 +30,19 @@ def canonical(spec: Spec) -> Spec:
 class Value:
     """A tensor's data, on the host, the device or both; or else the reason why it has none."""
 
-    __slots__ = ("buffer", "digest", "failure", "host", "moving", "nbytes", "spec")
+    __slots__ = (
+        "borrowed",
+        "buffer",
+        "digest",
+        "failure",
+        "freed_by",
+        "holders",
+        "host",
+        "moving",
+        "nbytes",
+        "producer",
+        "spec",
+    )
 
     def __init__(
         self,
@@ -46,6 +58,10 @@ class Value:
         self.nbytes = 0  # what its owner is charged
         self.digest: str | None = None  # set on a published tensor, which many clients share
         self.moving: Signal[None] | None = None
+        self.borrowed = False  # is `host` the client's memory?
+        self.holders = 1  # its id, and the unfinished work that reads or makes it
+        self.producer: Any = None  # the work that has yet to make it
+        self.freed_by: Any = None  # the message that took its id away, while work still holds it
 
 
 class Quota:
@@ -84,7 +100,7 @@ class Store:
         value.host = value.buffer = None
 
     def drop_spare_copy(self, value: Value) -> None:
-        if value.buffer is not None and value.host is not None and value.host.nbytes > _KEEP_HOST_BYTES:
+        if value.buffer is not None and value.host is not None and value.host.nbytes > KEEP_HOST_BYTES:
             value.host = None
 
     async def on_device(self, value: Value) -> "Buffer":
@@ -108,14 +124,14 @@ class Store:
             return value.host
         array = np.empty(value.spec.shape, value.spec.dtype)
         await self.read_into(value, array)
-        if array.nbytes <= _KEEP_HOST_BYTES:
+        if array.nbytes <= KEEP_HOST_BYTES:
             value.host = array
         return array
 
     async def read_into(self, value: Value, target: Array) -> None:
         if value.host is None:
             assert self.device is not None and value.buffer is not None
-            await self.device.transfers.download(value.buffer, value.spec, target)
+            await self.device.transfers.download(value.buffer, value.spec.dtype, target)
         elif target.base is not None and target.base is value.host.base:
             pass  # it was computed there
         elif target.nbytes <= _INLINE_COPY_BYTES:

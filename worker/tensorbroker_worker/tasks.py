@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from tensorbroker_protocol.linux import usable_cores
+from tensorbroker_worker import helpers
 
 T = TypeVar("T")
 
@@ -54,6 +55,7 @@ class Tasks:
         self._compilers = ThreadPoolExecutor(min(16, max(2, usable_cores() * 3 // 4)))
         # Python runs on one thread at a time, so a second of these would only take more turns from the loop.
         self._thinker = ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",))
+        self._delegates = ThreadPoolExecutor(helpers.COUNT)
         # The allocator keeps memory for each thread, so commands that took turns among many would seem to leak.
         self._encoder = ThreadPoolExecutor(1)
         self._finished: deque[tuple[Signal[Any], Any, Exception | None]] = deque()
@@ -73,6 +75,12 @@ class Tasks:
         self.ready.append(report())
         return signal
 
+    def begin(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run a coroutine now, as far as its first wait. It must not raise."""
+        for signal in coroutine.__await__():
+            signal.waiters.append((self, coroutine))
+            return
+
     def in_thread(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
         """For work that releases the interpreter: copies, NumPy and waiting."""
         return self._submit(self._threads, function, arguments)
@@ -80,6 +88,10 @@ class Tasks:
     def think(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
         """For long work in Python."""
         return self._submit(self._thinker, function, arguments)
+
+    def delegate(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
+        """For long work in Python whose function, arguments and result can be pickled."""
+        return self._submit(self._delegates, helpers.call, (function, *arguments))
 
     def compile(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
         return self._submit(self._compilers, function, arguments)

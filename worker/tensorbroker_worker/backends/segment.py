@@ -1,17 +1,29 @@
 """What a backend is given to compute, and how it says that one node failed."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorbroker_protocol.graph import Graph
 
 
 class Segment(NamedTuple):
-    """Part of a graph. All numbers are positions in `graph.nodes`, and `members` is in order."""
+    """Part of a graph. All numbers are positions in `graph.nodes`, and `members` is in order.
+
+    A node in `reuses` is a write, or a reshape of one, that takes over another's memory. The `saved` nodes
+    read that memory before it changes, so each needs memory of its own.
+    """
 
     graph: Graph
     members: tuple[int, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    reuses: Mapping[int, int] = {}
+    saved: frozenset[int] = frozenset()
+
+    def memory_of(self, index: int) -> int:
+        while index in self.reuses:
+            index = self.reuses[index]
+        return index
 
 
 class NodeError(Exception):

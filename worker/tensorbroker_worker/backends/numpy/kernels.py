@@ -27,6 +27,8 @@ _ELEMENTWISE: dict[str, Function] = {name: getattr(np, name) for name in ELEMENT
     "imag": lambda x: np.imag(x).copy(),
 }
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+# The functions of all other ops serve operands of any size but 0.
+SIZED_OPS = frozenset({"assign", "gather", "iota", "matmul", "reduce", "view", *ROUTINES})
 
 
 def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
@@ -61,7 +63,7 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
         case name if name in ROUTINES:
             return routine(node)
         case "reduce" if is_short(node, operands[0]):
-            return reducer(_REDUCERS[node.attrs.kind], node, operands[0])
+            return short_reducer(node, operands[0])
         case "reduce" if node.attrs.kind in _REDUCERS:
             return partial(_REDUCERS[node.attrs.kind].reduce, axis=node.attrs.axes, dtype=dtype)
         case "reduce":
@@ -79,6 +81,10 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
         case "pow" if dtype in INTEGERS:
             return _integer_power
     return _ELEMENTWISE[node.op]
+
+
+def short_reducer(node: Node, operand: Spec) -> Function:
+    return reducer(_REDUCERS[node.attrs.kind], node, operand)
 
 
 def _cast(dtype: np.dtype[Any], reads_imaginary: bool, x: Array) -> Array:

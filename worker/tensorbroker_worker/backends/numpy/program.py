@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorbroker_protocol.dtypes import DTYPES, Array
-from tensorbroker_protocol.graph import Graph
+from tensorbroker_protocol.graph import Graph, Node
 from tensorbroker_protocol.routines import DECOMPOSITIONS, TRANSFORMS
 from tensorbroker_worker.backends.numpy.chains import Chain, find_chains
-from tensorbroker_worker.backends.numpy.kernels import Function, kernel
+from tensorbroker_worker.backends.numpy.kernels import SIZED_OPS, Function, kernel, short_reducer
 from tensorbroker_worker.backends.numpy.short_reductions import is_short
 from tensorbroker_worker.backends.segment import NodeError, Segment
 from tensorbroker_worker.lanes import Job
@@ -30,17 +30,40 @@ _OVERWRITE_BYTES = 2**18
 
 class _Call(NamedTuple):
     node: int
-    function: Function
+    function: int  # its number
     operands: tuple[int, ...]
     dead: tuple[int, ...]  # values that nothing reads afterwards
 
 
+class _Recipe(NamedTuple):
+    """How a node's function is made, whatever the sizes."""
+
+    members: tuple[int, ...]  # the node, or the chain that ends in it
+    owns_first: bool
+    takes_factors: bool  # a short reduction that multiplies as it goes
+    copies: bool
+    spare: int | None = None
+
+    def function(self, nodes: Sequence[Node]) -> Function:
+        if len(self.members) > 1:
+            return Chain(nodes, self.members)
+        node = nodes[self.members[0]]
+        operands = [nodes[operand].spec for operand in node.operands]
+        function = (
+            short_reducer(node, operands[0]) if self.takes_factors else kernel(node, operands, self.owns_first)
+        )
+        if self.spare is not None:
+            return _overwriting(function, self.spare)
+        return (lambda base: function(base).copy()) if self.copies else function
+
+
 class HostProgram:
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: Segment, kinds: Sequence[int] | None = None) -> None:
+        """Nodes of one of the `kinds` are alike, so they share a function."""
         graph = segment.graph
         nodes = graph.nodes
         self._inputs = segment.inputs
-        self._outputs = [(index, nodes[index].op == "view") for index in segment.outputs]
+        self._outputs = [(i, nodes[i].op == "view" and i not in segment.reuses) for i in segment.outputs]
         self._scalars = [
             (index, DTYPES[nodes[index].spec.dtype], graph.scalar_offsets[index])
             for index in segment.members
@@ -56,72 +79,94 @@ class HostProgram:
         deaths = _deaths(segment, reads)
 
         self._slices: list[list[_Call]] = [[]]
+        self._functions: list[Function] = []
+        self._sized: dict[int, _Recipe] = {}  # the functions that hold sizes
         self._writers: dict[int, Function] = {}  # the outputs' functions that can fill a given array
+        self._chain_outputs = {index: tuple(chains[index].members) for index in segment.outputs if index in chains}
+        numbers: dict[Any, int] = {}
         self.peak_bytes = held = total = filled = 0
         for index, operands in reads.items():
             node = nodes[index]
             dead = deaths.get(index, [])
-            owns_first = any(first in dead and nodes[first].op != "view" for first in operands[:1])
-            function = chains.get(index) or kernel(node, [nodes[x].spec for x in node.operands], owns_first)
+            recipe = _Recipe(
+                tuple(chains[index].members) if index in chains else (index,),
+                index in segment.reuses or any(x in dead and nodes[x].op != "view" for x in operands[:1]),
+                node.op == "reduce" and operands != node.operands,
+                node.op == "view" and index in segment.saved,
+            )
+            function = chains.get(index) or recipe.function(nodes)
             if isinstance(function, np.ufunc | Chain) and index in segment.outputs:
                 self._writers[index] = function
-            spare = _spare_operand(graph, index, function, dead)
-            if spare is not None:
-                function = _overwriting(function, spare)
-            owns = node.op != "view" or index in segment.outputs
+            if (spare := _spare_operand(graph, index, function, dead)) is not None:
+                function, recipe = _overwriting(function, spare), recipe._replace(spare=spare)
+            key = index if kinds is None or index in chains else (kinds[index], *recipe[1:])
+            if numbers.setdefault(key, len(numbers)) == len(self._functions):
+                if node.op in SIZED_OPS or index in chains or not node.spec.size:
+                    self._sized[len(self._functions)] = recipe
+                self._functions.append(function)
+            owns = (node.op != "view" or index in segment.outputs or recipe.copies) and index not in segment.reuses
             held += node.spec.nbytes if owns else 0
             flattened = _flattened(graph, index)
             self.peak_bytes = max(self.peak_bytes, held + flattened - (0 if spare is None else node.spec.nbytes))
-            held -= sum(nodes[value].spec.nbytes for value in dead if nodes[value].op != "view")
-            members = chains[index].members if index in chains else [index] * owns
+            held -= sum(nodes[x].spec.nbytes for x in dead if nodes[x].op != "view" and x not in segment.reuses)
+            members = recipe.members if owns else node.operands[1:]
             cost = _CALL_COST + flattened + sum(_cost(graph, member) for member in members)
             if filled and filled + cost > _SLICE_COST:
                 self._slices.append([])
                 filled = 0
             filled += cost
             total += cost
-            self._slices[-1].append(_Call(index, function, operands, tuple(dead)))
+            self._slices[-1].append(_Call(index, numbers[key], operands, tuple(dead)))
         self.lane = Lane.INLINE if total <= _INLINE_COST else Lane.HOST
+
+    def resized(self, nodes: Sequence[Node]) -> "HostProgram":
+        """For the same graph at nearby sizes, with the same axes of size 0 and 1. It takes no planning."""
+        other = object.__new__(HostProgram)
+        vars(other).update(vars(self))
+        other._functions = self._functions.copy()
+        for number, recipe in self._sized.items():
+            other._functions[number] = recipe.function(nodes)
+        other._writers = self._writers | {i: Chain(nodes, members) for i, members in self._chain_outputs.items()}
+        return other
 
     async def run(
         self, job: Job, inputs: Sequence[Array], scalars: bytes, into: Mapping[int, Array]
     ) -> list[Array]:
         """An output may be computed straight into its array in `into`, which saves fresh memory and a copy."""
-        if self.lane is Lane.INLINE:
-            await job.turn(Lane.INLINE)
-            started = perf_counter()
-            results = self.run_inline(inputs, scalars)
-            job.charge(perf_counter() - started)
-        else:
-            values, results = self._values(inputs, scalars), []
-            writers = {node: partial(self._writers[node], out=into[node]) for node in into if node in self._writers}
-            for calls in self._slices:
-                last = calls is self._slices[-1]
-                if writers:
-                    calls = [call._replace(function=writers.get(call.node, call.function)) for call in calls]
-                await job.on_host(self._compute, calls, values, results if last else None)
-        return results
-
-    def run_inline(self, inputs: Sequence[Array], scalars: bytes) -> list[Array]:
-        results: list[Array] = []
-        self._compute(self._slices[0], self._values(inputs, scalars), results)
-        return results
-
-    def _values(self, inputs: Sequence[Array], scalars: bytes) -> dict[int, Any]:
         if scalars != self._last_scalars[0]:
             numbers = {index: np.ndarray((), dtype, scalars, at) for index, dtype, at in self._scalars}
             self._last_scalars = (scalars, numbers)
         values = self._last_scalars[1].copy()
         values.update(zip(self._inputs, inputs))
-        return values
+        results: list[Array] = []
+        functions = self._functions
+        if self.lane is Lane.INLINE:
+            await job.turn(Lane.INLINE)
+            started = perf_counter()
+            self._compute(self._slices[0], functions, values, results)
+            job.charge(perf_counter() - started)
+            return results
+        writers = {node: partial(self._writers[node], out=into[node]) for node in into if node in self._writers}
+        numbered = {node: number for number, node in enumerate(writers, len(functions))}
+        functions = [*functions, *writers.values()]
+        for calls in self._slices:
+            last = calls is self._slices[-1]
+            if writers:
+                calls = [
+                    call._replace(function=numbered[call.node]) if call.node in writers else call for call in calls
+                ]
+            await job.on_host(self._compute, calls, functions, values, results if last else None)
+        return results
 
-    def _compute(self, calls: list[_Call], values: dict[int, Any], results: list[Array] | None) -> None:
+    def _compute(
+        self, calls: list[_Call], functions: list[Function], values: dict[int, Any], results: list[Array] | None
+    ) -> None:
         try:
-            for index, function, operands, dead in calls:
+            for index, number, operands, dead in calls:
                 if len(operands) == 2:
-                    values[index] = function(values[operands[0]], values[operands[1]])
+                    values[index] = functions[number](values[operands[0]], values[operands[1]])
                 else:
-                    values[index] = function(*[values[operand] for operand in operands])
+                    values[index] = functions[number](*[values[operand] for operand in operands])
                 for value in dead:
                     del values[value]
         except (IndexError, ValueError) as error:

@@ -11,7 +11,9 @@ from tensorbroker_worker.backends.wgpu import native
 from tensorbroker_worker.cache import Cache
 from tensorbroker_worker.tasks import Signal, Tasks
 
-_RUNS = 64
+# Enough for every bucket of a few models. A run counts as at least _LEAST_LAUNCHES.
+_LAUNCHES = 2**15
+_LEAST_LAUNCHES = 64
 # Most of the cost is in one call that needs no interpreter, and from this many kernels a thread repays its start.
 _THREAD_LAUNCHES = 16
 
@@ -29,18 +31,18 @@ class Ahead:
     def __init__(self, gpu: native.Gpu, tasks: Tasks) -> None:
         self._gpu = gpu
         self._tasks = tasks
-        self._runs: Cache[Hashable, Encoded] = Cache(_RUNS)
+        self._runs: Cache[Hashable, Encoded] = Cache(_LAUNCHES)
 
     def take(self, run: Hashable) -> Encoded | None:
         """None if the run is new. It may have no commands."""
         encoded = self._runs.get(run)
-        self._runs.put(run, Encoded(()))
+        self._runs.put(run, Encoded(()), _LEAST_LAUNCHES)
         return encoded
 
     def encode(
         self, run: Hashable, cuts: Sequence[int], launches: Sequence[native.Launch], copies: Sequence[native.Copy]
     ) -> None:
-        encoded, gpu = self._runs.put(run, Encoded(cuts)), self._gpu
+        encoded, gpu = self._runs.put(run, Encoded(cuts), max(_LEAST_LAUNCHES, len(launches))), self._gpu
         encoders = [gpu.record(launches[a:b], copies if b == cuts[-1] else ()) for a, b in pairwise(cuts)]
         destroyed = gpu.destroyed
 

@@ -35,7 +35,6 @@ _ANCHORS = {
     "matmul": (False, False),
     "reduce": (True,),
     "scan": (True,),
-    "scatter": (True, True, False),
     "searchsorted": (False, True),
     "sort": (True,),
 }
@@ -119,7 +118,9 @@ class _Fuser:
         self.graph = segment.graph
         self.nodes = segment.graph.nodes
         self.members = set(segment.members)
-        self.stored = set(segment.outputs)  # the nodes that must have a buffer
+        self.reuses = segment.reuses
+        # The nodes that must have a buffer.
+        self.stored = {*segment.outputs, *segment.saved, *segment.reuses, *segment.reuses.values()}
         self.max_loads = max_loads
         self.uses: dict[int, dict[tuple[_Region, View], None]] = {}
         self.drafts: list[_Draft] = []
@@ -146,8 +147,14 @@ class _Fuser:
         elif node.op == "assign":
             # Drafts run in reverse, so the base is copied first.
             self._copy(node.operands[1], index, node.attrs)
-            if node.attrs.size < node.spec.size:
+            if node.attrs.size < node.spec.size and index not in self.reuses:
                 self._copy(node.operands[0], index, whole)
+        elif node.op == "scatter":
+            self._scatter(index, whole)
+            if index not in self.reuses:
+                self._copy(node.operands[0], index, whole)
+        elif index in self.reuses:
+            pass  # a reshape of a write
         elif (source := self._reshaped_from(index)) != index:
             self._copy(source, index, View.of(self.nodes[source].spec.shape))
         else:
@@ -265,6 +272,15 @@ class _Fuser:
         if target.size:
             self.drafts.append(_Draft(output, target))
             self._open(self.drafts[-1], source, target.shape, arithmetic=True)
+
+    def _scatter(self, index: int, whole: View) -> None:
+        """Its kernels visit the updates, not the result, so nothing joins them afterwards."""
+        self._copy(index, index, whole)
+        del self.uses[index]
+        draft = self.drafts[-1]
+        draft.anchor = index
+        for operand, arithmetic in zip(self.nodes[index].operands[1:], (True, False)):
+            self._open(draft, operand, self.nodes[operand].spec.shape, arithmetic)
 
     def _anchor(self, index: int, region: _Region, view: View) -> bool:
         node, draft = self.nodes[index], region.draft

@@ -41,41 +41,38 @@ def gather(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
 
 
 def scatter(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
-    """First each row learns the last update that names it. So no two threads write to one element."""
-    batch = range(len(kernel.operands[1].shape) - 1)
-    base, updates = (Access(x, [batch, [len(batch)], [len(batch) + 1]]) for x in kernel.operands[::2])
-    indices = Access(kernel.operands[1], [batch, [len(batch)]])
-    batches, rows, columns = base.sizes
+    """Into a buffer that holds the base. Each named row learns its last update, so one thread writes it."""
+    batch = range(len(kernel.operands[0].shape) - 1)
+    indices = Access(kernel.operands[0], [batch, [len(batch)]])
+    updates = Access(kernel.operands[1], [batch, [len(batch)], [len(batch) + 1]])
+    (batches, count, columns), rows = updates.sizes, kernel.target.shape[-2]
     winners = workspace.scratch(4 * batches * rows)
 
-    clear = Shader(workspace)
-    cleared = f"{clear.buffer(winners, 'u32', writable=True)}[element] = 0u;"
-
-    mark = Shader(workspace)
-    winner = f"{mark.buffer(winners, 'atomic<u32>', writable=True)}[batch * {mark.size(rows)} + u32(row)]"
-    marked = f"""
-    let pick = element;
-    {_checked_row(mark, kernel, indices, rows)}
-    atomicMax(&{winner}, place + 1u);"""
+    def at_each_index(kind: str, statement: str) -> Dispatch:
+        shader = Shader(workspace)
+        winner = f"{shader.buffer(winners, kind, writable=True)}[batch * {shader.size(rows)} + u32(row)]"
+        body = f"let pick = element; {_checked_row(shader, kernel, indices, rows)} {statement.format(winner)}"
+        return each_element(shader, batches * count, False, body)
 
     write = Shader(workspace)
     store = Access.storing(kernel)
-    wide = base.divisible(2) and store.divisible(0)
-    base.define(write, "base_at", 2 if wide else None)
-    updates.define(write, "update_at", 2 if wide else None)
+    wide = updates.divisible(2) and store.divisible(0)
     store.define(write, "store", 0 if wide else None)
-    height, width = write.size(rows), write.size(columns)
+    write.traffic = 0
+    updates.define(write, "update_at", 2 if wide else None)
+    width = write.size(columns)
     written = f"""
-    let row = element / {width};
-    let batch = row / {height};
-    let column = element - row * {width};
-    let winner = {write.buffer(winners, "u32")}[row];
-    if winner == 0u {{ store(element, base_at(batch, row - batch * {height}, column)); }}
-    else {{ store(element, update_at(batch, winner - 1u, column)); }}"""
+    let pick = element / {width};
+    {_checked_row(write, kernel, indices, rows)}
+    let line = batch * {write.size(rows)} + u32(row);
+    let column = element - pick * {width};
+    if {write.buffer(winners, "u32")}[line] == place + 1u {{
+        store(line * {width} + column, update_at(batch, place, column));
+    }}"""
     return [
-        each_element(clear, batches * rows, False, cleared),
-        each_element(mark, batches * indices.sizes[1], False, marked),
-        each_element(write, store.sizes[0], wide, written),
+        at_each_index("u32", "{} = 0u;"),
+        at_each_index("atomic<u32>", "atomicMax(&{}, place + 1u);"),
+        each_element(write, batches * count * columns, wide, written),
     ]
 
 

@@ -1,21 +1,26 @@
 """A segment, ready to replay on the device: pipelines, a uniform block, and buffers shared by liveness."""
 
 from bisect import bisect_right
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from itertools import accumulate, pairwise, zip_longest
 from operator import attrgetter
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array
-from tensorbroker_worker.backends.segment import NodeError, Segment, index_error, negative_power_error
+from tensorbroker_protocol.compute import label
+from tensorbroker_protocol.dtypes import DTYPES, Array, Spec
+from tensorbroker_worker.backends.rows import Rows
+from tensorbroker_worker.backends.segment import NodeError
 from tensorbroker_worker.backends.wgpu import native
 from tensorbroker_worker.backends.wgpu.buffers import Buffer
+from tensorbroker_worker.backends.wgpu.generation import Code
 from tensorbroker_worker.backends.wgpu.readback import Readback
 from tensorbroker_worker.backends.wgpu.shader import FAULT_SLOT, Dispatch
 from tensorbroker_worker.backends.wgpu.storage import HELD_AS, device_bytes
+from tensorbroker_worker.backends.wgpu.transfers import SMALL_BYTES
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.scheduler import Lane
 from tensorbroker_worker.tasks import Signal
@@ -31,6 +36,7 @@ _FIRST_SLICE_SECONDS = 0.0001
 _SLICE_SECONDS_PER_BUFFER = 1e-7
 _UNIFORM_ALIGNMENT = 256
 _BIND_GROUPS_PER_STEP = 128
+_READBACKS = 8
 _MANY_DISPATCHES = 32
 _AHEAD_DISPATCHES = range(3, 2**11)  # to encode more in one go would hold up other clients
 _number = attrgetter("number")
@@ -54,26 +60,29 @@ class _Step:
         self.groups: dict[tuple[int, ...], native.Handle] = {}
 
 
+class Results(NamedTuple):
+    """For each output. The arrays lie in mapped memory, which `release` ends."""
+
+    arrays: list[Array | None]
+    buffers: list[Buffer | None]
+    release: Callable[[], None] | None = None
+
+
 class DeviceProgram:
     lane = Lane.DEVICE
-    heavy = False
 
-    def __init__(
-        self,
-        device: "Device",
-        segment: Segment,
-        dispatches: Sequence[Dispatch],
-        pipelines: Sequence[native.Pipeline],
-        scratch_bytes: Mapping[int, int],
-    ) -> None:
+    def __init__(self, device: "Device", code: Code, pipelines: Sequence[native.Pipeline]) -> None:
         self._device = device
-        self._nodes = segment.graph.nodes
-        self._outputs = [(index, self._nodes[index].spec) for index in segment.outputs]
-        self._first_output = len(segment.inputs)
+        self._input_specs = [code.specs[slot] for slot in code.inputs]
+        self._faults = code.faults
         self._pace = device.pace
-        positions = self._assign_buffers(segment, dispatches, scratch_bytes)
-        self.fault = positions.get(FAULT_SLOT)
-        self.peak_bytes = sum(self.sizes)
+        dispatches = code.dispatches
+        positions = self._assign_buffers(code)
+        self._outputs = [(index, positions[slot], code.specs[index]) for index, slot in code.outputs.items()]
+        self._fault = positions.get(FAULT_SLOT)
+        self.peak_bytes = sum(self._sizes)
+        self._readbacks: dict[Collection[int], Readback] = {}
+        self._last_own: tuple[list[int], list[Buffer]] | None = None
 
         self._steps = []
         words: list[int] = []
@@ -101,13 +110,12 @@ class DeviceProgram:
         """What a run is expected to take on the device."""
         return self._ends[-1] * self._pace
 
-    def _assign_buffers(
-        self, segment: Segment, dispatches: Sequence[Dispatch], scratch_bytes: Mapping[int, int]
-    ) -> dict[int, int]:
+    def _assign_buffers(self, code: Code) -> dict[int, int]:
         """Each slot's position in a run's buffers: the inputs, the outputs, then shared temporaries."""
-        rounded = self._device.pool.rounded
-        positions = {slot: position for position, slot in enumerate((*segment.inputs, *segment.outputs))}
-        self.sizes = [rounded(device_bytes(spec)) for _, spec in self._outputs]
+        rounded, dispatches = self._device.pool.rounded, code.dispatches
+        fresh = [slot for slot in code.outputs.values() if slot not in code.inputs]
+        positions = {slot: position for position, slot in enumerate((*code.inputs, *fresh))}
+        self._sizes = [rounded(device_bytes(code.specs[slot])) for slot in fresh]
         last_use = {slot: number for number, dispatch in enumerate(dispatches) for slot in dispatch.slots}
         spare: dict[int, list[int]] = {}
         temporary: dict[int, int] = {}
@@ -115,52 +123,110 @@ class DeviceProgram:
             for slot in dispatch.slots:
                 if slot in positions:
                     continue
-                size = rounded(scratch_bytes[slot] if slot < 0 else device_bytes(self._nodes[slot].spec))
+                size = rounded(code.scratch_bytes[slot] if slot < 0 else device_bytes(code.specs[slot]))
                 if slot != FAULT_SLOT:
                     temporary[slot] = size
                 if slot in temporary and spare.get(size):
                     positions[slot] = spare[size].pop()
                 else:
-                    positions[slot] = len(segment.inputs) + len(self.sizes)
-                    self.sizes.append(size)
+                    positions[slot] = len(code.inputs) + len(self._sizes)
+                    self._sizes.append(size)
             for slot in dispatch.slots:
                 if last_use[slot] == number and slot in temporary:
                     spare.setdefault(temporary.pop(slot), []).append(positions[slot])
         return positions
 
     async def run(
-        self, job: Job, inputs: Sequence[Buffer], scalars: bytes, fetch: Container[int]
-    ) -> list[tuple[Array | None, Buffer]]:
-        """Each output's buffer, with a host copy of the small ones in `fetch`.
+        self,
+        job: Job,
+        inputs: Sequence[Buffer | Rows],
+        scalars: bytes,
+        fetch: Collection[int],
+        keep: Collection[int] | None = None,
+    ) -> Results:
+        """Small outputs in `fetch` come back as arrays. With `keep`, only those and large ones retain a buffer.
 
-        It waits for the device only if there is such a copy, or a kernel that can meet a bad value.
+        An output that was written in place has its input's buffer. The run waits for the device only if there is an
+        array, or a kernel that can meet a bad value.
         """
+        device, readback = self._device, self._readbacks.get(fetch) or self._readback(fetch)
         await job.turn(Lane.DEVICE)
-        own = self._device.pool.acquire_all(self.sizes)
-        kept = 0
+        brought = [position for position, source in enumerate(inputs) if type(source) is list]
+        own = self._acquire(brought)
+        buffers: list[Any] = [*inputs, *own[len(brought) :]]
+        kept: list[Buffer | None] = []
+        staging = None
         try:
-            copies: dict[int, Array] = {}
-            if (readback := self.readback(fetch)).reads:
-                with self._device.transfers.staging(readback.size, native.READBACK) as staging:
-                    await (await self.launch(job, [*inputs, *own], scalars, readback, staging))
-                    try:
-                        copies = self._unpack(memoryview(staging.mapped(readback.size)), readback)
-                    finally:
-                        staging.unmap()
-            elif self._steps:
-                await self.launch(job, [*inputs, *own], scalars, readback, None)
-            kept = len(self._outputs)
-            return [(copies.get(index), buffer) for (index, _), buffer in zip(self._outputs, own)]
-        finally:
-            # In reverse, so that the next run draws the same buffers and finds its bind groups ready.
-            for buffer in reversed(own[kept:]):
+            try:
+                for position, buffer in zip(brought, own):
+                    rows, buffers[position] = buffers[position], buffer
+                    if buffer.size <= SMALL_BYTES:
+                        device.transfers.write(buffer, self._input_specs[position], rows)
+                    else:
+                        await self._fill(job, buffer, self._input_specs[position], rows)
+                staging = device.transfers.borrow(readback.size, native.READBACK) if readback.reads else None
+                done = (
+                    await self._launch(job, buffers, scalars, readback, staging) if self._steps or staging else None
+                )
+                kept = [
+                    buffers[position]
+                    if keep is None or i in keep or (i in fetch and i not in readback.offsets)
+                    else None
+                    for i, position, _ in self._outputs
+                ]
+            finally:
+                # The queue keeps its order, so the next run can have the same buffers, and their bind groups.
+                retained = set(kept)
+                for buffer in reversed(own):
+                    if buffer not in retained:
+                        buffer.release()
+            job.submitted()
+            if staging is None or done is None:
+                return Results([None] * len(kept), kept)
+            await done
+            try:
+                arrays = self._unpack(memoryview(staging.mapped(readback.size)), readback)
+            except NodeError:
+                staging.unmap()
+                raise
+        except BaseException:
+            for buffer in set(own).intersection(kept):
                 buffer.release()
+            if staging is not None:
+                device.transfers.give_back(staging, native.READBACK)
+            raise
+        return Results(arrays, kept, partial(self._let_go, staging))
 
-    def readback(self, fetch: Container[int]) -> Readback:
-        outputs = enumerate(self._outputs, self._first_output)
-        return Readback(self.fault, [(i, at, device_bytes(spec)) for at, (i, spec) in outputs if i in fetch])
+    def _let_go(self, staging: native.Allocation) -> None:
+        staging.unmap()
+        self._device.transfers.give_back(staging, native.READBACK)
 
-    async def launch(
+    def _acquire(self, brought: list[int]) -> list[Buffer]:
+        pool = self._device.pool
+        if self._last_own is not None and self._last_own[0] == brought:
+            own = pool.acquire_again(self._last_own[1])
+        else:
+            own = pool.acquire_all(
+                [pool.rounded(device_bytes(self._input_specs[p])) for p in brought] + self._sizes
+            )
+        self._last_own = (brought, own)
+        return own
+
+    async def _fill(self, job: Job, buffer: Buffer, spec: Spec, rows: Rows) -> None:
+        started = perf_counter()
+        await self._device.transfers.fill(buffer, spec, rows)
+        job.note("upload", label(spec), started)
+        await job.turn(Lane.DEVICE)
+
+    def _readback(self, fetch: Collection[int]) -> Readback:
+        if len(self._readbacks) >= _READBACKS:
+            self._readbacks.clear()
+        results = [
+            (index, position, device_bytes(spec)) for index, position, spec in self._outputs if index in fetch
+        ]
+        return self._readbacks.setdefault(fetch, Readback(self._fault, results))
+
+    async def _launch(
         self, job: Job, buffers: list[Buffer], scalars: bytes, readback: Readback, staging: native.Allocation | None
     ) -> Signal[None]:
         """Submit it all, in slices, starting on a turn that the job has. The signal tells of the last one's end."""
@@ -170,8 +236,8 @@ class DeviceProgram:
             job.charge(seconds)
             self._pace = device.learn_pace(self._pace, seconds, estimated)
 
-        if self.fault is not None:
-            device.gpu.write(buffers[self.fault].allocation, bytes(4))
+        if self._fault is not None:
+            device.gpu.write(buffers[self._fault].allocation, bytes(4))
         launches = self._launches(buffers)
         copies = readback.copies(buffers, staging) if staging else ()
         run = (self._binding, *copies)
@@ -223,7 +289,7 @@ class DeviceProgram:
         return cuts
 
     def _launches(self, buffers: list[Buffer]) -> list[native.Launch]:
-        """The whole program, on its inputs and on buffers of `sizes`."""
+        """The whole program, on its inputs and on buffers of its own."""
         numbers = list(map(_number, buffers))
         if numbers != self._last_numbers:
             # Usually only an input and an output differ from the last run's.
@@ -253,14 +319,13 @@ class DeviceProgram:
             step.groups[key] = group
         return group
 
-    def _unpack(self, data: memoryview, readback: Readback) -> dict[int, Array]:
+    def _unpack(self, data: memoryview, readback: Readback) -> list[Array | None]:
         if flag := readback.fault(data):
-            node = self._nodes[flag - 1]
-            if node.op in ("gather", "scatter"):
-                raise NodeError(flag - 1, index_error(self._nodes[node.operands[0]].spec.shape[-2]))
-            raise NodeError(flag - 1, negative_power_error())
-        copies = {}
-        for index, offset in readback.offsets.items():
-            spec = self._nodes[index].spec
-            copies[index] = np.ndarray(spec.shape, HELD_AS[spec.dtype], data, offset).astype(spec.dtype)
-        return copies
+            raise NodeError(flag - 1, self._faults[flag - 1])
+        offsets = readback.offsets
+        return [
+            np.ndarray(shape, HELD_AS[dtype], data, offsets[i]).astype(DTYPES[dtype], copy=False)
+            if i in offsets
+            else None
+            for i, _, (dtype, shape) in self._outputs
+        ]

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from tensorbroker_protocol.copying import copy_all, copy_into
-from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.dtypes import DTYPES, Array, Spec, raw_bytes
 from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_worker.backends.rows import Rows, joined
 from tensorbroker_worker.backends.wgpu import native
 from tensorbroker_worker.backends.wgpu.buffers import Buffer, BufferPool
 from tensorbroker_worker.backends.wgpu.queue import Queue
@@ -51,32 +52,35 @@ class Transfers:
         finally:
             self.give_back(allocation, usage)
 
-    async def upload(self, spec: Spec, *rows: Array) -> Buffer:
-        """The tensor whose elements are those of equal arrays, one after another."""
+    async def upload(self, spec: Spec, array: Array) -> Buffer:
         buffer = self._pool.acquire(self._pool.rounded(device_bytes(spec)))
         try:
-            await self.fill(buffer, spec, rows)
+            await self.fill(buffer, spec, [raw_bytes(array).data])
         except Exception:
             buffer.release()
             raise
         return buffer
 
-    async def fill(self, buffer: Buffer, spec: Spec, rows: Sequence[Array]) -> None:
+    def write(self, buffer: Buffer, spec: Spec, rows: Rows) -> None:
+        """For at most SMALL_BYTES."""
+        if data := joined(spec, rows):
+            as_it_is = HELD_AS[spec.dtype] == DTYPES[spec.dtype]
+            self._gpu.write(buffer.allocation, data if as_it_is else as_held(np.frombuffer(data, spec.dtype)))
+
+    async def fill(self, buffer: Buffer, spec: Spec, rows: Rows) -> None:
         size, held = device_bytes(spec), HELD_AS[spec.dtype]
-        sources = [row.reshape(-1) for row in rows]
         if size <= SMALL_BYTES:
-            if size:
-                self._gpu.write(
-                    buffer.allocation, as_held(sources[0] if len(rows) == 1 else np.concatenate(sources))
-                )
+            self.write(buffer, spec, rows)
             return
+        sources, width = [np.frombuffer(row, spec.dtype) for row in rows], spec.size // len(rows)
 
         def pairs(target: Array, first: int) -> Iterator[tuple[Array, Array]]:
             while target.size:
-                row, at = divmod(first, sources[0].size)
+                row, at = divmod(first, width)
                 piece = sources[row][at : at + target.size]
-                yield target[: piece.size], as_held(piece) if spec.dtype == "bool" else piece
-                target, first = target[piece.size :], first + piece.size
+                if piece.size:
+                    yield target[: piece.size], as_held(piece) if spec.dtype == "bool" else piece
+                target, first = target[width - at :], first + width - at
 
         async def send(start: int, length: int) -> None:
             with self.staging(length, native.OUTGOING) as staging:
@@ -87,31 +91,37 @@ class Transfers:
 
         await self._in_chunks(size, send)
 
-    async def download(self, buffer: Buffer, spec: Spec, into: Array) -> None:
-        held = HELD_AS[spec.dtype]
+    async def download(self, buffer: Buffer, dtype: str, into: Array, first: int = 0) -> None:
+        """Of the buffer's elements from number `first` on."""
+        held = HELD_AS[dtype]
         flat = into.reshape(-1)
 
         async def fetch(start: int, length: int) -> None:
             with self.staging(length, native.READBACK) as staging:
-                self._gpu.submit((), [(buffer.allocation, start, staging, 0, length)])
+                self._gpu.submit((), [(buffer.allocation, first * held.itemsize + start, staging, 0, length)])
                 await self._queue.track((staging, length))
                 source = np.frombuffer(staging.mapped(length), held)
                 copy_into(flat[start // held.itemsize :][: source.size], source)
                 staging.unmap()
 
-        await self._in_chunks(device_bytes(spec), fetch)
+        await self._in_chunks(flat.size * held.itemsize, fetch)
 
-    def stack(self, rows: Sequence[Buffer], row: Spec) -> Buffer:
-        size = device_bytes(row)
-        whole = self._pool.acquire(self._pool.rounded(size * len(rows)))
-        self._gpu.submit((), [(r.allocation, 0, whole.allocation, i * size, size) for i, r in enumerate(rows)])
+    def stack(self, spec: Spec, rows: Sequence[tuple[Buffer, Spec]]) -> Buffer:
+        """Each row lies at the start of its equal part of the whole."""
+        whole, step = self._pool.acquire(self._pool.rounded(device_bytes(spec))), device_bytes(spec) // len(rows)
+        places = [(row.allocation, n * step, device_bytes(own)) for n, (row, own) in enumerate(rows)]
+        self._gpu.submit((), [(row, 0, whole.allocation, at, size) for row, at, size in places if size])
         return whole
 
-    def split(self, whole: Buffer, row: Spec, count: int) -> list[Buffer]:
-        size = device_bytes(row)
-        rows = self._pool.acquire_all([self._pool.rounded(size)] * count)
-        self._gpu.submit((), [(whole.allocation, i * size, r.allocation, 0, size) for i, r in enumerate(rows)])
-        return rows
+    def split(self, whole: Buffer, rows: Sequence[tuple[int, Spec]]) -> list[Buffer]:
+        """A row is given by the number of its first element, and its spec."""
+        parts = self._pool.acquire_all([self._pool.rounded(device_bytes(spec)) for _, spec in rows])
+        copies = [
+            (whole.allocation, first * HELD_AS[spec.dtype].itemsize, part.allocation, 0, device_bytes(spec))
+            for part, (first, spec) in zip(parts, rows)
+        ]
+        self._gpu.submit((), [copy for copy in copies if copy[-1]])
+        return parts
 
     async def _in_chunks(self, size: int, move: Callable[[int, int], Awaitable[None]]) -> None:
         starts = range(0, size, _CHUNK_BYTES)

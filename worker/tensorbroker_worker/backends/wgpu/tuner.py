@@ -4,14 +4,13 @@ import contextlib
 import hashlib
 import json
 import threading
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from tensorbroker_protocol import places
 from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_worker.backends.segment import NodeError
-from tensorbroker_worker.backends.wgpu.matmul import Product, Tiling
+from tensorbroker_worker.backends.wgpu.matmul import Tiling
 from tensorbroker_worker.backends.wgpu.matmul_tiles import Block, Strip
 from tensorbroker_worker.backends.wgpu.program import DeviceProgram
 from tensorbroker_worker.lanes import Job
@@ -21,22 +20,9 @@ from tensorbroker_worker.tracing import Trace
 _FORMAT = 2
 _ROUNDS = 4
 _DISPATCH_SECONDS = 6e-6  # what a second pass costs beyond its kernel's time, mostly in encoding
-# A class of shapes is tuned if it is this part of its program's products, or about 0.1 ms of work.
-_LARGE_PART = 1 / 8
-_LARGE_WORK = 4 * 10**9
 _TILES = {"Block": Block, "Strip": Strip}
 
 Measure = Callable[[Sequence[Tiling]], Awaitable[list[float]]]
-
-
-def worth_tuning(products: Sequence[Product]) -> set[Product]:
-    """Of one program's products. Tuning dozens of small ones takes seconds, and gains less than its own noise."""
-    classes = {product: product.shape_class() for product in products}
-    work: Counter[str] = Counter()
-    for product, shape_class in classes.items():
-        work[shape_class] += product.work
-    enough = min(_LARGE_WORK, _LARGE_PART * work.total())
-    return {product for product, shape_class in classes.items() if work[shape_class] >= enough}
 
 
 async def trials(job: Job, programs: Sequence[DeviceProgram], scalars: bytes) -> list[float]:
@@ -47,8 +33,8 @@ async def trials(job: Job, programs: Sequence[DeviceProgram], scalars: bytes) ->
         for program, trace in zip(programs, traces):
             trial = Job(job.lanes, job.shares[:1])
             trial.traces = [trace]
-            for _, buffer in await program.run(trial, [], scalars, ()):
-                buffer.release()
+            if release := (await program.run(trial, [], scalars, (), ())).release:
+                release()
         for number, trace in enumerate(traces):
             kernels = [span for span in await trace.take() if span.stage == "kernel"]
             best[number] = min(best[number], sum(span.end - span.start + _DISPATCH_SECONDS for span in kernels))

@@ -1,0 +1,1 @@
+"""From a graph to what a backend runs. Everything here is a pure function."""

@@ -1,0 +1,53 @@
+"""Roughly how long a graph takes. Only ratios matter: they say when padding costs more than another run."""
+
+from typing import Any, NamedTuple
+
+from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.graph import Graph
+from tensorbroker_protocol.symbols import Size
+
+_FUSED = frozenset({"cast", "input", "iota", "scalar", "view", *ELEMENTWISE})
+
+
+class Work(NamedTuple):
+    """A batch pays once for the first three, and for each caller for the rest. Those may be symbols."""
+
+    nodes: int
+    kernels: int
+    weight_bytes: int
+    flops: Any
+    node_bytes: Any
+    kernel_bytes: Any
+
+
+class Speed(NamedTuple):
+    """Seconds for a run, and for one unit of each field of Work."""
+
+    run: float
+    rates: tuple[float, ...]
+
+    def once(self, work: Work) -> float:
+        return self.run + sum([rate * amount for rate, amount in zip(self.rates[:3], work)])
+
+    def each(self, work: Work) -> float:
+        return float(sum([rate * amount for rate, amount in zip(self.rates[3:], work[3:])]))
+
+
+HOST = Speed(1e-4, (2e-6, 0, 1 / 1e10, 1 / 1e11, 1 / 5e9, 0))
+DEVICE = Speed(1e-4, (0, 5e-6, 1 / 2e12, 1 / 20e12, 0, 3 / 2e12))
+
+
+def measure(graph: Graph) -> Work:
+    nodes = graph.nodes
+    kernels = weight_bytes = flops = node_bytes = kernel_bytes = 0
+    for node in nodes:
+        if node.op not in ("input", "view"):
+            node_bytes += node.spec.nbytes
+        if node.op not in _FUSED:
+            kernels += 1
+            kernel_bytes += node.spec.nbytes
+        if node.op == "matmul":
+            flops += 2 * node.spec.size * nodes[node.operands[0]].spec.shape[-1]
+            sizes: list[Any] = [nodes[operand].spec.nbytes for operand in node.operands]
+            weight_bytes += sum(size for size in sizes if type(size) is not Size)
+    return Work(len(nodes), kernels, weight_bytes, flops, node_bytes, kernel_bytes)

@@ -1,0 +1,1 @@
+"""Which calls run together, at which shape, and when."""

@@ -1,0 +1,157 @@
+"""What a route runs next: which calls, and on which plan."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorbroker_worker.scheduling import shapes
+from tensorbroker_worker.scheduling.calls import Call, Route
+from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
+from tensorbroker_worker.scheduling.programs import Binding
+from tensorbroker_worker.scheduling.shapes import Shape
+from tensorbroker_worker.store import Value
+
+# Sizes that come this often in a row, or that are the only ones yet, get a plan with no padding.
+_STEADY_REPEATS = 32
+# A plan that is quick to make is waited for, unless a ready one takes at most this many times as long.
+_CLOSE_ENOUGH = 2
+_SLOW_PLAN_SECONDS = 0.1
+# A slow plan that a caller must wait for is made for a wider bucket, if that adds less than this to a run.
+_WIDENING_SECONDS = 0.005
+# An answer's bytes count this many times, since all of a batch's should fit in one staging buffer.
+_ANSWER_WEIGHT = 4
+
+
+class Choice(NamedTuple):
+    family: Family
+    shape: Shape
+    binding: Binding
+    plan: Plan | None  # for that shape, or standing in. Without one, the calls wait for theirs.
+
+
+def family_of(route: Route, calls: Sequence[Call], wanted: tuple[int, ...]) -> Family:
+    """Only a small input's place matters, so weights that move to the device need no new plan."""
+    far: set[int] = set()
+    for call in calls:
+        if call.watched:
+            inputs, counts, threshold = call.inputs, call.binding.input_counts, route.terms.host_threshold
+            far.update([p for p in call.watched if inputs[p].host is None and counts[p] < threshold])
+    if far or wanted is not route.wanted:
+        return Family.of(route.program, wanted, tuple(sorted(far)), route.terms, route.merge)
+    if route.family is None:
+        route.family = Family.of(route.program, wanted, (), route.terms, route.merge)
+    family: Family = route.family
+    return family
+
+
+class Chooser:
+    def __init__(self, plans: Plans, has_device: bool) -> None:
+        self._plans = plans
+        self._has_device = has_device
+
+    def choose(self, route: Route, calls: list[Call]) -> tuple[list[Call], Choice]:
+        """The call that has waited longest goes, unless too many go with it. Then those who have spent least do."""
+        program, binding = route.program, calls[0].binding
+        bucket = None
+        if program.symbols and len(calls) > 1 and any(call.binding.sizes != binding.sizes for call in calls):
+            members, bucket = shapes.company([call.binding for call in calls])
+            calls = [calls[number] for number in members]
+        private: tuple[int, ...] = ()
+        if len(calls) > 1:
+            calls, private = _as_many_as_pay(route, calls, bucket or binding)
+        family, binding = family_of(route, calls, route.wanted), calls[0].binding
+        shape = Shape(binding.sizes, shapes.batch_size(len(calls)), None, private)
+        if program.symbols and (bucket := self._bucket(family, calls, shape, bucket)) is not None:
+            shape, binding = Shape(bucket.sizes, shape.callers, bucket.variant, private), bucket
+        plan = self._plans.ready(family, shape)
+        if (
+            plan is None
+            and route.merge
+            and (shape.callers > 1 or shape.padding or self._is_on_device(route, binding))
+        ):
+            return self._meanwhile(calls, Choice(family, shape, binding, None))
+        return calls, Choice(family, shape, binding, plan)
+
+    def _is_on_device(self, route: Route, binding: Binding) -> bool:
+        return self._has_device and binding.outline.largest >= route.terms.host_threshold
+
+    def _bucket(self, family: Family, calls: list[Call], exact: Shape, common: Binding | None) -> Binding | None:
+        """None: the calls run at their exact sizes."""
+        program, binding = family.program, calls[0].binding
+        alike = common is None or all(call.binding.sizes == binding.sizes for call in calls)
+        if program.last_sizes is None and alike:
+            program.repeats = _STEADY_REPEATS
+        else:
+            program.repeats = program.repeats + 1 if alike and program.last_sizes == binding.sizes else 0
+        program.last_sizes = binding.sizes
+        if not alike:
+            return common
+        if binding.variant is None or binding.variant.padded is None:
+            bucket = None
+        elif exact in family.plans or (len(calls) == 1 and not self._is_on_device(calls[0].route, binding)):
+            return None
+        elif (bucket := binding.bucket) is not None:
+            return None if program.repeats >= _STEADY_REPEATS and family.merge else bucket
+        for call in calls:
+            call.caller.exact_sizes[binding.obstacle] += 1
+        return None
+
+    def _meanwhile(self, calls: list[Call], ideal: Choice) -> tuple[list[Call], Choice]:
+        """What to run while the right shape has no plan."""
+        family, shape, binding, _ = ideal
+        plans, slow = self._plans, self._plans.is_slow_to_make(binding)
+        if family.program.written and shape.callers == 1 and not shape.padding:
+            return calls, ideal  # it may write in place, which no other plan does
+        plan, best = plans.stand_in(family, shape, binding, whole=not slow), shapes.seconds(shape, binding)
+        spent = 0.0 if plan is None else shapes.seconds(plan.shape, plan.binding)
+        if plan is not None and spent <= (best + _SLOW_PLAN_SECONDS if slow else best * _CLOSE_ENOUGH):
+            spent *= max(1, len(calls) / plan.shape.callers)
+            # A wider bucket gains from more batches than this one does, so at first it is planned sooner.
+            if shape.padding and (wide := binding.wide_bucket) is not None and wide is not binding:
+                plans.miss(family, shape._replace(sizes=wide.sizes), wide, spent, calls[0].caller)
+            plans.miss(family, shape, binding, spent, calls[0].caller)
+            return _least_spent(calls, plan.shape.callers), ideal._replace(plan=plan)
+        if not slow:
+            return calls, ideal
+        # No one else waits while a large product is tuned.
+        call = max(calls, key=lambda call: call.binding.seconds[1])
+        binding = call.binding
+        if shape.padding and (bucket := binding.bucket) is not None:
+            wide = binding.wide_bucket
+            binding = wide if wide and wide.seconds[1] - bucket.seconds[1] < _WIDENING_SECONDS else bucket
+        shape = Shape(binding.sizes, 1, shape.padding)
+        return [call], Choice(family, shape, binding, plans.ready(family, shape))
+
+
+def _as_many_as_pay(route: Route, calls: list[Call], bucket: Binding) -> tuple[list[Call], tuple[int, ...]]:
+    """With the inputs that differ between them. One client's calls often share its own weights."""
+
+    def private(calls: list[Call]) -> tuple[int, ...]:
+        first, varying = calls[0], route.program.varying
+        if not (first.held or varying):
+            return route.own
+        shared = {
+            position
+            for position in (route.own if first.held else ())
+            if type(value := first.inputs[position]) is Value
+            and all(call.inputs[position] is value for call in calls)
+        }
+        return tuple(sorted(set(route.own).difference(shared).union(varying)))
+
+    def most(own: tuple[int, ...]) -> int:
+        results = bucket.result_bytes * (1 if calls[0].keeps else _ANSWER_WEIGHT)
+        return shapes.most_callers(sum(map(bucket.input_bytes.__getitem__, own)) + results)
+
+    own = private(calls)
+    if len(calls) <= (room := most(own)):
+        return calls, own
+    if calls[0].held:
+        # One client's calls may be worth a batch where several clients' are not.
+        caller = _least_spent(calls, 1)[0].caller
+        alike = [call for call in calls if call.caller is caller]
+        if min(len(alike), most(fewer := private(alike))) > room:
+            return alike[: most(fewer)], fewer
+    return _least_spent(calls, room), own if room > 1 else ()
+
+
+def _least_spent(calls: list[Call], count: int) -> list[Call]:
+    return calls if len(calls) <= count else sorted(calls, key=lambda call: call.caller.share.spent)[:count]

@@ -1,0 +1,253 @@
+"""Plans: making them, keeping them, and choosing which are worth making while others stand in."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Hashable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from tensorbroker_protocol.control import Terms
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.errors import Error
+from tensorbroker_worker import helpers
+from tensorbroker_worker.backends.numpy.program import HostProgram
+from tensorbroker_worker.backends.segment import NodeError, Segment
+from tensorbroker_worker.cache import Cache
+from tensorbroker_worker.compiler.blueprints import Blueprint, Recipe, draw
+from tensorbroker_worker.lanes import Job, Lanes
+from tensorbroker_worker.scheduler import Share
+from tensorbroker_worker.scheduling import shapes
+from tensorbroker_worker.scheduling.calls import Caller
+from tensorbroker_worker.scheduling.programs import SMALL_NODES, Binding, Program, Programs, next_power
+from tensorbroker_worker.scheduling.shapes import Shape
+from tensorbroker_worker.store import Store
+from tensorbroker_worker.tasks import Signal
+
+if TYPE_CHECKING:
+    from tensorbroker_worker.backends.wgpu.program import DeviceProgram
+
+log = logging.getLogger(__name__)
+
+# A plan's bytes are estimated. The least also bounds the number of small plans, whose upkeep is the driver's too.
+_CACHED_BYTES = 2**29
+_LEAST_BYTES = 2**19
+_NODE_BYTES = 1500
+_REMEMBERED = 2**13  # plans that were made, to count those that are made again
+_MAX_PREPARING = max(2, helpers.COUNT)
+# A shape is planned once its absence has cost this long, for each plan that its program already has.
+_REGRET_SECONDS = 0.0005
+_LEAST_REGRET = 0.05  # of a run's time, since the estimates miss what a tiling that fits would gain
+_LARGE_WORK = 2 * 10**7
+
+
+class Stage(NamedTuple):
+    """Its numbers are places in a run's list of values: the inputs, and then each stage's outputs."""
+
+    program: "HostProgram | DeviceProgram"
+    sources: tuple[int, ...]
+    input_specs: list[Spec]
+    nodes: tuple[int, ...]  # of its outputs
+    output_specs: list[Spec]
+    overwrites: dict[int, int]  # by node, the values whose memory it takes over
+
+
+class Plan:
+    def __init__(self, family: "Family", shape: Shape, binding: Binding) -> None:
+        self.family, self.shape, self.binding = family, shape, binding
+        self.stages: list[Stage] = []
+        self.packed: list[tuple[int, Spec]] = []  # the inputs that are made of the callers' rows
+        self.results: list[tuple[int, int, int]] = []  # each wanted output's position, node and place
+        self.wanted_nodes: tuple[int, ...] = ()
+        self.scalars = b""  # after the program's own
+        self.fallbacks: tuple[str, ...] = ()
+        self.peak_bytes = 0
+
+    def seconds(self) -> float:
+        """What a run is expected to take. A device has learned that from earlier ones."""
+        last = self.stages[-1].program
+        return shapes.seconds(self.shape, self.binding) if isinstance(last, HostProgram) else last.seconds
+
+    def resized(self, binding: Binding) -> "Plan":
+        """Of a plan that is one exact stage on the host."""
+        ((program, sources, _, nodes, _, _),) = self.stages
+        assert isinstance(program, HostProgram) and binding.variant is not None
+        other = object.__new__(Plan)
+        vars(other).update(vars(self), shape=Shape(binding.sizes), binding=binding)
+        specs = {node: binding.outputs[position] for position, node, _ in self.results}
+        inputs, outputs = [binding.inputs[place] for place in sources], [specs[node] for node in nodes]
+        other.stages = [
+            Stage(program.resized(binding.variant.nodes(binding.sizes)), sources, inputs, nodes, outputs, {})
+        ]
+        pairs = zip(binding.outline.node_bytes, self.binding.outline.node_bytes)
+        other.peak_bytes = int(self.peak_bytes * max([new / old for new, old in pairs if old], default=1))
+        return other
+
+
+class Family:
+    """One program's plans for one set of outputs and terms, at any shapes."""
+
+    def __init__(self, program: Program, wanted: tuple[int, ...], far: tuple[int, ...], terms: Terms, merge: bool):
+        self.program, self.wanted, self.far, self.terms, self.merge = program, wanted, far, terms, merge
+        self.plans: dict[Shape, Plan] = {}
+        self.planning: dict[Shape, Signal[None]] = {}
+        self.on_host: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()  # by variant and class of sizes
+        self.stand_ins: dict[Shape, Plan | None] = {}
+        self.regret: defaultdict[Shape, float] = defaultdict(float)
+        self.refused: set[Shape] = set()
+
+    @staticmethod
+    def of(program: Program, wanted: tuple[int, ...], far: tuple[int, ...], terms: Terms, merge: bool) -> "Family":
+        key = (wanted, far, terms.host_threshold, terms.op_fallback, merge)
+        family: Family = program.families.get(key) or program.families.setdefault(
+            key, Family(program, wanted, far, terms, merge)
+        )
+        return family
+
+
+class Plans:
+    def __init__(self, lanes: Lanes, store: Store, programs: Programs) -> None:
+        self._lanes = lanes
+        self._device = store.device
+        self._programs = programs
+        self._cache: Cache[Plan, Plan] = Cache(_CACHED_BYTES, _forget)
+        self._made: Cache[int, bool] = Cache(_REMEMBERED)
+        self._preparing = 0
+
+    def ready(self, family: Family, shape: Shape) -> Plan | None:
+        plan = family.plans.get(shape)
+        return plan and self._cache.get(plan)
+
+    def resized(self, family: Family, binding: Binding) -> Plan | None:
+        """For a lone call on the host, from the plan for nearby sizes."""
+        plan: Plan | None = binding.resized.get(family)
+        if plan is None and (model := family.on_host.get(_size_class(binding))) is not None:
+            self._cache.get(model)
+            plan = binding.resized[family] = model.resized(binding)
+        return plan
+
+    def is_slow_to_make(self, binding: Binding) -> bool:
+        """Has it large products, which are compiled in many tilings and timed?"""
+        return self._device is not None and _work(binding) >= self._device.traits.tuned_work
+
+    def stand_in(self, family: Family, shape: Shape, binding: Binding, whole: bool) -> Plan | None:
+        if shape not in family.stand_ins:
+            if len(family.stand_ins) >= _REMEMBERED:
+                family.stand_ins.clear()
+            family.stand_ins[shape] = shapes.stand_in(family.plans.values(), shape, binding, whole)
+        plan = family.stand_ins[shape]
+        return plan and self._cache.get(plan)
+
+    def miss(self, family: Family, shape: Shape, binding: Binding, spent: float, asker: Caller) -> None:
+        """Calls that this shape would serve have taken `spent` seconds. It is planned once the loss adds up."""
+        if shape in family.plans or shape in family.planning or shape in family.refused:
+            return
+        family.regret[shape] += max(0, spent * (1 + _LEAST_REGRET) - shapes.seconds(shape, binding))
+        if len(family.regret) >= _REMEMBERED:
+            family.regret.clear()
+        elif family.regret[shape] >= _REGRET_SECONDS * len(family.plans) and self._preparing < _MAX_PREPARING:
+            family.regret.clear()
+            self._preparing += 1
+            self._lanes.tasks.ready.append(self._prepare(family, shape, binding, asker))
+
+    async def get(self, job: Job, family: Family, shape: Shape, binding: Binding) -> Plan:
+        while (plan := self.ready(family, shape)) is None and shape in family.planning:
+            await family.planning[shape]
+        if plan is not None:
+            return plan
+        family.planning[shape] = Signal()
+        program, started = family.program, perf_counter()
+        identity = hash((program.identity, family.wanted, family.far, family.terms[:2], family.merge, shape))
+        job.plans += 1
+        try:
+            plan = await self._make(job, family, shape, binding)
+        finally:
+            family.planning.pop(shape).set()
+            job.note("planner", f"plan {len(program.nodes)} nodes", started)
+        job.repeated_plans += bool(self._made.get(identity))
+        self._made.put(identity, True)
+        family.plans[shape] = plan
+        family.stand_ins.clear()
+        if (
+            binding.variant
+            and shape == Shape(shape.sizes)
+            and [type(s.program) for s in plan.stages] == [HostProgram]
+        ):
+            family.on_host[_size_class(binding)] = plan
+        return self._cache.put(plan, plan, max(_LEAST_BYTES, _NODE_BYTES * len(program.nodes)))
+
+    async def _prepare(self, family: Family, shape: Shape, binding: Binding, asker: Caller) -> None:
+        job = Job(self._lanes, [Share(1)])
+        try:
+            await self.get(job, family, shape, binding)
+        except Exception as error:
+            family.refused.add(shape)  # its callers go on with what stands in
+            if not isinstance(error, Error | MemoryError | NodeError):
+                log.exception("a plan could not be prepared")
+        finally:
+            self._preparing -= 1
+            asker.record(job)
+
+    async def _make(self, job: Job, family: Family, shape: Shape, binding: Binding) -> Plan:
+        program, plan, device = family.program, Plan(family, shape, binding), self._device
+        source, private, packed = program.source, shape.private, set(shape.private)
+        if shape.padding is not None:
+            assert shape.padding.padded is not None
+            source, plan.scalars = shape.padding.padded.template, shape.padding.padded.scalars(shape.sizes)
+            private = (*private, len(program.inputs))
+            packed.update(private, program.varying)
+        # A large program's few small ops, such as those on a mask, are not worth a stop on the host.
+        whole = shape.padding is not None or (family.merge and _work(binding) >= _LARGE_WORK)
+        recipe = Recipe(
+            source, shape.sizes, shape.callers, family.wanted, private, family.far, shape.spent, family.terms, whole
+        )
+        blueprint = await self._draw(len(program.nodes), recipe)
+        if device is not None and blueprint.trials:
+            await device.tune(job, blueprint.trials)
+            blueprint = await self._draw(len(program.nodes), recipe)
+
+        places = {node: place for place, node in enumerate(blueprint.inputs)}
+        plan.packed = [(place, spec) for place, spec in enumerate(blueprint.inputs.values()) if place in packed]
+        held = sum(spec.nbytes for _, spec in plan.packed)
+        for work, inputs, outputs, overwrites in blueprint.parts:
+            made: HostProgram | DeviceProgram
+            if isinstance(work, Segment):
+                kinds = binding.variant.kinds if binding.variant and shape == Shape(shape.sizes) else None
+                small = len(work.members) <= SMALL_NODES
+                made = (
+                    HostProgram(work, kinds) if small else await self._lanes.tasks.think(HostProgram, work, kinds)
+                )
+            else:
+                assert device is not None
+                made = await device.build(job, work)
+            sources, taken = (
+                tuple(map(places.__getitem__, inputs)),
+                {n: places[base] for n, base in overwrites.items()},
+            )
+            plan.stages.append(Stage(made, sources, [*inputs.values()], tuple(outputs), [*outputs.values()], taken))
+            places.update((node, place) for place, node in enumerate(outputs, len(places)))
+            results = sum(spec.nbytes for node, spec in outputs.items() if node not in overwrites)
+            plan.peak_bytes = max(plan.peak_bytes, held + made.peak_bytes, held + results)
+            held += results
+        plan.results = [(position, node, places[node]) for position, node in zip(family.wanted, blueprint.outputs)]
+        plan.wanted_nodes, plan.fallbacks = blueprint.outputs, blueprint.fallbacks
+        return plan
+
+    async def _draw(self, nodes: int, recipe: Recipe) -> Blueprint:
+        device = self._device
+        traits, tilings = (device.traits, device.tilings) if device else (None, {})
+        return await self._programs.work_out(nodes, draw, recipe, traits, tilings)
+
+
+def _forget(plan: Plan) -> None:
+    del plan.family.plans[plan.shape]
+    plan.family.stand_ins.clear()
+
+
+def _work(binding: Binding) -> Any:
+    """As a product counts it: a GPU computes this much in the time that it takes to move a byte."""
+    return binding.outline.work.flops + 16 * binding.outline.work.weight_bytes
+
+
+def _size_class(binding: Binding) -> Hashable:
+    return binding.variant, *map(next_power, binding.sizes)

@@ -1,0 +1,234 @@
+"""Programs, which all clients that send the same structure share, and what each is at given sizes."""
+
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from operator import le
+from typing import Any, TypeVar
+
+from tensorbroker_protocol.errors import ProtocolError
+from tensorbroker_protocol.graph import Entry, Graph, Node, Template, parse_template
+from tensorbroker_protocol.polynomials import TooComplex
+from tensorbroker_protocol.symbols import LEAST, MOST
+from tensorbroker_worker.compiler import costs, writes
+from tensorbroker_worker.compiler.variants import Outline, Variant, outline
+from tensorbroker_worker.scheduler import Lane
+from tensorbroker_worker.store import Store, canonical
+from tensorbroker_worker.tasks import Signal
+
+T = TypeVar("T")
+
+# Larger graphs are parsed and planned away from the loop.
+SMALL_NODES = 64
+_BYTES_PER_NODE = 12
+_MAX_VARIANTS = 32
+_MAX_BINDINGS = 1024
+_MAX_PADDED_ELEMENTS = 2**31 - 1  # masks and indices are int32
+_BUCKETS_TRIED = 4
+# A run's temporaries are taken to be this many of its largest.
+_TEMPORARIES = 3
+_NO_BUCKET = "the program's checks on its sizes pass at no bucket"
+_TOO_VARIED = "the program's sizes are too varied, or their formulas too long, to be padded"
+
+
+def next_rung(size: int) -> int:
+    """Buckets come four to an octave, and past 8 they are multiples of 4, as the kernels' wide reads like."""
+    step = max(2 if size <= 8 else 4, 1 << max(0, (size - 1).bit_length() - 3))
+    return -(-size // step) * step
+
+
+def next_power(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+class Binding:
+    """A program at given sizes, which its checks have passed."""
+
+    def __init__(self, program: "Program", sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> None:
+        self.sizes = sizes
+        self.variant = variant
+        self.outline = known
+        self.inputs, self.outputs, self.scalar_bytes = known.inputs, known.outputs, known.scalar_bytes
+        self.input_bytes = program.bytes_of(known.inputs)
+        self.output_bytes = [spec.nbytes for spec in known.outputs]
+        self.result_bytes = sum(self.output_bytes)
+        self.footprint = self.result_bytes + _TEMPORARIES * max(known.node_bytes, default=0)
+        self.resized: dict[Any, Any] = {}  # host plans, by their family
+        self._program = weakref.proxy(program)
+
+    @cached_property
+    def seconds(self) -> tuple[float, float]:
+        """For a run, and for each caller in it."""
+        return self._program.speed.once(self.outline.work), self._program.speed.each(self.outline.work)
+
+    @cached_property
+    def input_counts(self) -> list[int]:
+        return [spec.size for spec in self.inputs]
+
+    @cached_property
+    def true_sizes(self) -> bytes:
+        return array("I", [size % 2**32 for size in self.outline.true_sizes]).tobytes()
+
+    @cached_property
+    def bucket(self) -> "Binding | None":
+        return self._rounded(next_rung)
+
+    @cached_property
+    def wide_bucket(self) -> "Binding | None":
+        return self._rounded(next_power)
+
+    @property
+    def obstacle(self) -> str:
+        """Why it has no bucket."""
+        return _TOO_VARIED if self.variant is None else self.variant.obstacle or _NO_BUCKET
+
+    def covers(self, other: "Binding") -> bool:
+        """Can the other be padded to this one?"""
+        return (
+            self.variant is other.variant
+            and all(map(le, other.sizes, self.sizes))
+            and all(map(le, other.outline.shrinking, self.outline.shrinking))
+        )
+
+    def join(self, other: "Binding") -> "Binding | None":
+        """A bucket that covers two."""
+        if other.covers(self):
+            return other
+        whole = self._at(tuple(map(max, self.sizes, other.sizes)))
+        return whole if whole is not None and whole.covers(self) and whole.covers(other) else None
+
+    def _rounded(self, rounding: Callable[[int], int]) -> "Binding | None":
+        if self.variant is None or self.variant.padded is None:
+            return None
+        rung, highs = list(map(rounding, self.sizes)), self.variant.guards.highs
+        for _ in range(_BUCKETS_TRIED):
+            for extra in (0, 1):  # a program may insist on odd sizes
+                bucket = self._at(tuple([min(size + extra, high) for size, high in zip(rung, highs)]))
+                if bucket is not None and bucket.covers(self):
+                    return bucket
+            rung = [rounding(size + 1) for size in rung]
+        return None
+
+    def _at(self, sizes: tuple[int, ...]) -> "Binding | None":
+        found: Binding | None = self._program.binding(sizes)
+        usable = found and found.variant is self.variant and found.outline.largest < _MAX_PADDED_ELEMENTS
+        return found if usable else None
+
+
+class Program:
+    def __init__(self, structure: bytes, source: Template | Graph, speed: costs.Speed) -> None:
+        self.identity = hash(structure)
+        self.source = source
+        self.speed = speed
+        nodes: Sequence[Node | Entry] = source.nodes if isinstance(source, Graph) else source.entries
+        self.nodes = nodes
+        self.outputs = source.outputs
+        self.all_outputs = tuple(range(len(source.outputs)))
+        self.symbols = 0 if isinstance(source, Graph) else source.symbols
+        self.inputs = [index for index, node in enumerate(nodes) if node.op == "input"]
+        written = writes.written_inputs(nodes)
+        # Of the inputs, by position.
+        self.varying = [n for n, index in enumerate(self.inputs) if tuple in map(type, nodes[index].attrs.shape)]
+        self.written = [n for n, index in enumerate(self.inputs) if index in written]
+
+        self.lane = Lane.INLINE  # where its last run began
+        self.last_sizes: tuple[int, ...] | None = None
+        self.repeats = 0  # of runs in a row that had just those sizes
+        self.families: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+        self.variants: list[Variant] = []
+        self.analysing: Signal[None] | None = None
+        self.bindings: dict[tuple[int, ...], Binding] = {}
+        self._input_bytes: list[int] | None = None
+        if isinstance(source, Graph):
+            known = outline(source)
+            self.remember((), None, known._replace(inputs=list(map(canonical, known.inputs))))
+
+    def binding(self, sizes: tuple[int, ...]) -> Binding | None:
+        """None if that takes `Programs.bind`."""
+        if (known := self.bindings.get(sizes)) is not None or len(sizes) != self.symbols:
+            return known
+        for variant in self.variants:
+            if variant.guards.hold(sizes):
+                return self.remember(sizes, variant, variant.outline(sizes))
+        return None
+
+    def remember(self, sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> Binding:
+        if len(self.bindings) >= _MAX_BINDINGS:
+            for binding in self.bindings.values():
+                binding.resized.clear()  # which would otherwise wait for a full collection
+            self.bindings.clear()
+        return self.bindings.setdefault(sizes, Binding(self, sizes, variant, known))
+
+    def bytes_of(self, inputs: Sequence[Any]) -> list[int]:
+        """A model has hundreds of inputs, and few of them vary."""
+        if self._input_bytes is None:
+            self._input_bytes = [spec.nbytes for spec in inputs]
+        sizes = self._input_bytes.copy()
+        for position in self.varying:
+            sizes[position] = inputs[position].nbytes
+        return sizes
+
+
+class Programs:
+    def __init__(self, store: Store) -> None:
+        self._tasks = store.tasks
+        self._has_device = store.device is not None
+        # A program lasts while a session has it in a slot, or one of its plans is cached.
+        self._known: weakref.WeakValueDictionary[bytes, Program] = weakref.WeakValueDictionary()
+
+    async def define(self, structure: bytes) -> Program:
+        if (program := self._known.get(structure)) is None:
+            small = len(structure) <= SMALL_NODES * _BYTES_PER_NODE
+            arguments = (structure, costs.DEVICE if self._has_device else costs.HOST)
+            program = _parse(*arguments) if small else await self._tasks.think(_parse, *arguments)
+        # Another client may have defined the same structure meanwhile.
+        return self._known.setdefault(structure, program)
+
+    async def bind(self, program: Program, sizes: tuple[int, ...]) -> None:
+        """Raises ValueError, TypeError or IndexError if the program is wrong at these sizes."""
+        if len(sizes) != program.symbols or not all(0 <= size <= MOST for size in sizes):
+            raise ProtocolError(f"a run's program takes {program.symbols} sizes, each from 0 to 2**48")
+        while program.analysing is not None:
+            await program.analysing
+        if program.binding(sizes) is not None:
+            return
+        program.analysing = analysing = Signal[None]()
+        try:
+            general = len(program.variants) < _MAX_VARIANTS and min(sizes) >= LEAST
+            variant, known = await self.work_out(len(program.nodes), _analyse, program.source, sizes, general)
+        finally:
+            program.analysing = None
+            analysing.set()
+        program.variants += [variant] if variant else []
+        program.remember(sizes, variant, known)
+
+    async def work_out(self, nodes: int, function: Callable[..., T], *arguments: Any) -> T:
+        """Call one of the compiler's functions. A small graph does not queue behind another client's model."""
+        if self._has_device:
+            return await (self._tasks.in_thread if nodes <= SMALL_NODES else self._tasks.delegate)(
+                function, *arguments
+            )
+        return function(*arguments) if nodes <= SMALL_NODES else await self._tasks.think(function, *arguments)
+
+
+def _parse(structure: bytes, speed: costs.Speed) -> Program:
+    template = parse_template(structure)
+    try:
+        return Program(structure, template if template.symbols else template.at(), speed)
+    except ArithmeticError as error:
+        raise ProtocolError(f"a graph's sizes cannot be worked out: {error}") from None
+
+
+def _analyse(template: Template, sizes: tuple[int, ...], general: bool) -> tuple[Variant | None, Outline]:
+    try:
+        graph = template.at(sizes)
+    except ArithmeticError as error:
+        raise ProtocolError(f"a graph's sizes cannot be worked out: {error}") from None
+    try:
+        variant = Variant(template, sizes) if general else None
+        if variant is not None and variant.guards.hold(sizes):
+            return variant, variant.outline(sizes)
+    except (TooComplex, OverflowError):
+        pass
+    return None, outline(graph)

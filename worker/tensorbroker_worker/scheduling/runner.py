@@ -1,0 +1,264 @@
+"""Runs a plan for its calls, within their quotas, and gives each call its own results."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorbroker_protocol.compute import label
+from tensorbroker_protocol.copying import copy_into
+from tensorbroker_protocol.dtypes import DTYPES, Array, Spec, raw_bytes
+from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_worker.backends.numpy.program import HostProgram
+from tensorbroker_worker.backends.rows import joined
+from tensorbroker_worker.lanes import Job
+from tensorbroker_worker.scheduling.calls import Call
+from tensorbroker_worker.scheduling.plans import Plan, Stage
+from tensorbroker_worker.store import Store, Value
+
+if TYPE_CHECKING:
+    from tensorbroker_worker.backends.wgpu.buffers import Buffer
+    from tensorbroker_worker.backends.wgpu.program import DeviceProgram
+
+_COPIED_ON_LOOP_BYTES = 2**23
+_NOWHERE: dict[int, Array] = {}
+_keeps = attrgetter("keeps")
+
+
+class Runner:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def run(
+        self, job: Job, plan: Plan, calls: Sequence[Call], failed: dict[int, Value] | None = None
+    ) -> None:
+        """Finish every call, or raise. `failed` are a lone call's results that the plan leaves out."""
+        store, first = self._store, calls[0]
+        exact = plan.shape.callers == 1 and not plan.packed
+        quota, need = first.caller.quota, plan.peak_bytes + (first.brought_bytes if exact else 0)
+        if len(calls) > 1:
+            _check_shares(calls, need // plan.shape.callers)
+        own = need if len(calls) == 1 else 0
+        # An input is a Value, or bytes, or a list of the callers' bytes. The stages' outputs follow.
+        values = first.inputs.copy()
+        made: list[Value] = []
+        mapped: list[Callable[[], None]] = []
+        try:
+            if own:
+                quota.take(own)
+            try:
+                store.quota.take(need)
+                try:
+                    if plan.packed:
+                        await self._pack(plan, calls, values, made)
+                    scalars = first.scalars + plan.scalars
+                    for stage in plan.stages:
+                        if type(stage.program) is HostProgram:
+                            into = (
+                                {n: first.into[p] for p, n, _ in plan.results if p in first.into}
+                                if exact and first.into
+                                else _NOWHERE
+                            )
+                            outputs = await self._on_host(job, stage, values, scalars, into)
+                        else:
+                            outputs = await self._on_device(job, plan, stage, calls, values, scalars, mapped)
+                        values += outputs
+                        made += outputs
+                finally:
+                    store.quota.used -= need
+            finally:
+                quota.used -= own
+            plan.family.program.lane = plan.stages[0].program.lane
+            if first.caller.isolated and store.device is not None:
+                await store.device.queue.fence()
+            job.fallbacks = plan.fallbacks
+            for caller in {call.caller for call in calls} if len(calls) > 1 else (first.caller,):
+                caller.record(job)
+            results = [values[place] for _, _, place in plan.results]
+            if exact and first.keeps:
+                self._hand_over(plan, first, results, made, bool(mapped), failed)
+            else:
+                await self._share_out(job, plan, calls, results)
+        finally:
+            for release in mapped:
+                release()
+            for value in made:
+                store.discard(value)
+
+    async def _pack(self, plan: Plan, calls: Sequence[Call], values: list[Any], made: list[Value]) -> None:
+        # A spare row repeats a real caller's input, so it can fail only where that caller would.
+        everyone = [*calls, *[calls[0]] * (plan.shape.callers - len(calls))]
+        for position, spec in plan.packed:
+            if position == len(values):
+                values.append([call.binding.true_sizes for call in everyone])
+                continue
+            rows: list[Any] = [call.inputs[position] for call in everyone]
+            values[position] = rows
+            if Value not in map(type, rows):
+                continue
+            if all(type(row) is not Value or row.host is not None for row in rows):
+                values[position] = [_bytes_of(row) for row in rows]
+                continue
+            pieces = []
+            for call, row in zip(everyone, rows):
+                if type(row) is not Value:
+                    made.append(row := Value(own := call.binding.inputs[position], own.over(row)))
+                pieces.append((await self._store.on_device(row), row.spec))
+            assert self._store.device is not None
+            made.append(Value(spec, buffer=self._store.device.transfers.stack(spec, pieces)))
+            values[position] = made[-1]
+
+    async def _on_host(
+        self, job: Job, stage: Stage, values: list[Any], scalars: bytes, into: dict[int, Array]
+    ) -> list[Value]:
+        program, sources, specs, _, output_specs, overwrites = stage
+        arrays = []
+        for place, spec in zip(sources, specs):
+            if type(value := values[place]) is not Value:
+                arrays.append(spec.over(joined(spec, value) if type(value) is list else value))
+            elif value.host is None:
+                started = perf_counter()
+                arrays.append(await self._store.on_host(value))
+                job.note("read", label(spec), started)
+            elif overwrites and place in overwrites.values() and (value.borrowed or not value.host.flags.writeable):
+                arrays.append(await self._store.tasks.in_thread(value.host.copy))
+            else:
+                arrays.append(value.host)
+        assert isinstance(program, HostProgram)
+        started = perf_counter()
+        results = await program.run(job, arrays, scalars, into)
+        if job.traces:
+            job.note("kernel", "NumPy", started)
+        return list(map(Value, output_specs, results))
+
+    async def _on_device(
+        self,
+        job: Job,
+        plan: Plan,
+        stage: Stage,
+        calls: Sequence[Call],
+        values: list[Any],
+        scalars: bytes,
+        mapped: list[Callable[[], None]],
+    ) -> list[Value]:
+        program: DeviceProgram = stage.program  # type: ignore[assignment]
+        inputs = [
+            (x.buffer or await self._to_device(job, x)) if type(x) is Value else x if type(x) is list else [x]
+            for x in map(values.__getitem__, stage.sources)
+        ]
+        fetch, keep = plan.wanted_nodes, None
+        if any(map(_keeps, calls)):
+            read = {position for call in calls for position in call.fetch}
+            fetch = tuple([node for position, node, _ in plan.results if position in read])
+        elif stage is plan.stages[-1] and not stage.overwrites:
+            keep = ()
+        arrays, buffers, release = await program.run(job, inputs, scalars, fetch, keep)
+        if release is not None:
+            mapped.append(release)
+        for node in stage.overwrites.keys() & stage.nodes if stage.overwrites else ():
+            values[stage.overwrites[node]].buffer = None
+        return list(map(Value, stage.output_specs, arrays, buffers))
+
+    async def _to_device(self, job: Job, value: Value) -> "Buffer":
+        started = perf_counter()
+        buffer = await self._store.on_device(value)
+        job.note("upload", label(value.spec), started)
+        return buffer
+
+    def _hand_over(
+        self,
+        plan: Plan,
+        call: Call,
+        results: list[Value],
+        made: list[Value],
+        mapped: bool,
+        failed: dict[int, Value] | None,
+    ) -> None:
+        kept = dict(zip(plan.family.wanted, results))
+        for position, value in kept.items():
+            if mapped and value.host is not None and value.buffer is not None:
+                value.host = value.host.copy()
+            value.borrowed = position in call.into
+        taken = set(results)
+        made[:] = [value for value in made if value not in taken]
+        call.finish(kept | failed if failed else kept)
+
+    async def _share_out(self, job: Job, plan: Plan, calls: Sequence[Call], results: list[Value]) -> None:
+        """Each caller's elements lie at the start of its row."""
+        callers, started, merged = plan.shape.callers, perf_counter(), len(calls) > 1
+        columns = [None if value.host is None else raw_bytes(value.host).data for value in results]
+        steps = [plan.binding.output_bytes[position] for position in plan.family.wanted]
+        only, step = columns[0] if len(columns) == 1 else None, steps[0]
+        kept = self._kept_rows(plan, calls, results) if any(map(_keeps, calls)) else {}
+        for row, call in enumerate(calls):
+            if call.keeps:
+                call.caller.merged_calls += merged
+                call.finish(kept[row])
+        for row, call in enumerate(calls):
+            if call.keeps:
+                continue
+            data: Any = None
+            if call.into:
+                await self._copy_row(results[0], row, callers, call.into[0])
+            elif only is not None:
+                data = only[row * step : row * step + call.binding.result_bytes]
+            else:
+                pieces = [np.empty(shape, DTYPES[dtype]) for dtype, shape in call.binding.outputs]
+                for value, piece in zip(results, pieces):
+                    await self._copy_row(value, row, callers, piece)
+                data = b"".join([raw_bytes(piece).data for piece in pieces])
+            call.caller.merged_calls += merged
+            call.answer(data)
+        if job.traces:
+            job.note("read", "answers", started)
+
+    async def _copy_row(self, value: Value, row: int, callers: int, target: Array) -> None:
+        first = row * (value.spec.size // callers)
+        if not target.size:
+            return
+        if value.host is None:
+            assert self._store.device is not None and value.buffer is not None
+            await self._store.device.transfers.download(value.buffer, value.spec.dtype, target, first)
+        elif value.host.base is None or value.host.base is not target.base:  # else it was computed there
+            source = value.host.reshape(-1)[first : first + target.size]
+            if target.nbytes <= _COPIED_ON_LOOP_BYTES:
+                copy_into(target.reshape(-1), source)
+            else:
+                await self._store.tasks.in_thread(copy_into, target.reshape(-1), source)
+
+    def _kept_rows(self, plan: Plan, calls: Sequence[Call], results: list[Value]) -> dict[int, dict[int, Value]]:
+        """By row. Each is a copy, so that one which lasts does not pin the rest."""
+        kept: dict[int, dict[int, Value]] = {row: {} for row, call in enumerate(calls) if call.keeps}
+        try:
+            for position, value in zip(plan.family.wanted, results):
+                step = value.spec.size // plan.shape.callers
+                rows: list[tuple[int, Spec]] = [(row * step, calls[row].binding.outputs[position]) for row in kept]
+                if value.host is None:
+                    assert self._store.device is not None and value.buffer is not None
+                    buffers = self._store.device.transfers.split(value.buffer, rows)
+                    parts = [Value(spec, buffer=buffer) for (_, spec), buffer in zip(rows, buffers)]
+                else:
+                    flat = value.host.reshape(-1)
+                    parts = [Value(spec, flat[at : at + spec.size].reshape(spec.shape).copy()) for at, spec in rows]
+                for own, part in zip(kept.values(), parts):
+                    own[position] = part
+        except MemoryError:
+            for part in [part for own in kept.values() for part in own.values()]:
+                self._store.discard(part)
+            raise
+        return kept
+
+
+def _bytes_of(row: Any) -> Any:
+    return raw_bytes(row.host).data if hasattr(row, "host") else row
+
+
+def _check_shares(calls: Sequence[Call], each: int) -> None:
+    """A batch is admitted only if every caller has room for its part."""
+    if limited := [call.caller for call in calls if call.caller.quota.limit is not None]:
+        for caller, count in Counter(limited).items():
+            if not caller.quota.has_room(each * count):
+                raise OutOfMemory("a caller has no room for its part of a batch")

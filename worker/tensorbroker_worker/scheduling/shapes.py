@@ -1,0 +1,102 @@
+"""Which of the waiting calls go together, and at what shape. Nothing here waits or keeps a clock."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+from tensorbroker_worker.compiler.variants import Variant
+from tensorbroker_worker.scheduling.programs import Binding
+
+# The number of callers is rounded up to one of these, which bounds the plans.
+_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+MAX_CALLERS = _SIZES[-1]
+# Callers' own inputs and outputs are copied, which stops paying when they are large.
+_MAX_COPIED_BYTES = 2**25
+_MASKING = 1.1  # what a padded run costs beside an exact one of the same size
+
+
+class Shape(NamedTuple):
+    """What a plan is made for. Inputs are given by position."""
+
+    sizes: tuple[int, ...]
+    callers: int = 1
+    padding: Variant | None = None
+    private: tuple[int, ...] = ()  # the inputs that differ between callers
+    spent: tuple[int, ...] = ()  # the inputs that may be written to
+
+
+class Ready(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def binding(self) -> Binding: ...
+
+
+R = TypeVar("R", bound=Ready)
+
+
+def batch_size(callers: int) -> int:
+    return _SIZES[bisect_left(_SIZES, callers)] if callers <= MAX_CALLERS else callers
+
+
+def most_callers(copied_bytes: int) -> int:
+    """For a call that brings and takes this many bytes."""
+    return _SIZES[max(1, bisect_left(_SIZES, _MAX_COPIED_BYTES // max(1, copied_bytes) + 1)) - 1]
+
+
+def seconds(shape: Shape, binding: Binding) -> float:
+    once, each = binding.seconds
+    return (once + shape.callers * each) * (_MASKING if shape.padding else 1)
+
+
+def company(bindings: Sequence[Binding]) -> tuple[list[int], Binding | None]:
+    """The calls that go with the first, and their bucket. They are split where padding costs more than a run."""
+    first = bindings[0]
+    if first.bucket is None:
+        return [n for n, binding in enumerate(bindings) if binding.sizes == first.sizes], None
+    members: dict[tuple[int, ...], list[int]] = {}
+    buckets = []
+    for number, binding in enumerate(bindings):
+        if binding.variant is first.variant and (bucket := binding.bucket) is not None:
+            if bucket.sizes not in members:
+                buckets.append(bucket)
+            members.setdefault(bucket.sizes, []).append(number)
+    buckets.sort(key=lambda bucket: bucket.seconds[1])
+    # For the first so many buckets: their least time, where their last run starts, and its bucket.
+    best: list[tuple[float, int, Binding]] = [(0.0, 0, first)]
+    for end, last in enumerate(buckets):
+        options, count = [], 0
+        whole: Binding | None = last
+        for start in range(end, -1, -1):
+            if whole is None or (whole := buckets[start].join(whole)) is None:
+                break
+            count += len(members[buckets[start].sizes])
+            once, each = whole.seconds
+            options.append((best[start][0] + once + batch_size(count) * each, start, whole))
+        best.append(min(options, key=lambda option: option[0]))
+    end = len(buckets)
+    while True:
+        _, start, whole = best[end]
+        together = sorted([number for bucket in buckets[start:end] for number in members[bucket.sizes]])
+        if together[0] == 0:
+            return together, whole
+        end = start
+
+
+def stand_in(ready: Iterable[R], shape: Shape, binding: Binding, whole: bool) -> R | None:
+    """The plan that serves callers of this shape soonest. Unless it must take them `whole`, it may take fewer."""
+
+    def serves(plan: R) -> bool:
+        own = plan.shape
+        if (
+            own.spent
+            or (whole and own.callers < shape.callers)
+            or (own.callers > 1 and own.private != shape.private)
+        ):
+            return False
+        return plan.binding.covers(binding) if own.padding else shape.padding is None and own.sizes == shape.sizes
+
+    def pace(plan: R) -> float:
+        return seconds(plan.shape, plan.binding) / min(plan.shape.callers, shape.callers)
+
+    return min(filter(serves, ready), key=pace, default=None)

@@ -1,0 +1,1 @@
+"""What a client's messages mean, and the order that its work keeps."""

@@ -1,0 +1,108 @@
+"""Makes a call of a step, with its program, sizes and inputs checked against one another."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from tensorbroker_protocol import compute
+from tensorbroker_protocol.errors import ProtocolError
+from tensorbroker_worker.scheduling.calls import Route
+from tensorbroker_worker.scheduling.programs import Binding
+from tensorbroker_worker.serving.work import CallWork
+from tensorbroker_worker.session import Session, Slot
+from tensorbroker_worker.store import KEEP_HOST_BYTES, Value
+
+_spec = attrgetter("spec")
+
+
+class Operands:
+    def __init__(self) -> None:
+        self._routes: weakref.WeakValueDictionary[Hashable, Route] = weakref.WeakValueDictionary()
+
+    def call(
+        self,
+        session: Session,
+        slot: Slot,
+        binding: Binding,
+        step: compute.Run | compute.Fetch,
+        wanted: tuple[int, ...],
+    ) -> CallWork:
+        """The inputs that the step brings are still to be filled in."""
+        if len(step.scalars) != binding.scalar_bytes or len(step.inputs) != len(binding.inputs):
+            raise ProtocolError("a run's inputs or scalars do not match its program")
+        call = CallWork()
+        call.caller, call.binding, call.scalars, call.footprint = session, binding, step.scalars, binding.footprint
+        # A served model names the same hundreds of published tensors every time.
+        if step.inputs != slot.ids:
+            self._look_up(session, slot, binding, step.inputs, call)
+        else:
+            call.inputs = slot.inputs.copy()
+        if slot.watched:
+            call.watched = slot.watched
+        key = (slot.digests, step.merge, step.scalars if step.merge else None, wanted)
+        if key != slot.route_key:
+            terms, own = session.terms, [n for n, digest in enumerate(slot.digests) if digest is None]
+            identity = (slot.program, terms.host_threshold, terms.op_fallback, *key)
+            slot.route_key = key
+            slot.route = self._routes.get(identity) or Route(
+                slot.program, wanted, terms, step.merge and bool(wanted), own
+            )
+            self._routes[identity] = slot.route
+        call.route = slot.route
+        return call
+
+    def bring(self, session: Session, slot: Slot, step: compute.Fetch, call: CallWork) -> None:
+        """Raises OSError for a segment that cannot be mapped."""
+        inputs, sizes = call.inputs, call.binding.input_bytes
+        if len(step.enclosed) < len(slot.enclosed) or len(step.shared) < len(slot.shared):
+            raise missing(call.binding, [*slot.enclosed[len(step.enclosed) :], *slot.shared[len(step.shared) :]][0])
+        for position, data in zip(slot.enclosed, step.enclosed):
+            if len(data) != sizes[position]:
+                raise missing(call.binding, position)
+            inputs[position] = data
+        for position, ref in zip(slot.shared, step.shared) if slot.shared else ():
+            inputs[position] = memoryview(session.segment(ref, sizes[position]))[: sizes[position]]
+            call.brought_bytes += sizes[position]
+            call.footprint += sizes[position]
+
+    def _look_up(self, session: Session, slot: Slot, binding: Binding, ids: Sequence[int], call: CallWork) -> None:
+        # A training step has hundreds of inputs, so the usual case takes few loops in Python.
+        inputs: list[Any] = list(map(session.tensors.get, ids))
+        enclosed: list[int] = []
+        shared: list[int] = []
+        if (
+            session.arriving
+            or min(ids, default=1) <= 0
+            or not all(inputs)
+            or list(map(_spec, inputs)) != binding.inputs
+        ):
+            for position, (tensor, spec) in enumerate(zip(ids, binding.inputs)):
+                if tensor in (compute.ENCLOSED, compute.SHARED):
+                    inputs[position] = None
+                    (enclosed if tensor == compute.ENCLOSED else shared).append(position)
+                elif tensor < 0:
+                    raise missing(binding, position)
+                elif (value := session.get(tensor)).spec != spec and value.failure is None:
+                    raise ProtocolError(f"a run's input is {value.spec}, but its program takes {spec}")
+        digests = tuple([value and value.digest for value in inputs])
+        if digests != slot.digests or enclosed != slot.enclosed or shared != slot.shared:
+            slot.digests, slot.enclosed, slot.shared = digests, enclosed, shared
+            slot.held = [n for n, value in enumerate(inputs) if value is not None and value.digest is None]
+            slot.watched = slot.held + [n for n, value in enumerate(inputs) if _may_leave_host(session, value)]
+        call.inputs = inputs
+        call.held = [inputs[position] for position in slot.held]
+        repeats = not (slot.held or any(digests[position] for position in slot.program.varying))
+        slot.ids, slot.inputs = (ids, inputs.copy()) if repeats else (None, [])
+
+
+def missing(binding: Binding, position: int) -> ProtocolError:
+    spec = binding.inputs[position]
+    return ProtocolError(f"a run's input of {spec} does not come with {spec.nbytes} bytes")
+
+
+def _may_leave_host(session: Session, value: Value | None) -> bool:
+    """Is it a published tensor that this client counts as small, and that may yet lose its host copy?"""
+    if value is None or value.digest is None:
+        return False
+    return value.spec.nbytes > KEEP_HOST_BYTES and value.spec.size < session.terms.host_threshold

@@ -1,0 +1,342 @@
+"""Takes each client's steps in the order in which they came. A run or a read becomes work, which may end later."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbroker_protocol import compute
+from tensorbroker_protocol.dtypes import Spec, raw_bytes
+from tensorbroker_protocol.errors import Error, Failure, ProtocolError
+from tensorbroker_worker.lanes import Lanes
+from tensorbroker_worker.published import Published
+from tensorbroker_worker.scheduling.batcher import CANCELLED, Batcher
+from tensorbroker_worker.scheduling.programs import Programs
+from tensorbroker_worker.serving.operands import Operands, missing
+from tensorbroker_worker.serving.order import Order
+from tensorbroker_worker.serving.requests import Requests, unmapped
+from tensorbroker_worker.serving.work import CallWork, Work
+from tensorbroker_worker.session import Session, Slot
+from tensorbroker_worker.store import Store, Value
+from tensorbroker_worker.tracing import Trace
+
+log = logging.getLogger(__name__)
+
+_UNKNOWN = Spec("bool", ())
+# How far past a run to look for a read of its output.
+_LOOKAHEAD = 4
+_SPANNED = (compute.Upload, compute.Free, compute.Define, compute.Attach)
+
+Waiting = Coroutine[Any, Any, None] | None  # a step that returns one holds up the steps after it
+
+
+class Piece(NamedTuple):
+    """A Chunk, joined with its frame."""
+
+    id: int
+    data: memoryview
+
+
+class Dropped(NamedTuple):
+    """Stands in the queue for a cancelled Run."""
+
+    outputs: tuple[int, ...]
+
+
+class Steps:
+    def __init__(self, lanes: Lanes, store: Store, published: Published, blame_file: Path) -> None:
+        self._lanes = lanes
+        self._published = published
+        self._blame_file = blame_file
+        self._programs = Programs(store)
+        self.batcher = Batcher(lanes, store, self._programs)
+        self._operands = Operands()
+        self._order = Order(lanes, store.quota, self._wake)
+        requests = Requests(lanes, store)
+        self._answering = {
+            compute.Read: requests.read,
+            compute.Wait: requests.wait,
+            compute.Inspect: requests.inspect,
+        }
+        self._handlers: dict[type, Callable[[Session, Any], Waiting]] = {
+            compute.Attach: self._attach,
+            compute.Define: self._define,
+            compute.Fetch: self._fetch,
+            compute.Free: self._free,
+            compute.Run: self._run,
+            compute.Upload: self._upload,
+            Piece: self._add_piece,
+            **dict.fromkeys(self._answering, self._request),
+            **dict.fromkeys(
+                [compute.Purge, compute.Trace, compute.Unmap, compute.Isolate, Dropped], self._rare_step
+            ),
+        }
+
+    def advance(self, session: Session) -> None:
+        """Take the steps, and start the work, that need not wait."""
+        if session.advancing:
+            return
+        session.advancing = True
+        steps, order = session.steps, self._order
+        try:
+            while True:
+                # Work starts only afterwards, so that it knows which of its inputs have been freed.
+                while steps and not session.blocked and (not session.work or self._may_take(session, steps[0])):
+                    step = steps.popleft()
+                    started = perf_counter() if self._lanes.traces and type(step) in _SPANNED else 0.0
+                    if (waiting := self._handlers[type(step)](session, step)) is not None:
+                        session.blocked = True
+                        self._lanes.tasks.begin(self._wait_for(session, waiting))
+                    if started and (trace := self._lanes.traces.get(session.share)):
+                        trace.add("worker", type(step).__name__, started)
+                if (work := order.next(session)) is None:
+                    break
+                work.start(work)
+        except Exception as error:
+            self._refuse(session, error)
+        session.advancing = False
+        if session.closed and not session.serving:
+            session.free_all()
+
+    def close(self, session: Session) -> None:
+        """Drop the session's work, and free its tensors as soon as nothing computes with them."""
+        session.closed = True
+        session.listener = None
+        session.steps.clear()
+        self._lanes.traces.pop(session.share, None)
+        for work in list(session.work):
+            self._drop(work)
+        self._wake(session)
+
+    def cancel(self, session: Session, request: int) -> None:
+        """Drop the unfinished runs that a request depends on."""
+        needed: set[int] = set()
+        steps = list(session.steps)
+        for position in reversed(range(len(steps))):
+            step = steps[position]
+            if isinstance(step, compute.Read | compute.Wait) and step.request == request:
+                needed = {step.id} if isinstance(step, compute.Read) else set(step.ids)
+            elif isinstance(step, compute.Fetch) and step.request == request:
+                needed = set(step.inputs)
+                steps[position] = compute.Wait(request)
+            elif isinstance(step, compute.Run) and needed.intersection(step.outputs):
+                needed.update(step.inputs)
+                steps[position] = Dropped(step.outputs)
+        session.steps.clear()
+        session.steps.extend(steps)
+        values = {session.tensors.get(tensor) for tensor in needed}
+        for work in list(reversed(session.work)):
+            if (work.request and work.request == request) or not values.isdisjoint(work.made.values()):
+                values.update(work.held)
+                self._drop(work)
+
+    def _drop(self, work: Work) -> None:
+        if isinstance(work, CallWork) and not work.finished:
+            if work.started:
+                self.batcher.cancel(work)
+            else:
+                work.fail(CANCELLED)
+
+    def _wake(self, session: Session) -> None:
+        async def advance() -> None:
+            session.woken = False
+            self.advance(session)
+
+        if not (session.woken or session.advancing):
+            session.woken = True
+            self._lanes.tasks.ready.append(advance())
+
+    def _refuse(self, session: Session, error: Exception) -> None:
+        if not isinstance(error, Error | ValueError | TypeError | IndexError):
+            log.error("a step failed", exc_info=error)
+        session.tell(compute.Closed(Failure.of(error)))
+        self.close(session)
+
+    def _may_take(self, session: Session, step: Any) -> bool:
+        """While earlier work is under way."""
+        kind = type(step)
+        if kind is compute.Free:
+            return True
+        if session.isolated or not session.unordered or kind is compute.Purge or kind is compute.Isolate:
+            return False
+        if kind is compute.Upload and step.data is None:
+            return Spec(step.dtype, step.shape).checked().nbytes <= self._order.allowance(session)
+        return True
+
+    async def _wait_for(self, session: Session, waiting: Coroutine[Any, Any, None]) -> None:
+        try:
+            await waiting
+        except Exception as error:
+            self._refuse(session, error)
+        session.blocked = False
+        self._wake(session)
+
+    def _fetch(self, session: Session, step: compute.Fetch) -> Waiting:
+        slot = session.slot(step.slot)
+        if (binding := slot.program.binding(step.sizes)) is None:
+            return self._bind(session, slot, step)
+        call = self._operands.call(session, slot, binding, step, slot.program.all_outputs)
+        call.message = session.messages.popleft()
+        try:
+            self._operands.bring(session, slot, step, call)
+            if step.target is not None:
+                if len(binding.outputs) != 1:
+                    raise ProtocolError(f"a fetch into a segment takes one output, not {len(binding.outputs)}")
+                call.into = {0: binding.outputs[0].over(session.segment(step.target, binding.result_bytes))}
+            elif binding.result_bytes >= compute.INLINE_BYTES:
+                raise ProtocolError(f"{binding.result_bytes} bytes are too many to fetch")
+        except OSError as error:
+            session.answer(call.message, compute.Done(step.request, None, unmapped(error), call.message.open > 1))
+            return None
+        call.name, call.request, call.company, call.fetch = "Fetch", step.request, step.company, call.route.wanted
+        self._add_call(session, call)
+        return None
+
+    def _run(self, session: Session, step: compute.Run) -> Waiting:
+        slot = session.slot(step.slot)
+        if (binding := slot.program.binding(step.sizes)) is None:
+            return self._bind(session, slot, step)
+        if len(step.outputs) != len(binding.outputs):
+            raise ProtocolError(
+                f"a run names {len(step.outputs)} outputs, and its program has {len(binding.outputs)}"
+            )
+        wanted = (
+            slot.program.all_outputs if all(step.outputs) else tuple([n for n, x in enumerate(step.outputs) if x])
+        )
+        call = self._operands.call(session, slot, binding, step, wanted)
+        if brought := slot.enclosed or slot.shared:
+            raise missing(binding, brought[0])
+        call.name, call.keeps, call.message = "Run", True, session.messages[0]
+        call.message.open += 1
+        for later in islice(session.steps, _LOOKAHEAD):
+            if type(later) is compute.Read and later.id and later.id in step.outputs:
+                call.fetch += (position := step.outputs.index(later.id),)
+                if later.segment is not None and later.may_stay and position not in call.into:
+                    spec = binding.outputs[position]
+                    with contextlib.suppress(OSError):  # which the read reports
+                        call.into = {**call.into, position: spec.over(session.segment(later.segment, spec.nbytes))}
+        self._add_call(session, call)
+        call.made = {
+            position: session.promise(step.outputs[position], binding.outputs[position], call)
+            for position in wanted
+        }
+        return None
+
+    def _add_call(self, session: Session, call: CallWork) -> None:
+        call.arrival = perf_counter()
+        call.start = self._start_isolated if session.isolated else self.batcher.submit
+        self._order.add(session, call)
+
+    def _start_isolated(self, call: CallWork) -> None:
+        self._lanes.tasks.begin(self.batcher.isolate(call, self._blame_file, call.session.token))
+
+    def _bind(self, session: Session, slot: Slot, step: compute.Run | compute.Fetch) -> Waiting:
+        session.steps.appendleft(step)
+        return self._programs.bind(slot.program, step.sizes)
+
+    def _request(self, session: Session, step: compute.Read | compute.Wait | compute.Inspect) -> None:
+        ids = (step.id,) if isinstance(step, compute.Read) else step.ids if isinstance(step, compute.Wait) else ()
+        message = session.messages.popleft()
+        if isinstance(step, compute.Wait) and not ids:
+            session.requests += 1
+            message.farewell = compute.Done(step.request)
+            session.settle(message)
+            return
+        work = Work()
+        work.held, work.message, work.request, work.arrival = (
+            list(map(session.get, ids)),
+            message,
+            step.request,
+            perf_counter(),
+        )
+        work.name, work.patient = type(step).__name__ if ids else "", not ids
+        work.start = partial(self._start_request, step)
+        self._order.add(session, work)
+
+    def _start_request(self, step: Any, work: Work) -> None:
+        async def answer() -> None:
+            try:
+                if not work.session.closed:
+                    await self._answering[type(step)](work, step)  # type: ignore[operator]
+            except Exception as error:
+                self._refuse(work.session, error)
+            work.end(work)
+
+        self._lanes.tasks.begin(answer())
+
+    def _free(self, session: Session, step: compute.Free) -> None:
+        for tensor in step.ids:
+            session.free(tensor)
+
+    async def _define(self, session: Session, step: compute.Define) -> None:
+        if not 0 <= step.slot < compute.PROGRAM_SLOTS:
+            raise ProtocolError(f"there is no program slot {step.slot}")
+        session.slots[step.slot] = Slot(await self._programs.define(step.structure))
+
+    async def _attach(self, session: Session, step: compute.Attach) -> None:
+        spec = Spec(step.dtype, step.shape).checked()
+        try:
+            session.put(step.id, await self._published.acquire(step.digest, spec))
+        except (Error, KeyError, MemoryError, ValueError) as error:
+            session.put(step.id, Value(spec, failure=Failure.of(error)))
+
+    def _rare_step(self, session: Session, step: Any) -> None:
+        match step:
+            case Dropped(outputs):
+                for tensor in filter(None, outputs):
+                    session.put(tensor, Value(_UNKNOWN, failure=CANCELLED))
+            case compute.Purge(request):
+                ids = tuple(i for i, value in session.tensors.items() if value.failure and value.failure.passing)
+                for tensor in ids:
+                    session.free(tensor)
+                session.answer(session.messages.popleft(), compute.Purged(request, ids))
+            case compute.Trace(True):
+                self._lanes.traces[session.share] = Trace()
+            case compute.Trace(False):
+                self._lanes.traces.pop(session.share, None)
+            case compute.Unmap(name):
+                session.unmap(name)
+            case compute.Isolate(on):
+                session.isolated = on
+
+    def _upload(self, session: Session, step: compute.Upload) -> None:
+        spec = Spec(step.dtype, step.shape).checked()
+        size = spec.nbytes
+        if step.data is not None and len(step.data) != size:
+            raise ProtocolError(f"{spec} has {size} bytes, not {len(step.data)}")
+        value = Value(spec)
+        try:
+            session.admit(size)
+            if step.data is not None:
+                value.host = spec.over(step.data)
+            elif step.segment is not None:
+                value.host, value.borrowed = spec.over(session.segment(step.segment, size)), True
+            else:
+                value.host = np.empty(spec.shape, spec.dtype)
+        except MemoryError as error:
+            value.failure = Failure.of(error)
+        except OSError as error:
+            value.failure = unmapped(error)
+        session.put(step.id, value)
+        if size and step.data is None and step.segment is None:
+            # The array holds whatever its memory held before, so it cannot be used until it is filled.
+            session.arriving[step.id] = size
+
+    async def _add_piece(self, session: Session, step: Piece) -> None:
+        tensor, data = step
+        left = session.arriving.get(tensor, 0)
+        if not 0 < len(data) <= left:
+            raise ProtocolError(f"tensor {tensor} awaits {left} bytes, not {len(data)}")
+        host = session.tensors[tensor].host
+        if host is not None:
+            target = raw_bytes(host)[-left:][: len(data)]
+            await self._lanes.tasks.in_thread(np.copyto, target, np.frombuffer(data, np.uint8))
+        session.arriving[tensor] -= len(data)
+        if not session.arriving[tensor]:
+            del session.arriving[tensor]
