@@ -9,7 +9,7 @@ from tensorbroker._compile import compile, eval
 from tensorbroker._files import load, save
 from tensorbroker._launch import LocalPool
 from tensorbroker._profiling import profile
-from tensorbroker._publishing import lookup, publish, published, unpublish
+from tensorbroker._publishing import lookup, lookup_async, publish, published, unpublish
 from tensorbroker._scopes import tidy
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api.constants import e, inf, nan, newaxis, pi
@@ -268,6 +268,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "lookup",
+    "lookup_async",
     "matmul",
     "matrix_transpose",
     "max",

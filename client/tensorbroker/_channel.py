@@ -10,7 +10,7 @@ from typing import Any
 
 import zmq
 
-from tensorbroker._patience import SLICE_SECONDS, Patience
+from tensorbroker._patience import SLICE_SECONDS, UNLIMITED, Patience
 from tensorbroker._shortcut import Shortcut
 from tensorbroker_protocol import compute, sockets
 from tensorbroker_protocol.addresses import is_tcp
@@ -51,15 +51,18 @@ class Channel:
         self.fallbacks: deque[str] = deque()  # reasons that the user has not been warned of
         self.shared_memory: bool | None = None
         self._outbox_bytes = 0
-        self._unacknowledged: deque[tuple[int, int, list[Any]]] = deque()  # number, `_spent` after it, pins
+        self.unordered = False  # does the worker answer in any order, and know sizes that vary?
+        self._unacknowledged: dict[int, tuple[int, list[Any]]] = {}  # each message's cost and pins
+        self._overtakable: set[int] = set()  # those of them that went by ZeroMQ
+        self._watchers: dict[int, Callable[[bool], None]] = {}
+        self._arrivals: deque[int] = deque()  # of watched requests
         self._spent = self._refunded = 0
         self._answers: dict[int, Answer | None] = {}
         self._silence = self._pinged_at = 0.0
         self._refusal: Exception | None = None
         self._sending = threading.Lock()
         self._receiving = threading.Lock()
-        self._received = threading.Condition(threading.Lock())
-        self._followers = 0
+        self._followers: dict[threading.Lock, Callable[[], bool]] = {}  # a bell for each, and what it waits for
         self._remote = is_tcp(lease.address)
         keys = None if keys is None or lease.key is None else Keys(keys.secret, lease.key)
         self._requests = sockets.Link(lease.address, keys=keys)
@@ -87,7 +90,7 @@ class Channel:
             probe = None if self._remote else Segment(4096)
         try:
             self._replies.send(
-                compute.TO_WORKER.encode([compute.Open(token, True, probe.ref() if probe else None)])
+                compute.TO_WORKER.encode([compute.Open(token, True, probe.ref() if probe else None, True)])
             )
             self.signal(compute.Open(token, False))
             self._wait(lambda: self.shared_memory is not None, patience)
@@ -98,6 +101,11 @@ class Channel:
     @property
     def unsettled(self) -> bool:
         return bool(self.outbox or self._unacknowledged)
+
+    @property
+    def reads(self) -> int:
+        """That are under way."""
+        return len(self._answers)
 
     def add(self, step: Any, size: int = 0) -> None:
         self.outbox.append(step)
@@ -129,11 +137,12 @@ class Channel:
         try:
             self.outbox.append(request)
             self.sent = request.request
-            self._spent += max(compute.MESSAGE_COST, self._outbox_bytes)
+            self._spent += (cost := max(compute.MESSAGE_COST, self._outbox_bytes))
             # Only a message that has none to overtake may take the shortcut.
-            hurried = type(request) is compute.Fetch and not self._unacknowledged
-            self._unacknowledged.append((self.sent, self._spent, self.pins))
-            self._transmit(self.outbox, frame, hurried)
+            ahead = self._overtakable if self.unordered else self._unacknowledged
+            hurried = type(request) is compute.Fetch and not ahead
+            self._unacknowledged[self.sent] = (cost, self.pins)
+            self._transmit(self.outbox, frame, hurried, self.sent)
             self.outbox, self.pins, self._outbox_bytes = [], [], 0
         except BaseException:
             # After an interrupt here, no one knows what the worker got. A new lease starts clean.
@@ -148,15 +157,40 @@ class Channel:
         """If the wait is given up, the work that the request needs is cancelled."""
         answers = self._answers
         try:
-            self._wait(lambda: answers[number] is not None, patience)
+            self._wait(lambda: answers.get(number) is not None, patience)
         except BaseException:
-            del answers[number]
-            with contextlib.suppress(ConnectionError):
-                self.signal(compute.Cancel(number))
+            self._give_up(number)
             raise
         answer = answers.pop(number)
         assert answer is not None
         return answer
+
+    def watch(self, number: int, arrived: Callable[[bool], None]) -> None:
+        """Have `collect` tell of an answer, which is then there for `receive`."""
+        self._watchers[number] = arrived
+        if self._answers[number] is not None:
+            self._arrivals.append(number)
+            self._wake_followers()
+
+    def unwatch(self, number: int) -> None:
+        if self._watchers.pop(number, None) is not None:
+            self._give_up(number)
+
+    def collect(self) -> None:
+        """Tell watchers whether their answers are successes, for as long as there are any."""
+        while self._watchers:
+            try:
+                self._wait(lambda: bool(self._arrivals) or not self._watchers, UNLIMITED)
+            except Exception:
+                self._arrivals.extend(list(self._watchers))  # `receive` raises it again
+            while self._arrivals:
+                if (arrived := self._watchers.pop(number := self._arrivals.popleft(), None)) is not None:
+                    arrived((answer := self._answers[number]) is not None and answer[0].failure is None)
+
+    def _give_up(self, number: int) -> None:
+        del self._answers[number]
+        with contextlib.suppress(ConnectionError):
+            self.signal(compute.Cancel(number))
 
     def drain(self) -> None:
         """Take the answers that have arrived, if no other thread is doing so."""
@@ -168,6 +202,7 @@ class Channel:
                 self.broken = self.broken or ended
             finally:
                 self._receiving.release()
+                self._wake_followers(successor=True)
 
     def close(self) -> None:
         self.broken = True
@@ -178,7 +213,7 @@ class Channel:
             if self._shortcut is not None:
                 self._shortcut.close()
 
-    def _transmit(self, records: list[Any], frame: Any, hurried: bool) -> None:
+    def _transmit(self, records: list[Any], frame: Any, hurried: bool, number: int = 0) -> None:
         header = compute.TO_WORKER.encode(records)
         with self._sending:
             if self.broken:
@@ -186,6 +221,8 @@ class Channel:
             if hurried and self._shortcut_name is not None:
                 self._open_shortcut(self._shortcut_name)
             if not (hurried and self._shortcut is not None and self._shortcut.send(header)):
+                if number:
+                    self._overtakable.add(number)
                 self._requests.send(header, frame)
 
     def _open_shortcut(self, name: str) -> None:
@@ -196,32 +233,47 @@ class Channel:
             self._readable = [(self._shortcut.descriptor, sockets.POLLIN), *self._readable]
 
     def _wait(self, done: Callable[[], bool], patience: Patience) -> None:
-        while not done():
-            if self.broken:
-                raise self._refusal or ConnectionError("the worker is gone")
-            seconds = patience.slice()
-            if self._receiving.acquire(blocking=False):
-                try:
-                    if not (self.broken or done()):
-                        self._receive_one(seconds)
-                finally:
-                    self._receiving.release()
-                    if self._followers:
-                        with self._received:
-                            self._received.notify_all()
-            else:
-                with self._received:
-                    self._followers += 1
+        try:
+            while not done():
+                if self.broken:
+                    raise self._refusal or ConnectionError("the worker is gone")
+                seconds = patience.slice()
+                if self._receiving.acquire(blocking=False):
                     try:
-                        if self._receiving.locked() and not done():
-                            self._received.wait(seconds)
+                        if not (self.broken or done()):
+                            self._receive_one(seconds)
                     finally:
-                        self._followers -= 1
+                        self._receiving.release()
+                    if self._followers:
+                        self._wake_followers()
+                else:
+                    self._follow(done, seconds)
+        finally:
+            if self._followers and not self._receiving.locked():
+                self._wake_followers(successor=True)
+
+    def _follow(self, done: Callable[[], bool], seconds: float) -> None:
+        bell = threading.Lock()
+        bell.acquire()
+        self._followers[bell] = done
+        try:
+            if self._receiving.locked() and not done():
+                bell.acquire(timeout=seconds)
+        finally:
+            self._followers.pop(bell, None)
+
+    def _wake_followers(self, successor: bool = False) -> None:
+        """Those whose wait is over. With `successor`, one more, to receive for the rest."""
+        for bell, done in list(self._followers.items()):
+            if ((over := self.broken or done()) or successor) and self._followers.pop(bell, None) is not None:
+                bell.release()
+                successor = successor and over
 
     def _receive_one(self, seconds: float) -> None:
         socket, readable = self._replies.socket, self._readable
         started, ready = perf_counter(), None
-        while self._spins and not (ready := sockets.poll(readable, 0)) and perf_counter() - started < _SPIN_SECONDS:
+        spins = self._spins and len(self._answers) < 2 and not self._watchers  # else others need the interpreter
+        while spins and not (ready := sockets.poll(readable, 0)) and perf_counter() - started < _SPIN_SECONDS:
             os.sched_yield()
         if not (ready := ready or sockets.poll(readable, int(seconds * 1000) + 1)):
             self._spins = False
@@ -240,6 +292,8 @@ class Channel:
                 self._settle(record, socket.recv(copy=False) if framed else None)
             elif isinstance(record, compute.Inspected | compute.Purged):
                 self._settle(record, None)
+            elif type(record) is compute.Settled:
+                self._refund(record.request)
             else:
                 self._note(record)
         except BaseException:
@@ -254,16 +308,21 @@ class Channel:
 
     def _settle(self, record: Any, frame: Any) -> None:
         number = record.request
-        pending = self._unacknowledged
-        while pending and pending[0][0] <= number:
-            self._refunded = pending.popleft()[1]
+        if not (type(record) is compute.Done and record.unsettled):
+            self._refund(number)
+        self._overtakable.discard(number)
         if number in self._answers:
             self._answers[number] = (record, frame)
+            if number in self._watchers:
+                self._arrivals.append(number)
+
+    def _refund(self, number: int) -> None:
+        self._refunded += self._unacknowledged.pop(number)[0]
 
     def _note(self, record: Any) -> None:
         match record:
-            case compute.Opened(shared_memory, shortcut):
-                self.shared_memory, self._shortcut_name = shared_memory, shortcut
+            case compute.Opened(shared_memory, shortcut, unordered):
+                self.unordered, self._shortcut_name, self.shared_memory = unordered, shortcut, shared_memory
             case compute.FellBack(reason):
                 self.fallbacks.append(reason)
             case compute.Closed(failure):

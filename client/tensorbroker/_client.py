@@ -4,7 +4,7 @@ import atexit
 import os
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tensorbroker import _options
@@ -48,7 +48,11 @@ class Memory:
 
 @dataclass(frozen=True)
 class Stats:
-    """`round_trips` and `recoveries` count from the connection, and the rest from its current worker."""
+    """`round_trips` and `recoveries` count from the connection, and the rest from its current worker.
+
+    `plans` were made for this client's calls, and `repeated_plans` of them had been made before and forgotten.
+    `ready_calls` found their plan ready. `exact_sizes` counts, by cause, the calls that could not be padded.
+    """
 
     dispatches: int
     compiles: int
@@ -57,6 +61,10 @@ class Stats:
     recoveries: int
     device_seconds: float
     fallbacks: dict[str, int]
+    plans: int = 0
+    repeated_plans: int = 0
+    ready_calls: int = 0
+    exact_sizes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,6 +117,10 @@ class Client:
             recoveries=runtime.recoveries,
             device_seconds=report.device_seconds,
             fallbacks=dict(report.fallbacks),
+            plans=report.plans,
+            repeated_plans=report.repeated_plans,
+            ready_calls=report.ready_calls,
+            exact_sizes=dict(runtime.exact_sizes) | dict(report.exact_sizes),
         )
 
     def close(self) -> None:

@@ -15,6 +15,8 @@ from tensorbroker._mirror import Mirror
 from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
 from tensorbroker._recorder import Recorder
+from tensorbroker._session.collector import Collector
+from tensorbroker._session.recent import Recent
 from tensorbroker._tenancy import Tenancy, warn_of_fallback
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.errors import Disposed, Error, Failure, WorkerLost
@@ -36,6 +38,8 @@ class Connection(ABC):
         self.closed = False
         self.recoveries = 0
         self.courier = Courier(self._chores)
+        self.collector = Collector()
+        self.recent = Recent(self._nudge)
         self.tenancy = Tenancy(address, options, self._nudge)
         self.segments = SegmentPool(self._nudge)
         self._ledger = Ledger(self._nudge)
@@ -57,13 +61,16 @@ class Connection(ABC):
         self.closed = True
         if (mirror := self._mirror) is not None:
             mirror.channel.broken = True
+        self.collector.stop()
         self.courier.stop()
+        self.recent.tidy(everything=True)
         # A thread that is waiting for a new lease has the lock. Its process is on its way out, or it will
         # find the client closed.
         if self._lock.acquire(timeout=1):
             try:
                 self._drop_worker()
                 self.tenancy.broker.leave()
+                self.tenancy.close_store()
                 self.segments.tidy(everything=True)
                 self.segments.on_return = lambda: self.segments.tidy(everything=True)
                 self._ledger.live.clear()
@@ -75,6 +82,7 @@ class Connection(ABC):
         self._lock = threading.RLock()
         self._mirror = self.recorder = None
         self.courier = Courier(self._chores)
+        self.collector = Collector()
         self.tenancy.after_fork()
         self.recoveries = 0
 
@@ -120,15 +128,14 @@ class Connection(ABC):
                 retried = retry.args[0]
             except ConnectionError as error:
                 if isinstance(error, WorkerLost):
-                    if error.args == (_BLAMED.message,):
-                        self._condemn(nodes)
+                    self._blame(error, nodes)
                     raise
                 if not (self.options.recover or lossless or self.closed):
                     raise WorkerLost(NO_RECOVERY) from None
         raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row died")
 
-    def _condemn(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
+    def _blame(self, error: WorkerLost, nodes: Sequence[Node]) -> None:
+        for node in nodes if error.args == (_BLAMED.message,) else ():
             if node.op == "stored" and node.payload.origin.record is not None:
                 node.payload.origin.failure = _BLAMED
 
@@ -174,6 +181,8 @@ class Connection(ABC):
             return
         if failure.kind == "Unmapped":
             self.segments.enabled = mirror.channel.shared_memory = False
+        if failure.kind == "OutOfMemory":
+            self.recent.tidy(everything=True)
         if failure.passing and self.options.recover:
             self._locked(lambda current: self._purge(current, patience), patience)
             # A tensor can fail for want of memory that only its neighbours in the run needed.

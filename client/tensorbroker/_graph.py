@@ -13,6 +13,7 @@ from tensorbroker_protocol import ops
 from tensorbroker_protocol.compute import INLINE_BYTES
 from tensorbroker_protocol.dtypes import Spec, scalar_width
 from tensorbroker_protocol.graph import pack_structure
+from tensorbroker_protocol.symbols import VARYING, live
 
 ON_HOST = frozenset({"upload", "fetched"})
 
@@ -26,6 +27,9 @@ class Owner(Protocol):
 
     held: set["Node"]  # the nodes that tensors hold
     max_depth: float
+
+    def infer(self, op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
+        """An op's result, and whether the op is large."""
 
     def settle(self, node: "Node") -> None:
         """Called for a node at `max_depth`."""
@@ -81,7 +85,7 @@ class Node:
 class Call:
     """A run of a structure that is yet to be sent, and afterwards its results."""
 
-    __slots__ = ("_kind", "inputs", "merge", "results", "scalars", "small", "specs", "structure")
+    __slots__ = ("_kind", "inputs", "merge", "results", "scalars", "sizes", "small", "specs", "structure", "thread")
 
     def __init__(
         self,
@@ -91,6 +95,7 @@ class Call:
         specs: Sequence[Spec],
         merge: bool,
         small: bool,
+        sizes: tuple[int, ...] = (),
     ) -> None:
         self.structure = structure
         self.scalars = scalars
@@ -98,6 +103,8 @@ class Call:
         self.specs = specs
         self.merge = merge
         self.small = small  # do all of its results fit in one answer?
+        self.sizes = sizes
+        self.thread = 0  # that holds it back, if one does
         self.results: list[Any] | None = None
 
     def is_request(self) -> bool:
@@ -123,8 +130,8 @@ def are_small(specs: Iterable[Spec]) -> bool:
 
 
 @lru_cache(4096)
-def _infer(op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
-    """An op's result, and whether the op is large."""
+def infer(op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
+    """For plain sizes only, since hashing a symbol would fix it."""
     result = ops.infer(op, attrs, *operands)
     return result, op != "view" and any(spec.nbytes >= _LARGE_BYTES for spec in (result, *operands))
 
@@ -142,7 +149,7 @@ def apply(op: str, attrs: Any, *operands: Node, owner: Any = None, taped: bool =
             depth = operand.depth
         operand.readers += 1
         specs.append(operand.spec)
-    spec, large = _infer(op, attrs, *specs)
+    spec, large = owner.infer(op, attrs, *specs)
     node = Node(op, spec, owner)
     node.attrs = attrs
     node.operands = operands
@@ -161,8 +168,11 @@ def mixed(first: Owner, second: Owner) -> ValueError:
     return ValueError(f"an op cannot mix tensors from {first} and from {second}")
 
 
-def scalar(value: complex, dtype: str) -> Node:
-    """A number as an operand. It has no owner, and takes a place of its own each time it is used."""
+def scalar(value: Any, dtype: str) -> Node:
+    """A number as an operand. Unless it is a symbol, it has no owner, and takes a new place at each use."""
+    if type(value) in VARYING and type(value := live(value)) in VARYING:
+        node: Node = value.scope.owner.number(value, dtype)
+        return node
     # 0.0 and -0.0 are equal, so they would share one entry of the cache.
     return _scalar(value, dtype) if value and type(value) is not complex else _scalar.__wrapped__(value, dtype)
 

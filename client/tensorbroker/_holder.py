@@ -14,6 +14,7 @@ from tensorbroker._runtime import Runtime
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Disposed
 from tensorbroker_protocol.ops import Target
+from tensorbroker_protocol.symbols import alike
 from tensorbroker_protocol.views import View
 
 H = TypeVar("H", bound="Holder")
@@ -168,7 +169,8 @@ def spread_over(value: Node, shape: tuple[int, ...]) -> View:
 
 
 def restrided(node: Node, view: View, owner: Owner | None = None) -> Node:
-    if view.shape == node.spec.shape and node.op != "scalar" and view.covers(node.spec.size):
+    same = alike(view.shape, node.spec.shape) if tracing.active else view.shape == node.spec.shape
+    if same and node.op != "scalar" and view.covers(node.spec.size):
         return node
     return graph.apply("view", view, node, owner=owner)
 

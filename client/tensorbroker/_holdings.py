@@ -40,7 +40,7 @@ def store(runtime: Runtime, leaves: Iterable[tuple[Path, Any]], name: str | None
     entries, blobs = [], []
     # One tensor at a time, so that a large model is never in this process twice.
     for path, leaf in leaves:
-        entries.append(objects.Entry(path, *_identity(leaf)))
+        entries.append(entry(path, leaf))
         blobs.append((runtime.tenancy.blob(entries[-1].digest), leaf))
 
     def put_and_name(link: objects.StoreLink) -> None:
@@ -84,13 +84,13 @@ def with_store(runtime: Runtime, business: Callable[[objects.StoreLink], T]) -> 
             time.sleep(_RETRY_SECONDS)
 
 
-def _identity(leaf: Any) -> tuple[str, tuple[int, ...], str]:
-    """The dtype, shape and digest. A tensor that is in a store already need not be read."""
+def entry(path: Path, leaf: Any) -> objects.Entry:
+    """A tensor that is in a store already need not be read."""
     node = node_of(leaf) if isinstance(leaf, Tensor) else None
     if node is not None and node.op == "stored" and node.payload.origin.blob is not None:
-        return *node.spec, node.payload.origin.blob.digest
+        return objects.Entry(path, *node.spec, node.payload.origin.blob.digest)
     spec, array = _contiguous(leaf)
-    return *spec, objects.digest_of(spec, array)
+    return objects.Entry(path, *spec, objects.digest_of(spec, array))
 
 
 def _contiguous(leaf: Any) -> tuple[Spec, Array]:

@@ -15,6 +15,9 @@ from tensorbroker_protocol.sizes import size_class
 SHARED_BYTES = 2**17
 _IDLE_SECONDS = 3.0
 _IDLE_SEGMENTS = 16
+# Small segments come in few sizes, and more are kept, since a server has many results of varied size under way.
+_SMALL_BYTES = 2**20
+_IDLE_SMALL_SEGMENTS = 64
 
 
 class HostData:
@@ -73,7 +76,7 @@ class SegmentPool:
         if not self.enabled:
             return None
         self.tidy()
-        size = size_class(spec.nbytes)
+        size = size_class(spec.nbytes) if spec.nbytes > _SMALL_BYTES else 1 << (spec.nbytes - 1).bit_length()
         for position in reversed(range(len(self._idle))):
             if self._idle[position][0].size == size:
                 return _SharedData(spec, self._idle.pop(position)[0], self)
@@ -92,7 +95,8 @@ class SegmentPool:
             self._idle.append((*self.returned.popleft(), now))
         kept = []
         for position, (segment, generation, since) in enumerate(self._idle):
-            recent = now - since < _IDLE_SECONDS and len(self._idle) - position <= _IDLE_SEGMENTS
+            room = _IDLE_SEGMENTS if segment.size > _SMALL_BYTES else _IDLE_SMALL_SEGMENTS
+            recent = now - since < _IDLE_SECONDS and len(self._idle) - position <= room
             if recent and generation == self.generation and not everything:
                 kept.append((segment, generation, since))
             else:

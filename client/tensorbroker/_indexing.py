@@ -1,10 +1,10 @@
 """Basic indexing, as a change to a view."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
+from tensorbroker_protocol.symbols import Size, index
 from tensorbroker_protocol.views import View
 
 
@@ -41,10 +41,10 @@ def indexed(view: View, key: Any) -> View:
             strides += view.strides[axis : axis + skipped]
             axis += skipped
         elif isinstance(item, slice):
-            chosen = range(*item.indices(view.shape[axis]))
-            shape.append(len(chosen))
-            strides.append(view.strides[axis] * (chosen.step if len(chosen) > 1 else 1))
-            offset += chosen.start * view.strides[axis]
+            start, count, step = _span(item, view.shape[axis])
+            shape.append(count)
+            strides.append(view.strides[axis] * (step if step != 1 and count > 1 else 1))
+            offset += start * view.strides[axis]
             axis += 1
         else:
             offset += _position(item, axis, view.shape[axis]) * view.strides[axis]
@@ -52,13 +52,31 @@ def indexed(view: View, key: Any) -> View:
     return View(tuple(shape), tuple(strides), offset)
 
 
+def _span(item: slice, size: int) -> tuple[int, int, int]:
+    """A slice's first position, count and step. `slice.indices` would turn symbols into numbers."""
+    if Size not in map(type, (size, item.start, item.stop)):
+        chosen = range(*item.indices(size))
+        return chosen.start, len(chosen), chosen.step
+    step = slice(None, None, item.step).indices(0)[2]
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: Any, default: int) -> Any:
+        if bound is None:
+            return default
+        return max(bound + size, low) if (bound := index(bound)) < 0 else min(bound, high)
+
+    start, stop = clamped(item.start, low if step > 0 else high), clamped(item.stop, high if step > 0 else low)
+    distance = stop - start if step > 0 else start - stop
+    return start, (distance - 1) // abs(step) + 1 if distance > 0 else 0, step
+
+
 def _position(item: Any, axis: int, size: int) -> int:
     try:
-        position = operator.index(item)
+        position: int = index(item)
     except TypeError:
         raise IndexError(
             f"an index must be an integer, a slice, an array, None or ..., not {type(item).__name__}"
         ) from None
     if not -size <= position < size:
         raise IndexError(f"index {position} is out of range for axis {axis}, which has size {size}")
-    return position % size
+    return position + size if position < 0 else position

@@ -83,7 +83,9 @@ class Ledger:
         if call.results is None:
             inputs = self.stage(mirror, call.inputs, patience)
             origins = [Origin(next(self._ids), spec) for spec in call.specs]
-            record = Record(call.structure, call.scalars, inputs, tuple([o.id for o in origins]), call.merge)
+            record = Record(
+                call.structure, call.scalars, inputs, tuple([o.id for o in origins]), call.merge, call.sizes
+            )
             for origin in origins:
                 origin.record = record
             self.new_records += 1
@@ -116,12 +118,22 @@ class Ledger:
                 mirror.provide(origins, patience)
                 ids.append(origins[0].id)
         channel.wait_for_credit(patience)
-        slot = mirror.slot(call.structure)
-        request = compute.Fetch(channel.sent + 1, slot, call.scalars, tuple(ids), tuple(data), call.merge)
+        slot, sizes = mirror.slot(call.structure, call.sizes)
         if shared or target:
             channel.pins += [*pins, target]
-            request = request._replace(shared=tuple(shared), target=target.ref() if target else None)
-        return channel.ask(request)
+        where = target.ref() if target else None
+        fields = (
+            slot,
+            call.scalars,
+            tuple(ids),
+            tuple(data),
+            call.merge,
+            tuple(shared),
+            where,
+            sizes,
+            channel.reads,
+        )
+        return channel.ask(compute.Fetch(channel.sent + 1, *fields))
 
     def release(self, mirror: Mirror) -> None:
         ids: list[int] = []

@@ -42,10 +42,16 @@ class Origin:
 class Record:
     """One run. It names its outputs by id alone, so that it does not keep them alive."""
 
-    __slots__ = ("inputs", "merge", "outputs", "scalars", "serial", "structure")
+    __slots__ = ("inputs", "merge", "outputs", "scalars", "serial", "sizes", "structure")
 
     def __init__(
-        self, structure: bytes, scalars: bytes, inputs: list[Origin], outputs: tuple[int, ...], merge: bool
+        self,
+        structure: bytes,
+        scalars: bytes,
+        inputs: list[Origin],
+        outputs: tuple[int, ...],
+        merge: bool,
+        sizes: tuple[int, ...],
     ) -> None:
         self.serial = next(_serials)
         self.structure = structure
@@ -53,6 +59,7 @@ class Record:
         self.inputs = inputs
         self.outputs = outputs
         self.merge = merge
+        self.sizes = sizes
 
 
 class History(NamedTuple):

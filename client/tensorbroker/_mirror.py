@@ -10,6 +10,7 @@ from tensorbroker._patience import Patience
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import raw_bytes
 from tensorbroker_protocol.errors import WorkerLost
+from tensorbroker_protocol.graph import pack_structure, parse_template
 
 _IDS_PER_FREE = 2**16
 
@@ -44,8 +45,12 @@ class Mirror:
         self.channel.add(compute.Isolate(on))
         self.isolated = on
 
-    def slot(self, structure: bytes) -> int:
-        """Where the worker has a structure. A new one takes the place of the one that was used longest ago."""
+    def slot(self, structure: bytes, sizes: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+        """Where the worker has a structure, and the sizes to run it at. A new one displaces the longest unused."""
+        if sizes and not self.channel.unordered:
+            # A pool that is still running the first release knows no symbols.
+            graph = parse_template(structure).at(sizes)
+            structure, sizes = pack_structure([node[:3] for node in graph.nodes], graph.outputs), ()
         slots = self._slots
         slot = slots.pop(structure, None)
         if slot is None:
@@ -54,7 +59,7 @@ class Mirror:
             slot = min(set(range(compute.PROGRAM_SLOTS)).difference(slots.values()))
             self.channel.add(compute.Define(slot, structure), len(structure))
         slots[structure] = slot
-        return slot
+        return slot, sizes
 
     def run(self, record: Record, outputs: list[Origin], patience: Patience) -> None:
         """Queue a new run."""
@@ -121,9 +126,11 @@ class Mirror:
         return origin is not None and origin.data is None and not origin.failure and tensor not in self.resident
 
     def _queue_run(self, record: Record, outputs: tuple[int, ...]) -> None:
-        slot = self.slot(record.structure)
+        slot, sizes = self.slot(record.structure, record.sizes)
         inputs = tuple([origin.id for origin in record.inputs])
-        self.channel.add(compute.Run(slot, record.scalars, inputs, outputs, record.merge), len(record.scalars))
+        self.channel.add(
+            compute.Run(slot, record.scalars, inputs, outputs, record.merge, sizes), len(record.scalars)
+        )
         for tensor in outputs:
             if tensor != compute.UNWANTED:
                 self.resident[tensor] = None

@@ -1,5 +1,6 @@
 """Tensors, host arrays and numbers, as the nodes that an op takes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from tensorbroker._client import Device, default_runtime
 from tensorbroker._dtypes import NUMBER_TYPES, working_dtype
 from tensorbroker._graph import Node, Owner
 from tensorbroker._holder import Holder, cast, node_of
-from tensorbroker_protocol.dtypes import SIGNED, Spec
+from tensorbroker_protocol.dtypes import SIGNED, Array, Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.symbols import VARYING, live, present
 from tensorbroker_protocol.views import View
 
 
@@ -23,7 +25,16 @@ def owner_for(device: Device | None) -> Owner:
     return tracing.current() or (default_runtime() if device is None else device._owner)
 
 
+def derive(function: Callable[..., Array], operands: tuple[Any, ...], spec: Spec) -> Node:
+    """In a trace, a host array that is a function of sizes."""
+    trace = tracing.current()
+    assert trace is not None
+    return trace.derive(function, operands, spec)
+
+
 def upload(value: Any, dtype: Any, owner: Owner) -> Node:
+    if type(value) in VARYING and type(value := live(value)) in VARYING:
+        return graph.scalar(value, dtypes.host_array(present(value), dtype)[1])
     array, name = dtypes.host_array(value, dtype)
     return owner.upload(array, Spec(name, array.shape))
 
@@ -32,7 +43,7 @@ def operand(value: Any, dtype: str, owner: Owner) -> Node:
     """A tensor, a number or a host array, as a node of this dtype."""
     if isinstance(value, Holder):
         return cast(node_of(value), dtype)
-    return graph.scalar(value, dtype) if type(value) in NUMBER_TYPES else upload(value, dtype, owner)
+    return graph.scalar(value, dtype) if value.__class__ in NUMBER_TYPES else upload(value, dtype, owner)
 
 
 def gathered(values: tuple[Any, ...]) -> tuple[list[Any], list[str | type], Owner]:
@@ -43,9 +54,9 @@ def gathered(values: tuple[Any, ...]) -> tuple[list[Any], list[str | type], Owne
     for position, item in enumerate(items):
         if isinstance(item, np.number | np.bool_):
             items[position] = item = item.item()
-        if type(item) is not Node and type(item) not in NUMBER_TYPES:
+        if type(item) is not Node and item.__class__ not in NUMBER_TYPES:  # a symbol's class is its value's
             items[position] = item = upload(item, None, owner)
-        kinds.append(item.spec.dtype if type(item) is Node else type(item))
+        kinds.append(item.spec.dtype if type(item) is Node else item.__class__)
     return items, kinds, owner
 
 

@@ -27,6 +27,9 @@ class Patience:
             raise self.timeout()
         return min(left, SLICE_SECONDS)
 
+    def left(self) -> float | None:
+        return None if self._deadline is None else max(0.0, self._deadline - monotonic())
+
     def timeout(self) -> Timeout:
         return Timeout(f"no result within {self.seconds:g} s. The tensor is unharmed: allow a longer timeout.")
 

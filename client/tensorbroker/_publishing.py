@@ -1,7 +1,4 @@
-"""Named, read-only tensors and models that all of a pool's clients share.
-
-A model is stored as its weights, and its graph as the JSON in a uint8 tensor at the path _MODEL_GRAPH.
-"""
+"""Named, read-only tensors and models that all of a pool's clients share."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,12 +9,14 @@ from tensorbroker import _holdings as holdings
 from tensorbroker._client import Device
 from tensorbroker._holdings import Path, runtime_for, with_store
 from tensorbroker._tensor import Tensor
-from tensorbroker.onnx import Model
-from tensorbroker.onnx._graph import from_json, to_json
+from tensorbroker.onnx._graph import from_json
+from tensorbroker.onnx._model import GRAPH_PATH, Blueprint, Model
 from tensorbroker_protocol import objects
 from tensorbroker_protocol.dtypes import Spec
 
-_MODEL_GRAPH = ("tensorbroker.onnx",)
+# The graphs that were looked up last, by digest. A model that comes back, or gets new weights, keeps its traces.
+_blueprints: dict[str, Blueprint] = {}
+_BLUEPRINTS = 16
 
 
 def publish(name: str, value: Any, *, device: Device | None = None) -> Any:
@@ -28,31 +27,57 @@ def publish(name: str, value: Any, *, device: Device | None = None) -> Any:
     """
     _check(name)
     runtime = runtime_for(device)
+    runtime.recent.forget(name)
     if not isinstance(value, Model):
         return _nested(holdings.store(runtime, _leaves(value, ()), name))
-    graph = np.frombuffer(to_json(value._graph), "uint8")
-    tensors = holdings.store(runtime, [*_leaves(value._weights, ()), (_MODEL_GRAPH, graph)], name)
-    del tensors[_MODEL_GRAPH]
-    return Model(value._graph, _nested(tensors), Device(runtime))
+    tensors = holdings.store(runtime, [*_leaves(value._weights, ()), (GRAPH_PATH, value._blueprint.content)], name)
+    del tensors[GRAPH_PATH]
+    return Model(value._blueprint, _nested(tensors), Device(runtime))
 
 
 def lookup(name: str, *, device: Device | None = None) -> Any:
-    """What is published under a name now. Raises KeyError if there is nothing."""
+    """What is published under a name now. Raises KeyError if there is nothing.
+
+    Looking a model up again costs one round trip, so a server can do it for each request and follow new versions.
+    """
     _check(name)
     runtime = runtime_for(device)
 
-    def find(store: objects.StoreLink) -> tuple[list[objects.Entry], bytes | None, list[object]]:
-        entries = store.ask(objects.Lookup(runtime.tenancy.identity, name)).entries
-        held: list[object] = [runtime.tenancy.blob(entry.digest) for entry in entries]
-        if not entries or entries[-1].path != _MODEL_GRAPH:
-            return entries, None, held
-        _, dtype, shape, digest = entries[-1]
-        store.get(digest, Spec(dtype, shape), graph := np.empty(shape, dtype))
-        return entries[:-1], graph.tobytes(), held
+    def find(store: objects.StoreLink) -> Any:
+        known: Model | None = runtime.recent.forget(name)
+        answer = store.ask(objects.Lookup(runtime.tenancy.identity, name, known.version if known else ""))
+        if known is not None and (
+            isinstance(answer, objects.Outcome) or objects.version_of(answer.entries) == known.version
+        ):
+            return runtime.recent.keep(name, known)
+        entries = answer.entries
+        if not entries or entries[-1].path != GRAPH_PATH:
+            return entries, None, [runtime.tenancy.blob(entry.digest) for entry in entries]
+        return entries, _blueprint(store, entries[-1]), [runtime.tenancy.blob(entry.digest) for entry in entries]
 
-    entries, graph, _held = with_store(runtime, find)
-    tensors = _nested(holdings.handles(runtime, entries))
-    return tensors if graph is None else Model(from_json(graph), tensors, Device(runtime))
+    if isinstance(found := with_store(runtime, find), Model):
+        return found
+    entries, blueprint, _held = found
+    if blueprint is None:
+        return _nested(holdings.handles(runtime, entries))
+    weights = _nested(holdings.handles(runtime, entries[:-1]))
+    return runtime.recent.keep(name, Model(blueprint, weights, Device(runtime), objects.version_of(entries)))
+
+
+async def lookup_async(name: str, *, device: Device | None = None) -> Any:
+    """Like `lookup`, without blocking the event loop."""
+    import asyncio  # it is slow to import, and whoever awaits this has it already
+
+    return await asyncio.to_thread(lookup, name, device=device)
+
+
+def _blueprint(store: objects.StoreLink, entry: objects.Entry) -> Blueprint:
+    if (blueprint := _blueprints.pop(entry.digest, None)) is None:
+        store.get(entry.digest, Spec(entry.dtype, entry.shape), content := np.empty(entry.shape, entry.dtype))
+        blueprint = Blueprint(from_json(content.tobytes()))
+    for oldest in list(_blueprints)[: 1 - _BLUEPRINTS]:
+        _blueprints.pop(oldest, None)
+    return _blueprints.setdefault(entry.digest, blueprint)
 
 
 def published(*, device: Device | None = None) -> list[str]:
@@ -63,7 +88,9 @@ def published(*, device: Device | None = None) -> list[str]:
 def unpublish(name: str, *, device: Device | None = None) -> None:
     """Remove a name. Its content is deleted once no client uses it. Raises KeyError if there is none."""
     _check(name)
-    with_store(runtime_for(device), lambda store: store.ask(objects.Unname(name)))
+    runtime = runtime_for(device)
+    runtime.recent.forget(name)
+    with_store(runtime, lambda store: store.ask(objects.Unname(name)))
 
 
 def _check(name: str) -> None:
@@ -73,7 +100,7 @@ def _check(name: str) -> None:
 
 
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if path == _MODEL_GRAPH:
+    if path == GRAPH_PATH:
         raise ValueError(f"the key {path[0]!r} is kept for models")
     if not isinstance(value, Mapping):
         yield path, value

@@ -1,10 +1,14 @@
 """One client's machinery: it turns pending nodes into runs and reads their results."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Sequence
 from math import prod
+from threading import get_ident
 from time import perf_counter
+from typing import NamedTuple
 
+from tensorbroker import _graph as graph
 from tensorbroker._backlog import Backlog
 from tensorbroker._connection import NO_RECOVERY, Connection
 from tensorbroker._graph import Call, Node
@@ -23,9 +27,24 @@ from tensorbroker_protocol.errors import Error, Failure, Unsupported, WorkerLost
 _MAX_DEPTH = 256
 _IDS_PER_WAIT = 2**16
 _SEAL_SECONDS = 0.005
+_NO_WAITING = Patience(0)
+
+
+class Asked(NamedTuple):
+    """A request that has gone out. A fetch has a `call`, and a read an `origin`."""
+
+    mirror: Mirror
+    number: int
+    started: float
+    data: HostData | None  # where its result will be, if not in the answer
+    origin: Origin | None = None
+    call: Call | None = None
+    outputs: Sequence[Node] = ()
 
 
 class Runtime(Connection):
+    infer = staticmethod(graph.infer)
+
     def __init__(self, address: str | None, options: Options) -> None:
         super().__init__(address, options)
         self.round_trips = 0
@@ -33,12 +52,14 @@ class Runtime(Connection):
         self.max_depth: float = 0 if options.eager else _MAX_DEPTH
         self._snapshots = Snapshots(self._ledger, self._confirm, self._fetch_for_snapshot)
         self._backlog = Backlog()
-        self._held_back: Call | None = None
+        self.exact_sizes: Counter[str] = Counter()
+        self._held_back: dict[int, Call] = {}  # by thread
         self._last_sent = 0
 
     def after_fork(self) -> None:
         super().after_fork()
-        self._held_back = None
+        self._held_back = {}
+        self.exact_sizes.clear()
         self._snapshots.after_fork()
         self.round_trips = 0
 
@@ -97,16 +118,16 @@ class Runtime(Connection):
     def call(self, call: Call) -> list[Node]:
         """Start a run of a compiled program.
 
-        One that can be fetched is held back until the next call or a quiet moment, in case it is read first.
+        One that can be fetched is held back, in case it is read before its thread's next call or a quiet moment.
         """
         nodes = []
         for position, spec in enumerate(call.specs):
             nodes.append(Node("call", spec, self, call))
             nodes[-1].attrs = position
-        if self._held_back is not None:
-            self._locked(self._let_go, UNLIMITED)
+        if (thread := get_ident()) in self._held_back:
+            self._locked(lambda mirror: self._let_go(mirror, [thread]), UNLIMITED)
         if (call.small or (self.segments.enabled and call.is_request())) and not self.closed:
-            self._held_back = call
+            self._held_back[thread], call.thread = call, thread
         else:
             self._locked(lambda mirror: self._ledger.queue(mirror, call, UNLIMITED, nodes), UNLIMITED)
         self.courier.nudge()
@@ -124,30 +145,46 @@ class Runtime(Connection):
     def is_cached(self, node: Node) -> bool:
         return node.op == "fetched" or (node.op == "stored" and node.payload.origin.confirmed)
 
-    def seal(self, node: Node) -> None:
-        """Fix the graph of a read that another thread will make, unless that means waiting.
+    def ask_at_once(self, node: Node) -> Asked | None:
+        """Like `ask`, but raises Timeout sooner than wait for another thread, for credit or for a worker."""
+        if not self._lock.acquire(timeout=_SEAL_SECONDS):
+            raise _NO_WAITING.timeout()
+        try:
+            if (mirror := self._mirror) is not None and not mirror.channel.broken and mirror.channel.has_credit():
+                return self.ask(node, _NO_WAITING)
+            if node.serial:
+                # Its outputs would otherwise depend on how far the program gets before another thread sends it.
+                call, _ = self._ledger.bundle([node])
+                call.small &= node.spec.size < self.options.host_threshold
+            raise _NO_WAITING.timeout()
+        finally:
+            self._lock.release()
 
-        Otherwise its outputs would depend on how far the program had got, and each variant would be compiled.
-        """
-        if self._lock.acquire(timeout=_SEAL_SECONDS):
-            try:
-                if node.serial:
-                    call, _ = self._ledger.bundle([node])
-                    call.small &= node.spec.size < self.options.host_threshold
-            finally:
-                self._lock.release()
+    def ask(self, node: Node, patience: Patience) -> Asked | None:
+        """Send the request that `read` will wait for. None if the value is here already."""
+        self._backlog.clear()
+        try:
+            fetchable = node.op == "call" or (node.serial and prod(node.spec.shape) < self.options.host_threshold)
+            asked = self._ask_fetch(node, patience) if fetchable else None
+            return asked or (None if self.is_cached(node) else self._ask_read(node, None, patience))
+        except WorkerLost as error:
+            self._blame(error, [node])
+            raise
 
-    def read(self, node: Node, patience: Patience) -> Array:
-        if self.is_cached(node):
+    def read(self, node: Node, patience: Patience, asked: Asked | None = None) -> Array:
+        if asked is None and not self.is_cached(node):
+            asked = self.ask(node, patience)
+        if asked is None:
             known = node.payload  # another thread may be turning a fetched node into a stored one
             return copy_of((known if isinstance(known, HostData) else known.origin.data).array)
         self.round_trips += 1
-        self._backlog.clear()
-        if (node.op == "call" or (node.serial and prod(node.spec.shape) < self.options.host_threshold)) and (
-            data := self._fetch(node, patience)
-        ):
+        if asked.call is not None and (data := self._fetch(node, asked, asked.call, patience)):
             return self._own_copy(data)
-        data = self._persist(lambda last: self._read(node, None, patience, last), [node])
+        first = [asked] if asked.call is None else []
+        data = self._persist(
+            lambda last: self._read(first.pop() if first else self._ask_read(node, None, patience), patience, last),
+            [node],
+        )
         origin: Origin = node.payload.origin
         # The value now serves as the tensor's whole history.
         origin.data = data
@@ -178,7 +215,7 @@ class Runtime(Connection):
         """With `everything`, all tensors that the program holds are sent first, so the count is exact."""
 
         def ask(mirror: Mirror) -> tuple[Mirror, int]:
-            self._let_go(mirror, patience)
+            self._let_go(mirror, list(self._held_back), patience)
             if everything:
                 self._send_held(mirror, patience)
             self._release(mirror)
@@ -208,12 +245,12 @@ class Runtime(Connection):
 
     # Under the lock.
 
-    def _let_go(self, mirror: Mirror, patience: Patience = UNLIMITED) -> None:
-        call, self._held_back = self._held_back, None
-        if call is not None:
-            # If an input is lost for good, it is the read of this call's result that says so.
-            with contextlib.suppress(WorkerLost, Unsupported, LookupError, ValueError):
-                self._ledger.queue(mirror, call, patience)
+    def _let_go(self, mirror: Mirror, threads: Sequence[int], patience: Patience = UNLIMITED) -> None:
+        for thread in threads:
+            if (call := self._held_back.pop(thread, None)) is not None:
+                # If an input is lost for good, it is the read of this call's result that says so.
+                with contextlib.suppress(WorkerLost, Unsupported, LookupError, ValueError):
+                    self._ledger.queue(mirror, call, patience)
 
     def _send_held(self, mirror: Mirror, patience: Patience) -> None:
         unsent = [node for node in list(self.held) if node.op != "stored"]
@@ -222,13 +259,10 @@ class Runtime(Connection):
 
     # One attempt at a request.
 
-    def _fetch(self, node: Node, patience: Patience) -> HostData | None:
-        """Compute and read a value with the least work on both ends. None: it takes an ordinary read.
+    def _ask_fetch(self, node: Node, patience: Patience) -> Asked | None:
+        """Compute and read a value with the least work on both ends. None: it takes an ordinary read."""
 
-        That goes for every failure too, so the ordinary read is the one place that retries and reports.
-        """
-
-        def ask(mirror: Mirror) -> tuple[Mirror, Call, list[Node], HostData | None, int] | None:
+        def ask(mirror: Mirror) -> Asked | None:
             if mirror.isolated:
                 return None
             if node.serial:
@@ -237,52 +271,55 @@ class Runtime(Connection):
                 call, outputs = node.payload, [node]
             else:
                 return None
-            target = None
-            if not call.small and self._held_back is call and call.results is None:
-                target = self.segments.shared(node.spec)
-            if node.serial or not (call.small or (target and target.ref())):
+            held = self._held_back.get(call.thread) is call
+            target = self.segments.shared(node.spec) if held and not call.small and call.results is None else None
+            if node.serial or call.results is not None or not (call.small or (target and target.ref())):
                 self._ledger.queue(mirror, call, patience, outputs)
                 return None
-            if self._held_back is call:
-                self._held_back = None
-            number = 0 if call.results else self._ledger.fetch(mirror, call, target, patience)
-            return mirror, call, outputs, target, number
+            number = self._ledger.fetch(mirror, call, target, patience)
+            if held:
+                del self._held_back[call.thread]
+            return Asked(mirror, number, started, target, None, call, outputs)
 
         started = perf_counter()
-        if (asked := self._locked(ask, patience)) is None:
-            return None
-        mirror, call, outputs, target, number = asked
-        done = None
-        if number:
-            try:
-                done = self._receive(mirror, number, patience, "fetch", started)[0]
-            except ConnectionError:
-                if not (self.options.recover or self.closed):
-                    raise WorkerLost(NO_RECOVERY) from None
-            if mirror.channel.fallbacks:
-                self._warn(mirror)
+        return self._locked(ask, patience)
+
+    def _fetch(self, node: Node, asked: Asked, call: Call, patience: Patience) -> HostData | None:
+        """None after any failure, so that the ordinary read is the one place that retries and reports."""
+        mirror, done = asked.mirror, None
+        try:
+            done = self._receive(mirror, asked.number, patience, "fetch", asked.started)[0]
+        except ConnectionError:
+            if not (self.options.recover or self.closed):
+                raise WorkerLost(NO_RECOVERY) from None
+        if mirror.channel.fallbacks:
+            self._warn(mirror)
         with self._lock:
             if done is not None and done.failure is None and call.results is None:
-                call.finish("fetched", [target] if target else split(done.data, call.specs))
+                call.finish("fetched", [asked.data] if asked.data else split(done.data, call.specs))
             if call.results is not None:
-                for output in outputs:
+                for output in asked.outputs:
                     call.hand_over(output)
             return node.payload if node.op == "fetched" else None
 
-    def _read(self, node: Node | None, origin: Origin | None, patience: Patience, last: bool) -> HostData:
+    def _ask_read(self, node: Node | None, origin: Origin | None, patience: Patience) -> Asked:
         """Of a node, or else of a tensor that is already staged."""
 
-        def ask(mirror: Mirror) -> tuple[Mirror, Origin, HostData | None, int]:
+        def ask(mirror: Mirror) -> Asked:
             channel, lease = mirror.channel, self.tenancy.lease
             on_cpu = lease is not None and lease.backend == "cpu"
             target = origin if node is None else self._ledger.stage(mirror, [node], patience)[0]
             assert target is not None
             if target.id not in mirror.resident:
                 mirror.provide([target], patience)
+            if node is not None and self._ledger.dropped:
+                self._release(mirror)  # a write needs no copy if its old value is freed in the same message
             channel.wait_for_credit(patience)
             if (data := target.data) is not None:
                 # We have the value. The worker is only asked whether it took it.
-                return mirror, target, data, channel.ask(compute.Wait(channel.sent + 1, (target.id,)))
+                return Asked(
+                    mirror, channel.ask(compute.Wait(channel.sent + 1, (target.id,))), started, data, target
+                )
             size = target.spec.nbytes
             data = self.segments.shared(target.spec) if size >= SHARED_BYTES else None
             ref, may_stay = None, False
@@ -293,19 +330,24 @@ class Runtime(Connection):
                 if may_stay:
                     mirror.resident[target.id] = data
             number = channel.ask(compute.Read(channel.sent + 1, target.id, ref, may_stay), size)
-            return mirror, target, data, number
+            return Asked(mirror, number, started, data, target)
 
         started = perf_counter()
-        mirror, target, data, number = self._locked(ask, patience)
+        return self._locked(ask, patience)
+
+    def _read(self, asked: Asked, patience: Patience, last: bool) -> HostData:
+        mirror, number, started, data, target, _, _ = asked
         done, frame = self._receive(mirror, number, patience, "read", started)
         if done.failure is not None or mirror.isolated or mirror.channel.fallbacks:
             self._conclude(mirror, done.failure, patience, last)
+        assert target is not None
         return data or HostData(target.spec.over(done.data if frame is None else frame.buffer))
 
     def _wait(self, nodes: Sequence[Node], patience: Patience, last: bool) -> None:
         def ask(mirror: Mirror) -> tuple[Mirror, int]:
             origins = self._ledger.stage(mirror, nodes, patience)
             mirror.provide(origins, patience)
+            self._release(mirror)
             channel = mirror.channel
             channel.wait_for_credit(patience)
             return mirror, channel.ask(compute.Wait(channel.sent + 1, tuple([origin.id for origin in origins])))
@@ -324,7 +366,9 @@ class Runtime(Connection):
         if origin.id not in self._ledger.live:
             return None
         try:
-            return self._persist(lambda last: self._read(None, origin, UNLIMITED, last), [])
+            return self._persist(
+                lambda last: self._read(self._ask_read(None, origin, UNLIMITED), UNLIMITED, last), []
+            )
         except (IndexError, KeyError, ValueError, NotImplementedError) as error:
             origin.failure, origin.record = Failure.of(error), None
         except (Error, MemoryError):
@@ -338,9 +382,9 @@ class Runtime(Connection):
 
     def _chores(self) -> bool:
         """Send what is queued if the program has gone quiet. True while there is more to do."""
-        mirror = self._mirror
+        mirror, keeping = self._mirror, self.recent.tidy()
         if mirror is None or mirror.channel.broken:
-            return False
+            return keeping
         channel = mirror.channel
         if self.tenancy.released:
             with contextlib.suppress(ConnectionError), self.tenancy.store() as store:
@@ -352,11 +396,11 @@ class Runtime(Connection):
             if channel.sent == self._last_sent:
                 channel.drain()
                 if channel.has_credit():
-                    self._let_go(mirror)
+                    self._let_go(mirror, list(self._held_back))
                 self._release(mirror)
                 if channel.outbox and channel.has_credit():
                     channel.flush(UNLIMITED)
             self._last_sent = channel.sent
-            return bool(channel.unsettled or self._held_back or self._ledger.dropped or self.segments)
+            return bool(keeping or channel.unsettled or self._held_back or self._ledger.dropped or self.segments)
         finally:
             self._lock.release()

@@ -57,9 +57,7 @@ class Snapshots:
         affordable = monotonic() - self._last > max(_MIN_SECONDS, estimate * self._slowness / _TIME_SHARE)
         # A history no longer than the list of live tensors is not growing with time.
         long = history.records > max(_MIN_RECORDS, 2 * len(history.computed))
-        if not (
-            history.nbytes > max(_MAX_BYTES, size) or (long and (affordable or history.records > _MAX_RECORDS))
-        ):
+        if not (history.nbytes > _MAX_BYTES + size or (long and (affordable or history.records > _MAX_RECORDS))):
             return
         self._confirm()
         started = monotonic()

@@ -42,6 +42,7 @@ class Tenancy:
         self._on_release = on_release
         self._blobs: weakref.WeakValueDictionary[str, Blob] = weakref.WeakValueDictionary()
         self._store_lock = threading.Lock()
+        self._store: objects.StoreLink | None = None  # while it is idle
 
     def connect(self, patience: Patience) -> Channel:
         """Take a lease, in place of the last one if there was one."""
@@ -67,6 +68,7 @@ class Tenancy:
                     store=addresses.reached_through(lease.store, self.broker.address),
                     blamed=blamed,
                 )
+                self.close_store()
                 if self._blobs:
                     with self.store() as store:
                         self.hold(store)
@@ -84,8 +86,21 @@ class Tenancy:
     def store(self) -> Iterator[objects.StoreLink]:
         """One thread at a time, so that a list of holds never overtakes a lookup."""
         assert self.lease is not None
-        with self._store_lock, objects.StoreLink(self.lease.store, self.broker.keys) as link:
-            yield link
+        with self._store_lock:
+            link, self._store = self._store or objects.StoreLink(self.lease.store, self.broker.keys), None
+            try:
+                yield link
+            except BaseException:
+                link.close()  # an answer may yet come, and must not be taken for the next one's
+                raise
+            self._store = link
+
+    def close_store(self) -> None:
+        if self._store_lock.acquire(timeout=1):
+            link, self._store = self._store, None
+            self._store_lock.release()
+            if link is not None:
+                link.close()
 
     def blob(self, digest: str) -> Blob:
         blob = self._blobs.get(digest)
@@ -104,6 +119,7 @@ class Tenancy:
         self.broker.abandon()
         self.identity = os.urandom(16)
         self._store_lock = threading.Lock()
+        self._store = None
 
     def _closed_for_good(self) -> bool:
         """A private pool removes its folder."""

@@ -12,7 +12,6 @@ import tensorbroker as tb
 from tensorbroker import _graph as graph
 from tensorbroker import _indexing as indexing
 from tensorbroker import _tracing as tracing
-from tensorbroker._async_read import AsyncRead
 from tensorbroker._client import Device
 from tensorbroker._dtypes import DType
 from tensorbroker._holder import (
@@ -30,6 +29,7 @@ from tensorbroker._holder import (
 )
 from tensorbroker._operands import elementwise, operand
 from tensorbroker._runtime import Runtime
+from tensorbroker._session.async_reads import AsyncRead
 from tensorbroker_protocol.dtypes import DTYPES, ITEMSIZE, Array, Shape
 from tensorbroker_protocol.values import parse_positive
 

@@ -1,12 +1,19 @@
 """The owner of the nodes that a function records while `compile` traces it."""
 
+from collections.abc import Callable
+from functools import partial
 from threading import get_ident
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
+from tensorbroker import _graph as graph
 from tensorbroker._graph import Node
 from tensorbroker._host_data import private_copy
 from tensorbroker._threads import by_thread
+from tensorbroker_protocol import ops
 from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.symbols import Symbols
 
 if TYPE_CHECKING:
     from tensorbroker._holder import Holder
@@ -18,8 +25,12 @@ active: dict[int, "Trace"] = by_thread()
 class Trace:
     max_depth = float("inf")
 
-    def __init__(self) -> None:
+    def __init__(self, scope: Symbols | None) -> None:
+        self.scope = scope
+        if scope is not None:
+            scope.owner = self
         self.held: set[Node] = set()
+        self._numbers: dict[tuple[int, str], Node] = {}
         self._placeholders: dict[int, Node] = {}
 
     def __str__(self) -> str:
@@ -32,6 +43,9 @@ class Trace:
     def __exit__(self, *exception: object) -> None:
         del active[get_ident()]
 
+    def infer(self, op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
+        return graph.infer(op, attrs, *operands) if self.scope is None else (ops.infer(op, attrs, *operands), False)
+
     def settle(self, node: Node) -> None:
         """A trace is never sent in parts."""
 
@@ -41,9 +55,22 @@ class Trace:
     def upload(self, array: Array, spec: Spec) -> Node:
         return Node("upload", spec, self, private_copy(array, spec))
 
+    def derive(self, function: Callable[..., Array], operands: tuple[Any, ...], spec: Spec) -> Node:
+        """A host array that each call makes afresh, from numbers that depend on its sizes."""
+        return Node("derived", spec, self, (function, operands))
+
+    def number(self, value: Any, dtype: str) -> Node:
+        derived = self.derive(partial(_number, dtype), (value,), Spec(dtype, ()))
+        return self._numbers.setdefault((id(value), dtype), derived)
+
     def capture(self, tensor: "Holder", spec: Spec) -> Node:
         """Stand in for a tensor from outside, which each call will read afresh."""
         return self._placeholders.setdefault(id(tensor), Node("captured", spec, self, tensor))
+
+
+def _number(dtype: str, value: Any) -> Array:
+    with np.errstate(over="ignore"):
+        return np.array(value, dtype)
 
 
 def current() -> Trace | None:

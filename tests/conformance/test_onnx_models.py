@@ -27,7 +27,13 @@ def minilm():
 @pytest.mark.network
 def test_minilm(client):
     search = example("semantic_search")
-    assert_matches(minilm(), search["tokens"](search["DOCUMENTS"][-2:]))
+    one, other = (search["tokens"](sentence) for sentence in search["DOCUMENTS"][:2])
+    assert_matches(minilm(), one)
+    assert_matches(minilm(), other)
+    length = one["input_ids"].shape[1]
+    both = {name: np.concatenate([one[name], other[name][:, :length]]) for name in one}
+    both["attention_mask"][1, -3:] = 0
+    assert_matches(minilm(), both)
 
 
 @pytest.mark.network

@@ -114,6 +114,7 @@ def test_a_cnn_trained_on_the_cpu_predicts_on_a_wgpu_worker(pool, wgsl_backend, 
 def test_semantic_search_from_several_processes(pool):
     lines = run_example(pool, "semantic_search").splitlines()
     assert [word in line for word, line in zip(["dough", "striker", "Saturn", "Puppies"], lines)] == [True] * 4
+    assert float(lines[4].removeprefix("the largest difference from onnxruntime is ")) < 1e-5
 
 
 @pytest.mark.network

@@ -10,6 +10,7 @@ from tensorbroker._holder import base_node
 from tensorbroker._operands import owner_for, upload
 from tensorbroker._tensor import Tensor
 from tensorbroker_protocol.dtypes import Shape
+from tensorbroker_protocol.symbols import index
 
 Axes = int | Iterable[int]
 
@@ -28,7 +29,7 @@ def tensors(values: Iterable[Any]) -> list[Tensor]:
 
 def integers(value: Any) -> tuple[int, ...]:
     many = isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0
-    return tuple([operator.index(item) for item in (value if many else (value,))])
+    return tuple([index(item) for item in (value if many else (value,))])
 
 
 def shape(value: Any) -> Shape:

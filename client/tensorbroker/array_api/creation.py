@@ -16,6 +16,7 @@ from tensorbroker._operands import owner_for, upload
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.symbols import VARYING, index, present
 from tensorbroker_protocol.views import View
 
 
@@ -35,11 +36,12 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: Device | None = None, cop
 
 
 def full(shape: Any, fill_value: Any, *, dtype: Any = None, device: Device | None = None) -> Tensor:
-    value, name = dtypes.host_array(fill_value, dtype)
+    value, name = dtypes.host_array(present(fill_value), dtype)
     if value.ndim:
         raise ValueError(f"fill_value must be one number, not an array of shape {value.shape}")
     view = View.of(()).broadcast(arguments.shape(shape))
-    return Tensor(graph.apply("view", view, graph.scalar(value.item(), name), owner=owner_for(device)))
+    number = graph.scalar(fill_value if type(fill_value) in VARYING else value.item(), name)
+    return Tensor(graph.apply("view", view, number, owner=owner_for(device)))
 
 
 def zeros(shape: Any, *, dtype: Any = None, device: Device | None = None) -> Tensor:
@@ -85,21 +87,22 @@ def arange(
     if step == 0:
         raise ValueError("arange needs a step other than 0")
     try:
-        numbers = range(*map(operator.index, (start, stop, step)))  # type: ignore[arg-type]
+        first, end, gap = map(index, (start, stop, step))
     except TypeError:
         # In float64 on the host, so that each element is rounded once.
         return asarray(
             np.arange(start, stop, step, dtype=np.float64), dtype=float if dtype is None else dtype, device=device
         )
     name = dtypes.name_of(int if dtype is None else dtype)
-    ends = [*numbers[:1], *numbers[-1:]]
-    if not all(dtypes.fits(end, name) for end in ends):
+    count = max(-((first - end) // gap), 0)
+    ends = [first, first + (count - 1) * gap] if count else []
+    if not all(dtypes.fits(number, name) for number in ends):
         raise OverflowError(f"arange from {ends[0]} to {ends[1]} does not fit {name}")
-    if not all(dtypes.fits(number, "int64") for number in (*ends, numbers.start, numbers.step)):
-        return asarray(numbers, dtype=name, device=device)
-    values = _iota(len(numbers), device)
-    if (numbers.start, numbers.step) != (0, 1):
-        values = values * numbers.step + numbers.start
+    if not all(dtypes.fits(number, "int64") for number in (*ends, first, gap)):
+        return asarray(range(first, end, gap), dtype=name, device=device)
+    values = _iota(count, device)
+    if (first, gap) != (0, 1):
+        values = values * gap + first
     return values.astype(name, copy=False)
 
 

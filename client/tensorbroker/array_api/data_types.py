@@ -79,7 +79,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     if not arrays_and_dtypes:
         raise ValueError("result_type needs at least one tensor or dtype")
     kinds: list[Any] = [
-        type(item) if type(item) in NUMBER_TYPES else _dtype(item).name for item in arrays_and_dtypes
+        item.__class__ if item.__class__ in NUMBER_TYPES else _dtype(item).name for item in arrays_and_dtypes
     ]
     return DTYPES[dtypes.promote(*kinds)]
 

@@ -13,6 +13,7 @@ from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.linear_algebra import matmul
 from tensorbroker.array_api.manipulation import reshape
 from tensorbroker.array_api.statistical import sum
+from tensorbroker_protocol.symbols import present
 from tensorbroker_protocol.views import View
 
 _Term = tuple[str, Tensor]  # a letter for each axis, none of them twice
@@ -24,9 +25,12 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
         raise TypeError(f'einsum takes subscripts like "ij,jk->ik", not {type(subscripts).__name__}')
     tensors = arguments.tensors(operands)
     inputs, output = _parse(subscripts, [x.ndim for x in tensors])
-    stand_ins = [np.broadcast_to(False, x.shape) for x in tensors]
+    stand_ins = [np.broadcast_to(False, tuple(map(present, x.shape))) for x in tensors]
     path = np.einsum_path(f"{','.join(inputs)}->{output}", *stand_ins, optimize=("greedy", 2**62))[0][1:]
     sizes = {letter: size for own, x in zip(inputs, tensors) for letter, size in zip(own, x.shape) if size != 1}
+    # NumPy has checked this of the present sizes only.
+    if any(size not in (1, sizes.get(n)) for own, x in zip(inputs, tensors) for n, size in zip(own, x.shape)):
+        raise ValueError(f"the operands of {subscripts!r} differ in the size of an axis")
     dtype = dtypes.promote(*map(dtype_of, tensors))
     terms = [_distinct(own, x.astype(dtype, copy=False)) for own, x in zip(inputs, tensors)]
     for step in path:

@@ -101,7 +101,8 @@ def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
 
 def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
     pieces = arguments.tensors(arrays)
-    if len(shapes := {piece.shape for piece in pieces}) != 1:
+    if not pieces or any(piece.shape != pieces[0].shape for piece in pieces):
+        shapes = {piece.shape for piece in pieces}
         raise ValueError(f"stack needs one or more tensors of one shape, not of shapes {sorted(shapes)}")
     return concat([expand_dims(piece, axis) for piece in pieces], axis=axis)
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tensorbroker._operands import derive
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
@@ -12,6 +13,8 @@ from tensorbroker.array_api.indexing import take
 from tensorbroker.array_api.manipulation import broadcast_to, concat, expand_dims, reshape, stack
 from tensorbroker.array_api.searching import searchsorted
 from tensorbroker.array_api.statistical import cumulative_sum, min, sum
+from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.symbols import Size
 
 
 def repeat(x: Tensor, repeats: Any, /, *, axis: int | None = None) -> Tensor:
@@ -67,16 +70,31 @@ def pad(
 ) -> Tensor:
     """As numpy.pad. `pad_width` is one number, one (before, after) pair, or a pair for each axis."""
     x = arguments.tensor(x)
-    widths = [arguments.shape(pair) for pair in np.broadcast_to(pad_width, (x.ndim, 2)).tolist()]
+    # NumPy would turn symbols into numbers, so a pair for each axis is taken as it is.
+    whole = isinstance(pad_width, list | tuple) and [type(p) is tuple and len(p) for p in pad_width] == [2] * x.ndim
+    pairs = pad_width if whole and x.ndim else np.broadcast_to(pad_width, (x.ndim, 2)).tolist()
+    widths = [arguments.shape(pair) for pair in pairs]
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise ValueError(f"mode must be constant, edge, reflect, symmetric or wrap, not {mode!r}")
     result = x.copy()
     if mode != "constant":
         for axis, (before, after) in enumerate(widths):
             if before or after:
-                result = take(result, np.pad(np.arange(x.shape[axis]), (before, after), mode), axis=axis)
+                result = take(result, _sources(mode, x.shape[axis], before, after), axis=axis)
     elif any(map(any, widths)):
         shape = [before + size + after for size, (before, after) in zip(x.shape, widths)]
         result = full(shape, constant_values, dtype=x.dtype, device=x.device)
         result[tuple([slice(before, before + size) for size, (before, _) in zip(x.shape, widths)])] = x
     return result
+
+
+def _sources(mode: Any, *sizes: int) -> Any:
+    """Where each element of a padded axis comes from, given its size and the two widths."""
+
+    def positions(size: int, before: int, after: int) -> Array:
+        padded: Array = np.pad(np.arange(size), (before, after), mode)
+        return padded
+
+    if Size not in map(type, sizes):
+        return positions(*sizes)
+    return Tensor(derive(positions, sizes, Spec("int64", (sizes[0] + sizes[1] + sizes[2],))))

@@ -1,6 +1,5 @@
 """Ordering. Every sort is stable, and NaN counts as the largest value."""
 
-import operator
 from typing import NamedTuple
 
 from tensorbroker import _graph as graph
@@ -9,6 +8,7 @@ from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.indexing import take_along_axis
 from tensorbroker.array_api.manipulation import flip, moveaxis
+from tensorbroker_protocol.symbols import index
 
 
 class TopK(NamedTuple):
@@ -29,7 +29,7 @@ def topk(x: Tensor, k: int, /, *, axis: int = -1, largest: bool = True) -> TopK:
     """The k largest or smallest values along an axis, best first, and their indices."""
     x = arguments.tensor(x)
     axis = arguments.axis(axis, x.ndim)
-    if not 0 <= operator.index(k) <= x.shape[axis]:
+    if not 0 <= index(k) <= x.shape[axis]:
         raise ValueError(f"cannot take the top {k} of an axis of size {x.shape[axis]}")
     indices = argsort(x, axis=axis, descending=largest)[arguments.along(axis, x.ndim, slice(k))].copy()
     return TopK(take_along_axis(x, indices, axis=axis), indices)

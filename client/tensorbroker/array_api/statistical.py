@@ -17,6 +17,7 @@ from tensorbroker.array_api.creation import full
 from tensorbroker.array_api.manipulation import concat
 from tensorbroker_protocol.dtypes import COMPLEX, FLOATS, UNSIGNED
 from tensorbroker_protocol.ops import Scan
+from tensorbroker_protocol.symbols import real
 
 
 def sum(x: Tensor, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
@@ -53,7 +54,7 @@ def mean(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False) -> T
     """The mean of integers or bools is float32."""
     x = arguments.tensor(x)
     total = reduce("sum", x, axis, keepdims, dtypes.precise(dtype_of(x)))
-    return narrowed(total / float(_count(x, axis)), x)
+    return narrowed(total / real(float, _count(x, axis)), x)
 
 
 def var(x: Tensor, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
@@ -63,7 +64,7 @@ def var(x: Tensor, /, *, axis: Axes | None = None, correction: float = 0.0, keep
     if dtype_of(x) in COMPLEX:
         deviations = elementwise.abs(deviations)
     total = reduce("sum", elementwise.square(deviations), axis, keepdims)
-    return narrowed(total / float(builtins.max(_count(x, axis) - correction, 0)), x)
+    return narrowed(total / real(_freedom, _count(x, axis), correction), x)
 
 
 def std(x: Tensor, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
@@ -88,6 +89,10 @@ def _accumulator(x: Tensor, dtype: Any) -> str:
         return dtypes.name_of(dtype)
     own = dtype_of(x)
     return own if own in FLOATS else "uint64" if own in UNSIGNED else "int64"
+
+
+def _freedom(count: int, correction: float) -> float:
+    return float(builtins.max(count - correction, 0))
 
 
 def _count(x: Tensor, axis: Axes | None) -> int:

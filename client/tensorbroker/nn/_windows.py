@@ -15,7 +15,7 @@ Pairs = list[tuple[int, int]]
 
 def per_axis(name: str, value: Sizes, rank: int, least: int = 1) -> tuple[int, ...]:
     sizes = arguments.integers(value)
-    if len(sizes) not in (1, rank) or min(sizes) < least:
+    if len(sizes) not in (1, rank) or any(size < least for size in sizes):
         raise ValueError(f"{name} must be one number or {rank}, each at least {least}, not {value}")
     return sizes * (rank // len(sizes))
 
@@ -51,7 +51,7 @@ def windows(
     positions = [
         (size - wide) // step + 1 for size, wide, step in zip(shape[-rank:], spans(kernel, dilation), stride)
     ]
-    if min(positions) < 1 or min(kernel) < 1:
+    if any(size < 1 for size in (*positions, *kernel)):
         raise ValueError(
             f"a window of {tuple(spans(kernel, dilation))} does not fit in {shape[-rank:]}, padding included"
         )

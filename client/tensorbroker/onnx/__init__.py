@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorbroker._client import Device
 from tensorbroker._holdings import hold, runtime_for
-from tensorbroker.onnx._model import Model, Port
+from tensorbroker.onnx._model import Blueprint, Model, Port
 
 __all__ = ["Model", "Port", "load"]
 
@@ -21,4 +21,4 @@ def load(source: str | os.PathLike[str] | bytes | Any, *, device: Device | None 
         raise ModuleNotFoundError(f"{error}: loading a model needs `pip install tensorbroker[onnx]`") from None
     description, weights = _convert.convert(*_reading.read(source))
     runtime = runtime_for(device)
-    return Model(description, hold(runtime, weights), Device(runtime))
+    return Model(Blueprint(description), hold(runtime, weights), Device(runtime))

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tensorbroker as tb
+from tensorbroker import _tracing as tracing
 from tensorbroker._client import Device
 from tensorbroker._tensor import Tensor
+from tensorbroker.onnx import _sizes as sizes
 from tensorbroker.onnx._graph import Graph, Node, reads
 from tensorbroker.onnx._ops import TABLE
 from tensorbroker.onnx._ops.table import on_host
@@ -50,12 +52,16 @@ def run(graph: Graph, inputs: Sequence[Any], outer: Setting) -> list[Any]:
         for name in reads(node):
             if last_reader[name] is node:
                 own.pop(name, None)
+    if (trace := tracing.current()) is not None and trace.scope is not None:
+        trace.scope.place = None
     return [setting.values[port.name] for port in graph.outputs]
 
 
 def as_tensor(value: Any, device: Device) -> Any:
     if not isinstance(value, np.ndarray):
         return value
+    if isinstance(value, sizes.Sizes):
+        return sizes.as_operand(value)
     if value.size and value.tobytes() == value.flat[0].tobytes() * value.size:
         return tb.full(value.shape, value.flat[0], device=device)  # it travels as a number, and fuses as one
     return tb.asarray(value, device=device)
@@ -72,6 +78,17 @@ def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] |
     hosted = op.on_host and all(
         n in op.shape_only or not isinstance(v, Tensor | list) for n, v in enumerate(values)
     )
+    if (trace := tracing.current()) is not None and trace.scope is not None:
+        trace.scope.place = f"the model's {node.op} node {node.name or node.outputs[0]!r}"
+    kind = None
+    if symbolic := [n for n, v in enumerate(values) if isinstance(v, sizes.Sizes) and n not in op.shape_only]:
+        hosted = hosted and node.op in sizes.EXACT_OPS and not any(n in op.static or n in op.kept for n in symbolic)
+        kind = values[symbolic[0]].kind
+        for n in symbolic:
+            if hosted:
+                values[n] = np.asarray(values[n])
+            elif n in op.kept and values[n].ndim and node.op == "Gather":
+                values[n] = sizes.as_operand(values[n])
     if hosted and op.size is not None:
         hosted = op.size(*values) <= _HOST_INTEGERS
     if not hosted:
@@ -91,9 +108,9 @@ def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] |
     except (ValueError, TypeError, IndexError) as error:
         if isinstance(error, Error):
             raise
-        kind = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
+        raised = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
         shapes = ", ".join(str(value.shape) for value in values if hasattr(value, "shape"))
-        raise kind(
+        raise raised(
             f"in the model's {node.op} node {node.name or node.outputs[0]!r}, of shapes {shapes}: {error}"
         ) from error
     results = result if isinstance(result, tuple) else (result,)
@@ -101,6 +118,8 @@ def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] |
         raise tb.Unsupported(
             f"the model needs {len(node.outputs)} outputs of {node.op}, and it gives {len(results)}"
         )
+    if kind is not None:
+        results = tuple([sizes.restored(item, kind) for item in results])
     return [np.asarray(item) if isinstance(item, np.generic) else item for item in results]
 
 

@@ -1,8 +1,9 @@
-"""A loaded model: it checks its inputs, and traces its graph once for each signature."""
+"""A loaded model: it checks its inputs, and traces its graph with symbols for the sizes that may vary."""
 
 import difflib
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,35 @@ import numpy as np
 from tensorbroker import _dtypes as dtypes
 from tensorbroker import _scopes as scopes
 from tensorbroker._client import Device
-from tensorbroker._compile import compile_for
-from tensorbroker._holdings import runtime_for
+from tensorbroker._holdings import entry, runtime_for
+from tensorbroker._programs.compiled import Compiled
+from tensorbroker._programs.traces import Traces
 from tensorbroker._tensor import Tensor
-from tensorbroker.onnx._graph import Graph
+from tensorbroker.onnx._graph import Graph, to_json
 from tensorbroker.onnx._graph import Port as Port
 from tensorbroker.onnx._interpreter import Setting, as_tensor, run
 from tensorbroker.onnx._ops.table import NeedsValue
+from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.objects import version_of
+
+GRAPH_PATH = ("tensorbroker.onnx",)  # of a published model's graph, which is JSON in a uint8 tensor
+
+
+class Blueprint:
+    """What models have in common if they differ only in the values of their weights."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._traces: dict[Hashable, Traces] = {}
+        self.traceable = True
+
+    @cached_property
+    def content(self) -> Array:
+        return np.frombuffer(to_json(self.graph), "uint8")
+
+    def traces(self, weights: Mapping[str, Tensor]) -> Traces:
+        key = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in weights.items()])
+        return self._traces.setdefault(key, Traces([port.shape for port in self.graph.inputs]))
 
 
 class Model:
@@ -25,20 +48,32 @@ class Model:
     `inputs` and `outputs` describe them. `tb.onnx.load` and `tb.lookup` make models.
     """
 
-    def __init__(self, graph: Graph, weights: Mapping[str, Tensor], device: Device) -> None:
-        self.inputs, self.outputs = graph.inputs, graph.outputs
-        self._graph, self._weights, self._device = graph, weights, device
-        self._compiled = compile_for(runtime_for(device), self._run, batch=True)
-        self._traceable = True
+    def __init__(
+        self, blueprint: Blueprint, weights: Mapping[str, Tensor], device: Device, version: str | None = None
+    ) -> None:
+        self.inputs, self.outputs = blueprint.graph.inputs, blueprint.graph.outputs
+        self._blueprint, self._weights, self._device, self._version = blueprint, weights, device, version
+        self._compiled = Compiled(blueprint.traces(weights), True, runtime_for(device), list(weights.values()))
         scopes.exempt(weights.values())
+
+    @property
+    def version(self) -> str:
+        """A name for its graph and weights, which is the same in every process, and changes if they do."""
+        if self._version is None:
+            leaves = [
+                *(((key,), tensor) for key, tensor in self._weights.items()),
+                (GRAPH_PATH, self._blueprint.content),
+            ]
+            self._version = version_of(entry(path, leaf) for path, leaf in leaves)
+        return self._version
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         values = [_checked(port, value) for port, value in zip(self.inputs, self._ordered(positional, named))]
-        if self._traceable:
+        if self._blueprint.traceable:
             try:
-                return self._compiled(*values)
+                return self._compiled.call(self._run, values, {})
             except NeedsValue:
-                self._traceable = False  # a shape or a branch depends on data
+                self._blueprint.traceable = False  # a shape or a branch depends on data
         return self._run(*(as_tensor(value, self._device) for value in values))
 
     def __repr__(self) -> str:
@@ -49,7 +84,7 @@ class Model:
         return self  # it never changes
 
     def _run(self, *values: Tensor) -> Any:
-        results = run(self._graph, values, Setting(self._weights, self._device, ChainMap()))
+        results = run(self._blueprint.graph, values, Setting(self._weights, self._device, ChainMap()))
         tensors = tuple([as_tensor(result, self._device).copy() for result in results])
         return tensors[0] if len(tensors) == 1 else tensors
 

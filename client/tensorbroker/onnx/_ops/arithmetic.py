@@ -10,6 +10,7 @@ import numpy as np
 import tensorbroker as tb
 from tensorbroker._operands import elementwise
 from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, integers, on_host, op, widened
+from tensorbroker.onnx._sizes import Sizes, as_operand, from_items
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Reciprocal Round"
 _UNARY = {
@@ -77,6 +78,8 @@ def divide(xp: Any, a: Value, b: Value, /) -> Value:
     """Integers are rounded towards zero."""
     if a.dtype.kind == "f":
         return a / b
+    if xp is np and np.all(a >= 0) and np.all(b > 0):
+        return a // b  # which decides nothing on the remainder of a symbol
     return a // b + xp.astype((a % b != 0) & ((a < 0) != (b < 0)), a.dtype)
 
 
@@ -120,15 +123,23 @@ def parametric_relu(xp: Any, x: Value, slope: Value, /) -> Value:
     return xp.where(x < 0, x * slope, x)
 
 
+def _as_dtype(xp: Any, x: Value, dtype: str) -> Value:
+    if x.dtype != object:
+        return xp.astype(x, dtype)
+    sizes = from_items(x.flat, x.shape, dtype if dtype in ("int32", "int64") else "int64")
+    assert isinstance(sizes, Sizes)
+    return sizes if sizes.kind == dtype else as_operand(sizes).astype(dtype)
+
+
 # `saturate` and `round_mode` concern only the 8-bit floats.
 @op("Cast", host=True)
 def cast(xp: Any, x: Value, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return xp.astype(x, DTYPES[to])
+    return _as_dtype(xp, x, DTYPES[to])
 
 
 @op("CastLike", host=True, shape_only="like")
 def cast_like(xp: Any, x: Value, like: Value, /, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return xp.astype(x, like.dtype)
+    return _as_dtype(xp, x, like.kind if isinstance(like, Sizes) else like.dtype.name)
 
 
 @op("Dropout", static="training_mode", kept="ratio")

@@ -17,7 +17,7 @@ _REDUCTIONS = ("none", *_COMBINERS)
 @op("Gather", host=True, kept="indices")
 def gather(xp: Any, x: Value, indices: Value, /, *, axis: int = 0) -> Value:
     if isinstance(indices, np.ndarray) and not indices.ndim:
-        return x[along(axis, x.ndim, int(indices))]
+        return x[along(axis, x.ndim, integers(indices)[0])]
     return xp.take(x, indices, axis=axis)
 
 

@@ -167,6 +167,6 @@ def grid_sample(
         place, weight = 0, xp.ones_like(grid[..., 0])
         for size, (index, part) in zip(x.shape[2:], corner):
             place, weight = place * size + index, weight * part
-        values = xp.take_along_axis(planes, xp.reshape(place, (len(x), 1, -1)))
-        total = total + values * xp.reshape(weight, (len(x), 1, -1))
+        values = xp.take_along_axis(planes, xp.reshape(place, (x.shape[0], 1, -1)))
+        total = total + values * xp.reshape(weight, (x.shape[0], 1, -1))
     return xp.reshape(total, (*x.shape[:2], *grid.shape[1:-1])).astype(x.dtype, copy=False)

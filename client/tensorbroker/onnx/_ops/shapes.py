@@ -8,6 +8,8 @@ import numpy as np
 
 from tensorbroker.array_api._arguments import along
 from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, integers, op
+from tensorbroker.onnx._sizes import Sizes, from_items
+from tensorbroker_protocol.views import broadcast_shapes
 
 _ZERO = np.zeros(1, "float32")
 
@@ -23,12 +25,12 @@ def identity(xp: Any, x: Value, /) -> Value:
 
 @op("Shape", host=True, shape_only="x")
 def shape_of(xp: Any, x: Value, /, *, start: int = 0, end: int | None = None) -> Value:
-    return np.array(x.shape[start:end], "int64")
+    return from_items(x.shape[start:end], (len(x.shape[start:end]),))
 
 
 @op("Size", host=True, shape_only="x")
 def size_of(xp: Any, x: Value, /) -> Value:
-    return np.array(x.size, "int64")
+    return from_items([x.size], ())
 
 
 @op("ConstantOfShape", host=True, static="shape", size=lambda shape: math.prod(integers(shape)))
@@ -40,14 +42,16 @@ def _range_length(start: Value, limit: Value, delta: Value) -> int:
     if not delta.item():
         raise ValueError("the step is 0")
     span, step = limit.item() - start.item(), delta.item()
-    return max(0, int(-(-span // step)) if delta.dtype.kind != "f" else math.ceil(span / step))
+    length: int = -(-span // step) if delta.dtype.kind != "f" else math.ceil(span / step)
+    return max(length, 0)
 
 
 @op("Range", host=True, static="start limit delta", size=_range_length)
 def range_of(xp: Any, start: Value, limit: Value, delta: Value, /, *, stash_type: int = 1, device: Any) -> Value:
-    working = "float32" if start.dtype == "float16" else start.dtype
+    dtype = start.kind if isinstance(start, Sizes) else start.dtype
+    working = "float32" if dtype == "float16" else dtype
     steps = xp.astype(xp.arange(_range_length(start, limit, delta), **_place(xp, device)), working)
-    return xp.astype(steps * delta.item() + start.item(), start.dtype)
+    return xp.astype(steps * delta.item() + start.item(), dtype)
 
 
 @op("EyeLike")
@@ -114,7 +118,7 @@ def slice_of(xp: Any, x: Value, /, starts: Ints, ends: Ints, axes: Ints = None, 
 
 
 def _expanded(x: Value, shape: Ints) -> tuple[int, ...]:
-    return np.broadcast_shapes(x.shape, tuple(integers(shape)))
+    return broadcast_shapes(x.shape, tuple(integers(shape)))
 
 
 @op("Expand", host=True, static="shape", size=lambda x, shape: math.prod(_expanded(x, shape)))

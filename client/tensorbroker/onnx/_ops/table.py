@@ -14,6 +14,7 @@ from tensorbroker import _tracing as tracing
 from tensorbroker._tensor import Tensor
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Unsupported
+from tensorbroker_protocol.symbols import Size
 
 F = TypeVar("F", bound=Callable[..., Any])
 Value = Any  # a tensor, or in a row that runs on the host, a NumPy array
@@ -96,11 +97,16 @@ def op(
 def on_host(value: Value) -> Array:
     if isinstance(value, Tensor) and tracing.current() is not None:
         raise NeedsValue("a shape or a branch of this model depends on its data, so it cannot be compiled")
-    return np.asarray(value)
+    return value if isinstance(value, np.ndarray) else np.asarray(value)
 
 
-def integers(value: Ints) -> list[int]:
-    return [] if value is None else [int(item) for item in np.ravel(value)]
+def integers(value: Ints) -> list[Any]:
+    return [] if value is None else [x if type(x) is Size else int(x) for x in _items(value)]
+
+
+def _items(value: Ints) -> Any:
+    """NumPy would turn a tuple's symbols into numbers."""
+    return value if type(value) is tuple else np.ravel(value)
 
 
 def widened(xp: Any, x: Value, least: int = 1) -> Value:

@@ -1,0 +1,162 @@
+"""A compiled function: from a call's arguments to a run of one of its traces."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from tensorbroker import _dtypes as dtypes
+from tensorbroker import _graph as graph
+from tensorbroker import _tape as tape
+from tensorbroker import _tracing as tracing
+from tensorbroker import _trees as trees
+from tensorbroker._client import default_runtime
+from tensorbroker._graph import Call, Node
+from tensorbroker._holder import base_node, disposed, node_of, runtime_of
+from tensorbroker._programs.recording import Computed, Output, Recording, Source
+from tensorbroker._programs.traces import Bound, Key, Traces
+from tensorbroker._runtime import Runtime
+from tensorbroker._tensor import Tensor
+from tensorbroker.array_api import _arguments
+from tensorbroker_protocol.dtypes import NAMES, Spec
+from tensorbroker_protocol.symbols import Symbols
+
+_ARRAYS = frozenset({Tensor, np.ndarray})
+
+
+class _NotDerived(Exception):
+    """A value that is worked out from sizes fails at these."""
+
+
+class Compiled:
+    """With a `home`, every call runs on that client. `weights` are published tensors that the function captures."""
+
+    def __init__(
+        self, traces: Traces, batch: bool, home: Runtime | None = None, weights: Sequence[Tensor] = ()
+    ) -> None:
+        self._traces = traces
+        self._batch = batch
+        self._home = home
+        self._weights = weights
+        self._weight_nodes = [*(tensor._node for tensor in weights), None]
+        # The host arrays that traces use, by client. Each is uploaded once.
+        self._constants: weakref.WeakKeyDictionary[Runtime, weakref.WeakKeyDictionary[Node, Node]]
+        self._constants = weakref.WeakKeyDictionary()
+
+    def call(self, function: Callable[..., Any], positional: Any, named: Any) -> Any:
+        if (tracing.active or tape.active) and (tracing.current() is not None or tape.is_recording()):
+            return _inlined(function, positional, named)
+        leaves: Any = positional
+        nesting = None
+        if named or not _ARRAYS.issuperset(map(type, positional)):
+            nesting = trees.flatten((positional, named), leaves := [])
+        key = (nesting, *map(_signature, leaves))
+        bound = self._traces.bound.get(key) or self._traces.find(
+            key, partial(self._trace, function, positional, named)
+        )
+        try:
+            return self._run(bound, key, leaves)
+        except _NotDerived:
+            pass
+        return self._run(self._traces.plainly(key, partial(self._trace, function, positional, named)), key, leaves)
+
+    def _trace(
+        self, function: Callable[..., Any], positional: Any, named: Any, key: Key, scope: Symbols | None
+    ) -> Recording:
+        nesting = trees.flatten((positional, named), leaves := list[Any]())
+        stand_ins = [spec if type(spec) is Spec else leaf for leaf, spec in zip(leaves, key[1:])]
+        return Recording(function, nesting, stand_ins, self._weights, scope)
+
+    def _run(self, bound: Bound, key: Key, leaves: Sequence[Any]) -> Any:
+        recording, runtime, started = bound.recording, self._home, perf_counter()
+        inputs: list[Any] = list(map(self._weight_nodes.__getitem__, recording.weights))
+        on_host = []
+        for source in recording.sources:
+            place, kind, value, _ = source
+            if kind == "argument":
+                value = leaves[value]
+            if type(value) is not Tensor:
+                on_host.append(source)
+                continue
+            # A captured base lasts while its views do, even if it was disposed.
+            inputs[place] = node = node_of(value) if kind == "argument" else value._node
+            if node.op == "disposed":
+                raise disposed()
+            if node.owner is not runtime:
+                if runtime is not None:
+                    raise graph.mixed(runtime, node.owner)
+                runtime = runtime_of(node)
+        if runtime is None:
+            given = [base_node(leaf) for leaf in leaves if type(leaf) is Tensor]
+            runtime = runtime_of(given[0]) if given else default_runtime()
+        for source in on_host:
+            place, kind, origin, _ = source
+            if kind == "argument":
+                inputs[place] = runtime.host_copy(leaves[origin], key[1 + origin])
+            elif kind == "upload":
+                inputs[place] = self._constant(runtime, source)
+            else:
+                array = origin() if kind == "drawn" else _guarded(origin.at, bound.values)
+                inputs[place] = runtime.host_copy(array, Spec(NAMES[array.dtype], array.shape))
+        results = recording.results
+        if bound.values:
+            results = [_guarded(x.at, bound.values) if type(x) is Computed else x for x in results]
+        if bound.obstacle is not None:
+            runtime.exact_sizes[bound.obstacle] += 1
+        call = Call(
+            recording.structure, recording.scalars, inputs, bound.specs, self._batch, bound.small, bound.sizes
+        )
+        nodes = runtime.call(call) if bound.specs else []
+        if runtime.recorder is not None:
+            runtime.recorder.add("client", "call", started)
+        if recording.nesting is None and nodes:
+            return Tensor(nodes[0])
+        return trees.rebuild(
+            recording.nesting, (Tensor(nodes[x.position]) if type(x) is Output else x for x in results)
+        )
+
+    def _constant(self, runtime: Runtime, source: Source) -> Node:
+        constants = self._constants.get(runtime)
+        if constants is None:
+            constants = self._constants[runtime] = weakref.WeakKeyDictionary()
+        if source.node not in constants:
+            array = source.origin.array
+            constants[source.node] = runtime.upload(array, Spec(NAMES[array.dtype], array.shape))
+        return constants[source.node]
+
+
+def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (ArithmeticError, ValueError, TypeError):
+        raise _NotDerived from None
+
+
+def _signature(leaf: Any) -> Any:
+    if type(leaf) is Tensor:
+        return leaf._node.spec if leaf._base is None else Spec(NAMES[leaf.dtype], leaf.shape)
+    if type(leaf) is np.ndarray and leaf.dtype in NAMES:
+        return Spec(NAMES[leaf.dtype], leaf.shape)
+    if isinstance(leaf, np.ndarray):
+        return Spec(dtypes.host_array(leaf)[1], leaf.shape)
+    if isinstance(leaf, float | complex | np.inexact):
+        return type(leaf), repr(leaf)  # 0.0 is not -0.0, and NaN is NaN
+    if not isinstance(leaf, Hashable):
+        raise TypeError(
+            f"a compiled function takes tensors, NumPy arrays and hashable constants, not {type(leaf).__name__}"
+        )
+    return type(leaf), leaf
+
+
+def _inlined(function: Callable[..., Any], positional: Any, named: Any) -> Any:
+    """Inside a trace or a gradient, which must see every op."""
+    leaves: list[Any] = []
+    nesting = trees.flatten((positional, named), leaves)
+    tensors = iter(_arguments.tensors(leaf for leaf in leaves if isinstance(leaf, Tensor | np.ndarray)))
+    positional, named = trees.rebuild(
+        nesting, (next(tensors) if isinstance(x, Tensor | np.ndarray) else x for x in leaves)
+    )
+    return function(*positional, **named)

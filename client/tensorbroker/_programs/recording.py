@@ -1,0 +1,132 @@
+"""One trace of a function, as a structure and the places that its inputs come from."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from tensorbroker import _graph as graph
+from tensorbroker import _tracing as tracing
+from tensorbroker import _trees as trees
+from tensorbroker._graph import Node
+from tensorbroker._holder import node_of
+from tensorbroker._tensor import Tensor
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.formulas import MAX_STEPS, Formulas, evaluate, value_of
+from tensorbroker_protocol.graph import MAX_NODES, map_sizes, pack_structure
+from tensorbroker_protocol.polynomials import TooComplex
+from tensorbroker_protocol.symbols import Real, Size, Symbols
+from tensorbroker_protocol.views import View
+
+
+class Output(NamedTuple):
+    position: int
+
+
+class Computed(NamedTuple):
+    """A value that is worked out from a call's sizes. An operand is a number, a formula's step, or another."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+
+    def at(self, values: Sequence[int]) -> Any:
+        return self.function(
+            *[
+                x.at(values) if type(x) is Computed else values[x[0]] if type(x) is tuple else x
+                for x in self.operands
+            ]
+        )
+
+
+class Source(NamedTuple):
+    """`kind` is that of its node, and says what `origin` is."""
+
+    place: int  # among the program's inputs
+    kind: str
+    origin: Any
+    node: Node
+
+
+class Recording:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        nesting: trees.Nesting,
+        leaves: Sequence[Any],
+        weights: Sequence[Tensor],
+        scope: Symbols | None,
+    ) -> None:
+        """A Spec among the leaves stands for a tensor. Of the `weights`, only their positions are kept."""
+        with tracing.Trace(scope) as trace:
+            arguments = [
+                Tensor(Node("argument", leaf, trace, position), "an argument of a compiled function")
+                if type(leaf) is Spec
+                else leaf
+                for position, leaf in enumerate(leaves)
+            ]
+            positional, named = trees.rebuild(nesting, iter(arguments))
+            results: list[Any] = []
+            self.nesting = trees.flatten(function(*positional, **named), results)
+            outputs: dict[Node, int] = {}
+            for position, result in enumerate(results):
+                if isinstance(result, Tensor):
+                    node = node_of(result)
+                    node = node if node.serial else graph.apply("view", View.of(node.spec.shape), node)
+                    results[position] = Output(outputs.setdefault(node, len(outputs)))
+        description = graph.describe(graph.pending(outputs))
+        if len(description.entries) > MAX_NODES:
+            raise ValueError(
+                f"the function records {len(description.entries)} ops and operands, and a program holds at most "
+                f"{MAX_NODES}. Compile the body of its loop instead."
+            )
+        self.scalars = description.scalars
+        self.needed: list[int] = []  # the symbols that the worker is told of
+        if scope is None:
+            self.structure = description.structure(outputs)
+        else:
+            self.structure = self._with_formulas(description, [description.positions[x] for x in outputs], scope)
+
+        formulas = Formulas(scope or Symbols(()))
+        self.results = [_computed(x, formulas) if type(x) in (Size, Real) else x for x in results]
+        self._specs = [(node.spec.dtype, list(map(formulas.term, node.spec.shape))) for node in outputs]
+        known = {id(tensor): position for position, tensor in enumerate(weights)}
+        self.weights = [known.get(id(x.payload), -1) if x.op == "captured" else -1 for x in description.sources]
+        self.sources = [
+            Source(place, node.op, _origin(node, formulas), Node(node.op, node.spec, None))
+            for place, node in enumerate(description.sources)
+            if self.weights[place] < 0
+        ]
+        self._steps = formulas.steps
+
+    def at(self, sizes: Sequence[int]) -> tuple[list[int], list[Spec]]:
+        """The values of its formulas, and its outputs' specs."""
+        values = evaluate(self._steps, sizes)
+        size_of = partial(value_of, values=values)
+        return values, [Spec(dtype, tuple(map(size_of, shape))) for dtype, shape in self._specs]
+
+    def _with_formulas(self, description: graph.Description, outputs: list[int], scope: Symbols) -> bytes:
+        formulas, simplified = Formulas(scope, renumber=True), scope.simplifier()
+        entries = [
+            (op, map_sizes(op, attrs, lambda size: formulas.term(simplified(size))), operands)
+            for op, attrs, operands in description.entries
+        ]
+        if len(formulas.steps) > MAX_STEPS:
+            raise TooComplex("the sizes take too many steps to work out")
+        self.needed = formulas.needed
+        return pack_structure(entries, outputs, formulas.steps)
+
+
+def _origin(node: Node, formulas: Formulas) -> Any:
+    if node.op != "derived":
+        return node.payload
+    function, operands = node.payload
+    return Computed(function, tuple([_operand(x, formulas) for x in operands]))
+
+
+def _computed(number: Size | Real, formulas: Formulas) -> Computed:
+    if type(number) is Real:
+        return Computed(number.function, tuple([_operand(x, formulas) for x in number.operands]))
+    return Computed(int, (formulas.term(number),))
+
+
+def _operand(number: Any, formulas: Formulas) -> Any:
+    return _computed(number, formulas) if type(number) in (Size, Real) else number

@@ -1,0 +1,1 @@
+"""One client's life on a worker."""
