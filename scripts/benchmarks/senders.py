@@ -1,0 +1,99 @@
+"""Processes that send requests of varied size, in turn or many at a time, and note how long each takes."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from benchmarks.measure import PROCESSES, check
+from tensorbroker._client import Client, default_runtime
+
+
+class Script(NamedTuple):
+    """What one process sends. With `in_flight`, its model is a coroutine function."""
+
+    make_model: Callable[[], Callable[[np.ndarray], Any]]
+    cases: Mapping[int, tuple[np.ndarray, np.ndarray]]  # requests, each with its right answer
+    order: Sequence[int]
+    tolerance: float = 1e-4
+    in_flight: int = 0
+
+
+def _send(script: Script, pipe: Connection) -> None:
+    model, order = script.make_model(), itertools.cycle(script.order)
+    pipe.send(None)
+    while span := pipe.recv():
+        if span == "stats":
+            pipe.send(Client(default_runtime()).stats())
+            continue
+        times: list[tuple[float, float]] = []
+        answers: dict[int, np.ndarray] = {}
+
+        def due(end: float = span[1]) -> Iterator[tuple[int, float]]:
+            while (now := time.monotonic()) < end:
+                yield next(order), now
+
+        async def one_task(times: list = times, answers: dict = answers) -> None:
+            for case, started in due():
+                answers[case] = await model(script.cases[case][0])
+                times.append((started, time.monotonic()))
+
+        async def all_tasks() -> None:
+            await asyncio.gather(*[one_task() for _ in range(script.in_flight)])
+
+        time.sleep(max(0, span[0] - time.monotonic()))
+        if script.in_flight:
+            asyncio.run(all_tasks())
+        else:
+            for case, started in due():
+                answers[case] = model(script.cases[case][0])
+                times.append((started, time.monotonic()))
+        for case, answer in answers.items():
+            check(answer, script.cases[case][1], script.tolerance)
+        pipe.send(np.array(times).reshape(-1, 2) - span[0])
+
+
+class Senders:
+    def __init__(self, scripts: Sequence[Script]) -> None:
+        """They start in the background, until `ready` or `run` waits for them."""
+        self._pipes, self._processes, self._starting = [], [], True
+        for script in scripts:
+            ours, theirs = PROCESSES.Pipe()
+            self._pipes.append(ours)
+            self._processes.append(PROCESSES.Process(target=_send, args=(script, theirs)))
+            self._processes[-1].start()
+            theirs.close()
+
+    def ready(self) -> None:
+        for pipe in self._pipes if self._starting else ():
+            pipe.recv()
+        self._starting = False
+
+    def run(self, seconds: float) -> np.ndarray:
+        """When each request was sent and answered, from the start. The last answer to each case is checked."""
+        self.ready()
+        start = time.monotonic() + 0.05
+        return np.concatenate(self._ask((start, start + seconds)))
+
+    def rate(self, seconds: float) -> float:
+        return int(np.sum(self.run(seconds)[:, 1] <= seconds)) / seconds
+
+    def stats(self) -> list[Any]:
+        return self._ask("stats")
+
+    def _ask(self, order: object) -> list[Any]:
+        for pipe in self._pipes:
+            pipe.send(order)
+        return [pipe.recv() for pipe in self._pipes]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
