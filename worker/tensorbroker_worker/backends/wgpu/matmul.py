@@ -22,6 +22,9 @@ _BLOCKS = (
     Block(32, 32, 16, 4, 4),
     Block(128, 32, 16, 8, 4),
     Block(128, 16, 16, 4, 4),
+    Block(16, 32, 64, 4, 4, 8),
+    Block(32, 32, 64, 8, 4, 8),
+    Block(32, 64, 64, 8, 4, 4),
 )
 _STRIPS = tuple(Strip(rows, columns) for rows in (1, 2, 4, 8) for columns in (16, 32))
 # Small tiles keep compiling short on a software adapter, which tuning cannot make fast anyway.

@@ -29,6 +29,9 @@ class Block(NamedTuple):
     The workgroup walks the depth in steps. It holds one step of both operands in shared memory, as rows of
     depth, while it fetches the next from the buffers. Each thread keeps `thread_rows` by `thread_columns`
     sums, as 4 by 4 squares spread over the tile so that a warp's reads fall in different banks.
+
+    A few hundred rows make too few tiles to fill a GPU. Then `depth_lanes` sets of threads each take a part of
+    every step, and their sums meet in shared memory, which saves the second pass of a split.
     """
 
     rows: int
@@ -36,28 +39,26 @@ class Block(NamedTuple):
     depth: int
     thread_rows: int
     thread_columns: int
+    depth_lanes: int = 1
 
     @property
     def threads(self) -> int:
-        return self.rows // self.thread_rows * (self.columns // self.thread_columns)
-
-    @property
-    def depth_lanes(self) -> int:
-        return 1
+        return self.rows // self.thread_rows * (self.columns // self.thread_columns) * self.depth_lanes
 
     @property
     def shared_elements(self) -> int:
-        return self.depth * (self.rows + self.columns + 8)
+        sums = self.depth_lanes * self.rows * self.columns if self.depth_lanes > 1 else 0
+        return max(sums, self.depth * (self.rows + self.columns + 8))
 
     @property
     def overhead(self) -> float:
         return 1 + 2 / self.thread_rows + 2 / self.thread_columns
 
     def declarations(self, operands: Operands) -> str:
-        return "\n".join(
-            f"var<workgroup> {name}_tile: array<vec4<{operands.kind}>, {self.depth * _pitch(lines)}>;"
-            for name, lines in (("left", self.rows), ("right", self.columns))
-        )
+        return f"""
+var<workgroup> tile: array<vec4<{operands.kind}>, {self.shared_elements // 4}>;
+const left_start = 0u;
+const right_start = {self.depth * _pitch(self.rows)}u;"""
 
     def body(self, operands: Operands) -> str:
         across, down = self.columns // self.thread_columns, self.rows // self.thread_rows
@@ -68,14 +69,13 @@ class Block(NamedTuple):
             *self._moves("right", "first_column", self.columns, operands.right_by_depth),
         ]
         fetch, stash = ("\n        ".join(lines) for lines in zip(*moves))
-        puts = (
-            f"put(layer, first_row + (y + {r // 4 * down}u) * 4u + {r % 4}u, "
-            f"first_column + (x + {c * across}u) * 4u, sum{r}_{c});"
-            for r, c in sums
-        )
+        places = [
+            (f"(y + {r // 4 * down}u) * 4u + {r % 4}u", f"(x + {c * across}u)", f"sum{r}_{c}") for r, c in sums
+        ]
         return f"""
+    let lane = {f"thread / {across * down}u" if self.depth_lanes > 1 else "0u"};
     let x = thread / 32u % {across // warp}u * {warp}u + thread % {warp}u;
-    let y = thread / {32 * across // warp}u * {32 // warp}u + thread % 32u / {warp}u;
+    let y = (thread - lane * {across * down}u) / {32 * across // warp}u * {32 // warp}u + thread % 32u / {warp}u;
     {" ".join(f"var sum{r}_{c} = vec4<{operands.kind}>();" for r, c in sums)}
     {{
         let k = start;
@@ -90,7 +90,24 @@ class Block(NamedTuple):
         {stash}
         workgroupBarrier();
     }}
-    {_lines(puts, 4)}"""
+    {self._puts(places)}"""
+
+    def _puts(self, places: list[tuple[str, str, str]]) -> str:
+        """For each of a thread's sums: its row, its four columns' number, and its name."""
+        if self.depth_lanes == 1:
+            puts = (
+                f"put(layer, first_row + {row}, first_column + {quad} * 4u, {name});" for row, quad, name in places
+            )
+            return _lines(puts, 4)
+        quads = self.columns // 4
+        count = self.rows * quads
+        writes = (f"tile[lane * {count}u + ({row}) * {quads}u + {quad}] = {name};" for row, quad, name in places)
+        return f"""{_lines(writes, 4)}
+    workgroupBarrier();
+    for (var at = thread; at < {count}u; at += {self.threads}u) {{
+        let total = {" + ".join(f"tile[at + {lane * count}u]" for lane in range(self.depth_lanes))};
+        put(layer, first_row + at / {quads}u, first_column + at % {quads}u * 4u, total);
+    }}"""
 
     def _moves(self, name: str, first: str, lines: int, by_depth: bool) -> Iterator[tuple[str, str]]:
         """Each of a thread's reads of one step, and the write of it to shared memory."""
@@ -100,25 +117,31 @@ class Block(NamedTuple):
             # Where there are more threads than reads, the spare ones repeat a read.
             unit = f"((thread + {number * self.threads}u) % {count}u)"
             if by_depth:
-                line, k = f"{unit} / {self.depth // 4}u", f"{unit} % {self.depth // 4}u * 4u"
+                # More than four threads along one line would write to the same banks.
+                along = min(4, self.depth // 4)
+                line = f"{unit} / {along}u % {lines}u"
+                k = f"({unit} % {along}u + {unit} / {along * lines}u * {along}u) * 4u"
                 read = f"{name}(batch, {first} + {line}, k + {k})"
                 # Neighbouring threads write different parts of one vec4, which Vulkan stores apart.
                 write = " ".join(
-                    f"{name}_tile[({k} + {lane}u) * {pitch}u + {line} / 4u][{line} % 4u] = {held}[{lane}];"
+                    f"tile[{name}_start + ({k} + {lane}u) * {pitch}u + {line} / 4u][{line} % 4u] = {held}[{lane}];"
                     for lane in LANES
                 )
             else:
                 quad, k = f"{unit} % {quads}u", f"{unit} / {quads}u"
                 read = f"{name}(batch, {first} + {quad} * 4u, k + {k})"
-                write = f"{name}_tile[{k} * {pitch}u + {quad}] = {held};"
+                write = f"tile[{name}_start + {k} * {pitch}u + {quad}] = {held};"
             yield f"let {held} = {read};", write
 
     def _multiply(self, operands: Operands, across: int, down: int) -> Iterator[str]:
-        for k in range(self.depth):
+        part = self.depth // self.depth_lanes
+        yield f"let a = left_start + lane * {part * _pitch(self.rows)}u + y;"
+        yield f"let b = right_start + lane * {part * _pitch(self.columns)}u + x;"
+        for k in range(part):
             for r in range(self.thread_rows // 4):
-                yield f"let a{k}_{r} = left_tile[y + {k * _pitch(self.rows) + r * down}u];"
+                yield f"let a{k}_{r} = tile[a + {k * _pitch(self.rows) + r * down}u];"
             for c in range(self.thread_columns // 4):
-                yield f"let b{k}_{c} = right_tile[x + {k * _pitch(self.columns) + c * across}u];"
+                yield f"let b{k}_{c} = tile[b + {k * _pitch(self.columns) + c * across}u];"
             for r in range(self.thread_rows):
                 for c in range(self.thread_columns // 4):
                     yield operands.accumulate(f"sum{r}_{c}", f"a{k}_{r // 4}[{r % 4}]", f"b{k}_{c}")

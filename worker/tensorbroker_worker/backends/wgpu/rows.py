@@ -15,6 +15,8 @@ from tensorbroker_worker.backends.wgpu.shader import Dispatch, Shader, Workspace
 _THREADS = 256
 _ELEMENTS_PER_LANE = 16
 _UNROLLED = 4
+# With fewer threads than this, a kernel's time is that of one thread, so each takes fewer elements.
+_BUSY_THREADS = 2**17
 
 
 def rowwise(workspace: Workspace, kernel: Kernel) -> Dispatch:
@@ -22,7 +24,8 @@ def rowwise(workspace: Workspace, kernel: Kernel) -> Dispatch:
     store = Access.storing(kernel)
     length = prod(kernel.stages[0].operand.shape[-kernel.stages[0].axes :])
     rows = store.sizes[0] // length
-    lanes = min(_THREADS, power_of_two(-(-length // _ELEMENTS_PER_LANE)))
+    each = min(_ELEMENTS_PER_LANE, max(4, rows * length // _BUSY_THREADS))
+    lanes = min(_THREADS, power_of_two(-(-length // each)))
     passes = [_reduction(shader, number, stage) for number, stage in enumerate(kernel.stages)]
     wide = length % 4 == 0 and store.divisible(0)
     store.define(shader, "store", 0 if wide else None)

@@ -17,7 +17,7 @@ from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.tasks import Signal, Tasks
 from tensorbroker_worker.tracing import Trace
 
-_FORMAT = 2
+_FORMAT = 3
 _ROUNDS = 4
 _DISPATCH_SECONDS = 6e-6  # what a second pass costs beyond its kernel's time, mostly in encoding
 _TILES = {"Block": Block, "Strip": Strip}
