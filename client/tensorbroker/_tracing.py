@@ -42,6 +42,7 @@ class Trace:
 
     def __exit__(self, *exception: object) -> None:
         del active[get_ident()]
+        self._placeholders.clear()  # a symbol may outlast the trace, and must not keep its tensors
 
     def infer(self, op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
         return graph.infer(op, attrs, *operands) if self.scope is None else (ops.infer(op, attrs, *operands), False)

@@ -1,6 +1,7 @@
 """A server can look its model up for every request."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -18,11 +19,19 @@ def scaling(factor):
     return parsed(text, w=np.full(16, factor, "float32"))
 
 
+def noting(calls, name, method):
+    def noted(*given):
+        if threading.current_thread() is threading.main_thread():
+            calls.append(name)
+        return method(*given)
+
+    return noted
+
+
 def test_a_lookup_follows_new_versions_for_one_round_trip_and_no_new_trace(pool, client, monkeypatch):
     calls = []
     for kind, name in ((Model, "_run"), (StoreLink, "_exchange"), (StoreLink, "__init__")):
-        real = getattr(kind, name)
-        monkeypatch.setattr(kind, name, lambda *given, n=name, f=real: (calls.append(n), f(*given))[1])
+        monkeypatch.setattr(kind, name, noting(calls, name, getattr(kind, name)))
     versions = set()
     for factor in (2, 3):
         with tb.connect(pool.address, backend="cpu"):
