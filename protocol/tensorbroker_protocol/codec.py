@@ -111,15 +111,12 @@ def _plain_checker(kind: type) -> Checker:
 
 
 def _sequence_checker(item: Any) -> Checker:
-    check_item = checker(item)
+    check_item, fits = checker(item), {item}.issuperset
 
     def check(value: Any) -> Any:
         if type(value) is not tuple:
             raise _wrong("an array", value)
-        for element in value:
-            if type(element) is not item:
-                return tuple(map(check_item, value))
-        return value
+        return value if not value or fits(map(type, value)) else tuple(map(check_item, value))
 
     return check
 

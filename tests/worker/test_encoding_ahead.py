@@ -10,6 +10,7 @@ from support.arrays import sample
 from support.rig import Rig
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.graph import pack_structure
+from tensorbroker_worker.backends.wgpu import native
 from tensorbroker_worker.selftest import Bench
 from tensorbroker_worker.store import Value
 
@@ -27,7 +28,7 @@ def live_commands():
 
 def test_commands_that_are_never_submitted_are_freed(rig):
     gpu, before = rig.device.gpu, live_commands()
-    commands = [gpu.finish(gpu.record((), ())) for _ in range(10)]
+    commands = [gpu.finish(gpu.record(native.Work())) for _ in range(10)]
     gpu.send(commands[0])
     assert live_commands() == before + 10
     commands.clear()
@@ -40,9 +41,9 @@ def test_a_repeat_waits_for_its_commands_rather_than_encode_them_twice(rig, monk
     entries = [("input", value.spec, ()) for value in values] + [("matmul", (), (1 + n, 0)) for n in range(KERNELS)]
     bench, gpu, last, recorded = Bench(rig.store, rig.lanes), rig.device.gpu, len(entries) - 1, []
 
-    def record(launches, *rest, usual=gpu.record):
-        recorded.extend(launches)
-        return usual(launches, *rest)
+    def record(work, *rest, usual=gpu.record):
+        recorded.extend(work.launches)
+        return usual(work, *rest)
 
     def late(work, usual=rig.lanes.tasks.encode):
         return usual(lambda: (time.sleep(0.1), work()))

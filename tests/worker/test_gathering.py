@@ -1,4 +1,4 @@
-from tensorbroker_worker.gathering import LULL_SECONDS, PATIENCE_SECONDS, Gathering
+from tensorbroker_worker.scheduling.gathering import LULL_SECONDS, PATIENCE_SECONDS, Gathering
 
 NOW = 0.02
 
@@ -23,9 +23,20 @@ def test_a_crowds_calls_wait_for_all_of_it():
 
 def test_a_crowd_that_keeps_the_device_busy_goes_in_halves():
     gathering = busy(12)
-    gathering.batch_seconds = 0.001
+    for _ in range(20):
+        gathering.went(NOW, 0.0005, 0.001, kernels=4)
     assert not gathering.is_due(5, NOW, NOW)
     assert gathering.is_due(6, NOW, NOW)
+
+
+def test_a_crowd_stays_whole_where_a_second_batch_costs_more_than_it_hides():
+    gathering = busy(12)
+    for _ in range(20):
+        gathering.went(NOW, 0.001, 0.001, kernels=80)
+    assert not gathering.is_due(6, NOW, NOW + 0.001)
+    gathering.came_back(back := NOW + 0.0012)
+    assert not gathering.is_due(6, NOW, back)
+    assert gathering.is_due(6, NOW, back + 1.01 * LULL_SECONDS)
 
 
 def test_calls_wait_only_while_more_come_and_not_for_long():

@@ -85,7 +85,8 @@ class Scheduler(Generic[T]):
         self.sole = None
 
     def _catch_up(self, share: Share) -> None:
-        share.spent = max(share.spent, self._level - HEAD_START_SECONDS)
+        if share.spent < (least := self._level - HEAD_START_SECONDS):
+            share.spent = least
 
     def _advance(self, share: Share, lane: Lane) -> None:
         if share.spent > self._level and lane is not Lane.INLINE:

@@ -95,6 +95,10 @@ class Session(Caller):
     def serving(self) -> bool:
         return bool(self.steps or self.work or self.blocked)
 
+    def has_company(self) -> bool:
+        """Had the client other reads under way when it sent its last?"""
+        return bool(self.work and next(reversed(self.work)).company)
+
     def tell(self, record: Any, frame: Any = None) -> None:
         if self.listener is None:
             return

@@ -35,7 +35,7 @@ class Shortcuts:
             if (session := self._sessions.get(descriptor)) is not None:
                 # A client with many calls under way may have sent a burst of them.
                 for _ in range(_PACKETS_PER_CLIENT):
-                    if not (self.take(session) and len(session.work) > 1 and session.shortcut):
+                    if not (self.take(session) and session.has_company() and session.shortcut):
                         break
             elif descriptor in self._strangers:
                 self._greet(self._strangers.pop(descriptor))

@@ -34,7 +34,7 @@ class Speed(NamedTuple):
 
 
 HOST = Speed(1e-4, (2e-6, 0, 1 / 1e10, 1 / 1e11, 1 / 5e9, 0))
-DEVICE = Speed(1e-4, (0, 5e-6, 1 / 2e12, 1 / 20e12, 0, 3 / 2e12))
+DEVICE = Speed(1e-4, (0, 1e-5, 1 / 2e12, 1 / 25e12, 0, 2 / 2e12))
 
 
 def measure(graph: Graph) -> Work:

@@ -18,7 +18,7 @@ from tensorbroker_worker.scheduling.choice import Choice, Chooser, family_of
 from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
 from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.scheduling.runner import Runner
-from tensorbroker_worker.scheduling.shapes import Shape
+from tensorbroker_worker.scheduling.shapes import Shape, exactly
 from tensorbroker_worker.store import Store, Value
 from tensorbroker_worker.tasks import Signal
 
@@ -41,7 +41,7 @@ class Batcher:
 
     def submit(self, call: Call) -> None:
         route = call.route
-        if not route.merge or any(map(_failure, call.held)):
+        if not route.merge or (call.held and any(map(_failure, call.held))):
             self._lanes.tasks.begin(self._alone(Job(self._lanes, (call.caller.share,)), call))
             return
         route.waiting.append(call)
@@ -109,7 +109,11 @@ class Batcher:
             if trace := self._lanes.traces.get(call.caller.share):
                 trace.add("queue", f"one of {len(calls)} callers", call.arrival, now)
         if (plan := choice.plan) is not None and (seconds := plan.seconds()) < _SHORT_SECONDS:
-            route.submitting, route.gathering.batch_seconds = True, seconds
+            route.submitting = True
+            if (crowd := route.gathering.crowd) > 2:
+                once, each = plan.binding.seconds
+                whole = seconds * (once + crowd * each) / (once + plan.shape.callers * each)
+                route.gathering.went(now, seconds, whole, plan.kernels)
             job.on_submission = partial(self._resume, route)
         else:
             self._resume(route)
@@ -120,6 +124,7 @@ class Batcher:
             for call in [call for call in calls if not call.finished]:
                 await self._alone(Job(self._lanes, (call.caller.share,)), call)
         job.submitted()
+        route.gathering.came_back(perf_counter())
 
     async def _attempt(self, job: Job, calls: Sequence[Call], choice: Choice) -> bool:
         """Of a batch, or a padded call. Its errors are not a caller's own."""
@@ -140,8 +145,9 @@ class Batcher:
         route, binding, call.job = call.route, call.binding, job
         if call.cancelled:
             job.cancel()
-        program, wanted, failed = route.program, route.wanted, dict[int, Value]()
-        if any(map(_failure, call.held)):
+        program, wanted = route.program, route.wanted
+        failed: dict[int, Value] = {}
+        if call.held and any(map(_failure, call.held)):
             for index, value in zip(program.inputs, call.inputs):
                 if type(value) is Value and value.failure is not None:
                     wanted = _without(call, wanted, index, value.failure, failed)
@@ -153,7 +159,7 @@ class Batcher:
         while wanted and (call.keeps or not failed):
             try:
                 family = family_of(route, [call], wanted)
-                shape = Shape(binding.sizes, 1, None, (), _spent(call)) if program.written else Shape(binding.sizes)
+                shape = Shape(binding.sizes, spent=_spent(call)) if program.written else exactly(binding.sizes)
                 if (plan := self._plans.ready(family, shape) or self._resized(call, family, shape)) is not None:
                     call.caller.ready_calls += 1
                 else:

@@ -7,9 +7,9 @@ from typing import Any
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Failure
-from tensorbroker_worker.gathering import Gathering
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.scheduler import Share
+from tensorbroker_worker.scheduling.gathering import Gathering
 from tensorbroker_worker.scheduling.programs import Binding, Program
 from tensorbroker_worker.store import Quota, Value
 from tensorbroker_worker.tasks import Signal
@@ -54,6 +54,7 @@ class Route:
         self.terms = terms
         self.merge = merge
         self.own = tuple(own)  # the positions of the inputs that are not published
+        self.private = tuple(sorted({*own, *program.varying}))  # those that may differ between callers
         self.family: Any = None  # of its plans, when every small input is on the host
         self.waiting: list[Call] = []
         self.turn: Signal[None] | None = None  # that the waiting calls have asked for

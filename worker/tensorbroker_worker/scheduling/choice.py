@@ -1,6 +1,7 @@
 """What a route runs next: which calls, and on which plan."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from tensorbroker_worker.scheduling import shapes
@@ -19,6 +20,7 @@ _SLOW_PLAN_SECONDS = 0.1
 _WIDENING_SECONDS = 0.005
 # An answer's bytes count this many times, since all of a batch's should fit in one staging buffer.
 _ANSWER_WEIGHT = 4
+_binding, _sizes = attrgetter("binding"), attrgetter("binding.sizes")
 
 
 class Choice(NamedTuple):
@@ -52,9 +54,9 @@ class Chooser:
         """The call that has waited longest goes, unless too many go with it. Then those who have spent least do."""
         program, binding = route.program, calls[0].binding
         bucket = None
-        if program.symbols and len(calls) > 1 and any(call.binding.sizes != binding.sizes for call in calls):
-            members, bucket = shapes.company([call.binding for call in calls])
-            calls = [calls[number] for number in members]
+        if program.symbols and len(calls) > 1 and len(set(map(_sizes, calls))) > 1:
+            members, bucket = shapes.company(list(map(_binding, calls)))
+            calls = list(map(calls.__getitem__, members))
         private: tuple[int, ...] = ()
         if len(calls) > 1:
             calls, private = _as_many_as_pay(route, calls, bucket or binding)
@@ -77,7 +79,7 @@ class Chooser:
     def _bucket(self, family: Family, calls: list[Call], exact: Shape, common: Binding | None) -> Binding | None:
         """None: the calls run at their exact sizes."""
         program, binding = family.program, calls[0].binding
-        alike = common is None or all(call.binding.sizes == binding.sizes for call in calls)
+        alike = common is None or len(set(map(_sizes, calls))) == 1
         if program.last_sizes is None and alike:
             program.repeats = _STEADY_REPEATS
         else:
@@ -126,16 +128,16 @@ def _as_many_as_pay(route: Route, calls: list[Call], bucket: Binding) -> tuple[l
     """With the inputs that differ between them. One client's calls often share its own weights."""
 
     def private(calls: list[Call]) -> tuple[int, ...]:
-        first, varying = calls[0], route.program.varying
-        if not (first.held or varying):
-            return route.own
+        first = calls[0]
+        if not first.held:
+            return route.private
         shared = {
             position
-            for position in (route.own if first.held else ())
+            for position in route.own
             if type(value := first.inputs[position]) is Value
             and all(call.inputs[position] is value for call in calls)
         }
-        return tuple(sorted(set(route.own).difference(shared).union(varying)))
+        return tuple(sorted(set(route.own).difference(shared).union(route.program.varying)))
 
     def most(own: tuple[int, ...]) -> int:
         results = bucket.result_bytes * (1 if calls[0].keeps else _ANSWER_WEIGHT)

@@ -59,9 +59,10 @@ class Plan:
         self.packed: list[tuple[int, Spec]] = []  # the inputs that are made of the callers' rows
         self.results: list[tuple[int, int, int]] = []  # each wanted output's position, node and place
         self.wanted_nodes: tuple[int, ...] = ()
+        self.result_places: list[int] = []
         self.scalars = b""  # after the program's own
         self.fallbacks: tuple[str, ...] = ()
-        self.peak_bytes = 0
+        self.peak_bytes = self.kernels = 0
 
     def seconds(self) -> float:
         """What a run is expected to take. A device has learned that from earlier ones."""
@@ -220,6 +221,7 @@ class Plans:
             else:
                 assert device is not None
                 made = await device.build(job, work)
+                plan.kernels += made.dispatches
             sources, taken = (
                 tuple(map(places.__getitem__, inputs)),
                 {n: places[base] for n, base in overwrites.items()},
@@ -230,6 +232,7 @@ class Plans:
             plan.peak_bytes = max(plan.peak_bytes, held + made.peak_bytes, held + results)
             held += results
         plan.results = [(position, node, places[node]) for position, node in zip(family.wanted, blueprint.outputs)]
+        plan.result_places = [places[node] for node in blueprint.outputs]
         plan.wanted_nodes, plan.fallbacks = blueprint.outputs, blueprint.fallbacks
         return plan
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _COPIED_ON_LOOP_BYTES = 2**23
 _NOWHERE: dict[int, Array] = {}
-_keeps = attrgetter("keeps")
+_keeps, _caller = attrgetter("keeps"), attrgetter("caller")
 
 
 class Runner:
@@ -75,11 +75,13 @@ class Runner:
             if first.caller.isolated and store.device is not None:
                 await store.device.queue.fence()
             job.fallbacks = plan.fallbacks
-            for caller in {call.caller for call in calls} if len(calls) > 1 else (first.caller,):
+            for caller in set(map(_caller, calls)) if len(calls) > 1 else (first.caller,):
                 caller.record(job)
-            results = [values[place] for _, _, place in plan.results]
+            results = list(map(values.__getitem__, plan.result_places))
             if exact and first.keeps:
                 self._hand_over(plan, first, results, made, bool(mapped), failed)
+            elif exact and len(results) == 1 and not first.into and (array := results[0].host) is not None:
+                first.answer(array.tobytes())
             else:
                 await self._share_out(job, plan, calls, results)
         finally:
@@ -193,10 +195,9 @@ class Runner:
         steps = [plan.binding.output_bytes[position] for position in plan.family.wanted]
         only, step = columns[0] if len(columns) == 1 else None, steps[0]
         kept = self._kept_rows(plan, calls, results) if any(map(_keeps, calls)) else {}
-        for row, call in enumerate(calls):
-            if call.keeps:
-                call.caller.merged_calls += merged
-                call.finish(kept[row])
+        for row, own in kept.items():
+            calls[row].caller.merged_calls += merged
+            calls[row].finish(own)
         for row, call in enumerate(calls):
             if call.keeps:
                 continue

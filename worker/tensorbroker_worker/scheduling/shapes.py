@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
 
 from tensorbroker_worker.compiler.variants import Variant
@@ -23,6 +25,9 @@ class Shape(NamedTuple):
     padding: Variant | None = None
     private: tuple[int, ...] = ()  # the inputs that differ between callers
     spent: tuple[int, ...] = ()  # the inputs that may be written to
+
+
+exactly = lru_cache(1024)(Shape)  # for a lone call, of whose time making one is a noticeable part
 
 
 class Ready(Protocol):
@@ -62,6 +67,11 @@ def company(bindings: Sequence[Binding]) -> tuple[list[int], Binding | None]:
                 buckets.append(bucket)
             members.setdefault(bucket.sizes, []).append(number)
     buckets.sort(key=lambda bucket: bucket.seconds[1])
+    total, largest = sum(map(len, members.values())), buckets[-1]
+    once, each = largest.seconds
+    wasted = batch_size(total) * each - sum([len(members[b.sizes]) * b.seconds[1] for b in buckets])
+    if wasted <= once and all(map(largest.covers, buckets)):
+        return sorted(chain(*members.values())), largest
     # For the first so many buckets: their least time, where their last run starts, and its bucket.
     best: list[tuple[float, int, Binding]] = [(0.0, 0, first)]
     for end, last in enumerate(buckets):

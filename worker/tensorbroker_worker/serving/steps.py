@@ -98,6 +98,8 @@ class Steps:
                 if (work := order.next(session)) is None:
                     break
                 work.start(work)
+                if not (steps or session.unblocked or session.deferred):
+                    break
         except Exception as error:
             self._refuse(session, error)
         session.advancing = False

@@ -27,7 +27,7 @@ class Work:
     """It starts once the values that it holds are made, and ends with `Order.end`."""
 
     name = ""  # of its step, for profiles
-    request = 0
+    request = company = 0
     held: Sequence[Value] = ()
     made: Mapping[int, Value] = {}  # by position among a program's outputs
     followers: Sequence["Work"] = ()

@@ -39,11 +39,10 @@ class Ahead:
         self._runs.put(run, Encoded(()), _LEAST_LAUNCHES)
         return encoded
 
-    def encode(
-        self, run: Hashable, cuts: Sequence[int], launches: Sequence[native.Launch], copies: Sequence[native.Copy]
-    ) -> None:
+    def encode(self, run: Hashable, cuts: Sequence[int], work: native.Work) -> None:
+        launches = work.launches
         encoded, gpu = self._runs.put(run, Encoded(cuts), max(_LEAST_LAUNCHES, len(launches))), self._gpu
-        encoders = [gpu.record(launches[a:b], copies if b == cuts[-1] else ()) for a, b in pairwise(cuts)]
+        encoders = [gpu.record(work.slice(start, stop)) for start, stop in pairwise(cuts)]
         destroyed = gpu.destroyed
 
         def finish() -> None:

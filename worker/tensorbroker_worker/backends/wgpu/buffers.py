@@ -13,6 +13,7 @@ _FREE_BUFFERS = 4096
 
 class Buffer:
     __slots__ = ("allocation", "number", "pool", "size")
+    offset = 0
 
     def __init__(self, pool: "BufferPool", allocation: native.Allocation, number: int) -> None:
         self.pool = pool

@@ -9,9 +9,9 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 # Mesa complains on every start without this.
 os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
@@ -112,6 +112,18 @@ Launch = tuple[Handle, Handle, int, int]  # pipeline, bind group, workgroups in 
 Copy = tuple[Allocation, int, Allocation, int, int]  # source, its offset, target, its offset, bytes
 
 
+class Work(NamedTuple):
+    """The first word of `flag` is cleared before the launches, and the copies follow them."""
+
+    launches: Sequence[Launch] = ()
+    copies: Sequence[Copy] = ()
+    flag: Allocation | None = None
+
+    def slice(self, start: int, stop: int) -> "Work":
+        last = stop == len(self.launches)
+        return Work(self.launches[start:stop], self.copies if last else (), None if start else self.flag)
+
+
 class Gpu:
     """One device. `compile` and `finish` may run on any thread, and all else on one."""
 
@@ -143,7 +155,7 @@ class Gpu:
 
     def _flags_submissions(self) -> bool:
         """wgpu-native 29 frees commands only once a submission has flagged them. Is the flag at that byte?"""
-        encoder = self.record((), ())
+        encoder = self.record(Work())
         commands = ffi.gc(lib.wgpuCommandEncoderFinish(encoder, _NULL), lib.wgpuCommandBufferRelease)
         fields = ffi.cast(_BYTES, commands)
         before = fields[_SUBMITTED_FLAG]
@@ -217,14 +229,18 @@ class Gpu:
             self.destroyed += 1
             lib.wgpuBufferDestroy(allocation.handle)
 
-    def submit(self, launches: Sequence[Launch], copies: Iterable[Copy], stamps: Allocation | None = None) -> None:
-        self.send(self.finish(self.record(launches, copies, stamps)))
+    def submit(self, work: Work, stamps: Allocation | None = None) -> None:
+        self.send(self.finish(self.record(work, stamps)))
 
-    def record(
-        self, launches: Sequence[Launch], copies: Iterable[Copy], stamps: Allocation | None = None
-    ) -> Handle:
+    def copy(self, copies: Sequence[Copy]) -> None:
+        self.submit(Work((), copies))
+
+    def record(self, work: Work, stamps: Allocation | None = None) -> Handle:
         """An encoder. `stamps` receives the device's clock before and after each launch."""
+        launches, copies, flag = work
         encoder = ffi.gc(lib.wgpuDeviceCreateCommandEncoder(self._device, _NULL), lib.wgpuCommandEncoderRelease)
+        if flag is not None:
+            lib.wgpuCommandEncoderClearBuffer(encoder, flag.handle, 0, 4)
         if stamps is not None:
             self._encode_timed(encoder, launches, stamps)
         elif launches:
@@ -273,7 +289,7 @@ class Gpu:
 
     def reclaim(self) -> None:
         """Block until the device is idle, which is when destroyed buffers give their memory back."""
-        self.submit((), ())
+        self.submit(Work())
         lib.wgpuDevicePoll(self._device, True, _NULL)
 
 

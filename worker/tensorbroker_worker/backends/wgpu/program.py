@@ -17,10 +17,10 @@ from tensorbroker_worker.backends.segment import NodeError
 from tensorbroker_worker.backends.wgpu import native
 from tensorbroker_worker.backends.wgpu.buffers import Buffer
 from tensorbroker_worker.backends.wgpu.generation import Code
+from tensorbroker_worker.backends.wgpu.intake import Intake
 from tensorbroker_worker.backends.wgpu.readback import Readback
 from tensorbroker_worker.backends.wgpu.shader import FAULT_SLOT, Dispatch
 from tensorbroker_worker.backends.wgpu.storage import HELD_AS, device_bytes
-from tensorbroker_worker.backends.wgpu.transfers import SMALL_BYTES
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.scheduler import Lane
 from tensorbroker_worker.tasks import Signal
@@ -82,7 +82,7 @@ class DeviceProgram:
         self._fault = positions.get(FAULT_SLOT)
         self.peak_bytes = sum(self._sizes)
         self._readbacks: dict[Collection[int], Readback] = {}
-        self._last_own: tuple[list[int], list[Buffer]] | None = None
+        self._last_own: tuple[Intake, list[Buffer]] | None = None
 
         self._steps = []
         words: list[int] = []
@@ -152,18 +152,21 @@ class DeviceProgram:
         device, readback = self._device, self._readbacks.get(fetch) or self._readback(fetch)
         await job.turn(Lane.DEVICE)
         brought = [position for position, source in enumerate(inputs) if type(source) is list]
-        own = self._acquire(brought)
-        buffers: list[Any] = [*inputs, *own[len(brought) :]]
+        intake, own = self._acquire(brought)
+        buffers: list[Any] = [*inputs, *own[len(intake.sizes) :]]
         kept: list[Buffer | None] = []
         staging = None
         try:
             try:
-                for position, buffer in zip(brought, own):
+                for position, buffer in zip(intake.large, own):
                     rows, buffers[position] = buffers[position], buffer
-                    if buffer.size <= SMALL_BYTES:
-                        device.transfers.write(buffer, self._input_specs[position], rows)
-                    else:
-                        await self._fill(job, buffer, self._input_specs[position], rows)
+                    await self._fill(job, buffer, self._input_specs[position], rows)
+                if len(brought) > len(intake.large):
+                    shared = own[len(intake.large)]
+                    if content := intake.content(inputs):
+                        device.gpu.write(shared.allocation, content)
+                    for position, part in intake.parts(shared):
+                        buffers[position] = part
                 staging = device.transfers.borrow(readback.size, native.READBACK) if readback.reads else None
                 done = (
                     await self._launch(job, buffers, scalars, readback, staging) if self._steps or staging else None
@@ -201,16 +204,14 @@ class DeviceProgram:
         staging.unmap()
         self._device.transfers.give_back(staging, native.READBACK)
 
-    def _acquire(self, brought: list[int]) -> list[Buffer]:
+    def _acquire(self, brought: list[int]) -> tuple[Intake, list[Buffer]]:
         pool = self._device.pool
-        if self._last_own is not None and self._last_own[0] == brought:
-            own = pool.acquire_again(self._last_own[1])
+        if self._last_own is not None and (intake := self._last_own[0]).brought == brought:
+            self._last_own = (intake, pool.acquire_again(self._last_own[1]))
         else:
-            own = pool.acquire_all(
-                [pool.rounded(device_bytes(self._input_specs[p])) for p in brought] + self._sizes
-            )
-        self._last_own = (brought, own)
-        return own
+            intake = Intake(self._input_specs, brought)
+            self._last_own = (intake, pool.acquire_all([*map(pool.rounded, intake.sizes), *self._sizes]))
+        return self._last_own
 
     async def _fill(self, job: Job, buffer: Buffer, spec: Spec, rows: Rows) -> None:
         started = perf_counter()
@@ -236,10 +237,9 @@ class DeviceProgram:
             job.charge(seconds)
             self._pace = device.learn_pace(self._pace, seconds, estimated)
 
-        if self._fault is not None:
-            device.gpu.write(buffers[self._fault].allocation, bytes(4))
         launches = self._launches(buffers)
         copies = readback.copies(buffers, staging) if staging else ()
+        work = native.Work(launches, copies, None if self._fault is None else buffers[self._fault].allocation)
         run = (self._binding, *copies)
         encoded = device.ahead.take(run) if self.dispatches in _AHEAD_DISPATCHES else None
         timed = bool(job.traces) and device.gpu.can_time and bool(launches)
@@ -258,16 +258,16 @@ class DeviceProgram:
             if commands:
                 device.gpu.send(commands[number])
             elif timed:
-                device.stopwatch.submit(job, self._names[start:stop], launches[start:stop], copies if last else ())
+                device.stopwatch.submit(job, self._names[start:stop], work.slice(start, stop))
             else:
-                device.gpu.submit(launches[start:stop], copies if last else ())
+                device.gpu.submit(work.slice(start, stop))
             mapping = (staging, readback.size) if last and staging else None
             done = device.queue.track(mapping, ends[stop] - ends[start], charge)
             job.dispatches += stop - start
             if job.traces:
                 job.note("dispatch", f"{stop - start} kernels", started)
         if encoded is not None and not timed:
-            device.ahead.encode(run, self._cuts(early_start=False), launches, copies)
+            device.ahead.encode(run, self._cuts(early_start=False), work)
         return done
 
     def _cuts(self, early_start: bool) -> list[int]:
@@ -314,7 +314,7 @@ class DeviceProgram:
         if group is None:
             if len(step.groups) >= _BIND_GROUPS_PER_STEP:
                 step.groups.clear()
-            storage = [(buffers[position].allocation, 0, buffers[position].size) for position in step.positions]
+            storage = [(own.allocation, own.offset, own.size) for own in map(buffers.__getitem__, step.positions)]
             group = self._device.gpu.bind(step.pipeline, [(self._uniforms, *step.uniforms), *storage])
             step.groups[key] = group
         return group

@@ -19,13 +19,11 @@ class Stopwatch:
         self._transfers = transfers
         self._last_end = 0.0
 
-    def submit(
-        self, job: Job, names: Sequence[str], launches: Sequence[native.Launch], copies: Sequence[native.Copy]
-    ) -> None:
+    def submit(self, job: Job, names: Sequence[str], work: native.Work) -> None:
         """Submit, and add the kernels to the job's traces once they have run."""
-        size = 16 * len(launches)
+        size = 16 * len(names)
         stamps = self._transfers.borrow(size, native.READBACK)
-        self._gpu.submit(launches, copies, stamps)
+        self._gpu.submit(work, stamps)
         mapped = self._queue.track((stamps, size))
         noted = job.lanes.tasks.start(self._note(job, names, stamps, mapped, perf_counter()))
         for trace in job.traces:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,14 @@ SMALL_BYTES = 2**20
 _CHUNK_BYTES = 2**23
 _CHUNKS_IN_FLIGHT = 2
 _SPARE_STAGING = 4
+
+
+def held_bytes(spec: Spec, rows: Rows) -> Any:
+    """The whole tensor, as the device holds it."""
+    data = joined(spec, rows)
+    if HELD_AS[spec.dtype] == DTYPES[spec.dtype]:
+        return data
+    return raw_bytes(as_held(np.frombuffer(data, spec.dtype))).data
 
 
 class Transfers:
@@ -61,16 +70,11 @@ class Transfers:
             raise
         return buffer
 
-    def write(self, buffer: Buffer, spec: Spec, rows: Rows) -> None:
-        """For at most SMALL_BYTES."""
-        if data := joined(spec, rows):
-            as_it_is = HELD_AS[spec.dtype] == DTYPES[spec.dtype]
-            self._gpu.write(buffer.allocation, data if as_it_is else as_held(np.frombuffer(data, spec.dtype)))
-
     async def fill(self, buffer: Buffer, spec: Spec, rows: Rows) -> None:
         size, held = device_bytes(spec), HELD_AS[spec.dtype]
         if size <= SMALL_BYTES:
-            self.write(buffer, spec, rows)
+            if size:
+                self._gpu.write(buffer.allocation, held_bytes(spec, rows))
             return
         sources, width = [np.frombuffer(row, spec.dtype) for row in rows], spec.size // len(rows)
 
@@ -87,7 +91,7 @@ class Transfers:
                 await self._queue.map_for_writing(staging, length)
                 copy_all(pairs(np.frombuffer(staging.mapped(length), held), start // held.itemsize))
                 staging.unmap()
-                self._gpu.submit((), [(staging, 0, buffer.allocation, start, length)])
+                self._gpu.copy([(staging, 0, buffer.allocation, start, length)])
 
         await self._in_chunks(size, send)
 
@@ -98,7 +102,7 @@ class Transfers:
 
         async def fetch(start: int, length: int) -> None:
             with self.staging(length, native.READBACK) as staging:
-                self._gpu.submit((), [(buffer.allocation, first * held.itemsize + start, staging, 0, length)])
+                self._gpu.copy([(buffer.allocation, first * held.itemsize + start, staging, 0, length)])
                 await self._queue.track((staging, length))
                 source = np.frombuffer(staging.mapped(length), held)
                 copy_into(flat[start // held.itemsize :][: source.size], source)
@@ -110,7 +114,7 @@ class Transfers:
         """Each row lies at the start of its equal part of the whole."""
         whole, step = self._pool.acquire(self._pool.rounded(device_bytes(spec))), device_bytes(spec) // len(rows)
         places = [(row.allocation, n * step, device_bytes(own)) for n, (row, own) in enumerate(rows)]
-        self._gpu.submit((), [(row, 0, whole.allocation, at, size) for row, at, size in places if size])
+        self._gpu.copy([(row, 0, whole.allocation, at, size) for row, at, size in places if size])
         return whole
 
     def split(self, whole: Buffer, rows: Sequence[tuple[int, Spec]]) -> list[Buffer]:
@@ -120,7 +124,7 @@ class Transfers:
             (whole.allocation, first * HELD_AS[spec.dtype].itemsize, part.allocation, 0, device_bytes(spec))
             for part, (first, spec) in zip(parts, rows)
         ]
-        self._gpu.submit((), [copy for copy in copies if copy[-1]])
+        self._gpu.copy([copy for copy in copies if copy[-1]])
         return parts
 
     async def _in_chunks(self, size: int, move: Callable[[int, int], Awaitable[None]]) -> None:
