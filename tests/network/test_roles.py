@@ -135,7 +135,8 @@ def test_the_store_and_the_worker_are_guarded_too(team):
 def test_shared_memory_is_refused_even_where_the_worker_could_map_it(team):
     segment = Segment(4096)
     with raw_lease(team, "bob") as lease, link_to(team, lease.address, "bob", lease.key) as link:
-        assert ask(link, compute.FROM_WORKER, compute.Open(lease.token, True, segment.ref())) == (False, None)
+        opened = ask(link, compute.FROM_WORKER, compute.Open(lease.token, True, segment.ref()))
+        assert opened == compute.Opened(shared_memory=False, shortcut=None)
         upload = compute.Upload(1, "uint8", (4,), None, segment.ref())
         assert "over the network" in ask(link, compute.FROM_WORKER, upload, compute.Read(1, 1)).failure.message
         upload = compute.Upload(2, "uint8", (4,), b"data")
