@@ -176,7 +176,7 @@ class Channel:
         if self._watchers.pop(number, None) is not None:
             self._give_up(number)
 
-    def collect(self) -> None:
+    def collect(self, after_burst: Callable[[], None]) -> None:
         """Tell watchers whether their answers are successes, for as long as there are any."""
         while self._watchers:
             try:
@@ -186,6 +186,7 @@ class Channel:
             while self._arrivals:
                 if (arrived := self._watchers.pop(number := self._arrivals.popleft(), None)) is not None:
                     arrived((answer := self._answers[number]) is not None and answer[0].failure is None)
+            after_burst()
 
     def _give_up(self, number: int) -> None:
         del self._answers[number]
@@ -279,32 +280,41 @@ class Channel:
             self._spins = False
             self._endure(seconds)
             return
+        self._spins = self._may_spin and perf_counter() - started < _SPIN_SECONDS
         try:
-            plain = ready[0][0] is not socket
-            header = self._from_shortcut() if plain else socket.recv()
-            if not header:
-                return
-            self._spins = self._may_spin and perf_counter() - started < _SPIN_SECONDS
-            self._silence = self._pinged_at = 0.0
-            (record,) = compute.FROM_WORKER.decode(header)
-            if type(record) is compute.Done:
-                framed = record.data is None and not plain and socket.get(zmq.RCVMORE)
-                self._settle(record, socket.recv(copy=False) if framed else None)
-            elif isinstance(record, compute.Inspected | compute.Purged):
-                self._settle(record, None)
-            elif type(record) is compute.Settled:
-                self._refund(record.request)
+            if ready[0][0] is socket:
+                self._take(socket.recv(), socket)
             else:
-                self._note(record)
+                # A batch's answers come together, and are passed on together.
+                while (header := self._from_shortcut()) is not None:
+                    self._take(header, None)
+                    if not 0 < len(self._arrivals) < len(self._watchers):
+                        break
         except BaseException:
             self.broken = True
             raise
 
-    def _from_shortcut(self) -> bytes:
+    def _from_shortcut(self) -> bytes | None:
         assert self._shortcut is not None
-        if not (header := self._shortcut.receive()):
+        if (header := self._shortcut.receive()) == b"":
             self._readable = self._readable[1:]  # ZeroMQ tells why, and may still bring a last answer
-        return header
+        return header or None
+
+    def _take(self, header: bytes, socket: sockets.Socket | None) -> None:
+        """`socket` has the message's raw frame, if there is one."""
+        self._silence = self._pinged_at = 0.0
+        (record,) = compute.FROM_WORKER.decode(header)
+        if type(record) is compute.Done:
+            if record.data is None and socket is not None and socket.get(zmq.RCVMORE):
+                self._settle(record, socket.recv(copy=False))
+            else:
+                self._settle(record, None)
+        elif isinstance(record, compute.Inspected | compute.Purged):
+            self._settle(record, None)
+        elif type(record) is compute.Settled:
+            self._refund(record.request)
+        else:
+            self._note(record)
 
     def _settle(self, record: Any, frame: Any) -> None:
         number = record.request

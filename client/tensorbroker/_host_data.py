@@ -75,11 +75,14 @@ class SegmentPool:
         """Unfilled shared memory for a tensor. None if none is to be had."""
         if not self.enabled:
             return None
-        self.tidy()
+        self._take_back()
         size = size_class(spec.nbytes) if spec.nbytes > _SMALL_BYTES else 1 << (spec.nbytes - 1).bit_length()
         for position in reversed(range(len(self._idle))):
-            if self._idle[position][0].size == size:
-                return _SharedData(spec, self._idle.pop(position)[0], self)
+            segment, generation, _ = self._idle[position]
+            if segment.size == size and generation == self.generation:
+                del self._idle[position]
+                return _SharedData(spec, segment, self)
+        self.tidy()
         if self._room <= 0:
             return None
         try:
@@ -90,10 +93,8 @@ class SegmentPool:
         return _SharedData(spec, segment, self)
 
     def tidy(self, everything: bool = False) -> None:
-        now = time.monotonic()
-        while self.returned:
-            self._idle.append((*self.returned.popleft(), now))
-        kept = []
+        self._take_back()
+        now, kept = time.monotonic(), []
         for position, (segment, generation, since) in enumerate(self._idle):
             room = _IDLE_SEGMENTS if segment.size > _SMALL_BYTES else _IDLE_SMALL_SEGMENTS
             recent = now - since < _IDLE_SECONDS and len(self._idle) - position <= room
@@ -104,6 +105,10 @@ class SegmentPool:
                 self.closed_names.append(segment.name)
                 self._room += 1
         self._idle = kept
+
+    def _take_back(self) -> None:
+        while self.returned:
+            self._idle.append((*self.returned.popleft(), time.monotonic()))
 
 
 def split(content: bytes, specs: Sequence[Spec]) -> list[HostData]:

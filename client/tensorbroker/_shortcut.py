@@ -27,10 +27,12 @@ class Shortcut:
         except OSError:
             return False
 
-    def receive(self) -> bytes:
-        """Once `descriptor` is readable. Empty if the worker has closed its end."""
+    def receive(self) -> bytes | None:
+        """None if nothing waits, and empty if the worker has closed its end."""
         try:
             message = self._receive(compute.ANSWER_PACKET_BYTES)
+        except BlockingIOError:
+            return None
         except OSError:
             return b""
         self.greeted = bool(message)

@@ -1,13 +1,15 @@
 """Reads for event loops. A thread does the waiting, so any kind of loop works and none is blocked."""
 
-import contextlib
-from concurrent.futures import Future, InvalidStateError
+from typing import TYPE_CHECKING
 
 from tensorbroker._graph import Node
 from tensorbroker._patience import Patience
 from tensorbroker._runtime import Asked, Runtime
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Timeout
+
+if TYPE_CHECKING:
+    from asyncio import Future
 
 
 class AsyncRead:
@@ -20,7 +22,8 @@ class AsyncRead:
     def __init__(self, runtime: Runtime, node: Node, timeout: float | None) -> None:
         self._runtime = runtime
         self._node = node
-        self._future: Future[Array] = Future()
+        self._outcome: Array | Exception | None = None
+        self._waiter: Future[None] | None = None
         self._patience = Patience(runtime.patience(timeout).seconds)
         self._asked: Asked | None = None
         if runtime.closed or runtime.is_cached(node):
@@ -31,32 +34,34 @@ class AsyncRead:
         except Timeout:
             runtime.courier.send(self._ask)
         except Exception as error:
-            self._future.set_exception(error)
+            self._end(error)
 
     async def result(self) -> Array:
         import asyncio  # it is slow to import, and whoever awaits this has it already
 
-        waited = asyncio.wrap_future(self._future)
+        # The outcome may come at any moment, so it is looked for only once the waiter is there to be woken.
+        waiter = self._waiter = asyncio.get_running_loop().create_future()
         try:
-            if (
-                self._patience.seconds is not None
-                and not (await asyncio.wait([waited], timeout=self._patience.left()))[0]
-            ):
-                raise self._patience.timeout()
-            return await waited
+            if self._outcome is None and self._patience.seconds is None:
+                await waiter
+            elif self._outcome is None:
+                await asyncio.wait([waiter], timeout=self._patience.left())
         finally:
             self._patience.cancelled = True
-            if not waited.done() or waited.cancelled():
-                waited.cancel()
-                if (asked := self._asked) is not None:
-                    asked.mirror.channel.unwatch(asked.number)
+            if (outcome := self._outcome) is None and (asked := self._asked) is not None:
+                asked.mirror.channel.unwatch(asked.number)
+        if outcome is None:
+            raise self._patience.timeout()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def _ask(self) -> None:
         try:
             if not self._patience.cancelled:
                 self._await(self._runtime.ask(self._node, self._patience))
         except Exception as error:
-            self._fail(error)
+            self._end(error)
 
     def _await(self, asked: Asked | None) -> None:
         if asked is None:
@@ -73,13 +78,11 @@ class AsyncRead:
 
     def _finish(self) -> None:
         try:
-            array = self._runtime.read(self._node, self._patience, self._asked)
+            self._end(self._runtime.read(self._node, self._patience, self._asked))
         except Exception as error:
-            self._fail(error)
-        else:
-            with contextlib.suppress(InvalidStateError):
-                self._future.set_result(array)
+            self._end(error)
 
-    def _fail(self, error: Exception) -> None:
-        with contextlib.suppress(InvalidStateError):  # it has been cancelled
-            self._future.set_exception(error)
+    def _end(self, outcome: Array | Exception) -> None:
+        self._outcome = outcome
+        if self._waiter is not None:
+            self._runtime.collector.wake(self._waiter)

@@ -1,10 +1,15 @@
 """The thread that waits for the answers to all of a client's async reads. It starts with the first."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 from tensorbroker._channel import Channel
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Future
 
 
 class Collector:
@@ -12,6 +17,8 @@ class Collector:
         self._channels: SimpleQueue[Channel | None] = SimpleQueue()
         self._last: Channel | None = None
         self._starting = threading.Lock()
+        self._thread: int | None = None
+        self._due: dict[AbstractEventLoop, list[Future[None]]] = {}
 
     def watch(self, channel: Channel, request: int, arrived: Callable[[bool], None]) -> None:
         """`arrived` is told whether the answer is a success, and is called too if the worker goes."""
@@ -22,9 +29,32 @@ class Collector:
         if self._starting.acquire(blocking=False):
             threading.Thread(target=self._work, name="tensorbroker reads", daemon=True).start()
 
+    def wake(self, waiter: "Future[None]") -> None:
+        """From any thread. Waking a loop hands it the interpreter, so this thread does it once for a burst."""
+        if threading.get_ident() == self._thread:
+            self._due.setdefault(waiter.get_loop(), []).append(waiter)
+        else:
+            _wake(waiter.get_loop(), [waiter])
+
     def stop(self) -> None:
         self._channels.put(None)
 
     def _work(self) -> None:
+        self._thread = threading.get_ident()
         while (channel := self._channels.get()) is not None:
-            channel.collect()
+            channel.collect(self._wake_due)
+        self._thread = None
+
+    def _wake_due(self) -> None:
+        while self._due:
+            _wake(*self._due.popitem())
+
+
+def _wake(loop: "AbstractEventLoop", waiters: "list[Future[None]]") -> None:
+    def finish() -> None:
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(finish)

@@ -116,10 +116,9 @@ def _checked(port: Port, value: Any) -> Any:
     if not isinstance(value, Tensor):
         array, dtype = dtypes.host_array(value)
         is_plain = isinstance(value, list | tuple) or type(value) in dtypes.NUMBER_TYPES
-        fits = port.dtype is not None and np.can_cast(
-            dtype, "int8" if "int" in port.dtype else port.dtype, "same_kind"
-        )
-        value = np.asarray(value, port.dtype) if is_plain and fits else np.asarray(array, dtype)
+        wanted = port.dtype if is_plain else None
+        fits = wanted and np.can_cast(dtype, "int8" if "int" in wanted else wanted, "same_kind")
+        value = np.asarray(value, wanted) if fits else np.asarray(array, dtype)
     if port.dtype is not None and value.dtype != port.dtype:
         raise TypeError(
             f"the input {_described(port)} was given {value.dtype}: cast it with .astype({port.dtype!r})"
