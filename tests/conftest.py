@@ -1,7 +1,9 @@
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -95,6 +97,17 @@ def folder():
     path = tempfile.mkdtemp(prefix="tb-", dir="/tmp")
     yield path
     shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def cuda(tmp_path, monkeypatch):
+    """Installs a CUDA driver that has these cards, in this order."""
+    if shutil.which("cc") is None:
+        pytest.skip("the stand-in for CUDA's driver needs a C compiler")
+    source = Path(__file__).parent / "support" / "cuda.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    return lambda *cards: monkeypatch.setenv("FAKE_CARDS", ",".join(cards).replace("-", ""))
 
 
 @pytest.fixture

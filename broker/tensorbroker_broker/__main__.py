@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import zmq
 
-from tensorbroker_broker import events, flags, startup_models
+from tensorbroker_broker import devices, events, flags, startup_models
 from tensorbroker_broker.access import Access
 from tensorbroker_broker.object_store import ObjectStore
 from tensorbroker_broker.policy import Policy
@@ -124,6 +124,7 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
     doors = (_open_on_network if remote else _open_locally)(given, options, stack)
     policy = Policy(
         cpu_workers=options.cpu_workers,
+        devices=None if options.no_gpu else options.device,
         client_memory_limit=options.client_memory_limit,
         max_weight=options.max_weight,
         max_clients=options.max_clients,
@@ -144,6 +145,10 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
         server.post(events.Surveyed(Survey((), _NO_GPU)))
     else:
         supervisor.probe()
+        if options.device:
+            # A mistake in it is then a reason not to start.
+            devices.choose(options.device, survey := supervisor.await_survey())
+            server.post(events.Surveyed(survey))
     return server, doors
 
 

@@ -43,6 +43,7 @@ def serve(arguments: Sequence[str]) -> argparse.Namespace:
     add("--address", help="ipc://PATH or tcp://HOST:PORT (default: TENSORBROKER_ADDRESS, else the default pool)")
     add("--cpu-workers", type=_COUNT, default=Policy.cpu_workers, metavar="N", help="default: 1")
     add("--no-gpu", action="store_true", help="leave this host's GPUs alone")
+    add("--device", action="append", help="a card's UUID, or cpu for none; may be repeated (default: every GPU)")
     add("--client-memory-limit", type=_SIZE, metavar="SIZE", help="the most that one client or key may hold")
     add("--max-weight", type=_POSITIVE, default=Policy.max_weight, metavar="W", help="the cap on clients' weights")
     add("--max-clients", type=_COUNT, default=Policy.max_clients, metavar="N", help="default: %(default)s")
@@ -59,7 +60,7 @@ def serve(arguments: Sequence[str]) -> argparse.Namespace:
     add("--detach", action="store_true", help=argparse.SUPPRESS)
     # A folder of the --owner's, to remove if that process is killed before it can.
     add("--scratch", type=Path, help=argparse.SUPPRESS)
-    return _parse(parser, "serve", arguments, ["address"])
+    return _parse(parser, "serve", arguments, ["address", "device"])
 
 
 def worker(arguments: Sequence[str]) -> argparse.Namespace:

@@ -10,15 +10,15 @@ import logging
 import platform
 import sys
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from tensorbroker_broker import events, flags
+from tensorbroker_broker.devices import choose, narrowed
 from tensorbroker_broker.signals import Signals
 from tensorbroker_broker.supervisor import Network, Site, Supervisor
 from tensorbroker_protocol import VERSION, addresses, control, keys, linux, places, sockets
 from tensorbroker_protocol.addresses import Tcp
-from tensorbroker_protocol.errors import BackendUnavailable, Error
+from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.handshake import Diagnosis
 
 log = logging.getLogger(__name__)
@@ -29,29 +29,6 @@ _FIRST_ANSWER_SECONDS = 10.0
 
 class _Stopped(Exception):
     pass
-
-
-def choose(devices: Sequence[str] | None, survey: control.Survey) -> tuple[tuple[control.Adapter, ...], int]:
-    """The adapters that --device names, and the number of CPU workers."""
-    if devices is None:
-        cards = tuple(adapter for adapter in survey.adapters if not adapter.software)
-        return cards, 0 if cards else 1
-    wanted = [device.strip().lower() for device in devices]
-    chosen = []
-    for device in (device for device in wanted if device != "cpu"):
-        # NVIDIA's tools put "GPU-" before the UUID.
-        uuid = device.removeprefix("gpu-").replace("-", "")
-        fitting = [
-            a
-            for a in survey.adapters
-            if (a.software if device == "software" else uuid == (a.uuid.replace("-", "") or None))
-        ]
-        if not fitting:
-            found = ", ".join(f"{a.uuid or 'no UUID'} ({a.name})" for a in survey.adapters)
-            present = f"This host has {found}." if survey.obstacle is None else "{}. {}".format(*survey.obstacle)
-            raise BackendUnavailable(f"--device {device} is not cpu, and names no adapter: {present}")
-        chosen.append(fitting[0])
-    return tuple(dict.fromkeys(chosen)), wanted.count("cpu")
 
 
 class Agent:
@@ -94,7 +71,8 @@ class Agent:
             survey = found[0].survey
         adapters, cpu_workers = choose(options.device, survey)
         if options.device is None and not adapters:
-            reason = survey.obstacle.reason if survey.obstacle else "its only adapter is a software renderer"
+            obstacle = narrowed(None, survey).obstacle
+            reason = obstacle.reason if obstacle else "its only adapter is a software renderer"
             log.warning("this host lends a CPU worker, since %s", reason)
         fixed = any(given is not None and given.port for given in (options.listen, options.advertise))
         if fixed and len(adapters) + cpu_workers > 1:

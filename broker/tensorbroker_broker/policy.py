@@ -1,5 +1,6 @@
 """The operator's rules for a pool, and what they make of one request."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isfinite
 
@@ -14,6 +15,7 @@ _MIN_WEIGHT = 1e-3
 @dataclass(frozen=True)
 class Policy:
     cpu_workers: int = 1
+    devices: Sequence[str] | None = None
     client_memory_limit: int | None = None
     max_weight: float = 100.0
     max_clients: int = 10_000

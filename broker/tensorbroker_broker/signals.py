@@ -27,4 +27,4 @@ class Signals:
         return sum(number in _STOP_SIGNALS for number in os.read(self.descriptor, 512))
 
     def orphaned(self) -> bool:
-        return self._owner is not None and linux.process_key(self._owner[0]) != self._owner[1]
+        return self._owner is not None and not linux.is_running(*self._owner)

@@ -62,7 +62,7 @@ class Slot:
         self.usage_seconds += now - self.heard_at
         self.usage, self.heard_at, self.ticks = usage, now, 0
 
-    def exited(self, how: str, now: float) -> None:
+    def exited(self, how: str, now: float, hung: bool) -> None:
         if self.state == "ready":
             self.crashes = 1 if now - self.ready_at > _SETTLED_SECONDS else self.crashes + 1
             self.failed_starts = 0
@@ -70,12 +70,13 @@ class Slot:
         else:
             self.failed_starts += 1
             delay = min(_MAX_FAILED_START_DELAY, _doubling(self.failed_starts + 1) * 2)
-            # A worker that has run before gets a second try before its clients are sent elsewhere.
-            if self.capabilities is None or self.failed_starts > 1:
-                remedy = "Update the card's driver, and check that it has free memory."
+            # It may have been killed, so it gets a second try before its clients are sent elsewhere.
+            if self.failed_starts > 1 or (hung and self.capabilities is None):
                 self.obstacle = Obstacle(
                     f"the worker for {self.adapter_name} {how}",
-                    "Check that NumPy works in the pool's Python." if self.adapter is None else remedy,
+                    "Check the host's free memory, and that NumPy works in the pool's Python."
+                    if self.adapter is None
+                    else "Update the card's driver, and check that it has free memory.",
                 )
         self.state, self.due = "waiting", now + delay
         self.pid, self.address, self.last_exit = None, "", how

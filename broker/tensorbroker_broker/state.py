@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
-from tensorbroker_broker import events, placement, report
+from tensorbroker_broker import devices, events, placement, report
 from tensorbroker_broker.events import Action, DropHost, Event, KillWorker, StartWorker, TellPeer, TellWorker
 from tensorbroker_broker.members import Member, Members, Wish
 from tensorbroker_broker.policy import Policy
@@ -106,9 +106,9 @@ class Pool:
                 self._inquirers.discard(peer)
                 return self._drop_host(peer, "has left") + self._dismiss(self.members.by_peer.get(peer))
             case events.Surveyed(survey):
-                self._survey = survey
+                self._survey = devices.narrowed(self.policy.devices, survey)
                 self._offers.clear()
-                for adapter in survey.adapters:
+                for adapter in self._survey.adapters:
                     self._add_slot("", adapter)
             case events.HostJoined(peer, join):
                 return self._join(peer, join, now)
@@ -119,7 +119,7 @@ class Pool:
                 told = [] if slot.host is None else [TellPeer(slot.host, control.Started(name, address))]
                 return [TellWorker(name, control.Check()), *told]
             case events.WorkerExited(name, how, running):
-                self.slots[name].exited(how, now)
+                self.slots[name].exited(how, now, hung=self.slots[name].ticks > self.policy.start_timeout)
                 self._schedule(self.slots[name])
                 self.members.vacate(self.slots[name])
                 if running in self.members.by_token:

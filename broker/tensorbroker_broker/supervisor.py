@@ -12,11 +12,12 @@ from typing import NamedTuple
 from tensorbroker_broker import events
 from tensorbroker_protocol import codec
 from tensorbroker_protocol.addresses import Tcp
-from tensorbroker_protocol.control import Obstacle, Survey
+from tensorbroker_protocol.control import Adapter, Obstacle, Survey
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.keys import Keys
 
 _TAIL_BYTES = 2000
+_PROBES = 3
 
 
 class Network(NamedTuple):
@@ -70,6 +71,10 @@ class Child:
         self._killed_for = self._killed_for or why
         self.process.kill()
 
+    @property
+    def killed_from_outside(self) -> bool:
+        return self._killed_for is None and self.process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+
     def ending(self) -> str:
         """How the process ended, as the rest of a sentence about it."""
         self.relay_errors()
@@ -92,13 +97,26 @@ class Supervisor:
         self._failures: list[events.Event] = []
         self._probe: Child | None = None
         self._probe_timeout = probe_timeout
-        self._probe_ticks = 0
+        self._probe_ticks = self._probes = 0
+        self._adapters: dict[int, Adapter] = {}
 
     def error_pipes(self) -> dict[int, Child]:
         return {child.errors: child for child in self._children() if child.errors is not None}
 
     def probe(self) -> None:
         self._probe = Child(["probe"], {}, capture=True)
+        self._probe_ticks, self._probes = 0, self._probes + 1
+
+    def await_survey(self) -> Survey:
+        while self._probe is not None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._probe.process.wait(1)
+            self._probe.relay_errors()
+            self.tick()
+            for event in self.reap():
+                if isinstance(event, events.Surveyed):
+                    return event.survey
+        raise RuntimeError("no probe is running")
 
     def start(self, name: str, adapter: int | None, secret: str) -> None:
         assert self.site is not None
@@ -117,7 +135,7 @@ class Supervisor:
             if network.keys is not None:
                 secrets["TENSORBROKER_WORKER_KEYS"] = f"{network.keys.secret.hex()} {network.keys.server.hex()}"
         if adapter is not None:
-            arguments += ["--adapter", str(adapter)]
+            arguments += ["--adapter", self._adapters[adapter].identity]
         if self._memory_limit is not None:
             arguments += ["--memory-limit", str(self._memory_limit)]
         try:
@@ -139,7 +157,12 @@ class Supervisor:
             yield self._failures.pop()
         if self._probe is not None and self._probe.process.poll() is not None:
             probe, self._probe = self._probe, None
-            yield events.Surveyed(_survey(probe))
+            survey = _survey(probe)
+            if probe.killed_from_outside and self._probes < _PROBES:
+                self.probe()
+            else:
+                self._adapters = {adapter.position: adapter for adapter in survey.adapters}
+                yield events.Surveyed(survey)
         for name, (child, own) in list(self._workers.items()):
             if child.process.poll() is not None:
                 del self._workers[name]

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any
 
-from tensorbroker._launch import start_broker
+from tensorbroker._launch import device_flags, start_broker
 from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
 from tensorbroker_protocol import addresses, control, keys, places, sockets
@@ -121,7 +121,7 @@ class BrokerLink:
                 if not running.acquire():
                     return False
                 running.release()
-                start_broker(["--address", self.address], detach=True)
+                start_broker(["--address", self.address, *device_flags()], detach=True)
             except BackendUnavailable as error:
                 if "already running" not in str(error):
                     raise

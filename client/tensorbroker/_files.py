@@ -2,6 +2,8 @@
 
 A tensor's name in the file is its path through the dicts and lists, joined by dots. The metadata entry
 "tensorbroker" holds JSON of {"format": 1, "tree": ...}: the same dicts and lists with names in place of tensors.
+safetensors lacks complex128. A file that needs it has format 2, and "complex": the names of the tensors that
+are stored as float64, with a last axis of the real and the imaginary part.
 """
 
 import json
@@ -21,7 +23,7 @@ from tensorbroker.array_api.creation import asarray
 from tensorbroker_protocol import places
 from tensorbroker_protocol.dtypes import Array
 
-_FORMAT = 1
+_FORMATS = (1, 2)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -31,11 +33,12 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
 
     arrays: dict[str, Array] = {}
     tree = _named(tensors, (), arrays)
+    paired = [name for name, array in arrays.items() if array.dtype == "complex128"]
+    arrays |= {name: arrays[name][..., None].view("float64") for name in paired}
+    layout = {"format": 2, "tree": tree, "complex": paired} if paired else {"format": 1, "tree": tree}
     with replacing(path) as partial:
         try:
-            safetensors.numpy.save_file(
-                arrays, partial, {"tensorbroker": json.dumps({"format": _FORMAT, "tree": tree})}
-            )
+            safetensors.numpy.save_file(arrays, partial, {"tensorbroker": json.dumps(layout)})
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot save to {path}: {error}") from None
 
@@ -53,8 +56,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         partial.touch()
         mode = (target if target.exists() else partial).stat().st_mode
         yield partial
-        partial.chmod(mode)
-        places.commit_file(partial, target)
+        places.commit_file(partial, target, mode)
 
 
 def _named(value: Any, path: tuple[str, ...], arrays: dict[str, Array]) -> Any:
@@ -68,30 +70,73 @@ def _named(value: Any, path: tuple[str, ...], arrays: dict[str, Array]) -> Any:
     array, dtype = dtypes.host_array(value)
     if name in arrays or name == "__metadata__":
         raise ValueError(f"the name {name!r} is taken in the file: rename a key")
-    if dtype == "complex128":
-        raise TypeError(f"{name!r} is complex128, which safetensors lacks: save its real and imaginary parts")
     arrays[name] = np.asarray(array, dtype, order="C")
     return name
 
 
 def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Any:
-    """What `save` wrote, with lists for tuples. Another safetensors file gives a dict. bfloat16 is widened."""
-    import safetensors
+    """What `save` wrote, with lists for tuples. bfloat16 is widened.
 
+    Another safetensors file gives a dict, and so does the JSON index of a checkpoint that is in several.
+    """
     source = Path(path).expanduser()
     refuse_lfs_pointer(source)
+    if source.name.lower().endswith(".index.json"):
+        return {name: x for shard in _shards(source) for name, x in _read(shard, device)[0].items()}
+    tensors, tree = _read(source, device)
+    # Another tool may have added or removed tensors and kept the metadata. Then the file loads as a flat dict.
+    unused = dict(tensors)
+    try:
+        arranged = _rebuilt(tree, unused.pop)
+    except KeyError:
+        return tensors
+    return tensors if unused else arranged
+
+
+def _shards(index: Path) -> list[Path]:
+    try:
+        shards = [
+            index.with_name(name) for name in dict.fromkeys(json.loads(index.read_bytes())["weight_map"].values())
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(f'{index} is not JSON with a "weight_map" from names to files in its folder') from None
+    for shard in shards:
+        refuse_lfs_pointer(shard)
+    return shards
+
+
+def _read(source: Path, device: Device | None) -> tuple[dict[str, Tensor], Any]:
+    """The tensors by name, and their nesting if the file has one."""
+    import safetensors
+
     try:
         with safetensors.safe_open(source, "numpy") as file:
-            names = list(file.keys())
-            kinds = {name: file.get_slice(name).get_dtype() for name in names}
-            if narrow := [name for name in names if kinds[name].startswith(("F8", "F6", "F4"))]:
+            layout = _layout(source, (file.metadata() or {}).get("tensorbroker", ""))
+            kinds = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+            if narrow := [name for name, kind in kinds.items() if kind.startswith(("F8_", "F6_", "F4"))]:
                 raise TypeError(f"{narrow[0]!r} in {source} is {kinds[narrow[0]]}, which a tensor cannot hold")
             widened = _bfloat16(source) if "BF16" in kinds.values() else {}
-            tensors = {n: asarray(widened[n] if n in widened else file.get_tensor(n), device=device) for n in names}
-            described = (file.metadata() or {}).get("tensorbroker")
+            tensors, paired = {}, layout.get("complex", ())
+            for name, kind in kinds.items():
+                array = widened[name] if name in widened else file.get_tensor(name)
+                is_paired = name in paired and kind == "F64" and array.shape[-1:] == (2,)
+                tensors[name] = asarray(array.view("complex128")[..., 0] if is_paired else array, device=device)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{source} is not a whole safetensors file: {error}") from None
-    return tensors if described is None else _arranged(source, described, tensors)
+    return tensors, layout.get("tree")
+
+
+def _layout(source: Path, described: str) -> dict[str, Any]:
+    try:
+        layout: dict[str, Any] = json.loads(described)
+        version = layout["format"]
+    except (ValueError, KeyError, TypeError):
+        return {}
+    if version not in _FORMATS:
+        raise ValueError(
+            f"{source} has format {version}, and this release reads up to {_FORMATS[-1]}: upgrade tensorbroker"
+        )
+    return layout
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -110,22 +155,6 @@ def _bfloat16(source: Path) -> dict[str, Array]:
         for name, entry in entries
         if entry["dtype"] == "BF16"
     }
-
-
-def _arranged(source: Path, described: str, tensors: dict[str, Tensor]) -> Any:
-    """Another tool may have added or removed tensors and kept the metadata. Then the file loads as a flat dict."""
-    unused = dict(tensors)
-    try:
-        layout = json.loads(described)
-        version = layout["format"]
-        tree = _rebuilt(layout["tree"], unused.pop) if version == _FORMAT else None
-    except (ValueError, KeyError, TypeError):
-        return tensors
-    if version != _FORMAT:
-        raise ValueError(
-            f"{source} has format {version}, and this release reads format {_FORMAT}: upgrade tensorbroker"
-        )
-    return tensors if unused else tree
 
 
 def _rebuilt(tree: Any, find: Callable[[str], Tensor]) -> Any:

@@ -12,9 +12,11 @@ import tempfile
 import threading
 import time
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
+from tensorbroker_protocol import places
 from tensorbroker_protocol.errors import BackendUnavailable
 from tensorbroker_protocol.sizes import parse_size
 from tensorbroker_protocol.values import named, parse_count
@@ -27,6 +29,7 @@ _PACKAGES = ("tensorbroker_protocol", "tensorbroker_broker", "tensorbroker_worke
 
 def broker_command(module: str = "tensorbroker_broker") -> tuple[list[str], dict[str, str]]:
     """The command and environment of a broker that finds our packages from any folder."""
+    places.require_posix()
     paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     for package in _PACKAGES:
         spec = importlib.util.find_spec(package)
@@ -37,6 +40,14 @@ def broker_command(module: str = "tensorbroker_broker") -> tuple[list[str], dict
     if environment.get("TENSORBROKER_HOME"):
         environment["TENSORBROKER_HOME"] = os.path.abspath(os.path.expanduser(environment["TENSORBROKER_HOME"]))
     return [sys.executable, "-P", "-m", module], environment
+
+
+def device_flags(devices: Iterable[str] | None = None) -> list[str]:
+    """For a pool that a program starts. Without `devices`, TENSORBROKER_DEVICE has them."""
+    if devices is None:
+        return [f"--device={device}" for device in os.environ.get("TENSORBROKER_DEVICE", "").split()]
+    listed = [devices] if isinstance(devices, str | int) else devices
+    return [f"--device={device}" for device in listed] or ["--device=cpu"]
 
 
 def start_broker(arguments: list[str], detach: bool) -> "subprocess.Popen[bytes]":
@@ -112,17 +123,19 @@ class Keeper:
 class LocalPool:
     """A private pool that ends with `close()`, or with this process. Connect to `pool.address`.
 
-    It has a worker for each GPU, and `cpu_workers` on the CPU. `memory_limit` is for each worker.
+    It has a worker for each GPU, or for each of `devices`, which are UUIDs, and `cpu_workers` on the CPU.
+    `memory_limit` is for each worker.
     """
 
-    def __init__(self, *, cpu_workers: int = 1, memory_limit: int | str | None = None) -> None:
-        arguments = ["--cpu-workers", str(named("cpu_workers", parse_count, cpu_workers))]
+    def __init__(
+        self, *, cpu_workers: int = 1, memory_limit: int | str | None = None, devices: Iterable[str] | None = None
+    ) -> None:
+        arguments = ["--cpu-workers", str(named("cpu_workers", parse_count, cpu_workers)), *device_flags(devices)]
         if memory_limit is not None:
             arguments += ["--memory-limit", str(parse_size(memory_limit))]
         # A socket's path is short, and TMPDIR may not be.
-        folder = Path(
-            tempfile.mkdtemp(prefix="tensorbroker-", dir="/tmp" if len(tempfile.gettempdir()) > 60 else None)
-        )
+        parent = places.SHORT_FOLDER if len(os.fsencode(tempfile.gettempdir())) > 60 else None
+        folder = Path(tempfile.mkdtemp(prefix="tensorbroker-", dir=parent))
         self.address = f"ipc://{folder / 'pool'}"
         try:
             keeper = Keeper([*arguments, "--address", self.address], folder)

@@ -77,7 +77,7 @@ def _stop(options: argparse.Namespace) -> None:
 def _await_exit(pid: int) -> bool:
     process = linux.process_key(pid)
     give_up = time.monotonic() + _STOP_SECONDS
-    while process and linux.process_key(pid) == process:
+    while linux.is_running(pid, process):
         if time.monotonic() > give_up:
             return False
         time.sleep(0.02)
@@ -93,7 +93,10 @@ def _keygen(options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and arguments[0] in _SERVERS:
-        command, environment = broker_command(_SERVERS[arguments[0]][0])
+        try:
+            command, environment = broker_command(_SERVERS[arguments[0]][0])
+        except Error as error:
+            sys.exit(f"tensorbroker: {error}")
         os.execve(command[0], [*command, *arguments[1:]], environment)
 
     parser = argparse.ArgumentParser(prog="tensorbroker", description="Share a GPU among Python processes.")

@@ -32,12 +32,18 @@ class Obstacle(NamedTuple):
 
 
 class Adapter(NamedTuple):
-    """`position` is the adapter's place in wgpu's list, which tells identical cards apart."""
+    """`position` is its place in the probe's list. `hidden` says why it is used only if it is asked for."""
 
     position: int
     name: str
     software: bool
     uuid: str = ""
+    hidden: str = ""
+
+    @property
+    def identity(self) -> str:
+        """What a worker finds it by, however the list has changed. Metal tells no UUIDs."""
+        return self.uuid or f"{self.name} at {self.position}"
 
 
 class Survey(NamedTuple):

@@ -1,6 +1,7 @@
 """All that is particular to Linux. Elsewhere each function gives the answer that turns its feature off."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
@@ -9,20 +10,29 @@ import sys
 from pathlib import Path
 
 _LINUX = sys.platform == "linux"
+_POSIX = os.name == "posix"
 _PR_SET_PDEATHSIG = 1
+# A Python that was built on an old glibc, as conda's are, lacks these names and `os.memfd_create`.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4
+_MACOS_DESCRIPTORS = 10_240  # it refuses more, whatever its hard limit says
+_libc = ctypes.CDLL(None, use_errno=True) if _LINUX else None
 
 
 def create_sealed_memory(name: str, size: int) -> int:
     """A descriptor of memory that no file system lists and no one can shrink. Raises OSError."""
-    if not _LINUX:
-        raise OSError("shared memory needs Linux")
+    if _libc is None or not hasattr(_libc, "memfd_create"):
+        raise OSError("shared memory needs Linux, with glibc 2.27 or later")
     import fcntl
 
-    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
     try:
         # Reserving the pages now turns a later SIGBUS into an error here.
         os.posix_fallocate(descriptor, 0, size)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
     except OSError:
         os.close(descriptor)
         raise
@@ -45,7 +55,7 @@ def open_sealed_memory(pid: int, descriptor: int, name: str) -> int:
     opened = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         # The descriptor may have been swapped since the first check.
-        sealed = fcntl.fcntl(opened, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        sealed = fcntl.fcntl(opened, _F_GET_SEALS) & _F_SEAL_SHRINK
         if not (sealed and is_memory(os.getpid(), opened, name)):
             raise OSError("the shared memory is not sealed")
     except OSError:
@@ -85,6 +95,17 @@ def is_same_user(connection: socket.socket) -> bool:
     return user == os.geteuid()
 
 
+def is_running(pid: int, key: str) -> bool:
+    """Of the process that had this `process_key`. Where there are no keys, its id may have passed to another."""
+    if process_key(os.getpid()):
+        return bool(key) and process_key(pid) == key
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
 def process_key(pid: int) -> str:
     """A text that no other process has had or will have. Empty if the process is dead or out of sight."""
     try:
@@ -99,14 +120,12 @@ def process_key(pid: int) -> str:
 
 def die_with_parent() -> None:
     """Have the kernel kill this process, even a stopped one, when its parent ends."""
-    if _LINUX:
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if _libc is not None:
+        _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
 def descriptor_limit() -> int:
-    if not _LINUX:
+    if not _POSIX:
         return 256
     import resource
 
@@ -115,18 +134,17 @@ def descriptor_limit() -> int:
 
 def raise_descriptor_limit() -> None:
     """Servers hold a few descriptors for each client."""
-    if _LINUX:
+    if _POSIX:
         import resource
 
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = min(hard, 2**16 if _LINUX else _MACOS_DESCRIPTORS)
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def host_memory() -> int:
     """The bytes of RAM that this process may use, which a container can set below the machine's."""
-    if not _LINUX:
-        return 2**33
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
@@ -137,7 +155,7 @@ def host_memory() -> int:
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The cores that this process may keep busy, which its affinity or a container can set below the machine's."""
     if not _LINUX:
-        return 1
+        return os.cpu_count() or 1
     cores = len(os.sched_getaffinity(0))
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # "max" is no limit, and so is -1

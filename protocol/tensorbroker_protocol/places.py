@@ -1,44 +1,62 @@
 """Where a pool keeps its files, and the lock that gives an address to one broker."""
 
 import contextlib
+import hashlib
 import os
 import stat
+import sys
 import tempfile
 from pathlib import Path
 
 from tensorbroker_protocol import VERSION
 from tensorbroker_protocol.errors import BackendUnavailable
 
-# A socket's path holds 107 bytes, and workers add a suffix to the broker's.
-_MAX_PATH_BYTES = 107 - len(".0123abcd")
+# A socket's path holds 107 bytes, or 103 on macOS, and workers add a suffix to the broker's.
+_MAX_PATH_BYTES = (107 if sys.platform == "linux" else 103) - len(".0123abcd")
+SHORT_FOLDER = "/tmp"
+
+
+def require_posix() -> None:
+    if os.name != "posix":
+        raise BackendUnavailable(
+            "a pool cannot run on this system. Start one on Linux or under WSL, and connect to its tcp:// address."
+        )
 
 
 def home() -> Path:
     """The folder of this user's default pool."""
     chosen = os.environ.get("TENSORBROKER_HOME")
-    if chosen:
-        return Path(chosen).expanduser().absolute()
-    return Path(tempfile.gettempdir()) / f"tensorbroker-{os.getuid()}"
+    return Path(chosen).expanduser().absolute() if chosen else _own_folder(tempfile.gettempdir())
+
+
+def _own_folder(parent: str) -> Path:
+    require_posix()
+    return Path(parent, f"tensorbroker-{os.getuid()}")
 
 
 def default_address() -> str:
-    return f"ipc://{home() / f'v{VERSION}' / 'pool'}"
+    """Where the home's path is too long for a socket, it is in a folder that is named after that path."""
+    require_posix()
+    path = home() / f"v{VERSION}" / "pool"
+    if len(os.fsencode(path)) > _MAX_PATH_BYTES:
+        path = _own_folder(SHORT_FOLDER) / hashlib.sha256(os.fsencode(path)).hexdigest()[:16] / "pool"
+    return f"ipc://{path}"
 
 
 def prepare_home() -> None:
-    """Create the default pool's folder, or refuse one through which another user could listen in."""
+    """Create the default pool's folders, or refuse one through which another user could listen in."""
     root = home()
     folder = socket_path(default_address()).parent
-    try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-    except OSError as error:
-        raise BackendUnavailable(
-            f"cannot create the pool's folder {folder}: {error.strerror}. "
-            "Set TENSORBROKER_HOME to a folder that you can write to."
-        ) from None
-    guarded = [folder] if os.environ.get("TENSORBROKER_HOME") else [root, folder]
-    for path in guarded:
+    for path in dict.fromkeys([root, folder.parent, folder]):
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise BackendUnavailable(
+                f"cannot create the pool's folder {path}: {error.strerror}. "
+                "Set TENSORBROKER_HOME to a folder that you can write to."
+            ) from None
+        if path == root and os.environ.get("TENSORBROKER_HOME"):
+            continue
         status = path.lstat()
         if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o077:
             raise BackendUnavailable(
@@ -68,8 +86,7 @@ def socket_path(address: str) -> Path:
     path = Path(address.removeprefix("ipc://")).absolute()
     if len(os.fsencode(path)) > _MAX_PATH_BYTES:
         raise ValueError(
-            f"the socket path {path} is longer than {_MAX_PATH_BYTES} bytes. "
-            "Choose a shorter address, or a shorter TENSORBROKER_HOME."
+            f"the socket path {path} is longer than {_MAX_PATH_BYTES} bytes. Choose a shorter address."
         )
     return path
 
@@ -89,15 +106,18 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def commit_file(partial: Path, path: Path) -> None:
+def commit_file(partial: Path, path: Path, permissions: int | None = None) -> None:
     """Put a finished file in its place, durably."""
-    _sync(partial)
+    _sync(partial, os.O_RDWR)
+    if permissions is not None:
+        partial.chmod(permissions)
     partial.replace(path)
-    _sync(path.parent)
+    if os.name == "posix":  # Windows cannot open a folder
+        _sync(path.parent, os.O_RDONLY)
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)
     finally:

@@ -1,5 +1,6 @@
 """What a pool says about itself: each worker to the broker, and the broker to whoever watches."""
 
+import builtins
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol.compute import Tally
@@ -10,7 +11,7 @@ _SHOWN_CHARACTERS = 200
 class LeaseUsage(NamedTuple):
     """One client's part of a worker's Usage."""
 
-    token: bytes
+    token: builtins.bytes  # since Python 3.14, a bare `bytes` here is the field below
     tensors: int = 0
     bytes: int = 0
     requests: int = 0

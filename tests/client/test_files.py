@@ -1,4 +1,5 @@
 import json
+import pickle
 import resource
 import struct
 
@@ -9,6 +10,7 @@ import safetensors.numpy
 import tensorbroker as tb
 from support.arrays import same, sample
 from support.pools import run_python
+from tensorbroker_protocol.dtypes import ALL
 
 
 def write_raw(path, header, data):
@@ -45,7 +47,7 @@ def test_a_file_that_cannot_be_loaded_is_explained(cpu, tmp_path):
         (path.read_bytes()[:-1], "not a whole safetensors file"),
         (b"", "not a whole safetensors file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (path.read_bytes().replace(b'\\": 1', b'\\": 2'), "has format 2"),
+        (path.read_bytes().replace(b'\\": 1', b'\\": 3'), "has format 3"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=cause):
@@ -73,3 +75,45 @@ def test_a_save_that_fails_leaves_the_old_file(cpu, tmp_path):
     same(tb.load(path), sample(3))
     tb.save(path, sample(4))
     assert (list(tmp_path.iterdir()), path.stat().st_mode & 0o777) == ([path], 0o640)
+
+
+def every_bit_pattern(dtype, shape):
+    bits = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 256, (*shape, np.dtype(dtype).itemsize))
+    return bits.astype("uint8").view(dtype)[..., 0]
+
+
+@pytest.mark.parametrize("dtype", sorted(ALL))
+def test_every_dtype_survives_a_file_a_pickle_and_the_store(pool, backend, tmp_path, dtype):
+    arrays = {str(shape): every_bit_pattern(dtype, shape) for shape in [(), (0, 2), (3, 2), (50, 41)]}
+    with tb.connect(pool.address, backend=backend, host_threshold=0):
+        tensors = {name: tb.asarray(array) for name, array in arrays.items()}
+        tb.save(tmp_path / "f", tensors)
+        tb.publish(f"every {dtype} on {backend}", tensors)
+        for back in (
+            tb.load(tmp_path / "f"),
+            pickle.loads(pickle.dumps(tensors)),
+            tb.lookup(f"every {dtype} on {backend}"),
+        ):
+            for name, array in arrays.items():
+                assert (back[name].dtype, back[name].shape) == (array.dtype, array.shape)
+                assert back[name].numpy().tobytes() == array.tobytes()
+        tb.unpublish(f"every {dtype} on {backend}")
+    with safetensors.safe_open(tmp_path / "f", "numpy") as file:
+        assert json.loads(file.metadata()["tensorbroker"])["format"] == (2 if dtype == "complex128" else 1)
+
+
+def test_a_checkpoint_in_several_files_loads_by_its_index(cpu, tmp_path):
+    index, places = tmp_path / "model.safetensors.index.json", {"a": "1.safetensors", "b": "2.safetensors"}
+    for seed, (name, file) in enumerate(places.items()):
+        safetensors.numpy.save_file({name: sample(3, seed=seed)}, tmp_path / file)
+    index.write_text(json.dumps({"metadata": {}, "weight_map": places}), "utf-8-sig")
+    loaded = tb.load(index)
+    for seed, name in enumerate(places):
+        same(loaded[name], sample(3, seed=seed))
+    (tmp_path / places["b"]).unlink()
+    with pytest.raises(FileNotFoundError, match=r"2\.safetensors"):
+        tb.load(index)
+    for text in ("{}", "[", '{"weight_map": {"a": "../1.safetensors"}}'):
+        index.write_text(text)
+        with pytest.raises(ValueError, match="weight_map"):
+            tb.load(index)

@@ -7,7 +7,8 @@ from support.pools import command, command_json, with_startup
 
 NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent.json", "VK_ICD_FILENAMES": "/nonexistent.json"}
 NO_LOADER = (
-    "import ctypes as c; c.CDLL = lambda name, real=c.CDLL: real(name and name.replace('vulkan', 'missing'))"
+    "import ctypes as c; "
+    "c.CDLL = lambda name, real=c.CDLL, **options: real(name and name.replace('vulkan', 'missing'), **options)"
 )
 
 

@@ -15,6 +15,7 @@ from support.pools import (
     is_gone,
     kill,
     output_of,
+    run_python,
     start_python,
     status,
     until,
@@ -46,6 +47,36 @@ def test_processes_that_just_import_the_library_share_one_pool_which_then_ends(f
         output_of(client)  # it would hang if the pool held the first client's pipe
     until(lambda: all(map(is_gone, processes)))
     assert files_in(folder) == []
+
+
+@pytest.mark.parametrize("variable", ["TENSORBROKER_HOME", "TMPDIR"])
+def test_a_folder_too_long_for_a_socket_serves_as_any_other(folder, monkeypatch, variable):
+    monkeypatch.delenv("TENSORBROKER_HOME")
+    (long := Path(folder, "é" * 65)).mkdir()
+    env = {variable: str(long), "TENSORBROKER_BACKEND": "cpu"}
+    run_python("tb.publish('kept', tb.ones(3))", env=env)
+    assert command("stop", env=env).returncode == 0
+    assert any(long.rglob("names.msgpack"))
+    program = "x = tb.lookup('kept').numpy(); tb.connect(tb.LocalPool().address); print(tb.sum(x))"
+    assert run_python(program, env=env) == "3.0"
+    sockets = Path(command("stop", env=env).stdout.partition("ipc://")[2]).parent
+    sockets.rmdir()
+
+
+def test_a_system_without_posix_is_told_what_it_can_do(tmp_path):
+    program = """
+    import types
+    from tensorbroker_protocol import places
+    places.os = types.SimpleNamespace(**{name: getattr(os, name) for name in dir(os) if name != "getuid"})
+    places.os.name = "nt"
+    tb.save(sys.argv[1], np.ones(2))
+    for start in (tb.connect, tb.LocalPool):
+        try:
+            start()
+        except tb.BackendUnavailable as error:
+            print(error)
+    """
+    assert run_python(program, tmp_path / "f").count("connect to its tcp:// address") == 2
 
 
 def test_a_client_that_finds_the_default_pool_gone_starts_another(folder):

@@ -1,7 +1,9 @@
 import os
+import subprocess
 
 import pytest
 
+from tensorbroker_protocol import linux
 from tensorbroker_protocol.linux import usable_cores
 
 
@@ -23,3 +25,13 @@ def test_a_containers_quota_limits_the_usable_cores(tmp_path, monkeypatch, files
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_a_process_is_seen_to_end_with_or_without_proc(monkeypatch, has_keys):
+    if not has_keys:
+        monkeypatch.setattr(linux, "process_key", lambda pid: "")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        key = linux.process_key(child.pid)
+        assert linux.is_running(child.pid, key)
+    assert not linux.is_running(child.pid, key)

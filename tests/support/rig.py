@@ -3,7 +3,7 @@
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.graph import pack_structure
 from tensorbroker_worker import selftest
-from tensorbroker_worker.backends.wgpu import native
+from tensorbroker_worker.backends.wgpu import adapters
 from tensorbroker_worker.backends.wgpu.device import Device
 from tensorbroker_worker.lanes import Lanes
 from tensorbroker_worker.store import Store, Value
@@ -12,10 +12,9 @@ from tensorbroker_worker.tasks import Tasks
 
 class Rig:
     def __init__(self):
-        adapters = native.list_adapters()
-        position = min(range(len(adapters)), key=lambda n: native.is_software(adapters[n]))
+        adapter = min(adapters.listed(), key=lambda adapter: adapter.software)
         tasks = Tasks()
-        self.device = Device(tasks, position, None)
+        self.device = Device(tasks, adapter.identity, None)
         self.store = Store(tasks, self.device, 2**40)
         self.lanes = Lanes(tasks, self.device.queue)
         selftest.check(self.store, self.lanes)

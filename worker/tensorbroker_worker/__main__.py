@@ -72,7 +72,7 @@ def main() -> None:
     serving.add_argument("--ports", type=addresses.parse_ports)
     serving.add_argument("--advertise", type=addresses.parse_tcp)
     serving.add_argument("--blame-file", required=True, type=Path)
-    serving.add_argument("--adapter", type=int, help="its position in the probe's list; without it, NumPy")
+    serving.add_argument("--adapter", help="its identity, from the probe; without it, NumPy")
     serving.add_argument("--memory-limit", type=int)
     options = parser.parse_args()
 

@@ -4,19 +4,16 @@ import os
 import sys
 
 from tensorbroker_protocol import codec
-from tensorbroker_protocol.control import Adapter, Obstacle, Survey
+from tensorbroker_protocol.control import Obstacle, Survey
 
 
 def survey() -> Survey:
     try:
-        from tensorbroker_worker.backends.wgpu import native, vulkan
+        from tensorbroker_worker.backends.wgpu import adapters, vulkan
     except Exception as error:
         return Survey((), Obstacle(f"wgpu cannot be loaded: {error}", "Reinstall it: pip install wgpu."))
-    found = native.list_adapters()
-    if found:
-        uuids = vulkan.uuids([(a.info["vendor_id"], a.info["device_id"]) for a in found])
-        adapters = (Adapter(i, native.name_of(a), native.is_software(a), uuids[i]) for i, a in enumerate(found))
-        return Survey(tuple(adapters), None)
+    if found := adapters.listed():
+        return Survey(adapters.with_reasons_to_hide({adapter: own.info for adapter, own in found.items()}), None)
     if sys.platform == "linux" and not vulkan.loader_present():
         remedy = "Install it (libvulkan1 on Debian and Ubuntu), and your card's Vulkan driver."
         return Survey((), Obstacle("the Vulkan loader, libvulkan.so.1, is not installed", remedy))

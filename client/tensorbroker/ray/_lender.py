@@ -8,7 +8,7 @@ import threading
 import ray
 
 from tensorbroker._launch import broker_command
-from tensorbroker.ray import _cards
+from tensorbroker_protocol import cuda
 from tensorbroker_protocol.errors import BackendUnavailable
 
 
@@ -17,7 +17,7 @@ def _assigned_card(host: str) -> str:
     try:
         if len(ids) != 1:
             raise LookupError("a worker takes exactly one")
-        return _cards.uuid_of(ids[0])
+        return cuda.uuid_of(ids[0])
     except LookupError as error:
         raise BackendUnavailable(f"cannot tell which card Ray's GPU {ids} on {host} is: {error}") from None
 

@@ -9,7 +9,7 @@ from tensorbroker_protocol import linux, places
 from tensorbroker_protocol.control import Capabilities, Limit
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import OutOfMemory
-from tensorbroker_worker.backends.wgpu import native, vulkan
+from tensorbroker_worker.backends.wgpu import adapters, native, vulkan
 from tensorbroker_worker.backends.wgpu.ahead import Ahead
 from tensorbroker_worker.backends.wgpu.buffers import BufferPool
 from tensorbroker_worker.backends.wgpu.generation import Code, Traits, Trial
@@ -36,8 +36,8 @@ _TUNED_WORK = 2 * 10**7
 
 
 class Device:
-    def __init__(self, tasks: Tasks, position: int, memory_limit: int | None) -> None:
-        adapter = native.list_adapters()[position]
+    def __init__(self, tasks: Tasks, identity: str, memory_limit: int | None) -> None:
+        adapter = adapters.find(identity)
         self.software = native.is_software(adapter)
         self.gpu = gpu = native.Gpu(adapter)
         limits = gpu.limits

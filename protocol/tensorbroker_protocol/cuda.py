@@ -1,8 +1,7 @@
-"""Which card a GPU id of Ray's means.
+"""Which cards the ids in CUDA_VISIBLE_DEVICES mean. Ray's GPU ids are such ids too.
 
-Ray hands each task its id in CUDA_VISIBLE_DEVICES, so an id means what CUDA makes of it. NVML and Vulkan number
-the cards in other orders, and CUDA's own depends on CUDA_DEVICE_ORDER. So CUDA's driver is asked. It reads the
-variable only once, and cannot be unloaded, so this file runs as a process of its own.
+NVML and Vulkan number the cards in other orders, and CUDA's own depends on CUDA_DEVICE_ORDER. So CUDA's driver is
+asked. It reads the variable only once, and cannot be unloaded, so this file runs as a process of its own.
 """
 
 import ctypes
@@ -18,9 +17,19 @@ _DRIVER_SECONDS = 60
 
 def uuid_of(gpu_id: int | str) -> str:
     """As `tensorbroker worker --device` takes it. Raises LookupError, with the reason."""
-    text = str(gpu_id).strip()
-    if whole := _WHOLE_UUID.fullmatch(text):
-        return whole[1].lower()
+    found = uuids_of(str(gpu_id))
+    if len(found) != 1:
+        raise LookupError(f"CUDA finds {len(found)} cards by that id")
+    return found[0]
+
+
+def uuids_of(text: str) -> list[str]:
+    """Of the cards that CUDA shows if its variable has this text. Raises LookupError, with the reason."""
+    text = text.strip()
+    if not text or text.startswith("-"):
+        return []
+    if all(whole := [_WHOLE_UUID.fullmatch(part.strip()) for part in text.split(",")]):
+        return [match[1].lower() for match in whole if match]
     if text.upper().startswith("MIG-"):
         raise LookupError("it is a MIG instance, and Vulkan runs only on whole cards")
     try:
@@ -35,10 +44,10 @@ def uuid_of(gpu_id: int | str) -> str:
         raise LookupError(f"CUDA's driver did not answer within {_DRIVER_SECONDS} s") from None
     if asked.returncode:
         raise LookupError(asked.stderr.strip() or "CUDA's driver crashed")
-    return asked.stdout.split()[-1]
+    return [match[1] for match in _WHOLE_UUID.finditer(asked.stdout)]
 
 
-def _visible_card() -> uuid.UUID:
+def _print_visible_cards() -> None:
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -56,13 +65,12 @@ def _visible_card() -> uuid.UUID:
     count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
     call("cuInit", 0)
     call("cuDeviceGetCount", ctypes.byref(count))
-    if count.value != 1:
-        sys.exit(f"CUDA finds {count.value} cards by that id")
-    call("cuDeviceGet", ctypes.byref(device), 0)
-    # For a MIG instance the older function gives the whole card, parts of which are other tasks'.
-    call("cuDeviceGetUuid_v2" if hasattr(cuda, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid", raw, device)
-    return uuid.UUID(bytes=raw.raw)
+    for ordinal in range(count.value):
+        call("cuDeviceGet", ctypes.byref(device), ordinal)
+        # For a MIG instance the older function gives the whole card, parts of which are other tasks'.
+        call("cuDeviceGetUuid_v2" if hasattr(cuda, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid", raw, device)
+        print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
 
 
 if __name__ == "__main__":
-    print(_visible_card())
+    _print_visible_cards()
