@@ -79,6 +79,9 @@ class Device:
     def __deepcopy__(self, memo: object) -> "Device":
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _default_device, ()  # which is where pickled tensors go
+
 
 class Client:
     """A lease on one worker. `connect` makes one."""
@@ -137,6 +140,9 @@ class Client:
 
     def __repr__(self) -> str:
         return f"<Client: {self._runtime}{', closed' if self._runtime.closed else ''}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a client cannot be pickled: call tb.connect in each process")
 
     def _lease(self) -> control.Lease:
         if not self._runtime.closed:
@@ -209,6 +215,10 @@ def default_runtime() -> Runtime:
             if not _open:
                 connect()
     return _open[-1]
+
+
+def _default_device() -> Device:
+    return Device(default_runtime())
 
 
 def open_devices() -> list[Device]:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from tensorbroker import _tracing as tracing
 from tensorbroker import _trees as trees
 from tensorbroker._graph import Node
 from tensorbroker._holder import base_node, runtime_of
@@ -11,6 +12,7 @@ from tensorbroker._programs.compiled import Compiled
 from tensorbroker._programs.traces import Traces
 from tensorbroker._runtime import Runtime
 from tensorbroker._tensor import Tensor
+from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.values import parse_positive
 
 
@@ -32,7 +34,10 @@ def compile(function: Callable[..., Any] | None = None, /, *, batch: bool = True
 
     @functools.wraps(function)
     def compiled(*positional: Any, **named: Any) -> Any:
-        return call(function, positional, named)
+        try:
+            return call(function, positional, named)
+        except tracing.NeedsValue as need:
+            raise (Unsupported(*need.args) if tracing.current() is None else need) from None
 
     return compiled
 

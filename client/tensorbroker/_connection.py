@@ -11,6 +11,7 @@ from tensorbroker._courier import Courier
 from tensorbroker._graph import Node
 from tensorbroker._host_data import SegmentPool
 from tensorbroker._ledger import Ledger
+from tensorbroker._lineage import cause_of_index_error
 from tensorbroker._mirror import Mirror
 from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
@@ -126,6 +127,10 @@ class Connection(ABC):
                 return attempt(retried or not self.options.recover)
             except _Retry as retry:
                 retried = retry.args[0]
+            except IndexError as error:
+                if cause := cause_of_index_error(node.payload.origin for node in nodes if node.op == "stored"):
+                    error.args = (f"{error}: {cause}",)
+                raise
             except ConnectionError as error:
                 if isinstance(error, WorkerLost):
                     self._blame(error, nodes)

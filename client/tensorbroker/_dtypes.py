@@ -40,6 +40,8 @@ def host_array(value: Any, dtype: Any = None) -> tuple[Array, str]:
         name_of(array.dtype)
         return array, name
     array = np.asarray(value)
+    if array.dtype == object and not array.ndim and not plain and not isinstance(value, np.ndarray):
+        raise TypeError(f"a tensor is made of an array, numbers or lists of them, not of a {type(value).__name__}")
     name = name_of(array.dtype)
     if plain and name in _NARROWED and not _holds_arrays(value):
         name = _NARROWED[name]

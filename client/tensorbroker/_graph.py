@@ -1,6 +1,6 @@
 """The ops that have been recorded but not yet sent, and their translation into a structure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import count
 from operator import attrgetter
@@ -11,11 +11,14 @@ import numpy as np
 from tensorbroker import _tape as tape
 from tensorbroker_protocol import ops
 from tensorbroker_protocol.compute import INLINE_BYTES
-from tensorbroker_protocol.dtypes import Spec, scalar_width
+from tensorbroker_protocol.dtypes import Array, Spec, scalar_width
 from tensorbroker_protocol.graph import pack_structure
 from tensorbroker_protocol.symbols import VARYING, live
 
 ON_HOST = frozenset({"upload", "fetched"})
+
+# From a run's inputs, those that are known on the host, to the cause of its IndexError.
+Explain = Callable[[Sequence[Array | None]], str | None]
 
 _LARGE_BYTES = 2**25
 _serials = count(1)
@@ -85,7 +88,19 @@ class Node:
 class Call:
     """A run of a structure that is yet to be sent, and afterwards its results."""
 
-    __slots__ = ("_kind", "inputs", "merge", "results", "scalars", "sizes", "small", "specs", "structure", "thread")
+    __slots__ = (
+        "_kind",
+        "explain",
+        "inputs",
+        "merge",
+        "results",
+        "scalars",
+        "sizes",
+        "small",
+        "specs",
+        "structure",
+        "thread",
+    )
 
     def __init__(
         self,
@@ -104,6 +119,7 @@ class Call:
         self.merge = merge
         self.small = small  # do all of its results fit in one answer?
         self.sizes = sizes
+        self.explain: Explain | None = None
         self.thread = 0  # that holds it back, if one does
         self.results: list[Any] | None = None
 

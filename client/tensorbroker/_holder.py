@@ -66,6 +66,11 @@ class Holder:
         if self._base is not None or not self._viewers:
             self._empty()
 
+    def _replace(self, node: Node) -> None:
+        # The temporary takes over the old node, and lets go of it as any tensor would.
+        temporary = Holder(node)
+        self._node, temporary._node = node, self._node
+
     def _empty(self) -> None:
         """Keep only the shape, the dtype and the client."""
         husk = Node("disposed", Spec(dtype_of(self), view_of(self).shape), base_of(self)._node.owner)
@@ -95,9 +100,13 @@ def viewed(x: H, view: View, frozen: str | None = None) -> H:
     if x._disposed:
         raise disposed()
     Spec(dtype_of(x), view.shape).checked()
-    result, base = object.__new__(type(x)), base_of(x)
+    return show(object.__new__(type(x)), base_of(x), view, frozen or x._frozen)
+
+
+def show(result: H, base: Holder, view: View, frozen: str | None) -> H:
+    """Make a blank object a view."""
     base._viewers += 1
-    result._base, result._view, result._frozen = base, view, frozen or x._frozen
+    result._base, result._view, result._frozen = base, view, frozen
     result._disposed, result._last_read = False, None
     if scopes.active:
         scopes.adopt(result)
@@ -155,9 +164,7 @@ def write(x: Holder, value: Node) -> None:
         new = restrided(value, whole, old.owner)
     else:
         new = graph.apply("assign", view, old, restrided(value, spread, old.owner))
-    # The temporary takes over the old node, and lets go of it as any tensor would.
-    base, temporary = base_of(x), Holder(new)
-    base._node, temporary._node = new, old
+    base_of(x)._replace(new)
 
 
 def spread_over(value: Node, shape: tuple[int, ...]) -> View:

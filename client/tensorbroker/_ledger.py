@@ -86,6 +86,7 @@ class Ledger:
             record = Record(
                 call.structure, call.scalars, inputs, tuple([o.id for o in origins]), call.merge, call.sizes
             )
+            record.explain = call.explain
             for origin in origins:
                 origin.record = record
             self.new_records += 1

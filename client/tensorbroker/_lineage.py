@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from typing import NamedTuple
 
+from tensorbroker._graph import Explain
 from tensorbroker._host_data import HostData
 from tensorbroker_protocol.dtypes import Spec, raw_bytes
 from tensorbroker_protocol.errors import Failure
@@ -42,7 +43,7 @@ class Origin:
 class Record:
     """One run. It names its outputs by id alone, so that it does not keep them alive."""
 
-    __slots__ = ("inputs", "merge", "outputs", "scalars", "serial", "sizes", "structure")
+    __slots__ = ("explain", "inputs", "merge", "outputs", "scalars", "serial", "sizes", "structure")
 
     def __init__(
         self,
@@ -60,6 +61,7 @@ class Record:
         self.outputs = outputs
         self.merge = merge
         self.sizes = sizes
+        self.explain: Explain | None = None
 
 
 class History(NamedTuple):
@@ -88,6 +90,19 @@ def measure(live: Mapping[int, Origin]) -> History:
                 nbytes += 0 if origin.data is None else origin.spec.nbytes
                 unvisited.append(origin)
     return History(len(records), nbytes, computed)
+
+
+def cause_of_index_error(origins: Iterable[Origin]) -> str | None:
+    """From the first run in their history that can tell."""
+    unvisited, seen = list(origins), set()
+    while unvisited:
+        if (record := unvisited.pop().record) is not None and record not in seen:
+            seen.add(record)
+            unvisited += record.inputs
+            arrays = [None if origin.data is None else origin.data.array for origin in record.inputs]
+            if record.explain and (cause := record.explain(arrays)):
+                return cause
+    return None
 
 
 def snapshot(origins: Iterable[Origin], fetch: Callable[[Origin], HostData | None]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorbroker import _dtypes as dtypes
 from tensorbroker import _graph as graph
+from tensorbroker import _large_integers as large_integers
 from tensorbroker import _tracing as tracing
 from tensorbroker._client import Device, default_runtime
 from tensorbroker._dtypes import NUMBER_TYPES, working_dtype
@@ -66,6 +67,11 @@ def elementwise(op: str, *values: Any) -> Node:
         node = node_of(values[0])
         return graph.apply(op, (), cast(node, working_dtype(op, node.spec.dtype)))
     items, kinds, owner = gathered(values)
+    if float in kinds and len(kinds) == 2 and kinds[1 - (side := kinds.index(float))] in large_integers.WIDE:
+        if type(number := items[side]) is float and ELEMENTWISE[op].gives == "bool":
+            items[side], kinds[side] = large_integers.as_bound(op, number, not side), int
+        elif type(number) is float and (exact := large_integers.arithmetic(op, items[1 - side], number, not side)):
+            return exact
     dtype = working_dtype(op, *kinds)
     if int in kinds and ELEMENTWISE[op].gives == "bool" and not all(dtypes.fits(item, dtype) for item in items):
         # Comparing uint8 with 300 is no overflow: every element compares as 0 does.

@@ -102,6 +102,11 @@ def _check(name: str) -> None:
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if path == GRAPH_PATH:
         raise ValueError(f"the key {path[0]!r} is kept for models")
+    if callable(value):
+        raise TypeError(
+            f"a {type(value).__name__} cannot be published here: the pool keeps tensors, dicts of them, "
+            "or one ONNX model. Publish the tensors that it uses, and compile it in each process."
+        )
     if not isinstance(value, Mapping):
         yield path, value
         return

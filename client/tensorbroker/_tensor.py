@@ -13,6 +13,7 @@ from tensorbroker import _graph as graph
 from tensorbroker import _indexing as indexing
 from tensorbroker import _tracing as tracing
 from tensorbroker._client import Device
+from tensorbroker._complex_parts import part
 from tensorbroker._dtypes import DType
 from tensorbroker._holder import (
     Holder,
@@ -128,11 +129,21 @@ class Tensor(Holder):
 
     @property
     def real(self) -> "Tensor":
-        return tb.real(self) if self.dtype.kind == "c" else self
+        return part(self, "real") if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
 
     @property
     def imag(self) -> "Tensor":
-        return tb.imag(self)
+        return part(self, "imag") if self.dtype.kind == "c" else tb.imag(self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError(f"a tensor of {self.dtype} has no imaginary part to set")
+        self.imag[...] = value
 
     # Reading.
 
@@ -202,6 +213,9 @@ class Tensor(Holder):
         if self.shape or self.dtype.kind not in "iu":
             raise TypeError(f"only a 0-d integer tensor is an index, not {self.dtype} with shape {self.shape}")
         return operator.index(self.item())
+
+    def __bytes__(self) -> bytes:
+        return bytes(self.numpy())
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self._number(), ndigits)

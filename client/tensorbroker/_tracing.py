@@ -13,6 +13,7 @@ from tensorbroker._host_data import private_copy
 from tensorbroker._threads import by_thread
 from tensorbroker_protocol import ops
 from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.symbols import Symbols
 
 if TYPE_CHECKING:
@@ -20,6 +21,15 @@ if TYPE_CHECKING:
 
 # By thread. Ops test this for emptiness, which costs less than a thread-local.
 active: dict[int, "Trace"] = by_thread()
+
+
+class NeedsValue(Unsupported):
+    """A model's shape or branch depends on this node of a trace."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__("a shape or a branch of this model depends on its data, so it cannot be compiled")
+        reached = [node, *(operand for pending in graph.pending([node]) for operand in pending.operands)]
+        self.arguments = {source.payload for source in reached if source.op == "argument"}
 
 
 class Trace:

@@ -1,15 +1,19 @@
 """Loading, calling and sharing ONNX models."""
 
+import multiprocessing
+import pickle
+
 import numpy as np
 import onnx
 import pytest
+from joblib.externals import loky
 
 import tensorbroker as tb
 from support.arrays import same, sample
 from support.crowd import at_once, clients, merged_calls
 from support.models import parsed
 from support.pools import output_of, run_python, start_python, until, usage
-from tensorbroker.onnx._graph import Graph, Node, Port, from_json
+from tensorbroker.onnx._graph import Graph, Node, Port, from_json, to_json
 
 W = sample((40, 30))
 DENSE = (
@@ -167,5 +171,76 @@ def test_a_stored_model_of_format_1_opens():
     text = f'{{"format":1,"graph":{{"Graph":[[{port}],[],{constants},[{node}]]}}}}'
     expected = Node("Clip", 6, "", ("x",), ("x",), {"min": 0.5})
     assert from_json(text.encode()) == Graph((Port("x", "float32", ("N", 2)),), (), {"w": "0", "c": 7}, (expected,))
-    with pytest.raises(tb.Unsupported, match="format 2"):
-        from_json(b'{"format":2}')
+    with pytest.raises(tb.Unsupported, match="format 3"):
+        from_json(b'{"format":3}')
+    assert to_json(from_json(text.encode())) == text.encode()
+
+
+def test_inputs_may_come_in_a_dict(cpu):
+    same(tb.onnx.load(parsed(DENSE, w=W))({"shift": 1, "pixels": W.T}), W.T @ W + 1)
+
+
+def test_an_input_that_has_a_default_may_be_given(client):
+    text = """g (float[N,40] x, float a, float[40,30] w) => (float[] y) {
+        b = Add(a, a) p = MatMul(x, w) y = Mul(p, b) }"""
+    tb.publish("defaults", tb.onnx.load(parsed(text, a=np.float32(2), w=W)))
+    model = tb.lookup("defaults")
+    for x in (sample((2, 40)), sample((3, 40))):
+        same(model(x), x @ W * 4)
+        same(model(x, a=0.5), x @ W)
+        same(model({"x": x, "w": -W}), x @ W * -4)
+    with pytest.raises(ValueError, match=r"w: float32\[40, 30\] was given shape"):
+        model(x, w=W.T)
+
+
+BRANCH = """g (float[N] x, int64 rate) => (float[N] y) { high = Constant<value=int64{16000}>() c = Equal(rate, high)
+    y = If<then_branch=a () => (float[N] p) { p = Neg(x) },
+           else_branch=b () => (float[N] q) { q = Add(x, x) }>(c) }"""
+
+
+def test_a_branch_on_a_host_array_is_traced_for_each_of_its_values(client):
+    model = tb.onnx.load(parsed(BRANCH))
+    whole, captured = tb.compile(model), tb.compile(lambda x: model(x, np.array(16000)))
+    for x in map(sample, (9, 12, 15)):
+        same(captured(x), -x)
+        for call in (model, whole):
+            same(call(x, np.array(16000)), -x)
+            same(call(x, np.array(8000)), x + x)
+    assert model._blueprint.traceable
+    with pytest.raises(tb.Unsupported, match="depends on its data") as caught:
+        whole(x, tb.asarray(8000))
+    assert type(caught.value) is tb.Unsupported
+    same(model(x, tb.asarray(8000)), x + x)
+
+
+def test_a_bad_token_is_named_with_its_input(client):
+    text = """g (int64[N] kinds, int32[N] ids) => (float[] y) {
+        i = Cast<to=7>(ids) a = Gather(w, i) b = Gather(w, kinds) y = Add(a, b) }"""
+    model = tb.onnx.load(parsed(text, w=W))
+    for result in (model([0, 1], [3, 40]), model([0, 1], [3, 40]).sum() + 1):
+        with pytest.raises(IndexError, match="the input 'ids' holds 40, and the table that it indexes has 40 rows"):
+            result.numpy()
+
+
+def test_models_and_compiled_functions_go_to_other_processes(pool, cpu, monkeypatch):
+    monkeypatch.setenv("TENSORBROKER_ADDRESS", pool.address)
+    monkeypatch.setenv("TENSORBROKER_BACKEND", "cpu")
+    model, w, x = tb.onnx.load(parsed(DENSE, w=W)), tb.asarray(W), sample((2, 40))
+    function = tb.compile(lambda x, shift: x @ w + tb.asarray(shift, device=w.device))
+    for each in (model, function):
+        each(x, 1).numpy()
+    with multiprocessing.get_context("spawn").Pool(1) as processes:
+        same(processes.apply(model, (x, 1)), x @ W + 1)
+    with loky.ProcessPoolExecutor(1) as processes:
+        for each in (model, function):
+            same(processes.submit(each, x, 1).result().astype("float32"), x @ W + 1)
+    assert pickle.loads(pickle.dumps(model)).version == model.version
+    with pytest.raises(TypeError, match=r"call tb\.connect in each process"):
+        pickle.dumps(cpu)
+
+
+def test_publishing_code_says_what_to_do_instead(cpu):
+    with pytest.raises(TypeError, match=r"a function cannot be published.*Publish the tensors"):
+        tb.publish("code", tb.compile(lambda x: x))
+    with pytest.raises(TypeError, match="not of a set"):
+        tb.asarray({1, 2})

@@ -1,5 +1,6 @@
 """ONNX's own node tests. Each one passes or is clearly refused. A wrong value or another error is a failure."""
 
+import dataclasses
 import warnings
 from collections import Counter
 from functools import cache
@@ -23,6 +24,18 @@ def cases():
 
 def arrays(values):
     return [onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values]
+
+
+def with_weights(case):
+    """With every input as an initializer, and no declaration of its type."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    if all(port.type.HasField("tensor_type") for port in model.graph.input):
+        given = zip(model.graph.input, arrays(case.data_sets[0][0]), strict=True)
+        model.graph.initializer.extend(onnx.numpy_helper.from_array(array, port.name) for port, array in given)
+        del model.graph.input[:]
+        return dataclasses.replace(case, model=model, data_sets=[([], case.data_sets[0][1])])
+    return case
 
 
 def outcome(client, case):
@@ -59,3 +72,11 @@ def test_node_tests_pass_or_are_refused(pool, backend, long):
     wrong = [text for text in counts if ": " in text]
     assert not wrong, "\n".join(wrong)
     assert counts["passed"] / len(chosen) >= 1500 / 2228
+
+
+def test_node_tests_fare_no_worse_with_their_inputs_as_weights(cpu, long):
+    worse = []
+    for case in cases()[:: 1 if long else 3]:
+        if (now := outcome(cpu, with_weights(case))) not in ("passed", "random") and now != outcome(cpu, case):
+            worse.append(f"{case.name}: {now}")
+    assert not worse, "\n".join(worse)

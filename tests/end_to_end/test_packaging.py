@@ -23,7 +23,7 @@ def run(tmp_path):
 
 
 def install_and_try(run, backend, *requirements):
-    run(sys.executable, "-m", "pip", "--python", "fresh/bin/python", "install", "--no-compile", *requirements)
+    run("fresh/bin/python", "-m", "pip", "install", "--no-compile", *requirements)
     run("rm", "-r", "checkout")
     assert run("fresh/bin/python", "-P", ROOT / "tests" / "support" / "smoke.py", backend) == "done\n"
     assert "--cpu-workers" in run("fresh/bin/tensorbroker", "serve", "--help")
@@ -35,7 +35,7 @@ def test_a_wheel_runs_on_the_oldest_dependencies(run, tmp_path, wgsl_backend):
     asked = project["dependencies"] + project["optional-dependencies"]["onnx"]
     floors = [re.sub(r">=([\d.]+).*", r"==\1", requirement) for requirement in asked]
     run(sys.executable, "-m", "build", "--outdir", "dist", "checkout")
-    run(sys.executable, "-m", "venv", "--without-pip", "fresh")
+    run(sys.executable, "-m", "venv", "fresh")
     install_and_try(run, wgsl_backend, *(tmp_path / "dist").glob("*.whl"), *floors)
 
 
@@ -43,5 +43,7 @@ def test_a_wheel_runs_on_the_oldest_dependencies(run, tmp_path, wgsl_backend):
 def test_a_git_url_runs_on_the_newest_python_of_conda_forge(run, tmp_path, wgsl_backend):
     for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "all"]):
         run("git", "-C", "checkout", *step)
-    run("micromamba", "create", "--yes", "--prefix", tmp_path / "fresh", "--channel", "conda-forge", "python")
+    run(
+        "micromamba", "create", "--yes", "--prefix", tmp_path / "fresh", "--channel", "conda-forge", "python", "pip"
+    )
     install_and_try(run, wgsl_backend, f"git+file://{tmp_path}/checkout", "onnx")

@@ -1,7 +1,7 @@
 """A compiled function: from a call's arguments to a run of one of its traces."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -21,10 +21,13 @@ from tensorbroker._programs.traces import Bound, Key, Traces
 from tensorbroker._runtime import Runtime
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments
-from tensorbroker_protocol.dtypes import NAMES, Spec
+from tensorbroker_protocol.dtypes import NAMES, Array, Spec
 from tensorbroker_protocol.symbols import Symbols
 
 _ARRAYS = frozenset({Tensor, np.ndarray})
+_SETTING_ELEMENTS = 8
+
+Tables = Mapping[int, tuple[str, int]]
 
 
 class _NotDerived(Exception):
@@ -32,19 +35,31 @@ class _NotDerived(Exception):
 
 
 class Compiled:
-    """With a `home`, every call runs on that client. `weights` are published tensors that the function captures."""
+    """With a `home`, every call runs on that client. `weights` are published tensors that the function captures.
+
+    `tables` has, for each argument that indexes a table, its name and the table's length.
+    """
 
     def __init__(
-        self, traces: Traces, batch: bool, home: Runtime | None = None, weights: Sequence[Tensor] = ()
+        self,
+        traces: Traces,
+        batch: bool,
+        home: Runtime | None = None,
+        weights: Sequence[Tensor] = (),
+        tables: Tables | None = None,
     ) -> None:
         self._traces = traces
         self._batch = batch
+        self._tables = tables
         self._home = home
         self._weights = weights
         self._weight_nodes = [*(tensor._node for tensor in weights), None]
         # The host arrays that traces use, by client. Each is uploaded once.
         self._constants: weakref.WeakKeyDictionary[Runtime, weakref.WeakKeyDictionary[Node, Node]]
         self._constants = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _untraced, (self._batch,)
 
     def call(self, function: Callable[..., Any], positional: Any, named: Any) -> Any:
         if (tracing.active or tape.active) and (tracing.current() is not None or tape.is_recording()):
@@ -54,9 +69,17 @@ class Compiled:
         if named or not _ARRAYS.issuperset(map(type, positional)):
             nesting = trees.flatten((positional, named), leaves := [])
         key = (nesting, *map(_signature, leaves))
-        bound = self._traces.bound.get(key) or self._traces.find(
-            key, partial(self._trace, function, positional, named)
-        )
+        if self._traces.by_value:
+            key = _with_values(key, leaves, self._traces.by_value)
+        try:
+            bound = self._traces.bound.get(key) or self._traces.find(
+                key, partial(self._trace, function, positional, named)
+            )
+        except tracing.NeedsValue as need:
+            if not (need.arguments and all(_is_setting(leaves[position]) for position in need.arguments)):
+                raise
+            self._traces.by_value |= need.arguments
+            return self.call(function, positional, named)
         try:
             return self._run(bound, key, leaves)
         except _NotDerived:
@@ -109,6 +132,8 @@ class Compiled:
         call = Call(
             recording.structure, recording.scalars, inputs, bound.specs, self._batch, bound.small, bound.sizes
         )
+        if self._tables:
+            call.explain = partial(_bad_index, self._tables, recording.sources)
         nodes = runtime.call(call) if bound.specs else []
         if runtime.recorder is not None:
             runtime.recorder.add("client", "call", started)
@@ -128,11 +153,34 @@ class Compiled:
         return constants[source.node]
 
 
+def _untraced(batch: bool) -> Compiled:
+    return Compiled(Traces(), batch)
+
+
 def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except (ArithmeticError, ValueError, TypeError):
         raise _NotDerived from None
+
+
+def _bad_index(tables: Tables, sources: Sequence[Source], inputs: Sequence[Array | None]) -> str | None:
+    for place, kind, position, _ in sources:
+        if kind == "argument" and position in tables and (indices := inputs[place]) is not None:
+            name, length = tables[position]
+            if (wrong := indices[(indices < -length) | (indices >= length)]).size:
+                return f"the input {name!r} holds {wrong[0]}, and the table that it indexes has {length} rows"
+    return None
+
+
+def _is_setting(leaf: Any) -> bool:
+    """A flag, a rate or a shape, say, which is worth a trace for each of its values."""
+    return type(leaf) is np.ndarray and leaf.dtype.kind in "biu" and leaf.size <= _SETTING_ELEMENTS
+
+
+def _with_values(key: Key, leaves: Sequence[Any], positions: frozenset[int]) -> Key:
+    parts = zip(key[1:], leaves)
+    return key[0], *((s, x.tobytes()) if n in positions and _is_setting(x) else s for n, (s, x) in enumerate(parts))
 
 
 def _signature(leaf: Any) -> Any:

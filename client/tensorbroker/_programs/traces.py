@@ -7,6 +7,7 @@ always been equal share one. An axis of size 0 or 1 never does.
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeVar
 
 from tensorbroker import _graph as graph
@@ -89,6 +90,7 @@ class Traces:
     def __init__(self, names: Names | None = None) -> None:
         """A model gives `names`. It cannot tell a symbol from a number, so its traces are not compared."""
         self.bound: dict[Key, Bound] = {}
+        self.by_value: frozenset[int] = frozenset()  # arguments that are constants where they are small host arrays
         self._names = names
         self._kinds: dict[Key, _Kind] = {}
         self._locks: dict[int, threading.RLock] = {}
@@ -161,10 +163,10 @@ class Traces:
         return general
 
     def _names_of(self, key: Key) -> list[Any]:
-        specs = [leaf for leaf in key if type(leaf) is Spec]
         return [
             0 if names is None or type(names[axis]) is int else names[axis]
-            for spec, names in zip(specs, self._names or [None] * len(specs))
+            for spec, names in zip(key[1:], chain(self._names or (), repeat(None)))
+            if type(spec) is Spec
             for axis, size in enumerate(spec.shape)
             if size >= LEAST
         ]

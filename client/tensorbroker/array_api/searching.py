@@ -1,10 +1,12 @@
 """Finding and choosing elements."""
 
+import math
 import operator
 from typing import Any, Literal
 
 from tensorbroker import _dtypes as dtypes
 from tensorbroker import _graph as graph
+from tensorbroker import _large_integers as large_integers
 from tensorbroker._graph import Node
 from tensorbroker._holder import cast, restrided
 from tensorbroker._operands import gathered
@@ -70,6 +72,10 @@ def searchsorted(x1: Tensor, x2: Any, /, *, side: Literal["left", "right"] = "le
     if x1.ndim != 1:
         raise ValueError(f"searchsorted looks in a vector, not in shape {x1.shape}")
     (table, values), kinds, owner = gathered((x1 if sorter is None else x1[sorter], x2))
+    if type(values) is float and kinds[0] in large_integers.WIDE:
+        # NaN sorts last.
+        bound = math.inf if math.isnan(values) else values
+        values, kinds[1] = large_integers.as_bound("less" if side == "left" else "less_equal", bound, False), int
     common = dtypes.promote(*kinds)
     if type(values) is not Node:
         if not dtypes.fits(values, common):

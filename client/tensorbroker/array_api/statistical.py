@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorbroker import _dtypes as dtypes
 from tensorbroker import _graph as graph
+from tensorbroker import _large_integers as large_integers
 from tensorbroker._holder import cast, dtype_of, node_of
 from tensorbroker._tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
@@ -53,13 +54,21 @@ def min(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False) -> Te
 def mean(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
     """The mean of integers or bools is float32."""
     x = arguments.tensor(x)
-    total = reduce("sum", x, axis, keepdims, dtypes.precise(dtype_of(x)))
+    if dtype_of(x) in large_integers.WIDE:
+        high, low = (sum(Tensor(p), axis=axis, keepdims=keepdims) for p in large_integers.split(node_of(x)))
+        carried, rest = large_integers.split(node_of(low))
+        total = Tensor(large_integers.joined(node_of(high + Tensor(carried)), rest))
+    else:
+        total = reduce("sum", x, axis, keepdims, dtypes.precise(dtype_of(x)))
     return narrowed(total / real(float, _count(x, axis)), x)
 
 
 def var(x: Tensor, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     x = arguments.tensor(x)
-    values = widened(x)
+    if dtype_of(x) in large_integers.WIDE and _count(x, axis):
+        values = Tensor(large_integers.difference(node_of(x), node_of(min(x, axis=axis, keepdims=True))))
+    else:
+        values = widened(x)
     deviations = values - mean(values, axis=axis, keepdims=True)
     if dtype_of(x) in COMPLEX:
         deviations = elementwise.abs(deviations)

@@ -9,6 +9,7 @@ import onnx
 import onnx.inliner
 
 from tensorbroker.onnx._graph import Graph, Node, Port, reads
+from tensorbroker.onnx._halves import would_round
 from tensorbroker.onnx._interpreter import apply, is_for_host
 from tensorbroker.onnx._ops import TABLE
 from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, NEWEST_OPSET, OLDEST_OPSET
@@ -32,7 +33,8 @@ Known = ChainMap[str, Array | None]  # None hides an outer constant of the same 
 def convert(model: onnx.ModelProto, data: Data) -> tuple[Graph, dict[str, Array]]:
     """The graph, and its weights by key."""
     converter = _Converter(_opset(model), data)
-    graph = converter.graph(_expanded(model).graph)
+    # Before version 4 of the format, every weight had to be listed as an input.
+    graph = converter.graph(_expanded(model).graph, has_defaults=model.ir_version >= 4)
     if converter.missing:
         raise Unsupported(f"this model cannot run. It needs: {'; '.join(sorted(converter.missing))}.")
     return graph, converter.weights
@@ -64,11 +66,24 @@ def _expanded(model: onnx.ModelProto) -> onnx.ModelProto:
         try:
             # Some bodies depend on their inputs' types.
             typed = onnx.shape_inference.infer_shapes(model)
+            _declare_weights(typed.graph)
             _spell_out_defaults(typed, chosen)
             model = onnx.inliner.inline_selected_functions(typed, chosen, inline_schema_functions=True)
         except (RuntimeError, ValueError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             break  # those ops are then reported as missing
     return model
+
+
+def _declare_weights(graph: onnx.GraphProto) -> None:
+    """The inliner knows a value's type only from such a declaration, which inference makes for no weight."""
+    declared = {port.name for port in (*graph.input, *graph.value_info)}
+    graph.value_info.extend(
+        onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
+        for weight in graph.initializer
+        if weight.name not in declared
+    )
+    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        _declare_weights(attribute.g)
 
 
 def _spell_out_defaults(model: onnx.ModelProto, ops: list[tuple[str, str]]) -> None:
@@ -104,12 +119,17 @@ class _Converter:
         self._opset = opset
         self._data = data
 
-    def graph(self, proto: onnx.GraphProto, outer: Known | None = None) -> Graph:
+    def graph(self, proto: onnx.GraphProto, outer: Known | None = None, has_defaults: bool = False) -> Graph:
         own: dict[str, Array | None] = {port.name: None for port in proto.input}
         own |= {tensor.name: self._array(tensor) for tensor in proto.initializer}
         if proto.sparse_initializer:
             self.missing.add("sparse weights")
         inputs = tuple([self._port(port, outer is None) for port in proto.input if own[port.name] is None])
+        defaults = tuple(
+            [self._port(port, True) for port in proto.input if has_defaults and own[port.name] is not None]
+        )
+        unfolded = {port.name: own[port.name] for port in defaults}
+        own |= dict.fromkeys(unfolded)
         known = ChainMap(own) if outer is None else outer.new_child(own)
         nodes = []
         for node_proto in proto.node:
@@ -126,8 +146,10 @@ class _Converter:
         if not self.missing and (undefined := [port.name for port in outputs if port.name not in known]):
             raise ValueError(f"the model is malformed: nothing makes its output {undefined[0]!r}")
         used = {port.name for port in outputs}.union(*map(reads, nodes))
-        constants = {name: self._constant(a) for name, a in own.items() if a is not None and name in used}
-        return Graph(inputs, outputs, constants, tuple(nodes))
+        constants = {
+            name: self._constant(a) for name, a in (own | unfolded).items() if a is not None and name in used
+        }
+        return Graph(inputs, outputs, constants, tuple(nodes), defaults)
 
     def _constant(self, array: Array) -> Array | str:
         if is_for_host(array):
@@ -144,7 +166,8 @@ class _Converter:
             return [np.asarray(value, _CONSTANT_DTYPES.get(kind))]
         if self.missing or not TABLE[node.op].on_host or any(known[name] is None for name in node.inputs if name):
             return None
-        return apply(node, [known[name] if name else None for name in node.inputs], None)
+        values = [known[name] if name else None for name in node.inputs]
+        return None if would_round(node, values) else apply(node, values, None)
 
     def _node(self, proto: onnx.NodeProto, known: Known) -> Node:
         op, version = proto.op_type, 0

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Unsupported
 
-FORMAT = 1
+# Format 2 adds `defaults`. A graph that has none is written in format 1.
+FORMATS = (1, 2)
 
 
 class Port(NamedTuple):
@@ -32,12 +34,16 @@ class Node(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """A constant is a small host array, or the key of one of the model's weights."""
+    """A constant is a small host array, or the key of one of the model's weights.
+
+    `defaults` are the constants that a call may give other values for.
+    """
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     constants: dict[str, Array | str]
     nodes: tuple[Node, ...]
+    defaults: tuple[Port, ...] = ()
 
 
 def reads(node: Node) -> set[str]:
@@ -49,17 +55,35 @@ def reads(node: Node) -> set[str]:
     return names - {""}
 
 
+def tables(graph: Graph, shape_of: Callable[[str], tuple[int, ...]]) -> dict[int, tuple[str, int]]:
+    """For each input that indexes a weight, as token ids do: its name, and the length of the axis."""
+    positions, found = {port.name: position for position, port in enumerate(graph.inputs)}, {}
+    for node in graph.nodes:
+        if node.op in ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze") and node.inputs[0] in positions:
+            positions[node.outputs[0]] = positions[node.inputs[0]]
+        elif node.op == "Gather" and node.inputs[1] in positions and node.inputs[0] in graph.constants:
+            table, position = graph.constants[node.inputs[0]], positions[node.inputs[1]]
+            shape = shape_of(table) if isinstance(table, str) else table.shape
+            if -len(shape) <= (axis := node.attributes.get("axis", 0)) < len(shape):
+                found[position] = (graph.inputs[position].name, shape[axis])
+    return found
+
+
 _RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Port, Node, Graph)}
 
 
 def to_json(graph: Graph) -> bytes:
-    return json.dumps({"format": FORMAT, "graph": _plain(graph)}, separators=(",", ":")).encode()
+    return json.dumps(
+        {"format": 2 if graph.defaults else 1, "graph": _plain(graph)}, separators=(",", ":")
+    ).encode()
 
 
 def from_json(data: bytes) -> Graph:
     document = json.loads(data)
-    if document["format"] != FORMAT:
-        raise Unsupported(f"the model has format {document['format']}, and this release reads {FORMAT}: upgrade it")
+    if document["format"] not in FORMATS:
+        raise Unsupported(
+            f"the model has format {document['format']}, and this release reads up to {FORMATS[-1]}: upgrade it"
+        )
     graph: Graph = _typed(document["graph"])
     return graph
 
@@ -71,7 +95,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {"dict": {key: _plain(item) for key, item in value.items()}}
     if isinstance(value, tuple):
-        items = [_plain(item) for item in value]
+        items = [_plain(item) for item in (value[:-1] if type(value) is Graph and not value.defaults else value)]
         return items if type(value) is tuple else {type(value).__name__: items}
     return value
 

@@ -6,6 +6,7 @@ whose data is all on the host runs there with NumPy, so shape arithmetic never r
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import tensorbroker as tb
 from tensorbroker import _tracing as tracing
 from tensorbroker._client import Device
 from tensorbroker._tensor import Tensor
+from tensorbroker.onnx import _halves as halves
 from tensorbroker.onnx import _sizes as sizes
 from tensorbroker.onnx._graph import Graph, Node, reads
 from tensorbroker.onnx._ops import TABLE
@@ -35,26 +37,27 @@ def is_for_host(array: Array) -> bool:
     return array.size <= (_HOST_INTEGERS if array.dtype == "int64" and array.ndim < 2 else _HOST_FLOATS)
 
 
-def run(graph: Graph, inputs: Sequence[Any], outer: Setting) -> list[Any]:
+def run(graph: Graph, inputs: Sequence[Any], outer: Setting, given: Mapping[str, Any] = {}) -> list[Any]:
+    """`given` takes the place of defaults."""
     own = {
         name: outer.weights[value] if isinstance(value, str) else value for name, value in graph.constants.items()
     }
-    own.update(zip([port.name for port in graph.inputs], inputs, strict=True))
+    own.update(zip([port.name for port in graph.inputs], inputs, strict=True), **given)
     setting = outer._replace(values=outer.values.new_child(own))
     last_reader: dict[str, Node | None] = {name: node for node in graph.nodes for name in reads(node)}
     last_reader.update(dict.fromkeys(port.name for port in graph.outputs))
     for node in graph.nodes:
-        results = apply(node, [setting.values[name] if name else None for name in node.inputs], setting)
-        assert results is not None
+        values = [setting.values[name] if name else None for name in node.inputs]
+        results = halves.through(node, values, partial(apply, node, setting=setting))
         own.update((name, value) for name, value in zip(node.outputs, results) if name in last_reader)
-        del results
+        del values, results
         # A tensor that is still held when something is read would be stored.
         for name in reads(node):
             if last_reader[name] is node:
                 own.pop(name, None)
     if (trace := tracing.current()) is not None and trace.scope is not None:
         trace.scope.place = None
-    return [setting.values[port.name] for port in graph.outputs]
+    return [halves.rounded(setting.values[port.name]) for port in graph.outputs]
 
 
 def as_tensor(value: Any, device: Device) -> Any:

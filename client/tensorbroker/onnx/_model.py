@@ -10,15 +10,15 @@ import numpy as np
 
 from tensorbroker import _dtypes as dtypes
 from tensorbroker import _scopes as scopes
+from tensorbroker import _tracing as tracing
 from tensorbroker._client import Device
-from tensorbroker._holdings import entry, runtime_for
+from tensorbroker._holdings import entry, hold, runtime_for
 from tensorbroker._programs.compiled import Compiled
 from tensorbroker._programs.traces import Traces
 from tensorbroker._tensor import Tensor
-from tensorbroker.onnx._graph import Graph, to_json
+from tensorbroker.onnx._graph import Graph, from_json, tables, to_json
 from tensorbroker.onnx._graph import Port as Port
-from tensorbroker.onnx._interpreter import Setting, as_tensor, run
-from tensorbroker.onnx._ops.table import NeedsValue
+from tensorbroker.onnx._interpreter import Setting, as_tensor, is_for_host, run
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.objects import version_of
 
@@ -43,7 +43,7 @@ class Blueprint:
 
 
 class Model:
-    """Call it with inputs by position or by name. It returns one tensor, or a tuple of them.
+    """Call it with inputs by position, by name or in a dict. It returns one tensor, or a tuple of them.
 
     `inputs` and `outputs` describe them. `tb.onnx.load` and `tb.lookup` make models.
     """
@@ -53,7 +53,10 @@ class Model:
     ) -> None:
         self.inputs, self.outputs = blueprint.graph.inputs, blueprint.graph.outputs
         self._blueprint, self._weights, self._device, self._version = blueprint, weights, device, version
-        self._compiled = Compiled(blueprint.traces(weights), True, runtime_for(device), list(weights.values()))
+        indexed = tables(blueprint.graph, lambda key: weights[key].shape)
+        self._compiled = Compiled(
+            blueprint.traces(weights), True, runtime_for(device), [*weights.values()], indexed
+        )
         scopes.exempt(weights.values())
 
     @property
@@ -68,13 +71,20 @@ class Model:
         return self._version
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        if len(positional) == 1 and isinstance(positional[0], Mapping):
+            return self(**positional[0], **named)
+        defaults = self._blueprint.graph.defaults if named else ()
+        given = {port.name: _checked(port, named.pop(port.name)) for port in defaults if port.name in named}
         values = [_checked(port, value) for port, value in zip(self.inputs, self._ordered(positional, named))]
-        if self._blueprint.traceable:
+        if self._blueprint.traceable and tracing.current() is None:
             try:
-                return self._compiled.call(self._run, values, {})
-            except NeedsValue:
+                return self._compiled.call(self._run, values, given)
+            except tracing.NeedsValue:
                 self._blueprint.traceable = False  # a shape or a branch depends on data
-        return self._run(*(as_tensor(value, self._device) for value in values))
+        return self._run(*map(self._placed, values), **{name: self._placed(x) for name, x in given.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._blueprint.content, {key: x.numpy() for key, x in self._weights.items()})
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(_described, ports)) for ports in (self.inputs, self.outputs))
@@ -83,8 +93,12 @@ class Model:
     def __deepcopy__(self, memo: object) -> "Model":
         return self  # it never changes
 
-    def _run(self, *values: Tensor) -> Any:
-        results = run(self._blueprint.graph, values, Setting(self._weights, self._device, ChainMap()))
+    def _placed(self, value: Any) -> Any:
+        """A small host array stays one, so that a shape or a branch may depend on it even in a trace."""
+        return value if isinstance(value, Tensor) or is_for_host(value) else as_tensor(value, self._device)
+
+    def _run(self, /, *values: Any, **given: Any) -> Any:
+        results = run(self._blueprint.graph, values, Setting(self._weights, self._device, ChainMap()), given)
         tensors = tuple([as_tensor(result, self._device).copy() for result in results])
         return tensors[0] if len(tensors) == 1 else tensors
 
@@ -102,6 +116,11 @@ class Model:
         if problem is not None:
             raise TypeError(f"{problem}. The model takes {', '.join(map(_described, self.inputs)) or 'nothing'}.")
         return [*positional, *(named[name] for name in names[len(positional) :])]
+
+
+def _unpickled(content: Array, weights: Mapping[str, Array]) -> Model:
+    runtime = runtime_for(None)
+    return Model(Blueprint(from_json(content.tobytes())), hold(runtime, weights), Device(runtime))
 
 
 def _described(port: Port) -> str:

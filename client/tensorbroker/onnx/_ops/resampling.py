@@ -9,9 +9,10 @@ import numpy as np
 from tensorbroker.onnx._ops.table import Ints, Value, integers, op, widened
 from tensorbroker_protocol.dtypes import Array
 
+_NEAR_TIE = 1e-6  # onnxruntime takes this for a tie
 _ROUNDINGS: dict[str, Any] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at.astype("float64") - 0.5 - _NEAR_TIE),
+    "round_prefer_ceil": lambda at: np.floor(at.astype("float64") + 0.5 + _NEAR_TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -21,23 +22,28 @@ _MAPPINGS = (
 )
 
 
-def _sources(mapping: str, size: int, count: int, scale: float, region: tuple[float, float]) -> Array:
+def _sources(mapping: str, size: int, count: int, scale: float, region: tuple[float, float], dtype: str) -> Array:
     """Where each of `count` results lies in an axis of `size`."""
-    at = np.arange(count, dtype="float64")
-    fraction = at / (count - 1) if count > 1 else None
+    at: Array = np.arange(count, dtype=dtype)
+    start, end = region
     match mapping:
         case "half_pixel_symmetric":
-            return size / 2 * (1 - count / (size * scale)) + (at + 0.5) / scale - 0.5
+            offset = size / 2 * (1 - count / (size * at.dtype.type(scale)))
+            exact: Array = offset + (at.astype("float64") + 0.5) / at.dtype.type(scale) - 0.5
+            return exact.astype(dtype)
         case "pytorch_half_pixel" if count == 1:
             return at - 0.5
         case "align_corners":
-            return at * 0 if fraction is None else at * (size - 1) / (count - 1)
+            corners: Array = at * (size - 1) / max(count - 1, 1)
+            return corners
         case "asymmetric":
             return at / scale
         case "tf_half_pixel_for_nn":
             return (at + 0.5) / scale
+        case "tf_crop_and_resize" if count == 1:
+            return at + 0.5 * (start + end) * (size - 1)
         case "tf_crop_and_resize":
-            return (region[0] + (at + 0.5 if fraction is None else fraction) * (region[1] - region[0])) * (size - 1)
+            return at * (end - start) * (size - 1) / (count - 1) + start * (size - 1)
     return (at + 0.5) / scale - 0.5
 
 
@@ -96,14 +102,15 @@ def resize(
         [x.shape[axis] for axis in chosen], scales, integers(sizes), keep_aspect_ratio_policy
     )
     is_crop = mapping == "tf_crop_and_resize"
-    regions = np.reshape(roi, (2, -1)).T.tolist() if is_crop else [(0.0, 1.0)] * len(chosen)
+    regions: list[Any] = list(np.reshape(roi, (2, -1)).T) if is_crop else [(0.0, 1.0)] * len(chosen)
     result = x if mode == "nearest" else widened(xp, x) if x.dtype.kind == "f" else xp.astype(x, "float32")
     outside = np.zeros((1,) * x.ndim, bool)
     for axis, count, scale, region in zip(chosen, counts, factors, regions, strict=True):
         size, shape = x.shape[axis], (-1, *(1,) * (x.ndim - 1 - axis))
         if scale == 1 and tuple(region) == (0, 1):
             continue
-        at = _sources(mapping, size, count, scale, region)
+        # A file's scale of 1/3 is rounded. Only in its own precision does 3 / scale come out whole.
+        at = _sources(mapping, size, count, scale, region, "float32" if mode == "nearest" or is_crop else "float64")
         outside = outside | (is_crop & ((at < 0) | (at > size - 1))).reshape(shape) if is_crop else outside
         if mode == "nearest":
             rounding = nearest_mode if version >= 11 else "floor" if scale > 1 else "ceil"
@@ -133,6 +140,16 @@ def _targets(old: list[int], scales: Value, sizes: list[int], policy: str) -> tu
         return sizes, factors
     scale = min(factors) if policy == "not_larger" else max(factors)
     return [int(scale * size + 0.5) for size in old], [scale] * len(old)
+
+
+@op("AffineGrid", static="size")
+def affine_grid(xp: Any, theta: Value, size: Value, /, *, align_corners: int = 0) -> Value:
+    counts = integers(size)[2:]
+    lines = [np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in counts]
+    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(counts)], axis=-1)
+    wide = widened(xp, theta)
+    grid = points.reshape(-1, len(counts) + 1).astype(wide.dtype) @ xp.matrix_transpose(wide)
+    return xp.reshape(grid, (theta.shape[0], *counts, len(counts))).astype(theta.dtype, copy=False)
 
 
 def _reflected(xp: Any, at: Value, low: float, high: float) -> Value:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tensorbroker import _tracing as tracing
+from tensorbroker._holder import node_of
 from tensorbroker._tensor import Tensor
 from tensorbroker_protocol.dtypes import Array
-from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.symbols import Size
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,10 +28,6 @@ DTYPES = {
 }
 CHANNEL_AFFINE = "folded BatchNormalization"  # made at load, where its statistics are constant
 _EXTRAS = frozenset({"version", "outputs", "device"})
-
-
-class NeedsValue(Unsupported):
-    """A trace has met a shape or a branch that depends on data."""
 
 
 class Op(NamedTuple):
@@ -96,7 +92,7 @@ def op(
 
 def on_host(value: Value) -> Array:
     if isinstance(value, Tensor) and tracing.current() is not None:
-        raise NeedsValue("a shape or a branch of this model depends on its data, so it cannot be compiled")
+        raise tracing.NeedsValue(node_of(value))
     return value if isinstance(value, np.ndarray) else np.asarray(value)
 
 
