@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +20,7 @@ from tensorbroker_broker.object_store import ObjectStore
 from tensorbroker_broker.policy import Policy
 from tensorbroker_broker.server import Server
 from tensorbroker_broker.state import Pool
+from tensorbroker_broker.store_limits import StoreLimits
 from tensorbroker_broker.supervisor import Network, Site, Supervisor
 from tensorbroker_protocol import addresses, keys, linux, places, sockets
 from tensorbroker_protocol.addresses import ANY_HOST, Tcp
@@ -42,6 +44,7 @@ class _Doors(NamedTuple):
     store_folder: Path
     site: Site
     access: Access | None
+    are_ours: Callable[[], bool] = lambda: True  # false once their folder has been deleted
 
 
 def _remove_sockets(path: Path) -> None:
@@ -53,7 +56,7 @@ def _remove_sockets(path: Path) -> None:
                 file.unlink(missing_ok=True)
 
 
-def _claim(address: str, stack: contextlib.ExitStack) -> None:
+def _claim(address: str, stack: contextlib.ExitStack) -> places.FileLock:
     """Take the address, which ZeroMQ would let a second broker steal."""
     path = places.socket_path(address)
     if address == places.default_address():
@@ -67,7 +70,8 @@ def _claim(address: str, stack: contextlib.ExitStack) -> None:
     for socket in (path, places.beside(address, "store")):
         if os.path.lexists(socket):
             raise BackendUnavailable(f"{socket} exists and is not a socket. Choose another --address.")
-    stack.callback(_remove_sockets, path)
+    stack.callback(lambda: _remove_sockets(path) if lock.held() else None)
+    return lock
 
 
 def _remove_if_empty(path: Path) -> None:
@@ -82,16 +86,16 @@ def _open_locally(given: str, options: argparse.Namespace, stack: contextlib.Exi
         raise ValueError("--key, --allow and --ports are for a tcp:// address. Its folder guards an ipc:// pool.")
     if options.owner is not None:
         stack.callback(_remove_if_orphaned, places.socket_path(address).parent, options.owner)
-    _claim(address, stack)
+    lock = _claim(address, stack)
     if options.detach:
         log = places.beside(address, "log")
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), 2)
-        stack.callback(_remove_if_empty, log)
+        stack.callback(lambda: _remove_if_empty(log) if lock.held() else None)
     socket = stack.enter_context(sockets.listen(address))
     folder = places.home() / "objects" if address == places.default_address() else places.beside(address, "objects")
     store = f"ipc://{places.beside(address, 'store')}"
     site = Site(address, store, places.socket_path(address), None)
-    return _Doors(address, socket, sockets.listen(store), store, folder, site, None)
+    return _Doors(address, socket, sockets.listen(store), store, folder, site, None, lock.held)
 
 
 def _open_on_network(given: str, options: argparse.Namespace, stack: contextlib.ExitStack) -> _Doors:
@@ -135,12 +139,13 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
     )
     pool = Pool(policy, os.getpid(), doors.store_address, time.monotonic())
     folder = (options.store or doors.store_folder).absolute()
-    store = ObjectStore(doors.store, folder, pool.members.by_identity, doors.access)
+    limits = StoreLimits(options.store_limit, options.key_store_limit)
+    store = ObjectStore(doors.store, folder, pool.members.by_identity, doors.access, limits, doors.are_ours)
     stack.callback(store.close)
-    supervisor = Supervisor(options.memory_limit, options.start_timeout)
+    supervisor = Supervisor(options.memory_limit, options.start_timeout, options.op_timeout)
     supervisor.site = doors.site
     stack.callback(supervisor.close)
-    server = Server(doors.broker, pool, supervisor, store, doors.access, options.owner)
+    server = Server(doors.broker, pool, supervisor, store, doors.access, options.owner, doors.are_ours)
     if options.no_gpu:
         server.post(events.Surveyed(Survey((), _NO_GPU)))
     else:

@@ -24,7 +24,7 @@ def choose(devices: Sequence[str] | None, survey: Survey) -> tuple[tuple[Adapter
         if not fitting:
             found = ", ".join(f"{a.uuid or 'no UUID'} ({a.name})" for a in survey.adapters)
             present = f"This host has {found}." if survey.obstacle is None else "{}. {}".format(*survey.obstacle)
-            raise BackendUnavailable(f"the device {device!r} is not cpu, software or an adapter's UUID: {present}")
+            raise BackendUnavailable(f"--device {device} names no adapter. Give a UUID, cpu or software. {present}")
         chosen.append(fitting[0])
     return tuple(dict.fromkeys(chosen)), wanted.count("cpu")
 

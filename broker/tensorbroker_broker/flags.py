@@ -48,6 +48,8 @@ def serve(arguments: Sequence[str]) -> argparse.Namespace:
     add("--max-weight", type=_POSITIVE, default=Policy.max_weight, metavar="W", help="the cap on clients' weights")
     add("--max-clients", type=_COUNT, default=Policy.max_clients, metavar="N", help="default: %(default)s")
     add("--store", type=Path, metavar="FOLDER", help="where published objects are kept")
+    add("--store-limit", type=_SIZE, metavar="SIZE", help="the most that may be published")
+    add("--key-store-limit", type=_SIZE, metavar="SIZE", help="the most that one key may publish")
     model = _checked(startup_models.parse)
     add("--model", type=model, action="append", metavar="NAME=FILE", help="publish an ONNX model")
     _add_seconds(parser, "--stuck-timeout", Policy.stuck_timeout, "of silence after which a worker is replaced")
@@ -97,6 +99,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     ports = "for its workers and store to listen on (default: any that are free)"
     add("--ports", type=_checked(addresses.parse_ports), metavar="LOW-HIGH", help=ports)
     add("--memory-limit", type=_SIZE, metavar="SIZE", help="for each worker, such as 8GiB")
+    add("--op-timeout", type=_POSITIVE, metavar="SECONDS", help="after which one op is stopped (default: none)")
     _add_seconds(parser, "--start-timeout", Policy.start_timeout, "for the adapter probe or a worker to start")
     # The command ends with the process that has this id.
     add("--owner", type=int, help=argparse.SUPPRESS)

@@ -171,7 +171,9 @@ def main() -> None:
     options = flags.worker(sys.argv[1:])
     logging.basicConfig(format="tensorbroker: %(message)s")
     linux.raise_descriptor_limit()
-    with contextlib.closing(Supervisor(options.memory_limit, options.start_timeout)) as supervisor:
+    with contextlib.closing(
+        Supervisor(options.memory_limit, options.start_timeout, options.op_timeout)
+    ) as supervisor:
         try:
             Agent(options, supervisor).run()
         except _Stopped:

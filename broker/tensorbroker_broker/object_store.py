@@ -5,17 +5,19 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Container
+from collections.abc import Callable, Collection, Container, Iterator
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import zmq
 
 from tensorbroker_broker.access import Access, Caller
+from tensorbroker_broker.holds import Holds
 from tensorbroker_broker.members import Identity
 from tensorbroker_broker.shelf import Shelf
+from tensorbroker_broker.store_limits import StoreLimits
 from tensorbroker_protocol import objects, sockets
 from tensorbroker_protocol.compute import CHUNK_BYTES
 from tensorbroker_protocol.dtypes import ITEMSIZE, Spec
@@ -24,24 +26,39 @@ from tensorbroker_protocol.status import PublishedStatus
 
 log = logging.getLogger(__name__)
 
-# After a restart, clients get this long to say what they hold before older content can be deleted.
+# After a restart, clients whose holds are not on disk get this long to state them, before anything is deleted.
 _GRACE_SECONDS = 30
 _ABANDONED_SECONDS = 120
 _POLL_MS = 500
 
 
+class _Arriving(NamedTuple):
+    heard: float
+    data: bytearray
+    size: int
+    owner: str
+
+
 class ObjectStore:
     def __init__(
-        self, socket: sockets.Socket, folder: Path, clients: Container[Identity], access: Access | None
+        self,
+        socket: sockets.Socket,
+        folder: Path,
+        clients: Container[Identity],
+        access: Access | None,
+        limits: StoreLimits,
+        has_address: Callable[[], bool],
     ) -> None:
         """`clients` are those with a lease, which the broker's loop keeps up to date."""
         self.published: tuple[PublishedStatus, ...] = ()  # replaced whole, so any thread may read it
-        self._clients = clients
         self._access = access
+        self._limits = limits
+        self._has_address = has_address
         self._shelf = Shelf(folder)
         self._socket = socket
-        self._holds: dict[Identity, set[str]] = {}
-        self._arriving: dict[bytes, tuple[float, bytearray]] = {}
+        self._holds = Holds(folder / "holds", clients)
+        self._arriving: dict[bytes, _Arriving] = {}
+        self._sizes: dict[str, int] = {}
         self._sweep_due = True
         self._sweep_after = time.monotonic() + (_GRACE_SECONDS if folder.exists() else 0)
         self._next_review = 0.0
@@ -56,21 +73,26 @@ class ObjectStore:
     def _serve(self) -> None:
         # Whoever first needs a store that cannot be read is told why.
         with contextlib.suppress(Error, OSError):
+            self._holds.load()
             self._list_published()
         watched = [(self._socket, sockets.POLLIN), (self._stop, sockets.POLLIN)]
         while self._stop not in (ready := [item for item, _ in sockets.poll(watched, _POLL_MS)]):
             if ready:
-                peer, header, *frames = self._socket.recv_multipart(copy=False)
-                answer, frame = self._answer(peer.bytes, header, frames)
+                peer, header, piece, excess = sockets.request(self._socket)
+                answer, frame = self._answer(peer, header, piece, excess)
                 self._tidy()
-                sockets.reply(self._socket, peer.bytes, objects.FROM_STORE.encode([answer]), frame)
+                sockets.reply(self._socket, peer, objects.FROM_STORE.encode([answer]), frame)
             else:
                 self._tidy()
         self._socket.close(0)
         self._shelf.close()
 
-    def _answer(self, peer: bytes, header: zmq.Frame, frames: list[zmq.Frame]) -> tuple[Any, Any]:
+    def _answer(self, peer: bytes, header: zmq.Frame, frame: zmq.Frame | None, excess: bool) -> tuple[Any, Any]:
         try:
+            if excess:
+                raise ProtocolError(sockets.TOO_MANY_FRAMES)
+            if self._is_displaced():
+                raise Error("this pool's folder has been deleted, and its store with it: connect again")
             caller = Caller() if self._access is None else self._access.caller(header)
             match objects.TO_STORE.decode(header.bytes):
                 case [objects.Get(digest, offset)] if offset >= 0:
@@ -80,8 +102,8 @@ class ObjectStore:
                     return objects.Outcome(), None
                 case [request]:
                     caller.require("client", "publish or look up")
-                    if isinstance(request, objects.Put) and len(frames) == 1:
-                        self._put(caller.key + peer, request, frames[0].buffer)
+                    if isinstance(request, objects.Put) and frame is not None:
+                        self._put(caller.key + peer, request, frame.buffer, caller)
                         return objects.Outcome(), None
                     return self._manage(request, caller), None
             raise ProtocolError("the store takes one request at a time")
@@ -99,15 +121,14 @@ class ObjectStore:
         match request:
             case objects.ListNames():
                 return objects.Names(tuple(sorted(shelf.names())))
-            case objects.Lookup(client, name, known):
+            case objects.Lookup(client, name, known, claim):
                 entries = self._entries(name)
-                self._holds.setdefault((caller.key, client), set()).update(entry.digest for entry in entries)
+                self._holds.add((caller.key, client), claim, caller.name, [entry.digest for entry in entries])
                 if not known or known != objects.version_of(entries):
                     return objects.Name(name, entries)
-            case objects.Hold(client, digests):
+            case objects.Hold(client, digests, claim):
                 missing = tuple(digest for digest in digests if not shelf.has(digest))
-                self._sweep_due |= not self._holds.get((caller.key, client), set()).issubset(digests)
-                self._holds[caller.key, client] = set(digests)
+                self._sweep_due |= self._holds.replace((caller.key, client), claim, caller.name, digests)
                 return objects.Missing(missing)
             case objects.MayName(name, entries):
                 self._check_naming(name, entries, caller)
@@ -146,6 +167,26 @@ class ObjectStore:
         # Publishing what is there already changes nothing, so anyone may.
         if names.get(name, entries) != entries:
             self._check_owner(name, caller)
+        if any(self._limits) and names.get(name) != entries:
+            sizes = {entry.digest: Spec(entry.dtype, entry.shape).checked().nbytes for entry in entries}
+            self._check_room(sizes, caller.name)
+
+    def _check_room(self, sizes: dict[str, int], owner: str) -> None:
+        """For these tensors, some of which may be there already."""
+        names = self._shelf.names()
+        named = {entry.digest for entries in names.values() for entry in entries}
+        own = {e.digest for name, entries in names.items() if self._shelf.owner(name) == owner for e in entries}
+        own |= self._holds.digests(owner) - named
+        whole = [*self._sizes_of((named | self._holds.digests()) - sizes.keys())]
+        whole += [item.size for item in self._arriving.values()]
+        keys = [*self._sizes_of(own - sizes.keys())]
+        keys += [item.size for item in self._arriving.values() if item.owner == owner]
+        self._limits.check(sum(sizes.values()), owner, sum(whole), sum(keys))
+
+    def _sizes_of(self, digests: Collection[str]) -> Iterator[int]:
+        for digest in digests:
+            self._sizes[digest] = self._sizes.get(digest) or self._shelf.size(digest)
+            yield self._sizes[digest]
 
     def _check_owner(self, name: str, caller: Caller) -> None:
         owner = self._shelf.owner(name)
@@ -162,34 +203,40 @@ class ObjectStore:
             raise KeyError(f"nothing is published as {name!r}. The pool has {known}.")
         return names[name]
 
-    def _put(self, peer: bytes, put: objects.Put, piece: memoryview) -> None:
-        data = self._arriving.pop(peer, (0.0, bytearray()))[1]
+    def _put(self, peer: bytes, put: objects.Put, piece: memoryview, caller: Caller) -> None:
+        data = self._arriving.pop(peer).data if peer in self._arriving else bytearray()
         if self._shelf.has(put.digest):
             return
         spec = Spec(put.dtype, put.shape).checked()
         if put.offset != len(data) or len(data) + len(piece) > spec.nbytes:
             raise ProtocolError("the pieces of a published tensor do not add up")
+        if any(self._limits) and not data:
+            self._check_room({put.digest: spec.nbytes}, caller.name)
         data += piece
         if len(data) < spec.nbytes:
-            self._arriving[peer] = (time.monotonic(), data)
+            self._arriving[peer] = _Arriving(time.monotonic(), data, spec.nbytes, caller.name)
             return
         content = np.frombuffer(data, np.uint8)
         if objects.digest_of(spec, content) != put.digest:
             raise ValueError("the tensor changed while it was being published")
         self._shelf.write(put.digest, spec, content)
 
+    def _is_displaced(self) -> bool:
+        """Once its sockets are deleted, another pool may start at its address, and the store is then that one's."""
+        return not (self._shelf.is_taken() or self._has_address())
+
     def _tidy(self) -> None:
         now = time.monotonic()
-        if now >= self._next_review:
-            self._next_review = now + _POLL_MS / 1000
-            self._arriving = {p: item for p, item in self._arriving.items() if now - item[0] < _ABANDONED_SECONDS}
-            for client in [client for client in self._holds if client not in self._clients]:
-                del self._holds[client]
-                self._sweep_due = True
-        if self._sweep_due and now >= self._sweep_after:
-            self._sweep_due = False
-            try:
-                self._shelf.sweep(set().union(*self._holds.values()))
+        try:
+            if now >= self._next_review and not self._is_displaced():
+                self._next_review = now + _POLL_MS / 1000
+                self._arriving = {p: a for p, a in self._arriving.items() if now - a.heard < _ABANDONED_SECONDS}
+                self._sweep_due |= self._holds.review()
+            if self._sweep_due and now >= self._sweep_after and not self._is_displaced():
+                self._sweep_due = False
+                self._sizes.clear()
                 self._list_published()  # at the start, the last pool may still have had the store
-            except (Error, OSError) as error:
-                log.warning("%s", error)
+                if self._shelf.is_taken():
+                    self._shelf.sweep(self._holds.digests())
+        except (Error, OSError) as error:
+            log.warning("%s", error)

@@ -47,11 +47,13 @@ class Server:
         store: ObjectStore,
         access: Access | None,
         owner: int | None,
+        has_address: Callable[[], bool],
     ) -> None:
         """With an `owner`, the pool stops when that process ends."""
         self._socket = socket
         self._remote = addresses.is_tcp(socket.getsockopt_string(zmq.LAST_ENDPOINT))
         self._pool = pool
+        self._has_address = has_address
         self._supervisor = supervisor
         self._store = store
         self._started_at = time.monotonic()
@@ -122,18 +124,20 @@ class Server:
     def _receive(self) -> None:
         for _ in range(_MESSAGES_PER_ROUND):
             try:
-                sender, header, *_ = self._socket.recv_multipart(sockets.NOBLOCK, copy=False)
+                sender, header, _, excess = sockets.request(self._socket)
             except zmq.Again:
                 return
             try:
+                if excess:
+                    raise ProtocolError(sockets.TOO_MANY_FRAMES)
                 caller = Caller() if self._access is None else self._access.caller(header)
-                peer = caller.key + sender.bytes
+                peer = caller.key + sender
                 limit = control.MAX_REPORT_BYTES if peer in self._worker_names else control.MAX_REQUEST_BYTES
                 request = control.read_request(header.bytes, limit)
                 caller.require(*_NEEDS.get(type(request), ("worker", "join as a worker")))
                 self._take(peer, request, caller, header)
             except (Error, ValueError) as error:
-                self._send(sender.bytes, control.Refused(Failure.of(error)))
+                self._send(sender, control.Refused(Failure.of(error)))
             # The next message may be about a worker that this one adds or removes.
             self._handle_events()
 
@@ -197,6 +201,8 @@ class Server:
                 self._forget_worker(event.worker)
                 if pool.stopping_since is None:
                     log.warning("worker %s %s", event.worker, event.how)
+                    if not self._has_address():
+                        self._events.append(events.StopWanted())  # no new worker could find this broker
             actions = pool.handle(event, time.monotonic())
             if isinstance(event, events.LeaseWanted | events.HostJoined | events.PeerLeft) and not (
                 event.peer in pool.members.by_peer or event.peer in pool.hosts

@@ -234,6 +234,8 @@ class Pool:
 
     def _lease(self, member: Member, slot: Slot) -> Action:
         assert slot.pid is not None and slot.capabilities is not None
+        _, terms, principal = member.grant
+        limits = (terms.memory_limit, principal.memory_limit if principal else None)
         lease = control.Lease(
             token=member.grant.token,
             address=slot.address,
@@ -244,6 +246,7 @@ class Pool:
             fallback=member.fallback,
             blamed=member.blamed,
             key=slot.key,
+            memory_limit=min(filter(None, limits), default=None),
         )
         member.blamed = False
         self.members.waiting.pop(member.peer, None)

@@ -90,9 +90,10 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, memory_limit: int | None, probe_timeout: float) -> None:
+    def __init__(self, memory_limit: int | None, probe_timeout: float, op_timeout: float | None) -> None:
         self.site: Site | None = None
         self._memory_limit = memory_limit
+        self._op_timeout = op_timeout
         self._workers: dict[str, tuple[Child, Path]] = {}
         self._failures: list[events.Event] = []
         self._probe: Child | None = None
@@ -138,6 +139,8 @@ class Supervisor:
             arguments += ["--adapter", self._adapters[adapter].identity]
         if self._memory_limit is not None:
             arguments += ["--memory-limit", str(self._memory_limit)]
+        if self._op_timeout is not None:
+            arguments += ["--op-timeout", str(self._op_timeout)]
         try:
             self._workers[name] = (Child(arguments, secrets), own)
         except OSError as error:

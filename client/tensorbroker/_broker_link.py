@@ -10,13 +10,14 @@ from tensorbroker._launch import device_flags, start_broker
 from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
 from tensorbroker_protocol import addresses, control, keys, places, sockets
-from tensorbroker_protocol.errors import BackendUnavailable
+from tensorbroker_protocol.errors import BackendUnavailable, Timeout
 from tensorbroker_protocol.handshake import Diagnosis
 
 # A pool that was started just before its client may not listen yet.
 FIRST_CONTACT_SECONDS = 2.0
 _DEFAULT_POOL_SECONDS = 60.0
 _SILENCE_SECONDS = 15.0
+_CHECK_SECONDS = 2.0  # a broker tells those who wait each second that it is alive
 
 # A file lock is per process, so threads need their own. Keyed by process, since a fork may inherit it held.
 _starting: dict[int, threading.Lock] = {}
@@ -33,6 +34,7 @@ class BrokerLink:
         self._diagnosis = Diagnosis(self.address, self.keys)
         self._is_default = explicit is None
         self._starts = self._is_default and may_start
+        self._timeout = options.timeout if options else None
         self._link: sockets.Link | None = None
 
     def ask(self, record: Any, wait_seconds: float, patience: Patience = UNLIMITED) -> Any:
@@ -95,6 +97,8 @@ class BrokerLink:
                 seconds = patience.slice()
                 if (frames := link.receive(seconds)) is None:
                     silence += seconds
+                    if self._timeout is not None and silence > max(self._timeout, _CHECK_SECONDS):
+                        raise Timeout(f"the broker at {self.address} has not answered for {silence:.2g} s")
                 elif isinstance(answer := control.FROM_BROKER.decode(frames[0])[0], control.Check):
                     silence = 0.0
                 else:

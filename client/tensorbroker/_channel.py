@@ -11,6 +11,7 @@ from typing import Any
 import zmq
 
 from tensorbroker._patience import SLICE_SECONDS, UNLIMITED, Patience
+from tensorbroker._session.locks import if_free
 from tensorbroker._shortcut import Shortcut
 from tensorbroker_protocol import compute, sockets
 from tensorbroker_protocol.addresses import is_tcp
@@ -133,8 +134,10 @@ class Channel:
         self.send(request)
         return self.sent
 
-    def send(self, request: Any, frame: Any = None) -> None:
+    def send(self, request: Any, chunk: compute.Chunk | None = None, frame: Any = None) -> None:
         try:
+            if chunk is not None:
+                self.add(chunk, frame.size)
             self.outbox.append(request)
             self.sent = request.request
             self._spent += (cost := max(compute.MESSAGE_COST, self._outbox_bytes))
@@ -195,15 +198,17 @@ class Channel:
 
     def drain(self) -> None:
         """Take the answers that have arrived, if no other thread is doing so."""
-        if self._receiving.acquire(blocking=False):
-            try:
-                ended = self._replies.broken()
-                while not self.broken and sockets.poll(self._readable, 0):
-                    self._receive_one(SLICE_SECONDS)
-                self.broken = self.broken or ended
-            finally:
-                self._receiving.release()
+        try:
+            if_free(self._receiving, 0, self._receive_all)
+        finally:
+            if self._followers:
                 self._wake_followers(successor=True)
+
+    def _receive_all(self) -> None:
+        ended = self._replies.broken()
+        while not self.broken and sockets.poll(self._readable, 0):
+            self._receive_one(SLICE_SECONDS)
+        self.broken = self.broken or ended
 
     def close(self) -> None:
         self.broken = True
@@ -239,19 +244,17 @@ class Channel:
                 if self.broken:
                     raise self._refusal or ConnectionError("the worker is gone")
                 seconds = patience.slice()
-                if self._receiving.acquire(blocking=False):
-                    try:
-                        if not (self.broken or done()):
-                            self._receive_one(seconds)
-                    finally:
-                        self._receiving.release()
-                    if self._followers:
-                        self._wake_followers()
-                else:
+                if not if_free(self._receiving, 0, self._receive_for, done, seconds):
                     self._follow(done, seconds)
+                elif self._followers:
+                    self._wake_followers()
         finally:
             if self._followers and not self._receiving.locked():
                 self._wake_followers(successor=True)
+
+    def _receive_for(self, done: Callable[[], bool], seconds: float) -> None:
+        if not (self.broken or done()):
+            self._receive_one(seconds)
 
     def _follow(self, done: Callable[[], bool], seconds: float) -> None:
         bell = threading.Lock()

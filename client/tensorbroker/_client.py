@@ -182,7 +182,7 @@ def connect(
     eager=False: run each op at once, for debugging.
     memory_limit=None: this client's quota, in bytes or as "512MiB".
     weight=1: its share of the worker's time.
-    timeout=None: the seconds that a read may take.
+    timeout=None: the seconds that a read, or any other wait for the pool, may take.
     recover=True: keep what is needed to rebuild tensors after a crash or a fork.
     key, server_key: for a tcp:// pool, your secret key and the pool's public one, each as a file or as text.
     """
@@ -253,19 +253,20 @@ def _close_all() -> None:
         _open.pop().close()
 
 
-def _retire_segments() -> None:
+def _share_with_child() -> None:
     for runtime in _open:
         runtime.segments.generation += 1
+        runtime.tenancy.share_claim()
 
 
 def _start_afresh() -> None:
     global _first_use
     _first_use = threading.Lock()
-    _retire_segments()
+    _share_with_child()
     for runtime in _open:
         runtime.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
     # Before and after, since another thread can take a segment in between.
-    os.register_at_fork(before=_retire_segments, after_in_parent=_retire_segments, after_in_child=_start_afresh)
+    os.register_at_fork(before=_share_with_child, after_in_parent=_share_with_child, after_in_child=_start_afresh)

@@ -17,6 +17,7 @@ from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
 from tensorbroker._recorder import Recorder
 from tensorbroker._session.collector import Collector
+from tensorbroker._session.locks import if_free, when_free
 from tensorbroker._session.recent import Recent
 from tensorbroker._tenancy import Tenancy, warn_of_fallback
 from tensorbroker_protocol import compute
@@ -56,7 +57,12 @@ class Connection(ABC):
         """See that there is a lease on a worker that is not known to be dead."""
         if (mirror := self._mirror) is not None:
             mirror.channel.drain()
-        self._locked(lambda mirror: None, UNLIMITED)
+        # A first lease may wait for a pool to start, however short the timeout.
+        self._locked(lambda mirror: None, self.patience(None) if self.tenancy.lease else UNLIMITED)
+
+    def patience(self, timeout: float | None) -> Patience:
+        seconds = self.options.timeout if timeout is None else timeout
+        return UNLIMITED if seconds is None else Patience(seconds)
 
     def close(self) -> None:
         self.closed = True
@@ -67,16 +73,14 @@ class Connection(ABC):
         self.recent.tidy(everything=True)
         # A thread that is waiting for a new lease has the lock. Its process is on its way out, or it will
         # find the client closed.
-        if self._lock.acquire(timeout=1):
-            try:
-                self._drop_worker()
-                self.tenancy.broker.leave()
-                self.tenancy.close_store()
-                self.segments.tidy(everything=True)
-                self.segments.on_return = lambda: self.segments.tidy(everything=True)
-                self._ledger.live.clear()
-            finally:
-                self._lock.release()
+        if_free(self._lock, 1, self._leave)
+
+    def _leave(self) -> None:
+        self._drop_worker()
+        self.tenancy.leave()
+        self.segments.tidy(everything=True)
+        self.segments.on_return = lambda: self.segments.tidy(everything=True)
+        self._ledger.live.clear()
 
     def after_fork(self) -> None:
         """In the child. The parent's sockets and thread are not ours, and its lock may be held for ever."""
@@ -89,25 +93,23 @@ class Connection(ABC):
 
     def _locked(self, action: Callable[[Mirror], T], patience: Patience) -> T:
         """Act on a live worker, under the lock. The action is repeated if the worker dies under it."""
-        locked = self._lock.acquire(False)
-        while not locked:
-            locked = self._lock.acquire(timeout=patience.slice())
-        try:
-            for _ in range(_MAX_ATTEMPTS):
-                mirror = self._mirror
-                if mirror is None or mirror.channel.broken:
-                    mirror = self._reconnect(patience)
-                if self._ledger.dropped:
-                    self._release(mirror)
-                try:
-                    return action(mirror)
-                except ConnectionError as error:
-                    if isinstance(error, WorkerLost):
-                        raise
-                    mirror.channel.broken = True
-            raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row died")
-        finally:
-            self._lock.release()
+        result: T = when_free(self._lock, patience, self._on_live_worker, action, patience)
+        return result
+
+    def _on_live_worker(self, action: Callable[[Mirror], T], patience: Patience) -> T:
+        for _ in range(_MAX_ATTEMPTS):
+            mirror = self._mirror
+            if mirror is None or mirror.channel.broken:
+                mirror = self._reconnect(patience)
+            if self._ledger.dropped:
+                self._release(mirror)
+            try:
+                return action(mirror)
+            except ConnectionError as error:
+                if isinstance(error, WorkerLost):
+                    raise
+                mirror.channel.broken = True
+        raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row died")
 
     def _receive(self, mirror: Mirror, request: int, patience: Patience, name: str, started: float) -> Answer:
         """The answer to a request that has just been sent, after work on it since `started`."""
@@ -154,6 +156,7 @@ class Connection(ABC):
         self._drop_worker()
         mirror = self._mirror = Mirror(channel, self._ledger.live, self.options.recover)
         self.segments.enabled = bool(channel.shared_memory)
+        self.segments.largest = self.tenancy.memory_limit
         self.courier.start()
         if self.recorder is not None:
             channel.add(compute.Trace(True))

@@ -77,8 +77,9 @@ class Node:
         self.holders = 0  # tensors
         self.readers = 0  # pending nodes
 
-    def become(self, op: str, payload: Any) -> None:
-        """Be a source from now on."""
+    def become(self, op: str, payload: Any, position: int = 0) -> None:
+        """Be a source from now on. It calls nothing, so Ctrl-C cannot leave it half done."""
+        self.attrs = position
         self.payload = payload
         self.op = op
         self.serial = self.depth = 0

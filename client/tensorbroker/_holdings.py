@@ -71,8 +71,7 @@ def with_store(runtime: Runtime, business: Callable[[objects.StoreLink], T]) -> 
     while True:
         runtime.connected()
         try:
-            with runtime.tenancy.store() as link:
-                return business(link)
+            return runtime.tenancy.with_store(business)
         except ConnectionError as error:
             give_up = give_up or time.monotonic() + RETURN_SECONDS
             if isinstance(error, WorkerLost):

@@ -59,6 +59,7 @@ class SegmentPool:
 
     def __init__(self, on_return: Callable[[], None]) -> None:
         self.enabled = False
+        self.largest = 0  # the worker refuses a larger tensor, so nothing is reserved for one
         self.generation = 0  # a fork raises this: the child still reads the older segments
         self.returned: deque[tuple[Segment, int]] = deque()
         self.closed_names: list[str] = []  # for the worker to unmap
@@ -73,7 +74,7 @@ class SegmentPool:
 
     def shared(self, spec: Spec) -> HostData | None:
         """Unfilled shared memory for a tensor. None if none is to be had."""
-        if not self.enabled:
+        if not self.enabled or spec.nbytes > self.largest:
             return None
         self._take_back()
         size = size_class(spec.nbytes) if spec.nbytes > _SMALL_BYTES else 1 << (spec.nbytes - 1).bit_length()
@@ -94,17 +95,16 @@ class SegmentPool:
 
     def tidy(self, everything: bool = False) -> None:
         self._take_back()
-        now, kept = time.monotonic(), []
-        for position, (segment, generation, since) in enumerate(self._idle):
+        now, idle, self._idle = time.monotonic(), self._idle, []
+        for position, (segment, generation, since) in enumerate(idle):
             room = _IDLE_SEGMENTS if segment.size > _SMALL_BYTES else _IDLE_SMALL_SEGMENTS
-            recent = now - since < _IDLE_SECONDS and len(self._idle) - position <= room
+            recent = now - since < _IDLE_SECONDS and len(idle) - position <= room
             if recent and generation == self.generation and not everything:
-                kept.append((segment, generation, since))
+                self._idle.append((segment, generation, since))
             else:
                 segment.close()
                 self.closed_names.append(segment.name)
                 self._room += 1
-        self._idle = kept
 
     def _take_back(self) -> None:
         while self.returned:

@@ -1,8 +1,9 @@
 """Turns nodes into tensors on the worker: it gives them ids and lineage, and queues their runs and frees."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import count
+from itertools import accumulate, count
 
 from tensorbroker import _graph as graph
 from tensorbroker._graph import Call, Node
@@ -14,6 +15,8 @@ from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import Spec
 
 _NODES_PER_RUN = 4096
+_OPERANDS_PER_RUN = 2**14
+_NARROW_NODES = 16  # too few to have that many
 _FREES_AT_ONCE = 2**19  # well within what one message holds
 
 
@@ -66,6 +69,8 @@ class Ledger:
         """Make one call of the pending work, or of its start. Its outputs are what the program can still reach."""
         nodes = graph.pending(targets)
         del nodes[_NODES_PER_RUN:]
+        if len(nodes) > _NARROW_NODES:
+            del nodes[bisect_right([*accumulate([len(node.operands) for node in nodes])], _OPERANDS_PER_RUN) :]
         description = graph.describe(nodes)
         wanted = {nodes[-1], *targets}
         kept = [node for node in nodes if node.holders or node.readers > 0 or node in wanted]
@@ -73,8 +78,7 @@ class Ledger:
         structure = description.structure(kept)
         call = Call(structure, description.scalars, description.sources, specs, False, graph.are_small(specs))
         for position, node in enumerate(kept):
-            node.attrs = position
-            node.become("call", call)
+            node.become("call", call, position)
         return call, kept
 
     def queue(self, mirror: Mirror, call: Call, patience: Patience, outputs: Sequence[Node] = ()) -> None:

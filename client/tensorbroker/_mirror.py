@@ -163,9 +163,7 @@ class Mirror:
             for start in range(0, content.size, compute.CHUNK_BYTES):
                 piece = content[start : start + compute.CHUNK_BYTES]
                 channel.wait_for_credit(patience)
-                channel.pins.append(data)
-                channel.add(compute.Chunk(origin.id), piece.size)
-                channel.send(compute.Wait(channel.sent + 1), piece)
+                channel.send(compute.Wait(channel.sent + 1), compute.Chunk(origin.id), piece)
         except BaseException:
             channel.add(compute.Free((origin.id,)))
             raise

@@ -45,7 +45,7 @@ def lookup(name: str, *, device: Device | None = None) -> Any:
 
     def find(store: objects.StoreLink) -> Any:
         known: Model | None = runtime.recent.forget(name)
-        answer = store.ask(objects.Lookup(runtime.tenancy.identity, name, known.version if known else ""))
+        answer = runtime.tenancy.look_up(store, name, known.version if known else "")
         if known is not None and (
             isinstance(answer, objects.Outcome) or objects.version_of(answer.entries) == known.version
         ):

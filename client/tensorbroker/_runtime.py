@@ -18,11 +18,12 @@ from tensorbroker._mirror import Mirror
 from tensorbroker._options import Options
 from tensorbroker._patience import UNLIMITED, Patience
 from tensorbroker._recorder import Recorder
+from tensorbroker._session.locks import if_free, when_free
 from tensorbroker._snapshots import Snapshots
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.copying import copy_into, copy_of
 from tensorbroker_protocol.dtypes import Array, Spec
-from tensorbroker_protocol.errors import Error, Failure, Unsupported, WorkerLost
+from tensorbroker_protocol.errors import Error, Failure, Timeout, Unsupported, WorkerLost
 
 _MAX_DEPTH = 256
 _IDS_PER_WAIT = 2**16
@@ -71,13 +72,14 @@ class Runtime(Connection):
         if node.payload.array.nbytes >= SHARED_BYTES or self.options.eager:
             if self.recorder is not None:
                 self.recorder.add("client", f"copy {compute.label(spec)}", started)
+            self._send_early(self._backlog.uploaded(spec.nbytes, self.held))
             self.settle(node)
         return node
 
     def host_copy(self, array: Array, spec: Spec) -> Node:
         """It stays here until work that needs it is sent."""
         data = (
-            self._locked(lambda mirror: self.segments.shared(spec), UNLIMITED)
+            self._locked(lambda mirror: self.segments.shared(spec), self.patience(None))
             if spec.nbytes >= SHARED_BYTES
             else None
         )
@@ -88,8 +90,9 @@ class Runtime(Connection):
         return Node("upload", spec, self, data)
 
     def published(self, spec: Spec, blob: Blob) -> Node:
-        with self._lock:
-            return Node("stored", spec, self, self._ledger.published(spec, blob))
+        return Node(
+            "stored", spec, self, when_free(self._lock, self.patience(None), self._ledger.published, spec, blob)
+        )
 
     def settle(self, node: Node) -> None:
         """Send a node's work without waiting for it, unless the client is eager."""
@@ -98,38 +101,43 @@ class Runtime(Connection):
             return
 
         def send(mirror: Mirror) -> None:
-            mirror.provide(self._ledger.stage(mirror, [node], UNLIMITED), UNLIMITED)
+            mirror.provide(self._ledger.stage(mirror, [node], patience), patience)
 
-        self._locked(send, UNLIMITED)
+        patience = self.patience(None)
+        self._locked(send, patience)
         self.courier.nudge()
         self._snapshots.consider()
 
     def note_large(self, node: Node) -> None:
-        def send(mirror: Mirror) -> None:
-            self._ledger.stage(mirror, finished, UNLIMITED)
-            if mirror.channel.has_credit():
-                mirror.channel.flush(UNLIMITED)
+        self._send_early(self._backlog.add(node))
 
-        if finished := self._backlog.add(node):
+    def _send_early(self, nodes: Sequence[Node]) -> None:
+        def send(mirror: Mirror) -> None:
+            self._ledger.stage(mirror, nodes, patience)
+            if mirror.channel.has_credit():
+                mirror.channel.flush(patience)
+
+        if nodes:
+            patience = self.patience(None)
             # Whatever is wrong with these tensors is for their reads to report, not this unrelated op.
             with contextlib.suppress(Error, LookupError, ValueError):
-                self._locked(send, UNLIMITED)
+                self._locked(send, patience)
 
     def call(self, call: Call) -> list[Node]:
         """Start a run of a compiled program.
 
         One that can be fetched is held back, in case it is read before its thread's next call or a quiet moment.
         """
-        nodes = []
+        nodes, patience = [], self.patience(None)
         for position, spec in enumerate(call.specs):
             nodes.append(Node("call", spec, self, call))
             nodes[-1].attrs = position
         if (thread := get_ident()) in self._held_back:
-            self._locked(lambda mirror: self._let_go(mirror, [thread]), UNLIMITED)
+            self._locked(lambda mirror: self._let_go(mirror, [thread], patience), patience)
         if (call.small or (self.segments.enabled and call.is_request())) and not self.closed:
             self._held_back[thread], call.thread = call, thread
         else:
-            self._locked(lambda mirror: self._ledger.queue(mirror, call, UNLIMITED, nodes), UNLIMITED)
+            self._locked(lambda mirror: self._ledger.queue(mirror, call, patience, nodes), patience)
         self.courier.nudge()
         if self.options.eager:
             self.wait(nodes)
@@ -138,27 +146,21 @@ class Runtime(Connection):
 
     # Reading.
 
-    def patience(self, timeout: float | None) -> Patience:
-        seconds = self.options.timeout if timeout is None else timeout
-        return UNLIMITED if seconds is None else Patience(seconds)
-
     def is_cached(self, node: Node) -> bool:
         return node.op == "fetched" or (node.op == "stored" and node.payload.origin.confirmed)
 
     def ask_at_once(self, node: Node) -> Asked | None:
         """Like `ask`, but raises Timeout sooner than wait for another thread, for credit or for a worker."""
-        if not self._lock.acquire(timeout=_SEAL_SECONDS):
-            raise _NO_WAITING.timeout()
-        try:
-            if (mirror := self._mirror) is not None and not mirror.channel.broken and mirror.channel.has_credit():
-                return self.ask(node, _NO_WAITING)
-            if node.serial:
-                # Its outputs would otherwise depend on how far the program gets before another thread sends it.
-                call, _ = self._ledger.bundle([node])
-                call.small &= node.spec.size < self.options.host_threshold
-            raise _NO_WAITING.timeout()
-        finally:
-            self._lock.release()
+        return when_free(self._lock, Patience(_SEAL_SECONDS), self._ask_at_once, node)
+
+    def _ask_at_once(self, node: Node) -> Asked | None:
+        if (mirror := self._mirror) is not None and not mirror.channel.broken and mirror.channel.has_credit():
+            return self.ask(node, _NO_WAITING)
+        if node.serial:
+            # Its outputs would otherwise depend on how far the program gets before another thread sends it.
+            call, _ = self._ledger.bundle([node])
+            call.small &= node.spec.size < self.options.host_threshold
+        raise _NO_WAITING.timeout()
 
     def ask(self, node: Node, patience: Patience) -> Asked | None:
         """Send the request that `read` will wait for. None if the value is here already."""
@@ -240,12 +242,14 @@ class Runtime(Connection):
                 self.inspect(False, self.patience(None))
         finally:
             self.recorder = None
-            self._locked(lambda mirror: mirror.channel.add(compute.Trace(recorder is not None)), UNLIMITED)
+            self._locked(
+                lambda mirror: mirror.channel.add(compute.Trace(recorder is not None)), self.patience(None)
+            )
             self.recorder = recorder
 
     # Under the lock.
 
-    def _let_go(self, mirror: Mirror, threads: Sequence[int], patience: Patience = UNLIMITED) -> None:
+    def _let_go(self, mirror: Mirror, threads: Sequence[int], patience: Patience) -> None:
         for thread in threads:
             if (call := self._held_back.pop(thread, None)) is not None:
                 # If an input is lost for good, it is the read of this call's result that says so.
@@ -360,17 +364,20 @@ class Runtime(Connection):
 
     def _confirm(self) -> None:
         """Wait until the worker has taken every step so far."""
-        self.inspect(False, UNLIMITED)
+        self.inspect(False, self.patience(None))
 
     def _fetch_for_snapshot(self, origin: Origin) -> HostData | None:
         if origin.id not in self._ledger.live:
             return None
+        patience = self.patience(None)
         try:
             return self._persist(
-                lambda last: self._read(self._ask_read(None, origin, UNLIMITED), UNLIMITED, last), []
+                lambda last: self._read(self._ask_read(None, origin, patience), patience, last), []
             )
         except (IndexError, KeyError, ValueError, NotImplementedError) as error:
             origin.failure, origin.record = Failure.of(error), None
+        except Timeout:
+            raise
         except (Error, MemoryError):
             pass  # the history stays, and the program meets the error when it reads
         finally:
@@ -387,20 +394,20 @@ class Runtime(Connection):
             return keeping
         channel = mirror.channel
         if self.tenancy.released:
-            with contextlib.suppress(ConnectionError), self.tenancy.store() as store:
-                self.tenancy.hold(store)
-        if not self._lock.acquire(blocking=False):
+            with contextlib.suppress(ConnectionError):
+                self.tenancy.with_store(self.tenancy.hold)
+        if not if_free(self._lock, 0, self._send_leftovers, mirror):
             return True
-        try:
-            self.segments.tidy()
-            if channel.sent == self._last_sent:
-                channel.drain()
-                if channel.has_credit():
-                    self._let_go(mirror, list(self._held_back))
-                self._release(mirror)
-                if channel.outbox and channel.has_credit():
-                    channel.flush(UNLIMITED)
-            self._last_sent = channel.sent
-            return bool(keeping or channel.unsettled or self._held_back or self._ledger.dropped or self.segments)
-        finally:
-            self._lock.release()
+        return bool(keeping or channel.unsettled or self._held_back or self._ledger.dropped or self.segments)
+
+    def _send_leftovers(self, mirror: Mirror) -> None:
+        channel = mirror.channel
+        self.segments.tidy()
+        if channel.sent == self._last_sent:
+            channel.drain()
+            if channel.has_credit():
+                self._let_go(mirror, list(self._held_back), self.patience(None))
+            self._release(mirror)
+            if channel.outbox and channel.has_credit():
+                channel.flush(UNLIMITED)
+        self._last_sent = channel.sent

@@ -1,5 +1,6 @@
 """Keeps a client's lineage bounded: now and then, the live tensors' values replace their history."""
 
+import contextlib
 import threading
 import warnings
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from tensorbroker import _lineage as lineage
 from tensorbroker._host_data import HostData
 from tensorbroker._ledger import Ledger
 from tensorbroker._lineage import Origin
+from tensorbroker._session.locks import if_free
+from tensorbroker_protocol.errors import Timeout
 
 # A history shorter than this replays quickly, and is never worth a snapshot.
 _MIN_RECORDS = 64
@@ -40,11 +43,9 @@ class Snapshots:
     def consider(self) -> None:
         if self._ledger.new_records < self._records_between_looks and self._ledger.new_bytes < _MAX_BYTES // 4:
             return
-        if self._busy.acquire(blocking=False):
-            try:
-                self._look()
-            finally:
-                self._busy.release()
+        # The caller did not ask for a snapshot, so a slow worker only puts it off.
+        with contextlib.suppress(Timeout):
+            if_free(self._busy, 0, self._look)
 
     def _look(self) -> None:
         self._ledger.new_records = self._ledger.new_bytes = 0
@@ -63,6 +64,8 @@ class Snapshots:
         started = monotonic()
         try:
             lineage.snapshot(history.computed, self._fetch)
+        except Timeout:
+            raise
         except OSError as error:
             warnings.warn(
                 f"tensorbroker cannot write a snapshot ({error}), so the history kept for recovery goes on "

@@ -113,6 +113,7 @@ class Lease(NamedTuple):
     """`fallback` says why "auto" got no GPU. `blamed`: this client's isolated work killed its last worker.
 
     `key` is the worker's public key; the store has the broker's. The host "*" in an address is the broker's.
+    `memory_limit` is the lower of the client's and its key's.
     """
 
     token: bytes
@@ -124,6 +125,7 @@ class Lease(NamedTuple):
     fallback: str | None
     blamed: bool
     key: bytes | None = None
+    memory_limit: int | None = None
 
 
 class Refused(NamedTuple):

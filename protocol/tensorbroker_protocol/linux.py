@@ -95,6 +95,36 @@ def is_same_user(connection: socket.socket) -> bool:
     return user == os.geteuid()
 
 
+def _witness(name: str) -> tuple[socket.socket, bytes]:
+    if not _LINUX:
+        raise OSError("a socket without a path needs Linux")
+    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM), f"\0tensorbroker-witness-{name}".encode()
+
+
+def create_witness(name: str) -> socket.socket:
+    """A name that exists while this process, or any that is forked from it, keeps it. Raises OSError."""
+    witness, address = _witness(name)
+    witness.bind(address)
+    return witness
+
+
+def close_witness(witness: socket.socket, name: str) -> None:
+    """A forked child may have closed the descriptor, and its number may be another file's by now."""
+    with contextlib.suppress(OSError):
+        if isinstance(address := witness.getsockname(), bytes) and address.endswith(name.encode()):
+            witness.close()
+    witness.detach()
+
+
+def is_witnessed(name: str) -> bool:
+    """False too for a witness on another host, or in another network namespace. Raises OSError."""
+    if not _LINUX:
+        return False
+    asker, address = _witness(name)
+    with asker:
+        return asker.connect_ex(address) == 0
+
+
 def is_running(pid: int, key: str) -> bool:
     """Of the process that had this `process_key`. Where there are no keys, its id may have passed to another."""
     if process_key(os.getpid()):

@@ -1,5 +1,6 @@
 """What clients and workers say to the store of published objects. Each request gets one answer."""
 
+import contextlib
 import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,12 +8,13 @@ from typing import Any, NamedTuple
 from tensorbroker_protocol.codec import Codec, pack
 from tensorbroker_protocol.compute import CHUNK_BYTES
 from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
-from tensorbroker_protocol.errors import Failure, ProtocolError
+from tensorbroker_protocol.errors import Failure, ProtocolError, Timeout
 from tensorbroker_protocol.keys import Keys
 from tensorbroker_protocol.sockets import Link
 
 MAX_NAMES = 10_000
 MAX_NAME_LENGTH = 256
+CLAIM_BYTES = 16
 _PATIENCE_SECONDS = 120
 
 
@@ -26,10 +28,14 @@ class Entry(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """Keep this content, in place of what the client held before. Answered by Missing."""
+    """Keep this content, in place of what was held under the claim. Answered by Missing.
+
+    A `claim` is 16 random bytes, and its hold outlives the client's lease. Without one, the hold ends with that.
+    """
 
     client: bytes
     digests: tuple[str, ...]
+    claim: bytes = b""
 
 
 class Put(NamedTuple):
@@ -76,6 +82,7 @@ class Lookup(NamedTuple):
     client: bytes
     name: str
     known: str = ""
+    claim: bytes = b""
 
 
 class ListNames(NamedTuple):
@@ -118,8 +125,9 @@ def version_of(entries: Iterable[Entry]) -> str:
 class StoreLink:
     """A blocking connection to the store, for one thread at a time."""
 
-    def __init__(self, address: str, keys: Keys | None) -> None:
+    def __init__(self, address: str, keys: Keys | None, timeout: float | None = None) -> None:
         self._link = Link(address, keys=keys)
+        self._timeout = timeout  # for each answer
 
     def __enter__(self) -> "StoreLink":
         return self
@@ -129,6 +137,12 @@ class StoreLink:
 
     def close(self) -> None:
         self._link.close()
+
+    def leave(self, request: Any) -> None:
+        """Send a last request, and wait for no answer."""
+        with contextlib.suppress(ConnectionError):
+            self._link.send(TO_STORE.encode([request]))
+        self._link.close(linger_ms=100)
 
     def ask(self, request: Any) -> Any:
         return self._exchange(request)[0]
@@ -157,7 +171,9 @@ class StoreLink:
 
     def _exchange(self, request: Any, frame: Array | None = None) -> tuple[Any, list[bytes]]:
         self._link.send(TO_STORE.encode([request]), frame)
-        frames = self._link.receive(_PATIENCE_SECONDS)
+        frames = self._link.receive(_PATIENCE_SECONDS if self._timeout is None else self._timeout)
+        if frames is None and self._timeout is not None:
+            raise Timeout(f"the pool's store has not answered within {self._timeout:g} s. Allow a longer timeout.")
         if frames is None:
             raise ConnectionError("the pool's store does not answer")
         (answer,) = FROM_STORE.decode(frames[0])

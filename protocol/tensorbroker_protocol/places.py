@@ -150,8 +150,17 @@ class FileLock:
                     return True
             os.close(descriptor)
 
+    def held(self) -> bool:
+        """False too once its file has been deleted, since another process can then take the lock."""
+        try:
+            return self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), self._path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
     def release(self) -> None:
         if self._descriptor is not None:
-            self._path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the folder may have become read-only
+                if self.held():
+                    self._path.unlink()
             os.close(self._descriptor)
             self._descriptor = None

@@ -16,6 +16,8 @@ class SegmentRef(NamedTuple):
 class Segment:
     """The owner's end. Creating one raises OSError where shared memory is full or missing."""
 
+    _descriptor = -1
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.name = f"tensorbroker-{os.urandom(16).hex()}"
@@ -24,7 +26,7 @@ class Segment:
         try:
             self.memory = mmap.mmap(self._descriptor, size)
         except OSError:
-            os.close(self._descriptor)
+            self.close()
             raise
 
     def ref(self) -> SegmentRef | None:
@@ -36,8 +38,11 @@ class Segment:
 
     def close(self) -> None:
         """The mapping goes with the last array that uses it."""
-        if self.ref() is not None:
-            os.close(self._descriptor)
+        if self._descriptor >= 0 and self.ref() is not None:
+            descriptor, self._descriptor = self._descriptor, -1
+            os.close(descriptor)
+
+    __del__ = close  # for one that an interrupt has dropped
 
 
 def map_segment(ref: SegmentRef) -> mmap.mmap:

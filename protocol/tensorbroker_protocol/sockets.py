@@ -20,6 +20,7 @@ NOBLOCK = int(zmq.NOBLOCK)
 SNDMORE = int(zmq.SNDMORE)
 POLLIN = int(zmq.POLLIN)
 CLOSED = "the connection is closed"
+TOO_MANY_FRAMES = "a message is a header and at most one raw frame"
 ZAP_DOMAIN = b"tensorbroker"
 _EVENT = struct.Struct("=Hi")
 _MAX_SOCKETS = 2**14  # a client takes nine, and ZeroMQ allows 1,023 unless told
@@ -107,6 +108,20 @@ def port_of(listening: Socket) -> int:
     return int(listening.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
 
+def skip_rest(socket: Socket) -> None:
+    """Of the message that is being read."""
+    while socket.get(zmq.RCVMORE):
+        socket.recv()
+
+
+def request(router: Socket) -> tuple[bytes, zmq.Frame, zmq.Frame | None, bool]:
+    """The sender, the header, the raw frame if there is one, and whether there were more. Raises zmq.Again."""
+    sender, header = router.recv(NOBLOCK), router.recv(copy=False)
+    frame = router.recv(copy=False) if header.more else None
+    skip_rest(router)
+    return sender, header, frame, frame is not None and frame.more
+
+
 def reply(router: Socket, peer: bytes, header: bytes, frame: Any = None) -> bool:
     """Send without blocking. False if the peer is gone or its queue is full."""
     try:
@@ -183,13 +198,14 @@ class Link:
         return self._broken
 
     def send(self, header: bytes, frame: Any = None) -> None:
-        """Raises ConnectionError. A frame must never change afterwards, since it is not copied."""
+        """Raises ConnectionError."""
         try:
             if frame is None:
                 _send(self.socket, header, NOBLOCK)
             else:
                 self.socket.send(header, NOBLOCK | SNDMORE)
-                self.socket.send(frame, NOBLOCK, copy=False)
+                # With a copy: without, pyzmq checks on a thread of its own, and Ctrl-C in that check can hang it.
+                self.socket.send(frame, NOBLOCK)
         except zmq.ZMQError:
             raise ConnectionError(CLOSED) from None
 

@@ -104,7 +104,7 @@ def test_each_kind_of_pool_takes_the_devices_that_it_is_given(folder, monkeypatc
     env = {"TENSORBROKER_HOME": folder, "TENSORBROKER_DEVICE": "cpu"}
     assert "not among the pool's devices" in run_python("print(tb.backends()[0].reason)", env=env)
     command("stop", env=env)
-    with pytest.raises(tb.BackendUnavailable, match=f"'0' is not .* This host has {card.uuid}"):
+    with pytest.raises(tb.BackendUnavailable, match=f"--device 0 names no adapter.* This host has {card.uuid}"):
         tb.LocalPool(devices=[0])
     refused = command("serve", "--address", f"ipc://{folder}/pool", "--device", FIRST)
     assert (refused.returncode, card.uuid in refused.stderr) == (1, True)

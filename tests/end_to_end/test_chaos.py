@@ -1,4 +1,4 @@
-"""Clients compute known answers while workers, clients and the broker are killed or stopped at random."""
+"""Clients compute known answers while any process may be killed, stopped or interrupted at random."""
 
 import contextlib
 import os
@@ -14,8 +14,11 @@ import tensorbroker as tb
 from support.pools import is_gone, output_of, start_python, status, until
 
 CLIENT = """
-import random, select
-rng = random.Random(int(sys.argv[3]))
+import random, select, signal
+rng, armed = random.Random(int(sys.argv[3])), False
+signal.signal(signal.SIGINT, lambda *_: signal.default_int_handler(0, None) if armed else None)
+sys.unraisablehook = lambda _: None  # where an interrupt that meets a finaliser goes
+print()
 while True:  # the pool may be down just now
     try:
         tb.connect(sys.argv[1], backend=sys.argv[2], host_threshold=rng.choice([0, 1000]))
@@ -25,28 +28,53 @@ while True:  # the pool may be down just now
 table = np.arange(40_000, dtype="int32").reshape(200, 200) % 7
 weights = tb.lookup("table")
 step = tb.compile(lambda x, n: (x @ weights + n) % 11)
-expected = table.copy()
-x = tb.asarray(expected)
+x, expected = tb.asarray(table), table.copy()
 row = np.ones((1, 200), "int32")
-checks = 0
-while not (checks > 3 and select.select([0], [], [], 0)[0]):
+held, shift = weights, 0
+
+def act(x, expected, held, shift):
+    # An interrupted action changes nothing.
     n = np.array(rng.randrange(9), "int32")
-    action = rng.randrange(5)
+    action = rng.randrange(5) if rng.random() < 0.97 else rng.choice([5, 5, 6, 6, 7])
     if action == 0:
         x, expected = step(x, n), (expected @ table + n) % 11
     elif action == 1:
+        x, expected = x.copy(), expected.copy()
         x[int(n)] += 1
         expected[n] += 1
     elif action == 2:
         x, expected = (x + (expected + n)) % 5, (2 * expected + n) % 5
     elif action == 3:
         assert (step(row, n).numpy() == (row @ table + n) % 11).all()
-    else:
+    elif action == 4:
         assert int(x.sum()) == expected.sum()
-        checks += 1
-assert (x.numpy() == expected).all()
+    elif action == 5:  # others replace this name, so the version is soon held by this client alone
+        held = tb.publish("version", table + (shift := rng.randrange(10**4)))
+    elif action == 6:
+        assert int(held.sum()) == (table + shift).sum()
+    return x, expected, held, shift, action
+
+def child_agrees():
+    if not (pid := os.fork()):
+        os._exit(int(int((x + held).sum()) != (expected + table + shift).sum()))
+    return os.waitpid(pid, 0)[1] == 0
+
+checks = 0
+while not (checks > 3 and select.select([0], [], [], 0)[0]):
+    try:
+        armed = True
+        x, expected, held, shift, action = act(x, expected, held, shift)
+        armed = False
+    except KeyboardInterrupt:
+        armed, action = False, None
+    checks += action == 4
+    assert action != 7 or child_agrees()
+assert (x.numpy() == expected).all() and (held.numpy() == table + shift).all()
 print("right")
 """
+
+
+HARMS = ["worker", "worker", "freeze", "pause", "client", "broker", "interrupt", "interrupt", "start-up"]
 
 
 def stop_between_replays(pid):
@@ -68,18 +96,26 @@ def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, 
         tb.publish("table", tb.reshape(tb.arange(40_000, dtype="int32"), (200, 200)) % 7)
 
     def new_client(number):
-        return start_python(CLIENT, pool.address, ["cpu", wgsl_backend][number % 2], rng.randrange(10**6))
+        client = start_python(CLIENT, pool.address, ["cpu", wgsl_backend][number % 2], rng.randrange(10**6))
+        client.stdout.readline()
+        return client
+
+    def kill_client(client):
+        for process in [*psutil.Process(client.pid).children(), client]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        client.communicate()
 
     clients, seen = [new_client(number) for number in range(4)], set()
     try:
-        for _ in range(200 if long else 12):
-            time.sleep(rng.uniform(0.5, 2))
+        for _ in range(1000 if long else 16):
+            time.sleep(rng.uniform(0.2, 1.5))
             workers = [worker.pid for worker in status(pool.address).workers if worker.pid]
             seen.update(workers)
             number = rng.randrange(len(clients))
             assert [client.poll() for client in clients] == [None] * len(clients)
             with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
-                match rng.choice(["worker", "worker", "freeze", "pause", "client", "broker"]):
+                match rng.choice(HARMS):
                     case "worker" if workers:
                         until(partial(stop_between_replays, victim := rng.choice(workers)))
                         os.kill(victim, signal.SIGKILL)
@@ -91,9 +127,19 @@ def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, 
                         time.sleep(rng.random())
                         os.kill(victim, signal.SIGCONT)
                     case "client":
-                        clients[number].kill()
-                        clients[number].communicate()
+                        kill_client(clients[number])
                         clients[number] = new_client(number)
+                    case "interrupt":
+                        for _ in range(10):
+                            clients[number].send_signal(signal.SIGINT)
+                            time.sleep(rng.random() / 50)
+                    case "start-up":
+                        pool.kill()
+                        pool.start()
+                        time.sleep(rng.random() / 4)
+                        if starting := psutil.Process(pool.process.pid).children():
+                            until(partial(stop_between_replays, victim := rng.choice(starting).pid))
+                            os.kill(victim, signal.SIGKILL)
                     case "broker":
                         pool.kill()
                         pool.start()
@@ -111,3 +157,9 @@ def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, 
     pool.close()
     until(lambda: all(map(is_gone, seen)))
     assert [path.name for path in Path(folder).iterdir()] == ["pool.objects"]
+    assert {path.suffix for path in Path(folder, "pool.objects").iterdir()} <= {
+        "",
+        ".msgpack",
+        ".spare",
+        ".safetensors",
+    }

@@ -37,6 +37,8 @@ def serve(options: argparse.Namespace) -> None:
     lanes = Lanes(tasks, device.queue if device else None)
     selftest.check(Store(tasks, device, 2**20), lanes)
 
+    lanes.op_timeout = options.op_timeout
+
     own_keys = None
     if given := os.environ.get("TENSORBROKER_WORKER_KEYS"):
         own_keys = keys.Keys(*map(bytes.fromhex, given.split()))
@@ -74,6 +76,7 @@ def main() -> None:
     serving.add_argument("--blame-file", required=True, type=Path)
     serving.add_argument("--adapter", help="its identity, from the probe; without it, NumPy")
     serving.add_argument("--memory-limit", type=int)
+    serving.add_argument("--op-timeout", type=float)
     options = parser.parse_args()
 
     linux.die_with_parent()

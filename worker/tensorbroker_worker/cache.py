@@ -8,6 +8,11 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
+def budget(memory_limit: int, on_gpu: bool) -> int:
+    """The bytes that a worker's plans may take, and its kernels too. A GPU needs a plan for every bucket."""
+    return min(2**29 if on_gpu else 2**28, max(2**25, memory_limit // 4))
+
+
 class Cache(Generic[K, V]):
     def __init__(self, capacity: int, on_eviction: Callable[[V], None] = lambda value: None) -> None:
         self._on_eviction = on_eviction

@@ -1,10 +1,12 @@
-"""Processes that plan for a GPU worker.
+"""Processes that work for a worker: they plan for a GPU, and compute long ops on the host.
 
-A thread would do, but for the interpreter's lock. Every call into wgpu gives that up, and a thread that plans then
-keeps it for a whole interval, so a model of a hundred kernels would be served hundreds of times more slowly.
+A thread would do for planning, but for the interpreter's lock. Every call into wgpu gives that up, and a thread
+that plans then keeps it for a whole interval, so a model would be served hundreds of times more slowly.
 """
 
+import contextlib
 import gc
+import os
 import pickle
 import subprocess
 import sys
@@ -18,27 +20,55 @@ from tensorbroker_protocol.errors import Cancelled
 T = TypeVar("T")
 
 COUNT = max(1, min(4, linux.usable_cores() // 4))
+_NICENESS = 10
 _own = threading.local()
+
+
+class Helper:
+    """It ends with the thread that starts it."""
+
+    def __init__(self, gives_way: bool = False) -> None:
+        command = [sys.executable, "-P", "-m", __name__]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        if gives_way:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, os.nice(0) + _NICENESS)
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Raises Cancelled if the process dies."""
+        process = self._process
+        assert process.stdin is not None and process.stdout is not None
+        try:
+            process.stdin.write(pickle.dumps((function, arguments)))
+            process.stdin.flush()
+            result: T
+            result, error = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.close()
+            raise Cancelled(f"the process that had this work ended with status {process.returncode}") from None
+        if error is not None:
+            raise error
+        return result
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(OSError), self._process:
+            pass  # which closes its pipes
+        self._process.wait()
 
 
 def call(function: Callable[..., T], *arguments: Any) -> T:
     """In this thread's helper, which is started if need be."""
-    helper = getattr(_own, "helper", None)
-    if helper is None or helper.poll() is not None:
-        command = [sys.executable, "-P", "-m", __name__]
-        helper = _own.helper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    assert helper.stdin is not None and helper.stdout is not None
-    try:
-        helper.stdin.write(pickle.dumps((function, arguments)))
-        helper.stdin.flush()
-        result: T
-        result, error = pickle.load(helper.stdout)
-    except (OSError, EOFError, pickle.UnpicklingError):
-        helper.kill()
-        raise Cancelled(f"the process that planned this work ended with status {helper.wait()}") from None
-    if error is not None:
-        raise error
-    return result
+    helper: Helper | None = getattr(_own, "helper", None)
+    if helper is None or not helper.is_alive():
+        helper = _own.helper = Helper()
+    return helper.call(function, *arguments)
 
 
 def main() -> None:
@@ -54,6 +84,7 @@ def main() -> None:
             outcome = (None, error)
         sys.stdout.buffer.write(pickle.dumps(outcome))
         sys.stdout.buffer.flush()
+        del outcome  # an error holds its frames, and they their memory
 
 
 if __name__ == "__main__":

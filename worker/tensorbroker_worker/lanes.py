@@ -2,10 +2,11 @@
 
 import select
 from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorbroker_protocol.errors import Cancelled
+from tensorbroker_protocol.errors import Cancelled, Timeout
 from tensorbroker_worker.counters import Counters
 from tensorbroker_worker.scheduler import Lane, Scheduler, Share
 from tensorbroker_worker.tasks import Signal, Tasks
@@ -18,10 +19,21 @@ T = TypeVar("T")
 
 # The loop looks at its sockets at least this often, however much work is ready.
 _LOOP_SECONDS = 0.001
+_LONG_OPS = 8  # at once
+
+
+@dataclass
+class _LongOp:
+    stop: Callable[[], None] | None
+    started: float
+    charged: float  # until when
+    overdue: bool = False
 
 
 class Lanes:
     def __init__(self, tasks: Tasks, queue: "Queue | None") -> None:
+        self.op_timeout: float | None = None
+        self.long_ops: dict[Job, _LongOp] = {}
         self.tasks = tasks
         self.scheduler: Scheduler[Signal[Any]] = Scheduler()
         self.host_busy = False
@@ -36,6 +48,8 @@ class Lanes:
             return True
         if lane is Lane.HOST:
             return not self.host_busy
+        if lane is Lane.LONG:
+            return len(self.scheduler.at_length) < _LONG_OPS
         if lane is Lane.DEVICE:
             return self._queue is None or self._queue.has_room()
         return not self.host_busy and (self._queue is None or self._queue.idle())
@@ -55,6 +69,16 @@ class Lanes:
                 return True
         return False
 
+    def review(self) -> None:
+        """Charge for long ops as they go, so that they show, and stop those that are past the limit."""
+        now = perf_counter()
+        for job, op in self.long_ops.items():
+            job.charge(now - op.charged)
+            op.charged = now
+            if op.stop is not None and self.op_timeout is not None and now - op.started > self.op_timeout:
+                op.overdue = True
+                op.stop()
+
     def complete(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run one coroutine to its end, where there is no server to drive the loop."""
         signal = self.tasks.start(coroutine)
@@ -71,6 +95,7 @@ class Job:
     """One run, as the backends see it: whose turns it takes, who pays, and what it has done."""
 
     cancelled = False
+    seconds = 0.0
     dispatches = compiles = plans = repeated_plans = 0
     fallbacks: tuple[str, ...] = ()  # a reason for each op that fell back
     traces: Sequence[Trace] = ()
@@ -105,11 +130,7 @@ class Job:
         granted, self.granted = self.granted, None
         at_once = lane in lanes and (
             (granted is lane and lanes.scheduler.sole is None)
-            or (
-                lane is not Lane.ALONE
-                and perf_counter() < lanes.deadline
-                and lanes.scheduler.uncontested(share, lane)
-            )
+            or (lane < Lane.ALONE and perf_counter() < lanes.deadline and lanes.scheduler.uncontested(share, lane))
         )
         if not (at_once or self.cancelled):
             signal = self._ticket = Signal()
@@ -120,18 +141,43 @@ class Job:
         if self.cancelled:
             raise Cancelled("the work was cancelled")
 
-    async def on_host(self, function: Callable[..., None], *arguments: Any) -> None:
+    async def on_host(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run one slice of long NumPy work."""
         await self.turn(Lane.HOST)
         self.lanes.host_busy = True
         started = perf_counter()
         try:
-            await self.lanes.tasks.in_thread(function, *arguments)
+            return await self.lanes.tasks.in_thread(function, *arguments)
         finally:
             self.lanes.host_busy = False
             self.charge(perf_counter() - started)
 
+    async def at_length(self, name: str, function: Callable[[], T], stop: Callable[[], None] | None = None) -> T:
+        """Run one op that cannot be sliced. If there is a `stop`, that makes it raise Cancelled."""
+        lanes = self.lanes
+        await self.turn(Lane.LONG)
+        lanes.scheduler.at_length.add(self.shares[0])
+        op = lanes.long_ops[self] = _LongOp(stop, now := perf_counter(), now)
+        try:
+            return await lanes.tasks.in_thread(function)
+        except Cancelled:
+            if op.overdue:
+                self.check_op_time(name, perf_counter() - op.started)
+            raise
+        finally:
+            del lanes.long_ops[self]
+            lanes.scheduler.at_length.remove(self.shares[0])
+            self.charge(perf_counter() - op.charged)
+
+    def check_op_time(self, name: str, seconds: float) -> None:
+        if (limit := self.lanes.op_timeout) is not None and seconds > limit:
+            raise Timeout(
+                f"{name} was stopped, since the pool allows one op {limit:g} s. "
+                "Work in smaller pieces, or raise the pool's --op-timeout."
+            )
+
     def charge(self, seconds: float) -> None:
+        self.seconds += seconds
         each = seconds / len(self.shares)
         for share in self.shares:
             share.charge(each)
@@ -140,3 +186,5 @@ class Job:
         self.cancelled = True
         if self._ticket is not None and self.lanes.scheduler.withdraw(self._ticket):
             self._ticket.set()
+        if (op := self.lanes.long_ops.get(self)) is not None and op.stop is not None:
+            op.stop()

@@ -17,6 +17,7 @@ class Lane(IntEnum):
     HOST = 1  # long NumPy work, one slice at a time on a thread
     DEVICE = 2
     ALONE = 3  # the whole worker, until `leave` is called
+    LONG = 4  # one op that cannot be sliced, beside all else. A client has one at a time
 
 
 class Share:
@@ -43,6 +44,7 @@ class Scheduler(Generic[T]):
     def __init__(self) -> None:
         self.waiting: dict[T, tuple[Lane, list[Share]]] = {}
         self.sole: Share | None = None
+        self.at_length: set[Share] = set()  # those in the long lane
         self._level = 0.0
 
     def ask(self, share: Share, lane: Lane, ticket: T) -> None:
@@ -69,6 +71,8 @@ class Scheduler(Generic[T]):
         for ticket, (lane, shares) in self.waiting.items():
             if lane is Lane.ALONE or lane in free:
                 share = min(shares, key=_spent)
+                if lane is Lane.LONG and share in self.at_length:
+                    continue
                 if self.sole in (None, share) and (chosen is None or share.spent < chosen[2].spent):
                     chosen = (ticket, lane, share)
         # Once it is the turn of a client that must be alone, no other starts, so the lanes drain.
@@ -89,5 +93,5 @@ class Scheduler(Generic[T]):
             share.spent = least
 
     def _advance(self, share: Share, lane: Lane) -> None:
-        if share.spent > self._level and lane is not Lane.INLINE:
+        if share.spent > self._level and lane is not Lane.INLINE and lane is not Lane.LONG:
             self._level = share.spent

@@ -3,8 +3,11 @@
 import contextlib
 import gc
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import zmq
 
@@ -21,7 +24,7 @@ from tensorbroker_worker.serving.steps import Piece, Steps
 from tensorbroker_worker.serving.work import Message
 from tensorbroker_worker.session import Session
 from tensorbroker_worker.shortcuts import Shortcuts
-from tensorbroker_worker.store import Store
+from tensorbroker_worker.store import Store, Value
 from tensorbroker_worker.usage import usage
 
 _REQUESTS = frozenset({compute.Fetch, compute.Read, compute.Wait, compute.Purge, compute.Inspect})
@@ -55,15 +58,18 @@ class Server:
         self._accounts: dict[bytes, Account] = {}
         self._gate = Gate(lambda key, _: key in self._accounts) if socket.getsockopt(zmq.CURVE_SERVER) else None
         self._by_token: dict[bytes, Session] = {}
+        self._sessions: WeakSet[Session] = WeakSet()  # with those that have ended, whose work may still run
         self._by_peer: dict[bytes, Session] = {}
         self._draining = False
         self._heard = 0.0  # when a client's last message came
         self._shortcuts: Shortcuts | None = None
         with contextlib.suppress(OSError):
             self._shortcuts = None if self._remote else Shortcuts(self._by_token, self._deliver)
-        store.quota.relieve = self._published.drop_unused
+        store.quota.relieve = partial(self._relieve, lambda value: value.nbytes)
         if store.device is not None:
-            store.device.pool.relieve = self._published.drop_unused
+            store.device.pool.relieve = partial(
+                self._relieve, lambda value: value.buffer.size if value.buffer else 0
+            )
 
     def serve(self, broker: sockets.Link) -> None:
         """Return once the broker is gone, or has asked for a stop and the accepted work is done."""
@@ -110,6 +116,14 @@ class Server:
         if self._gate is not None:
             self._gate.close()
 
+    def _relieve(self, size: Callable[[Value], int], count: int) -> None:
+        """Evict published copies, first those of the sessions that have been idle longest."""
+        sessions = sorted(self._sessions, key=lambda session: session.last_serial)
+        last_used: dict[Value, float] = {x: s.last_serial for s in sessions for x in s.tensors.values() if x.digest}
+        for work in [work for session in sessions for work in session.work if work.started]:
+            last_used.update((x, float("inf")) for x in work.operands if type(x) is Value)
+        self._published.relieve(count, size, last_used)
+
     def _drained(self) -> bool:
         return not any(session.serving for session in self._by_token.values())
 
@@ -121,11 +135,13 @@ class Server:
                     self._by_token[token] = Session(
                         token, terms, self._store, self._published, self._send, account, self._remote
                     )
+                    self._sessions.add(self._by_token[token])
                     broker.send(control.TO_BROKER.encode([control.Granted(token)]))
                 case control.Revoke(token) if token in self._by_token:
                     self._end(self._by_token[token], Failure("WorkerLost", "the lease has ended"))
                 case control.Check():
                     self._published.tick()
+                    self._lanes.review()
                     if gc.get_count()[2] > _COLLECTIONS_OWED and time.monotonic() > self._heard + 1:
                         gc.collect()
                     # Work that outlives its session still counts against the key.
@@ -185,8 +201,8 @@ class Server:
             except zmq.Again:
                 return
             header = last = receive(copy=False)
-            while last.more:
-                last = receive(copy=False)
+            if excess := header.more and (last := receive(copy=False)).more:
+                sockets.skip_rest(self._socket)
             session = self._by_peer.get(peer)
             if guarded and session is not None and not _owns(header, session):
                 continue
@@ -195,6 +211,8 @@ class Server:
                     pass  # what was sent that way was sent first
                 session.by_shortcut = False
             try:
+                if excess:
+                    raise ProtocolError(sockets.TOO_MANY_FRAMES)
                 records = compute.TO_WORKER.decode(header.bytes)
                 if session is None:
                     self._open(peer, records, header)

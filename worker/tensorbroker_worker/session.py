@@ -21,6 +21,7 @@ from tensorbroker_worker.serving.work import Message, Work
 from tensorbroker_worker.store import Quota, Store, Value
 
 _MAPPED_SEGMENTS = 128
+_PARSED_NODES = 2**17
 
 Send = Callable[[bytes, bytes, Any], bool]
 
@@ -65,6 +66,7 @@ class Session(Caller):
         self.remote = remote
         self.tensors: dict[int, Value] = {}
         self.slots: dict[int, Slot] = {}
+        self.structures: dict[int, bytes] = {}  # by slot
         self.arriving: dict[int, int] = {}  # uploads in chunks: the bytes still to come
         self.stored = 0  # the bytes of its tensors
 
@@ -78,7 +80,7 @@ class Session(Caller):
         self.deferred: dict[Work, None] = {}  # it lacks only the memory to go ahead
         self.started = self.lead = self.last_serial = 0
         self.stored_before = 0  # when the earliest work became that
-        self.lent: deque[tuple[int, str]] = deque()  # freed published tensors, which work up to a serial may read
+        self.lent: deque[tuple[int, Value]] = deque()  # freed published tensors, which work up to a serial reads
 
         self.peers: list[bytes] = []
         self.listener: bytes | None = None
@@ -89,6 +91,7 @@ class Session(Caller):
         self._store = store
         self._published = published
         self._send = send
+        self._parsed: Cache[int, int] = Cache(_PARSED_NODES, self.slots.__delitem__)
         self._segments: Cache[str, mmap.mmap] = Cache(_MAPPED_SEGMENTS)
 
     @property
@@ -130,10 +133,10 @@ class Session(Caller):
     def warn(self, reason: str) -> None:
         self.tell(compute.FellBack(reason))
 
-    def slot(self, number: int) -> Slot:
-        if number not in self.slots:
-            raise ProtocolError(f"program slot {number} is empty")
-        return self.slots[number]
+    def define(self, number: int, structure: bytes, program: Program) -> None:
+        """A parsed program is many times the size of its structure, so only the latest stay parsed."""
+        self.structures[number], self.slots[number] = structure, Slot(program)
+        self._parsed.put(number, number, len(program.nodes))
 
     def get(self, tensor: int) -> Value:
         value = self.tensors.get(tensor)
@@ -143,9 +146,8 @@ class Session(Caller):
 
     def admit(self, count: int) -> None:
         """Raise OutOfMemory unless both quotas have room for this many bytes."""
-        for quota in (self.quota, self._store.quota):
-            quota.take(count)
-            quota.used -= count
+        self.quota.admit(count)
+        self._store.quota.admit(count)
 
     def put(self, tensor: int, value: Value) -> None:
         if tensor in self.tensors:
@@ -176,7 +178,7 @@ class Session(Caller):
         if value.digest is not None:
             for slot in self.slots.values():
                 slot.ids = None
-            self.lent.append((self.last_serial, value.digest))
+            self.lent.append((self.last_serial, value))
             self.return_published()
             return
         if value.holders > 1:
@@ -201,6 +203,7 @@ class Session(Caller):
 
     def free_all(self) -> None:
         self.slots.clear()
+        self.structures.clear()
         for tensor in list(self.tensors):
             self.free(tensor)
 

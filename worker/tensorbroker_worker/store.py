@@ -55,7 +55,7 @@ class Value:
         self.host = host
         self.buffer = buffer
         self.failure = failure
-        self.nbytes = 0  # what its owner is charged
+        self.nbytes = 0  # what its owner, or for a published one the worker, is charged
         self.digest: str | None = None  # set on a published tensor, which many clients share
         self.moving: Signal[None] | None = None
         self.borrowed = False  # is `host` the client's memory?
@@ -68,7 +68,7 @@ class Quota:
     def __init__(self, limit: int | None, owner: str) -> None:
         self.limit = limit
         self.used = 0
-        self.relieve: Callable[[], None] = lambda: None
+        self.relieve: Callable[[int], None] = lambda count: None
         self._owner = owner
 
     def has_room(self, count: int) -> bool:
@@ -76,7 +76,7 @@ class Quota:
 
     def take(self, count: int) -> None:
         if self.limit is not None and self.used + count > self.limit:
-            self.relieve()
+            self.relieve(self.used + count - self.limit)
             if self.used + count > self.limit:
                 raise OutOfMemory(
                     f"the work needs {format_size(count)}, but {self._owner} has {format_size(self.used)} "
@@ -84,6 +84,11 @@ class Quota:
                     "Drop some tensors, work in smaller pieces, or raise the limit."
                 )
         self.used += count
+
+    def admit(self, count: int) -> None:
+        """Raise OutOfMemory unless there is room."""
+        self.take(count)
+        self.used -= count
 
 
 class Store:

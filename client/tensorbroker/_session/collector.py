@@ -26,7 +26,7 @@ class Collector:
         if self._channels.empty() or channel is not self._last:
             self._last = channel
             self._channels.put(channel)
-        if self._starting.acquire(blocking=False):
+        if self._thread is None:
             threading.Thread(target=self._work, name="tensorbroker reads", daemon=True).start()
 
     def wake(self, waiter: "Future[None]") -> None:
@@ -40,6 +40,8 @@ class Collector:
         self._channels.put(None)
 
     def _work(self) -> None:
+        if not self._starting.acquire(blocking=False):
+            return  # another was started first
         self._thread = threading.get_ident()
         while (channel := self._channels.get()) is not None:
             channel.collect(self._wake_due)

@@ -49,8 +49,9 @@ class Model:
     """
 
     def __init__(
-        self, blueprint: Blueprint, weights: Mapping[str, Tensor], device: Device, version: str | None = None
+        self, graph: Graph | Blueprint, weights: Mapping[str, Tensor], device: Device, version: str | None = None
     ) -> None:
+        blueprint = graph if isinstance(graph, Blueprint) else Blueprint(graph)
         self.inputs, self.outputs = blueprint.graph.inputs, blueprint.graph.outputs
         self._blueprint, self._weights, self._device, self._version = blueprint, weights, device, version
         indexed = tables(blueprint.graph, lambda key: weights[key].shape)

@@ -33,6 +33,7 @@ _failure = attrgetter("failure")
 class Batcher:
     def __init__(self, lanes: Lanes, store: Store, programs: Programs) -> None:
         self.gathering: dict[Route, None] = {}  # the loop must not sleep while there is any
+        self._batches: dict[Job, Sequence[Call]] = {}  # under way
         self._lanes = lanes
         self._store = store
         self._plans = Plans(lanes, store, programs)
@@ -65,13 +66,16 @@ class Batcher:
             self._lanes.scheduler.leave()
 
     def cancel(self, call: Call) -> None:
-        """Of one that was submitted. A batch that has begun is everyone's, so it goes on."""
+        """Of one that was submitted. A batch that has begun goes on while anyone wants it."""
         call.cancelled = True
         if call.job is not None:
             call.job.cancel()
         elif call in call.route.waiting:
             call.route.waiting.remove(call)
             call.fail(CANCELLED)
+        for job, calls in self._batches.items():
+            if all(other.cancelled for other in calls):
+                job.cancel()
 
     def advance(self) -> None:
         """Have the calls that are due ask for a turn."""
@@ -128,6 +132,7 @@ class Batcher:
 
     async def _attempt(self, job: Job, calls: Sequence[Call], choice: Choice) -> bool:
         """Of a batch, or a padded call. Its errors are not a caller's own."""
+        self._batches[job] = calls
         try:
             if (plan := choice.plan) is None:
                 job.granted = None
@@ -139,6 +144,8 @@ class Batcher:
         except Exception as error:
             _log_if_ours(error)
             return False
+        finally:
+            del self._batches[job]
         return True
 
     async def _alone(self, job: Job, call: Call, choice: Choice | None = None) -> None:

@@ -13,7 +13,7 @@ from tensorbroker_protocol.errors import Error
 from tensorbroker_worker import helpers
 from tensorbroker_worker.backends.numpy.program import HostProgram
 from tensorbroker_worker.backends.segment import NodeError, Segment
-from tensorbroker_worker.cache import Cache
+from tensorbroker_worker.cache import Cache, budget
 from tensorbroker_worker.compiler.blueprints import Blueprint, Recipe, draw
 from tensorbroker_worker.lanes import Job, Lanes
 from tensorbroker_worker.scheduler import Share
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A plan's bytes are estimated. The least also bounds the number of small plans, whose upkeep is the driver's too.
-_CACHED_BYTES = 2**29
 _LEAST_BYTES = 2**19
 _NODE_BYTES = 1500
 _REMEMBERED = 2**13  # plans that were made, to count those that are made again
@@ -63,6 +62,7 @@ class Plan:
         self.scalars = b""  # after the program's own
         self.fallbacks: tuple[str, ...] = ()
         self.peak_bytes = self.kernels = 0
+        self.code_bytes = 0  # of the kernels that were compiled for it, which it keeps alive
 
     def seconds(self) -> float:
         """What a run is expected to take. A device has learned that from earlier ones."""
@@ -111,7 +111,8 @@ class Plans:
         self._lanes = lanes
         self._device = store.device
         self._programs = programs
-        self._cache: Cache[Plan, Plan] = Cache(_CACHED_BYTES, _forget)
+        on_gpu = store.device is not None and not store.device.software
+        self._cache: Cache[Plan, Plan] = Cache(budget(store.quota.limit or 0, on_gpu), _forget)
         self._made: Cache[int, bool] = Cache(_REMEMBERED)
         self._preparing = 0
 
@@ -175,7 +176,7 @@ class Plans:
             and [type(s.program) for s in plan.stages] == [HostProgram]
         ):
             family.on_host[_size_class(binding)] = plan
-        return self._cache.put(plan, plan, max(_LEAST_BYTES, _NODE_BYTES * len(program.nodes)))
+        return self._cache.put(plan, plan, max(_LEAST_BYTES, _NODE_BYTES * len(program.nodes) + plan.code_bytes))
 
     async def _prepare(self, family: Family, shape: Shape, binding: Binding, asker: Caller) -> None:
         job = Job(self._lanes, [Share(1)])
@@ -220,6 +221,7 @@ class Plans:
                 )
             else:
                 assert device is not None
+                plan.code_bytes += device.uncompiled_bytes(work)
                 made = await device.build(job, work)
                 plan.kernels += made.dispatches
             sources, taken = (

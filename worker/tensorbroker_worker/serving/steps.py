@@ -97,7 +97,10 @@ class Steps:
                         trace.add("worker", type(step).__name__, started)
                 if (work := order.next(session)) is None:
                     break
-                work.start(work)
+                if self._published.absent and (lacking := self._published.lacking(work.operands)):
+                    self._lanes.tasks.begin(self._load_and_start(work, lacking))
+                else:
+                    work.start(work)
                 if not (steps or session.unblocked or session.deferred):
                     break
         except Exception as error:
@@ -137,6 +140,14 @@ class Steps:
             if (work.request and work.request == request) or not values.isdisjoint(work.made.values()):
                 values.update(work.held)
                 self._drop(work)
+
+    async def _load_and_start(self, work: Work, lacking: list[Value]) -> None:
+        try:
+            await self._published.load(lacking)
+        except Exception as error:
+            work.fail(Failure.of(error))
+        else:
+            work.start(work)
 
     def _drop(self, work: Work) -> None:
         if isinstance(work, CallWork) and not work.finished:
@@ -180,7 +191,8 @@ class Steps:
         self._wake(session)
 
     def _fetch(self, session: Session, step: compute.Fetch) -> Waiting:
-        slot = session.slot(step.slot)
+        if (slot := session.slots.get(step.slot)) is None:
+            return self._define_again(session, step)
         if (binding := slot.program.binding(step.sizes)) is None:
             return self._bind(session, slot, step)
         call = self._operands.call(session, slot, binding, step, slot.program.all_outputs)
@@ -201,7 +213,8 @@ class Steps:
         return None
 
     def _run(self, session: Session, step: compute.Run) -> Waiting:
-        slot = session.slot(step.slot)
+        if (slot := session.slots.get(step.slot)) is None:
+            return self._define_again(session, step)
         if (binding := slot.program.binding(step.sizes)) is None:
             return self._bind(session, slot, step)
         if len(step.outputs) != len(binding.outputs):
@@ -279,14 +292,16 @@ class Steps:
     async def _define(self, session: Session, step: compute.Define) -> None:
         if not 0 <= step.slot < compute.PROGRAM_SLOTS:
             raise ProtocolError(f"there is no program slot {step.slot}")
-        session.slots[step.slot] = Slot(await self._programs.define(step.structure))
+        session.define(step.slot, step.structure, await self._programs.define(step.structure))
 
-    async def _attach(self, session: Session, step: compute.Attach) -> None:
-        spec = Spec(step.dtype, step.shape).checked()
-        try:
-            session.put(step.id, await self._published.acquire(step.digest, spec))
-        except (Error, KeyError, MemoryError, ValueError) as error:
-            session.put(step.id, Value(spec, failure=Failure.of(error)))
+    def _define_again(self, session: Session, step: compute.Run | compute.Fetch) -> Waiting:
+        if step.slot not in session.structures:
+            raise ProtocolError(f"program slot {step.slot} is empty")
+        session.steps.appendleft(step)
+        return self._define(session, compute.Define(step.slot, session.structures[step.slot]))
+
+    def _attach(self, session: Session, step: compute.Attach) -> None:
+        session.put(step.id, self._published.acquire(step.digest, Spec(step.dtype, step.shape).checked()))
 
     def _rare_step(self, session: Session, step: Any) -> None:
         match step:

@@ -44,8 +44,20 @@ class Work:
     start: Callable[[Any], None]
     end: Callable[[Any], None]
 
+    @property
+    def operands(self) -> Sequence[Any]:
+        return self.held
 
-class CallWork(Work, Call):
+    def fail(self, failure: Failure) -> None:
+        self.session.answer(self.message, compute.Done(self.request, None, failure, self.message.open > 1))
+        self.end(self)
+
+
+class CallWork(Call, Work):
+    @property
+    def operands(self) -> Sequence[Any]:
+        return self.inputs
+
     def finish(self, results: Mapping[int, Value]) -> None:
         for position, value in self.made.items():
             self.session.fill(value, results[position])

@@ -11,13 +11,14 @@ from tensorbroker_protocol.dtypes import Array, Shape
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import Node
 from tensorbroker_worker.backends.numpy.kernels import kernel
+from tensorbroker_worker.backends.numpy.pieces import InPieces, Pieces
 
 _MIN_ELEMENTS = 2**18
 _BLOCK_ELEMENTS = 2**15
-_MAX_OPS = 32  # a chain is one slice of the scheduler's
+_MAX_OPS = 32
 
 
-class Chain:
+class Chain(InPieces):
     """A function of `leaves` that gives the last of `members`. No other node reads the rest."""
 
     def __init__(self, nodes: Sequence[Node], members: Sequence[int]) -> None:
@@ -33,7 +34,7 @@ class Chain:
             for index in members
         ]
 
-    def __call__(self, *leaves: Array, out: Array | None = None) -> Array:
+    def pieces(self, *leaves: Array, out: Array | None = None) -> Pieces:
         result = np.empty(self._spec.shape, self._spec.dtype) if out is None else out
         # NumPy has faster loops for an operand that is one number, so those stay as they are.
         values: dict[int, Any] = {index: x.reshape(()) for index, x in zip(self.leaves, leaves) if x.size == 1}
@@ -44,6 +45,7 @@ class Chain:
             for index, function, operands in self._steps:
                 values[index] = function(*[values[operand] for operand in operands])
             result[key] = values[self.members[-1]]
+            yield
         return result
 
 

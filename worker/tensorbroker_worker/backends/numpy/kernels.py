@@ -13,6 +13,7 @@ from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends.numpy import special
+from tensorbroker_worker.backends.numpy.products import matmul
 from tensorbroker_worker.backends.numpy.routines import routine
 from tensorbroker_worker.backends.numpy.short_reductions import is_short, reducer
 from tensorbroker_worker.backends.segment import index_error, negative_power_error
@@ -40,6 +41,8 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
     match node.op:
         case "iota":
             return lambda: np.arange(node.spec.size, dtype=dtype).reshape(node.spec.shape)
+        case "cast" if (operands[0].dtype, dtype) == ("float16", "float32"):
+            return special.widened
         case "cast":
             return partial(_cast, DTYPES[dtype], dtype == "bool" or dtype.startswith("complex"))
         case "view":
@@ -68,10 +71,8 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
             return partial(_REDUCERS[node.attrs.kind].reduce, axis=node.attrs.axes, dtype=dtype)
         case "reduce":
             return partial(_find, getattr(np, node.attrs.kind), node.attrs.axes, node.spec)
-        case "matmul" if len(operands[0].shape) > 2 and prod(operands[1].shape[:-2]) == 1:
-            return partial(_matmul_as_one, node.spec)
         case "matmul":
-            return np.matmul
+            return matmul(node.spec, *operands)
         case "round" if dtype in INTEGERS:
             return np.positive  # np.round may return its operand, which a later op would then overwrite
         case "expm1" if dtype in COMPLEX:
@@ -142,12 +143,6 @@ def _find(search: Function, axes: tuple[int, ...], result: Spec, x: Array) -> An
         return search(x, axis=axes[0])
     moved = np.moveaxis(x, axes, range(-len(axes), 0))
     return search(moved.reshape(*result.shape, prod(x.shape[axis] for axis in axes)), axis=-1)
-
-
-def _matmul_as_one(result: Spec, a: Array, b: Array) -> Array:
-    """One BLAS call for the whole batch, where NumPy would make one for each matrix."""
-    product: Array = a.reshape(prod(a.shape[:-1]), a.shape[-1]) @ b.reshape(b.shape[-2:])
-    return product.reshape(result.shape)
 
 
 def _power_by_number(base: Array, exponent: Array) -> Any:

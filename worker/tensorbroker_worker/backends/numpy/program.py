@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorbroker_protocol.dtypes import DTYPES, Array
+from tensorbroker_protocol.errors import Cancelled, Error
 from tensorbroker_protocol.graph import Graph, Node
-from tensorbroker_protocol.routines import DECOMPOSITIONS, TRANSFORMS
+from tensorbroker_worker.backends.numpy import costs
+from tensorbroker_worker.backends.numpy.apart import Apart
 from tensorbroker_worker.backends.numpy.chains import Chain, find_chains
 from tensorbroker_worker.backends.numpy.kernels import SIZED_OPS, Function, kernel, short_reducer
+from tensorbroker_worker.backends.numpy.pieces import InPieces, advance
 from tensorbroker_worker.backends.numpy.short_reductions import is_short
 from tensorbroker_worker.backends.segment import NodeError, Segment
 from tensorbroker_worker.lanes import Job
@@ -20,10 +23,10 @@ from tensorbroker_worker.scheduler import Lane
 
 # Work is counted in elements touched. A call costs about as much as this many.
 _CALL_COST = 500
-_HARD_COST = 20  # for each element, of an op that makes many passes
-_HARD_OPS = frozenset({"argsort", "erf", "scramble", "searchsorted", "sort", *TRANSFORMS})
 _INLINE_COST = 300_000
 _SLICE_COST = 4_000_000
+_LONG_COST = 30_000_000
+_SLICE_SECONDS = 0.004
 # Below this size a fresh array costs less than checking whether an old one can be overwritten.
 _OVERWRITE_BYTES = 2**18
 
@@ -79,6 +82,8 @@ class HostProgram:
         deaths = _deaths(segment, reads)
 
         self._slices: list[list[_Call]] = [[]]
+        self._long: dict[int, Node] = {}  # the nodes that have a slice to themselves
+        self._apart: set[int] = set()  # those of them that a helper computes
         self._functions: list[Function] = []
         self._sized: dict[int, _Recipe] = {}  # the functions that hold sizes
         self._writers: dict[int, Function] = {}  # the outputs' functions that can fill a given array
@@ -106,11 +111,16 @@ class HostProgram:
                 self._functions.append(function)
             owns = (node.op != "view" or index in segment.outputs or recipe.copies) and index not in segment.reuses
             held += node.spec.nbytes if owns else 0
-            flattened = _flattened(graph, index)
-            self.peak_bytes = max(self.peak_bytes, held + flattened - (0 if spare is None else node.spec.nbytes))
+            is_plain = not (index in chains or index in segment.reuses or recipe.takes_factors)
+            scratch = costs.scratch(nodes, index) if is_plain else 0
+            self.peak_bytes = max(self.peak_bytes, held + scratch - (0 if spare is None else node.spec.nbytes))
             held -= sum(nodes[x].spec.nbytes for x in dead if nodes[x].op != "view" and x not in segment.reuses)
             members = recipe.members if owns else node.operands[1:]
-            cost = _CALL_COST + flattened + sum(_cost(graph, member) for member in members)
+            cost = _CALL_COST + costs.flattened(nodes, index) + sum(costs.cost(nodes, member) for member in members)
+            if cost > _LONG_COST:
+                self._long[index] = node
+                if is_plain and costs.needs_process(nodes, index):
+                    self._apart.add(index)
             if filled and filled + cost > _SLICE_COST:
                 self._slices.append([])
                 filled = 0
@@ -126,6 +136,7 @@ class HostProgram:
         other._functions = self._functions.copy()
         for number, recipe in self._sized.items():
             other._functions[number] = recipe.function(nodes)
+        other._long = {index: nodes[index] for index in self._long}
         other._writers = self._writers | {i: Chain(nodes, members) for i, members in self._chain_outputs.items()}
         return other
 
@@ -151,12 +162,42 @@ class HostProgram:
         functions = [*functions, *writers.values()]
         for calls in self._slices:
             last = calls is self._slices[-1]
-            if writers:
+            if calls and (first := calls[0]).node in self._long:
+                await self._compute_long(job, first, values, into if first.node in writers else {})
+                calls = []
+            elif writers:
                 calls = [
                     call._replace(function=numbered[call.node]) if call.node in writers else call for call in calls
                 ]
-            await job.on_host(self._compute, calls, functions, values, results if last else None)
+            if last and any(is_view and index in self._long for index, is_view in self._outputs):
+                await job.at_length("a copy", partial(self._compute, calls, functions, values, results))
+            elif calls or last:
+                await job.on_host(self._compute, calls, functions, values, results if last else None)
         return results
+
+    async def _compute_long(self, job: Job, call: _Call, values: dict[int, Any], into: Mapping[int, Array]) -> None:
+        index, node, out = call.node, self._long[call.node], into.get(call.node)
+        function = self._functions[call.function] if out is None else self._writers[index]
+        operands = [values[operand] for operand in call.operands]
+        result: Any
+        try:
+            if index in self._apart:
+                apart = Apart(node)
+                result = await job.at_length(node.op, partial(apart.compute, *operands), apart.stop)
+            elif isinstance(function, InPieces):
+                pieces, spent = function.pieces(*operands, out=out), job.seconds
+                while (result := await job.on_host(advance, pieces, _SLICE_SECONDS)) is None:
+                    job.check_op_time(node.op, job.seconds - spent)
+            else:
+                function = function if out is None else partial(function, out=out)
+                result = await job.at_length(node.op, partial(function, *operands))
+        except Cancelled:
+            raise
+        except (IndexError, ValueError, Error) as error:
+            raise NodeError(index, error) from None
+        values[index] = result
+        for value in call.dead:
+            del values[value]
 
     def _compute(
         self, calls: list[_Call], functions: list[Function], values: dict[int, Any], results: list[Array] | None
@@ -217,23 +258,5 @@ def _spare_operand(graph: Graph, index: int, function: Function, dead: list[int]
     return None
 
 
-def _flattened(graph: Graph, index: int) -> int:
-    """The bytes that a view of a strided view copies."""
-    node = graph.nodes[index]
-    if node.op != "view" or (inner := graph.nodes[node.operands[0]]).op != "view":
-        return 0
-    return 0 if inner.attrs.covers(graph.nodes[inner.operands[0]].spec.size) else inner.spec.nbytes
-
-
 def _overwriting(function: Function, position: int) -> Function:
     return lambda *operands: function(*operands, out=operands[position])
-
-
-def _cost(graph: Graph, index: int) -> int:
-    node = graph.nodes[index]
-    touched = node.spec.size + sum(graph.nodes[operand].spec.size for operand in node.operands)
-    if node.op == "matmul":
-        return touched + node.spec.size * graph.nodes[node.operands[0]].spec.shape[-1] // 16
-    if node.op in DECOMPOSITIONS or node.op == "solve":
-        return touched * (_HARD_COST + min(graph.nodes[node.operands[0]].spec.shape[-2:]))
-    return touched * (_HARD_COST if node.op in _HARD_OPS else 1)

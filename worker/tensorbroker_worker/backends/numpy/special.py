@@ -1,4 +1,4 @@
-"""The elementwise ops that NumPy lacks. Those that take many passes work on blocks that stay in cache."""
+"""Elementwise ops that NumPy lacks or is slow at. Those of many passes work on blocks that stay in cache."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +13,8 @@ from tensorbroker_protocol.dtypes import Array
 _BLOCK = 2**14
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _ERF_IS_ONE = 6.0
+_HALF_INFINITY = 0x7C00
+_LEAST_WIDENED = 2**13
 
 
 def _in_blocks(function: Callable[..., Array], *operands: Array) -> Array:
@@ -21,6 +23,20 @@ def _in_blocks(function: Callable[..., Array], *operands: Array) -> Array:
     for start in range(0, result.size, _BLOCK):
         result[start : start + _BLOCK] = function(*(x[start : start + _BLOCK] for x in flat))
     return result.reshape(np.broadcast_shapes(*map(np.shape, operands)))
+
+
+def widened(x: Array) -> Array:
+    """float16 as float32. Moving the bits is several times as fast as NumPy's cast, and exact for finite values."""
+    if x.size < _LEAST_WIDENED or x.view("int16").max() >= _HALF_INFINITY:
+        return np.array(x, "float32")
+    if x.view("uint16").max() >= 0x8000 | _HALF_INFINITY:
+        return np.array(x, "float32")
+    bits = x.view("int16").astype("int32")
+    bits <<= 13
+    bits &= ~0x70000000  # the copies of the sign
+    result = bits.view("float32")
+    result *= np.float32(2**112)  # the difference of the exponents' biases
+    return result
 
 
 def scramble(key: Array, counter: Array) -> Array:

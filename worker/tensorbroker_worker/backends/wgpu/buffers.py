@@ -32,7 +32,7 @@ class BufferPool:
         self.used_bytes = self.free_bytes = self.free_count = self.acquired = 0
         self.most_buffers = self._buffers = 0  # at any time, and now
         self._most_free = _FREE_BUFFERS
-        self.relieve: Callable[[], None] = lambda: None
+        self.relieve: Callable[[int], None] = lambda count: None
         self._gpu = gpu
         self._largest = largest
         self._free: dict[int, dict[Buffer, None]] = {}  # by size; the size that was freed longest ago is first
@@ -110,14 +110,14 @@ class BufferPool:
 
     def _allocate(self, size: int) -> native.Allocation:
         if self.used_bytes + size > self.limit:
-            self.relieve()
+            self.relieve(self.used_bytes + size - self.limit)
         cause = f"the worker's memory_limit is {format_size(self.limit)}"
         if self.used_bytes + size <= self.limit:
             self.trim(self.limit - self.used_bytes - size)
             try:
                 return self._gpu.allocate(size, native.STORAGE)
             except native.GPUError:
-                self.relieve()
+                self.relieve(size)
                 self.trim(0)
                 self._gpu.reclaim()
             try:

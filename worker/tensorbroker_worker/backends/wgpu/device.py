@@ -21,11 +21,13 @@ from tensorbroker_worker.backends.wgpu.stopwatch import Stopwatch
 from tensorbroker_worker.backends.wgpu.storage import WGSL_TYPES
 from tensorbroker_worker.backends.wgpu.transfers import Transfers
 from tensorbroker_worker.backends.wgpu.tuner import Tuner, trials
-from tensorbroker_worker.cache import Cache
+from tensorbroker_worker.cache import Cache, budget
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.tasks import Signal, Tasks, finish_all
 
-_CACHED_PIPELINES = 1024
+# A compiled kernel's memory is the driver's, so it is estimated. Lavapipe's grows with the text.
+_PIPELINE_BYTES = 2**19
+_SOFTWARE_BYTES_PER_CHARACTER = 400
 _MAX_BINDINGS = 16
 _UNKNOWN_MEMORY = 2**32
 _SOFTWARE_PACE = 3000.0
@@ -71,7 +73,7 @@ class Device:
             (Limit("memory_bytes", memory_limit), Limit("tensor_bytes", traits.max_binding)),
         )
         self._tasks = tasks
-        self._pipelines: Cache[str, Signal[native.Pipeline]] = Cache(_CACHED_PIPELINES)
+        self._pipelines: Cache[str, Signal[native.Pipeline]] = Cache(budget(memory_limit, not self.software))
         self._tuner = Tuner(
             tasks, f"{native.name_of(adapter)} {adapter.info['description']}", places.cache_folder()
         )
@@ -82,6 +84,13 @@ class Device:
     def tilings(self) -> dict[str, Tiling]:
         return dict(self._tuner.known)
 
+    def uncompiled_bytes(self, code: Code) -> int:
+        texts = {dispatch.code for dispatch in code.dispatches}
+        return sum(self._bytes_of(text) for text in texts if self._pipelines.get(text) is None)
+
+    def _bytes_of(self, text: str) -> int:
+        return max(_PIPELINE_BYTES, self.software * _SOFTWARE_BYTES_PER_CHARACTER * len(text))
+
     async def build(self, job: Job, code: Code) -> DeviceProgram:
         compiling = []
         for dispatch in code.dispatches:
@@ -89,7 +98,7 @@ class Device:
             if pipeline is None:
                 job.compiles += 1
                 pipeline = self._tasks.compile(self.gpu.compile, dispatch.code, dispatch.writable)
-                self._pipelines.put(dispatch.code, pipeline)
+                self._pipelines.put(dispatch.code, pipeline, self._bytes_of(dispatch.code))
             compiling.append(pipeline)
         return DeviceProgram(self, code, await finish_all(compiling))
 

@@ -22,6 +22,10 @@ _MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
 # A class of shapes is tuned if it is this part of its program's products, or about 0.1 ms of work.
 _LARGE_PART = 1 / 8
 _LARGE_WORK = 4 * 10**9
+# A longer kernel runs in parts, with others' work in between. A part has enough workgroups to fill a large card
+# several times, since the card drains after each.
+_PART_SECONDS, _PART_GROUPS = 0.008, 512
+_SOFTWARE_PART_SECONDS, _SOFTWARE_PART_GROUPS = 0.00002, 64
 _GENERATORS = {
     "argsort": sorting.sort,
     "gather": pointwise.gather,
@@ -46,6 +50,10 @@ class Traits(NamedTuple):
 
     def workspace(self) -> Workspace:
         return Workspace(self.fused_fma, self.max_binding, self.max_shared, "int64" in self.dtypes)
+
+    def in_parts(self, dispatches: Sequence[Dispatch]) -> list[Dispatch]:
+        part = (_SOFTWARE_PART_SECONDS, _SOFTWARE_PART_GROUPS) if self.software else (_PART_SECONDS, _PART_GROUPS)
+        return [piece for dispatch in dispatches for piece in dispatch.parts(*part)]
 
     def obstacle(self, graph: Graph, index: int, views_stored: bool = False) -> str | None:
         """Why a node cannot run here, if it cannot. A view is taken to need no buffer, unless `views_stored`."""
@@ -111,7 +119,9 @@ def generate(segment: Segment, traits: Traits, known: Mapping[str, Tiling]) -> t
             dispatches.append(
                 dispatch._replace(code=texts.setdefault(dispatch.code, dispatch.code), slots=slots, name=name)
             )
-    return _code(segment, with_fewer_stalls(dispatches, workspace.scratch_bytes), workspace), trials
+    return _code(
+        segment, traits.in_parts(with_fewer_stalls(dispatches, workspace.scratch_bytes)), workspace
+    ), trials
 
 
 def worth_tuning(products: Sequence[Product]) -> set[Product]:
@@ -136,7 +146,7 @@ def _alone(segment: Segment, traits: Traits, product: Product, tiling: Tiling) -
     workspace = traits.workspace()
     dispatches = product.dispatches(workspace, tiling)
     slots = tuple({slot for dispatch in dispatches for slot in dispatch.slots if slot >= 0})
-    return _code(Segment(segment.graph, segment.members, (), slots), dispatches, workspace)
+    return _code(Segment(segment.graph, segment.members, (), slots), traits.in_parts(dispatches), workspace)
 
 
 def _code(segment: Segment, dispatches: Sequence[Dispatch], workspace: Workspace) -> Code:

@@ -42,11 +42,6 @@ _AHEAD_DISPATCHES = range(3, 2**11)  # to encode more in one go would hold up ot
 _number = attrgetter("number")
 
 
-def estimate(dispatch: Dispatch) -> float:
-    """Seconds on a large GPU. A program's `pace` scales this to what is seen."""
-    return 4e-6 + dispatch.flops / 30e12 + dispatch.traffic * 4 / 2e12
-
-
 class _Step:
     __slots__ = ("grid", "groups", "pipeline", "positions", "uniforms")
 
@@ -96,7 +91,8 @@ class DeviceProgram:
             self._steps.append(_Step(dispatch, pipeline, [positions[s] for s in dispatch.slots], uniforms))
         self.dispatches = len(self._steps)
         self._names = [dispatch.name for dispatch in dispatches]
-        self._ends = [0.0, *accumulate(map(estimate, dispatches))]
+        self._ends = [0.0, *accumulate(dispatch.seconds for dispatch in dispatches)]
+        self._continues = {number for number, dispatch in enumerate(dispatches) if dispatch.continues}
         self._words = np.array(words, np.uint32)
         self._scalar_targets, self._scalar_sources = np.array(scalar_words, np.intp).reshape(-1, 2).T
         self._uniforms = device.allocate_uniforms(max(_UNIFORM_ALIGNMENT, self._words.nbytes))
@@ -248,9 +244,14 @@ class DeviceProgram:
             await job.turn(Lane.DEVICE)
         commands = encoded.commands if encoded and not timed else ()
         cuts = encoded.cuts if encoded and commands else self._cuts(early_start=device.queue.idle())
+        before = job.seconds  # the kernel that is under way
         for number, (start, stop) in enumerate(pairwise(cuts)):
             if number:
                 await job.turn(Lane.DEVICE)
+                if start in self._continues:
+                    job.check_op_time(self._names[start].partition(" in ")[0], job.seconds - before)
+                if not self._continues.issuperset(range(start, stop)):
+                    before = job.seconds
             started, last = perf_counter(), stop == self.dispatches
             # Checked for every slice, since another client's run of this program may come between two.
             if scalars != self._loaded_scalars:

@@ -15,12 +15,44 @@ class Dispatch(NamedTuple):
     code: str
     slots: tuple[int, ...]  # the buffer at each storage binding
     writable: tuple[bool, ...]
-    words: tuple[int, ...]  # the uniform block
+    words: tuple[int, ...]  # the uniform block. It ends with the first workgroup, the grid's width and the end
     scalar_words: tuple[tuple[int, int], ...]  # (word of the block, word of the run's scalars)
     grid: tuple[int, int]
     flops: int
     traffic: int  # elements read and written
     name: str = ""  # for profiles
+    continues: bool = False  # is it a later part of the kernel before it?
+
+    @property
+    def seconds(self) -> float:
+        """On a large GPU. A program's `pace` scales this to what is seen."""
+        return 4e-6 + self.flops / 30e12 + self.traffic * 4 / 2e12
+
+    def parts(self, seconds: float, least_groups: int) -> list["Dispatch"]:
+        """Ranges of its workgroups, which never depend on one another. Each takes `seconds` or less, if it can."""
+        groups = self.words[-1]
+        step = max(least_groups, 1 << int(groups * seconds / self.seconds).bit_length() >> 1)
+        if self.seconds <= seconds or groups <= step:
+            return [self]
+        parts = []
+        for first in range(0, groups, step):
+            count = min(step, groups - first)
+            grid = _grid(count)
+            parts.append(
+                self._replace(
+                    words=(*self.words[:-3], first, grid[0], first + count),
+                    grid=grid,
+                    flops=self.flops * count // groups,
+                    traffic=self.traffic * count // groups,
+                    continues=first > 0,
+                )
+            )
+        return parts
+
+
+def _grid(groups: int) -> tuple[int, int]:
+    rows = -(-groups // _MAX_GROUPS_PER_AXIS)
+    return -(-groups // rows), rows
 
 
 class Workspace:
@@ -87,12 +119,11 @@ class Shader:
 
     def finish(self, body: str, threads: int, groups: int, flops: int = 0) -> Dispatch:
         """`body` runs with `group`, the workgroup's number, and `thread`, the place within it."""
-        rows = -(-groups // _MAX_GROUPS_PER_AXIS)
-        columns = -(-groups // rows)
+        columns, rows = _grid(groups)
         main = f"""
 @compute @workgroup_size({threads})
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {{
-    let group = id.y * {self.size(columns)} + id.x;
+    let group = {self.size(0)} + id.y * {self.size(columns)} + id.x;
     if group >= {self.size(groups)} {{ return; }}
 {body}
 }}"""

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from tensorbroker_protocol import places
-from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_protocol.errors import OutOfMemory, Timeout
 from tensorbroker_worker.backends.segment import NodeError
 from tensorbroker_worker.backends.wgpu.matmul import Tiling
 from tensorbroker_worker.backends.wgpu.matmul_tiles import Block, Strip
@@ -19,6 +19,7 @@ from tensorbroker_worker.tracing import Trace
 
 _FORMAT = 3
 _ROUNDS = 4
+_STEADY_SECONDS = 0.05  # one timing of a product this long has little noise
 _DISPATCH_SECONDS = 6e-6  # what a second pass costs beyond its kernel's time, mostly in encoding
 _TILES = {"Block": Block, "Strip": Strip}
 
@@ -28,7 +29,7 @@ Measure = Callable[[Sequence[Tiling]], Awaitable[list[float]]]
 async def trials(job: Job, programs: Sequence[DeviceProgram], scalars: bytes) -> list[float]:
     """Each program's best time by the device's clock, which other clients' work in between does not disturb."""
     best = [float("inf")] * len(programs)
-    for _ in range(_ROUNDS):
+    for _ in range(_ROUNDS if programs[0].seconds < _STEADY_SECONDS else 1):
         traces = [Trace() for _ in programs]
         for program, trace in zip(programs, traces):
             trial = Job(job.lanes, job.shares[:1])
@@ -61,7 +62,7 @@ class Tuner:
         try:
             seconds = await measure(candidates)
             self.known[shape_class] = candidates[seconds.index(min(seconds))]
-        except (OutOfMemory, NodeError):  # the trial's data is arbitrary, and an epilogue may object to it
+        except (OutOfMemory, Timeout, NodeError):  # an epilogue may object to the trial's arbitrary data
             return candidates[0]
         finally:
             self._under_way.pop(shape_class).set()

@@ -1,0 +1,122 @@
+"""What clients hold in the store. A hold outlives its lease, since an idle or forked client may have none.
+
+Each is a file in the store's `holds` folder, so it outlives the pool too. Format 1 is msgpack's
+[1, witnessed, [digest, ...], key's name].
+"""
+
+import contextlib
+import time
+from collections.abc import Collection, Container
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorbroker_broker.members import Identity
+from tensorbroker_protocol import codec, linux
+from tensorbroker_protocol.errors import ProtocolError
+from tensorbroker_protocol.objects import CLAIM_BYTES
+
+FORMAT = 1
+# How long content stays for a client that has no lease, and that cannot be seen from this host.
+UNSEEN_SECONDS = 7 * 24 * 3600
+_RENEWAL_SECONDS = 3600
+
+
+class _Stored(NamedTuple):
+    format: int
+    witnessed: bool
+    digests: tuple[str, ...]
+    owner: str
+
+
+@dataclass
+class _Hold:
+    """A `witnessed` one lasts exactly as long as some process of this host has its witness."""
+
+    witnessed: bool
+    owner: str
+    renewed: float
+    digests: set[str] = field(default_factory=set)
+
+
+class Holds:
+    def __init__(self, folder: Path, leased: Container[Identity]) -> None:
+        self._folder = folder
+        self._leased = leased
+        self._holds: dict[str, _Hold] = {}  # by the name of its file
+        self._latest: dict[Identity, str] = {}
+        # A client of the first release makes no claim, and holds only while it has a lease.
+        self._unclaimed: dict[Identity, _Hold] = {}
+
+    def load(self) -> None:
+        for path in self._folder.glob("*-*.msgpack"):
+            # One that a crash has cut short is as good as none.
+            with contextlib.suppress(OSError, ProtocolError):
+                stored = codec.checker(_Stored)(codec.unpack(path.read_bytes(), max_values=inf))
+                hold = _Hold(stored.witnessed, stored.owner, path.stat().st_mtime, set(stored.digests))
+                self._holds.setdefault(path.name, hold)
+
+    def digests(self, owner: str | None = None) -> set[str]:
+        holds = [*self._holds.values(), *self._unclaimed.values()]
+        return set().union(*(hold.digests for hold in holds if owner in (None, hold.owner)))
+
+    def add(self, client: Identity, claim: bytes, owner: str, digests: Collection[str]) -> None:
+        if not (held := self._hold(client, claim, owner).digests).issuperset(digests):
+            held.update(digests)
+            self._save(client, claim)
+
+    def replace(self, client: Identity, claim: bytes, owner: str, digests: Collection[str]) -> bool:
+        """True if that lets go of any."""
+        hold = self._hold(client, claim, owner)
+        before, hold.digests = hold.digests, set(digests)
+        if before != hold.digests:
+            self._save(client, claim)
+        return not before <= hold.digests
+
+    def review(self) -> bool:
+        """End the holds of clients that are gone. True if there were any."""
+        gone = [client for client in self._unclaimed if client not in self._leased]
+        for client in gone:
+            del self._unclaimed[client]
+        self._latest = {client: name for client, name in self._latest.items() if client in self._leased}
+        now, in_use = time.time(), set(self._latest.values())
+        ended = [name for name, hold in self._holds.items() if name not in in_use and _has_ended(name, hold, now)]
+        with contextlib.suppress(OSError):  # as in a store that is read-only
+            for name in in_use:
+                if now - (hold := self._holds[name]).renewed > _RENEWAL_SECONDS and hold.digests:
+                    hold.renewed = now
+                    (self._folder / name).touch()
+        for name in ended:
+            del self._holds[name]
+            with contextlib.suppress(OSError):
+                (self._folder / name).unlink()
+        return bool(gone or ended)
+
+    def _hold(self, client: Identity, claim: bytes, owner: str) -> _Hold:
+        if not claim:
+            return self._unclaimed.setdefault(client, _Hold(False, owner, 0))
+        if len(claim) != CLAIM_BYTES:
+            raise ProtocolError(f"a claim has {CLAIM_BYTES} bytes, not {len(claim)}")
+        name = self._latest[client] = f"{client[0].hex()}-{claim.hex()}.msgpack"
+        if name not in self._holds:
+            self._holds[name] = _Hold(linux.is_witnessed(claim.hex()), owner, time.time())
+        return self._holds[name]
+
+    def _save(self, client: Identity, claim: bytes) -> None:
+        if not claim:
+            return
+        path, hold = self._folder / self._latest[client], self._holds[self._latest[client]]
+        # A store that is full or read-only still serves, and the hold then lasts as long as the pool.
+        with contextlib.suppress(OSError):
+            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            partial = self._folder / "partial"
+            partial.write_bytes(codec.pack(_Stored(FORMAT, hold.witnessed, tuple(hold.digests), hold.owner)))
+            partial.replace(path)
+
+
+def _has_ended(name: str, hold: _Hold, now: float) -> bool:
+    if hold.witnessed:
+        return not linux.is_witnessed(name.removesuffix(".msgpack").rpartition("-")[2])
+    return not hold.digests or now - hold.renewed > UNSEEN_SECONDS

@@ -1,0 +1,41 @@
+"""Holds of clients that this host cannot see."""
+
+import os
+
+from tensorbroker_broker.holds import UNSEEN_SECONDS, Holds
+
+CLIENT, CLAIM = (b"key", b"client"), bytes(16)
+
+
+def reopened(folder):
+    holds = Holds(folder, ())
+    holds.load()
+    holds.review()
+    return holds
+
+
+def test_an_unseen_clients_hold_outlives_its_lease_and_the_pool_but_not_for_ever(tmp_path):
+    Holds(tmp_path, {CLIENT}).replace(CLIENT, CLAIM, "alice", ["a", "b"])
+    assert reopened(tmp_path).digests() == reopened(tmp_path).digests("alice") == {"a", "b"}
+    assert not reopened(tmp_path).digests("bob")
+    (path,) = tmp_path.iterdir()
+    os.utime(path, (0, path.stat().st_mtime - UNSEEN_SECONDS - 1))
+    assert not reopened(tmp_path).digests() and not path.exists()
+
+
+def test_only_its_own_key_can_end_a_hold(tmp_path):
+    holds = Holds(tmp_path, ())
+    holds.add(CLIENT, CLAIM, "alice", ["a"])
+    assert not holds.replace((b"other", b"client"), CLAIM, "bob", [])
+    assert holds.digests() == {"a"}
+    assert holds.replace(CLIENT, CLAIM, "alice", [])
+    holds.review()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_hold_without_a_claim_ends_with_the_lease(tmp_path):
+    holds = Holds(tmp_path, leased := {CLIENT})
+    holds.add(CLIENT, b"", "", ["a"])
+    assert not holds.review() and holds.digests() == {"a"}
+    leased.clear()
+    assert holds.review() and not holds.digests()

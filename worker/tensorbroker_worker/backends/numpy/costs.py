@@ -1,0 +1,83 @@
+"""What a node takes in NumPy: time, counted in elements touched, and memory beside its operands and result."""
+
+from collections.abc import Sequence
+
+from tensorbroker_protocol.dtypes import COMPLEX
+from tensorbroker_protocol.graph import Node
+from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
+
+_HARD_COST = 20  # for each element, of an op that makes many passes
+_HARD_OPS = frozenset({"argsort", "erf", "scramble", "searchsorted", "sort", *TRANSFORMS})
+# These may make an operand contiguous.
+_COPYING_OPS = frozenset({"erf", "gather", "scatter", "scramble", "searchsorted"})
+# Past this, an op runs where it can be stopped, if it does much more than copying its data there would.
+_STOPPABLE_COST = 10**9
+_COPY_COST = 8
+# LAPACK's wrappers keep the interpreter's lock whenever they have few results.
+_LOCKING_COST = 10**8
+
+
+def cost(nodes: Sequence[Node], index: int) -> int:
+    node = nodes[index]
+    touched = node.spec.size + sum(nodes[operand].spec.size for operand in node.operands)
+    if node.op == "matmul":
+        return touched + node.spec.size * nodes[node.operands[0]].spec.shape[-1] // 16
+    if _is_lapack(node):
+        return touched * (_HARD_COST + min(nodes[node.operands[0]].spec.shape[-2:]))
+    return touched * (_HARD_COST if node.op in _HARD_OPS else 1)
+
+
+def needs_process(nodes: Sequence[Node], index: int) -> bool:
+    if nodes[index].op in ("matmul", "view"):
+        return False
+    if _is_lapack(nodes[index]):
+        return cost(nodes, index) > _LOCKING_COST
+    stored = nodes[index].spec.size + sum(_stored(nodes, operand) for operand in nodes[index].operands)
+    return cost(nodes, index) > max(_STOPPABLE_COST, _COPY_COST * stored)
+
+
+def flattened(nodes: Sequence[Node], index: int) -> int:
+    """The bytes that a view of a strided view copies."""
+    node = nodes[index]
+    if node.op != "view" or (inner := nodes[node.operands[0]]).op != "view":
+        return 0
+    return 0 if inner.attrs.covers(nodes[inner.operands[0]].spec.size) else inner.spec.nbytes
+
+
+def scratch(nodes: Sequence[Node], index: int) -> int:
+    """In bytes. A copy that is no larger than a tensor which already counts is left out."""
+    node = nodes[index]
+    operands, extra = [nodes[operand].spec for operand in node.operands], flattened(nodes, index)
+    double = 16 if node.spec.dtype in COMPLEX or node.op in TRANSFORMS else 8
+    if node.op in TRANSFORMS:
+        # A length with a large prime factor is padded to more than twice its size, in several arrays.
+        extra += double * node.attrs.n * (2 if _is_smooth(node.attrs.n) else 9)
+    elif _is_lapack(node):
+        # NumPy computes in double precision. LAPACK gets one matrix at a time, and its workspace.
+        matrices = max(1, node.spec.size // max(1, node.spec.shape[-1]) if node.op != "solve" else 1)
+        size = node.spec.size + sum(spec.size for spec in operands)
+        extra += double * (size + size // matrices) + node.spec.nbytes
+    elif node.op in _COPYING_OPS or (node.op == "reduce" and node.attrs.kind.startswith("arg")):
+        copied = node.operands[:1] if node.op == "gather" else node.operands
+        extra += sum(nodes[x].spec.nbytes for x in copied if nodes[x].spec.size > _stored(nodes, x))
+    if needs_process(nodes, index):
+        shared = sum(_stored(nodes, x) * nodes[x].spec.nbytes // max(1, nodes[x].spec.size) for x in node.operands)
+        extra += shared + node.spec.nbytes
+    return extra
+
+
+def _is_lapack(node: Node) -> bool:
+    return node.op in ROUTINES and node.op not in TRANSFORMS
+
+
+def _stored(nodes: Sequence[Node], index: int) -> int:
+    """Elements. A broadcast, or a view of windows, has more than it stores."""
+    node = nodes[index]
+    return min(node.spec.size, nodes[node.operands[0]].spec.size) if node.op == "view" else node.spec.size
+
+
+def _is_smooth(length: int) -> bool:
+    for factor in range(2, 100):
+        while length > 1 and not length % factor:
+            length //= factor
+    return length <= 1
