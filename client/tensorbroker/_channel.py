@@ -46,6 +46,7 @@ class Channel:
 
     def __init__(self, lease: Lease, keys: Keys | None, patience: Patience) -> None:
         self.broken = False
+        self.worker = (lease.address, lease.pid, lease.key)
         self.sent = 0  # the last request's number
         self.outbox: list[Any] = []
         self.pins: list[Any] = []  # what the worker may use until the outbox is acknowledged
@@ -205,7 +206,7 @@ class Channel:
                 self._wake_followers(successor=True)
 
     def _receive_all(self) -> None:
-        ended = self._replies.broken()
+        ended = self.broken or self._replies.broken()  # a broken channel may be closed
         while not self.broken and sockets.poll(self._readable, 0):
             self._receive_one(SLICE_SECONDS)
         self.broken = self.broken or ended

@@ -149,9 +149,8 @@ class Connection(ABC):
     def _reconnect(self, patience: Patience) -> Mirror:
         if self.closed:
             raise Disposed("this tensor's client has been closed")
-        lost = self._mirror is not None
-        if self._mirror is not None:
-            self._mirror.channel.close()
+        if (lost := self._mirror) is not None:
+            lost.channel.close()
         channel = self.tenancy.connect(patience)
         self._drop_worker()
         mirror = self._mirror = Mirror(channel, self._ledger.live, self.options.recover)
@@ -160,9 +159,11 @@ class Connection(ABC):
         self.courier.start()
         if self.recorder is not None:
             channel.add(compute.Trace(True))
-        if lost and self.options.recover:
+        if lost is not None and self.options.recover:
             self.recoveries += 1
-            mirror.isolate(True)
+            # Isolated work stops everyone else's, which only a worker's death is worth.
+            if lost.isolated or lost.channel.worker != channel.worker:
+                mirror.isolate(True)
             assert self.tenancy.lease is not None
             if self.tenancy.lease.blamed:
                 raise _BLAMED.exception()

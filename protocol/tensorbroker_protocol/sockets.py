@@ -149,7 +149,9 @@ class Monitor:
         """Those since the last call. The second number of a connection's end is its descriptor."""
         events = []
         while self.socket.poll(0):
-            events.append(_EVENT.unpack(self.socket.recv_multipart()[0]))
+            # A frame at a time, since an interrupt may have left the last event half read.
+            if (frame := self.socket.recv(copy=False)).more:
+                events.append(_EVENT.unpack(frame.bytes))
         return events
 
     def close(self) -> None:
@@ -190,9 +192,9 @@ class Link:
 
     def broken(self) -> bool:
         """Has the connection been refused, or ended?"""
-        if not self._broken:
+        if not self._broken and self.monitor.socket.poll(0):
+            self._broken = True
             for event, _ in self.monitor.events():
-                self._broken = True
                 self.handshake_failed |= bool(event & _HANDSHAKE_FAILED)
                 self.key_refused |= event == zmq.EVENT_HANDSHAKE_FAILED_AUTH
         return self._broken

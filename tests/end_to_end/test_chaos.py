@@ -101,7 +101,7 @@ def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, 
         return client
 
     def kill_client(client):
-        for process in [*psutil.Process(client.pid).children(), client]:
+        for process in [client, *psutil.Process(client.pid).children()]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         client.communicate()

@@ -37,6 +37,10 @@ def writes():
 def lookups():
     assert (tb.lookup("interrupted").numpy() == small).all()
 
+def reconnections():
+    client._runtime._mirror.channel.broken = True  # as an interrupted message leaves it
+    calls()
+
 def check():
     if kept:
         n, first, second, total = kept["last"]
@@ -73,7 +77,7 @@ print("whole")
 """
 
 
-@pytest.mark.parametrize("works", ["reads calls", "transfers several writes lookups"])
+@pytest.mark.parametrize("works", ["reads calls", "transfers several writes lookups", "reconnections lookups"])
 def test_each_next_read_works(pool, backend, long, works):
     count = (1000 if backend == "cpu" else 200) * (10 if long else 1)
     assert output_of(start_python(PROGRAM, pool.address, backend, works, count), 3000) == "whole"

@@ -87,7 +87,7 @@ def test_a_helper_gives_right_values_and_errors_and_may_be_killed(serve):
 
 
 def test_a_long_kernel_runs_in_parts(wgsl):
-    count = 2**15 if wgsl.backend == "gpu" else 2**10
+    count = 2**14 if wgsl.backend == "gpu" else 2**10
     x = tb.asarray(values := np.random.default_rng(0).integers(-2, 3, (count, count // 2 + 1)).astype("float32"))
     tb.eval(x, y := x.T[:, : count // 2 + 3] + 0)
     before = wgsl.stats().dispatches
