@@ -34,6 +34,7 @@ class BrokerLink:
         self._diagnosis = Diagnosis(self.address, self.keys)
         self._is_default = explicit is None
         self._starts = self._is_default and may_start
+        self.left_waiting = 0.0  # when a broker last went away while it had us wait
         self._timeout = options.timeout if options else None
         self._link: sockets.Link | None = None
 
@@ -89,7 +90,7 @@ class BrokerLink:
     def _exchange(self, record: Any, patience: Patience) -> Any:
         if self._link is None:
             self._link = sockets.Link(self.address, keeps_answers=True, keys=self.keys)
-        link = self._link
+        link, waiting = self._link, False
         try:
             link.send(control.TO_BROKER.encode([record]))
             silence = 0.0
@@ -100,12 +101,14 @@ class BrokerLink:
                     if self._timeout is not None and silence > max(self._timeout, _CHECK_SECONDS):
                         raise Timeout(f"the broker at {self.address} has not answered for {silence:.2g} s")
                 elif isinstance(answer := control.FROM_BROKER.decode(frames[0])[0], control.Check):
-                    silence = 0.0
+                    silence, waiting = 0.0, True
                 else:
                     self._diagnosis.answered()
                     return answer
             raise BackendUnavailable(f"the broker at {self.address} has not answered for {_SILENCE_SECONDS:g} s")
         except BaseException:
+            if waiting:
+                self.left_waiting = time.monotonic()
             try:
                 self._diagnosis.failed(link)
             finally:

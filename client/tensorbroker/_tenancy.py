@@ -88,6 +88,8 @@ class Tenancy:
             except (BackendUnavailable, ConnectionError) as error:
                 if previous is None and isinstance(error, BackendUnavailable):
                     raise
+                # Time spent in a live broker's queue is not time that the pool was away.
+                give_up = max(give_up, self.broker.left_waiting + RETURN_SECONDS)
                 if time.monotonic() > give_up or self._closed_for_good():
                     raise WorkerLost(f"the worker is gone, and no other can be had: {error}") from None
             time.sleep(patience.slice())

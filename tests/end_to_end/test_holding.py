@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 import tensorbroker as tb
 from support.arrays import same
-from support.pools import frozen, is_gone, kill, output_of, start_python, status, until
+from support.pools import frozen, is_gone, kill, output_of, start_python, status, until, with_startup
 
 
 @pytest.fixture
@@ -189,3 +190,19 @@ def test_sending_to_a_frozen_worker_obeys_the_timeout(serve):
                 total += np.ones(2**20, "float32")
                 added += 1
         assert (total.numpy(timeout=60) == added).all()
+
+
+def test_a_long_wait_for_a_worker_leaves_the_pool_its_time_to_return(serve, folder, monkeypatch):
+    monkeypatch.setattr("tensorbroker._tenancy.RETURN_SECONDS", 6)
+    slow = Path(folder, "slow")
+    pool = serve("--no-gpu", env=with_startup(folder, "serve", f"time.sleep(99 * os.path.exists('{slow}'))"))
+    with tb.connect(pool.address, backend="cpu") as client, ThreadPoolExecutor(1) as thread:
+        tb.eval(x := tb.arange(3) + 1)
+        slow.touch()
+        kill(client.worker.pid)
+        reading = thread.submit((x + 1).tolist)
+        assert not wait([reading], timeout=7).done
+        pool.kill()
+        slow.unlink()
+        pool.start()
+        assert reading.result() == [2, 3, 4]
