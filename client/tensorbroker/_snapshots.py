@@ -23,6 +23,7 @@ _MAX_RECORDS = 50_000
 _MAX_BYTES = 2**27
 _BYTES_PER_SECOND = 1e9
 _SECONDS_PER_TENSOR = 2e-4
+_MAX_SLOWING = 4
 
 
 class Snapshots:
@@ -74,5 +75,6 @@ class Snapshots:
                 stacklevel=1,
             )
         self._last = monotonic()
-        self._slowness = (self._last - started) / estimate
+        # One that waited out a crash would put the next off for minutes, and every replay would be that long.
+        self._slowness = min((self._last - started) / estimate, _MAX_SLOWING * max(1, self._slowness))
         self._records_between_looks = _MIN_RECORDS

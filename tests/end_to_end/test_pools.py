@@ -60,6 +60,8 @@ def test_a_folder_too_long_for_a_socket_serves_as_any_other(folder, monkeypatch,
     program = "x = tb.lookup('kept').numpy(); tb.connect(tb.LocalPool().address); print(tb.sum(x))"
     assert run_python(program, env=env) == "3.0"
     sockets = Path(command("stop", env=env).stdout.partition("ipc://")[2]).parent
+    # A graphics driver may complain of the long path, and a log that has content is kept.
+    (sockets / "pool.log").unlink(missing_ok=True)
     sockets.rmdir()
 
 
