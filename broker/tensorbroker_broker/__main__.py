@@ -14,18 +14,21 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import zmq
 
-from tensorbroker_broker import devices, events, flags, startup_models
+from tensorbroker_broker import flags
 from tensorbroker_broker.access import Access
-from tensorbroker_broker.object_store import ObjectStore
-from tensorbroker_broker.policy import Policy
+from tensorbroker_broker.pool import devices, events
+from tensorbroker_broker.pool.policy import Policy
+from tensorbroker_broker.pool.state import Pool
 from tensorbroker_broker.server import Server
-from tensorbroker_broker.state import Pool
-from tensorbroker_broker.store_limits import StoreLimits
-from tensorbroker_broker.supervisor import Network, Site, Supervisor
+from tensorbroker_broker.store.limits import StoreLimits
+from tensorbroker_broker.store.server import ObjectStore
+from tensorbroker_broker.supervision import startup_models
+from tensorbroker_broker.supervision.supervisor import Network, Site, Supervisor
 from tensorbroker_protocol import addresses, keys, linux, places, sockets
 from tensorbroker_protocol.addresses import ANY_HOST, Tcp
 from tensorbroker_protocol.control import Obstacle, Survey
 from tensorbroker_protocol.errors import BackendUnavailable
+from tensorbroker_protocol.notices import AddressTaken, Notice
 
 if TYPE_CHECKING:
     from tensorbroker_broker.web.server import WebServer
@@ -64,7 +67,7 @@ def _claim(address: str, stack: contextlib.ExitStack) -> places.FileLock:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = places.FileLock(places.beside(address, "lock"))
     if not lock.acquire():
-        raise BackendUnavailable(f"a pool is already running at {address}. Stop it, or choose another --address.")
+        raise AddressTaken(f"a pool is already running at {address}. Stop it, or choose another --address.")
     stack.callback(lock.release)
     _remove_sockets(path)
     for socket in (path, places.beside(address, "store")):
@@ -188,6 +191,8 @@ def main() -> None:
             web = _start_web(options, server, doors.address, stack) if options.http else None
         except (BackendUnavailable, ValueError, OSError, zmq.ZMQError) as error:
             print(error if launched else f"tensorbroker: {error}", file=sys.stdout if launched else sys.stderr)
+            if isinstance(error, AddressTaken):
+                Notice.ADDRESS_TAKEN.send(options.notify)
             raise SystemExit(1) from None
 
         def announce() -> None:
@@ -195,6 +200,7 @@ def main() -> None:
                 print(f"serving at {doors.address}" + (f"\ndashboard at {web.endpoint}" if web else ""), flush=True)
             if launched:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            Notice.SERVING.send(options.notify)
 
         own = doors.access.own_clients if doors.access else None
         publisher = (

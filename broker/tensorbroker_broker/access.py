@@ -76,7 +76,7 @@ def _parse_line(line: str) -> Caller:
         raise ValueError("what follows the key must be settings, such as memory_limit=2GiB weight=2")
     for given, value in zip(settings[::2], settings[1::2]):
         setting = _one_of(given.replace("-", "_"), _SETTINGS, "setting")
-        principal = principal._replace(**{setting: _SETTINGS[setting](value.strip())})  # type: ignore[arg-type]
+        principal = principal.replace(**{setting: _SETTINGS[setting](value.strip())})
     return Caller(role, principal)
 
 

@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorbroker_broker import startup_models
-from tensorbroker_broker.policy import Policy
+from tensorbroker_broker.pool.policy import Policy
+from tensorbroker_broker.supervision import startup_models
 from tensorbroker_broker.web.endpoint import Endpoint
-from tensorbroker_protocol import addresses, keys, settings
+from tensorbroker_protocol import addresses, keys
+from tensorbroker_protocol.settings import Settings
 from tensorbroker_protocol.sizes import parse_size
 from tensorbroker_protocol.values import parse_count, parse_positive
 
@@ -38,8 +39,8 @@ _HOST = _checked(partial(addresses.parse_tcp, needs_port=False))
 
 
 def serve(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="tensorbroker serve", description="Run a pool until it is stopped.")
-    add = parser.add_argument
+    settings = Settings("serve", "Run a pool until it is stopped.")
+    add = settings.add
     add("--address", help="ipc://PATH or tcp://HOST:PORT (default: TENSORBROKER_ADDRESS, else the default pool)")
     add("--cpu-workers", type=_COUNT, default=Policy.cpu_workers, metavar="N", help="default: 1")
     add("--no-gpu", action="store_true", help="leave this host's GPUs alone")
@@ -52,23 +53,22 @@ def serve(arguments: Sequence[str]) -> argparse.Namespace:
     add("--key-store-limit", type=_SIZE, metavar="SIZE", help="the most that one key may publish")
     model = _checked(startup_models.parse)
     add("--model", type=model, action="append", metavar="NAME=FILE", help="publish an ONNX model")
-    _add_seconds(parser, "--stuck-timeout", Policy.stuck_timeout, "of silence after which a worker is replaced")
+    _add_seconds(settings, "--stuck-timeout", Policy.stuck_timeout, "of silence after which a worker is replaced")
     add("--allow", type=Path, metavar="FILE", help="the allow-list: a line of ROLE NAME KEY for each key")
     http = f"serve health checks, metrics and a dashboard (without a value: {Endpoint()})"
     add("--http", type=_checked(Endpoint.parse), nargs="?", const=Endpoint(), metavar="[HOST:]PORT", help=http)
     add("--http-name", action="append", metavar="NAME", help="another host name by which --http is reached")
-    _add_shared(parser)
-    # How the client library starts pools. They report on standard output, and then close it.
+    _add_shared(settings)
+    # How the client library starts pools. They say why they fail on standard output, and else close it.
     add("--detach", action="store_true", help=argparse.SUPPRESS)
     # A folder of the --owner's, to remove if that process is killed before it can.
     add("--scratch", type=Path, help=argparse.SUPPRESS)
-    return _parse(parser, "serve", arguments, ["address", "device"])
+    return _parse(settings, arguments, ["address", "device"])
 
 
 def worker(arguments: Sequence[str]) -> argparse.Namespace:
-    description = "Lend this host's GPUs to a pool on the network, until this command is stopped."
-    parser = argparse.ArgumentParser(prog="tensorbroker worker", description=description)
-    add = parser.add_argument
+    settings = Settings("worker", "Lend this host's GPUs to a pool on the network, until this command is stopped.")
+    add = settings.add
     add("address", nargs="?", metavar="ADDRESS", help="the pool's, as tcp://HOST:PORT")
     devices = "a card's UUID, cpu or software; may be repeated (default: every GPU, else cpu)"
     add("--device", action="append", help=devices)
@@ -76,36 +76,34 @@ def worker(arguments: Sequence[str]) -> argparse.Namespace:
     listen = "default: the address that faces the broker, or with --advertise, all"
     add("--listen", type=_HOST, metavar="HOST[:PORT]", help=listen)
     add("--server-key", type=_key, metavar="FILE", help="the pool's public key")
-    _add_shared(parser)
-    options = _parse(parser, "worker", arguments, ["address", "server_key"])
+    _add_shared(settings)
+    options = _parse(settings, arguments, ["address", "server_key"])
     if options.address is None:
-        parser.error("give the pool's ADDRESS")
+        settings.parser.error("give the pool's ADDRESS")
     return options
 
 
-def _parse(
-    parser: argparse.ArgumentParser, command: str, arguments: Sequence[str], like_a_client: Sequence[str]
-) -> argparse.Namespace:
+def _parse(settings: Settings, arguments: Sequence[str], like_a_client: Sequence[str]) -> argparse.Namespace:
     # What a program starts is that program's to set up. Two such pools could not share one --http, for one.
     environment = {} if {"--owner", "--detach"}.intersection(arguments) else os.environ
     shared = {name: f"TENSORBROKER_{name.upper()}" for name in like_a_client}
-    return settings.parse(parser, command, arguments, shared, environment)
+    return settings.parse(arguments, shared, environment)
 
 
-def _add_shared(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+def _add_shared(settings: Settings) -> None:
+    add = settings.add
     add("--key", type=_key, metavar="FILE", help="its own secret key, from `tensorbroker keygen`")
     add("--insecure", action="store_true", help="use TCP without keys: whoever reaches it can do anything")
     ports = "for its workers and store to listen on (default: any that are free)"
     add("--ports", type=_checked(addresses.parse_ports), metavar="LOW-HIGH", help=ports)
     add("--memory-limit", type=_SIZE, metavar="SIZE", help="for each worker, such as 8GiB")
     add("--op-timeout", type=_POSITIVE, metavar="SECONDS", help="after which one op is stopped (default: none)")
-    _add_seconds(parser, "--start-timeout", Policy.start_timeout, "for the adapter probe or a worker to start")
+    _add_seconds(settings, "--start-timeout", Policy.start_timeout, "for the adapter probe or a worker to start")
     # The command ends with the process that has this id.
     add("--owner", type=int, help=argparse.SUPPRESS)
+    # A pipe on which it tells whoever started it how far it has come.
+    add("--notify", type=int, help=argparse.SUPPRESS)
 
 
-def _add_seconds(parser: argparse.ArgumentParser, name: str, default: float, meaning: str) -> None:
-    parser.add_argument(
-        name, type=_POSITIVE, default=default, metavar="SECONDS", help=f"{meaning} (default: {default:g})"
-    )
+def _add_seconds(settings: Settings, name: str, default: float, meaning: str) -> None:
+    settings.add(name, type=_POSITIVE, default=default, metavar="SECONDS", help=f"{meaning} (default: {default:g})")

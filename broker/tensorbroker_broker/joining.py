@@ -12,14 +12,17 @@ import sys
 import time
 from typing import Any
 
-from tensorbroker_broker import events, flags
-from tensorbroker_broker.devices import choose, narrowed
-from tensorbroker_broker.signals import Signals
-from tensorbroker_broker.supervisor import Network, Site, Supervisor
-from tensorbroker_protocol import VERSION, addresses, control, keys, linux, places, sockets
+from tensorbroker_broker import flags
+from tensorbroker_broker.pool import events
+from tensorbroker_broker.pool.devices import choose, narrowed
+from tensorbroker_broker.supervision.signals import Signals
+from tensorbroker_broker.supervision.supervisor import Network, Site, Supervisor
+from tensorbroker_protocol import addresses, control, keys, linux, places, sockets
 from tensorbroker_protocol.addresses import Tcp
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.handshake import Diagnosis
+from tensorbroker_protocol.notices import Notice
+from tensorbroker_protocol.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ class Agent:
         self._news = ""
         self._next_tick = time.monotonic() + 1
         self._silence = 0  # in ticks, so that a suspended machine gives no one up
-        self._patience = _FIRST_ANSWER_SECONDS
+        self._timeout = _FIRST_ANSWER_SECONDS
 
     def run(self) -> None:
         join = self._offer()
@@ -89,10 +92,10 @@ class Agent:
     def _attend(self, join: control.Join) -> None:
         """Obey the broker until it is lost, which raises ConnectionError."""
         link = sockets.Link(self._address, keeps_answers=True, keys=self._keys)
-        self._silence, self._patience = 0, _FIRST_ANSWER_SECONDS
+        self._silence, self._timeout = 0, _FIRST_ANSWER_SECONDS
         try:
             link.send(control.TO_BROKER.encode([join]))
-            while self._silence <= self._patience + 1:
+            while self._silence <= self._timeout + 1:
                 self._wait([link.socket, link.monitor.socket], self._next_tick)
                 while (frames := link.receive(0)) is not None:
                     self._silence = 0
@@ -102,7 +105,7 @@ class Agent:
                     if isinstance(event, events.WorkerExited):
                         log.warning("worker %s %s", event.worker, event.how)
                         link.send(control.TO_BROKER.encode([control.Exited(*event)]))
-            raise ConnectionError(f"it has not answered for {self._patience:g} s")
+            raise ConnectionError(f"it has not answered for {self._timeout:g} s")
         except ConnectionError:
             self._diagnosis.failed(link)
             raise
@@ -113,14 +116,16 @@ class Agent:
         match order:
             case control.Check():
                 link.send(control.TO_BROKER.encode([control.Present()]))
-            case control.Joined(store, patience):
-                self._patience, self._news = patience, ""
+            case control.Joined(store, timeout):
+                self._timeout, self._news = timeout, ""
                 self._supervisor.site = self._site(addresses.reached_through(store, self._address))
                 _say(f"joined the pool at {self._address}")
+                Notice.JOINED.send(self._options.notify)
             case control.Start(name, adapter, secret):
                 self._supervisor.start(name, adapter, secret)
             case control.Started(name, address):
                 _say(f"{name} serving at {address}")
+                Notice.SERVING.send(self._options.notify)
             case control.Kill(name, why):
                 self._supervisor.kill(name, why)
             case control.Exiting():

@@ -9,13 +9,13 @@ from typing import Any
 
 import zmq
 
-from tensorbroker_broker import events
 from tensorbroker_broker.access import Access, Caller
-from tensorbroker_broker.departures import Departures
-from tensorbroker_broker.object_store import ObjectStore
-from tensorbroker_broker.signals import Signals
-from tensorbroker_broker.state import Pool
-from tensorbroker_broker.supervisor import Supervisor
+from tensorbroker_broker.pool import events
+from tensorbroker_broker.pool.state import Pool
+from tensorbroker_broker.store.server import ObjectStore
+from tensorbroker_broker.supervision.departures import Departures
+from tensorbroker_broker.supervision.signals import Signals
+from tensorbroker_broker.supervision.supervisor import Supervisor
 from tensorbroker_protocol import addresses, control, sockets
 from tensorbroker_protocol.errors import AuthError, Error, Failure, ProtocolError
 from tensorbroker_protocol.handshake import Gate
@@ -27,7 +27,7 @@ _MESSAGES_PER_ROUND = 64
 _KEY_BYTES = 32
 _MAX_CAUSE_LENGTH = 500
 # The role that each request takes, and how a refusal puts it. Any other is a worker's.
-_NEEDS = {
+_NEEDS: dict[type, tuple[str, str]] = {
     control.Hello: ("client", "use a worker"),
     control.Goodbye: ("client", "use a worker"),
     control.ListBackends: ("client", "list the backends"),
@@ -72,7 +72,7 @@ class Server:
 
     def status(self) -> Status:
         uptime = time.monotonic() - self._started_at
-        return self._pool.status()._replace(published=self._store.published, uptime_seconds=uptime)
+        return self._pool.status().replace(published=self._store.published, uptime_seconds=uptime)
 
     def serve(self, each_second: Callable[[], None]) -> None:
         next_tick = time.monotonic() + 1
@@ -171,8 +171,8 @@ class Server:
             case control.Register():
                 self._register(peer, request)
             case control.Exited(name, how, running):
-                slot = self._pool.slots.get(name)
-                if slot is not None and slot.host == peer and slot.running:
+                worker = self._pool.workers.get(name)
+                if worker is not None and worker.host == peer and worker.running:
                     how = "".join(c if c.isprintable() else " " for c in how[:_MAX_CAUSE_LENGTH])
                     emit(events.WorkerExited(name, how, running))
 
@@ -220,7 +220,7 @@ class Server:
                 case events.StartWorker(name, adapter):
                     self._start(name, adapter)
                 case events.KillWorker(name, why):
-                    if (host := self._pool.slots[name].host) is None:
+                    if (host := self._pool.workers[name].host) is None:
                         self._supervisor.kill(name, why)
                     else:
                         self._tell(host, control.Kill(name, why))
@@ -232,7 +232,7 @@ class Server:
 
     def _start(self, name: str, adapter: int | None) -> None:
         secret = self._starting[name] = os.urandom(16).hex()
-        if (host := self._pool.slots[name].host) is None:
+        if (host := self._pool.workers[name].host) is None:
             self._supervisor.start(name, adapter, secret)
         else:
             self._tell(host, control.Start(name, adapter, secret))

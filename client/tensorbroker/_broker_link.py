@@ -12,6 +12,7 @@ from tensorbroker._patience import UNLIMITED, Patience
 from tensorbroker_protocol import addresses, control, keys, places, sockets
 from tensorbroker_protocol.errors import BackendUnavailable, Timeout
 from tensorbroker_protocol.handshake import Diagnosis
+from tensorbroker_protocol.notices import AddressTaken
 
 # A pool that was started just before its client may not listen yet.
 FIRST_CONTACT_SECONDS = 2.0
@@ -47,7 +48,7 @@ class BrokerLink:
             try:
                 answer = self._exchange(record, patience)
             except ConnectionError as error:
-                cause = f": {error}" if error.args != (sockets.CLOSED,) else ""
+                cause = "" if isinstance(error, sockets.Closed) else f": {error}"
             else:
                 cause = ""
                 if isinstance(answer, control.Refused):
@@ -129,9 +130,8 @@ class BrokerLink:
                     return False
                 running.release()
                 start_broker(["--address", self.address, *device_flags()], detach=True)
-            except BackendUnavailable as error:
-                if "already running" not in str(error):
-                    raise
+            except AddressTaken:
+                pass
             finally:
                 lock.release()
         return True

@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import os
-import select
+import selectors
 import shutil
 import subprocess
 import sys
@@ -14,10 +14,11 @@ import time
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
+from typing import Any, BinaryIO, Self
 
 from tensorbroker_protocol import places
 from tensorbroker_protocol.errors import BackendUnavailable
+from tensorbroker_protocol.notices import AddressTaken, Notice
 from tensorbroker_protocol.sizes import parse_size
 from tensorbroker_protocol.values import named, parse_count
 
@@ -50,10 +51,20 @@ def device_flags(devices: Iterable[str] | None = None) -> list[str]:
     return [f"--device={device}" for device in listed] or ["--device=cpu"]
 
 
+def start_with_notices(command: list[str], **options: Any) -> "tuple[subprocess.Popen[Any], BinaryIO]":
+    """A process of `serve` or `worker`, and the pipe that its notices come on."""
+    reader, writer = os.pipe()
+    with open(writer, "wb"), contextlib.ExitStack() as on_failure:
+        notices = on_failure.enter_context(open(reader, "rb", buffering=0))
+        process = subprocess.Popen([*command, "--notify", str(writer)], pass_fds=[writer], **options)
+        on_failure.pop_all()
+    return process, notices
+
+
 def start_broker(arguments: list[str], detach: bool) -> "subprocess.Popen[bytes]":
     """Return once it listens. It gets none of this process's descriptors, and no signal meant for it."""
     command, environment = broker_command()
-    process = subprocess.Popen(
+    process, notices = start_with_notices(
         [*command, *arguments, *(["--detach"] if detach else ["--owner", str(os.getpid())])],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -63,19 +74,24 @@ def start_broker(arguments: list[str], detach: bool) -> "subprocess.Popen[bytes]
         start_new_session=True,
     )
     assert process.stdout is not None
-    report = b""
-    with process.stdout as pipe:
-        poller = select.poll()
-        poller.register(pipe)
-        while b"serving at" not in report and poller.poll(_START_SECONDS * 1000):
-            if not (text := os.read(pipe.fileno(), 4096)):
-                break
-            report += text
-    if b"serving at" not in report:
+    notice, output = b"", b""
+    with notices, process.stdout, selectors.DefaultSelector() as pipes:
+        for pipe in (notices, process.stdout):
+            pipes.register(pipe, selectors.EVENT_READ)
+        while notice != Notice.SERVING and pipes.get_map() and (ready := pipes.select(_START_SECONDS)):
+            for key, _ in ready:
+                if not (data := os.read(key.fd, 4096)):
+                    pipes.unregister(key.fileobj)
+                elif key.fileobj is notices:
+                    notice = data
+                else:
+                    output += data
+    if notice != Notice.SERVING:
         process.kill()
         process.wait()
-        lines = report.decode(errors="replace").strip().splitlines()
-        raise BackendUnavailable(f"the pool did not start: {lines[-1] if lines else 'its broker gave no reason'}")
+        lines = output.decode(errors="replace").strip().splitlines() or ["its broker gave no reason"]
+        kind = AddressTaken if notice == Notice.ADDRESS_TAKEN else BackendUnavailable
+        raise kind(f"the pool did not start: {lines[-1]}")
     if detach:
         process.wait()
     return process

@@ -28,7 +28,7 @@ class Recorder:
         self.full |= len(report.spans) >= MAX_SPANS
         arrival = None
         for span in report.spans:
-            span = span._replace(start=span.start + shift, end=span.end + shift)
+            span = span.replace(start=span.start + shift, end=span.end + shift)
             self.worker.append(span)
             if span.stage == "worker":
                 arrival = arrival or span.start

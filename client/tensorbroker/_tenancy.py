@@ -17,8 +17,9 @@ from tensorbroker._options import Options
 from tensorbroker._patience import Patience
 from tensorbroker._session.claims import Claim
 from tensorbroker._session.locks import if_free, when_free
-from tensorbroker_protocol import VERSION, addresses, control, linux, objects, places
+from tensorbroker_protocol import addresses, control, linux, objects, places
 from tensorbroker_protocol.errors import BackendUnavailable, FallbackWarning, WorkerLost
+from tensorbroker_protocol.version import VERSION
 
 T = TypeVar("T")
 
@@ -74,7 +75,7 @@ class Tenancy:
             try:
                 lease: control.Lease = self.broker.ask(hello, 0 if previous else FIRST_CONTACT_SECONDS, patience)
                 blamed |= lease.blamed
-                self.lease = lease = lease._replace(
+                self.lease = lease = lease.replace(
                     address=addresses.reached_through(lease.address, self.broker.address),
                     store=addresses.reached_through(lease.store, self.broker.address),
                     blamed=blamed,

@@ -1,3 +1,1 @@
 """The contract between client, broker and worker. Not a public interface."""
-
-VERSION = 1

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tensorbroker_protocol.codec import Codec
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.records import Record
 from tensorbroker_protocol.shared_memory import SegmentRef as SegmentRef
 
 INLINE_BYTES = 2**16  # smaller arrays travel inside the header
@@ -25,7 +26,7 @@ SHARED = -1  # in place of an input's id: its bytes are in a segment that the re
 UNWANTED = 0  # in place of an output's id: do not compute it
 
 
-class Open(NamedTuple):
+class Open(Record):
     """First on each of a client's two sockets. Answers go to the one that `listens`.
 
     With `unordered`, the client numbers its requests 1, 2, 3 and so on, and takes their answers in any order.
@@ -37,7 +38,7 @@ class Open(NamedTuple):
     unordered: bool = False
 
 
-class Upload(NamedTuple):
+class Upload(Record):
     """With neither `data` nor `segment`, chunks follow."""
 
     id: int
@@ -47,13 +48,13 @@ class Upload(NamedTuple):
     segment: SegmentRef | None = None
 
 
-class Chunk(NamedTuple):
+class Chunk(Record):
     """The next piece of an upload is this message's raw frame."""
 
     id: int
 
 
-class Attach(NamedTuple):
+class Attach(Record):
     """Give an id to a published tensor."""
 
     id: int
@@ -62,14 +63,14 @@ class Attach(NamedTuple):
     digest: str
 
 
-class Define(NamedTuple):
+class Define(Record):
     """Put a graph's structure in a slot, so that runs need not repeat it."""
 
     slot: int
     structure: bytes
 
 
-class Run(NamedTuple):
+class Run(Record):
     slot: int
     scalars: bytes
     inputs: tuple[int, ...]
@@ -78,27 +79,27 @@ class Run(NamedTuple):
     sizes: tuple[int, ...] = ()
 
 
-class Free(NamedTuple):
+class Free(Record):
     ids: tuple[int, ...]
 
 
-class Unmap(NamedTuple):
+class Unmap(Record):
     segment: str
 
 
-class Isolate(NamedTuple):
+class Isolate(Record):
     """While on, this client's runs have the worker to themselves, so that a crash names its cause."""
 
     on: bool
 
 
-class Trace(NamedTuple):
+class Trace(Record):
     """While on, the worker notes where this client's time goes, and hands that over with each `Inspected`."""
 
     on: bool
 
 
-class Read(NamedTuple):
+class Read(Record):
     """With `may_stay`, the client leaves the segment alone until the tensor is freed, so it can live there."""
 
     request: int
@@ -107,7 +108,7 @@ class Read(NamedTuple):
     may_stay: bool = False
 
 
-class Fetch(NamedTuple):
+class Fetch(Record):
     """Run and read at once, and keep nothing.
 
     The answer holds every output, in less than INLINE_BYTES. Or else the only output is written to `target`.
@@ -126,34 +127,34 @@ class Fetch(NamedTuple):
     company: int = 0
 
 
-class Wait(NamedTuple):
+class Wait(Record):
     """Answered once these tensors are computed. With no ids it only returns credit."""
 
     request: int
     ids: tuple[int, ...] = ()
 
 
-class Purge(NamedTuple):
+class Purge(Record):
     """Forget the tensors whose failure is passing, and list them."""
 
     request: int
 
 
-class Inspect(NamedTuple):
+class Inspect(Record):
     request: int
 
 
-class Cancel(NamedTuple):
+class Cancel(Record):
     """Skips the queue, and drops the runs that this request waits for."""
 
     request: int
 
 
-class Ping(NamedTuple):
+class Ping(Record):
     """Skips the queue."""
 
 
-class Opened(NamedTuple):
+class Opened(Record):
     """`shortcut` names a local socket that takes the lease's token, answers with a Pong, and then takes messages.
 
     An unordered client may send any message there, and another only when none is unanswered. Answers come by
@@ -165,7 +166,7 @@ class Opened(NamedTuple):
     unordered: bool = False
 
 
-class Done(NamedTuple):
+class Done(Record):
     """A large read without a segment has its data in this message's raw frame.
 
     With `unsettled`, other work of the request's message goes on, and Settled will tell of its end.
@@ -177,16 +178,16 @@ class Done(NamedTuple):
     unsettled: bool = False
 
 
-class Settled(NamedTuple):
+class Settled(Record):
     request: int
 
 
-class Purged(NamedTuple):
+class Purged(Record):
     request: int
     ids: tuple[int, ...]
 
 
-class Memory(NamedTuple):
+class Memory(Record):
     """One client's memory on its worker. `free_buffers` is the worker's pool, which all clients draw on."""
 
     tensors: int
@@ -201,7 +202,7 @@ class Tally(NamedTuple):
     times: int
 
 
-class Span(NamedTuple):
+class Span(Record):
     """A stretch of the worker's clock, in seconds. That of a whole step has the step's `request`, if any."""
 
     stage: str
@@ -216,7 +217,7 @@ def label(spec: Spec) -> str:
     return f"{spec.dtype}{list(spec.shape)}"
 
 
-class Inspected(NamedTuple):
+class Inspected(Record):
     request: int
     memory: Memory
     dispatches: int
@@ -232,17 +233,17 @@ class Inspected(NamedTuple):
     exact_sizes: tuple[Tally, ...] = ()
 
 
-class FellBack(NamedTuple):
+class FellBack(Record):
     """Sent the first time that one of this client's ops falls back for this reason."""
 
     reason: str
 
 
-class Pong(NamedTuple):
+class Pong(Record):
     pass
 
 
-class Closed(NamedTuple):
+class Closed(Record):
     """The worker has ended this session, or never had it."""
 
     failure: Failure

@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol import VERSION
 from tensorbroker_protocol.codec import Codec, unpack
 from tensorbroker_protocol.errors import BackendUnavailable, Failure, ProtocolError
+from tensorbroker_protocol.records import Record
 from tensorbroker_protocol.status import Status
 from tensorbroker_protocol.status import Usage as Usage
+from tensorbroker_protocol.version import VERSION
 
 BACKENDS = ("gpu", "software", "cpu")
 MAX_REQUEST_BYTES = 2**14
@@ -18,20 +19,20 @@ class Limit(NamedTuple):
     value: int
 
 
-class Capabilities(NamedTuple):
+class Capabilities(Record):
     adapter: str
     features: tuple[str, ...]
     limits: tuple[Limit, ...]
 
 
-class Obstacle(NamedTuple):
+class Obstacle(Record):
     """Why a backend cannot be used, and what to do about it."""
 
     reason: str
     remedy: str
 
 
-class Adapter(NamedTuple):
+class Adapter(Record):
     """`position` is its place in the probe's list. `hidden` says why it is used only if it is asked for."""
 
     position: int
@@ -46,14 +47,14 @@ class Adapter(NamedTuple):
         return self.uuid or f"{self.name} at {self.position}"
 
 
-class Survey(NamedTuple):
+class Survey(Record):
     """What the probe process prints."""
 
     adapters: tuple[Adapter, ...]
     obstacle: Obstacle | None
 
 
-class Terms(NamedTuple):
+class Terms(Record):
     """How a worker treats one client."""
 
     op_fallback: bool = True
@@ -62,7 +63,7 @@ class Terms(NamedTuple):
     weight: float = 1.0
 
 
-class Principal(NamedTuple):
+class Principal(Record):
     """A public key, and what all of its clients together get of one worker."""
 
     key: bytes
@@ -74,7 +75,7 @@ class Principal(NamedTuple):
 # From clients and the command line. Whatever can open a conversation has the version as its first field.
 
 
-class Hello(NamedTuple):
+class Hello(Record):
     """`client` stays the same when a process asks for another lease. `process` is linux.process_key().
 
     `program` is only shown to whoever watches the pool.
@@ -90,26 +91,26 @@ class Hello(NamedTuple):
     program: str = ""
 
 
-class Goodbye(NamedTuple):
+class Goodbye(Record):
     pass
 
 
-class ListBackends(NamedTuple):
+class ListBackends(Record):
     version: int = VERSION
 
 
-class GetStatus(NamedTuple):
+class GetStatus(Record):
     version: int = VERSION
 
 
-class Stop(NamedTuple):
+class Stop(Record):
     version: int = VERSION
 
 
 # To clients and the command line.
 
 
-class Lease(NamedTuple):
+class Lease(Record):
     """`fallback` says why "auto" got no GPU. `blamed`: this client's isolated work killed its last worker.
 
     `key` is the worker's public key; the store has the broker's. The host "*" in an address is the broker's.
@@ -128,28 +129,28 @@ class Lease(NamedTuple):
     memory_limit: int | None = None
 
 
-class Refused(NamedTuple):
+class Refused(Record):
     failure: Failure
 
 
-class Exiting(NamedTuple):
+class Exiting(Record):
     pid: int
 
 
-class Availability(NamedTuple):
+class Availability(Record):
     name: str
     capabilities: Capabilities | None
     obstacle: Obstacle | None
 
 
-class Backends(NamedTuple):
+class Backends(Record):
     backends: tuple[Availability, ...]
 
 
 # Between broker and worker. The broker also sends Check to a client whose connection is in doubt.
 
 
-class Register(NamedTuple):
+class Register(Record):
     """The worker has computed a known answer. `secret` is what the broker started it with."""
 
     secret: str
@@ -159,36 +160,36 @@ class Register(NamedTuple):
     key: bytes | None
 
 
-class Grant(NamedTuple):
+class Grant(Record):
     token: bytes
     terms: Terms
     principal: Principal | None = None
 
 
-class Granted(NamedTuple):
+class Granted(Record):
     token: bytes
 
 
-class Revoke(NamedTuple):
+class Revoke(Record):
     token: bytes
 
 
-class Check(NamedTuple):
+class Check(Record):
     pass
 
 
-class Alive(NamedTuple):
+class Alive(Record):
     usage: Usage
 
 
-class Drain(NamedTuple):
+class Drain(Record):
     """Finish the work already accepted, then exit."""
 
 
 # Between the broker and `tensorbroker worker`, which starts and kills workers for it on another host.
 
 
-class Join(NamedTuple):
+class Join(Record):
     """It offers a worker on each of these adapters, and `cpu_workers` more."""
 
     version: int
@@ -197,40 +198,40 @@ class Join(NamedTuple):
     cpu_workers: int
 
 
-class Joined(NamedTuple):
-    """After `patience` seconds of silence, each end gives the other up."""
+class Joined(Record):
+    """After `timeout` seconds of silence, each end gives the other up."""
 
     store: str
-    patience: float
+    timeout: float
 
 
-class Start(NamedTuple):
+class Start(Record):
     worker: str
     adapter: int | None
     secret: str
 
 
-class Started(NamedTuple):
+class Started(Record):
     """The worker has registered."""
 
     worker: str
     address: str
 
 
-class Kill(NamedTuple):
+class Kill(Record):
     worker: str
     why: str
 
 
-class Exited(NamedTuple):
-    """`running` is the token of the client whose work had the worker to itself, if any had."""
+class Exited(Record):
+    """`running` is the token of the client whose work had the worker to itself, if that may have killed it."""
 
     worker: str
     how: str
     running: bytes | None
 
 
-class Present(NamedTuple):
+class Present(Record):
     """The answer to Check."""
 
 

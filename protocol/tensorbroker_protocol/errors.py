@@ -1,8 +1,8 @@
 """The errors that users catch, and their form on the wire."""
 
-from typing import NamedTuple
-
 from numpy.linalg import LinAlgError
+
+from tensorbroker_protocol.records import Record
 
 
 class Error(Exception):
@@ -27,6 +27,10 @@ class Timeout(Error, TimeoutError):
 
 class WorkerLost(Error, ConnectionError):
     """The worker went away, and the tensor cannot be rebuilt."""
+
+
+class Blamed(WorkerLost):
+    """This work killed a worker while it had that worker to itself."""
 
 
 class Disposed(Error, RuntimeError):
@@ -54,6 +58,7 @@ _OWN = (
     Unsupported,
     OutOfMemory,
     Timeout,
+    Blamed,
     WorkerLost,
     Disposed,
     AuthError,
@@ -65,7 +70,7 @@ _KINDS: dict[str, type[Exception]] = {
 }
 
 
-class Failure(NamedTuple):
+class Failure(Record):
     """An error as plain data."""
 
     kind: str

@@ -100,7 +100,7 @@ def pack_structure(
 
 
 def parse_template(structure: bytes) -> Template:
-    raw, outputs, formulas = codec.checker(Template)(codec.unpack(structure))
+    raw, outputs, formulas = codec.checked(codec.unpack(structure), Template)
     if len(formulas) > MAX_STEPS:
         raise ProtocolError(f"a graph's sizes take at most {MAX_STEPS} steps")
     for position, (op, left, right) in enumerate(formulas):
@@ -130,7 +130,7 @@ def parse_structure(structure: bytes) -> Graph:
 
 
 def _attributes(op: str, fields: Any, steps: int) -> Any:
-    check = codec.checker(OPS[op].attrs)
+    check = partial(codec.checked, kind=OPS[op].attrs)
     if not steps or OPS[op].attrs not in (View, Spec, Length):
         return check(fields)
     try:

@@ -136,16 +136,34 @@ def is_running(pid: int, key: str) -> bool:
     return True
 
 
-def process_key(pid: int) -> str:
-    """A text that no other process has had or will have. Empty if the process is dead or out of sight."""
+def _status(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state on."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
+            return file.read().rpartition(b")")[2].split()
     except OSError:
-        return ""
+        return []
+
+
+def process_key(pid: int) -> str:
+    """A text that no other process has had or will have. Empty if the process is dead or out of sight."""
+    fields = _status(pid)
     if len(fields) < 20 or (fields[0] in (b"Z", b"X") and int(fields[17]) <= 1):
         return ""
     return f"{pid}:{int(fields[19])}"
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal or a debugger."""
+    return _status(pid)[:1] in ([b"T"], [b"t"])
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed for lack of memory."""
+    try:
+        return int(Path("/proc/vmstat").read_text().partition("\noom_kill ")[2].split()[0])
+    except (OSError, IndexError):
+        return 0
 
 
 def die_with_parent() -> None:

@@ -3,22 +3,23 @@
 import contextlib
 import hashlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorbroker_protocol.codec import Codec, pack
 from tensorbroker_protocol.compute import CHUNK_BYTES
 from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
 from tensorbroker_protocol.errors import Failure, ProtocolError, Timeout
 from tensorbroker_protocol.keys import Keys
+from tensorbroker_protocol.records import Record
 from tensorbroker_protocol.sockets import Link
 
 MAX_NAMES = 10_000
 MAX_NAME_LENGTH = 256
 CLAIM_BYTES = 16
-_PATIENCE_SECONDS = 120
+_ANSWER_SECONDS = 120
 
 
-class Entry(NamedTuple):
+class Entry(Record):
     """One tensor of an object. `path` holds the keys that lead to it, and is empty for a lone tensor."""
 
     path: tuple[str, ...]
@@ -27,7 +28,7 @@ class Entry(NamedTuple):
     digest: str
 
 
-class Hold(NamedTuple):
+class Hold(Record):
     """Keep this content, in place of what was held under the claim. Answered by Missing.
 
     A `claim` is 16 random bytes, and its hold outlives the client's lease. Without one, the hold ends with that.
@@ -38,7 +39,7 @@ class Hold(NamedTuple):
     claim: bytes = b""
 
 
-class Put(NamedTuple):
+class Put(Record):
     """The raw frame is the next piece of a tensor."""
 
     digest: str
@@ -47,36 +48,36 @@ class Put(NamedTuple):
     offset: int
 
 
-class Get(NamedTuple):
+class Get(Record):
     """The answer's raw frame is up to CHUNK_BYTES of a tensor."""
 
     digest: str
     offset: int
 
 
-class Doubt(NamedTuple):
+class Doubt(Record):
     """The store is to check this content, and delete it if it is damaged, so that publishing can replace it."""
 
     digest: str
 
 
-class Name(NamedTuple):
+class Name(Record):
     name: str
     entries: tuple[Entry, ...]
 
 
-class MayName(NamedTuple):
+class MayName(Record):
     """Fails as Name would, but for content that is missing. It spares an upload that would be in vain."""
 
     name: str
     entries: tuple[Entry, ...]
 
 
-class Unname(NamedTuple):
+class Unname(Record):
     name: str
 
 
-class Lookup(NamedTuple):
+class Lookup(Record):
     """Answered by Name, or by Outcome if the object's version is `known`. The client holds its content."""
 
     client: bytes
@@ -85,19 +86,19 @@ class Lookup(NamedTuple):
     claim: bytes = b""
 
 
-class ListNames(NamedTuple):
+class ListNames(Record):
     pass
 
 
-class Missing(NamedTuple):
+class Missing(Record):
     digests: tuple[str, ...]
 
 
-class Names(NamedTuple):
+class Names(Record):
     names: tuple[str, ...]
 
 
-class Outcome(NamedTuple):
+class Outcome(Record):
     failure: Failure | None = None
 
 
@@ -171,7 +172,7 @@ class StoreLink:
 
     def _exchange(self, request: Any, frame: Array | None = None) -> tuple[Any, list[bytes]]:
         self._link.send(TO_STORE.encode([request]), frame)
-        frames = self._link.receive(_PATIENCE_SECONDS if self._timeout is None else self._timeout)
+        frames = self._link.receive(_ANSWER_SECONDS if self._timeout is None else self._timeout)
         if frames is None and self._timeout is not None:
             raise Timeout(f"the pool's store has not answered within {self._timeout:g} s. Allow a longer timeout.")
         if frames is None:

@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tensorbroker_protocol import VERSION
 from tensorbroker_protocol.errors import BackendUnavailable
+from tensorbroker_protocol.version import VERSION
 
 # A socket's path holds 107 bytes, or 103 on macOS, and workers add a suffix to the broker's.
 _MAX_PATH_BYTES = (107 if sys.platform == "linux" else 103) - len(".0123abcd")
@@ -144,11 +144,10 @@ class FileLock:
                 os.close(descriptor)
                 return False
             # The last holder may have removed the file between our open and our lock.
-            with contextlib.suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(descriptor), self._path.stat()):
-                    self._descriptor = descriptor
-                    return True
-            os.close(descriptor)
+            self._descriptor = descriptor
+            if self.held():
+                return True
+            self.release()
 
     def held(self) -> bool:
         """False too once its file has been deleted, since another process can then take the lock."""

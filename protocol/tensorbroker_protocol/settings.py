@@ -3,8 +3,6 @@
 import argparse
 import contextlib
 import difflib
-import json
-import os
 import re
 import shlex
 import tomllib
@@ -16,50 +14,66 @@ from tensorbroker_protocol.keys import SECRET
 from tensorbroker_protocol.values import TRUTH
 
 
-def parse(
-    parser: argparse.ArgumentParser,
-    command: str,
-    arguments: Sequence[str],
-    shared: Mapping[str, str] = {},
-    environment: Mapping[str, str] = os.environ,
-) -> argparse.Namespace:
-    """Like `parser.parse_args`, with `--config` added. Every argument that the help shows is a setting.
+class Settings:
+    """Every argument that the help shows is a setting.
 
     Variables carry the command's name, as in TENSORBROKER_SERVE_MEMORY_LIMIT, because clients have variables of
-    their own that mean something else. `shared` names those that mean the same, by their setting.
+    their own that mean something else.
     """
-    prefix = f"TENSORBROKER_{command.upper()}_"
-    actions = {a.dest: a for a in parser._actions if argparse.SUPPRESS not in (a.help, a.default)}
-    parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these settings")
-    parser.epilog = f"A flag overrides its variable, such as {prefix}MEMORY_LIMIT, and that overrides the file."
-    # argparse leaves out the default of a name that is already there, so None means that no flag was given.
-    options, unknown = parser.parse_known_args(arguments, argparse.Namespace(**dict.fromkeys(actions)))
-    try:
-        for word in unknown:
-            flags = [flag for action in actions.values() for flag in action.option_strings]
-            _check_known("argument", word.partition("=")[0], [*flags, "--config"], always_wrong=True)
-        variables = {prefix + name.upper() for name in (*actions, "config")}
-        for name in environment:
-            if name.startswith(prefix):
-                _check_known("variable", name, variables)
-        file = options.config or environment.get(f"{prefix}CONFIG", "").strip()
-        path = Path(file).expanduser().absolute() if file else Path()
-        table = _read(path, actions) if file else {}
-        for name, action in actions.items():
-            if getattr(options, name) is not None:
-                continue
-            given = [v for v in (prefix + name.upper(), shared.get(name, "")) if environment.get(v, "").strip()]
-            value = action.default
-            if given:
-                value = _convert(given[0], action, environment[given[0]], from_variable=True)
-            elif name in table:
-                # So a path means the same from whatever folder the command is run.
-                with contextlib.chdir(path.parent):
-                    value = _convert(f"{path}: {name}", action, table[name], from_variable=False)
-            setattr(options, name, value)
-    except ValueError as error:
-        parser.exit(2, f"{parser.prog}: {error}\n")
-    return options
+
+    def __init__(self, command: str, description: str) -> None:
+        self._prefix = f"TENSORBROKER_{command.upper()}_"
+        self._actions: dict[str, argparse.Action] = {}
+        self._lists: set[str] = set()
+        order = f"A flag overrides its variable, such as {self._prefix}MEMORY_LIMIT, and that overrides the file."
+        self.parser = argparse.ArgumentParser(f"tensorbroker {command}", description=description, epilog=order)
+        self.parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these settings")
+
+    def add(self, name: str, **options: Any) -> None:
+        """As `ArgumentParser.add_argument`."""
+        action = self.parser.add_argument(name, **options)
+        if action.help != argparse.SUPPRESS:
+            self._actions[action.dest] = action
+        if options.get("action") == "append":
+            self._lists.add(action.dest)
+
+    def parse(
+        self, arguments: Sequence[str], shared: Mapping[str, str], environment: Mapping[str, str]
+    ) -> argparse.Namespace:
+        """`shared` names the clients' variables that mean the same here, by their setting."""
+        parser, prefix, actions = self.parser, self._prefix, self._actions
+        # argparse leaves out the default of a name that is already there, so None means that no flag was given.
+        options, unknown = parser.parse_known_args(arguments, argparse.Namespace(**dict.fromkeys(actions)))
+        try:
+            for word in unknown:
+                flags = [flag for action in actions.values() for flag in action.option_strings]
+                _check_known("argument", word.partition("=")[0], [*flags, "--config"], always_wrong=True)
+            variables = {prefix + name.upper() for name in (*actions, "config")}
+            for name in environment:
+                if name.startswith(prefix):
+                    _check_known("variable", name, variables)
+            file = options.config or environment.get(f"{prefix}CONFIG", "").strip()
+            path = Path(file).expanduser().absolute() if file else Path()
+            table = _read(path, actions) if file else {}
+            for name, action in actions.items():
+                if getattr(options, name) is not None:
+                    continue
+                given = [v for v in (prefix + name.upper(), shared.get(name, "")) if environment.get(v, "").strip()]
+                value = action.default
+                if given:
+                    value = _convert(
+                        given[0], action, environment[given[0]], name in self._lists, from_variable=True
+                    )
+                elif name in table:
+                    # So a path means the same from whatever folder the command is run.
+                    with contextlib.chdir(path.parent):
+                        value = _convert(
+                            f"{path}: {name}", action, table[name], name in self._lists, from_variable=False
+                        )
+                setattr(options, name, value)
+        except ValueError as error:
+            parser.exit(2, f"{parser.prog}: {error}\n")
+        return options
 
 
 def _check_known(kind: str, name: str, known: Collection[str], always_wrong: bool = False) -> None:
@@ -71,11 +85,10 @@ def _check_known(kind: str, name: str, known: Collection[str], always_wrong: boo
 
 def _read(path: Path, names: Collection[str]) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
+        # Notepad may write a byte-order mark, and a code page does no harm in a comment.
+        text = path.read_text("utf-8-sig", "replace")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    # Notepad and PowerShell write a byte-order mark or UTF-16. A code page does no harm in a comment.
-    text = data.decode(json.detect_encoding(data), "replace")
     try:
         written = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -100,6 +113,8 @@ def _read(path: Path, names: Collection[str]) -> dict[str, Any]:
 def _advice(text: str, error: str) -> str:
     place = re.search(r"at line (\d+)", error)
     line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+    if "\0" in line:
+        return ". Save the file as UTF-8, not UTF-16."
     if not line.strip().replace("\t", "").isprintable():
         remedy = "Remove the invisible character."
     elif "\\" in line:
@@ -110,9 +125,9 @@ def _advice(text: str, error: str) -> str:
     return f", in {shown[:80]!r}. {remedy}"
 
 
-def _convert(source: str, action: argparse.Action, value: Any, from_variable: bool) -> Any:
+def _convert(source: str, action: argparse.Action, value: Any, is_list: bool, from_variable: bool) -> Any:
     try:
-        if not isinstance(action, argparse._AppendAction):
+        if not is_list:
             return _convert_one(action, value)
         if from_variable:
             value = shlex.split(value)

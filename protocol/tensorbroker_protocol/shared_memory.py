@@ -2,12 +2,12 @@
 
 import mmap
 import os
-from typing import NamedTuple
 
 from tensorbroker_protocol import linux
+from tensorbroker_protocol.records import Record
 
 
-class SegmentRef(NamedTuple):
+class SegmentRef(Record):
     pid: int
     descriptor: int
     name: str

@@ -19,7 +19,6 @@ MAX_FRAME_BYTES = 2**25
 NOBLOCK = int(zmq.NOBLOCK)
 SNDMORE = int(zmq.SNDMORE)
 POLLIN = int(zmq.POLLIN)
-CLOSED = "the connection is closed"
 TOO_MANY_FRAMES = "a message is a header and at most one raw frame"
 ZAP_DOMAIN = b"tensorbroker"
 _EVENT = struct.Struct("=Hi")
@@ -38,6 +37,13 @@ poll: Callable[[list[tuple[Any, int]], int], list[tuple[Any, int]]] = zmq.zmq_po
 _send: Callable[..., object] = zmq.backend.Socket.send
 
 _contexts: dict[int, zmq.Context[Socket]] = {}
+
+
+class Closed(ConnectionError):
+    """The peer has gone, or was never there."""
+
+    def __str__(self) -> str:
+        return "the connection is closed"
 
 
 def context() -> zmq.Context[Socket]:
@@ -209,7 +215,7 @@ class Link:
                 # With a copy: without, pyzmq checks on a thread of its own, and Ctrl-C in that check can hang it.
                 self.socket.send(frame, NOBLOCK)
         except zmq.ZMQError:
-            raise ConnectionError(CLOSED) from None
+            raise Closed from None
 
     def receive(self, seconds: float) -> list[bytes] | None:
         """The next message, or None after `seconds`. Raises ConnectionError."""
@@ -222,7 +228,7 @@ class Link:
         if self.socket.poll(0):
             return self.socket.recv_multipart()
         if broken:
-            raise ConnectionError(CLOSED)
+            raise Closed
         return None
 
     def close(self, linger_ms: int = 0) -> None:

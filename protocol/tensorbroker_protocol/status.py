@@ -1,14 +1,15 @@
 """What a pool says about itself: each worker to the broker, and the broker to whoever watches."""
 
 import builtins
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorbroker_protocol.compute import Tally
+from tensorbroker_protocol.records import Record
 
 _SHOWN_CHARACTERS = 200
 
 
-class LeaseUsage(NamedTuple):
+class LeaseUsage(Record):
     """One client's part of a worker's Usage."""
 
     token: builtins.bytes  # since Python 3.14, a bare `bytes` here is the field below
@@ -18,7 +19,7 @@ class LeaseUsage(NamedTuple):
     busy_seconds: float = 0.0
 
 
-class Usage(NamedTuple):
+class Usage(Record):
     """One worker's memory now, and from `requests` on, what it has done since it started."""
 
     tensors: int = 0
@@ -35,7 +36,7 @@ class Usage(NamedTuple):
     leases: tuple[LeaseUsage, ...] = ()  # these stay with the broker, since a token opens a session
 
 
-class Load(NamedTuple):
+class Load(Record):
     """Rates between a worker's last two reports, which are about a second apart."""
 
     requests_per_second: float = 0.0
@@ -45,7 +46,7 @@ class Load(NamedTuple):
     fallbacks_per_second: float = 0.0
 
 
-class BackendStatus(NamedTuple):
+class BackendStatus(Record):
     """`state` is "available", "starting", "on demand" or "unavailable". The last has a reason and a remedy."""
 
     name: str
@@ -55,7 +56,7 @@ class BackendStatus(NamedTuple):
     remedy: str = ""
 
 
-class WorkerStatus(NamedTuple):
+class WorkerStatus(Record):
     name: str
     backend: str
     adapter: str
@@ -69,7 +70,7 @@ class WorkerStatus(NamedTuple):
     address: str = ""
 
 
-class ClientStatus(NamedTuple):
+class ClientStatus(Record):
     """`key` is the name that the allow-list gives it. The client chose `program`, so that may hold anything."""
 
     pid: int
@@ -85,12 +86,12 @@ class ClientStatus(NamedTuple):
     host: str | None = None
 
 
-class PublishedStatus(NamedTuple):
+class PublishedStatus(Record):
     name: str
     bytes: int
 
 
-class Status(NamedTuple):
+class Status(Record):
     pid: int
     workers: tuple[WorkerStatus, ...]
     clients: tuple[ClientStatus, ...]
@@ -104,14 +105,14 @@ def as_json(status: Status) -> dict[str, Any]:
     """The one form that `status --json`, `top --json` and the dashboard share."""
     workers = []
     for worker in status.workers:
-        fields = worker._asdict() | worker.usage._asdict() | worker.load._asdict()
+        fields = worker.as_dict() | worker.usage.as_dict() | worker.load.as_dict()
         fields["batches"] = {str(size): runs for size, runs in enumerate(worker.usage.batches, 1) if runs}
         fields["fallbacks"] = dict(worker.usage.fallbacks)
         workers.append({name: value for name, value in fields.items() if name not in ("usage", "load", "leases")})
     lists = {
-        name: [row._asdict() for row in getattr(status, name)] for name in ("clients", "backends", "published")
+        name: [row.as_dict() for row in getattr(status, name)] for name in ("clients", "backends", "published")
     }
-    return status._asdict() | lists | {"workers": workers}
+    return status.as_dict() | lists | {"workers": workers}
 
 
 def printable(text: str) -> str:

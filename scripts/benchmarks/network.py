@@ -18,10 +18,11 @@ import zmq
 
 import tensorbroker as tb
 from benchmarks.measure import PROCESSES, Row, check, interleaved
-from tensorbroker_broker import events
-from tensorbroker_broker.policy import Policy
-from tensorbroker_broker.state import Pool
-from tensorbroker_protocol import VERSION, addresses, control, keys
+from tensorbroker_broker.pool import events
+from tensorbroker_broker.pool.policy import Policy
+from tensorbroker_broker.pool.state import Pool
+from tensorbroker_protocol import addresses, control, keys
+from tensorbroker_protocol.version import VERSION
 
 _ADDED_SECONDS = 0.005  # to a round trip, half in each direction
 _SERVER_HOST, _PROXY_HOST = "127.0.0.1", "127.0.0.2"

@@ -2,7 +2,11 @@
 
 import os
 
-from tensorbroker_broker.holds import UNSEEN_SECONDS, Holds
+import pytest
+
+from tensorbroker_broker.store.holds import UNSEEN_SECONDS, Holds
+from tensorbroker_protocol import codec
+from tensorbroker_protocol.errors import Error
 
 CLIENT, CLAIM = (b"key", b"client"), bytes(16)
 
@@ -21,6 +25,13 @@ def test_an_unseen_clients_hold_outlives_its_lease_and_the_pool_but_not_for_ever
     (path,) = tmp_path.iterdir()
     os.utime(path, (0, path.stat().st_mtime - UNSEEN_SECONDS - 1))
     assert not reopened(tmp_path).digests() and not path.exists()
+
+
+def test_a_hold_of_a_later_format_is_refused_and_left_as_it_is(tmp_path):
+    (path := tmp_path / "a-b.msgpack").write_bytes(codec.pack((2, "anything")))
+    with pytest.raises(Error, match="has format 2"):
+        reopened(tmp_path)
+    assert path.exists()
 
 
 def test_only_its_own_key_can_end_a_hold(tmp_path):

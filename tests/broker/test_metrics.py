@@ -1,16 +1,18 @@
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.statuses import STATUS, USAGE
-from tensorbroker_broker import rates
+from tensorbroker_broker.pool import rates
 from tensorbroker_broker.web import metrics
 from tensorbroker_protocol.compute import Tally
 from tensorbroker_protocol.status import Load
 
+LABELS = ("worker", "backend", "reason", "le", "key", "program")
+
 
 def samples(name, status=STATUS):
-    families = text_string_to_metric_families(metrics.render(status))
+    families = text_string_to_metric_families(metrics.render(status).decode())
     found = [sample for family in families for sample in family.samples if sample.name == f"tensorbroker_{name}"]
-    return [(*sample.labels.values(), sample.value) for sample in found]
+    return [(*(s.labels[label] for label in LABELS if label in s.labels), s.value) for s in found]
 
 
 def test_workers_and_backends():
@@ -19,7 +21,7 @@ def test_workers_and_backends():
     assert samples("worker_queue_seconds_total") == [("gpu0", 0.25), ("cpu0", 0)]
     assert samples("worker_fallbacks_total") == [("gpu0", "no float64", 7)]
     assert samples("backend_available") == [("gpu", 1), ("software", 0)]
-    kinds = {family.name: family.type for family in text_string_to_metric_families(metrics.render(STATUS))}
+    kinds = {family.name: family.type for family in text_string_to_metric_families(metrics.render(STATUS).decode())}
     assert (kinds["tensorbroker_worker_requests"], kinds["tensorbroker_worker_up"]) == ("counter", "gauge")
 
 
@@ -38,12 +40,12 @@ def test_clients_are_summed_and_their_names_stay_inside_their_labels():
 
 
 def test_names_that_read_the_same_make_one_series():
-    clients = tuple(STATUS.clients[0]._replace(program=name) for name in ("a\n", "a\\n"))
-    assert samples("clients", STATUS._replace(clients=clients)) == [("gpu0", "ana", "a\\n", 2)]
+    clients = tuple(STATUS.clients[0].replace(program=name) for name in ("a\n", "a\\n"))
+    assert samples("clients", STATUS.replace(clients=clients)) == [("gpu0", "ana", "a\\n", 2)]
 
 
 def test_rates_come_from_the_difference_of_two_reports():
-    later = USAGE._replace(
+    later = USAGE.replace(
         requests=60, busy_seconds=3.0, queue_seconds=0.75, batches=(6, 0, 2, 1, 1), fallbacks=(Tally("x", 11),)
     )
     assert rates.load(USAGE, later, 2.0) == Load(5.0, 0.5, 0.05, 3.0, 2.0)

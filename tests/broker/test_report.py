@@ -2,11 +2,12 @@
 
 import pytest
 
-from tensorbroker_broker import events
-from tensorbroker_broker.policy import Policy
-from tensorbroker_broker.state import Pool
-from tensorbroker_protocol import VERSION, control
+from tensorbroker_broker.pool import events
+from tensorbroker_broker.pool.policy import Policy
+from tensorbroker_broker.pool.state import Pool
+from tensorbroker_protocol import control
 from tensorbroker_protocol.status import LeaseUsage, Load, Usage
+from tensorbroker_protocol.version import VERSION
 
 TOKEN = b"a secret token"
 READY = events.WorkerReady("cpu0", 7, "address", control.Capabilities("NumPy", (), ()))

@@ -2,11 +2,12 @@
 
 import random
 
-from tensorbroker_broker import events
-from tensorbroker_broker.events import KillWorker, StartWorker, TellPeer, TellWorker
-from tensorbroker_broker.policy import Policy
-from tensorbroker_broker.state import Pool
-from tensorbroker_protocol import VERSION, control
+from tensorbroker_broker.pool import events
+from tensorbroker_broker.pool.events import KillWorker, StartWorker, TellPeer, TellWorker
+from tensorbroker_broker.pool.policy import Policy
+from tensorbroker_broker.pool.state import Pool
+from tensorbroker_protocol import control
+from tensorbroker_protocol.version import VERSION
 
 CARD = control.Capabilities("card", ("float32",), ())
 NUMPY = control.Capabilities("NumPy", ("float32", "float64"), ())
@@ -17,7 +18,7 @@ def pool_of(cards, **policy):
     pool.handle(
         events.Surveyed(control.Survey(tuple(control.Adapter(n, "card", False) for n in range(cards)), None)), 0
     )
-    for name in pool.slots:
+    for name in pool.workers:
         ready(pool, name)
     return pool
 
@@ -89,7 +90,7 @@ def test_restarts_back_off_and_a_long_life_resets_that():
     for life in (1, 1, 1, 1, 1, 1, 1, 1, 60):
         now += life
         pool.handle(events.WorkerExited("gpu0", "crashed"), now)
-        delays.append(pool.slots["gpu0"].due - now)
+        delays.append(pool.workers["gpu0"].due - now)
         now += delays[-1]
         pool.start_due(now)
         ready(pool, "gpu0", now)
@@ -144,7 +145,7 @@ def test_two_commands_on_one_host_get_a_name_each_and_leave_apart():
     assert join(pool, b"first", cards=2)[1:] == [StartWorker("rack/gpu0", 0), StartWorker("rack/gpu1", 1)]
     assert join(pool, b"second")[1:] == [StartWorker("rack/gpu2", 0)]
     pool.handle(events.PeerLeft(b"first"), 1)
-    assert list(pool.slots) == ["cpu0", "rack/gpu2"]
+    assert list(pool.workers) == ["cpu0", "rack/gpu2"]
 
 
 def test_a_client_whose_host_falls_silent_during_its_hello_is_placed_elsewhere():
@@ -200,4 +201,4 @@ def test_a_host_with_too_many_workers_or_an_unprintable_name_is_refused():
     pool = pool_of(0)
     assert "at most 2000 workers" in join(pool, b"a", cards=2000)[0].record.failure.message
     assert "printable" in join(pool, b"a", host="\x1b[2J")[0].record.failure.message
-    assert (pool.hosts, list(pool.slots)) == ({}, ["cpu0"])
+    assert (pool.hosts, list(pool.workers)) == ({}, ["cpu0"])

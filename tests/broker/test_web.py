@@ -60,15 +60,15 @@ def test_health_says_what_is_wrong(pages):
     assert pages.answer("/metrics", 11).code == 503
     pages.show(STATUS, 0, loading=True)
     assert health() == [ok, (503, b"the pool's models are being published\n")]
-    pages.show(STATUS._replace(workers=(STATUS.workers[0]._replace(state="starting"),)), 0)
+    pages.show(STATUS.replace(workers=(STATUS.workers[0].replace(state="starting"),)), 0)
     assert health() == [ok, (503, b"no worker is ready\n")]
-    pages.show(STATUS._replace(stopping=True), 0)
+    pages.show(STATUS.replace(stopping=True), 0)
     assert health() == [ok, (503, b"the pool is stopping\n")]
 
 
 def test_the_history_is_bounded_and_weighs_workers_by_their_requests(pages):
     for second in range(400):
-        pages.show(STATUS._replace(uptime_seconds=second), 0)
+        pages.show(STATUS.replace(uptime_seconds=second), 0)
     fields = json.loads(pages.answer("/status.json", 0).body)
     assert fields["history"]["seconds"] == list(range(100, 400))
     last = {name: values[-1] for name, values in fields["history"].items()}

@@ -5,7 +5,7 @@ from tensorbroker import _top
 
 
 def test_the_overview_puts_the_busiest_client_first():
-    assert _top.overview("ipc://pool", STATUS._replace(clients=STATUS.clients[:2])) == [
+    assert _top.overview("ipc://pool", STATUS.replace(clients=STATUS.clients[:2])) == [
         "pool at ipc://pool, broker pid 10",
         "software is unavailable: no software adapter is installed",
         "fell back 7 times: no float64",
@@ -22,10 +22,10 @@ def test_the_overview_puts_the_busiest_client_first():
 
 def test_no_name_can_drive_the_terminal():
     odd = ODD_NAME[-8:]
-    status = STATUS._replace(
-        workers=(STATUS.workers[0]._replace(name=odd, adapter=odd),),
-        clients=(STATUS.clients[0]._replace(program=odd, key=odd, worker=odd),),
-        backends=(STATUS.backends[1]._replace(reason=odd),),
+    status = STATUS.replace(
+        workers=(STATUS.workers[0].replace(name=odd, adapter=odd),),
+        clients=(STATUS.clients[0].replace(program=odd, key=odd, worker=odd),),
+        backends=(STATUS.backends[1].replace(reason=odd),),
     )
     text = "".join([*_top.overview("", status), *_top.summary("", status)])
     assert text.isprintable()

@@ -8,7 +8,7 @@ import pytest
 
 import tensorbroker as tb
 from support.pools import command, kill, run_python, status, with_startup
-from tensorbroker_broker.devices import narrowed
+from tensorbroker_broker.pool.devices import narrowed
 from tensorbroker_protocol.control import Adapter, Survey
 from tensorbroker_protocol.cuda import uuid_of
 from tensorbroker_worker.backends.wgpu.adapters import with_reasons_to_hide

@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import time
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -77,19 +76,6 @@ print("right")
 HARMS = ["worker", "worker", "freeze", "pause", "client", "broker", "interrupt", "interrupt", "start-up"]
 
 
-def stop_between_replays(pid):
-    """A worker's end during a replay is blamed on that work, by design, so its owner would get WorkerLost."""
-    worker = psutil.Process(pid)
-    command = worker.cmdline()
-    if "--blame-file" not in command:
-        return True  # it is already dead
-    worker.suspend()
-    until(lambda: worker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
-    if replaying := Path(command[command.index("--blame-file") + 1]).exists():
-        worker.resume()
-    return not replaying
-
-
 def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, long):
     rng, pool = random.Random(0), serve("--stuck-timeout", "3")
     with tb.connect(pool.address, backend="cpu"):
@@ -117,10 +103,9 @@ def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, 
             with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
                 match rng.choice(HARMS):
                     case "worker" if workers:
-                        until(partial(stop_between_replays, victim := rng.choice(workers)))
-                        os.kill(victim, signal.SIGKILL)
+                        os.kill(rng.choice(workers), signal.SIGKILL)
                     case "freeze" if workers:
-                        until(partial(stop_between_replays, rng.choice(workers)))
+                        os.kill(rng.choice(workers), signal.SIGSTOP)
                     case "pause":
                         victim = rng.choice([clients[number].pid, pool.process.pid])
                         os.kill(victim, signal.SIGSTOP)
@@ -138,8 +123,7 @@ def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, 
                         pool.start()
                         time.sleep(rng.random() / 4)
                         if starting := psutil.Process(pool.process.pid).children():
-                            until(partial(stop_between_replays, victim := rng.choice(starting).pid))
-                            os.kill(victim, signal.SIGKILL)
+                            rng.choice(starting).kill()
                     case "broker":
                         pool.kill()
                         pool.start()

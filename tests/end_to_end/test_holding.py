@@ -19,7 +19,7 @@ from support.pools import frozen, is_gone, kill, output_of, start_python, status
 @pytest.fixture
 def no_grace(folder):
     """An environment in which a restarted pool sweeps its store at once."""
-    code = "import tensorbroker_broker.object_store as store; store._GRACE_SECONDS = 0"
+    code = "import tensorbroker_broker.store.server as store; store._GRACE_SECONDS = 0"
     Path(folder, "sitecustomize.py").write_text(f"import sys\nif 'tensorbroker_broker' in sys.orig_argv: {code}\n")
     return {"PYTHONPATH": os.pathsep.join([folder, os.environ.get("PYTHONPATH", "")])}
 

@@ -144,6 +144,46 @@ def test_work_that_kills_workers_fails_for_its_owner_only(serve, folder):
     assert max(worker.restarts for worker in status(address).workers) == 2
 
 
+def harmed_thrice(serve, folder, harm, prelude=""):
+    """A pool whose first three workers meet this harm in the middle of an atanh."""
+    code = f"""
+    import numpy, signal
+    def atanh(x, usual=numpy.atanh):
+        if len([name for name in os.listdir("{folder}") if name.startswith("harmed")]) < 3:
+            open(f"{folder}/harmed{{os.getpid()}}", "w").close()
+            {harm}
+        return usual(x)
+    numpy.atanh = atanh
+{prelude}"""
+    return serve("--stuck-timeout", "2", "--no-gpu", env=with_startup(folder, "serve", code))
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT", "SIGSTOP"])
+def test_a_signal_from_outside_during_a_replay_condemns_no_one(serve, folder, name):
+    pool = harmed_thrice(serve, folder, f"os.kill(os.getpid(), signal.{name}); time.sleep(60)")
+    with tb.connect(pool.address, backend="cpu") as client:
+        same(tb.atanh(tb.zeros(3)), np.zeros(3, "float32"))
+        assert client.stats().recoveries == 3
+
+
+KERNEL_COUNTS_KILLS = """
+if "tensorbroker_broker" in sys.orig_argv:
+    import glob, tensorbroker_protocol.linux as linux
+    linux.out_of_memory_kills = lambda: len(glob.glob(os.path.dirname(__file__) + "/harmed*"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("harm", "prelude"),
+    [("time.sleep(60)", ""), ("os.kill(os.getpid(), signal.SIGKILL)", KERNEL_COUNTS_KILLS)],
+    ids=["a hang", "no memory"],
+)
+def test_work_is_blamed_for_a_hang_and_for_the_kernels_kill(serve, folder, harm, prelude):
+    pool = harmed_thrice(serve, folder, harm, prelude)
+    with tb.connect(pool.address, backend="cpu"), pytest.raises(tb.WorkerLost, match="killed a worker"):
+        tb.atanh(tb.zeros(3)).numpy()
+
+
 def test_lineage_stays_bounded_however_long_a_program_runs(serve):
     step = tb.compile(lambda x, batch: x + batch)
     with tb.connect(serve().address, backend="cpu") as client:

@@ -14,8 +14,9 @@ import tensorbroker as tb
 from support.arrays import same
 from support.network import ROLES, Team
 from support.pools import command, until
-from tensorbroker_protocol import VERSION, compute, control, keys, objects, sockets
+from tensorbroker_protocol import compute, control, keys, objects, sockets
 from tensorbroker_protocol.shared_memory import Segment
+from tensorbroker_protocol.version import VERSION
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,7 @@ def raw_lease(team, name):
     with link_to(team, team.address, name) as link:
         hello = control.Hello(VERSION, os.urandom(16), 1, "", "cpu", (), control.Terms())
         lease = ask(link, control.FROM_BROKER, hello)
-        yield lease._replace(**{f: getattr(lease, f).replace("*", "127.0.0.1") for f in ("address", "store")})
+        yield lease.replace(**{f: getattr(lease, f).replace("*", "127.0.0.1") for f in ("address", "store")})
 
 
 def test_a_client_computes_and_publishes_large_arrays(team):

@@ -1,18 +1,19 @@
 import tracemalloc
-from typing import NamedTuple
 
 import msgpack
+import numpy as np
 import pytest
 
 from tensorbroker_protocol import codec
 from tensorbroker_protocol.errors import Failure, OutOfMemory, ProtocolError
+from tensorbroker_protocol.records import Record
 
 
-class Inner(NamedTuple):
+class Inner(Record):
     name: str
 
 
-class Outer(NamedTuple):
+class Outer(Record):
     sizes: tuple[int, ...]
     inner: Inner | None
     weight: float = 1.0
@@ -28,6 +29,10 @@ def test_records_come_back_typed():
     assert type(decoded[0].inner) is Inner
 
 
+def test_numpys_strings_and_floats_travel_as_plain_ones():
+    assert codec.pack([np.str_("a"), np.float64(2)]) == msgpack.packb(["a", 2.0])
+
+
 def test_either_end_may_have_more_fields():
     assert CODEC.decode(codec.pack([(1, [[1], None])])) == [Outer((1,), None, 1.0)]
     assert CODEC.decode(codec.pack([(1, [[1], ["a", "new"], 2, "new"])])) == [Outer((1,), Inner("a"), 2.0)]
@@ -38,19 +43,22 @@ def test_either_end_may_have_more_fields():
     [
         (b"", "not a valid message"),
         (b"\xc1", "not a valid message"),
-        (b"\x91" * 5000, "nested at most 32 deep"),
-        (b"\xdd\xff\xff\xff\xff", "at most 131072 items, not 4294967295"),
-        (b"\x92\x01", "ends too soon"),
+        (b"\x91" * 2**18, "nested at most 32 deep"),
+        (b"\xdd\xff\xff\xff\xff" + bytes(2**18), "at most 131072 items, not 4294967295"),
+        (b"\xdd\xff\xff\xff\xff", "truncated"),
+        (b"\x91\x92\x01", "truncated"),
+        (b"\x91\x92\x01" + b"\x91" * 100_000, "not a valid message"),
+        (b"\x91\x92\x01\x92\x90\x91\xa1\xff", "UTF-8"),
         (b"\x90\x90", "not a valid message"),
-        (b"\x91\x92" + b"\x91" * 1010 + b"\0\x90", "unknown kind of record: a tag of type tuple"),
+        (b"\x91\x92" + b"\x91" * 1010 + b"\0\x90", "Expected `int`, got `array`"),
         (msgpack.packb([{"a": 1}]), "not a valid message"),
-        (codec.pack(7), "array of"),
+        (codec.pack(7), "Expected `array`"),
         (codec.pack([(9, [])]), "unknown kind of record: 9"),
-        (codec.pack([(1, [[1]])]), "Outer has 3 fields, not 1"),
-        (codec.pack([(1, [[True], None])]), "expected int, got bool"),
-        (codec.pack([(1, [[1], [b"a"]])]), "expected str, got bytes"),
+        (codec.pack([(1, [[1]])]), "at least length 2, got 1"),
+        (codec.pack([(1, [[True], None])]), "Expected `int`, got `bool`"),
+        (codec.pack([(1, [[1], [b"a"]])]), "Expected `str`, got `bytes`"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_malformed_data_names_its_fault(data, cause):
     with pytest.raises(ProtocolError, match=cause):

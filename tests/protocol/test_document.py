@@ -3,15 +3,18 @@
 A table's last column is prose where its heading says so. That is kept, and a new row starts with its docstring.
 """
 
+import inspect
 import re
 import types
 from pathlib import Path
 from typing import get_args, get_origin, get_type_hints
 
-from tensorbroker_protocol import VERSION, compute, control, dtypes, errors, objects
+from tensorbroker_protocol import compute, control, dtypes, errors, objects
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops import OPS
+from tensorbroker_protocol.records import Record
 from tensorbroker_protocol.routines import DECOMPOSITIONS
+from tensorbroker_protocol.version import VERSION
 
 PAGE = Path(__file__).parents[2] / "docs" / "protocol.md"
 TABLE = re.compile(r"^<!-- generated: (.+) -->\n((?:\|.*\n)*)", re.MULTILINE)
@@ -39,27 +42,31 @@ def type_name(annotation):
 
 
 def literal(value):
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | Record):
         # An empty array stands for a record whose fields all have defaults.
         return "[]" if value == type(value)() else f"[{', '.join(map(literal, value))}]"
     return "nil" if value is None else f'"{value}"' if isinstance(value, str) else str(value).lower()
 
 
 def fields(record):
-    defaults = {name: f" = {literal(value)}" for name, value in record._field_defaults.items()}
-    hints = get_type_hints(record)
-    return ", ".join(f"`{name}: {type_name(hints[name])}{defaults.get(name, '')}`" for name in record._fields)
+    hints, found = get_type_hints(record), inspect.signature(record).parameters
+    defaults = {name: f" = {literal(p.default)}" for name, p in found.items() if p.default is not p.empty}
+    return ", ".join(f"`{name}: {type_name(hints[name])}{defaults.get(name, '')}`" for name in found)
+
+
+def is_record(kind):
+    return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, tuple | Record)
 
 
 def records_in(annotation):
-    inner = get_type_hints(annotation).values() if hasattr(annotation, "_fields") else get_args(annotation)
+    inner = get_type_hints(annotation).values() if is_record(annotation) else get_args(annotation)
     for item in inner:
-        yield from [item] if hasattr(item, "_fields") else []
+        yield from [item] if is_record(item) else []
         yield from records_in(item)
 
 
 def tagged(codec):
-    return {record: tag for record, tag in codec._tags.items() if record.__name__ not in FOR_WORKERS | FOR_HOSTS}
+    return {record: tag for record, tag in codec.tags.items() if record.__name__ not in FOR_WORKERS | FOR_HOSTS}
 
 
 def quoted(names):
@@ -134,5 +141,5 @@ def test_the_protocol_page_has_every_record_and_op_as_the_code_does(request):
     tables = {*CODECS, "dtypes", "parts", "constants", "ops", "elementwise", "decompositions"}
     assert {name for name, _ in TABLE.findall(updated)} == tables
     assert f"This is version {VERSION}," in updated
-    # The two that are left out never leave a client.
-    assert [kind for kind in errors._KINDS if f"`{kind}`" not in updated] == ["Timeout", "Disposed"]
+    # Those that are left out never leave a client.
+    assert [kind for kind in errors._KINDS if f"`{kind}`" not in updated] == ["Timeout", "Blamed", "Disposed"]

@@ -3,27 +3,27 @@ from pathlib import Path
 
 import pytest
 
-from tensorbroker_protocol import settings
+from tensorbroker_protocol.settings import Settings
 from tensorbroker_protocol.sizes import parse_size
 
 
 @pytest.fixture
 def parse(tmp_path):
     def run(*flags, file=None, **variables):
-        parser = argparse.ArgumentParser(prog="serve")
-        parser.add_argument("address", nargs="?")
-        parser.add_argument("--memory-limit", type=parse_size)
-        parser.add_argument("--cpu-workers", type=int, default=1)
-        parser.add_argument("--insecure", action="store_true")
-        parser.add_argument("--http", type=int, nargs="?", const=80)
-        parser.add_argument("--store", type=Path)
-        parser.add_argument("--model", action="append")
-        parser.add_argument("--hidden", action="store_true", help=argparse.SUPPRESS)
+        settings = Settings("serve", "")
+        settings.add("address", nargs="?")
+        settings.add("--memory-limit", type=parse_size)
+        settings.add("--cpu-workers", type=int, default=1)
+        settings.add("--insecure", action="store_true")
+        settings.add("--http", type=int, nargs="?", const=80)
+        settings.add("--store", type=Path)
+        settings.add("--model", action="append")
+        settings.add("--hidden", action="store_true", help=argparse.SUPPRESS)
         if file is not None:
             (tmp_path / "pool.toml").write_bytes(file if isinstance(file, bytes) else file.encode())
             flags = (*flags, "--config", str(tmp_path / "pool.toml"))
         environment = {f"TENSORBROKER_{name}": value for name, value in variables.items()}
-        return settings.parse(parser, "serve", flags, {"address": "TENSORBROKER_ADDRESS"}, environment)
+        return settings.parse(flags, {"address": "TENSORBROKER_ADDRESS"}, environment)
 
     return run
 
@@ -71,7 +71,7 @@ def test_a_path_in_the_file_starts_at_the_file(parse, tmp_path):
     assert parse(file='store = "objects"').store == tmp_path / "objects"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 def test_a_file_saved_on_windows(parse, encoding):
     options = parse(file='# Zoë\'s pool\r\nmemory_limit = "512M"\r\n\r\ncpu_workers = 2\r\n'.encode(encoding))
     assert (options.memory_limit, options.cpu_workers) == (2**29, 2)
@@ -93,6 +93,7 @@ def test_a_file_saved_on_windows(parse, encoding):
         ((), {"file": 'store = "C:\\Users\\me"'}, "backslashes needs single quotes"),
         ((), {"file": 'store = "Zoë"'.encode("cp1252")}, "store is not UTF-8"),
         ((), {"file": 'memory_limit = "lots"'}, "pool.toml: memory_limit: 'lots' is not a size"),
+        *[((), {"file": "http = 1\r\n".encode(kind)}, "as UTF-8, not UTF-16") for kind in ("utf-16", "utf-16-be")],
         ((), {"file": "store = true"}, "store: it takes a value"),
         ((), {"file": "store = ['a', 'b']"}, "store: it takes one value"),
         ((), {"SERVE_INSECURE": "maybe"}, "TENSORBROKER_SERVE_INSECURE: 'maybe' is neither true nor false"),

@@ -4,10 +4,11 @@ import contextlib
 import os
 
 from tensorbroker._broker_link import BrokerLink
-from tensorbroker_protocol import VERSION, compute, control, sockets
+from tensorbroker_protocol import compute, control, sockets
+from tensorbroker_protocol.version import VERSION
 
 ON_DEVICE = control.Terms(host_threshold=0, memory_limit=2**24)
-ON_HOST = ON_DEVICE._replace(host_threshold=2**62)
+ON_HOST = ON_DEVICE.replace(host_threshold=2**62)
 
 
 @contextlib.contextmanager
@@ -22,7 +23,7 @@ def opened(address, token):
             assert frames is not None, "the worker does not answer"
             (answer,) = compute.FROM_WORKER.decode(frames[0])
             if not isinstance(answer, compute.FellBack):
-                return answer._replace(data=frames[1]) if frames[1:] else answer
+                return answer.replace(data=frames[1]) if frames[1:] else answer
 
     try:
         assert isinstance(ask(compute.TO_WORKER.encode([compute.Open(token, True)])), compute.Opened)

@@ -4,6 +4,7 @@ import argparse
 import gc
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -80,6 +81,7 @@ def main() -> None:
     options = parser.parse_args()
 
     linux.die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that the broker sees a kill, and blames no work
     linux.raise_descriptor_limit()
     logging.basicConfig(format=f"worker {os.getpid()}: %(message)s")
     np.seterr(all="ignore")

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorbroker_protocol import compute
+from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.shared_memory import SegmentRef, map_segment
-from tensorbroker_worker.cache import Cache
 from tensorbroker_worker.principals import Account, KeyQuota, KeyShare
 from tensorbroker_worker.published import Published
 from tensorbroker_worker.scheduler import Share

@@ -1,14 +1,16 @@
 """A status in Prometheus's text format."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from tensorbroker_broker import rates
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tensorbroker_broker.pool import rates
 from tensorbroker_protocol.status import ClientStatus, Status, WorkerStatus, printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-_Sample = tuple[Mapping[str, str], float]
 
 # A name that ends in _total is a counter. A worker's own start again from 0 when it restarts.
 _OF_WORKERS: tuple[tuple[str, str, Callable[[WorkerStatus], float]], ...] = (
@@ -33,60 +35,60 @@ _OF_CLIENTS: tuple[tuple[str, str, Callable[[ClientStatus], float]], ...] = (
 _BATCH_BOUNDS = (1, 2, 4, 8, 16, 32, 64)
 
 
-def render(status: Status) -> str:
-    return "".join(f"{line}\n" for line in _lines(status))
+def render(status: Status) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Snapshot(status))
+    return generate_latest(registry)
 
 
-def _lines(status: Status) -> Iterator[str]:
-    yield from _family("uptime_seconds", "Since the broker started.", [({}, status.uptime_seconds)])
-    yield from _family("published_objects", "Published names.", [({}, len(status.published))])
-    yield from _family(
-        "backend_available",
-        "0 if a client that asks for the backend is refused.",
-        [({"backend": row.name}, row.state != "unavailable") for row in status.backends],
-    )
-    yield from _family(
-        "worker_info",
-        "What each worker computes on.",
-        [({"worker": w.name, "backend": w.backend, "adapter": w.adapter}, 1) for w in status.workers],
-    )
-    for name, meaning, of_worker in _OF_WORKERS:
-        yield from _family(f"worker_{name}", meaning, [({"worker": w.name}, of_worker(w)) for w in status.workers])
-    yield from _family(
-        "worker_fallbacks_total",
-        "Ops that ran on the host because the adapter could not run them.",
-        [({"worker": w.name, "reason": why}, times) for w in status.workers for why, times in w.usage.fallbacks],
-    )
-    yield from _heading("worker_batch_size", "Callers that one run served.", "histogram")
-    for worker in status.workers:
-        labels, batches = {"worker": worker.name}, worker.usage.batches
-        buckets = [*((str(bound), sum(batches[:bound])) for bound in _BATCH_BOUNDS), ("+Inf", sum(batches))]
-        yield from _samples("worker_batch_size_bucket", [(labels | {"le": le}, runs) for le, runs in buckets])
-        yield from _samples("worker_batch_size_sum", [(labels, rates.callers(worker.usage))])
-        yield from _samples("worker_batch_size_count", [(labels, sum(batches))])
-    for name, meaning, of_client in _OF_CLIENTS:
-        samples = [
-            ({"worker": c.worker, "key": c.key or "", "program": c.program}, of_client(c)) for c in status.clients
-        ]
-        yield from _family(name, meaning, samples)
+class _Snapshot(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status, workers = self._status, self._status.workers
+        yield _family("uptime_seconds", "Since the broker started.", "", [((), status.uptime_seconds)])
+        yield _family("published_objects", "Published names.", "", [((), len(status.published))])
+        yield _family(
+            "backend_available",
+            "0 if a client that asks for the backend is refused.",
+            "backend",
+            [([row.name], row.state != "unavailable") for row in status.backends],
+        )
+        adapters = [([w.name, w.backend, w.adapter], 1) for w in workers]
+        yield _family("worker_info", "What each worker computes on.", "worker backend adapter", adapters)
+        for name, meaning, of_worker in _OF_WORKERS:
+            yield _family(f"worker_{name}", meaning, "worker", [([w.name], of_worker(w)) for w in workers])
+        yield _family(
+            "worker_fallbacks_total",
+            "Ops that ran on the host because the adapter could not run them.",
+            "worker reason",
+            [([w.name, reason], times) for w in workers for reason, times in w.usage.fallbacks],
+        )
+        yield _batch_sizes(workers)
+        for name, meaning, of_client in _OF_CLIENTS:
+            samples = [([c.worker, c.key or "", c.program], of_client(c)) for c in status.clients]
+            yield _family(name, meaning, "worker key program", samples)
 
 
-def _family(name: str, meaning: str, samples: Iterable[_Sample]) -> list[str]:
-    return [*_heading(name, meaning, "counter" if name.endswith("_total") else "gauge"), *_samples(name, samples)]
-
-
-def _heading(name: str, meaning: str, kind: str) -> list[str]:
-    return [f"# HELP tensorbroker_{name} {meaning}", f"# TYPE tensorbroker_{name} {kind}"]
-
-
-def _samples(name: str, samples: Iterable[_Sample]) -> list[str]:
+def _family(name: str, meaning: str, labels: str, samples: Iterable[tuple[Sequence[str], float]]) -> Metric:
     """Samples whose labels read the same are added up, since Prometheus refuses a repeated series."""
-    totals: defaultdict[str, float] = defaultdict(int)
-    for labels, value in samples:
-        pairs = ",".join(f'{label}="{_escaped(text)}"' for label, text in labels.items())
-        totals[f"{{{pairs}}}" if pairs else ""] += value
-    return [f"tensorbroker_{name}{labels} {value}" for labels, value in totals.items()]
+    totals: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    for texts, value in samples:
+        totals[tuple(map(printable, texts))] += value
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"tensorbroker_{name}", meaning, labels=labels.split())
+    for texts, value in totals.items():
+        family.add_metric(texts, value)
+    return family
 
 
-def _escaped(text: str) -> str:
-    return printable(text).replace("\\", "\\\\").replace('"', '\\"')
+def _batch_sizes(workers: Iterable[WorkerStatus]) -> Metric:
+    family = HistogramMetricFamily(
+        "tensorbroker_worker_batch_size", "Callers that one run served.", labels=["worker"]
+    )
+    for worker in workers:
+        runs = worker.usage.batches
+        buckets = [*((str(bound), sum(runs[:bound])) for bound in _BATCH_BOUNDS), ("+Inf", sum(runs))]
+        family.add_metric([printable(worker.name)], buckets, rates.callers(worker.usage))
+    return family

@@ -89,7 +89,7 @@ class Pages:
             case "/metrics" | "/status.json" if trouble:
                 return _health(trouble)
             case "/metrics":
-                return Response(HTTPStatus.OK, metrics.render(snapshot.status).encode(), metrics.CONTENT_TYPE)
+                return Response(HTTPStatus.OK, metrics.render(snapshot.status), metrics.CONTENT_TYPE)
             case "/status.json":
                 history = dict(zip(Point._fields, zip(*snapshot.history)))
                 fields = {"address": self._address, **as_json(snapshot.status), "history": history}

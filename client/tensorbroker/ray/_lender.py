@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Iterable
 
 import ray
 
-from tensorbroker._launch import broker_command
+from tensorbroker._launch import broker_command, start_with_notices
 from tensorbroker_protocol import cuda
 from tensorbroker_protocol.errors import BackendUnavailable
+from tensorbroker_protocol.notices import Notice
 
 
 def _assigned_card(host: str) -> str:
@@ -30,24 +32,27 @@ class Lender:
         command, environment = broker_command("tensorbroker_broker.joining")
         # Through a pipe the key is on no disk, and in no command line for other users to read.
         own = ["--device", device, "--listen", self._host, "--key", "/dev/stdin", "--owner", str(os.getpid())]
-        process = subprocess.Popen(
+        process, self._notices = start_with_notices(
             [*command, *arguments, *own],
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
             env=environment,
             text=True,
             errors="replace",
         )
-        assert process.stdin is not None and process.stdout is not None
+        assert process.stdin is not None and process.stderr is not None
         with process.stdin:
             process.stdin.write(key)
-        self._process, self._lines = process, process.stdout
+        self._process = process
         self._serving = threading.Event()
         self._complaint = "it gave no reason"
         self._hushed = False
-        if not self._joins():
+        relay = threading.Thread(target=self._relay, args=(process.stderr,), daemon=True)
+        relay.start()
+        if self._notices.read(1) != Notice.JOINED:
             process.wait()
+            relay.join()
             raise BackendUnavailable(f"the worker on {self._host} did not start: {self._complaint}")
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -61,20 +66,16 @@ class Lender:
         """The pool is being closed, so losing it is no news."""
         self._hushed = True
 
-    def _joins(self) -> bool:
-        """Follow the command until it next joins the pool, or ends. Ray passes its complaints on to the driver."""
-        for line in self._lines:
-            if line.startswith("joined the pool"):
-                return True
-            if " serving at " in line:
-                self._serving.set()
-            elif not self._hushed:
+    def _relay(self, complaints: Iterable[str]) -> None:
+        """Ray passes them on to the driver."""
+        for line in complaints:
+            if not self._hushed:
                 self._complaint = line.strip().removeprefix("tensorbroker: ")
                 print(line, end="", file=sys.stderr, flush=True)
-        return False
 
     def _watch(self) -> None:
-        while self._joins():
-            pass
+        while notice := self._notices.read(1):
+            if notice == Notice.SERVING:
+                self._serving.set()
         # The command replaces its own worker, so it has been killed. Ray restarts an actor that dies.
         os._exit(1)

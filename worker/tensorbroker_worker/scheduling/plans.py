@@ -7,13 +7,14 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Error
 from tensorbroker_worker import helpers
+from tensorbroker_worker.backends.interface import cache_budget
 from tensorbroker_worker.backends.numpy.program import HostProgram
 from tensorbroker_worker.backends.segment import NodeError, Segment
-from tensorbroker_worker.cache import Cache, budget
 from tensorbroker_worker.compiler.blueprints import Blueprint, Recipe, draw
 from tensorbroker_worker.lanes import Job, Lanes
 from tensorbroker_worker.scheduler import Share
@@ -112,7 +113,7 @@ class Plans:
         self._device = store.device
         self._programs = programs
         on_gpu = store.device is not None and not store.device.software
-        self._cache: Cache[Plan, Plan] = Cache(budget(store.quota.limit or 0, on_gpu), _forget)
+        self._cache: Cache[Plan, Plan] = Cache(cache_budget(store.quota.limit or 0, on_gpu), _forget)
         self._made: Cache[int, bool] = Cache(_REMEMBERED)
         self._preparing = 0
 
@@ -159,7 +160,7 @@ class Plans:
             return plan
         family.planning[shape] = Signal()
         program, started = family.program, perf_counter()
-        identity = hash((program.identity, family.wanted, family.far, family.terms[:2], family.merge, shape))
+        identity = hash((program.identity, family.wanted, family.far, *[*family.terms][:2], family.merge, shape))
         job.plans += 1
         try:
             plan = await self._make(job, family, shape, binding)

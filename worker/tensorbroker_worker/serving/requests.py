@@ -53,4 +53,4 @@ class Requests:
     async def inspect(self, work: Work, step: compute.Inspect) -> None:
         session = work.session
         spans = await trace.take() if (trace := self._lanes.traces.get(session.share)) else ()
-        session.answer(work.message, session.inspect(step.request)._replace(spans=spans, clock=perf_counter()))
+        session.answer(work.message, session.inspect(step.request).replace(spans=spans, clock=perf_counter()))

@@ -59,7 +59,7 @@ class Steps:
         self._operands = Operands()
         self._order = Order(lanes, store.quota, self._wake)
         requests = Requests(lanes, store)
-        self._answering = {
+        self._answering: dict[type, Callable[[Work, Any], Coroutine[Any, Any, None]]] = {
             compute.Read: requests.read,
             compute.Wait: requests.wait,
             compute.Inspect: requests.inspect,
@@ -278,7 +278,7 @@ class Steps:
         async def answer() -> None:
             try:
                 if not work.session.closed:
-                    await self._answering[type(step)](work, step)  # type: ignore[operator]
+                    await self._answering[type(step)](work, step)
             except Exception as error:
                 self._refuse(work.session, error)
             work.end(work)

@@ -35,7 +35,7 @@ def with_reasons_to_hide(infos: Mapping[Adapter, Mapping[str, Any]]) -> tuple[Ad
     kinds = {adapter: info["adapter_type"] for adapter, info in infos.items() if adapter not in hidden}
     if "DiscreteGPU" in kinds.values():
         hidden |= {a: "the host has a discrete card" for a, kind in kinds.items() if kind == "IntegratedGPU"}
-    return tuple(adapter._replace(hidden=hidden.get(adapter, "")) for adapter in infos)
+    return tuple(adapter.replace(hidden=hidden.get(adapter, "")) for adapter in infos)
 
 
 def _hidden_from_cuda(cards: Sequence[Adapter]) -> dict[Adapter, str]:

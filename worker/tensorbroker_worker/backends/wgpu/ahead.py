@@ -7,8 +7,8 @@ when a run repeats the one before it, buffers and all, the next repeat is encode
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
 
+from tensorbroker_protocol.cache import Cache
 from tensorbroker_worker.backends.wgpu import native
-from tensorbroker_worker.cache import Cache
 from tensorbroker_worker.tasks import Signal, Tasks
 
 # Enough for every bucket of a few models. A run counts as at least _LEAST_LAUNCHES.

@@ -6,9 +6,11 @@ from functools import partial
 import numpy as np
 
 from tensorbroker_protocol import linux, places
+from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.control import Capabilities, Limit
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_worker.backends.interface import cache_budget
 from tensorbroker_worker.backends.wgpu import adapters, native, vulkan
 from tensorbroker_worker.backends.wgpu.ahead import Ahead
 from tensorbroker_worker.backends.wgpu.buffers import BufferPool
@@ -21,7 +23,6 @@ from tensorbroker_worker.backends.wgpu.stopwatch import Stopwatch
 from tensorbroker_worker.backends.wgpu.storage import WGSL_TYPES
 from tensorbroker_worker.backends.wgpu.transfers import Transfers
 from tensorbroker_worker.backends.wgpu.tuner import Tuner, trials
-from tensorbroker_worker.cache import Cache, budget
 from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.tasks import Signal, Tasks, finish_all
 
@@ -73,7 +74,7 @@ class Device:
             (Limit("memory_bytes", memory_limit), Limit("tensor_bytes", traits.max_binding)),
         )
         self._tasks = tasks
-        self._pipelines: Cache[str, Signal[native.Pipeline]] = Cache(budget(memory_limit, not self.software))
+        self._pipelines: Cache[str, Signal[native.Pipeline]] = Cache(cache_budget(memory_limit, not self.software))
         self._tuner = Tuner(
             tasks, f"{native.name_of(adapter)} {adapter.info['description']}", places.cache_folder()
         )

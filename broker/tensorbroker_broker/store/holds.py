@@ -8,14 +8,14 @@ import contextlib
 import time
 from collections.abc import Collection, Container
 from dataclasses import dataclass, field
-from math import inf
 from pathlib import Path
-from typing import NamedTuple
 
-from tensorbroker_broker.members import Identity
+from tensorbroker_broker.pool.members import Identity
+from tensorbroker_broker.store.files import read_versioned
 from tensorbroker_protocol import codec, linux
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.objects import CLAIM_BYTES
+from tensorbroker_protocol.records import Record
 
 FORMAT = 1
 # How long content stays for a client that has no lease, and that cannot be seen from this host.
@@ -23,7 +23,7 @@ UNSEEN_SECONDS = 7 * 24 * 3600
 _RENEWAL_SECONDS = 3600
 
 
-class _Stored(NamedTuple):
+class _Stored(Record):
     format: int
     witnessed: bool
     digests: tuple[str, ...]
@@ -53,7 +53,7 @@ class Holds:
         for path in self._folder.glob("*-*.msgpack"):
             # One that a crash has cut short is as good as none.
             with contextlib.suppress(OSError, ProtocolError):
-                stored = codec.checker(_Stored)(codec.unpack(path.read_bytes(), max_values=inf))
+                stored = read_versioned(path, FORMAT, _Stored)
                 hold = _Hold(stored.witnessed, stored.owner, path.stat().st_mtime, set(stored.digests))
                 self._holds.setdefault(path.name, hold)
 

@@ -35,7 +35,7 @@ def narrowed(devices: Sequence[str] | None, survey: Survey) -> Survey:
     kept = tuple(adapter for adapter in survey.adapters if adapter.software or adapter in chosen)
     left = [adapter for adapter in survey.adapters if adapter not in kept]
     if not left or not all(adapter.software for adapter in kept):
-        return survey._replace(adapters=kept)
+        return survey.replace(adapters=kept)
     cause = left[0].hidden if devices is None else "it is not among the pool's devices"
     remedy = f"To use it, start the pool with --device {left[0].uuid}."
     return Survey(kept, Obstacle(f"{left[0].name} is left alone, since {cause}", remedy))

@@ -30,9 +30,9 @@ class Policy:
         limits = [asked.memory_limit, self.client_memory_limit]
         if principal is not None:
             # A key's own limit takes the place of the general one, and holds for its clients together.
-            principal = principal._replace(memory_limit=principal.memory_limit or limits[1])
+            principal = principal.replace(memory_limit=principal.memory_limit or limits[1])
             limits.pop()
-        terms = asked._replace(
+        terms = asked.replace(
             memory_limit=min((limit for limit in limits if limit is not None), default=None),
             weight=min(max(asked.weight, _MIN_WEIGHT), self.max_weight),
         )

@@ -15,7 +15,7 @@ _MIN_USAGE_SECONDS = 0.5
 
 
 @dataclass
-class Slot:
+class Worker:
     name: str
     backend: str
     adapter: int | None = None

@@ -23,7 +23,7 @@ class WorkerHeard(NamedTuple):
 
 
 class WorkerExited(NamedTuple):
-    """`running` is the token of the client whose work had the worker to itself, if any had."""
+    """`running` is the token of the client whose work had the worker to itself, if that may have killed it."""
 
     worker: str
     how: str

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorbroker_broker.slots import Slot
+from tensorbroker_broker.pool.workers import Worker
 from tensorbroker_protocol import control
 
 # The key, which is empty in a pool that has none, and the id that the client chose.
@@ -26,7 +26,7 @@ class Member:
     wish: Wish
     grant: control.Grant
     program: str
-    slot: Slot | None = None
+    worker: Worker | None = None
     fallback: str | None = None
     blamed: bool = False
     last_token: bytes | None = None  # a client may ask again before the broker sees its worker die
@@ -38,7 +38,7 @@ class Members:
         self.by_identity: dict[Identity, Member] = {}
         self.by_token: dict[bytes | None, Member] = {}  # the last token too
         self.waiting: dict[bytes, Member] = {}  # for an answer to their hello
-        self.unplaced: dict[Wish, dict[bytes, Member]] = {}  # those of them who have no slot yet
+        self.unplaced: dict[Wish, dict[bytes, Member]] = {}  # those of them who have no worker yet
 
     def add(self, member: Member) -> None:
         self.by_peer[member.peer] = self.by_identity[member.identity] = self.waiting[member.peer] = member
@@ -51,22 +51,22 @@ class Members:
         self.waiting.pop(member.peer, None)
         for token in (member.grant.token, member.last_token):
             self.by_token.pop(token, None)
-        if member.slot is not None:
-            member.slot.peers.discard(member.peer)
+        if member.worker is not None:
+            member.worker.peers.discard(member.peer)
         elif (alike := self.unplaced.get(member.wish)) is not None:
             alike.pop(member.peer, None)
             if not alike:
                 del self.unplaced[member.wish]
 
-    def place(self, member: Member, slot: Slot, fallback: str | None) -> None:
-        member.slot, member.fallback = slot, fallback
-        slot.peers.add(member.peer)
+    def place(self, member: Member, worker: Worker, fallback: str | None) -> None:
+        member.worker, member.fallback = worker, fallback
+        worker.peers.add(member.peer)
 
-    def vacate(self, slot: Slot) -> None:
+    def vacate(self, worker: Worker) -> None:
         """Its worker is gone. Those who have a lease on it will notice, and ask again."""
-        for peer in slot.peers:
+        for peer in worker.peers:
             member = self.by_peer[peer]
-            member.slot = None
+            member.worker = None
             if peer in self.waiting:
                 self.unplaced.setdefault(member.wish, {})[peer] = member
-        slot.peers.clear()
+        worker.peers.clear()

@@ -5,12 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorbroker_broker import events
-from tensorbroker_protocol import codec
+from tensorbroker_broker.pool import events
+from tensorbroker_protocol import codec, linux
 from tensorbroker_protocol.addresses import Tcp
 from tensorbroker_protocol.control import Adapter, Obstacle, Survey
 from tensorbroker_protocol.errors import ProtocolError
@@ -18,6 +19,8 @@ from tensorbroker_protocol.keys import Keys
 
 _TAIL_BYTES = 2000
 _PROBES = 3
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_DYING_TICKS = 10  # a process that has filled the host's memory is slow to end
 
 
 class Network(NamedTuple):
@@ -56,6 +59,7 @@ class Child:
         os.set_blocking(self.errors, False)
         self._tail = b""
         self._killed_for: str | None = None
+        self._was_stopped = False
 
     def relay_errors(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -68,12 +72,13 @@ class Child:
                     os.write(2, text)
 
     def kill(self, why: str) -> None:
-        self._killed_for = self._killed_for or why
+        if self._killed_for is None:
+            self._killed_for, self._was_stopped = why, linux.is_stopped(self.process.pid)
         self.process.kill()
 
     @property
     def killed_from_outside(self) -> bool:
-        return self._killed_for is None and self.process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+        return self._was_stopped or (self._killed_for is None and -self.process.returncode in _OUTSIDE_SIGNALS)
 
     def ending(self) -> str:
         """How the process ended, as the rest of a sentence about it."""
@@ -100,6 +105,7 @@ class Supervisor:
         self._probe_timeout = probe_timeout
         self._probe_ticks = self._probes = 0
         self._adapters: dict[int, Adapter] = {}
+        self._out_of_memory_kills = deque([linux.out_of_memory_kills()], _DYING_TICKS)  # at each tick
 
     def error_pipes(self) -> dict[int, Child]:
         return {child.errors: child for child in self._children() if child.errors is not None}
@@ -151,6 +157,7 @@ class Supervisor:
             self._workers[name][0].kill(why)
 
     def tick(self) -> None:
+        self._out_of_memory_kills.append(linux.out_of_memory_kills())
         self._probe_ticks += 1
         if self._probe is not None and self._probe_ticks > self._probe_timeout:
             self._probe.kill(f"hung for {self._probe_timeout:g} s")
@@ -170,7 +177,7 @@ class Supervisor:
             if child.process.poll() is not None:
                 del self._workers[name]
                 blame_file = Path(f"{own}.running")
-                running = blame_file.read_bytes() if blame_file.exists() else None
+                running = blame_file.read_bytes() if blame_file.exists() and self._died_of_work(child) else None
                 blame_file.unlink(missing_ok=True)
                 own.unlink(missing_ok=True)
                 yield events.WorkerExited(name, child.ending(), running)
@@ -182,6 +189,10 @@ class Supervisor:
             child.process.wait()
         list(self.reap())
 
+    def _died_of_work(self, child: Child) -> bool:
+        """A crash, a hang or the kernel's lack of memory may be its work's doing. Someone's signal is not."""
+        return not child.killed_from_outside or linux.out_of_memory_kills() > self._out_of_memory_kills[0]
+
     def _children(self) -> list[Child]:
         return [*(child for child, _ in self._workers.values()), *([self._probe] if self._probe else [])]
 
@@ -192,8 +203,7 @@ def _survey(probe: Child) -> Survey:
     output = probe.process.stdout.read() or b""
     how = probe.ending()
     try:
-        survey: Survey = codec.checker(Survey)(codec.unpack(output))
+        return codec.read(output, Survey)
     except ProtocolError:
         remedy = "The graphics driver is the likely cause: run vulkaninfo, and update the driver."
         return Survey((), Obstacle(f"the adapter probe {how}", remedy))
-    return survey

@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from tensorbroker_broker.shelf import Shelf
+from tensorbroker_broker.store.files import ObjectFiles
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.objects import Entry, digest_of
@@ -20,39 +20,39 @@ def test_a_store_of_format_1_opens(tmp_path):
     header = json.dumps({"bytes": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}}).encode()
     (tmp_path / f"{DIGEST}.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + b"\1\0\2\0")
     (tmp_path / "names.msgpack").write_bytes(msgpack.packb([1, [["model", [[["w"], "int16", [2], DIGEST]]]]]))
-    shelf = Shelf(tmp_path)
-    assert shelf.names() == {"model": (Entry(("w",), "int16", (2,), DIGEST),)}
-    assert digest_of(Spec("int16", (2,)), shelf.read(DIGEST, 0, 100).view("int16")) == DIGEST
+    files = ObjectFiles(tmp_path)
+    assert files.names() == {"model": (Entry(("w",), "int16", (2,), DIGEST),)}
+    assert digest_of(Spec("int16", (2,)), files.read(DIGEST, 0, 100).view("int16")) == DIGEST
 
 
 @pytest.mark.parametrize(
     ("content", "cause"), [(msgpack.packb([2, "new"]), "has format 2"), (b"\x92\x01", "damaged"), (b"", "damaged")]
 )
 def test_a_store_that_cannot_be_read_is_refused_and_left_whole(tmp_path, content, cause):
-    files = {"names.msgpack": content, f"{DIGEST}.safetensors": b"kept"}
+    before = {"names.msgpack": content, f"{DIGEST}.safetensors": b"kept"}
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
-    shelf = Shelf(tmp_path)
-    for use in (shelf.names, lambda: shelf.set_name("a", ()), lambda: shelf.sweep(())):
+    files = ObjectFiles(tmp_path)
+    for use in (files.names, lambda: files.set_name("a", ()), lambda: files.sweep(())):
         with pytest.raises(Error, match=cause):
             use()
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_sweep_keeps_what_is_named_or_held_and_what_is_not_ours(tmp_path):
-    shelf = Shelf(tmp_path)
+    files = ObjectFiles(tmp_path)
     named, held, loose = (letter * 64 for letter in "abc")
     for digest in (named, held, loose):
-        shelf.write(digest, Spec("uint8", (1,)), np.zeros(1, "uint8"))
-    shelf.set_name("name", (Entry((), "uint8", (1,), named),))
+        files.write(digest, Spec("uint8", (1,)), np.zeros(1, "uint8"))
+    files.set_name("name", (Entry((), "uint8", (1,), named),))
     (tmp_path / "mine.safetensors").touch()
-    shelf.sweep({held})
+    files.sweep({held})
     assert {path.stem for path in tmp_path.glob("*.safetensors")} == {named, held, "mine"}
 
 
 def test_doubted_content_is_deleted_only_if_it_is_damaged(tmp_path):
-    shelf, spec = Shelf(tmp_path), Spec("int16", (2,))
+    files, spec = ObjectFiles(tmp_path), Spec("int16", (2,))
     for content, kept in (([1, 0, 2, 0], True), ([1, 0, 3, 0], False)):
-        shelf.write(DIGEST, spec, np.uint8(content))
-        shelf.drop_if_damaged(DIGEST)
-        assert shelf.has(DIGEST) == kept
+        files.write(DIGEST, spec, np.uint8(content))
+        files.drop_if_damaged(DIGEST)
+        assert files.has(DIGEST) == kept

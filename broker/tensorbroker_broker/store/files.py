@@ -9,9 +9,8 @@ import json
 import os
 import re
 from collections.abc import Collection
-from math import inf
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 import safetensors
 import safetensors.numpy
@@ -20,7 +19,9 @@ from tensorbroker_protocol import codec, places
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Error, ProtocolError
 from tensorbroker_protocol.objects import Entry, digest_of
+from tensorbroker_protocol.records import Record
 
+T = TypeVar("T")
 FORMAT = 1
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _OWN_FILE = re.compile(r"([0-9a-f]{64})\.safetensors")
@@ -28,22 +29,33 @@ _OWN_FILE = re.compile(r"([0-9a-f]{64})\.safetensors")
 _UNFINISHED = re.compile(r"\.tmp[0-9A-Za-z]{6}|[0-9a-f]{64}\.partial|names\.msgpack\.\d+\.partial")
 
 
-class _Header(NamedTuple):
+class _Header(Record):
     format: int
 
 
-class _Object(NamedTuple):
+class _Object(Record):
     name: str
     entries: tuple[Entry, ...]
     owner: str = ""
 
 
-class _Catalogue(NamedTuple):
+class _Catalogue(Record):
     format: int
     objects: tuple[_Object, ...]
 
 
-class Shelf:
+def read_versioned(path: Path, version: int, kind: type[T]) -> T:
+    """A record whose first field is its format. Raises ProtocolError if it is damaged."""
+    content = path.read_bytes()
+    if (found := codec.read(content, _Header).format) != version:
+        raise Error(
+            f"{path} has format {found}, and this release reads format {version}. "
+            "Upgrade tensorbroker, or start the pool with another --store."
+        )
+    return codec.read(content, kind)
+
+
+class ObjectFiles:
     """The folder is made at the first write. One that cannot be read is refused, and left as it is."""
 
     def __init__(self, folder: Path) -> None:
@@ -74,6 +86,9 @@ class Shelf:
     def owner(self, name: str) -> str:
         """The name of the key that published it. Empty if there was none."""
         return self._owners[name] if name in self.names() else ""
+
+    def names_of(self, owner: str) -> list[str]:
+        return [name for name in self.names() if self._owners[name] == owner]
 
     def set_name(self, name: str, entries: tuple[Entry, ...] | None, owner: str = "") -> None:
         names = {key: value for key, value in (self.take() | {name: entries}).items() if value is not None}
@@ -180,14 +195,7 @@ class Shelf:
             return {}
         try:
             changed = self._catalogue.stat().st_mtime_ns
-            fields = codec.unpack(self._catalogue.read_bytes(), max_values=inf)
-            version = codec.checker(_Header)(fields).format
-            if version != FORMAT:
-                raise Error(
-                    f"{self._catalogue} has format {version}, and this release reads format {FORMAT}. "
-                    "Upgrade tensorbroker, or start the pool with another --store."
-                )
-            stored = codec.checker(_Catalogue)(fields).objects
+            stored = read_versioned(self._catalogue, FORMAT, _Catalogue).objects
             self._loaded = changed
             self._owners = {item.name: item.owner for item in stored}
             return {item.name: item.entries for item in stored}

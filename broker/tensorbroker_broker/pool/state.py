@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from itertools import count
 from math import inf
 
-from tensorbroker_broker import devices, events, placement, report
-from tensorbroker_broker.events import Action, DropHost, Event, KillWorker, StartWorker, TellPeer, TellWorker
-from tensorbroker_broker.members import Member, Members, Wish
-from tensorbroker_broker.policy import Policy
-from tensorbroker_broker.slots import Slot
+from tensorbroker_broker.pool import devices, events, placement, report
+from tensorbroker_broker.pool.events import Action, DropHost, Event, KillWorker, StartWorker, TellPeer, TellWorker
+from tensorbroker_broker.pool.members import Member, Members, Wish
+from tensorbroker_broker.pool.policy import Policy
+from tensorbroker_broker.pool.workers import Worker
 from tensorbroker_protocol import control
+from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import Failure
 from tensorbroker_protocol.status import Status
 
@@ -22,14 +23,14 @@ class Host:
     """A `tensorbroker worker` command that has joined."""
 
     name: str
-    slots: list[Slot]
+    workers: list[Worker]
     ticks: int = 0  # since it was last heard
 
 
 class Pool:
     def __init__(self, policy: Policy, pid: int, store_address: str, now: float) -> None:
         self.policy = policy
-        self.slots: dict[str, Slot] = {}
+        self.workers: dict[str, Worker] = {}
         self.hosts: dict[bytes, Host] = {}
         self.members = Members()
         self.stopping_since: float | None = None
@@ -41,10 +42,10 @@ class Pool:
         self._busy_at = now
         self._gathered_at = now + policy.join_grace
         self._next_start = inf
-        # What each wish can have. It holds until a slot changes its state, or the next tick.
-        self._offers: dict[Wish, placement.Offer | placement.Rejected | None] = {}
+        # What each wish can have. It holds until a worker changes its state, or the next tick.
+        self._offers: Cache[Wish, placement.Offer | placement.Rejected | None] = Cache(_REMEMBERED_WISHES)
         for _ in range(policy.cpu_workers):
-            self._add_slot("", None)
+            self._add_worker("", None)
 
     @property
     def finished(self) -> bool:
@@ -65,13 +66,13 @@ class Pool:
             return []
         actions: list[Action] = []
         self._next_start = inf
-        for slot in self.slots.values():
-            if slot.state == "waiting" and slot.due <= now:
-                slot.restarts += slot.due > 0
-                slot.state, slot.ticks = "starting", 0
-                actions.append(StartWorker(slot.name, slot.adapter))
-            elif slot.state == "waiting":
-                self._next_start = min(self._next_start, slot.due)
+        for worker in self.workers.values():
+            if worker.state == "waiting" and worker.due <= now:
+                worker.restarts += worker.due > 0
+                worker.state, worker.ticks = "starting", 0
+                actions.append(StartWorker(worker.name, worker.adapter))
+            elif worker.state == "waiting":
+                self._next_start = min(self._next_start, worker.due)
         self._offers.clear()
         return actions
 
@@ -79,19 +80,19 @@ class Pool:
         return self._next_start if self.stopping_since is None else inf
 
     def status(self) -> Status:
-        slots = self.slots.values()
+        workers = self.workers.values()
         return Status(
             pid=self._pid,
-            workers=tuple(report.workers(slots)),
-            clients=tuple(report.clients(slots, self.members.by_peer.values())),
-            backends=tuple(report.backends(slots, self._survey)),
+            workers=tuple(report.workers(workers)),
+            clients=tuple(report.clients(workers, self.members.by_peer.values())),
+            backends=tuple(report.backends(workers, self._survey)),
             stopping=self.stopping_since is not None,
         )
 
     def _react(self, event: Event, now: float) -> list[Action]:
         match event:
             case events.WorkerHeard(name, usage):
-                self.slots[name].heard(usage, now)
+                self.workers[name].heard(usage, now)
             case events.HostHeard(peer):
                 if peer not in self.hosts:
                     return [TellPeer(peer, control.Exiting(self._pid))]
@@ -100,8 +101,8 @@ class Pool:
                 return self._admit(event)
             case events.LeaseTaken(token):
                 member = self.members.by_token.get(token)
-                if member is not None and member.grant.token == token and member.slot is not None:
-                    return [self._lease(member, member.slot)]
+                if member is not None and member.grant.token == token and member.worker is not None:
+                    return [self._lease(member, member.worker)]
             case events.PeerLeft(peer):
                 self._inquirers.discard(peer)
                 return self._drop_host(peer, "has left") + self._dismiss(self.members.by_peer.get(peer))
@@ -109,19 +110,19 @@ class Pool:
                 self._survey = devices.narrowed(self.policy.devices, survey)
                 self._offers.clear()
                 for adapter in self._survey.adapters:
-                    self._add_slot("", adapter)
+                    self._add_worker("", adapter)
             case events.HostJoined(peer, join):
                 return self._join(peer, join, now)
             case events.WorkerReady(name, pid, address, capabilities, key):
-                slot = self.slots[name]
-                slot.ready(pid, address, capabilities, key, now)
+                worker = self.workers[name]
+                worker.ready(pid, address, capabilities, key, now)
                 self._offers.clear()
-                told = [] if slot.host is None else [TellPeer(slot.host, control.Started(name, address))]
+                told = [] if worker.host is None else [TellPeer(worker.host, control.Started(name, address))]
                 return [TellWorker(name, control.Check()), *told]
             case events.WorkerExited(name, how, running):
-                self.slots[name].exited(how, now, hung=self.slots[name].ticks > self.policy.start_timeout)
-                self._schedule(self.slots[name])
-                self.members.vacate(self.slots[name])
+                self.workers[name].exited(how, now, hung=self.workers[name].ticks > self.policy.start_timeout)
+                self._schedule(self.workers[name])
+                self.members.vacate(self.workers[name])
                 if running in self.members.by_token:
                     self.members.by_token[running].blamed = True
             case events.BackendsWanted(peer):
@@ -138,48 +139,48 @@ class Pool:
 
     # Workers.
 
-    def _add_slot(self, prefix: str, adapter: control.Adapter | None, host: bytes | None = None) -> Slot:
+    def _add_worker(self, prefix: str, adapter: control.Adapter | None, host: bytes | None = None) -> Worker:
         backend = "cpu" if adapter is None else "software" if adapter.software else "gpu"
-        name = next(name for n in count() if (name := f"{prefix}{backend}{n}") not in self.slots)
-        slot = self.slots[name] = Slot(name, backend, host=host)
+        name = next(name for n in count() if (name := f"{prefix}{backend}{n}") not in self.workers)
+        worker = self.workers[name] = Worker(name, backend, host=host)
         if adapter is not None:
-            slot.adapter, slot.adapter_name = adapter.position, adapter.name
+            worker.adapter, worker.adapter_name = adapter.position, adapter.name
         if backend != "software" or host is not None or self._software_wanted:
-            self._schedule(slot)
-        return slot
+            self._schedule(worker)
+        return worker
 
-    def _schedule(self, slot: Slot) -> None:
-        slot.state = "waiting"
-        self._next_start = min(self._next_start, slot.due)
+    def _schedule(self, worker: Worker) -> None:
+        worker.state = "waiting"
+        self._next_start = min(self._next_start, worker.due)
         self._offers.clear()
 
     def _want_software(self) -> None:
         if not self._software_wanted:
             self._software_wanted = True
-            for slot in self.slots.values():
-                if slot.state == "dormant":
-                    self._schedule(slot)
+            for worker in self.workers.values():
+                if worker.state == "dormant":
+                    self._schedule(worker)
 
     def _join(self, peer: bytes, join: control.Join, now: float) -> list[Action]:
         if self.stopping_since is not None:
             return [TellPeer(peer, control.Exiting(self._pid))]
         if peer in self.hosts:
             return self._drop_host(peer, "joined twice on one connection")
-        if (failure := self.policy.join_flaw(join, len(self.slots))) is not None:
+        if (failure := self.policy.join_flaw(join, len(self.workers))) is not None:
             return [TellPeer(peer, control.Refused(failure))]
         adapters = [*join.adapters, *[None] * join.cpu_workers]
-        self.hosts[peer] = host = Host(join.host, [self._add_slot(f"{join.host}/", a, peer) for a in adapters])
-        for slot in host.slots:
-            slot.founding = now < self._gathered_at
+        self.hosts[peer] = host = Host(join.host, [self._add_worker(f"{join.host}/", a, peer) for a in adapters])
+        for worker in host.workers:
+            worker.founding = now < self._gathered_at
         return [TellPeer(peer, control.Joined(self._store_address, self.policy.stuck_timeout))]
 
     def _drop_host(self, peer: bytes, why: str) -> list[Action]:
         if (host := self.hosts.pop(peer, None)) is None:
             return []
-        for slot in host.slots:
-            self.members.vacate(self.slots.pop(slot.name))
+        for worker in host.workers:
+            self.members.vacate(self.workers.pop(worker.name))
         self._offers.clear()
-        names = tuple(slot.name for slot in host.slots)
+        names = tuple(worker.name for worker in host.workers)
         return [DropHost(names, f"host {host.name} {why}"), TellPeer(peer, control.Exiting(self._pid))]
 
     # Clients.
@@ -208,7 +209,7 @@ class Pool:
     def _answer_waiting(self, now: float) -> list[Action]:
         actions: list[Action] = []
         gathered = now >= self._gathered_at
-        if self._inquirers and gathered and (rows := placement.availability(self.slots.values(), self._survey)):
+        if self._inquirers and gathered and (rows := placement.availability(self.workers.values(), self._survey)):
             actions += [TellPeer(peer, control.Backends(rows)) for peer in self._inquirers]
             self._inquirers.clear()
         members = self.members
@@ -216,9 +217,9 @@ class Pool:
             match self._offer(wish):
                 case placement.Offer() as offer if gathered or offer.fallback is None:
                     for member in members.unplaced.pop(wish).values():
-                        members.place(member, slot := offer.least_loaded(), offer.fallback)
+                        members.place(member, worker := offer.least_loaded(), offer.fallback)
                         # The client hears only once the worker knows its token, so it never arrives too early.
-                        actions.append(TellWorker(slot.name, member.grant))
+                        actions.append(TellWorker(worker.name, member.grant))
                 case placement.Rejected(message) if gathered:
                     for peer in members.unplaced.pop(wish):
                         del members.waiting[peer]
@@ -227,25 +228,23 @@ class Pool:
 
     def _offer(self, wish: Wish) -> placement.Offer | placement.Rejected | None:
         if wish not in self._offers:
-            if len(self._offers) >= _REMEMBERED_WISHES:
-                self._offers.clear()
-            self._offers[wish] = placement.offer(wish.backend, wish.require, self.slots.values(), self._survey)
-        return self._offers[wish]
+            self._offers.put(wish, placement.offer(*wish, self.workers.values(), self._survey))
+        return self._offers.get(wish)
 
-    def _lease(self, member: Member, slot: Slot) -> Action:
-        assert slot.pid is not None and slot.capabilities is not None
+    def _lease(self, member: Member, worker: Worker) -> Action:
+        assert worker.pid is not None and worker.capabilities is not None
         _, terms, principal = member.grant
         limits = (terms.memory_limit, principal.memory_limit if principal else None)
         lease = control.Lease(
             token=member.grant.token,
-            address=slot.address,
-            pid=slot.pid,
-            backend=slot.backend,
-            capabilities=slot.capabilities,
+            address=worker.address,
+            pid=worker.pid,
+            backend=worker.backend,
+            capabilities=worker.capabilities,
             store=self._store_address,
             fallback=member.fallback,
             blamed=member.blamed,
-            key=slot.key,
+            key=worker.key,
             memory_limit=min(filter(None, limits), default=None),
         )
         member.blamed = False
@@ -256,12 +255,12 @@ class Pool:
         if member is None:
             return []
         self.members.remove(member)
-        if member.slot is None:
+        if member.worker is None:
             return []
         for offer in self._offers.values():
             if isinstance(offer, placement.Offer):
-                offer.relieved(member.slot)
-        return [TellWorker(member.slot.name, control.Revoke(member.grant.token))]
+                offer.relieved(member.worker)
+        return [TellWorker(member.worker.name, control.Revoke(member.grant.token))]
 
     # Time.
 
@@ -273,11 +272,11 @@ class Pool:
         # A host kills its workers when the broker is gone, so there is no need to wait for one.
         for peer in [] if patient else list(self.hosts):
             actions += self._drop_host(peer, "was left behind")
-        for slot in self._running():
-            if patient and slot.state == "ready":
-                actions.append(TellWorker(slot.name, control.Drain()))
+        for worker in self._running():
+            if patient and worker.state == "ready":
+                actions.append(TellWorker(worker.name, control.Drain()))
             else:
-                actions.append(KillWorker(slot.name, "was stopped with the pool"))
+                actions.append(KillWorker(worker.name, "was stopped with the pool"))
         return actions
 
     def _tick(self, now: float) -> list[Action]:
@@ -295,18 +294,18 @@ class Pool:
             actions.append(TellPeer(peer, control.Check()))
             if host.ticks > policy.stuck_timeout:
                 actions += self._drop_host(peer, silent)
-        for slot in self._running():
-            slot.ticks += 1
-            if slot.state == "starting" and slot.ticks > policy.start_timeout:
-                actions.append(KillWorker(slot.name, f"did not start within {policy.start_timeout:g} s"))
-            elif slot.state == "ready" and slot.ticks > policy.stuck_timeout:
-                actions.append(KillWorker(slot.name, silent))
-            elif slot.state == "ready":
-                actions.append(TellWorker(slot.name, control.Check()))
+        for worker in self._running():
+            worker.ticks += 1
+            if worker.state == "starting" and worker.ticks > policy.start_timeout:
+                actions.append(KillWorker(worker.name, f"did not start within {policy.start_timeout:g} s"))
+            elif worker.state == "ready" and worker.ticks > policy.stuck_timeout:
+                actions.append(KillWorker(worker.name, silent))
+            elif worker.state == "ready":
+                actions.append(TellWorker(worker.name, control.Check()))
         return actions
 
     def _waiting_peers(self) -> list[bytes]:
         return [*self._inquirers, *self.members.waiting]
 
-    def _running(self) -> list[Slot]:
-        return [slot for slot in self.slots.values() if slot.running]
+    def _running(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.running]

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Container, Iterator
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,10 @@ import numpy as np
 import zmq
 
 from tensorbroker_broker.access import Access, Caller
-from tensorbroker_broker.holds import Holds
-from tensorbroker_broker.members import Identity
-from tensorbroker_broker.shelf import Shelf
-from tensorbroker_broker.store_limits import StoreLimits
+from tensorbroker_broker.pool.members import Identity
+from tensorbroker_broker.store.files import ObjectFiles
+from tensorbroker_broker.store.holds import Holds
+from tensorbroker_broker.store.limits import StoreLimits
 from tensorbroker_protocol import objects, sockets
 from tensorbroker_protocol.compute import CHUNK_BYTES
 from tensorbroker_protocol.dtypes import ITEMSIZE, Spec
@@ -54,7 +54,7 @@ class ObjectStore:
         self._access = access
         self._limits = limits
         self._has_address = has_address
-        self._shelf = Shelf(folder)
+        self._files = ObjectFiles(folder)
         self._socket = socket
         self._holds = Holds(folder / "holds", clients)
         self._arriving: dict[bytes, _Arriving] = {}
@@ -71,9 +71,13 @@ class ObjectStore:
         self._thread.join()
 
     def _serve(self) -> None:
+        try:
+            self._holds.load()
+        except (Error, OSError) as error:
+            log.warning("nothing will be deleted from the store: %s", error)
+            self._sweep_after = inf
         # Whoever first needs a store that cannot be read is told why.
         with contextlib.suppress(Error, OSError):
-            self._holds.load()
             self._list_published()
         watched = [(self._socket, sockets.POLLIN), (self._stop, sockets.POLLIN)]
         while self._stop not in (ready := [item for item, _ in sockets.poll(watched, _POLL_MS)]):
@@ -85,7 +89,7 @@ class ObjectStore:
             else:
                 self._tidy()
         self._socket.close(0)
-        self._shelf.close()
+        self._files.close()
 
     def _answer(self, peer: bytes, header: zmq.Frame, frame: zmq.Frame | None, excess: bool) -> tuple[Any, Any]:
         try:
@@ -96,9 +100,9 @@ class ObjectStore:
             caller = Caller() if self._access is None else self._access.caller(header)
             match objects.TO_STORE.decode(header.bytes):
                 case [objects.Get(digest, offset)] if offset >= 0:
-                    return objects.Outcome(), self._shelf.read(digest, offset, CHUNK_BYTES)
+                    return objects.Outcome(), self._files.read(digest, offset, CHUNK_BYTES)
                 case [objects.Doubt(digest)]:
-                    self._shelf.drop_if_damaged(digest)
+                    self._files.drop_if_damaged(digest)
                     return objects.Outcome(), None
                 case [request]:
                     caller.require("client", "publish or look up")
@@ -117,17 +121,17 @@ class ObjectStore:
             return objects.Outcome(Failure.of(error)), None
 
     def _manage(self, request: Any, caller: Caller) -> Any:
-        shelf = self._shelf
+        files = self._files
         match request:
             case objects.ListNames():
-                return objects.Names(tuple(sorted(shelf.names())))
+                return objects.Names(tuple(sorted(files.names())))
             case objects.Lookup(client, name, known, claim):
                 entries = self._entries(name)
                 self._holds.add((caller.key, client), claim, caller.name, [entry.digest for entry in entries])
                 if not known or known != objects.version_of(entries):
                     return objects.Name(name, entries)
             case objects.Hold(client, digests, claim):
-                missing = tuple(digest for digest in digests if not shelf.has(digest))
+                missing = tuple(digest for digest in digests if not files.has(digest))
                 self._sweep_due |= self._holds.replace((caller.key, client), claim, caller.name, digests)
                 return objects.Missing(missing)
             case objects.MayName(name, entries):
@@ -136,16 +140,16 @@ class ObjectStore:
                 self._check_naming(name, entries, caller)
                 for entry in entries:
                     Spec(entry.dtype, entry.shape).checked()
-                    if not shelf.has(entry.digest):
+                    if not files.has(entry.digest):
                         raise ProtocolError(f"{name!r} names a tensor that the store does not have")
-                if (replaced := shelf.names().get(name)) != entries:
-                    shelf.set_name(name, entries, caller.name)
+                if (replaced := files.names().get(name)) != entries:
+                    files.set_name(name, entries, caller.name)
                     self._sweep_due |= replaced is not None
                     self._list_published()
             case objects.Unname(name):
                 self._entries(name)
                 self._check_owner(name, caller)
-                shelf.set_name(name, None)
+                files.set_name(name, None)
                 self._list_published()
                 self._sweep_due = True
             case _:
@@ -156,12 +160,12 @@ class ObjectStore:
         # A damaged catalogue may hold any dtype and shape, which is for a lookup to report.
         self.published = tuple(
             PublishedStatus(name, min(2**63, abs(sum(prod(e.shape) * ITEMSIZE.get(e.dtype, 0) for e in entries))))
-            for name, entries in sorted(self._shelf.names().items())
+            for name, entries in sorted(self._files.names().items())
         )
 
     def _check_naming(self, name: str, entries: tuple[objects.Entry, ...], caller: Caller) -> None:
         objects.check_name(name)
-        names = self._shelf.names()
+        names = self._files.names()
         if name not in names and len(names) >= objects.MAX_NAMES:
             raise Error(f"the pool has reached its limit of {objects.MAX_NAMES} published names. Unpublish some.")
         # Publishing what is there already changes nothing, so anyone may.
@@ -173,9 +177,9 @@ class ObjectStore:
 
     def _check_room(self, sizes: dict[str, int], owner: str) -> None:
         """For these tensors, some of which may be there already."""
-        names = self._shelf.names()
+        names = self._files.names()
         named = {entry.digest for entries in names.values() for entry in entries}
-        own = {e.digest for name, entries in names.items() if self._shelf.owner(name) == owner for e in entries}
+        own = {entry.digest for name in self._files.names_of(owner) for entry in names.get(name, ())}
         own |= self._holds.digests(owner) - named
         whole = [*self._sizes_of((named | self._holds.digests()) - sizes.keys())]
         whole += [item.size for item in self._arriving.values()]
@@ -185,11 +189,11 @@ class ObjectStore:
 
     def _sizes_of(self, digests: Collection[str]) -> Iterator[int]:
         for digest in digests:
-            self._sizes[digest] = self._sizes.get(digest) or self._shelf.size(digest)
+            self._sizes[digest] = self._sizes.get(digest) or self._files.size(digest)
             yield self._sizes[digest]
 
     def _check_owner(self, name: str, caller: Caller) -> None:
-        owner = self._shelf.owner(name)
+        owner = self._files.owner(name)
         if owner != caller.name and not caller.acts_as("operator"):
             raise AuthError(
                 f"{name!r} was published by {owner or 'the pool'}, so only that key or an operator's can replace "
@@ -197,7 +201,7 @@ class ObjectStore:
             )
 
     def _entries(self, name: str) -> tuple[objects.Entry, ...]:
-        names = self._shelf.names()
+        names = self._files.names()
         if name not in names:
             known = ", ".join(map(repr, sorted(names)[:20])) or "nothing"
             raise KeyError(f"nothing is published as {name!r}. The pool has {known}.")
@@ -205,7 +209,7 @@ class ObjectStore:
 
     def _put(self, peer: bytes, put: objects.Put, piece: memoryview, caller: Caller) -> None:
         data = self._arriving.pop(peer).data if peer in self._arriving else bytearray()
-        if self._shelf.has(put.digest):
+        if self._files.has(put.digest):
             return
         spec = Spec(put.dtype, put.shape).checked()
         if put.offset != len(data) or len(data) + len(piece) > spec.nbytes:
@@ -219,11 +223,11 @@ class ObjectStore:
         content = np.frombuffer(data, np.uint8)
         if objects.digest_of(spec, content) != put.digest:
             raise ValueError("the tensor changed while it was being published")
-        self._shelf.write(put.digest, spec, content)
+        self._files.write(put.digest, spec, content)
 
     def _is_displaced(self) -> bool:
         """Once its sockets are deleted, another pool may start at its address, and the store is then that one's."""
-        return not (self._shelf.is_taken() or self._has_address())
+        return not (self._files.is_taken() or self._has_address())
 
     def _tidy(self) -> None:
         now = time.monotonic()
@@ -236,7 +240,7 @@ class ObjectStore:
                 self._sweep_due = False
                 self._sizes.clear()
                 self._list_published()  # at the start, the last pool may still have had the store
-                if self._shelf.is_taken():
-                    self._shelf.sweep(self._holds.digests())
+                if self._files.is_taken():
+                    self._files.sweep(self._holds.digests())
         except (Error, OSError) as error:
             log.warning("%s", error)

@@ -1,0 +1,1 @@
+"""Published objects, on disk."""

@@ -1,0 +1,1 @@
+"""Processes: starting and ending them, and noticing that they have gone."""
