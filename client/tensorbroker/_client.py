@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tensorbroker import _options
-from tensorbroker._broker_link import FIRST_CONTACT_SECONDS, BrokerLink
-from tensorbroker._runtime import Runtime
+from tensorbroker._session.options import resolve
+from tensorbroker._session.session import Session
+from tensorbroker._transport.broker_link import FIRST_CONTACT_SECONDS
 from tensorbroker_protocol import control
 
 _KeySource = str | os.PathLike[str] | None
@@ -86,8 +86,8 @@ class Device:
 class Client:
     """A lease on one worker. `connect` makes one."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Session) -> None:
+        self._session = runtime
         self.device = Device(runtime)
 
     @property
@@ -107,30 +107,30 @@ class Client:
 
     def memory(self) -> Memory:
         """Compute every tensor that the program holds, and count them."""
-        return Memory(*self._runtime.inspect(True, self._runtime.patience(None)).memory)
+        return Memory(*self._session.reader.inspect(self._session.held).memory)
 
     def stats(self) -> Stats:
-        runtime = self._runtime
-        report = runtime.inspect(False, runtime.patience(None))
+        session = self._session
+        report = session.reader.inspect()
         return Stats(
             dispatches=report.dispatches,
             compiles=report.compiles,
-            round_trips=runtime.round_trips,
+            round_trips=session.reader.round_trips,
             merged_calls=report.merged_calls,
-            recoveries=runtime.recoveries,
+            recoveries=session.connection.recoveries,
             device_seconds=report.device_seconds,
             fallbacks=dict(report.fallbacks),
             plans=report.plans,
             repeated_plans=report.repeated_plans,
             ready_calls=report.ready_calls,
-            exact_sizes=dict(runtime.exact_sizes) | dict(report.exact_sizes),
+            exact_sizes=dict(session.exact_sizes) | dict(report.exact_sizes),
         )
 
     def close(self) -> None:
         """Give up the lease and its tensors. The client before this one becomes the default again."""
-        if self._runtime in _open:
-            _open.remove(self._runtime)
-            self._runtime.close()
+        if self._session in _open:
+            _open.remove(self._session)
+            self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -139,19 +139,18 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Client: {self._runtime}{', closed' if self._runtime.closed else ''}>"
+        return f"<Client: {self._session}{', closed' if self._session.connection.closed else ''}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a client cannot be pickled: call tb.connect in each process")
 
     def _lease(self) -> control.Lease:
-        if not self._runtime.closed:
-            self._runtime.connected()
-        assert self._runtime.tenancy.lease is not None
-        return self._runtime.tenancy.lease
+        if not (connection := self._session.connection).closed:
+            connection.check()
+        return connection.leases.current
 
 
-_open: list[Runtime] = []  # the last is the default
+_open: list[Session] = []  # the last is the default
 _first_use = threading.Lock()
 
 
@@ -186,7 +185,7 @@ def connect(
     recover=True: keep what is needed to rebuild tensors after a crash or a fork.
     key, server_key: for a tcp:// pool, your secret key and the pool's public one, each as a file or as text.
     """
-    options = _options.resolve(
+    options = resolve(
         backend=backend,
         require=require,
         op_fallback=op_fallback,
@@ -199,17 +198,17 @@ def connect(
         key=key,
         server_key=server_key,
     )
-    runtime = Runtime(address, options)
+    session = Session(address, options)
     try:
-        runtime.connected()
+        session.connection.check()
     except BaseException:
-        runtime.close()
+        session.close()
         raise
-    _open.append(runtime)
-    return Client(runtime)
+    _open.append(session)
+    return Client(session)
 
 
-def default_runtime() -> Runtime:
+def default_session() -> Session:
     if not _open:
         with _first_use:
             if not _open:
@@ -217,13 +216,20 @@ def default_runtime() -> Runtime:
     return _open[-1]
 
 
+def session_for(device: Device | None) -> Session:
+    owner = default_session() if device is None else getattr(device, "_owner", None)
+    if not isinstance(owner, Session):
+        raise ValueError(f"device must be a client's .device, not {device!r}")
+    return owner
+
+
 def _default_device() -> Device:
-    return Device(default_runtime())
+    return Device(default_session())
 
 
 def open_devices() -> list[Device]:
-    default_runtime()
-    return [Device(runtime) for runtime in _open]
+    default_session()
+    return [Device(session) for session in _open]
 
 
 def backends(address: str | None = None, *, key: _KeySource = None, server_key: _KeySource = None) -> list[Backend]:
@@ -232,9 +238,9 @@ def backends(address: str | None = None, *, key: _KeySource = None, server_key: 
     Without an address, this asks the default client's pool, or the one that `connect()` would use.
     """
     if address is None and _open:
-        address, options = _open[-1].tenancy.address, _open[-1].options
+        address, options = _open[-1].connection.leases.address, _open[-1].connection.options
         key, server_key = key or options.key, server_key or options.server_key
-    link = BrokerLink(address, options=_options.resolve(key=key, server_key=server_key))
+    link = resolve(key=key, server_key=server_key).broker_link(address)
     try:
         rows = link.ask(control.ListBackends(), FIRST_CONTACT_SECONDS).backends
     finally:
@@ -254,17 +260,16 @@ def _close_all() -> None:
 
 
 def _share_with_child() -> None:
-    for runtime in _open:
-        runtime.segments.generation += 1
-        runtime.tenancy.share_claim()
+    for session in _open:
+        session.connection.before_fork()
 
 
 def _start_afresh() -> None:
     global _first_use
     _first_use = threading.Lock()
     _share_with_child()
-    for runtime in _open:
-        runtime.after_fork()
+    for session in _open:
+        session.after_fork()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,22 +1,15 @@
-"""Named, read-only tensors and models that all of a pool's clients share."""
+"""Named, read-only tensors and models that all of a pool's clients share.
+
+The ONNX importer is loaded only for a model.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from tensorbroker import _holdings as holdings
-from tensorbroker._client import Device
-from tensorbroker._holdings import Path, runtime_for, with_store
-from tensorbroker._tensor import Tensor
-from tensorbroker.onnx._graph import from_json
-from tensorbroker.onnx._model import GRAPH_PATH, Blueprint, Model
+from tensorbroker._client import Device, session_for
+from tensorbroker._programs.publishing import GRAPH_PATH, Path, handles, put, with_store
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol import objects
-from tensorbroker_protocol.dtypes import Spec
-
-# The graphs that were looked up last, by digest. A model that comes back, or gets new weights, keeps its traces.
-_blueprints: dict[str, Blueprint] = {}
-_BLUEPRINTS = 16
 
 
 def publish(name: str, value: Any, *, device: Device | None = None) -> Any:
@@ -26,13 +19,16 @@ def publish(name: str, value: Any, *, device: Device | None = None) -> Any:
     replaces it at once for later lookups, and those who looked it up before keep the version that they have.
     """
     _check(name)
-    runtime = runtime_for(device)
-    runtime.recent.forget(name)
-    if not isinstance(value, Model):
-        return _nested(holdings.store(runtime, _leaves(value, ()), name))
-    tensors = holdings.store(runtime, [*_leaves(value._weights, ()), (GRAPH_PATH, value._blueprint.content)], name)
-    del tensors[GRAPH_PATH]
-    return Model(value._blueprint, _nested(tensors), Device(runtime))
+    session = session_for(device)
+    session.recent.forget(name)
+    if callable(value):
+        from tensorbroker.onnx._model import Model
+
+        if isinstance(value, Model):
+            tensors = put(session, [*_leaves(value._weights, ()), (GRAPH_PATH, value._blueprint.content)], name)
+            del tensors[GRAPH_PATH]
+            return Model(value._blueprint, _nested(tensors), Device(session))
+    return _nested(put(session, _leaves(value, ()), name))
 
 
 def lookup(name: str, *, device: Device | None = None) -> Any:
@@ -41,27 +37,34 @@ def lookup(name: str, *, device: Device | None = None) -> Any:
     Looking a model up again costs one round trip, so a server can do it for each request and follow new versions.
     """
     _check(name)
-    runtime = runtime_for(device)
+    session = session_for(device)
 
-    def find(store: objects.StoreLink) -> Any:
-        known: Model | None = runtime.recent.forget(name)
-        answer = runtime.tenancy.look_up(store, name, known.version if known else "")
+    store = session.connection.store
+
+    def find(link: objects.StoreLink) -> Any:
+        known = session.recent.forget(name)
+        answer = store.look_up(link, name, known.version if known else "")
         if known is not None and (
             isinstance(answer, objects.Outcome) or objects.version_of(answer.entries) == known.version
         ):
-            return runtime.recent.keep(name, known)
-        entries = answer.entries
+            return session.recent.keep(name, known)
+        # Until there are handles, the blobs keep the content in the next list of holds.
+        entries, blobs = answer.entries, [store.blob(entry.digest) for entry in answer.entries]
         if not entries or entries[-1].path != GRAPH_PATH:
-            return entries, None, [runtime.tenancy.blob(entry.digest) for entry in entries]
-        return entries, _blueprint(store, entries[-1]), [runtime.tenancy.blob(entry.digest) for entry in entries]
+            return entries, None, blobs
+        from tensorbroker.onnx._model import published_blueprint
 
-    if isinstance(found := with_store(runtime, find), Model):
+        return entries, published_blueprint(link, entries[-1]), blobs
+
+    if not isinstance(found := with_store(session, find), tuple):
         return found
-    entries, blueprint, _held = found
+    entries, blueprint, _blobs = found
     if blueprint is None:
-        return _nested(holdings.handles(runtime, entries))
-    weights = _nested(holdings.handles(runtime, entries[:-1]))
-    return runtime.recent.keep(name, Model(blueprint, weights, Device(runtime), objects.version_of(entries)))
+        return _nested(handles(session, entries))
+    from tensorbroker.onnx._model import Model
+
+    weights = _nested(handles(session, entries[:-1]))
+    return session.recent.keep(name, Model(blueprint, weights, Device(session), objects.version_of(entries)))
 
 
 async def lookup_async(name: str, *, device: Device | None = None) -> Any:
@@ -71,26 +74,17 @@ async def lookup_async(name: str, *, device: Device | None = None) -> Any:
     return await asyncio.to_thread(lookup, name, device=device)
 
 
-def _blueprint(store: objects.StoreLink, entry: objects.Entry) -> Blueprint:
-    if (blueprint := _blueprints.pop(entry.digest, None)) is None:
-        store.get(entry.digest, Spec(entry.dtype, entry.shape), content := np.empty(entry.shape, entry.dtype))
-        blueprint = Blueprint(from_json(content.tobytes()))
-    for oldest in list(_blueprints)[: 1 - _BLUEPRINTS]:
-        _blueprints.pop(oldest, None)
-    return _blueprints.setdefault(entry.digest, blueprint)
-
-
 def published(*, device: Device | None = None) -> list[str]:
     """The pool's published names, in order."""
-    return list(with_store(runtime_for(device), lambda store: store.ask(objects.ListNames()).names))
+    return list(with_store(session_for(device), lambda store: store.ask(objects.ListNames()).names))
 
 
 def unpublish(name: str, *, device: Device | None = None) -> None:
     """Remove a name. Its content is deleted once no client uses it. Raises KeyError if there is none."""
     _check(name)
-    runtime = runtime_for(device)
-    runtime.recent.forget(name)
-    with_store(runtime, lambda store: store.ask(objects.Unname(name)))
+    session = session_for(device)
+    session.recent.forget(name)
+    with_store(session, lambda store: store.ask(objects.Unname(name)))
 
 
 def _check(name: str) -> None:

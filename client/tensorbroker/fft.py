@@ -5,11 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _graph as graph
 from tensorbroker._client import Device
-from tensorbroker._holder import cast, dtype_of, node_of
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes, ops
+from tensorbroker._tensor.storage import cast, dtype_of, node_of
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api.creation import asarray
@@ -110,7 +109,7 @@ def _transform(op: str, x: Tensor, n: int | None, axis: int, norm: Norm) -> Tens
         n = 2 * (rows.shape[-1] - 1) if op == "irfft" else rows.shape[-1]
     dtype = dtypes.promote(dtypes.precise(dtype_of(rows)), float if op == "rfft" else complex)
     (n,) = arguments.integers(n)
-    result = Tensor(graph.apply(op, Length(n), cast(node_of(rows), dtype)))
+    result = Tensor(ops.apply(op, Length(n), cast(node_of(rows), dtype)))
     if norm == "ortho" or (norm == "forward") != TRANSFORMS[op].inverse:
         result = result * (n**-0.5 if norm == "ortho" else 1 / n)
     return moveaxis(result, -1, axis)

@@ -10,10 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _graph as graph
-from tensorbroker._holder import cast, dtype_of, node_of, view_of, viewed
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes, ops
+from tensorbroker._tensor.storage import cast, dtype_of, node_of, view_of, viewed
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import creation, elementwise, statistical
 from tensorbroker.array_api._arguments import Axes
@@ -123,7 +122,7 @@ def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
     dtype = dtypes.precise(dtypes.promote(dtype_of(a), dtype_of(b)))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return Tensor(
-        graph.apply("solve", (), *(cast(node_of(broadcast_to(x, batch + x.shape[-2:])), dtype) for x in (a, b)))
+        ops.apply("solve", (), *(cast(node_of(broadcast_to(x, batch + x.shape[-2:])), dtype) for x in (a, b)))
     )
 
 
@@ -228,7 +227,7 @@ def _significant(values: Tensor, rows: int, columns: int, rtol: Any) -> Tensor:
 
 def _decomposed(name: str, x: Tensor) -> list[Tensor]:
     x = arguments.tensor(x)
-    joined = Tensor(graph.apply(name, (), cast(node_of(x), dtypes.precise(dtype_of(x)))))
+    joined = Tensor(ops.apply(name, (), cast(node_of(x), dtypes.precise(dtype_of(x)))))
     return split(name, x.shape, joined)
 
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorbroker import _trees as trees
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import trees
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.creation import zeros, zeros_like
 from tensorbroker.array_api.elementwise import sqrt

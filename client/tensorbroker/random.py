@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _graph as graph
-from tensorbroker import _operands as operands
 from tensorbroker._client import Device
-from tensorbroker._holder import cast
-from tensorbroker._tensor import Tensor
-from tensorbroker._tracing import Trace
+from tensorbroker._graph import dtypes, ops
+from tensorbroker._graph.nodes import SOURCE, Drawn, Node
+from tensorbroker._graph.tracing import Trace
+from tensorbroker._tensor import operands
+from tensorbroker._tensor.storage import cast
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import elementwise
 from tensorbroker.array_api.indexing import take
@@ -133,11 +133,11 @@ def _bits(size: Any, parameters: tuple[Any, ...], seed: int | None, device: Devi
         raise ValueError(f"parameters of shapes {shapes} do not fit size {shape}")
     owner = operands.owner_for(device or next((p.device for p in parameters if isinstance(p, Tensor)), None))
     if seed is None and isinstance(owner, Trace):
-        key = graph.Node("drawn", Spec("uint64", ()), owner, lambda: np.array(_stream.key(), "uint64"))
+        key = Node(SOURCE, Spec("uint64", ()), owner, Drawn(lambda: np.array(_stream.key(), "uint64")))
     else:
-        key = graph.scalar((_stream if seed is None else _Stream(seed)).key(), "uint64")
-    counters = cast(graph.apply("iota", Spec("int64", shape), owner=owner), "uint64")
-    return Tensor(graph.apply("scramble", (), key, counters))
+        key = ops.scalar((_stream if seed is None else _Stream(seed)).key(), "uint64")
+    counters = cast(ops.apply("iota", Spec("int64", shape), owner=owner), "uint64")
+    return Tensor(ops.apply("scramble", (), key, counters))
 
 
 def _part_from_parent() -> None:

@@ -237,6 +237,7 @@ class FellBack(Record):
     """Sent the first time that one of this client's ops falls back for this reason."""
 
     reason: str
+    remedy: str = ""
 
 
 class Pong(Record):

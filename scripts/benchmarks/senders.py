@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from benchmarks.measure import PROCESSES, check
-from tensorbroker._client import Client, default_runtime
+from tensorbroker._client import Client, default_session
 
 
 class Script(NamedTuple):
@@ -28,7 +28,7 @@ def _send(script: Script, pipe: Connection) -> None:
     pipe.send(None)
     while span := pipe.recv():
         if span == "stats":
-            pipe.send(Client(default_runtime()).stats())
+            pipe.send(Client(default_session()).stats())
             continue
         times: list[tuple[float, float]] = []
         answers: dict[int, np.ndarray] = {}

@@ -30,7 +30,7 @@ def test_a_store_of_format_1_opens(tmp_path):
 )
 def test_a_store_that_cannot_be_read_is_refused_and_left_whole(tmp_path, content, cause):
     before = {"names.msgpack": content, f"{DIGEST}.safetensors": b"kept"}
-    for name, data in files.items():
+    for name, data in before.items():
         (tmp_path / name).write_bytes(data)
     files = ObjectFiles(tmp_path)
     for use in (files.names, lambda: files.set_name("a", ()), lambda: files.sweep(())):

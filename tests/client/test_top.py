@@ -1,11 +1,14 @@
+import io
 import json
 
+from rich.console import Console, Group
+
 from support.statuses import ODD_NAME, STATUS
-from tensorbroker import _top
+from tensorbroker._cli import top
 
 
 def test_the_overview_puts_the_busiest_client_first():
-    assert _top.overview("ipc://pool", STATUS.replace(clients=STATUS.clients[:2])) == [
+    assert top.overview("ipc://pool", STATUS.replace(clients=STATUS.clients[:2])) == [
         "pool at ipc://pool, broker pid 10",
         "software is unavailable: no software adapter is installed",
         "fell back 7 times: no float64",
@@ -27,18 +30,24 @@ def test_no_name_can_drive_the_terminal():
         clients=(STATUS.clients[0].replace(program=odd, key=odd, worker=odd),),
         backends=(STATUS.backends[1].replace(reason=odd),),
     )
-    text = "".join([*_top.overview("", status), *_top.summary("", status)])
+    text = "".join([*top.overview("", status), *top.summary("", status)])
     assert text.isprintable()
     assert text.count(r"\n\x1b[2J\u202e") == 8
 
 
 def test_a_screen_never_wraps_or_scrolls():
-    drawn = _top.screen(["abcdefghijk", "日本語の名前", "c", "d", "e"], columns=11, rows=4)
-    assert drawn == "\x1b[Habcdefghi~\x1b[K\n日本語の~\x1b[K\nc\x1b[K\nand 2 more\x1b[J"
+    console = Console(file=io.StringIO(), width=10)
+    console.print(Group(top.screen(["abcdefghijk", "日本語の名前", "[b]:dog:", "d", "e"], rows=4)))
+    assert console.file.getvalue().splitlines() == ["abcdefghi…", "日本語の …", "[b]:dog:", "and 2 more"]
+
+
+def test_markup_in_a_name_stays_text():
+    status = STATUS.replace(clients=(STATUS.clients[0].replace(program="[/b][red]:dog:"),))
+    assert top.overview("", status)[-1].startswith("[/b][red]:dog:  ")
 
 
 def test_json_is_one_line_with_names_as_they_are(capsys):
-    _top.top(lambda: ("ipc://pool", STATUS), in_json=True, interval=None)
+    top.top(lambda: ("ipc://pool", STATUS), in_json=True, interval=None)
     (line,) = capsys.readouterr().out.splitlines()
     report = json.loads(line)
     assert line.isprintable()

@@ -206,7 +206,7 @@ def test_ever_new_sizes_take_few_plans_and_bounded_memory(serve, backend):
 
 
 def test_a_pool_that_knows_no_symbols_is_sent_plain_sizes(cpu):
-    cpu._runtime._mirror.channel.unordered = False
+    cpu._session.connection.worker.channel.unordered = False
     reverse = tb.compile(lambda x: x[::-1] * x.shape[0])
     for n in (3, 4, 5, 6):
         same(reverse(sample(n)), sample(n)[::-1] * n)

@@ -8,7 +8,7 @@ import pytest
 import tensorbroker as tb
 from support.arrays import close, same, sample
 from support.catalogue import CALLS, results_of
-from tensorbroker._autodiff import RULES
+from tensorbroker._programs.gradients import RULES
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops import OPS
 

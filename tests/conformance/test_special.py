@@ -8,7 +8,7 @@ import scipy.stats
 import tensorbroker as tb
 from support.arrays import close, same
 from support.pools import run_python
-from tensorbroker._operands import elementwise
+from tensorbroker._tensor.operands import elementwise
 
 
 def test_erf(client):

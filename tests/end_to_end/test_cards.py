@@ -111,7 +111,8 @@ def test_each_kind_of_pool_takes_the_devices_that_it_is_given(folder, monkeypatc
 
 
 def test_a_driver_with_two_manifests_gives_one_worker(serve, folder, wgsl_backend):
-    (manifest, *_) = Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json")
+    if not (manifest := next(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"), None)):
+        pytest.skip("it copies lavapipe's manifest")
     content = json.loads(manifest.read_text())
     for name in "ab":
         Path(folder, f"{name}.json").write_text(json.dumps(content))

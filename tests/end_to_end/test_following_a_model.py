@@ -72,4 +72,4 @@ def test_a_model_that_is_no_longer_looked_up_is_let_go(serve):
         tb.publish("following", tb.onnx.load(scaling(2)))
         tb.lookup("following")(sample((3, 16))).numpy()
         until(lambda: usage(address, client.worker.pid).published_bytes)
-        until(lambda: not client._runtime._ledger.live)
+        until(lambda: not client._session.connection.staging.live)

@@ -193,7 +193,7 @@ def test_sending_to_a_frozen_worker_obeys_the_timeout(serve):
 
 
 def test_a_long_wait_for_a_worker_leaves_the_pool_its_time_to_return(serve, folder, monkeypatch):
-    monkeypatch.setattr("tensorbroker._tenancy.RETURN_SECONDS", 6)
+    monkeypatch.setattr("tensorbroker._session.lease.RETURN_SECONDS", 6)
     slow = Path(folder, "slow")
     pool = serve("--no-gpu", env=with_startup(folder, "serve", f"time.sleep(99 * os.path.exists('{slow}'))"))
     with tb.connect(pool.address, backend="cpu") as client, ThreadPoolExecutor(1) as thread:

@@ -38,7 +38,7 @@ def lookups():
     assert (tb.lookup("interrupted").numpy() == small).all()
 
 def reconnections():
-    client._runtime._mirror.channel.broken = True  # as an interrupted message leaves it
+    client._session.connection.worker.channel.broken = True  # as an interrupted message leaves it
     calls()
 
 def check():

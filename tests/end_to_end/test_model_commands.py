@@ -7,7 +7,8 @@ import tensorbroker as tb
 from support.arrays import same, sample
 from support.models import parsed
 from support.pools import command, until
-from tensorbroker import _model_commands, cli
+from tensorbroker import cli
+from tensorbroker._programs import progress
 
 A, B = sample((2, 3)), sample(3, seed=1)
 
@@ -64,10 +65,10 @@ def test_run_explains_a_failure_and_keeps_the_old_output(run, tmp_path):
 
 def test_run_reports_on_long_work(run, monkeypatch, capsys):
     def slow_call(*arguments, call=tb.onnx.Model.__call__):
-        until(lambda: "compiling and running ... " in capsys.readouterr().err)
+        until(lambda: "compiling, tuning and running ... " in capsys.readouterr().err)
         return call(*arguments)
 
-    monkeypatch.setattr(_model_commands, "_QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0.05)
     monkeypatch.setattr(tb.onnx.Model, "__call__", slow_call)
     assert run("a.npy b.npy")[0] == 0
 

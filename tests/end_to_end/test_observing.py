@@ -126,7 +126,7 @@ def test_top_redraws_a_terminal_and_gives_it_back(pool):
         return seen.count(text) >= times
 
     arguments = [*COMMAND, "top", "--address", pool.address, "--interval", "0.1"]
-    size = {"COLUMNS": "120", "LINES": "50"}
+    size = {"COLUMNS": "120", "LINES": "50", "TERM": "xterm"}
     with (
         oddly_named_client(pool.address),
         subprocess.Popen(arguments, stdout=terminal, env=os.environ | size) as top,

@@ -104,7 +104,7 @@ def test_clients_move_to_the_cpu_if_the_gpu_stays_away(serve, folder):
         state = State()
         assert client.backend == "gpu"
         Path(folder, "gone").touch()
-        for worker in status(client._runtime.tenancy.address).workers:
+        for worker in status(client._session.connection.leases.address).workers:
             if worker.backend == "gpu" and worker.pid:
                 kill(worker.pid)
         with pytest.warns(tb.FallbackWarning, match="exited with code 1"):

@@ -9,7 +9,7 @@ import pytest
 import tensorbroker as tb
 from support.arrays import same
 from support.pools import until
-from tensorbroker._host_data import HostData
+from tensorbroker._graph.origins import HostData
 from tensorbroker_protocol import linux
 from tensorbroker_protocol.shared_memory import Segment, SegmentRef
 

@@ -17,7 +17,7 @@ double = tb.compile(lambda x: x * 2)
 
 
 def channel(client):
-    return client._runtime._mirror.channel
+    return client._session.connection.worker.channel
 
 
 def warm(client):

@@ -29,7 +29,7 @@ def test_limits_on_clients_and_names(serve, folder):
         same(tb.publish("name 7", np.ones(3)), np.ones(3))
         tb.unpublish("name 8")
         with pytest.raises(ValueError, match="1 to 256 printable"):
-            client._runtime.tenancy.with_store(lambda store: store.ask(objects.Name("n" * 257, ())))
+            client._session.connection.store.transact(lambda store: store.ask(objects.Name("n" * 257, ())))
         same(tb.publish("one more", np.ones(3)), np.ones(3))
 
 

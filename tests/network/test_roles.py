@@ -67,7 +67,7 @@ def test_keys_come_from_variables_as_files_or_text(team, pool, monkeypatch):
 
 def test_wrong_keys_are_named_without_waiting_for_a_pool_to_appear(team, monkeypatch):
     # If a refusal were taken for an absent pool, this would outlast the test's own time limit.
-    monkeypatch.setattr("tensorbroker._tenancy.FIRST_CONTACT_SECONDS", 3600)
+    monkeypatch.setattr("tensorbroker._session.lease.FIRST_CONTACT_SECONDS", 3600)
     for given, cause in [
         (team.keys("stranger"), f"must add {team.public('stranger')} to the allow-list"),
         (team.keys("bob") | {"server_key": team.public("stranger")}, "server_key is not this pool's"),

@@ -15,7 +15,7 @@ def clients(address, count, **options):
 
 def is_waiting(client):
     """Has the client sent a request that its worker has not answered?"""
-    channel = client._runtime._mirror.channel
+    channel = client._session.connection.worker.channel
     return channel.sent in channel._answers and not channel.outbox
 
 
@@ -25,7 +25,7 @@ def at_once(crowd, work):
         futures = [threads.submit(work, *pair) for pair in enumerate(crowd)]
         until(lambda: all(map(is_waiting, crowd)))
         # Once the client's I/O thread has carried a later message to the broker, these are out too.
-        tb.backends(crowd[0]._runtime.tenancy.address)
+        tb.backends(crowd[0]._session.connection.leases.address)
     return futures
 
 

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tensorbroker._broker_link import BrokerLink
-from tensorbroker._options import Options
+from tensorbroker._transport.broker_link import BrokerLink
 from tensorbroker_protocol import control
 
 COMMAND = [sys.executable, "-m", "tensorbroker"]
@@ -53,7 +52,7 @@ def frozen(pid):
 
 
 def status(address, **keys):
-    link = BrokerLink(address, may_start=False, options=Options(**keys))
+    link = BrokerLink(address, may_start=False, **keys)
     try:
         return link.ask(control.GetStatus(), wait_seconds=10)
     finally:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from tensorbroker._broker_link import BrokerLink
+from tensorbroker._transport.broker_link import BrokerLink
 from tensorbroker_protocol import compute, control, sockets
 from tensorbroker_protocol.version import VERSION
 

@@ -16,7 +16,7 @@ with tb.LocalPool() as pool, tempfile.TemporaryDirectory() as folder:
     for backend in ("cpu", sys.argv[1]):
         with tb.connect(pool.address, backend=backend, host_threshold=0) as client:
             assert (tb.asarray(np.ones(2**18, "float32")) + 1).numpy().sum() == 2**19
-            assert client._runtime.segments.enabled
+            assert client._session.connection.segments.enabled
             assert tb.tanh(tb.asarray([0.0, 100.0])).tolist() == [0, 1]
             tb.publish("model", tb.onnx.load(onnx.parser.parse_model(GRAPH)))
             for size in (1, 2, 3):

@@ -38,7 +38,7 @@ def model(request, client):
 
 
 def reads_under_way(client):
-    return client._runtime._mirror.channel.reads
+    return client._session.connection.worker.channel.reads
 
 
 def test_threads_calls_share_a_batch(client, model):

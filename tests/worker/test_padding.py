@@ -7,6 +7,7 @@ import pytest
 
 import tensorbroker as tb
 from support.sized_programs import SizedProgram, inputs
+from tensorbroker._session.sender import Sender
 from tensorbroker_protocol.graph import parse_template
 from tensorbroker_protocol.ops import OPS
 from tensorbroker_worker.backends.numpy.kernels import kernel
@@ -55,6 +56,12 @@ def check_padded(result, rng):
     for actual, expected in zip(padded, exact, strict=True):
         np.testing.assert_allclose(actual.ravel()[: expected.size], expected.ravel(), rtol=1e-5, atol=1e-5)
     return {node.op for node in template.entries}
+
+
+@pytest.fixture(autouse=True)
+def calls_stay_unsent(monkeypatch):
+    """The tests read a call's inputs, which it lets go of when it is sent."""
+    monkeypatch.setattr(Sender, "send_leftovers", lambda *_: False)
 
 
 def test_every_op_has_a_rule():

@@ -1,1 +1,1 @@
-"""How a Python function becomes a program that serves many sizes."""
+"""What is done with whole functions and sets of tensors: compiling, gradients, publishing, files, profiles."""

@@ -5,10 +5,12 @@ plain traces.
 """
 
 from collections.abc import Hashable, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
 
+from tensorbroker._graph.nodes import Argument, Captured, Drawn
 from tensorbroker._programs.recording import Computed, Output, Recording
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.graph import parse_template
@@ -37,11 +39,19 @@ def _results(recording: Recording, sizes: Sequence[int], numbers: dict[Hashable,
     values, _ = recording.at(sizes)
     graph = parse_template(recording.structure).at([sizes[symbol] for symbol in recording.needed])
     keys: dict[int, Hashable] = {index: ("weight", n) for index, n in zip(graph.inputs, recording.weights)}
-    for count, source in enumerate(sorted(recording.sources, key=lambda source: source.kind != "drawn")):
-        key: Hashable = (source.kind, source.origin if source.kind == "argument" else id(source.origin))
-        if source.kind in ("upload", "derived"):
-            key = _content(source.origin.array if source.kind == "upload" else source.origin.at(values))
-        keys[graph.inputs[source.place]] = ("drawn", count) if source.kind == "drawn" else key
+    draws = count()
+    for place, origin in recording.sources:
+        key: Hashable
+        match origin:
+            case Argument(position):
+                key = ("argument", position)
+            case Captured(tensor):
+                key = ("captured", id(tensor))
+            case Drawn():
+                key = ("drawn", next(draws))
+            case _:
+                key = _content(origin.at(values) if isinstance(origin, Computed) else origin.array)
+        keys[graph.inputs[place]] = key
     for index, offset in graph.scalar_offsets.items():
         keys[index] = _content(np.ndarray((), graph.nodes[index].spec.dtype, recording.scalars, offset))
     own: list[int] = []

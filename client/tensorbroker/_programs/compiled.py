@@ -8,18 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _graph as graph
-from tensorbroker import _tape as tape
-from tensorbroker import _tracing as tracing
-from tensorbroker import _trees as trees
-from tensorbroker._client import default_runtime
-from tensorbroker._graph import Call, Node
-from tensorbroker._holder import base_node, disposed, node_of, runtime_of
+from tensorbroker._client import default_session
+from tensorbroker._graph import dtypes, ops, tape, tracing, trees
+from tensorbroker._graph.nodes import Argument, Call, Captured, Drawn, Node
+from tensorbroker._graph.origins import HostData
 from tensorbroker._programs.recording import Computed, Output, Recording, Source
 from tensorbroker._programs.traces import Bound, Key, Traces
-from tensorbroker._runtime import Runtime
-from tensorbroker._tensor import Tensor
+from tensorbroker._session.session import Session
+from tensorbroker._tensor.storage import base_node, disposed, node_of, session_of
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments
 from tensorbroker_protocol.dtypes import NAMES, Array, Spec
 from tensorbroker_protocol.symbols import Symbols
@@ -44,7 +41,7 @@ class Compiled:
         self,
         traces: Traces,
         batch: bool,
-        home: Runtime | None = None,
+        home: Session | None = None,
         weights: Sequence[Tensor] = (),
         tables: Tables | None = None,
     ) -> None:
@@ -55,7 +52,7 @@ class Compiled:
         self._weights = weights
         self._weight_nodes = [*(tensor._node for tensor in weights), None]
         # The host arrays that traces use, by client. Each is uploaded once.
-        self._constants: weakref.WeakKeyDictionary[Runtime, weakref.WeakKeyDictionary[Node, Node]]
+        self._constants: weakref.WeakKeyDictionary[Session, weakref.WeakKeyDictionary[HostData, Node]]
         self._constants = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,63 +91,62 @@ class Compiled:
         return Recording(function, nesting, stand_ins, self._weights, scope)
 
     def _run(self, bound: Bound, key: Key, leaves: Sequence[Any]) -> Any:
-        recording, runtime, started = bound.recording, self._home, perf_counter()
+        recording, session, started = bound.recording, self._home, perf_counter()
         inputs: list[Any] = list(map(self._weight_nodes.__getitem__, recording.weights))
         on_host = []
         for source in recording.sources:
-            place, kind, value, _ = source
-            if kind == "argument":
-                value = leaves[value]
-            if type(value) is not Tensor:
+            place, origin = source
+            if type(origin) is Argument and type(leaf := leaves[origin.position]) is Tensor:
+                node = node_of(leaf)
+            elif type(origin) is Captured:
+                node = origin.tensor._node  # a base lasts while its views do, even if it was disposed
+            else:
                 on_host.append(source)
                 continue
-            # A captured base lasts while its views do, even if it was disposed.
-            inputs[place] = node = node_of(value) if kind == "argument" else value._node
+            inputs[place] = node
             if node.op == "disposed":
                 raise disposed()
-            if node.owner is not runtime:
-                if runtime is not None:
-                    raise graph.mixed(runtime, node.owner)
-                runtime = runtime_of(node)
-        if runtime is None:
+            if node.owner is not session:
+                if session is not None:
+                    raise ops.mixed(session, node.owner)
+                session = session_of(node)
+        if session is None:
             given = [base_node(leaf) for leaf in leaves if type(leaf) is Tensor]
-            runtime = runtime_of(given[0]) if given else default_runtime()
-        for source in on_host:
-            place, kind, origin, _ = source
-            if kind == "argument":
-                inputs[place] = runtime.host_copy(leaves[origin], key[1 + origin])
-            elif kind == "upload":
-                inputs[place] = self._constant(runtime, source)
-            else:
-                array = origin() if kind == "drawn" else _guarded(origin.at, bound.values)
-                inputs[place] = runtime.host_copy(array, Spec(NAMES[array.dtype], array.shape))
+            session = session_of(given[0]) if given else default_session()
+        for place, origin in on_host:
+            if type(origin) is Argument:
+                inputs[place] = session.host_copy(leaves[origin.position], key[1 + origin.position])
+            elif type(origin) is HostData:
+                inputs[place] = self._constant(session, origin)
+            elif isinstance(origin, Drawn | Computed):
+                array = origin.draw() if isinstance(origin, Drawn) else _guarded(origin.at, bound.values)
+                inputs[place] = session.host_copy(array, Spec(NAMES[array.dtype], array.shape))
         results = recording.results
         if bound.values:
             results = [_guarded(x.at, bound.values) if type(x) is Computed else x for x in results]
         if bound.obstacle is not None:
-            runtime.exact_sizes[bound.obstacle] += 1
+            session.exact_sizes[bound.obstacle] += 1
         call = Call(
             recording.structure, recording.scalars, inputs, bound.specs, self._batch, bound.small, bound.sizes
         )
         if self._tables:
             call.explain = partial(_bad_index, self._tables, recording.sources)
-        nodes = runtime.call(call) if bound.specs else []
-        if runtime.recorder is not None:
-            runtime.recorder.add("client", "call", started)
+        nodes = session.call(call) if bound.specs else []
+        if (recorder := session.connection.recorder) is not None:
+            recorder.add("client", "call", started)
         if recording.nesting is None and nodes:
             return Tensor(nodes[0])
         return trees.rebuild(
             recording.nesting, (Tensor(nodes[x.position]) if type(x) is Output else x for x in results)
         )
 
-    def _constant(self, runtime: Runtime, source: Source) -> Node:
-        constants = self._constants.get(runtime)
+    def _constant(self, session: Session, data: HostData) -> Node:
+        constants = self._constants.get(session)
         if constants is None:
-            constants = self._constants[runtime] = weakref.WeakKeyDictionary()
-        if source.node not in constants:
-            array = source.origin.array
-            constants[source.node] = runtime.upload(array, Spec(NAMES[array.dtype], array.shape))
-        return constants[source.node]
+            constants = self._constants[session] = weakref.WeakKeyDictionary()
+        if data not in constants:
+            constants[data] = session.upload(data.array, Spec(NAMES[data.array.dtype], data.array.shape))
+        return constants[data]
 
 
 def _untraced(batch: bool) -> Compiled:
@@ -165,9 +161,9 @@ def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _bad_index(tables: Tables, sources: Sequence[Source], inputs: Sequence[Array | None]) -> str | None:
-    for place, kind, position, _ in sources:
-        if kind == "argument" and position in tables and (indices := inputs[place]) is not None:
-            name, length = tables[position]
+    for place, origin in sources:
+        if type(origin) is Argument and origin.position in tables and (indices := inputs[place]) is not None:
+            name, length = tables[origin.position]
             if (wrong := indices[(indices < -length) | (indices >= length)]).size:
                 return f"the input {name!r} holds {wrong[0]}, and the table that it indexes has {length} rows"
     return None

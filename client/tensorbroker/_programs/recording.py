@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorbroker import _graph as graph
-from tensorbroker import _tracing as tracing
-from tensorbroker import _trees as trees
-from tensorbroker._graph import Node
-from tensorbroker._holder import node_of
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import ops, tracing, trees
+from tensorbroker._graph.nodes import SOURCE, Argument, Captured, Derived, Drawn, Node, pending
+from tensorbroker._graph.origins import HostData
+from tensorbroker._graph.structure import Description, describe
+from tensorbroker._tensor.storage import node_of
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.formulas import MAX_STEPS, Formulas, evaluate, value_of
 from tensorbroker_protocol.graph import MAX_NODES, map_sizes, pack_structure
@@ -38,12 +38,8 @@ class Computed(NamedTuple):
 
 
 class Source(NamedTuple):
-    """`kind` is that of its node, and says what `origin` is."""
-
     place: int  # among the program's inputs
-    kind: str
-    origin: Any
-    node: Node
+    origin: Argument | Captured | Computed | Drawn | HostData
 
 
 class Recording:
@@ -58,7 +54,7 @@ class Recording:
         """A Spec among the leaves stands for a tensor. Of the `weights`, only their positions are kept."""
         with tracing.Trace(scope) as trace:
             arguments = [
-                Tensor(Node("argument", leaf, trace, position), "an argument of a compiled function")
+                Tensor(Node(SOURCE, leaf, trace, Argument(position)), "an argument of a compiled function")
                 if type(leaf) is Spec
                 else leaf
                 for position, leaf in enumerate(leaves)
@@ -70,9 +66,9 @@ class Recording:
             for position, result in enumerate(results):
                 if isinstance(result, Tensor):
                     node = node_of(result)
-                    node = node if node.serial else graph.apply("view", View.of(node.spec.shape), node)
+                    node = node if node.serial else ops.apply("view", View.of(node.spec.shape), node)
                     results[position] = Output(outputs.setdefault(node, len(outputs)))
-        description = graph.describe(graph.pending(outputs))
+        description = describe(pending(outputs))
         if len(description.entries) > MAX_NODES:
             raise ValueError(
                 f"the function records {len(description.entries)} ops and operands, and a program holds at most "
@@ -89,9 +85,11 @@ class Recording:
         self.results = [_computed(x, formulas) if type(x) in (Size, Real) else x for x in results]
         self._specs = [(node.spec.dtype, list(map(formulas.term, node.spec.shape))) for node in outputs]
         known = {id(tensor): position for position, tensor in enumerate(weights)}
-        self.weights = [known.get(id(x.payload), -1) if x.op == "captured" else -1 for x in description.sources]
+        self.weights = [
+            known.get(id(x.payload.tensor), -1) if type(x.payload) is Captured else -1 for x in description.sources
+        ]
         self.sources = [
-            Source(place, node.op, _origin(node, formulas), Node(node.op, node.spec, None))
+            _source(place, node, formulas)
             for place, node in enumerate(description.sources)
             if self.weights[place] < 0
         ]
@@ -103,7 +101,7 @@ class Recording:
         size_of = partial(value_of, values=values)
         return values, [Spec(dtype, tuple(map(size_of, shape))) for dtype, shape in self._specs]
 
-    def _with_formulas(self, description: graph.Description, outputs: list[int], scope: Symbols) -> bytes:
+    def _with_formulas(self, description: Description, outputs: list[int], scope: Symbols) -> bytes:
         formulas, simplified = Formulas(scope, renumber=True), scope.simplifier()
         entries = [
             (op, map_sizes(op, attrs, lambda size: formulas.term(simplified(size))), operands)
@@ -115,11 +113,11 @@ class Recording:
         return pack_structure(entries, outputs, formulas.steps)
 
 
-def _origin(node: Node, formulas: Formulas) -> Any:
-    if node.op != "derived":
-        return node.payload
-    function, operands = node.payload
-    return Computed(function, tuple([_operand(x, formulas) for x in operands]))
+def _source(place: int, node: Node, formulas: Formulas) -> Source:
+    if isinstance(origin := node.payload, Derived):
+        return Source(place, Computed(origin.function, tuple([_operand(x, formulas) for x in origin.operands])))
+    assert isinstance(origin, Argument | Captured | Drawn | HostData)
+    return Source(place, origin)
 
 
 def _computed(number: Size | Real, formulas: Formulas) -> Computed:

@@ -8,18 +8,16 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain, repeat
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from tensorbroker import _graph as graph
+from tensorbroker._graph.nodes import are_small
 from tensorbroker._programs.comparison import agree
 from tensorbroker._programs.recording import Recording
+from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.formulas import Guards
 from tensorbroker_protocol.graph import MAX_SYMBOLS
 from tensorbroker_protocol.symbols import LEAST, Fixed, Symbols
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 _SIGNATURES = 256
 _GENERAL_TRACES = 64
@@ -89,26 +87,24 @@ class _Kind:
 class Traces:
     def __init__(self, names: Names | None = None) -> None:
         """A model gives `names`. It cannot tell a symbol from a number, so its traces are not compared."""
-        self.bound: dict[Key, Bound] = {}
+        self.bound: Cache[Key, Bound] = Cache(_SIGNATURES)
         self.by_value: frozenset[int] = frozenset()  # arguments that are constants where they are small host arrays
         self._names = names
-        self._kinds: dict[Key, _Kind] = {}
+        self._kinds: Cache[Key, _Kind] = Cache(_SIGNATURES)
         self._locks: dict[int, threading.RLock] = {}
 
     def find(self, key: Key, trace: Trace) -> Bound:
         # A forked child must not wait for a thread that it does not have.
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            return self.bound.get(key) or _remember(self.bound, key, self._find(key, trace))
+            return self.bound.get(key) or self.bound.put(key, self._find(key, trace))
 
     def plainly(self, key: Key, trace: Trace) -> Bound:
         """For a call whose sizes, used as values, raise an error."""
-        return _remember(
-            self.bound, key, _bound(trace(key, None), (), "a value that is worked out from a size fails")
-        )
+        return self.bound.put(key, _bound(trace(key, None), (), "a value that is worked out from a size fails"))
 
     def _find(self, key: Key, trace: Trace) -> Bound:
         axes, outline = _axes(key), _with_sizes(key, lambda _: None)
-        kind = self._kinds.get(outline) or _remember(self._kinds, outline, _Kind(axes, self._names_of(key)))
+        kind = self._kinds.get(outline) or self._kinds.put(outline, _Kind(axes, self._names_of(key)))
         for known in kind.general:
             if (sizes := known.sizes(axes)) is not None:
                 return _bound(known.recording, sizes, known.obstacle)
@@ -159,7 +155,7 @@ class Traces:
         # Earlier sizes take the new trace too, so that they can share batches.
         for key in [key for key in self.bound if _with_sizes(key, lambda _: None) == outline]:
             if general.sizes(_axes(key)) is not None:
-                del self.bound[key]
+                self.bound.discard(key)
         return general
 
     def _names_of(self, key: Key) -> list[Any]:
@@ -174,9 +170,7 @@ class Traces:
 
 def _bound(recording: Recording, sizes: Sequence[int], obstacle: str | None) -> Bound:
     values, specs = recording.at(sizes)
-    return Bound(
-        recording, values, tuple([sizes[n] for n in recording.needed]), specs, graph.are_small(specs), obstacle
-    )
+    return Bound(recording, values, tuple([sizes[n] for n in recording.needed]), specs, are_small(specs), obstacle)
 
 
 def _axes(key: Key) -> list[int]:
@@ -198,10 +192,3 @@ def _with_sizes(key: Key, size_of: Callable[[int], Any]) -> Key:
 
 def _needs_number(fixed: Fixed) -> str:
     return f"a size is needed as a plain number in {fixed.place}"
-
-
-def _remember(cache: dict[K, V], key: K, value: V) -> V:
-    if len(cache) >= _SIGNATURES:
-        del cache[next(iter(cache))]
-    cache[key] = value
-    return value

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from tensorbroker._channel import Channel
+from tensorbroker._transport.channel import Channel
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future

@@ -24,9 +24,12 @@ class Recent:
         """Returns what was kept, or None."""
         return self._kept.pop(name, (None,))[0]
 
-    def tidy(self, everything: bool = False) -> bool:
+    def clear(self) -> None:
+        self._kept.clear()
+
+    def tidy(self) -> bool:
         """True while any is kept."""
         for name, (_, since) in list(self._kept.items()):
-            if everything or monotonic() - since > _KEPT_SECONDS:
+            if monotonic() - since > _KEPT_SECONDS:
                 self.forget(name)
         return bool(self._kept)

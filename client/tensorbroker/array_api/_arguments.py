@@ -6,9 +6,9 @@ from typing import Any
 
 from numpy.exceptions import AxisError
 
-from tensorbroker._holder import base_node
-from tensorbroker._operands import owner_for, upload
-from tensorbroker._tensor import Tensor
+from tensorbroker._tensor.operands import owner_for, upload
+from tensorbroker._tensor.storage import base_node
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.dtypes import Shape
 from tensorbroker_protocol.symbols import index
 

@@ -1,8 +1,8 @@
 """Arithmetic that float16 would overflow or round away is done in float32, and its result is cast back."""
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker._holder import dtype_of
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes
+from tensorbroker._tensor.storage import dtype_of
+from tensorbroker._tensor.tensor import Tensor
 
 
 def widened(x: Tensor) -> Tensor:

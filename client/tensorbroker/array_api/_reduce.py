@@ -1,8 +1,8 @@
 """What every reduction shares."""
 
-from tensorbroker import _graph as graph
-from tensorbroker._holder import cast, node_of, restrided
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import ops
+from tensorbroker._tensor.storage import cast, node_of, restrided
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker_protocol.ops import Reduction
@@ -14,7 +14,7 @@ def reduce(kind: str, x: Tensor, axis: Axes | None, keepdims: bool, dtype: str |
     node = node_of(arguments.tensor(x))
     shape = node.spec.shape
     axes = tuple(range(len(shape)) if axis is None else sorted(arguments.axes(axis, len(shape))))
-    result = graph.apply("reduce", Reduction(kind, axes), node if dtype is None else cast(node, dtype))
+    result = ops.apply("reduce", Reduction(kind, axes), node if dtype is None else cast(node, dtype))
     if keepdims:
         result = restrided(result, View.of(tuple([1 if a in axes else size for a, size in enumerate(shape)])))
     return Tensor(result)

@@ -6,14 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _graph as graph
-from tensorbroker import _tracing as tracing
 from tensorbroker._client import Device
-from tensorbroker._dtypes import Number
-from tensorbroker._holder import base_node, cast, dtype_of, node_of, view_of, viewed
-from tensorbroker._operands import owner_for, upload
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes, ops, tracing
+from tensorbroker._graph.dtypes import Number
+from tensorbroker._tensor.operands import owner_for, upload
+from tensorbroker._tensor.storage import base_node, cast, dtype_of, node_of, view_of, viewed
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.symbols import VARYING, index, present
@@ -40,8 +38,8 @@ def full(shape: Any, fill_value: Any, *, dtype: Any = None, device: Device | Non
     if value.ndim:
         raise ValueError(f"fill_value must be one number, not an array of shape {value.shape}")
     view = View.of(()).broadcast(arguments.shape(shape))
-    number = graph.scalar(fill_value if type(fill_value) in VARYING else value.item(), name)
-    return Tensor(graph.apply("view", view, number, owner=owner_for(device)))
+    number = ops.scalar(fill_value if type(fill_value) in VARYING else value.item(), name)
+    return Tensor(ops.apply("view", view, number, owner=owner_for(device)))
 
 
 def zeros(shape: Any, *, dtype: Any = None, device: Device | None = None) -> Tensor:
@@ -164,7 +162,7 @@ def _triangle(x: Tensor, kept: Callable[[Tensor, int], Tensor], k: int) -> Tenso
     if x.ndim < 2:
         raise ValueError(f"a triangle needs two axes, and the shape is {x.shape}")
     mask = kept(_diagonals(x.shape[-2], x.shape[-1], x.device), k)
-    return Tensor(graph.apply("where", (), node_of(mask), node_of(x), graph.scalar(0, dtype_of(x))))
+    return Tensor(ops.apply("where", (), node_of(mask), node_of(x), ops.scalar(0, dtype_of(x))))
 
 
 def _diagonals(rows: int, columns: int, device: Device | None) -> Tensor:
@@ -173,4 +171,4 @@ def _diagonals(rows: int, columns: int, device: Device | None) -> Tensor:
 
 
 def _iota(count: int, device: Device | None) -> Tensor:
-    return Tensor(graph.apply("iota", Spec("int64", (count,)), owner=owner_for(device)))
+    return Tensor(ops.apply("iota", Spec("int64", (count,)), owner=owner_for(device)))

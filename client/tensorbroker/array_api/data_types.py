@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker import _dtypes as dtypes
 from tensorbroker._client import Device
-from tensorbroker._dtypes import NUMBER_TYPES, DType
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes
+from tensorbroker._graph.dtypes import NUMBER_TYPES, DType
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.creation import asarray
 from tensorbroker_protocol.dtypes import DTYPES

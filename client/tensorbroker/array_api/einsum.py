@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker._holder import dtype_of, view_of, viewed
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes
+from tensorbroker._tensor.storage import dtype_of, view_of, viewed
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.linear_algebra import matmul
 from tensorbroker.array_api.manipulation import reshape

@@ -2,10 +2,10 @@
 
 from typing import Any, Protocol
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker._holder import cast, dtype_of, node_of
-from tensorbroker._operands import elementwise
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes
+from tensorbroker._tensor.operands import elementwise
+from tensorbroker._tensor.storage import cast, dtype_of, node_of
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker_protocol.dtypes import COMPLEX
 

@@ -3,10 +3,9 @@
 from math import prod
 from typing import Any
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _graph as graph
-from tensorbroker._holder import dtype_of, node_of
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes, ops
+from tensorbroker._tensor.storage import dtype_of, node_of
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.elementwise import minimum
 from tensorbroker.array_api.manipulation import moveaxis, reshape
@@ -37,7 +36,7 @@ def take_along_axis(x: Tensor, indices: Any, /, *, axis: int = -1) -> Tensor:
 
 def gather(table: Tensor, picks: Tensor) -> Tensor:
     """Rows of table (..., n, c) at picks (..., i). Leading axes broadcast."""
-    return Tensor(graph.apply("gather", (), node_of(table), node_of(picks)))
+    return Tensor(ops.apply("gather", (), node_of(table), node_of(picks)))
 
 
 def check_range(indices: Array, size: int) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from tensorbroker import _client
 from tensorbroker._client import Device
-from tensorbroker._dtypes import DType
-from tensorbroker._operands import owner_for
+from tensorbroker._graph.dtypes import DType
+from tensorbroker._tensor.operands import owner_for
 from tensorbroker.array_api.data_types import isdtype
 from tensorbroker_protocol.dtypes import DTYPES, MAX_RANK
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _graph as graph
-from tensorbroker._holder import cast, dtype_of, node_of
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes, ops
+from tensorbroker._tensor.storage import cast, dtype_of, node_of
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api.manipulation import moveaxis, reshape
@@ -22,7 +21,7 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     dtype = dtypes.promote(dtype_of(a), dtype_of(b))
     working = "int32" if dtype == "bool" else dtype
     rows, columns = a if len(left) > 1 else a[None, :], b if len(right) > 1 else b[:, None]
-    product = graph.apply("matmul", (), cast(node_of(rows), working), cast(node_of(columns), working))
+    product = ops.apply("matmul", (), cast(node_of(rows), working), cast(node_of(columns), working))
     result = Tensor(cast(product, dtype))
     if len(left) == 1:
         result = result[..., 0, :]

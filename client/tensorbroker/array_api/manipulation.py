@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _graph as graph
-from tensorbroker._holder import cast, dtype_of, node_of, view_of, viewed
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes, ops
+from tensorbroker._tensor.storage import cast, dtype_of, node_of, view_of, viewed
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker_protocol.ops import Along
@@ -95,7 +94,7 @@ def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     nodes = [cast(node_of(piece), dtype) for piece in pieces]
     while len(nodes) > 1:
         starts = range(0, len(nodes), _PIECES_PER_NODE)
-        nodes = [graph.apply("concat", along, *nodes[start : start + _PIECES_PER_NODE]) for start in starts]
+        nodes = [ops.apply("concat", along, *nodes[start : start + _PIECES_PER_NODE]) for start in starts]
     return Tensor(nodes[0])
 
 

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorbroker._operands import derive
-from tensorbroker._tensor import Tensor
+from tensorbroker._tensor.operands import derive
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api.creation import arange, full

@@ -4,13 +4,12 @@ import math
 import operator
 from typing import Any, Literal
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _graph as graph
-from tensorbroker import _large_integers as large_integers
-from tensorbroker._graph import Node
-from tensorbroker._holder import cast, restrided
-from tensorbroker._operands import gathered
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes, ops
+from tensorbroker._graph.nodes import Node
+from tensorbroker._tensor import large_integers
+from tensorbroker._tensor.operands import gathered
+from tensorbroker._tensor.storage import cast, restrided
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._reduce import reduce
@@ -34,10 +33,10 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
     items, kinds, owner = gathered((condition, x1, x2))
     common = dtypes.promote(*kinds[1:])
     nodes = (
-        cast(item, dtype) if type(item) is Node else graph.scalar(item, dtype)
+        cast(item, dtype) if type(item) is Node else ops.scalar(item, dtype)
         for item, dtype in zip(items, ("bool", common, common))
     )
-    return Tensor(graph.apply("where", (), *nodes, owner=owner))
+    return Tensor(ops.apply("where", (), *nodes, owner=owner))
 
 
 def count_nonzero(x: Tensor, /, *, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
@@ -80,8 +79,8 @@ def searchsorted(x1: Tensor, x2: Any, /, *, side: Literal["left", "right"] = "le
     if type(values) is not Node:
         if not dtypes.fits(values, common):
             return full((), x1.size if values > 0 else 0, device=x1.device)
-        values = graph.scalar(values, common)
+        values = ops.scalar(values, common)
     flat = restrided(cast(values, common), View.of((values.spec.size,)), owner)
-    return Tensor(graph.apply("searchsorted", Side(side == "right"), cast(table, common), flat)).reshape(
+    return Tensor(ops.apply("searchsorted", Side(side == "right"), cast(table, common), flat)).reshape(
         values.spec.shape
     )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tensorbroker._tensor import Tensor
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.creation import full, ones, zeros_like
 from tensorbroker.array_api.indexing import take

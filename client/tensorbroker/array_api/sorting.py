@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tensorbroker import _graph as graph
-from tensorbroker._holder import node_of
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import ops
+from tensorbroker._tensor.storage import node_of
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.indexing import take_along_axis
 from tensorbroker.array_api.manipulation import flip, moveaxis
@@ -40,5 +40,5 @@ def _ordered(op: str, x: Tensor, axis: int, descending: bool) -> Tensor:
         raise TypeError(f"{op} needs an axis: for the whole tensor, pass x.ravel()")
     rows = moveaxis(x, axis, -1)
     # Reversing before and after keeps equal values in their order.
-    result = Tensor(graph.apply(op, (), node_of(flip(rows, axis=-1) if descending else rows)))
+    result = Tensor(ops.apply(op, (), node_of(flip(rows, axis=-1) if descending else rows)))
     return moveaxis(flip(result, axis=-1) if descending else result, -1, axis).copy()

@@ -4,11 +4,10 @@ import builtins
 import math
 from typing import Any
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _graph as graph
-from tensorbroker import _large_integers as large_integers
-from tensorbroker._holder import cast, dtype_of, node_of
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes, ops
+from tensorbroker._tensor import large_integers
+from tensorbroker._tensor.storage import cast, dtype_of, node_of
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import elementwise
 from tensorbroker.array_api._arguments import Axes
@@ -86,7 +85,7 @@ def _running(kind: str, x: Tensor, axis: int | None, dtype: Any, include_initial
         raise ValueError(f"a cumulative {kind} over shape {x.shape} needs an axis")
     x = x if x.ndim else x[None]
     axis = arguments.axis(axis or 0, x.ndim)
-    result = Tensor(graph.apply("scan", Scan(kind, axis), cast(node_of(x), _accumulator(x, dtype))))
+    result = Tensor(ops.apply("scan", Scan(kind, axis), cast(node_of(x), _accumulator(x, dtype))))
     if not include_initial:
         return result
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._tensor import Tensor
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._reduce import reduce

@@ -3,8 +3,8 @@
 import math
 from typing import Literal
 
-from tensorbroker._operands import elementwise
-from tensorbroker._tensor import Tensor
+from tensorbroker._tensor.operands import elementwise
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import statistical
 from tensorbroker.array_api._arguments import Axes

@@ -5,9 +5,9 @@
 
 from math import prod
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker._holder import dtype_of
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import dtypes
+from tensorbroker._tensor.storage import dtype_of
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import statistical
 from tensorbroker.array_api.creation import zeros

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tensorbroker._tensor import Tensor
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import statistical
 from tensorbroker.array_api._precision import narrowed, widened

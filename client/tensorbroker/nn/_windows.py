@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from tensorbroker._holder import view_of, viewed
-from tensorbroker._tensor import Tensor
+from tensorbroker._tensor.storage import view_of, viewed
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.repetition import pad
 from tensorbroker_protocol.views import View

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from tensorbroker._client import Device
-from tensorbroker._holdings import hold, runtime_for
+from tensorbroker._client import Device, session_for
+from tensorbroker._programs.publishing import hold
 from tensorbroker.onnx._model import Blueprint, Model, Port
 
 __all__ = ["Model", "Port", "load"]
@@ -20,5 +20,5 @@ def load(source: str | os.PathLike[str] | bytes | Any, *, device: Device | None 
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"{error}: loading a model needs `pip install tensorbroker[onnx]`") from None
     description, weights = _convert.convert(*_reading.read(source))
-    runtime = runtime_for(device)
-    return Model(Blueprint(description), hold(runtime, weights), Device(runtime))
+    session = session_for(device)
+    return Model(Blueprint(description), hold(session, weights), Device(session))

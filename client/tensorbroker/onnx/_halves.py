@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker._tensor import Tensor
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.onnx._graph import Node
 from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES
 from tensorbroker_protocol.dtypes import Array

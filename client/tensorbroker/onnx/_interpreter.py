@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import tensorbroker as tb
-from tensorbroker import _tracing as tracing
 from tensorbroker._client import Device
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import tracing
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.onnx import _functions as tb
 from tensorbroker.onnx import _halves as halves
 from tensorbroker.onnx import _sizes as sizes
 from tensorbroker.onnx._graph import Graph, Node, reads

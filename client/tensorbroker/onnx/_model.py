@@ -8,21 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker import _dtypes as dtypes
-from tensorbroker import _scopes as scopes
-from tensorbroker import _tracing as tracing
-from tensorbroker._client import Device
-from tensorbroker._holdings import entry, hold, runtime_for
+from tensorbroker._client import Device, session_for
+from tensorbroker._graph import dtypes, tracing
 from tensorbroker._programs.compiled import Compiled
+from tensorbroker._programs.publishing import GRAPH_PATH, entry, hold
 from tensorbroker._programs.traces import Traces
-from tensorbroker._tensor import Tensor
+from tensorbroker._tensor import scopes
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.onnx._graph import Graph, from_json, tables, to_json
 from tensorbroker.onnx._graph import Port as Port
 from tensorbroker.onnx._interpreter import Setting, as_tensor, is_for_host, run
-from tensorbroker_protocol.dtypes import Array
-from tensorbroker_protocol.objects import version_of
+from tensorbroker_protocol.cache import Cache
+from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.objects import Entry, StoreLink, version_of
 
-GRAPH_PATH = ("tensorbroker.onnx",)  # of a published model's graph, which is JSON in a uint8 tensor
+# The graphs that were looked up last, by digest. A model that comes back, or gets new weights, keeps its traces.
+_blueprints: Cache[str, "Blueprint"] = Cache(16)
 
 
 class Blueprint:
@@ -42,6 +43,13 @@ class Blueprint:
         return self._traces.setdefault(key, Traces([port.shape for port in self.graph.inputs]))
 
 
+def published_blueprint(link: StoreLink, graph: Entry) -> Blueprint:
+    if (blueprint := _blueprints.get(graph.digest)) is None:
+        link.get(graph.digest, Spec(graph.dtype, graph.shape), content := np.empty(graph.shape, graph.dtype))
+        blueprint = _blueprints.put(graph.digest, Blueprint(from_json(content.tobytes())))
+    return blueprint
+
+
 class Model:
     """Call it with inputs by position, by name or in a dict. It returns one tensor, or a tuple of them.
 
@@ -56,7 +64,7 @@ class Model:
         self._blueprint, self._weights, self._device, self._version = blueprint, weights, device, version
         indexed = tables(blueprint.graph, lambda key: weights[key].shape)
         self._compiled = Compiled(
-            blueprint.traces(weights), True, runtime_for(device), [*weights.values()], indexed
+            blueprint.traces(weights), True, session_for(device), [*weights.values()], indexed
         )
         scopes.exempt(weights.values())
 
@@ -120,8 +128,8 @@ class Model:
 
 
 def _unpickled(content: Array, weights: Mapping[str, Array]) -> Model:
-    runtime = runtime_for(None)
-    return Model(Blueprint(from_json(content.tobytes())), hold(runtime, weights), Device(runtime))
+    session = session_for(None)
+    return Model(Blueprint(from_json(content.tobytes())), hold(session, weights), Device(session))
 
 
 def _described(port: Port) -> str:

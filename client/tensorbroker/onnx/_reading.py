@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from tensorbroker._files import refuse_lfs_pointer
+from tensorbroker._programs.files import refuse_lfs_pointer
 from tensorbroker_protocol.dtypes import Array
 
 

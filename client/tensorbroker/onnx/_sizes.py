@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._operands import derive
-from tensorbroker._tensor import Tensor
+from tensorbroker._tensor.operands import derive
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.dtypes import Array, Shape, Spec
 from tensorbroker_protocol.symbols import Size
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from tensorbroker._launch import Keeper
+from tensorbroker._transport.local_pool import Keeper
 from tensorbroker.ray._lender import Lender
 from tensorbroker_protocol import keys
 from tensorbroker_protocol.addresses import Tcp
@@ -125,7 +125,7 @@ def _job() -> tuple[str, str] | None:
     """Job ids start afresh in each cluster, and node ids do not."""
     if not ray.is_initialized():
         return None
-    context = ray.get_runtime_context()
+    context = ray.get_session_context()
     return context.get_node_id(), context.get_job_id()
 
 

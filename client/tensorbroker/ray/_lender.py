@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import ray
 
-from tensorbroker._launch import broker_command, start_with_notices
+from tensorbroker._transport.launch import broker_command, start_with_notices
 from tensorbroker_protocol import cuda
 from tensorbroker_protocol.errors import BackendUnavailable
 from tensorbroker_protocol.notices import Notice

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-import tensorbroker as tb
-from tensorbroker._operands import elementwise
+from tensorbroker._tensor.operands import elementwise
+from tensorbroker.onnx import _functions as tb
 from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, integers, on_host, op, widened
 from tensorbroker.onnx._sizes import Sizes, as_operand, from_items
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._scattering import scatter, scatter_combining
 from tensorbroker.array_api._arguments import along
+from tensorbroker.array_api._scattering import scatter, scatter_combining
 from tensorbroker.array_api.indexing import gather as gather_rows
 from tensorbroker.onnx._ops.table import Ints, Value, integers, op
 

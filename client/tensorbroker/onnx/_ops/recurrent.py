@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import tensorbroker as tb
+from tensorbroker.onnx import _functions as tb
 from tensorbroker.onnx._ops.indexing import reversed_in_time
 from tensorbroker.onnx._ops.table import TABLE, Value, op
 

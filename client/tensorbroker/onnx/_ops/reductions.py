@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-import tensorbroker as tb
 from tensorbroker.array_api._arguments import along
+from tensorbroker.onnx import _functions as tb
 from tensorbroker.onnx._ops.arithmetic import divide
 from tensorbroker.onnx._ops.table import Ints, Value, integers, op, widened
 

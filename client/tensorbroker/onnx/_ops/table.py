@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorbroker import _tracing as tracing
-from tensorbroker._holder import node_of
-from tensorbroker._tensor import Tensor
+from tensorbroker._graph import tracing
+from tensorbroker._tensor.storage import node_of
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.symbols import Size
 

@@ -1,0 +1,109 @@
+"""The commands that take an ONNX model: `run`, and the short-lived client behind `serve --model`."""
+
+import argparse
+import contextlib
+import sys
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorbroker._client import connect
+from tensorbroker._programs import files
+from tensorbroker._programs.files import refuse_lfs_pointer, replacing
+from tensorbroker._programs.progress import progress
+from tensorbroker._publishing import publish as publish_model
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.errors import FallbackWarning
+
+
+def _load(path: str) -> Any:
+    from tensorbroker import onnx  # the other commands start sooner without it
+
+    with progress(f"loading {path}", to_log=True):
+        return onnx.load(path)
+
+
+def publish(options: argparse.Namespace) -> None:
+    warnings.simplefilter("ignore", FallbackWarning)
+    if wrong := [text for text in options.models if not all(text.partition("="))]:
+        raise ValueError(f"{wrong[0]!r} is not NAME=FILE")
+    with connect(options.address, key=options.key, server_key=options.server_key):
+        # A bad file must not leave the pool with half of its models replaced.
+        models = {name: _load(path) for name, _, path in (text.partition("=") for text in options.models)}
+        for name, model in models.items():
+            publish_model(name, model)
+
+
+def run(options: argparse.Namespace) -> None:
+    warnings.showwarning = lambda message, *_, **__: print(f"tensorbroker: {message}", file=sys.stderr)
+    output = options.output
+    if output is not None and output.suffix.lower() not in (".npz", ".safetensors"):
+        raise ValueError(f"the output is an .npz or a .safetensors file, not {output.name}")
+    client = connect(options.address, backend=options.backend, key=options.key, server_key=options.server_key)
+    with client, contextlib.ExitStack() as stack:
+        partial = None if output is None else stack.enter_context(replacing(output))
+        positional, named = _inputs(options.inputs)
+        model = _load(options.model)
+        if not positional and len(named) == len(model.inputs) == 1:
+            positional = [named.popitem()[1]]  # a lone input needs no name
+        with progress("compiling, tuning and running", to_log=True):
+            results = model(*positional, **named)
+            tensors = results if isinstance(results, tuple) else [results]
+            arrays = {port.name: tensor.numpy() for port, tensor in zip(model.outputs, tensors)}
+        if partial is not None and output.suffix.lower() == ".npz":
+            _write_npz(partial, arrays)
+        elif partial is not None:
+            files.save(partial, arrays)
+    for name, array in arrays.items():
+        print(f"{name}: {array.dtype}{list(array.shape)}" + ("" if output else f"\n{array}"))
+
+
+def _write_npz(path: Path, arrays: dict[str, Array]) -> None:
+    """numpy.savez would take an output named "file" for its own argument."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
+def _inputs(texts: list[str]) -> tuple[list[Array], dict[str, Array]]:
+    positional: list[Array] = []
+    named: dict[str, Array] = {}
+    for text in texts:
+        name, _, path = ("", "", text) if "=" not in text or Path(text).exists() else text.partition("=")
+        content = _read(Path(path).expanduser())
+        if name and isinstance(content, dict):
+            if len(content) != 1:
+                raise ValueError(f"{path} holds {len(content)} arrays, so it cannot be the one input {name!r}")
+            content = content.popitem()[1]
+        found = content if isinstance(content, dict) else {name: content} if name else {}
+        if twice := found.keys() & named.keys():
+            raise ValueError(f"the input {twice.pop()!r} was given twice")
+        named |= found
+        if not (name or isinstance(content, dict)):
+            positional.append(content)
+    # These are the names that numpy.savez gives to arrays that have none.
+    while (unnamed := f"arr_{len(positional)}") in named:
+        positional.append(named.pop(unnamed))
+    return positional, named
+
+
+def _read(path: Path) -> Array | dict[str, Array]:
+    """The format is told by the content."""
+    refuse_lfs_pointer(path)
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[8:] == b"{":
+        loaded = files.load(path)
+        return loaded.numpy() if isinstance(loaded, Tensor) else {k: np.asarray(v) for k, v in dict(loaded).items()}
+    if not start.startswith((b"\x93NUMPY", b"PK")):
+        raise ValueError(f"{path} is not an .npy, .npz or .safetensors file")
+    try:
+        content = np.load(path)
+        return content if isinstance(content, np.ndarray) else dict(content)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path} is damaged, or holds more than numbers: {error}") from None

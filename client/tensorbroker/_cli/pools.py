@@ -1,0 +1,80 @@
+"""The commands that ask a pool something, and `keygen`."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import time
+
+from tensorbroker._cli import top
+from tensorbroker._client import backends
+from tensorbroker._session.options import resolve
+from tensorbroker._transport.broker_link import BrokerLink
+from tensorbroker_protocol import control, keys, linux
+from tensorbroker_protocol.errors import Error
+from tensorbroker_protocol.sizes import format_size
+from tensorbroker_protocol.status import Status, as_json
+from tensorbroker_protocol.values import parse_positive
+
+_STOP_SECONDS = 60
+
+
+def list_backends(options: argparse.Namespace) -> None:
+    rows = backends(options.address, key=options.key, server_key=options.server_key)
+    if options.json:
+        print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
+        return
+    for row in rows:
+        if row.available:
+            limits = ", ".join(f"{name} {format_size(value)}" for name, value in row.limits.items())
+            lines = [f"available: {row.adapter}", f"features: {' '.join(row.features)}", f"limits: {limits}"]
+        else:
+            lines = [f"unavailable: {row.reason}", f"remedy: {row.remedy}"]
+        print(f"{row.name:<10}" + f"\n{'':<10}".join(lines))
+
+
+def _link(options: argparse.Namespace) -> contextlib.closing[BrokerLink]:
+    resolved = resolve(key=options.key, server_key=options.server_key)
+    return contextlib.closing(resolved.broker_link(options.address, may_start=False))
+
+
+def _status_of(options: argparse.Namespace) -> tuple[str, Status]:
+    with _link(options) as link:
+        return link.address, link.ask(control.GetStatus(), wait_seconds=0)
+
+
+def show_status(options: argparse.Namespace) -> None:
+    address, status = _status_of(options)
+    if options.json:
+        print(json.dumps({"address": address, **as_json(status)}, indent=2))
+    else:
+        print("\n".join(top.summary(address, status)))
+
+
+def watch(options: argparse.Namespace) -> None:
+    interval = None if options.interval is None else parse_positive(options.interval)
+    top.top(lambda: _status_of(options), options.json, interval)
+
+
+def stop(options: argparse.Namespace) -> None:
+    with _link(options) as link:
+        pid = link.ask(control.Stop(), wait_seconds=0).pid
+        if not (link.await_end(_STOP_SECONDS) if link.remote else _await_exit(pid)):
+            raise Error(f"the broker, pid {pid}, is still running after {_STOP_SECONDS} s")
+    print(f"stopped the pool at {link.address}")
+
+
+def _await_exit(pid: int) -> bool:
+    process = linux.process_key(pid)
+    give_up = time.monotonic() + _STOP_SECONDS
+    while linux.is_running(pid, process):
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def keygen(options: argparse.Namespace) -> None:
+    name = options.name.expanduser()
+    secret, public = keys.write_pair(name.with_suffix("") if name.suffix in (".key", ".pub") else name)
+    print(f"wrote {secret}, which is secret, and {public}:\n{public.read_text().strip()}")

@@ -1,0 +1,73 @@
+"""Recording an op as a node."""
+
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from tensorbroker._graph import tape
+from tensorbroker._graph.nodes import Node, Owner
+from tensorbroker_protocol.dtypes import Spec, scalar_width
+from tensorbroker_protocol.ops import infer as result_of
+from tensorbroker_protocol.symbols import VARYING, live
+
+_LARGE_BYTES = 2**25
+_serials = count(1)
+
+
+@lru_cache(4096)
+def infer(op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
+    """For plain sizes only, since hashing a symbol would fix it."""
+    result = result_of(op, attrs, *operands)
+    return result, op != "view" and any(spec.nbytes >= _LARGE_BYTES for spec in (result, *operands))
+
+
+def apply(op: str, attrs: Any, *operands: Node, owner: Any = None, taped: bool = True) -> Node:
+    """Record an op. Raises at once if the operands do not fit it."""
+    depth = 0
+    specs = []
+    for operand in operands:
+        if operand.owner is not owner and operand.owner is not None:
+            if owner is not None:
+                raise mixed(owner, operand.owner)
+            owner = operand.owner
+        if operand.depth > depth:
+            depth = operand.depth
+        operand.readers += 1
+        specs.append(operand.spec)
+    spec, large = owner.infer(op, attrs, *specs)
+    node = Node(op, spec, owner)
+    node.attrs = attrs
+    node.operands = operands
+    node.serial = next(_serials)
+    node.depth = depth + 1
+    if tape.active and taped:
+        tape.record(node)
+    if depth >= owner.max_depth:
+        owner.settle(node)
+    elif large:
+        owner.note_large(node)
+    return node
+
+
+def mixed(first: Owner, second: Owner) -> ValueError:
+    return ValueError(f"an op cannot mix tensors from {first} and from {second}")
+
+
+def scalar(value: Any, dtype: str) -> Node:
+    """A number as an operand. Unless it is a symbol, it has no owner, and takes a new place at each use."""
+    if type(value) in VARYING and type(value := live(value)) in VARYING:
+        node: Node = value.scope.owner.number(value, dtype)
+        return node
+    # 0.0 and -0.0 are equal, so they would share one entry of the cache.
+    return _scalar(value, dtype) if value and type(value) is not complex else _scalar.__wrapped__(value, dtype)
+
+
+@lru_cache(1024)
+def _scalar(value: complex, dtype: str) -> Node:
+    with np.errstate(over="ignore"):
+        bits = np.array(value, dtype).tobytes().ljust(scalar_width(dtype), b"\0")
+    node = Node("scalar", Spec(dtype, ()), None, bits)
+    node.attrs = ("scalar", (dtype,), ())
+    return node

@@ -1,0 +1,55 @@
+"""`compile` and `eval`: the two ways to say when and how work is sent."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tensorbroker._graph import tracing, trees
+from tensorbroker._graph.nodes import Node
+from tensorbroker._programs.compiled import Compiled
+from tensorbroker._programs.traces import Traces
+from tensorbroker._session.session import Session
+from tensorbroker._tensor.storage import base_node, session_of
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker_protocol.errors import Unsupported
+from tensorbroker_protocol.values import parse_positive
+
+
+def compile(function: Callable[..., Any] | None = None, /, *, batch: bool = True) -> Any:
+    """Trace a function, so that a call sends only its inputs.
+
+    Arguments are tensors or NumPy arrays, in any nesting of tuples, lists and dicts. Any other argument is
+    a constant, and a new value of it means a new trace. When an axis comes with a second size, one more trace
+    serves all of its sizes. Tensors that the function captures are read at each call. The worker runs calls
+    that wait for the same program as one, whatever their sizes, unless `batch` is False.
+
+    Use it as `tb.compile(function)`, `@tb.compile` or `@tb.compile(batch=False)`.
+    """
+    if function is None:
+        return functools.partial(compile, batch=batch)
+    if not callable(function):
+        raise TypeError(f"tb.compile takes a function, not {type(function).__name__}")
+    call = Compiled(Traces(), batch).call
+
+    @functools.wraps(function)
+    def compiled(*positional: Any, **named: Any) -> Any:
+        try:
+            return call(function, positional, named)
+        except tracing.NeedsValue as need:
+            raise (Unsupported(*need.args) if tracing.current() is None else need) from None
+
+    return compiled
+
+
+def eval(*tensors: Any, timeout: float | None = None) -> None:
+    """Compute tensors and wait for them, without reading. Tuples, lists and dicts of them are taken too."""
+    leaves: list[Any] = []
+    trees.flatten(tensors, leaves)
+    by_session: dict[Session, list[Node]] = {}
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            raise TypeError(f"tb.eval takes tensors, not {type(leaf).__name__}")
+        node = base_node(leaf)
+        by_session.setdefault(session_of(node), []).append(node)
+    for session, nodes in by_session.items():
+        session.wait(nodes, None if timeout is None else parse_positive(timeout))

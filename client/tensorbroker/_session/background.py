@@ -1,0 +1,59 @@
+"""A client's one background thread: it serves async reads, and sends what an idle program left queued."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from tensorbroker_protocol.errors import Error
+
+_ROUND_SECONDS = 0.05
+
+
+class BackgroundThread:
+    def __init__(self, chores: Callable[[], bool]) -> None:
+        """`chores` is called a moment after `nudge`, and again for as long as it returns True."""
+        self._chores = chores
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self.nudged = False
+        # Unlike a lock or an event, this queue may be used from a finaliser.
+        self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._stopping = False
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name="tensorbroker", daemon=True)
+            self._thread.start()
+
+    def nudge(self) -> None:
+        if not self.nudged:
+            self.nudged = True
+            self._errands.put(None)
+
+    def run(self, errand: Callable[[], None]) -> None:
+        self._errands.put(errand)
+        self.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._errands.put(None)
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(1)
+
+    def _work(self) -> None:
+        while not (self._stopping and self._errands.empty()):
+            try:
+                errand = self._errands.get(timeout=_ROUND_SECONDS if self.nudged else None)
+            except Empty:
+                self.nudged = False
+                # Whatever went wrong, the program's next call meets it too, and can report it.
+                with contextlib.suppress(ConnectionError, Error):
+                    if self._chores():
+                        self.nudged = True
+            else:
+                if errand is not None:
+                    errand()
+                del errand  # it holds its tensor

@@ -1,0 +1,136 @@
+"""A client's tie to a worker, which outlives any one worker. Whatever is sent goes through `locked`."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from tensorbroker._session.lease import Leases
+from tensorbroker._session.options import Options
+from tensorbroker._session.recorder import Recorder
+from tensorbroker._session.shared_memory import SegmentPool
+from tensorbroker._session.staging import Staging
+from tensorbroker._session.store import StoreClient
+from tensorbroker._session.worker_state import WorkerState
+from tensorbroker._transport.deadline import UNLIMITED, Deadline
+from tensorbroker._transport.locks import if_free, when_free
+from tensorbroker_protocol import compute
+from tensorbroker_protocol.errors import Blamed, Disposed, WorkerLost
+
+T = TypeVar("T")
+MAX_ATTEMPTS = 20
+
+
+class Connection:
+    def __init__(self, address: str | None, options: Options, on_garbage: Callable[[], None]) -> None:
+        """`on_garbage` is called, perhaps by a finaliser, when there is something to free."""
+        self.options = options
+        self.closed = False
+        self.recoveries = 0
+        self.leases = Leases(address, options)
+        self.store = StoreClient(self.leases.broker.keys, options.timeout, on_garbage)
+        self.segments = SegmentPool(on_garbage)
+        self.staging = Staging(on_garbage)
+        self.lock = threading.RLock()
+        self.worker: WorkerState | None = None
+        self.recorder: Recorder | None = None
+        self.on_lease: Callable[[], None] = lambda: None
+
+    def deadline(self, timeout: float | None = None) -> Deadline:
+        seconds = self.options.timeout if timeout is None else timeout
+        return UNLIMITED if seconds is None else Deadline(seconds)
+
+    def check(self) -> None:
+        """See that there is a lease on a worker that is not known to be dead."""
+        if (worker := self.worker) is not None:
+            worker.channel.drain()
+        # A first lease may wait for a pool to start, however short the timeout.
+        self.locked(lambda worker: None, self.deadline() if self.leases.last else UNLIMITED)
+
+    def locked(self, action: Callable[[WorkerState], T], deadline: Deadline) -> T:
+        """Act on a live worker, under the lock. The action is repeated if the worker dies under it."""
+        result: T = when_free(self.lock, deadline, self._on_live_worker, action, deadline)
+        return result
+
+    def release(self, worker: WorkerState) -> None:
+        """Queue the frees that finalisers have left."""
+        self.staging.release(worker)
+        while self.segments.closed_names:
+            worker.channel.add(compute.Unmap(self.segments.closed_names.pop()))
+
+    def interrupt(self) -> None:
+        """The first half of closing, which ends every wait."""
+        self.closed = True
+        if (worker := self.worker) is not None:
+            worker.channel.broken = True
+
+    def close(self) -> None:
+        # A thread that is waiting for a new lease has the lock. Its process is on its way out, or it will
+        # find the client closed.
+        if_free(self.lock, 1, self._leave)
+
+    def before_fork(self) -> None:
+        """The child shares what exists by then, so neither side may reuse it."""
+        self.segments.generation += 1
+        self.store.share_claim()
+
+    def after_fork(self) -> None:
+        """In the child. The parent's sockets are not ours, and its lock may be held for ever."""
+        self.lock = threading.RLock()
+        self.worker = self.recorder = None
+        self.leases.after_fork()
+        self.store.after_fork()
+        self.recoveries = 0
+
+    def _on_live_worker(self, action: Callable[[WorkerState], T], deadline: Deadline) -> T:
+        for _ in range(MAX_ATTEMPTS):
+            worker = self.worker
+            if worker is None or worker.channel.broken:
+                worker = self._reconnect(deadline)
+            if self.staging.dropped:
+                self.release(worker)
+            try:
+                return action(worker)
+            except ConnectionError as error:
+                if isinstance(error, WorkerLost):
+                    raise
+                worker.channel.broken = True
+        raise WorkerLost(f"{MAX_ATTEMPTS} workers in a row died")
+
+    def _reconnect(self, deadline: Deadline) -> WorkerState:
+        if self.closed:
+            raise Disposed("this tensor's client has been closed")
+        if (lost := self.worker) is not None:
+            lost.channel.close()
+        channel = self.leases.take(deadline, self.store.connect)
+        self._drop_worker()
+        worker = self.worker = WorkerState(channel, self.staging.live, self.options.recover)
+        lease = self.leases.current
+        limit = dict(lease.capabilities.limits)["memory_bytes"]
+        self.segments.enabled = bool(channel.shared_memory)
+        self.segments.largest = min(limit, lease.memory_limit or limit)
+        self.on_lease()
+        if self.recorder is not None:
+            channel.add(compute.Trace(True))
+        if lost is not None and self.options.recover:
+            self.recoveries += 1
+            # Isolated work stops everyone else's, which only a worker's death is worth.
+            if lost.isolated or lost.channel.worker != channel.worker:
+                worker.isolate(True)
+            if lease.blamed:
+                raise Blamed("this work killed a worker while it ran alone, so it is not tried again")
+        return worker
+
+    def _drop_worker(self) -> None:
+        if self.worker is not None:
+            self.worker.channel.close()
+            # A worker that only seemed dead might still write to the segments that it knows.
+            self.segments.generation += 1
+            self.worker = None
+
+    def _leave(self) -> None:
+        self._drop_worker()
+        self.store.leave()
+        self.leases.broker.leave()
+        self.segments.tidy(everything=True)
+        self.segments.on_return = lambda: self.segments.tidy(everything=True)
+        self.staging.live.clear()

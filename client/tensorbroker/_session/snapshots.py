@@ -1,0 +1,93 @@
+"""Keeps a client's lineage bounded: now and then, the live tensors' values replace their history."""
+
+import contextlib
+import threading
+import warnings
+from time import monotonic
+
+from tensorbroker._graph.origins import HostData, Origin
+from tensorbroker._session import lineage
+from tensorbroker._session.connection import Connection
+from tensorbroker._session.reader import Reader
+from tensorbroker._transport.locks import if_free
+from tensorbroker_protocol.errors import Error, Failure, Timeout
+
+# A history shorter than this replays quickly, and is never worth a snapshot.
+_MIN_RUNS = 64
+_MIN_SECONDS = 0.25
+# Past that, a snapshot is taken whenever it costs at most this part of the time since the last.
+_TIME_SHARE = 0.02
+# Past these, it is taken whatever it costs.
+_MAX_RUNS = 50_000
+_MAX_BYTES = 2**27
+_BYTES_PER_SECOND = 1e9
+_SECONDS_PER_TENSOR = 2e-4
+_MAX_SLOWING = 4
+
+
+class Snapshots:
+    def __init__(self, connection: Connection, reader: Reader) -> None:
+        self._connection = connection
+        self._staging = connection.staging
+        self._reader = reader
+        self._runs_between_looks = _MIN_RUNS
+        self._last = monotonic()
+        self._slowness = 1.0  # the last snapshot's time over its estimate
+        self._busy = threading.Lock()
+
+    def after_fork(self) -> None:
+        self._busy = threading.Lock()
+
+    def consider(self) -> None:
+        if self._staging.new_runs < self._runs_between_looks and self._staging.new_bytes < _MAX_BYTES // 4:
+            return
+        # The caller did not ask for a snapshot, so a slow worker only puts it off.
+        with contextlib.suppress(Timeout):
+            if_free(self._busy, 0, self._look)
+
+    def _look(self) -> None:
+        self._staging.new_runs = self._staging.new_bytes = 0
+        live = dict(self._staging.live)
+        history = lineage.measure(live)
+        # Measuring takes time in proportion to the history and the tensors, so it is done that much less often.
+        self._runs_between_looks = max(_MIN_RUNS, (history.runs + len(live)) // 4)
+        size = sum(origin.spec.nbytes for origin in history.computed)
+        estimate = size / _BYTES_PER_SECOND + len(history.computed) * _SECONDS_PER_TENSOR
+        affordable = monotonic() - self._last > max(_MIN_SECONDS, estimate * self._slowness / _TIME_SHARE)
+        # A history no longer than the list of live tensors is not growing with time.
+        long = history.runs > max(_MIN_RUNS, 2 * len(history.computed))
+        if not (history.nbytes > _MAX_BYTES + size or (long and (affordable or history.runs > _MAX_RUNS))):
+            return
+        self._reader.inspect()  # which waits until the worker has taken every step so far
+        started = monotonic()
+        try:
+            lineage.snapshot(history.computed, self._fetch)
+        except Timeout:
+            raise
+        except OSError as error:
+            warnings.warn(
+                f"tensorbroker cannot write a snapshot ({error}), so the history kept for recovery goes on "
+                "growing. Free some space in TMPDIR, or connect with recover=False.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        self._last = monotonic()
+        # One that waited out a crash would put the next off for minutes, and every replay would be that long.
+        self._slowness = min((self._last - started) / estimate, _MAX_SLOWING * max(1, self._slowness))
+        self._runs_between_looks = _MIN_RUNS
+
+    def _fetch(self, origin: Origin) -> HostData | None:
+        if origin.id not in self._staging.live:
+            return None
+        try:
+            return self._reader.read_staged(origin, self._connection.deadline())
+        except (IndexError, KeyError, ValueError, NotImplementedError) as error:
+            origin.failure, origin.run = Failure.of(error), None
+        except Timeout:
+            raise
+        except (Error, MemoryError):
+            pass  # the history stays, and the program meets the error when it reads
+        finally:
+            if origin.id not in self._staging.live:
+                self._staging.drop(origin.id)
+        return None

@@ -1,0 +1,1 @@
+"""Tensor: NumPy's views and writes, on nodes that never change."""

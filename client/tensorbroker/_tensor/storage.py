@@ -1,0 +1,194 @@
+"""What a tensor is underneath: NumPy's mutable, view-sharing behaviour, on top of nodes that never change.
+
+A tensor is either a base, which holds a node, or a view, which holds a base and an index map. A write
+gives the base a new node, so every view of it sees the change.
+"""
+
+from typing import TypeVar
+
+from tensorbroker._graph import ops, tracing
+from tensorbroker._graph.nodes import Node, Owner
+from tensorbroker._session.session import Session
+from tensorbroker._tensor import scopes
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.errors import Disposed
+from tensorbroker_protocol.ops import Target
+from tensorbroker_protocol.symbols import alike
+from tensorbroker_protocol.views import View
+
+S = TypeVar("S", bound="Storage")
+
+
+class Storage:
+    __slots__ = ("__weakref__", "_base", "_disposed", "_frozen", "_last_read", "_node", "_view", "_viewers")
+
+    _base: "Storage | None"
+    _disposed: bool
+    _frozen: str | None  # why it cannot be written to
+    _node: Node  # of a base only
+    _viewers: int  # of a base only
+    _view: View  # of a view only
+    _last_read: tuple[Node, Node] | None  # of a view only
+
+    def __init__(self, node: Node, frozen: str | None = None) -> None:
+        try:
+            node.tensors += 1
+        except AttributeError:
+            raise TypeError("make a tensor with tb.asarray, not by calling Tensor") from None
+        self._base = None
+        self._node = node
+        self._frozen = frozen
+        self._disposed = False
+        self._viewers = 0
+        node.owner.held.add(node)
+        if scopes.active:
+            scopes.adopt(self)
+
+    def __del__(self) -> None:
+        try:
+            base = self._base
+        except AttributeError:
+            return
+        if base is None:
+            node = self._node
+            node.tensors -= 1
+            if not node.tensors:
+                node.owner.held.discard(node)
+        else:
+            base._viewers -= 1
+            if base._disposed and not base._viewers:
+                base._empty()
+
+    def dispose(self) -> None:
+        """Free the tensor now. Its views and copies, and reads in flight, keep what they need."""
+        self._disposed = True
+        if self._base is not None or not self._viewers:
+            self._empty()
+
+    def _replace(self, node: Node) -> None:
+        # The temporary takes over the old node, and lets go of it as any tensor would.
+        temporary = Storage(node)
+        self._node, temporary._node = node, self._node
+
+    def _empty(self) -> None:
+        """Keep only the shape, the dtype and the client."""
+        husk = Node("disposed", Spec(dtype_of(self), view_of(self).shape), base_of(self)._node.owner)
+        husk.tensors = 1
+        self.__del__()
+        self._node, self._base, self._last_read, self._viewers = husk, None, None, 0
+
+
+def base_of(x: Storage) -> Storage:
+    return x if x._base is None else x._base
+
+
+def dtype_of(x: Storage) -> str:
+    return (x if x._base is None else x._base)._node.spec.dtype
+
+
+def view_of(x: Storage) -> View:
+    return View.of(x._node.spec.shape) if x._base is None else x._view
+
+
+def disposed() -> Disposed:
+    return Disposed("this tensor was disposed, by dispose() or at the end of a tb.tidy block that did not keep it")
+
+
+def viewed(x: S, view: View, frozen: str | None = None) -> S:
+    """A tensor that shows x's base through another view."""
+    if x._disposed:
+        raise disposed()
+    Spec(dtype_of(x), view.shape).checked()
+    return show(object.__new__(type(x)), base_of(x), view, frozen or x._frozen)
+
+
+def show(result: S, base: Storage, view: View, frozen: str | None) -> S:
+    """Make a blank object a view."""
+    base._viewers += 1
+    result._base, result._view, result._frozen = base, view, frozen
+    result._disposed, result._last_read = False, None
+    if scopes.active:
+        scopes.adopt(result)
+    return result
+
+
+def base_node(x: Storage) -> Node:
+    """The value of the tensor's base, as it is now."""
+    if x._disposed:
+        raise disposed()
+    base = x if x._base is None else x._base
+    node = base._node
+    if tracing.active and (trace := tracing.current()) is not None and node.owner is not trace:
+        return trace.capture(base, node.spec)
+    return node
+
+
+def node_of(x: Storage) -> Node:
+    """The tensor's value, as it is now."""
+    if x._base is not None:
+        return restrided(base_node(x), x._view)
+    return base_node(x) if x._disposed or tracing.active else x._node
+
+
+def node_to_read(x: Storage) -> Node:
+    """A view keeps its last read beside the base's node, for as long as that is the base's value."""
+    source = base_node(x)
+    if x._base is None:
+        return source
+    last = x._last_read
+    if last is None or last[0] is not source:
+        x._last_read = last = (source, restrided(source, x._view))
+    return last[1]
+
+
+def writable(x: Storage) -> Node:
+    """The base's node, if this tensor may be written to."""
+    base = base_of(x)
+    if x._disposed:
+        raise disposed()
+    if x._frozen is not None:
+        raise ValueError(f"cannot write to {x._frozen}: make a copy with x.copy()")
+    if (trace := tracing.current()) is not None and base._node.owner is not trace:
+        raise ValueError("a compiled function cannot write to a tensor from outside: return the new value")
+    return base._node
+
+
+def write(x: Storage, value: Node) -> None:
+    """Give x's elements this value, which has their dtype and broadcasts to their shape."""
+    old, view = writable(x), view_of(x)
+    if value.owner is not None and value.owner is not old.owner:
+        raise ops.mixed(old.owner, value.owner)
+    spread = spread_over(value, view.shape)
+    if view.covers(old.spec.size) and (whole := spread.reshaped(old.spec.shape)) is not None:
+        new = restrided(value, whole, old.owner)
+    else:
+        new = ops.apply("assign", view, old, restrided(value, spread, old.owner))
+    base_of(x)._replace(new)
+
+
+def spread_over(value: Node, shape: tuple[int, ...]) -> View:
+    """Broadcasting, as assignment does it: spare leading axes of size 1 are dropped."""
+    own = value.spec.shape
+    while len(own) > len(shape) and own[0] == 1:
+        own = own[1:]
+    return View.of(own).broadcast(shape)
+
+
+def restrided(node: Node, view: View, owner: Owner | None = None) -> Node:
+    same = alike(view.shape, node.spec.shape) if tracing.active else view.shape == node.spec.shape
+    if same and node.op != "scalar" and view.covers(node.spec.size):
+        return node
+    return ops.apply("view", view, node, owner=owner)
+
+
+def cast(node: Node, dtype: str) -> Node:
+    return node if node.spec.dtype == dtype else ops.apply("cast", Target(dtype), node)
+
+
+def session_of(node: Node) -> Session:
+    if not isinstance(node.owner, Session):
+        raise TypeError(
+            "a tensor has no value while tb.compile traces a function. Read it outside the function, "
+            "and use tb.where in place of `if` or of a mask."
+        )
+    return node.owner

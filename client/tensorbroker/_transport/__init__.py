@@ -1,0 +1,1 @@
+"""Sockets to a broker and to a worker, and starting a pool."""

@@ -1,0 +1,359 @@
+"""One lease's conversation with its worker: steps out within their credit, and answers in by number."""
+
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import zmq
+
+from tensorbroker._transport.deadline import SLICE_SECONDS, UNLIMITED, Deadline
+from tensorbroker._transport.locks import if_free
+from tensorbroker._transport.shortcut import Shortcut
+from tensorbroker_protocol import compute, sockets
+from tensorbroker_protocol.addresses import is_tcp
+from tensorbroker_protocol.control import Lease
+from tensorbroker_protocol.errors import Error
+from tensorbroker_protocol.keys import Keys
+from tensorbroker_protocol.linux import usable_cores
+from tensorbroker_protocol.shared_memory import Segment
+
+# A worker answers pings however busy it is. The broker replaces a silent one sooner than we give up.
+_PING_SECONDS = 2.0
+_SILENCE_SECONDS = 30.0
+# No answer overtakes a long frame, so over a network a large transfer may be silent for longer.
+_SLOWEST_BYTES_PER_SECOND = 2**16
+# Waking from sleep is a third of a small request's time, so a client whose answers come this fast stays awake.
+# With cores to spare, that goes for a crowd too, whose worker would otherwise spend its time on waking them.
+_SPIN_SECONDS = 0.0012 if usable_cores() >= 8 else 0.0004
+_CAN_SPIN = hasattr(os, "sched_yield")
+_CORES_TO_SPIN_ON_TCP = 4
+_OUTBOX_STEPS = 32
+_OUTBOX_BYTES = 2**22
+
+Answer = tuple[Any, Any]  # a record, and its raw frame if it has one
+
+
+class Channel:
+    """Sending is for the holder of the connection's lock. Any thread may wait.
+
+    Requests and answers have a socket each, so a thread that waits never holds up one that sends. Whichever
+    waiter comes first receives for all. Once the worker is gone, every method raises ConnectionError.
+    """
+
+    def __init__(self, lease: Lease, keys: Keys | None, deadline: Deadline) -> None:
+        self.broken = False
+        self.worker = (lease.address, lease.pid, lease.key)
+        self.sent = 0  # the last request's number
+        self.outbox: list[Any] = []
+        self.pins: list[Any] = []  # what the worker may use until the outbox is acknowledged
+        self.fallbacks: deque[compute.FellBack] = deque()  # that the user has not been warned of
+        self.shared_memory: bool | None = None
+        self._outbox_bytes = 0
+        self.unordered = False  # does the worker answer in any order, and know sizes that vary?
+        self._unacknowledged: dict[int, tuple[int, list[Any]]] = {}  # each message's cost and pins
+        self._overtakable: set[int] = set()  # those of them that went by ZeroMQ
+        self._watchers: dict[int, Callable[[bool], None]] = {}
+        self._arrivals: deque[int] = deque()  # of watched requests
+        self._spent = self._refunded = 0
+        self._answers: dict[int, Answer | None] = {}
+        self._silence = self._pinged_at = 0.0
+        self._refusal: Exception | None = None
+        self._sending = threading.Lock()
+        self._receiving = threading.Lock()
+        self._followers: dict[threading.Lock, Callable[[], bool]] = {}  # a bell for each, and what it waits for
+        self._remote = is_tcp(lease.address)
+        keys = None if keys is None or lease.key is None else Keys(keys.secret, lease.key)
+        self._requests = sockets.Link(lease.address, keys=keys)
+        self._replies = sockets.Link(lease.address, keeps_answers=True, keys=keys)
+        self._token = lease.token
+        self._shortcut_name: str | None = None  # until it is tried
+        self._shortcut: Shortcut | None = None
+        self._readable: list[tuple[Any, int]] = [(self._replies.socket, sockets.POLLIN)]
+        self._spins = False
+        # On TCP, with few cores, spinning holds up the threads that encrypt, and makes a request slower.
+        self._may_spin = _CAN_SPIN and (not self._remote or usable_cores() >= _CORES_TO_SPIN_ON_TCP)
+        try:
+            self._open(lease.token, deadline)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, ConnectionError) and self._remote:
+                raise ConnectionError(
+                    f"{lease.address} cannot be reached. Check the worker's --advertise, and that its port is open."
+                ) from None
+            raise
+
+    def _open(self, token: bytes, deadline: Deadline) -> None:
+        probe = None
+        with contextlib.suppress(OSError):
+            probe = None if self._remote else Segment(4096)
+        try:
+            self._replies.send(
+                compute.TO_WORKER.encode([compute.Open(token, True, probe.ref() if probe else None, True)])
+            )
+            self.signal(compute.Open(token, False))
+            self._wait(lambda: self.shared_memory is not None, deadline)
+        finally:
+            if probe is not None:
+                probe.close()
+
+    @property
+    def unsettled(self) -> bool:
+        return bool(self.outbox or self._unacknowledged)
+
+    @property
+    def reads(self) -> int:
+        """That are under way."""
+        return len(self._answers)
+
+    def add(self, step: Any, size: int = 0) -> None:
+        self.outbox.append(step)
+        self._outbox_bytes += size
+
+    def flush_if_full(self, deadline: Deadline) -> None:
+        if len(self.outbox) >= _OUTBOX_STEPS or self._outbox_bytes >= _OUTBOX_BYTES:
+            self.flush(deadline)
+
+    def flush(self, deadline: Deadline) -> None:
+        self.wait_for_credit(deadline)
+        self.send(compute.Wait(self.sent + 1))
+
+    def has_credit(self) -> bool:
+        return self._spent - self._refunded < compute.CREDIT_BYTES
+
+    def wait_for_credit(self, deadline: Deadline) -> None:
+        if not self.has_credit():
+            self._wait(self.has_credit, deadline)
+
+    def ask(self, request: Any, answer_bytes: int = 0) -> int:
+        """Send a request, numbered `sent + 1`, whose answer `receive` or `abandon` will collect."""
+        self._answers[request.request] = None
+        self._outbox_bytes += answer_bytes
+        self.send(request)
+        return self.sent
+
+    def send(self, request: Any, chunk: compute.Chunk | None = None, frame: Any = None) -> None:
+        try:
+            if chunk is not None:
+                self.add(chunk, frame.size)
+            self.outbox.append(request)
+            self.sent = request.request
+            self._spent += (cost := max(compute.MESSAGE_COST, self._outbox_bytes))
+            # Only a message that has none to overtake may take the shortcut.
+            ahead = self._overtakable if self.unordered else self._unacknowledged
+            hurried = type(request) is compute.Fetch and not ahead
+            self._unacknowledged[self.sent] = (cost, self.pins)
+            self._transmit(self.outbox, frame, hurried, self.sent)
+            self.outbox, self.pins, self._outbox_bytes = [], [], 0
+        except BaseException:
+            # After an interrupt here, no one knows what the worker got. A new lease starts clean.
+            self.broken = True
+            raise
+
+    def signal(self, record: Any) -> None:
+        """Send a record that skips the queue and needs no credit."""
+        self._transmit([record], None, False)
+
+    def receive(self, number: int, deadline: Deadline) -> Answer:
+        """If the wait is given up, the work that the request needs is cancelled."""
+        answers = self._answers
+        try:
+            self._wait(lambda: answers.get(number) is not None, deadline)
+        except BaseException:
+            self._give_up(number)
+            raise
+        answer = answers.pop(number)
+        assert answer is not None
+        return answer
+
+    def watch(self, number: int, arrived: Callable[[bool], None]) -> None:
+        """Have `collect` tell of an answer, which is then there for `receive`."""
+        self._watchers[number] = arrived
+        if self._answers[number] is not None:
+            self._arrivals.append(number)
+            self._wake_followers()
+
+    def unwatch(self, number: int) -> None:
+        if self._watchers.pop(number, None) is not None:
+            self._give_up(number)
+
+    def collect(self, after_burst: Callable[[], None]) -> None:
+        """Tell watchers whether their answers are successes, for as long as there are any."""
+        while self._watchers:
+            try:
+                self._wait(lambda: bool(self._arrivals) or not self._watchers, UNLIMITED)
+            except Exception:
+                self._arrivals.extend(list(self._watchers))  # `receive` raises it again
+            while self._arrivals:
+                if (arrived := self._watchers.pop(number := self._arrivals.popleft(), None)) is not None:
+                    arrived((answer := self._answers[number]) is not None and answer[0].failure is None)
+            after_burst()
+
+    def _give_up(self, number: int) -> None:
+        del self._answers[number]
+        with contextlib.suppress(ConnectionError):
+            self.signal(compute.Cancel(number))
+
+    def drain(self) -> None:
+        """Take the answers that have arrived, if no other thread is doing so."""
+        try:
+            if_free(self._receiving, 0, self._receive_all)
+        finally:
+            if self._followers:
+                self._wake_followers(successor=True)
+
+    def _receive_all(self) -> None:
+        ended = self.broken or self._replies.broken()  # a broken channel may be closed
+        while not self.broken and sockets.poll(self._readable, 0):
+            self._receive_one(SLICE_SECONDS)
+        self.broken = self.broken or ended
+
+    def close(self) -> None:
+        self.broken = True
+        with self._sending:
+            self._requests.close()
+        with self._receiving:
+            self._replies.close()
+            if self._shortcut is not None:
+                self._shortcut.close()
+
+    def _transmit(self, records: list[Any], frame: Any, hurried: bool, number: int = 0) -> None:
+        header = compute.TO_WORKER.encode(records)
+        with self._sending:
+            if self.broken:
+                raise ConnectionError("the worker is gone")
+            if hurried and self._shortcut_name is not None:
+                self._open_shortcut(self._shortcut_name)
+            if not (hurried and self._shortcut is not None and self._shortcut.send(header)):
+                if number:
+                    self._overtakable.add(number)
+                self._requests.send(header, frame)
+
+    def _open_shortcut(self, name: str) -> None:
+        self._shortcut_name = None
+        with contextlib.suppress(OSError):
+            self._shortcut = Shortcut(name, self._token)
+            # It is read first, since what came by it is never the later.
+            self._readable = [(self._shortcut.descriptor, sockets.POLLIN), *self._readable]
+
+    def _wait(self, done: Callable[[], bool], deadline: Deadline) -> None:
+        try:
+            while not done():
+                if self.broken:
+                    raise self._refusal or ConnectionError("the worker is gone")
+                seconds = deadline.slice()
+                if not if_free(self._receiving, 0, self._receive_for, done, seconds):
+                    self._follow(done, seconds)
+                elif self._followers:
+                    self._wake_followers()
+        finally:
+            if self._followers and not self._receiving.locked():
+                self._wake_followers(successor=True)
+
+    def _receive_for(self, done: Callable[[], bool], seconds: float) -> None:
+        if not (self.broken or done()):
+            self._receive_one(seconds)
+
+    def _follow(self, done: Callable[[], bool], seconds: float) -> None:
+        bell = threading.Lock()
+        bell.acquire()
+        self._followers[bell] = done
+        try:
+            if self._receiving.locked() and not done():
+                bell.acquire(timeout=seconds)
+        finally:
+            self._followers.pop(bell, None)
+
+    def _wake_followers(self, successor: bool = False) -> None:
+        """Those whose wait is over. With `successor`, one more, to receive for the rest."""
+        for bell, done in list(self._followers.items()):
+            if ((over := self.broken or done()) or successor) and self._followers.pop(bell, None) is not None:
+                bell.release()
+                successor = successor and over
+
+    def _receive_one(self, seconds: float) -> None:
+        socket, readable = self._replies.socket, self._readable
+        started, ready = perf_counter(), None
+        spins = self._spins and len(self._answers) < 2 and not self._watchers  # else others need the interpreter
+        while spins and not (ready := sockets.poll(readable, 0)) and perf_counter() - started < _SPIN_SECONDS:
+            os.sched_yield()
+        if not (ready := ready or sockets.poll(readable, int(seconds * 1000) + 1)):
+            self._spins = False
+            self._endure(seconds)
+            return
+        self._spins = self._may_spin and perf_counter() - started < _SPIN_SECONDS
+        try:
+            if ready[0][0] is socket:
+                self._take(socket.recv(), socket)
+            else:
+                # A batch's answers come together, and are passed on together.
+                while (header := self._from_shortcut()) is not None:
+                    self._take(header, None)
+                    if not 0 < len(self._arrivals) < len(self._watchers):
+                        break
+        except BaseException:
+            self.broken = True
+            raise
+
+    def _from_shortcut(self) -> bytes | None:
+        assert self._shortcut is not None
+        if (header := self._shortcut.receive()) == b"":
+            self._readable = self._readable[1:]  # ZeroMQ tells why, and may still bring a last answer
+        return header or None
+
+    def _take(self, header: bytes, socket: sockets.Socket | None) -> None:
+        """`socket` has the message's raw frame, if there is one."""
+        self._silence = self._pinged_at = 0.0
+        (record,) = compute.FROM_WORKER.decode(header)
+        if type(record) is compute.Done:
+            if record.data is None and socket is not None and socket.get(zmq.RCVMORE):
+                self._settle(record, socket.recv(copy=False))
+            else:
+                self._settle(record, None)
+        elif isinstance(record, compute.Inspected | compute.Purged):
+            self._settle(record, None)
+        elif type(record) is compute.Settled:
+            self._refund(record.request)
+        else:
+            self._note(record)
+
+    def _settle(self, record: Any, frame: Any) -> None:
+        number = record.request
+        if not (type(record) is compute.Done and record.unsettled):
+            self._refund(number)
+        self._overtakable.discard(number)
+        if number in self._answers:
+            self._answers[number] = (record, frame)
+            if number in self._watchers:
+                self._arrivals.append(number)
+
+    def _refund(self, number: int) -> None:
+        self._refunded += self._unacknowledged.pop(number)[0]
+
+    def _note(self, record: Any) -> None:
+        match record:
+            case compute.Opened(shared_memory, shortcut, unordered):
+                self.unordered, self._shortcut_name, self.shared_memory = unordered, shortcut, shared_memory
+            case compute.FellBack():
+                self.fallbacks.append(record)
+            case compute.Closed(failure):
+                if failure.kind != "WorkerLost":
+                    self._refusal = Error(f"the worker ended the session: {failure.message}")
+                self.broken = True
+
+    def _endure(self, seconds: float) -> None:
+        self._silence += seconds
+        allowed = _SILENCE_SECONDS
+        if self._remote:
+            in_transit = self._spent - self._refunded - len(self._unacknowledged) * compute.MESSAGE_COST
+            allowed += max(0, in_transit) / _SLOWEST_BYTES_PER_SECOND
+        # The last answers can arrive just before the connection ends.
+        if (self._replies.broken() and not self._replies.socket.poll(0)) or self._silence > allowed:
+            self.broken = True
+        elif self._silence - self._pinged_at > _PING_SECONDS:
+            self._pinged_at = self._silence
+            with contextlib.suppress(ConnectionError):
+                self.signal(compute.Ping())

@@ -1,0 +1,124 @@
+"""Indexing with masks and arrays of integers, by NumPy's rules.
+
+The basic part of the key makes a view. The axes that arrays index are joined into one, and the arrays into one
+index along it, so a read is a gather and a write a scatter.
+"""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbroker._graph.nodes import Node
+from tensorbroker._tensor import indexing, storage
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.array_api._scattering import scatter
+from tensorbroker.array_api.creation import arange
+from tensorbroker.array_api.indexing import as_indices, check_range, take
+from tensorbroker.array_api.manipulation import permute_dims, reshape
+from tensorbroker.array_api.searching import flat_nonzero, where
+from tensorbroker_protocol.dtypes import Shape
+from tensorbroker_protocol.views import broadcast_shapes
+
+
+class _Selection(NamedTuple):
+    """`target` is a view whose axes are `before`, then those that `arrays` index, then `after`."""
+
+    target: Tensor
+    before: Shape
+    after: Shape
+    arrays: list[tuple[Any, int]]  # each with the number of elements that it chooses among
+
+    def joined(self) -> Tensor:
+        return reshape(self.target, (*self.before, prod(size for _, size in self.arrays), *self.after))
+
+    def picks(self) -> Any:
+        """One index along the joined axis. It stays on the host if all the arrays are there."""
+        arrays = [(_positions(array), size) for array, size in self.arrays]
+        if len(arrays) == 1:
+            return arrays[0][0]
+        try:
+            broadcast_shapes(*(array.shape for array, _ in arrays))
+        except ValueError as error:
+            raise IndexError(f"the indices' {error}") from None
+        total: Any = 0
+        for array, size in arrays:
+            if isinstance(array, Tensor):
+                counted = take(arange(size, device=array.device), array)  # which checks the range
+            else:
+                check_range(array, size)
+                counted = array.astype("int64") % max(size, 1)
+            total = total * size + counted
+        return total if isinstance(total, Tensor) else np.asarray(total)
+
+
+def read(x: Tensor, key: Any) -> Tensor:
+    selection = _select(x, key)
+    return take(selection.joined(), selection.picks(), axis=len(selection.before))
+
+
+def write(x: Tensor, key: Any, value: Node) -> None:
+    selection = target, before, after, arrays = _select(x, key)
+    owner, mask = storage.writable(x).owner, arrays[0][0]
+    if len(arrays) == 1 and mask.dtype == bool and (value.spec.size == 1 or len(value.spec.shape) <= len(after)):
+        # The same value goes everywhere, so there is no need to wait for a count.
+        filler = Tensor(storage.restrided(value, storage.spread_over(value, after), owner))
+        storage.write(target, storage.node_of(where(mask.reshape(mask.shape + (1,) * len(after)), filler, target)))
+        return
+    joined = selection.joined()
+    size = joined.shape[len(before)]
+    picks = as_indices(x, selection.picks(), size)
+    updates = Tensor(storage.restrided(value, storage.spread_over(value, (*before, *picks.shape, *after)), owner))
+    if updates.size:
+        rows = reshape(joined, (*before, size, prod(after)))
+        scattered = scatter(rows, reshape(picks, -1), reshape(updates, (*before, picks.size, prod(after))))
+        storage.write(target, storage.node_of(reshape(scattered, target.shape)))
+
+
+def _positions(array: Any) -> Any:
+    if array.dtype != bool:
+        return array
+    return flat_nonzero(array) if isinstance(array, Tensor) else np.flatnonzero(array)
+
+
+def _as_array(item: Any) -> Any:
+    array = item if isinstance(item, Tensor) else np.asarray(item)
+    if not array.size and isinstance(item, list | tuple | range):
+        return array.astype("int64")
+    if array.dtype.kind not in "biu":
+        raise IndexError(f"an array that is an index must hold integers or bools, not {array.dtype}")
+    return array
+
+
+def _select(x: Tensor, key: Any) -> _Selection:
+    items = [_as_array(i) if indexing.is_array(i) else i for i in (key if isinstance(key, tuple) else (key,))]
+    basic: list[Any] = []
+    spans = []  # each array, with its first place and its count of places in `basic`
+    for item in items:
+        if indexing.is_array(item):
+            count = item.ndim if item.dtype == bool else 1
+            spans.append((item, len(basic), max(count, 1)))
+            basic += [slice(None)] * count or [None]  # a lone bool indexes a new axis
+        else:
+            basic.append(item)
+    view = storage.viewed(x, indexing.indexed(storage.view_of(x), tuple(basic)))
+    made = [item is None or isinstance(item, slice) for item in basic]  # how many of the view's axes
+    widths = [view.ndim - sum(made) if item is Ellipsis else int(one) for item, one in zip(basic, made)]
+
+    arrays = []
+    indexed: list[int] = []
+    for array, place, count in spans:
+        axes = range(sum(widths[:place]), sum(widths[:place]) + count)
+        sizes = view.shape[axes.start : axes.stop]
+        if array.dtype == bool and array.shape and array.shape != sizes:
+            raise IndexError(f"a mask of shape {array.shape} does not match axes of sizes {sizes}")
+        arrays.append((array, prod(sizes)))
+        indexed += axes
+    # Beside an array, an integer counts as one. If any other item parts them, the picked axes go first.
+    places = [n for n, i in enumerate(items) if not (i is None or i is Ellipsis or isinstance(i, slice))]
+    first = indexed[0] if places[-1] - places[0] < len(places) else 0
+    others = [axis for axis in range(view.ndim) if axis not in indexed]
+    rest = tuple([view.shape[axis] for axis in others])
+    return _Selection(
+        permute_dims(view, [*others[:first], *indexed, *others[first:]]), rest[:first], rest[first:], arrays
+    )
