@@ -1,8 +1,10 @@
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import tensorbroker as tb
 from support.pools import ServedPool
+from tensorbroker_worker.backends import registry
 
 # SciPy and scikit-learn read this when they are imported.
 os.environ["SCIPY_ARRAY_API"] = "1"
@@ -23,6 +26,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the random, chaos and ONNX tests at full length")
+    parser.addoption("--pin", action="store_true", help="with --long, note which ONNX node tests pass")
     parser.addoption("--write-docs", action="store_true", help="update the generated tables in docs/")
 
 
@@ -49,29 +53,54 @@ def private_home():
 
 
 @pytest.fixture(scope="session")
-def pool(private_home):
-    with tb.LocalPool() as shared:
-        yield shared
+def pools(private_home):
+    """Gives the shared pool of an engine. Every pool has the host's engine too."""
+    with contextlib.ExitStack() as stack:
+
+        @cache
+        def start(engine):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("TENSORBROKER_ENGINE", engine)
+                return stack.enter_context(tb.LocalPool())
+
+        yield lambda engine: start("wgpu" if engine == registry.HOST else engine)
 
 
-@pytest.fixture(scope="session")
-def wgsl_backend(pool):
+@pytest.fixture
+def pool(request, pools):
+    return pools(request.getfixturevalue("engine") if "engine" in request.fixturenames else "wgpu")
+
+
+@cache
+def best_device(address):
     """A real GPU if there is one, else the software adapter. Having neither is a failure."""
-    rows = {row.name: row for row in tb.backends(pool.address)}
+    rows = {row.name: row for row in tb.backends(address)}
     if rows["gpu"].available:
         return "gpu"
     assert rows["software"].available, f"{rows['software'].reason}. {rows['software'].remedy}"
     return "software"
 
 
-@pytest.fixture(params=["cpu", "wgsl"])
-def backend(request):
-    return "cpu" if request.param == "cpu" else request.getfixturevalue("wgsl_backend")
+@pytest.fixture(scope="session")
+def wgsl_backend(pools):
+    return best_device(pools("wgpu").address)
+
+
+@pytest.fixture(params=registry.ENGINES, ids="on_{}".format)
+def engine(request, monkeypatch):
+    """Each that is registered. Pools that the test starts take it too."""
+    monkeypatch.setenv("TENSORBROKER_ENGINE", request.param)
+    return request.param
+
+
+@pytest.fixture
+def backend(engine, pools):
+    return "cpu" if engine == registry.HOST else best_device(pools(engine).address)
 
 
 @pytest.fixture
 def client(pool, backend):
-    """On the CPU worker, and on the WGSL path: kernels must have run, with no fallback and no crash."""
+    """On each engine. On a device, kernels must have run, with no fallback and no crash."""
     with tb.connect(pool.address, backend=backend, host_threshold=0) as connected:
         yield connected
         stats = connected.stats()

@@ -40,6 +40,7 @@ class Adapter(Record):
     software: bool
     uuid: str = ""
     hidden: str = ""
+    engine: str = "wgpu"
 
     @property
     def identity(self) -> str:

@@ -114,18 +114,14 @@ def port_of(listening: Socket) -> int:
     return int(listening.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
 
-def skip_rest(socket: Socket) -> None:
-    """Of the message that is being read."""
-    while socket.get(zmq.RCVMORE):
-        socket.recv()
-
-
 def request(router: Socket) -> tuple[bytes, zmq.Frame, zmq.Frame | None, bool]:
     """The sender, the header, the raw frame if there is one, and whether there were more. Raises zmq.Again."""
     sender, header = router.recv(NOBLOCK), router.recv(copy=False)
     frame = router.recv(copy=False) if header.more else None
-    skip_rest(router)
-    return sender, header, frame, frame is not None and frame.more
+    excess = frame is not None and frame.more
+    while excess and router.get(zmq.RCVMORE):
+        router.recv()
+    return sender, header, frame, excess
 
 
 def reply(router: Socket, peer: bytes, header: bytes, frame: Any = None) -> bool:

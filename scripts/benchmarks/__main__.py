@@ -10,6 +10,7 @@ from pathlib import Path
 import tensorbroker as tb
 from benchmarks import (
     actors,
+    checks,
     crowd,
     dtypes,
     kernels,
@@ -46,6 +47,7 @@ GROUPS = {
     "dtypes": dtypes.run,
     "neighbours": neighbours.run_on_gpu,
     "cpu-neighbours": neighbours.run_on_cpu,
+    "checks": checks.run,
     "sharing": sharing.run,
     "recovery": sharing.run_recovery,
     "tuning": tuning.run,

@@ -66,7 +66,7 @@ def _proxy(port: int, report) -> None:
             threading.Thread(target=_delay, args=direction, daemon=True).start()
 
 
-class _Rig(contextlib.ExitStack):
+class Rig(contextlib.ExitStack):
     """Keys, and the servers that have been started."""
 
     def __init__(self) -> None:
@@ -129,7 +129,7 @@ def _chain(ops: int) -> Callable[[], np.ndarray]:
 
 
 def _direct() -> Iterator[Row]:
-    with _Rig() as rig, tb.connect(address := rig.pool(1), backend="cpu", **rig.client_keys):
+    with Rig() as rig, tb.connect(address := rig.pool(1), backend="cpu", **rig.client_keys):
         bare, ours = interleaved(rig.echo(delayed=False), _chain(1), rounds=15, repeats=200)
         yield Row("16 floats over CURVE, time", "us", ours * 1e6, "CURVE echo", bare * 1e6, ours / bare, at_most=2)
 
@@ -149,7 +149,7 @@ def _direct() -> Iterator[Row]:
 
 
 def _delayed() -> Row:
-    with _Rig() as rig:
+    with Rig() as rig:
         address = rig.pool(0)
         where = f"--listen {_SERVER_HOST} --advertise {_PROXY_HOST}"
         worker = rig.command(f"worker {address} --key worker.key --server-key pool.pub --device cpu {where}")

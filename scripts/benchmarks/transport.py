@@ -72,4 +72,4 @@ def run(address: str) -> Iterator[Row]:
         yield _gelu(8 * large - 4)
     resident = subprocess.check_output([sys.executable, "-W", "ignore", "-c", _LIGHT_CLIENT, address])
     mebibytes = int(resident) / 1024
-    yield Row("a connected client's RAM", "MiB", mebibytes, None, None, mebibytes, at_most=50)
+    yield Row("a connected client's RAM", "MiB", mebibytes, None, None, mebibytes, at_most=45)

@@ -1,6 +1,6 @@
-"""Say what a photograph shows, with ResNet-18.
+"""Say what a photograph shows, with ResNet-50.
 
-The weights are timm's `resnet18.a1_in1k`, from Hugging Face. They come without a graph, so this writes one.
+The weights are timm's `resnet50.a1_in1k`, from Hugging Face. They come without a graph, so this writes one.
 """
 
 import argparse
@@ -43,15 +43,17 @@ class Network:
         return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
 
 
-def resnet18():
-    net = Network(safetensors.numpy.load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+def resnet(depth):
+    net = Network(safetensors.numpy.load_file(hf_hub_download(f"timm/resnet{depth}.a1_in1k", "model.safetensors")))
     x = net.add("Relu", net.convolve("images", "conv1", "bn1", stride=2))
     x = net.add("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for block in (f"layer{stage}.{number}" for stage in (1, 2, 3, 4) for number in (0, 1)):
-        shrinks = f"{block}.downsample.0.weight" in net.weights
-        y = net.add("Relu", net.convolve(x, f"{block}.conv1", f"{block}.bn1", stride=1 + shrinks))
-        y = net.convolve(y, f"{block}.conv2", f"{block}.bn2")
-        skipped = net.convolve(x, f"{block}.downsample.0", f"{block}.downsample.1", stride=2) if shrinks else x
+    for block in sorted(name.removesuffix(".conv2.weight") for name in net.weights if ".conv2." in name):
+        shrinks, deep = (f"{block}.{part}.weight" in net.weights for part in ("downsample.0", "conv3"))
+        stride = 2 if shrinks and not block.startswith("layer1") else 1
+        y = net.convolve(x, f"{block}.conv1", f"{block}.bn1", stride=1 if deep else stride)
+        y = net.convolve(net.add("Relu", y), f"{block}.conv2", f"{block}.bn2", stride=stride if deep else 1)
+        y = net.convolve(net.add("Relu", y), f"{block}.conv3", f"{block}.bn3") if deep else y
+        skipped = net.convolve(x, f"{block}.downsample.0", f"{block}.downsample.1", stride) if shrinks else x
         x = net.add("Relu", net.add("Add", y, skipped))
     return net.classifier(x)
 
@@ -70,7 +72,7 @@ def main():
     # This model's configuration has the names of the same 1,000 ImageNet classes.
     with open(hf_hub_download("microsoft/resnet-50", "config.json"), encoding="utf-8") as file:
         labels = json.load(file)["id2label"]
-    model = tb.onnx.load(resnet18())
+    model = tb.onnx.load(resnet(50))
     chances, classes = tb.topk(tb.nn.softmax(model(image)[0]), 5)
     for chance, number in zip(chances.tolist(), classes.tolist()):
         print(f"{chance:6.1%}  {labels[str(number)]}")

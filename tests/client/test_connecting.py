@@ -52,6 +52,14 @@ def test_an_explicit_address_starts_nothing(folder):
         tb.connect("pool")
 
 
+def test_importing_the_package_loads_no_door_and_no_terminal_library():
+    code = """
+    heavy = {"rich", "onnx", "ray", "prometheus_client", "tensorbroker.onnx", "tensorbroker.ray"}
+    print(sorted(heavy & set(sys.modules)), {"onnx", "ray"} <= set(dir(tb)), tb.onnx.Model.__name__)
+    """
+    assert run_python(code) == "[] True Model"
+
+
 def test_a_client_loads_no_driver(pool, wgsl_backend):
     code = """
     tb.connect(sys.argv[1], backend=sys.argv[2], host_threshold=0)

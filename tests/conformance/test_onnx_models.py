@@ -38,7 +38,7 @@ def test_minilm(client):
 
 @pytest.mark.network
 def test_resnet_18(client):
-    assert_matches(example("classify_photo")["resnet18"](), photo())
+    assert_matches(example("classify_photo")["resnet"](18), photo())
 
 
 def test_mobilenet_v2(client):

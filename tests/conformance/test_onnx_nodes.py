@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 from collections import Counter
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,6 +15,8 @@ from onnx.backend.test.loader import load_model_tests
 import tensorbroker as tb
 
 pytestmark = pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning")
+# Each case that passes, with the engines that pass it with no fallback. `--pin` only adds to it.
+PINNED = Path(__file__).with_name("onnx_nodes.txt")
 
 
 @cache
@@ -62,16 +65,24 @@ def outcome(client, case):
     return "passed" if client.stats().fallbacks == before else "passed with a fallback"
 
 
-def test_node_tests_pass_or_are_refused(pool, backend, long):
+def test_node_tests_pass_or_are_refused(pool, engine, backend, long, request):
     # A software adapter compiles slowly, so without --long it takes a sample.
     chosen = cases()[:: 12 if backend == "software" and not long else 1]
     with tb.connect(pool.address, backend=backend, host_threshold=0) as client:
-        counts = Counter(outcome(client, case) for case in chosen)
+        outcomes = {case.name: outcome(client, case) for case in chosen}
         assert client.stats().recoveries == 0
+    counts = Counter(outcomes.values())
     print(f"\n{backend}: {[item for item in counts.items() if ': ' not in item[0]]} of {len(chosen)}")
     wrong = [text for text in counts if ": " in text]
     assert not wrong, "\n".join(wrong)
-    assert counts["passed"] / len(chosen) >= 1500 / 2228
+    pinned = {name: set(engines) for name, *engines in map(str.split, PINNED.read_text().splitlines())}
+    if request.config.getoption("--pin"):
+        for name in (name for name, result in outcomes.items() if result == "passed"):
+            pinned.setdefault(name, set()).add(engine)
+        PINNED.write_text("".join(f"{name} {' '.join(sorted(pinned[name]))}\n" for name in sorted(pinned)))
+    expected = [name for name in outcomes if engine in pinned.get(name, ())]
+    assert len(expected) / len(chosen) >= 1500 / 2228
+    assert {name: outcomes[name] for name in expected if outcomes[name] != "passed"} == {}
 
 
 def test_node_tests_fare_no_worse_with_their_inputs_as_weights(cpu, long):

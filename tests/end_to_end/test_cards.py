@@ -11,7 +11,7 @@ from support.pools import command, kill, run_python, status, with_startup
 from tensorbroker_broker.pool.devices import narrowed
 from tensorbroker_protocol.control import Adapter, Survey
 from tensorbroker_protocol.cuda import uuid_of
-from tensorbroker_worker.backends.wgpu.adapters import with_reasons_to_hide
+from tensorbroker_worker.backends.wgpu.runtime.adapters import with_reasons_to_hide
 from tensorbroker_worker.probe import survey
 
 FIRST, SECOND = "ffe1c2d3-0000-4000-8000-00000000000a", "00a1b2c3-1111-4111-9111-00000000000b"
@@ -91,7 +91,7 @@ def test_a_card_that_is_left_alone_comes_with_the_reason(monkeypatch):
 
 
 # Makes the software adapter pass for a card.
-AS_CARD = "from tensorbroker_worker.backends.wgpu import native; native.is_software = lambda adapter: False"
+AS_CARD = "from tensorbroker_worker.backends.wgpu.runtime import native; native.is_software = lambda adapter: False"
 
 
 def test_each_kind_of_pool_takes_the_devices_that_it_is_given(folder, monkeypatch, wgsl_backend):
@@ -117,7 +117,7 @@ def test_a_driver_with_two_manifests_gives_one_worker(serve, folder, wgsl_backen
     for name in "ab":
         Path(folder, f"{name}.json").write_text(json.dumps(content))
     twice = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], f"{folder}/a.json:{folder}/b.json")
-    program = "from tensorbroker_worker.backends.wgpu import native; print(len(native.list_adapters()))"
+    program = "from tensorbroker_worker.backends.wgpu.runtime import native; print(len(native.list_adapters()))"
     assert run_python(program, env=twice) == "2"
     address = serve(env=twice).address
     with tb.connect(address, backend="software"):
@@ -127,7 +127,7 @@ def test_a_driver_with_two_manifests_gives_one_worker(serve, folder, wgsl_backen
 def test_a_card_that_leaves_is_not_replaced_by_the_next_in_the_list(serve, folder, wgsl_backend):
     gone = Path(folder, "gone")
     another = f"vulkan.uuids = lambda ids: [{FIRST!r}] * len(ids)"
-    code = f"{AS_CARD}; from tensorbroker_worker.backends.wgpu import vulkan\n"
+    code = f"{AS_CARD}; from tensorbroker_worker.backends.wgpu.runtime import vulkan\n"
     code += f"if 'tensorbroker_worker' in sys.orig_argv and os.path.exists({str(gone)!r}): {another}"
     with tb.connect(serve(env=with_startup(folder, "tensorbroker_worker", code)).address) as client:
         x = tb.ones(3) + 1

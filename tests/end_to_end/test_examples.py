@@ -120,4 +120,4 @@ def test_semantic_search_from_several_processes(pool):
 @pytest.mark.network
 def test_a_photograph_is_classified(pool):
     admiral = get_sample_data("grace_hopper.jpg", asfileobj=False)
-    assert "military uniform" in run_example(pool, "classify_photo", admiral)
+    assert run_example(pool, "classify_photo", admiral).splitlines()[0].endswith("%  military uniform")

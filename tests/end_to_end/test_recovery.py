@@ -95,7 +95,7 @@ def test_clients_move_to_the_cpu_if_the_gpu_stays_away(serve, folder):
     # The probe presents its adapter as a card, and no worker starts on it once the file exists.
     code = f"""
     if "probe" in sys.orig_argv:
-        from tensorbroker_worker.backends.wgpu import native
+        from tensorbroker_worker.backends.wgpu.runtime import native
         native.is_software = lambda adapter: False
     elif "--adapter" in sys.orig_argv and os.path.exists("{folder}/gone"):
         os._exit(1)

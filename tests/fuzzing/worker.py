@@ -11,8 +11,8 @@ import numpy as np
 from support.raw_sessions import opened
 from support.rig import Rig
 from tensorbroker_protocol import control, sockets
-from tensorbroker_worker.published import Published
-from tensorbroker_worker.server import Server
+from tensorbroker_worker.serving.published import Published
+from tensorbroker_worker.serving.server import Server
 
 log = logging.getLogger("tensorbroker_worker")
 
@@ -55,8 +55,10 @@ class Worker(logging.Handler):
         np.seterr(all="ignore")
         try:
             rig = Rig()
-            published = Published(rig.store, f"ipc://{folder}/store", None)
-            server = Server(rig.store, rig.lanes, published, sockets.listen(self._address), Path(folder, "running"))
+            published = Published(rig.memory, f"ipc://{folder}/store", None)
+            server = Server(
+                rig.memory, rig.lanes, published, sockets.listen(self._address), Path(folder, "running")
+            )
             with contextlib.closing(server), contextlib.closing(sockets.Link(f"ipc://{folder}/broker")) as broker:
                 broker.send(b"")
                 server.serve(broker)

@@ -10,9 +10,9 @@ from support.arrays import sample
 from support.rig import Rig
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.graph import pack_structure
-from tensorbroker_worker.backends.wgpu import native
+from tensorbroker_worker.backends.wgpu.runtime import native
+from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.selftest import Bench
-from tensorbroker_worker.store import Value
 
 KERNELS = 20
 
@@ -28,18 +28,38 @@ def live_commands():
 
 def test_commands_that_are_never_submitted_are_freed(rig):
     gpu, before = rig.device.gpu, live_commands()
-    commands = [gpu.finish(gpu.record(native.Work())) for _ in range(10)]
+    commands = [gpu.finish_early(gpu.record(native.Work())) for _ in range(10)]
     gpu.send(commands[0])
     assert live_commands() == before + 10
     commands.clear()
     assert live_commands() == before
 
 
-def test_a_repeat_waits_for_its_commands_rather_than_encode_them_twice(rig, monkeypatch):
+def test_an_unknown_build_of_wgpu_is_never_written_to_and_leaks_nothing(monkeypatch):
+    monkeypatch.setattr(native, "_KNOWN_MAJOR_VERSION", 0)
+    monkeypatch.setattr(native, "_CommandBuffer", None)
+    before = live_commands()
+    rig = Rig()
+    rig.lanes.complete(repeater(rig)(5))
+    assert live_commands() == before
+
+
+def repeater(rig):
     start, shift = sample((8, 8)), np.roll(np.eye(8, dtype="float32"), 1, axis=1)
     values = [Value(Spec("float32", (8, 8)), array) for array in (shift, start)]
     entries = [("input", value.spec, ()) for value in values] + [("matmul", (), (1 + n, 0)) for n in range(KERNELS)]
-    bench, gpu, last, recorded = Bench(rig.store, rig.lanes), rig.device.gpu, len(entries) - 1, []
+    bench = Bench(rig.memory, rig.lanes)
+
+    async def repeat(times):
+        for _ in range(times):
+            result = await bench.compute(pack_structure(entries, [len(entries) - 1]), values)
+            np.testing.assert_array_equal(result, np.roll(start, KERNELS, axis=1))
+
+    return repeat
+
+
+def test_a_repeat_waits_for_its_commands_rather_than_encode_them_twice(rig, monkeypatch):
+    repeat, gpu, recorded = repeater(rig), rig.device.gpu, []
 
     def record(work, *rest, usual=gpu.record):
         recorded.extend(work.launches)
@@ -47,11 +67,6 @@ def test_a_repeat_waits_for_its_commands_rather_than_encode_them_twice(rig, monk
 
     def late(work, usual=rig.lanes.tasks.encode):
         return usual(lambda: (time.sleep(0.1), work()))
-
-    async def repeat(times):
-        for _ in range(times):
-            result = await bench.compute(pack_structure(entries, [last]), values)
-            np.testing.assert_array_equal(result, np.roll(start, KERNELS, axis=1))
 
     rig.lanes.complete(repeat(1))
     monkeypatch.setattr(rig.lanes.tasks, "encode", late)

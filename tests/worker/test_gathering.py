@@ -1,4 +1,4 @@
-from tensorbroker_worker.scheduling.gathering import LULL_SECONDS, PATIENCE_SECONDS, Gathering
+from tensorbroker_worker.scheduling.gathering import LULL_SECONDS, MAX_WAIT_SECONDS, Gathering
 
 NOW = 0.02
 
@@ -41,9 +41,9 @@ def test_a_crowd_stays_whole_where_a_second_batch_costs_more_than_it_hides():
 
 def test_calls_wait_only_while_more_come_and_not_for_long():
     gathering = busy(12)
-    assert not gathering.is_due(2, NOW - 0.7 * PATIENCE_SECONDS, NOW + 0.9 * LULL_SECONDS)
+    assert not gathering.is_due(2, NOW - 0.7 * MAX_WAIT_SECONDS, NOW + 0.9 * LULL_SECONDS)
     assert gathering.is_due(2, NOW, NOW + 1.01 * LULL_SECONDS)
-    assert gathering.is_due(2, NOW - 1.01 * PATIENCE_SECONDS, NOW)
+    assert gathering.is_due(2, NOW - 1.01 * MAX_WAIT_SECONDS, NOW)
 
 
 def test_a_crowd_that_has_left_delays_no_one():

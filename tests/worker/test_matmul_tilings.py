@@ -9,10 +9,10 @@ import pytest
 from support.arrays import sample
 from support.rig import Rig
 from tensorbroker_protocol.views import View
-from tensorbroker_worker.backends.wgpu import matmul
-from tensorbroker_worker.backends.wgpu.generation import worth_tuning
-from tensorbroker_worker.backends.wgpu.matmul import Product, Tiling
-from tensorbroker_worker.backends.wgpu.tuner import Tuner
+from tensorbroker_worker.backends.wgpu.compiler import worth_tuning
+from tensorbroker_worker.backends.wgpu.kernels import matmul
+from tensorbroker_worker.backends.wgpu.kernels.matmul import Product, Tiling
+from tensorbroker_worker.backends.wgpu.runtime.tuner import Tuner
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_tuning_times_the_candidates_and_leaves_no_buffer_in_use(rig, monkeypatc
     np.testing.assert_array_equal(multiply(rig, a, b, transposed=False), a @ b)
     (remembered,) = tmp_path.iterdir()
     assert len(json.loads(remembered.read_text())) == 1
-    assert rig.device.pool.used_bytes == 0
+    assert rig.device.usage().used_bytes == 0
 
 
 def tuned_classes(*products):

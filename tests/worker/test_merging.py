@@ -13,7 +13,7 @@ from support.programs import RandomProgram
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import parse_structure
 from tensorbroker_protocol.ops import OPS
-from tensorbroker_worker.vmap import RULES
+from tensorbroker_worker.compiler.vmap import RULES
 
 
 @pytest.fixture

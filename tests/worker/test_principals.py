@@ -4,9 +4,10 @@ import pytest
 
 from tensorbroker_protocol.control import Principal
 from tensorbroker_protocol.errors import OutOfMemory
-from tensorbroker_worker import principals
-from tensorbroker_worker.principals import Account, KeyQuota, KeyShare
-from tensorbroker_worker.scheduler import Lane, Scheduler
+from tensorbroker_worker.backends.interface import Lane
+from tensorbroker_worker.scheduling.shares import Scheduler
+from tensorbroker_worker.serving import principals
+from tensorbroker_worker.serving.principals import Account, KeyQuota, KeyShare
 
 
 @pytest.fixture

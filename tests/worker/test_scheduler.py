@@ -1,6 +1,7 @@
 import pytest
 
-from tensorbroker_worker.scheduler import HEAD_START_SECONDS, Lane, Scheduler, Share
+from tensorbroker_worker.backends.interface import Lane
+from tensorbroker_worker.scheduling.shares import HEAD_START_SECONDS, Scheduler, Share
 
 ALL_FREE = set(Lane)
 

@@ -11,49 +11,43 @@ from pathlib import Path
 import numpy as np
 
 from tensorbroker_protocol import addresses, control, keys, linux, sockets
-from tensorbroker_protocol.dtypes import ALL
 from tensorbroker_worker import probe, selftest
-from tensorbroker_worker.lanes import Lanes
-from tensorbroker_worker.published import Published
-from tensorbroker_worker.server import Server
-from tensorbroker_worker.store import Store
-from tensorbroker_worker.tasks import Tasks
+from tensorbroker_worker.backends import registry
+from tensorbroker_worker.backends.interface import Device, Setup
+from tensorbroker_worker.loop.tasks import Tasks
+from tensorbroker_worker.scheduling.lanes import Lanes
+from tensorbroker_worker.scheduling.memory import Memory
+from tensorbroker_worker.serving.published import Published
+from tensorbroker_worker.serving.server import Server
 
 
 def serve(options: argparse.Namespace) -> None:
     tasks = Tasks()
-    device = None
-    if options.adapter is None:
-        limit = options.memory_limit or linux.host_memory() // 2
-        limits = (control.Limit("memory_bytes", limit),)
-        capabilities = control.Capabilities(f"NumPy {np.__version__}", tuple(sorted(ALL)), limits)
-    else:
-        from tensorbroker_worker.backends.wgpu.device import Device
-
-        device = Device(tasks, options.adapter, options.memory_limit)
-        limit, capabilities = device.pool.limit, device.capabilities
-        if not device.software:
-            tasks.delegate(gc.collect)  # so that the first model does not wait for a helper to start
-    store = Store(tasks, device, limit)
-    lanes = Lanes(tasks, device.queue if device else None)
-    selftest.check(Store(tasks, device, 2**20), lanes)
-
-    lanes.op_timeout = options.op_timeout
-
     own_keys = None
     if given := os.environ.get("TENSORBROKER_WORKER_KEYS"):
         own_keys = keys.Keys(*map(bytes.fromhex, given.split()))
+    # Keys are for users who do not trust one another, so a mistake in a kernel must not show one another's data.
+    setup = Setup(tasks, options.adapter, options.memory_limit, checked=own_keys is not None)
+    backend = registry.start(options.engine, setup)
+    device = backend if isinstance(backend, Device) else None
+    host = backend if device is None else registry.start(registry.HOST, setup)
+    if device is not None and device.is_gpu:
+        tasks.delegate(gc.collect)  # so that the first model does not wait for a helper to start
+    memory = Memory(tasks, host, device, backend.memory_limit)
+    lanes = Lanes(tasks, device)
+    selftest.check(Memory(tasks, host, device, 2**20), lanes)
+    lanes.op_timeout = options.op_timeout
     # Each life has its own key, so nothing meant for a dead worker reaches a successor on the same port.
     secret = None if own_keys is None else keys.new_secret()
     socket = sockets.listen(options.address, secret, options.ports)
     address = options.address
     if options.advertise is not None:
         address = str(options.advertise._replace(port=options.advertise.port or sockets.port_of(socket)))
-    server = Server(store, lanes, Published(store, options.store, own_keys), socket, options.blame_file)
+    server = Server(memory, lanes, Published(memory, options.store, own_keys), socket, options.blame_file)
     broker = sockets.Link(options.broker, keys=own_keys)
     public = None if secret is None else keys.public_of(secret)
     register = control.Register(
-        os.environ["TENSORBROKER_WORKER_SECRET"], address, capabilities, os.getpid(), public
+        os.environ["TENSORBROKER_WORKER_SECRET"], address, backend.capabilities, os.getpid(), public
     )
     broker.send(control.TO_BROKER.encode([register]))
     # What exists now lives for ever, and scanning it would be the slowest requests' whole delay.
@@ -75,7 +69,8 @@ def main() -> None:
     serving.add_argument("--ports", type=addresses.parse_ports)
     serving.add_argument("--advertise", type=addresses.parse_tcp)
     serving.add_argument("--blame-file", required=True, type=Path)
-    serving.add_argument("--adapter", help="its identity, from the probe; without it, NumPy")
+    serving.add_argument("--engine", choices=registry.ENGINES, default=registry.HOST)
+    serving.add_argument("--adapter", help="its identity, from the probe")
     serving.add_argument("--memory-limit", type=int)
     serving.add_argument("--op-timeout", type=float)
     options = parser.parse_args()

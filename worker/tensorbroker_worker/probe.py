@@ -1,24 +1,21 @@
 """Lists the adapters. It is a process of its own, so that a crashing driver takes nothing else along."""
 
 import os
-import sys
 
 from tensorbroker_protocol import codec
-from tensorbroker_protocol.control import Obstacle, Survey
+from tensorbroker_protocol.control import Survey
+from tensorbroker_worker.backends import registry
 
 
 def survey() -> Survey:
-    try:
-        from tensorbroker_worker.backends.wgpu import adapters, vulkan
-    except Exception as error:
-        return Survey((), Obstacle(f"wgpu cannot be loaded: {error}", "Reinstall it: pip install wgpu."))
-    if found := adapters.listed():
-        return Survey(adapters.with_reasons_to_hide({adapter: own.info for adapter, own in found.items()}), None)
-    if sys.platform == "linux" and not vulkan.loader_present():
-        remedy = "Install it (libvulkan1 on Debian and Ubuntu), and your card's Vulkan driver."
-        return Survey((), Obstacle("the Vulkan loader, libvulkan.so.1, is not installed", remedy))
-    remedy = "Install your card's Vulkan driver. In an NVIDIA container, set NVIDIA_DRIVER_CAPABILITIES=all."
-    return Survey((), Obstacle("no Vulkan driver reports an adapter", remedy))
+    """That of the first engine that has an adapter, or else why the first has none."""
+    chosen = os.environ.get("TENSORBROKER_ENGINE")
+    surveys = []
+    for engine in [chosen] if chosen in registry.ENGINES[1:] else registry.ENGINES[1:]:
+        if (found := registry.survey(engine)).adapters:
+            return found
+        surveys.append(found)
+    return surveys[0]
 
 
 def main() -> None:

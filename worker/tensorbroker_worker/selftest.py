@@ -7,21 +7,21 @@ import numpy as np
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.graph import pack_structure
-from tensorbroker_worker.lanes import Job, Lanes
-from tensorbroker_worker.scheduler import Share
+from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.batcher import Batcher
 from tensorbroker_worker.scheduling.calls import Call, Caller, Route
+from tensorbroker_worker.scheduling.lanes import Job, Lanes
+from tensorbroker_worker.scheduling.memory import Memory, Quota, Value
 from tensorbroker_worker.scheduling.programs import Programs
-from tensorbroker_worker.store import Quota, Store, Value
-from tensorbroker_worker.tasks import Signal
+from tensorbroker_worker.scheduling.shares import Share
 
 _SPEC = Spec("float32", (4,))
 _STRUCTURE = pack_structure([("input", _SPEC, ()), ("multiply", (), (0, 0)), ("add", (), (1, 0))], [2])
 
 
-def check(store: Store, lanes: Lanes) -> None:
+def check(memory: Memory, lanes: Lanes) -> None:
     """Raise unless x * x + x comes out right."""
-    result = lanes.complete(_compute(store, lanes)).tolist()
+    result = lanes.complete(_compute(memory, lanes)).tolist()
     if result != [2, 6, 12, 20]:
         raise ArithmeticError(f"x * x + x for x = [1, 2, 3, 4] came out as {result}")
 
@@ -39,32 +39,34 @@ class _Lone(Call):
 class Bench:
     """Runs structures with no session."""
 
-    def __init__(self, store: Store, lanes: Lanes) -> None:
-        self._store = store
-        self._programs = Programs(store)
-        self._batcher = Batcher(lanes, store, self._programs)
+    def __init__(self, memory: Memory, lanes: Lanes) -> None:
+        self._memory = memory
+        self._programs = Programs(memory)
+        self._batcher = Batcher(lanes, memory, self._programs)
 
     async def compute(self, structure: bytes, inputs: list[Value]) -> Array:
         """The first output, from the device if there is one."""
         program, call = await self._programs.define(structure), _Lone()
+        binding = program.binding(())
+        assert binding is not None
         call.caller = Caller(Share(1), Quota(None, ""))
         call.route = Route(program, (0,), Terms(host_threshold=0, op_fallback=False), False, range(len(inputs)))
-        call.binding, call.inputs, call.scalars, call.fetch = program.bindings[()], inputs, b"", (0,)
+        call.binding, call.inputs, call.scalars, call.fetch = binding, inputs, b"", (0,)
         self._batcher.submit(call)
         result = (await call.results)[0]
         if result.failure is not None:
             raise result.failure.exception()
-        array = await self._store.on_host(result)
-        self._store.discard(result)
+        array = await self._memory.on_host(result)
+        self._memory.discard(result)
         return array
 
 
-async def _compute(store: Store, lanes: Lanes) -> Array:
-    if store.device is not None:
-        await store.device.examine(Job(lanes, [Share(1)]))
+async def _compute(memory: Memory, lanes: Lanes) -> Array:
+    if memory.device is not None:
+        await memory.device.warm_up(Job(lanes, [Share(1)]))
     x = Value(_SPEC, np.array([1, 2, 3, 4], np.float32))
-    result = await Bench(store, lanes).compute(_STRUCTURE, [x])
-    store.discard(x)
-    if store.device is not None:
-        store.device.pool.trim(0)
+    result = await Bench(memory, lanes).compute(_STRUCTURE, [x])
+    memory.discard(x)
+    if memory.device is not None:
+        memory.device.trim()
     return result

@@ -142,7 +142,7 @@ class Supervisor:
             if network.keys is not None:
                 secrets["TENSORBROKER_WORKER_KEYS"] = f"{network.keys.secret.hex()} {network.keys.server.hex()}"
         if adapter is not None:
-            arguments += ["--adapter", self._adapters[adapter].identity]
+            arguments += ["--engine", self._adapters[adapter].engine, "--adapter", self._adapters[adapter].identity]
         if self._memory_limit is not None:
             arguments += ["--memory-limit", str(self._memory_limit)]
         if self._op_timeout is not None:

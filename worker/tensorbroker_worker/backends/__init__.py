@@ -1,1 +1,1 @@
-"""What computes a segment of a graph: NumPy on the host, or generated WGSL on a device."""
+"""What computes. Each engine is one folder behind `interface.py`, and `registry.py` lists them."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from tensorbroker_protocol.dtypes import SIGNED
 from tensorbroker_protocol.graph import Entry, Graph, Node
 from tensorbroker_protocol.routines import ROUTINES
-from tensorbroker_worker.backends.segment import Segment
+from tensorbroker_worker.backends.subgraph import Subgraph
 
 _WRITES = ("assign", "scatter")
 # A smaller base is copied in about the time that a kernel takes to start.
@@ -37,14 +37,14 @@ def expendable(graph: Graph, inputs: Collection[int], wanted: Sequence[int]) -> 
     }
 
 
-def in_place(segment: Segment, spent: Collection[int]) -> Segment:
-    """`spent` are the segment's inputs that nothing reads afterwards."""
-    nodes, members = segment.graph.nodes, set(segment.members)
-    writes = [i for i in segment.members if nodes[i].op in _WRITES and nodes[i].spec.nbytes >= LEAST_BYTES]
+def in_place(subgraph: Subgraph, spent: Collection[int]) -> Subgraph:
+    """`spent` are the subgraph's inputs that nothing reads afterwards."""
+    nodes, members = subgraph.graph.nodes, set(subgraph.members)
+    writes = [i for i in subgraph.members if nodes[i].op in _WRITES and nodes[i].spec.nbytes >= LEAST_BYTES]
     if not writes:
-        return segment
+        return subgraph
     readers: dict[int, list[int]] = {}
-    for index in segment.members:
+    for index in subgraph.members:
         for operand in nodes[index].operands:
             readers.setdefault(operand, []).append(index)
 
@@ -69,16 +69,16 @@ def in_place(segment: Segment, spent: Collection[int]) -> Segment:
             continue
         old = set(names(base))
         others = {reader for name in old for reader in readers.get(name, ())} - old - {write}
-        if not old.isdisjoint((*segment.outputs, *given)) or any(reader > write for reader in others):
+        if not old.isdisjoint((*subgraph.outputs, *given)) or any(reader > write for reader in others):
             continue
         if 2 * sum(nodes[index].spec.size for index in (*others, given[-1])) > nodes[write].spec.size:
             continue
         reuses[write] = base
         saved |= others
-        results = [name for name in names(write) if name in segment.outputs]
+        results = [name for name in names(write) if name in subgraph.outputs]
         if len(results) == 1 and results != [write]:
             reuses[results[0]] = write
-    return segment._replace(reuses=reuses, saved=frozenset(saved))
+    return subgraph._replace(reuses=reuses, saved=frozenset(saved))
 
 
 def _can_fail(node: Node) -> bool:

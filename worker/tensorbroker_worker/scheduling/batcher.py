@@ -9,18 +9,18 @@ from time import perf_counter
 
 from tensorbroker_protocol.errors import Cancelled, Error, Failure
 from tensorbroker_protocol.graph import dependants
-from tensorbroker_worker.backends.segment import NodeError
+from tensorbroker_worker.backends.interface import Lane
+from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.compiler.writes import LEAST_BYTES
-from tensorbroker_worker.lanes import Job, Lanes
-from tensorbroker_worker.scheduler import Lane
+from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.calls import Call, Route
 from tensorbroker_worker.scheduling.choice import Choice, Chooser, family_of
+from tensorbroker_worker.scheduling.lanes import Job, Lanes
+from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
 from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.scheduling.runner import Runner
 from tensorbroker_worker.scheduling.shapes import Shape, exactly
-from tensorbroker_worker.store import Store, Value
-from tensorbroker_worker.tasks import Signal
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +31,14 @@ _failure = attrgetter("failure")
 
 
 class Batcher:
-    def __init__(self, lanes: Lanes, store: Store, programs: Programs) -> None:
+    def __init__(self, lanes: Lanes, memory: Memory, programs: Programs) -> None:
         self.gathering: dict[Route, None] = {}  # the loop must not sleep while there is any
         self._batches: dict[Job, Sequence[Call]] = {}  # under way
         self._lanes = lanes
-        self._store = store
-        self._plans = Plans(lanes, store, programs)
-        self._chooser = Chooser(self._plans, store.device is not None)
-        self._runner = Runner(store)
+        self._memory = memory
+        self._plans = Plans(lanes, memory, programs)
+        self._chooser = Chooser(self._plans, memory.device is not None)
+        self._runner = Runner(memory)
 
     def submit(self, call: Call) -> None:
         route = call.route
@@ -188,7 +188,7 @@ class Batcher:
     def _resized(self, call: Call, family: Family, shape: Shape) -> Plan | None:
         """Its need of memory is only an upper bound, so near a limit it gives way to a plan of its own."""
         plan = None if shape.spent or not family.on_host else self._plans.resized(family, call.binding)
-        fits = plan and call.caller.quota.has_room(plan.peak_bytes) and self._store.quota.has_room(plan.peak_bytes)
+        fits = plan and call.caller.quota.has_room(plan.peak_bytes) and self._memory.quota.has_room(plan.peak_bytes)
         return plan if fits else None
 
 
@@ -200,7 +200,7 @@ def _spent(call: Call) -> tuple[int, ...]:
             position
             for position in call.route.program.written
             if type(value := inputs[position]) is Value
-            and value.holders == 1
+            and value.references == 1
             and value.digest is None
             and value.nbytes >= LEAST_BYTES
         ]

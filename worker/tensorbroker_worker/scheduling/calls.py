@@ -7,12 +7,12 @@ from typing import Any
 from tensorbroker_protocol.control import Terms
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Failure
-from tensorbroker_worker.lanes import Job
-from tensorbroker_worker.scheduler import Share
+from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.gathering import Gathering
+from tensorbroker_worker.scheduling.lanes import Job
+from tensorbroker_worker.scheduling.memory import Quota, Value
 from tensorbroker_worker.scheduling.programs import Binding, Program
-from tensorbroker_worker.store import Quota, Value
-from tensorbroker_worker.tasks import Signal
+from tensorbroker_worker.scheduling.shares import Share
 
 
 class Caller:
@@ -33,13 +33,13 @@ class Caller:
             self.compiles += job.compiles
             self.plans += job.plans
             self.repeated_plans += job.repeated_plans
-        for reason in job.fallbacks:
+        for reason, remedy in job.fallbacks:
             if reason not in self.fallbacks:
-                self.warn(reason)
+                self.warn(reason, remedy)
             self.fallbacks[reason] += 1
             job.lanes.counters.fallbacks[reason] += 1
 
-    def warn(self, reason: str) -> None:
+    def warn(self, reason: str, remedy: str) -> None:
         """An op has fallen back for this reason for the first time."""
 
 

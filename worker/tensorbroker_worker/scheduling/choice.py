@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call, Route
+from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
 from tensorbroker_worker.scheduling.programs import Binding
 from tensorbroker_worker.scheduling.shapes import Shape
-from tensorbroker_worker.store import Value
 
 # Sizes that come this often in a row, or that are the only ones yet, get a plan with no padding.
 _STEADY_REPEATS = 32

@@ -13,7 +13,7 @@ _WINDOW_SECONDS = 0.005
 _BATCH_SECONDS, _KERNEL_SECONDS = 0.00055, 1.5e-5
 _BATCHES_AVERAGED = 8
 LULL_SECONDS = 0.00025
-PATIENCE_SECONDS = 0.001
+MAX_WAIT_SECONDS = 0.001
 
 
 class Gathering:
@@ -50,5 +50,5 @@ class Gathering:
         return (
             waiting * parts >= self.crowd
             or now - max(self._last_arrival, self._return) >= LULL_SECONDS
-            or now - max(first_arrival, self._return) >= PATIENCE_SECONDS
+            or now - max(first_arrival, self._return) >= MAX_WAIT_SECONDS
         )

@@ -1,32 +1,27 @@
 """Plans: making them, keeping them, and choosing which are worth making while others stand in."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Hashable
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.control import Terms
+from tensorbroker_protocol.control import Obstacle, Terms
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Error
-from tensorbroker_worker import helpers
-from tensorbroker_worker.backends.interface import cache_budget
-from tensorbroker_worker.backends.numpy.program import HostProgram
-from tensorbroker_worker.backends.segment import NodeError, Segment
+from tensorbroker_worker.backends.interface import Executable, cache_budget
+from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.compiler.blueprints import Blueprint, Recipe, draw
-from tensorbroker_worker.lanes import Job, Lanes
-from tensorbroker_worker.scheduler import Share
+from tensorbroker_worker.loop import helpers
+from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Caller
-from tensorbroker_worker.scheduling.programs import SMALL_NODES, Binding, Program, Programs, next_power
+from tensorbroker_worker.scheduling.lanes import Job, Lanes
+from tensorbroker_worker.scheduling.memory import Memory
+from tensorbroker_worker.scheduling.programs import Binding, Program, Programs, next_power
 from tensorbroker_worker.scheduling.shapes import Shape
-from tensorbroker_worker.store import Store
-from tensorbroker_worker.tasks import Signal
-
-if TYPE_CHECKING:
-    from tensorbroker_worker.backends.wgpu.program import DeviceProgram
+from tensorbroker_worker.scheduling.shares import Share
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +39,8 @@ _LARGE_WORK = 2 * 10**7
 class Stage(NamedTuple):
     """Its numbers are places in a run's list of values: the inputs, and then each stage's outputs."""
 
-    program: "HostProgram | DeviceProgram"
+    program: Executable
+    on_device: bool
     sources: tuple[int, ...]
     input_specs: list[Spec]
     nodes: tuple[int, ...]  # of its outputs
@@ -61,25 +57,25 @@ class Plan:
         self.wanted_nodes: tuple[int, ...] = ()
         self.result_places: list[int] = []
         self.scalars = b""  # after the program's own
-        self.fallbacks: tuple[str, ...] = ()
+        self.fallbacks: tuple[Obstacle, ...] = ()
         self.peak_bytes = self.kernels = 0
         self.code_bytes = 0  # of the kernels that were compiled for it, which it keeps alive
 
     def seconds(self) -> float:
         """What a run is expected to take. A device has learned that from earlier ones."""
-        last = self.stages[-1].program
-        return shapes.seconds(self.shape, self.binding) if isinstance(last, HostProgram) else last.seconds
+        learned = self.stages[-1].program.seconds
+        return shapes.seconds(self.shape, self.binding) if learned is None else learned
 
     def resized(self, binding: Binding) -> "Plan":
         """Of a plan that is one exact stage on the host."""
-        ((program, sources, _, nodes, _, _),) = self.stages
-        assert isinstance(program, HostProgram) and binding.variant is not None
+        ((program, _, sources, _, nodes, _, _),) = self.stages
+        assert binding.variant is not None
         other = object.__new__(Plan)
         vars(other).update(vars(self), shape=Shape(binding.sizes), binding=binding)
         specs = {node: binding.outputs[position] for position, node, _ in self.results}
         inputs, outputs = [binding.inputs[place] for place in sources], [specs[node] for node in nodes]
         other.stages = [
-            Stage(program.resized(binding.variant.nodes(binding.sizes)), sources, inputs, nodes, outputs, {})
+            Stage(program.resized(binding.variant.nodes(binding.sizes)), False, sources, inputs, nodes, outputs, {})
         ]
         pairs = zip(binding.outline.node_bytes, self.binding.outline.node_bytes)
         other.peak_bytes = int(self.peak_bytes * max([new / old for new, old in pairs if old], default=1))
@@ -91,16 +87,17 @@ class Family:
 
     def __init__(self, program: Program, wanted: tuple[int, ...], far: tuple[int, ...], terms: Terms, merge: bool):
         self.program, self.wanted, self.far, self.terms, self.merge = program, wanted, far, terms, merge
+        self.key = _key(wanted, far, terms, merge)
         self.plans: dict[Shape, Plan] = {}
         self.planning: dict[Shape, Signal[None]] = {}
         self.on_host: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()  # by variant and class of sizes
-        self.stand_ins: dict[Shape, Plan | None] = {}
-        self.regret: defaultdict[Shape, float] = defaultdict(float)
+        self.stand_ins: Cache[Shape, Plan | None] = Cache(_REMEMBERED)
+        self.regret: Cache[Shape, float] = Cache(_REMEMBERED)
         self.refused: set[Shape] = set()
 
     @staticmethod
     def of(program: Program, wanted: tuple[int, ...], far: tuple[int, ...], terms: Terms, merge: bool) -> "Family":
-        key = (wanted, far, terms.host_threshold, terms.op_fallback, merge)
+        key = _key(wanted, far, terms, merge)
         family: Family = program.families.get(key) or program.families.setdefault(
             key, Family(program, wanted, far, terms, merge)
         )
@@ -108,12 +105,12 @@ class Family:
 
 
 class Plans:
-    def __init__(self, lanes: Lanes, store: Store, programs: Programs) -> None:
+    def __init__(self, lanes: Lanes, memory: Memory, programs: Programs) -> None:
         self._lanes = lanes
-        self._device = store.device
+        self._host, self._device = memory.host, memory.device
         self._programs = programs
-        on_gpu = store.device is not None and not store.device.software
-        self._cache: Cache[Plan, Plan] = Cache(cache_budget(store.quota.limit or 0, on_gpu), _forget)
+        on_gpu = memory.device is not None and memory.device.is_gpu
+        self._cache: Cache[Plan, Plan] = Cache(cache_budget(memory.quota.limit or 0, on_gpu), _forget)
         self._made: Cache[int, bool] = Cache(_REMEMBERED)
         self._preparing = 0
 
@@ -131,24 +128,21 @@ class Plans:
 
     def is_slow_to_make(self, binding: Binding) -> bool:
         """Has it large products, which are compiled in many tilings and timed?"""
-        return self._device is not None and _work(binding) >= self._device.traits.tuned_work
+        return self._device is not None and _work(binding) >= self._device.tuned_work
 
     def stand_in(self, family: Family, shape: Shape, binding: Binding, whole: bool) -> Plan | None:
         if shape not in family.stand_ins:
-            if len(family.stand_ins) >= _REMEMBERED:
-                family.stand_ins.clear()
-            family.stand_ins[shape] = shapes.stand_in(family.plans.values(), shape, binding, whole)
-        plan = family.stand_ins[shape]
+            family.stand_ins.put(shape, shapes.stand_in(family.plans.values(), shape, binding, whole))
+        plan = family.stand_ins.get(shape)
         return plan and self._cache.get(plan)
 
     def miss(self, family: Family, shape: Shape, binding: Binding, spent: float, asker: Caller) -> None:
         """Calls that this shape would serve have taken `spent` seconds. It is planned once the loss adds up."""
         if shape in family.plans or shape in family.planning or shape in family.refused:
             return
-        family.regret[shape] += max(0, spent * (1 + _LEAST_REGRET) - shapes.seconds(shape, binding))
-        if len(family.regret) >= _REMEMBERED:
-            family.regret.clear()
-        elif family.regret[shape] >= _REGRET_SECONDS * len(family.plans) and self._preparing < _MAX_PREPARING:
+        lost = max(0, spent * (1 + _LEAST_REGRET) - shapes.seconds(shape, binding))
+        regret = family.regret.put(shape, (family.regret.get(shape) or 0) + lost)
+        if regret >= _REGRET_SECONDS * len(family.plans) and self._preparing < _MAX_PREPARING:
             family.regret.clear()
             self._preparing += 1
             self._lanes.tasks.ready.append(self._prepare(family, shape, binding, asker))
@@ -160,7 +154,7 @@ class Plans:
             return plan
         family.planning[shape] = Signal()
         program, started = family.program, perf_counter()
-        identity = hash((program.identity, family.wanted, family.far, *[*family.terms][:2], family.merge, shape))
+        identity = hash((program.identity, family.key, shape))
         job.plans += 1
         try:
             plan = await self._make(job, family, shape, binding)
@@ -174,7 +168,7 @@ class Plans:
         if (
             binding.variant
             and shape == Shape(shape.sizes)
-            and [type(s.program) for s in plan.stages] == [HostProgram]
+            and [stage.on_device for stage in plan.stages] == [False]
         ):
             family.on_host[_size_class(binding)] = plan
         return self._cache.put(plan, plan, max(_LEAST_BYTES, _NODE_BYTES * len(program.nodes) + plan.code_bytes))
@@ -205,31 +199,24 @@ class Plans:
             source, shape.sizes, shape.callers, family.wanted, private, family.far, shape.spent, family.terms, whole
         )
         blueprint = await self._draw(len(program.nodes), recipe)
-        if device is not None and blueprint.trials:
-            await device.tune(job, blueprint.trials)
+        if device is not None and await device.tune(job, [part.code for part in blueprint.parts if part.on_device]):
             blueprint = await self._draw(len(program.nodes), recipe)
-
         places = {node: place for place, node in enumerate(blueprint.inputs)}
         plan.packed = [(place, spec) for place, spec in enumerate(blueprint.inputs.values()) if place in packed]
         held = sum(spec.nbytes for _, spec in plan.packed)
-        for work, inputs, outputs, overwrites in blueprint.parts:
-            made: HostProgram | DeviceProgram
-            if isinstance(work, Segment):
-                kinds = binding.variant.kinds if binding.variant and shape == Shape(shape.sizes) else None
-                small = len(work.members) <= SMALL_NODES
-                made = (
-                    HostProgram(work, kinds) if small else await self._lanes.tasks.think(HostProgram, work, kinds)
-                )
+        kinds = binding.variant.kinds if binding.variant and shape == Shape(shape.sizes) else None
+        for on_device, code, inputs, outputs, overwrites in blueprint.parts:
+            if on_device and device is not None:
+                made = await device.build(job, code)
             else:
-                assert device is not None
-                plan.code_bytes += device.uncompiled_bytes(work)
-                made = await device.build(job, work)
-                plan.kernels += made.dispatches
-            sources, taken = (
-                tuple(map(places.__getitem__, inputs)),
-                {n: places[base] for n, base in overwrites.items()},
+                made = await self._host.build(job, code._replace(kinds=kinds))
+            plan.code_bytes += made.code_bytes
+            plan.kernels += made.dispatches
+            sources = tuple(map(places.__getitem__, inputs))
+            taken = {node: places[base] for node, base in overwrites.items()}
+            plan.stages.append(
+                Stage(made, on_device, sources, [*inputs.values()], tuple(outputs), [*outputs.values()], taken)
             )
-            plan.stages.append(Stage(made, sources, [*inputs.values()], tuple(outputs), [*outputs.values()], taken))
             places.update((node, place) for place, node in enumerate(outputs, len(places)))
             results = sum(spec.nbytes for node, spec in outputs.items() if node not in overwrites)
             plan.peak_bytes = max(plan.peak_bytes, held + made.peak_bytes, held + results)
@@ -240,9 +227,11 @@ class Plans:
         return plan
 
     async def _draw(self, nodes: int, recipe: Recipe) -> Blueprint:
-        device = self._device
-        traits, tilings = (device.traits, device.tilings) if device else (None, {})
-        return await self._programs.work_out(nodes, draw, recipe, traits, tilings)
+        return await self._programs.work_out(nodes, draw, recipe, self._device.compiler() if self._device else None)
+
+
+def _key(wanted: tuple[int, ...], far: tuple[int, ...], terms: Terms, merge: bool) -> Hashable:
+    return wanted, far, terms.host_threshold, terms.op_fallback, merge
 
 
 def _forget(plan: Plan) -> None:

@@ -7,20 +7,20 @@ from functools import cached_property
 from operator import le
 from typing import Any, TypeVar
 
+from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.graph import Entry, Graph, Node, Template, parse_template
 from tensorbroker_protocol.polynomials import TooComplex
 from tensorbroker_protocol.symbols import LEAST, MOST
+from tensorbroker_worker.backends.interface import Lane
+from tensorbroker_worker.backends.subgraph import SMALL_NODES
 from tensorbroker_worker.compiler import costs, writes
 from tensorbroker_worker.compiler.variants import Outline, Variant, outline
-from tensorbroker_worker.scheduler import Lane
-from tensorbroker_worker.store import Store, canonical
-from tensorbroker_worker.tasks import Signal
+from tensorbroker_worker.loop.tasks import Signal
+from tensorbroker_worker.scheduling.memory import Memory, canonical
 
 T = TypeVar("T")
 
-# Larger graphs are parsed and planned away from the loop.
-SMALL_NODES = 64
 _BYTES_PER_NODE = 12
 _MAX_VARIANTS = 32
 _MAX_BINDINGS = 1024
@@ -138,7 +138,8 @@ class Program:
         self.families: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
         self.variants: list[Variant] = []
         self.analysing: Signal[None] | None = None
-        self.bindings: dict[tuple[int, ...], Binding] = {}
+        # What is resized refers to its binding, and would otherwise wait for a full collection.
+        self.bindings: Cache[tuple[int, ...], Binding] = Cache(_MAX_BINDINGS, lambda old: old.resized.clear())
         self._input_bytes: list[int] | None = None
         if isinstance(source, Graph):
             known = outline(source)
@@ -154,11 +155,7 @@ class Program:
         return None
 
     def remember(self, sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> Binding:
-        if len(self.bindings) >= _MAX_BINDINGS:
-            for binding in self.bindings.values():
-                binding.resized.clear()  # which would otherwise wait for a full collection
-            self.bindings.clear()
-        return self.bindings.setdefault(sizes, Binding(self, sizes, variant, known))
+        return self.bindings.get(sizes) or self.bindings.put(sizes, Binding(self, sizes, variant, known))
 
     def bytes_of(self, inputs: Sequence[Any]) -> list[int]:
         """A model has hundreds of inputs, and few of them vary."""
@@ -171,9 +168,9 @@ class Program:
 
 
 class Programs:
-    def __init__(self, store: Store) -> None:
-        self._tasks = store.tasks
-        self._has_device = store.device is not None
+    def __init__(self, memory: Memory) -> None:
+        self._tasks = memory.tasks
+        self._has_device = memory.device is not None
         # A program lasts while a session has it in a slot, or one of its plans is cached.
         self._known: weakref.WeakValueDictionary[bytes, Program] = weakref.WeakValueDictionary()
 

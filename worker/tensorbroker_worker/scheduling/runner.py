@@ -4,39 +4,33 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tensorbroker_protocol.compute import label
-from tensorbroker_protocol.copying import copy_into
-from tensorbroker_protocol.dtypes import DTYPES, Array, Spec, raw_bytes
+from tensorbroker_protocol.dtypes import DTYPES, Spec, raw_bytes
 from tensorbroker_protocol.errors import OutOfMemory
-from tensorbroker_worker.backends.numpy.program import HostProgram
+from tensorbroker_worker.backends.interface import Buffer, Wanted
 from tensorbroker_worker.backends.rows import joined
-from tensorbroker_worker.lanes import Job
 from tensorbroker_worker.scheduling.calls import Call
+from tensorbroker_worker.scheduling.lanes import Job
+from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.plans import Plan, Stage
-from tensorbroker_worker.store import Store, Value
 
-if TYPE_CHECKING:
-    from tensorbroker_worker.backends.wgpu.buffers import Buffer
-    from tensorbroker_worker.backends.wgpu.program import DeviceProgram
-
-_COPIED_ON_LOOP_BYTES = 2**23
-_NOWHERE: dict[int, Array] = {}
+_NOTHING_MORE = Wanted()
 _keeps, _caller = attrgetter("keeps"), attrgetter("caller")
 
 
 class Runner:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
 
     async def run(
         self, job: Job, plan: Plan, calls: Sequence[Call], failed: dict[int, Value] | None = None
     ) -> None:
         """Finish every call, or raise. `failed` are a lone call's results that the plan leaves out."""
-        store, first = self._store, calls[0]
+        memory, first = self._memory, calls[0]
         exact = plan.shape.callers == 1 and not plan.packed
         quota, need = first.caller.quota, plan.peak_bytes + (first.brought_bytes if exact else 0)
         if len(calls) > 1:
@@ -50,30 +44,30 @@ class Runner:
             if own:
                 quota.take(own)
             try:
-                store.quota.take(need)
+                memory.quota.take(need)
                 try:
                     if plan.packed:
                         await self._pack(plan, calls, values, made)
                     scalars = first.scalars + plan.scalars
                     for stage in plan.stages:
-                        if type(stage.program) is HostProgram:
-                            into = (
-                                {n: first.into[p] for p, n, _ in plan.results if p in first.into}
-                                if exact and first.into
-                                else _NOWHERE
-                            )
-                            outputs = await self._on_host(job, stage, values, scalars, into)
-                        else:
+                        if stage.on_device:
                             outputs = await self._on_device(job, plan, stage, calls, values, scalars, mapped)
+                        else:
+                            wanted = _NOTHING_MORE
+                            if exact and first.into:
+                                wanted = Wanted(
+                                    into={n: first.into[p] for p, n, _ in plan.results if p in first.into}
+                                )
+                            outputs = await self._on_host(job, stage, values, scalars, wanted)
                         values += outputs
                         made += outputs
                 finally:
-                    store.quota.used -= need
+                    memory.quota.used -= need
             finally:
                 quota.used -= own
             plan.family.program.lane = plan.stages[0].program.lane
-            if first.caller.isolated and store.device is not None:
-                await store.device.queue.fence()
+            if first.caller.isolated and memory.device is not None:
+                await memory.device.fence()
             job.fallbacks = plan.fallbacks
             for caller in set(map(_caller, calls)) if len(calls) > 1 else (first.caller,):
                 caller.record(job)
@@ -88,7 +82,7 @@ class Runner:
             for release in mapped:
                 release()
             for value in made:
-                store.discard(value)
+                memory.discard(value)
 
     async def _pack(self, plan: Plan, calls: Sequence[Call], values: list[Any], made: list[Value]) -> None:
         # A spare row repeats a real caller's input, so it can fail only where that caller would.
@@ -104,37 +98,34 @@ class Runner:
             if all(type(row) is not Value or row.host is not None for row in rows):
                 values[position] = [_bytes_of(row) for row in rows]
                 continue
-            pieces = []
-            for call, row in zip(everyone, rows):
+            for number, (call, row) in enumerate(zip(everyone, rows)):
                 if type(row) is not Value:
-                    made.append(row := Value(own := call.binding.inputs[position], own.over(row)))
-                pieces.append((await self._store.on_device(row), row.spec))
-            assert self._store.device is not None
-            made.append(Value(spec, buffer=self._store.device.transfers.stack(spec, pieces)))
+                    made.append(Value(own := call.binding.inputs[position], own.over(row)))
+                    rows[number] = made[-1]
+            made.append(await self._memory.stack(spec, rows))
             values[position] = made[-1]
 
     async def _on_host(
-        self, job: Job, stage: Stage, values: list[Any], scalars: bytes, into: dict[int, Array]
+        self, job: Job, stage: Stage, values: list[Any], scalars: bytes, wanted: Wanted
     ) -> list[Value]:
-        program, sources, specs, _, output_specs, overwrites = stage
+        program, _, sources, specs, _, output_specs, overwrites = stage
         arrays = []
         for place, spec in zip(sources, specs):
             if type(value := values[place]) is not Value:
                 arrays.append(spec.over(joined(spec, value) if type(value) is list else value))
             elif value.host is None:
                 started = perf_counter()
-                arrays.append(await self._store.on_host(value))
+                arrays.append(await self._memory.on_host(value))
                 job.note("read", label(spec), started)
             elif overwrites and place in overwrites.values() and (value.borrowed or not value.host.flags.writeable):
-                arrays.append(await self._store.tasks.in_thread(value.host.copy))
+                arrays.append(await self._memory.tasks.in_thread(value.host.copy))
             else:
                 arrays.append(value.host)
-        assert isinstance(program, HostProgram)
         started = perf_counter()
-        results = await program.run(job, arrays, scalars, into)
+        results = await program.run(job, arrays, scalars, wanted)
         if job.traces:
             job.note("kernel", "NumPy", started)
-        return list(map(Value, output_specs, results))
+        return list(map(Value, output_specs, results.arrays))
 
     async def _on_device(
         self,
@@ -146,7 +137,6 @@ class Runner:
         scalars: bytes,
         mapped: list[Callable[[], None]],
     ) -> list[Value]:
-        program: DeviceProgram = stage.program  # type: ignore[assignment]
         inputs = [
             (x.buffer or await self._to_device(job, x)) if type(x) is Value else x if type(x) is list else [x]
             for x in map(values.__getitem__, stage.sources)
@@ -157,16 +147,16 @@ class Runner:
             fetch = tuple([node for position, node, _ in plan.results if position in read])
         elif stage is plan.stages[-1] and not stage.overwrites:
             keep = ()
-        arrays, buffers, release = await program.run(job, inputs, scalars, fetch, keep)
+        arrays, buffers, release = await stage.program.run(job, inputs, scalars, Wanted(fetch, keep))
         if release is not None:
             mapped.append(release)
         for node in stage.overwrites.keys() & stage.nodes if stage.overwrites else ():
             values[stage.overwrites[node]].buffer = None
         return list(map(Value, stage.output_specs, arrays, buffers))
 
-    async def _to_device(self, job: Job, value: Value) -> "Buffer":
+    async def _to_device(self, job: Job, value: Value) -> Buffer:
         started = perf_counter()
-        buffer = await self._store.on_device(value)
+        buffer = await self._memory.on_device(value)
         job.note("upload", label(value.spec), started)
         return buffer
 
@@ -203,32 +193,18 @@ class Runner:
                 continue
             data: Any = None
             if call.into:
-                await self._copy_row(results[0], row, callers, call.into[0])
+                await self._memory.read_into(results[0], call.into[0], row * (results[0].spec.size // callers))
             elif only is not None:
                 data = only[row * step : row * step + call.binding.result_bytes]
             else:
                 pieces = [np.empty(shape, DTYPES[dtype]) for dtype, shape in call.binding.outputs]
                 for value, piece in zip(results, pieces):
-                    await self._copy_row(value, row, callers, piece)
+                    await self._memory.read_into(value, piece, row * (value.spec.size // callers))
                 data = b"".join([raw_bytes(piece).data for piece in pieces])
             call.caller.merged_calls += merged
             call.answer(data)
         if job.traces:
             job.note("read", "answers", started)
-
-    async def _copy_row(self, value: Value, row: int, callers: int, target: Array) -> None:
-        first = row * (value.spec.size // callers)
-        if not target.size:
-            return
-        if value.host is None:
-            assert self._store.device is not None and value.buffer is not None
-            await self._store.device.transfers.download(value.buffer, value.spec.dtype, target, first)
-        elif value.host.base is None or value.host.base is not target.base:  # else it was computed there
-            source = value.host.reshape(-1)[first : first + target.size]
-            if target.nbytes <= _COPIED_ON_LOOP_BYTES:
-                copy_into(target.reshape(-1), source)
-            else:
-                await self._store.tasks.in_thread(copy_into, target.reshape(-1), source)
 
     def _kept_rows(self, plan: Plan, calls: Sequence[Call], results: list[Value]) -> dict[int, dict[int, Value]]:
         """By row. Each is a copy, so that one which lasts does not pin the rest."""
@@ -237,18 +213,11 @@ class Runner:
             for position, value in zip(plan.family.wanted, results):
                 step = value.spec.size // plan.shape.callers
                 rows: list[tuple[int, Spec]] = [(row * step, calls[row].binding.outputs[position]) for row in kept]
-                if value.host is None:
-                    assert self._store.device is not None and value.buffer is not None
-                    buffers = self._store.device.transfers.split(value.buffer, rows)
-                    parts = [Value(spec, buffer=buffer) for (_, spec), buffer in zip(rows, buffers)]
-                else:
-                    flat = value.host.reshape(-1)
-                    parts = [Value(spec, flat[at : at + spec.size].reshape(spec.shape).copy()) for at, spec in rows]
-                for own, part in zip(kept.values(), parts):
+                for own, part in zip(kept.values(), self._memory.split(value, rows)):
                     own[position] = part
         except MemoryError:
             for part in [part for own in kept.values() for part in own.values()]:
-                self._store.discard(part)
+                self._memory.discard(part)
             raise
         return kept
 

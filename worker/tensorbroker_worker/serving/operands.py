@@ -8,10 +8,11 @@ from typing import Any
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_worker.scheduling.calls import Route
+from tensorbroker_worker.scheduling.memory import KEEP_HOST_BYTES, Value
 from tensorbroker_worker.scheduling.programs import Binding
+from tensorbroker_worker.serving.session import Session
+from tensorbroker_worker.serving.slots import Slot
 from tensorbroker_worker.serving.work import CallWork
-from tensorbroker_worker.session import Session, Slot
-from tensorbroker_worker.store import KEEP_HOST_BYTES, Value
 
 _spec = attrgetter("spec")
 
@@ -62,17 +63,17 @@ class Operands:
                 raise missing(call.binding, position)
             inputs[position] = data
         for position, ref in zip(slot.shared, step.shared) if slot.shared else ():
-            inputs[position] = memoryview(session.segment(ref, sizes[position]))[: sizes[position]]
+            inputs[position] = memoryview(session.mappings.of(ref, sizes[position]))[: sizes[position]]
             call.brought_bytes += sizes[position]
             call.footprint += sizes[position]
 
     def _look_up(self, session: Session, slot: Slot, binding: Binding, ids: Sequence[int], call: CallWork) -> None:
         # A training step has hundreds of inputs, so the usual case takes few loops in Python.
-        inputs: list[Any] = list(map(session.tensors.get, ids))
+        inputs: list[Any] = list(map(session.tensors.by_id.get, ids))
         enclosed: list[int] = []
         shared: list[int] = []
         if (
-            session.arriving
+            session.tensors.arriving
             or min(ids, default=1) <= 0
             or not all(inputs)
             or list(map(_spec, inputs)) != binding.inputs
@@ -83,7 +84,7 @@ class Operands:
                     (enclosed if tensor == compute.ENCLOSED else shared).append(position)
                 elif tensor < 0:
                     raise missing(binding, position)
-                elif (value := session.get(tensor)).spec != spec and value.failure is None:
+                elif (value := session.tensors.get(tensor)).spec != spec and value.failure is None:
                     raise ProtocolError(f"a run's input is {value.spec}, but its program takes {spec}")
         digests = tuple([value and value.digest for value in inputs])
         if digests != slot.digests or enclosed != slot.enclosed or shared != slot.shared:

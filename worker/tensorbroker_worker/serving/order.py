@@ -4,104 +4,105 @@ Work waits for the values that it reads, and for nothing else while memory is pl
 work may take only a small part of the room that is left, so that a program which fits in order still fits.
 """
 
-from collections.abc import Callable
+from collections import deque
 from itertools import count
 
 from tensorbroker_worker.compiler.writes import LEAST_BYTES
-from tensorbroker_worker.lanes import Lanes
+from tensorbroker_worker.scheduling.memory import Quota, Value
 from tensorbroker_worker.serving.work import CallWork, Work
-from tensorbroker_worker.session import Session
-from tensorbroker_worker.store import Quota, Value
 
 _MAX_LEAD_BYTES = 2**30
 _PART_OF_ROOM = 8
 _MAX_STARTED = 256
+_serials = count(1)
 
 
 class Order:
-    def __init__(self, lanes: Lanes, worker_quota: Quota, wake: Callable[[Session], None]) -> None:
-        self._lanes = lanes
-        self._worker_quota = worker_quota
-        self._wake = wake
-        self._serials = count(1)
+    def __init__(self, *quotas: Quota) -> None:
+        self.work: dict[Work, None] = {}  # all that is unfinished, the earliest first
+        self.unblocked: deque[Work] = deque()
+        self.deferred: dict[Work, None] = {}  # it lacks only the memory to go ahead
+        self.last_serial = 0
+        self.stored = 0  # the bytes of the session's tensors
+        self._stored_before = 0  # when the earliest work became that
+        self._started = self._lead = 0
+        self._quotas = quotas
 
-    def add(self, session: Session, work: Work) -> None:
-        work.session, work.end = session, self.end
-        work.serial = session.last_serial = next(self._serials)
-        if not session.work:
-            session.stored_before = session.stored
-        session.work[work] = None
+    def add(self, work: Work) -> None:
+        work.serial = self.last_serial = next(_serials)
+        if not self.work:
+            self._stored_before = self.stored
+        self.work[work] = None
         for value in work.held:
-            value.holders += 1
+            value.references += 1
             if (producer := value.producer) is not None:
                 work.blockers += 1
                 if not producer.followers:
                     producer.followers = []
                 producer.followers.append(work)
         if not work.blockers:
-            session.unblocked.append(work)
+            self.unblocked.append(work)
 
-    def next(self, session: Session) -> Work | None:
+    def next(self) -> Work | None:
         """Work that may start now, which the caller then starts."""
-        while session.unblocked:
-            if not (work := session.unblocked.popleft()).finished:
-                if self._may_start(session, work):
+        while self.unblocked:
+            if not (work := self.unblocked.popleft()).finished:
+                if self._may_start(work):
                     return work
-                session.deferred[work] = None
-        if session.deferred:
-            for work in (next(iter(session.work)), next(iter(session.deferred))):
-                if work in session.deferred and self._may_start(session, work):
-                    del session.deferred[work]
+                self.deferred[work] = None
+        if self.deferred:
+            for work in (next(iter(self.work)), next(iter(self.deferred))):
+                if work in self.deferred and self._may_start(work):
+                    del self.deferred[work]
                     return work
         return None
 
-    def allowance(self, session: Session) -> int:
+    def allowance(self) -> int:
         """The bytes that may yet be taken ahead of earlier work."""
         room = _MAX_LEAD_BYTES
-        for quota in (session.quota, self._worker_quota):
+        for quota in self._quotas:
             if (limit := quota.limit) is not None:
                 room = min(room, (limit - quota.used) // _PART_OF_ROOM)
-        return room - session.lead - max(0, session.stored - session.stored_before)
+        return room - self._lead - max(0, self.stored - self._stored_before)
+
+    def has_passed(self, serial: int) -> bool:
+        """Has all work up to this one ended?"""
+        return not self.work or next(iter(self.work)).serial > serial
+
+    def has_company(self) -> bool:
+        """Had the client other reads under way when it sent its last?"""
+        return bool(self.work and next(reversed(self.work)).company)
 
     def end(self, work: Work) -> None:
-        session = work.session
         work.finished = True
-        if next(iter(session.work)) is work:
-            session.stored_before = session.stored
-        del session.work[work]
+        if next(iter(self.work)) is work:
+            self._stored_before = self.stored
+        del self.work[work]
         if work.started:
-            session.started -= 1
-            session.lead -= work.lead
+            self._started -= 1
+            self._lead -= work.lead
         else:
-            session.deferred.pop(work, None)
-        for value in work.held:
-            session.release(value)
+            self.deferred.pop(work, None)
         for follower in work.followers:
             follower.blockers -= 1
             if not follower.blockers:
-                session.unblocked.append(follower)
-        if session.lent:
-            session.return_published()
-        if self._lanes.traces and work.name and (trace := self._lanes.traces.get(session.share)):
-            trace.add("worker", work.name, work.arrival, request=work.request)
-        if session.steps or session.unblocked or session.deferred or session.closed:
-            self._wake(session)
+                self.unblocked.append(follower)
 
-    def _may_start(self, session: Session, work: Work) -> bool:
-        if len(session.work) > 1 and next(iter(session.work)) is not work:
-            if work.patient or (work.footprint and not self._may_lead(session, work)):
+    def _may_start(self, work: Work) -> bool:
+        if len(self.work) > 1 and next(iter(self.work)) is not work:
+            if work.waits_for_all or (work.footprint and not self._may_lead(work)):
                 return False
             work.lead = work.footprint
-            session.lead += work.lead
+            self._lead += work.lead
         work.started = True
-        session.started += 1
+        self._started += 1
         return True
 
-    def _may_lead(self, session: Session, work: Work) -> bool:
-        if session.started >= _MAX_STARTED or work.footprint > self.allowance(session):
+    def _may_lead(self, work: Work) -> bool:
+        if self._started >= _MAX_STARTED or work.footprint > self.allowance():
             return False
         if not isinstance(work, CallWork):
             return True
         # A write waits for the earlier readers of its base, and then needs no copy of it.
         bases = [base for position in work.route.program.written if type(base := work.inputs[position]) is Value]
-        return not any(base.freed_by and base.holders > 1 and base.nbytes >= LEAST_BYTES for base in bases)
+        return not any(base.freed_by and base.references > 1 and base.nbytes >= LEAST_BYTES for base in bases)

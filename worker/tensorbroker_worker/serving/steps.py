@@ -14,17 +14,18 @@ import numpy as np
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.dtypes import Spec, raw_bytes
 from tensorbroker_protocol.errors import Error, Failure, ProtocolError
-from tensorbroker_worker.lanes import Lanes
-from tensorbroker_worker.published import Published
+from tensorbroker_worker.loop.tracing import Trace
 from tensorbroker_worker.scheduling.batcher import CANCELLED, Batcher
+from tensorbroker_worker.scheduling.lanes import Lanes
+from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.programs import Programs
+from tensorbroker_worker.serving.mappings import unmapped
 from tensorbroker_worker.serving.operands import Operands, missing
-from tensorbroker_worker.serving.order import Order
-from tensorbroker_worker.serving.requests import Requests, unmapped
+from tensorbroker_worker.serving.published import Published
+from tensorbroker_worker.serving.requests import Requests
+from tensorbroker_worker.serving.session import Session
+from tensorbroker_worker.serving.slots import Slot
 from tensorbroker_worker.serving.work import CallWork, Work
-from tensorbroker_worker.session import Session, Slot
-from tensorbroker_worker.store import Store, Value
-from tensorbroker_worker.tracing import Trace
 
 log = logging.getLogger(__name__)
 
@@ -50,16 +51,15 @@ class Dropped(NamedTuple):
 
 
 class Steps:
-    def __init__(self, lanes: Lanes, store: Store, published: Published, blame_file: Path) -> None:
+    def __init__(self, lanes: Lanes, memory: Memory, published: Published, blame_file: Path) -> None:
         self._lanes = lanes
         self._published = published
         self._blame_file = blame_file
-        self._programs = Programs(store)
-        self.batcher = Batcher(lanes, store, self._programs)
+        self._programs = Programs(memory)
+        self.batcher = Batcher(lanes, memory, self._programs)
         self._operands = Operands()
-        self._order = Order(lanes, store.quota, self._wake)
-        requests = Requests(lanes, store)
-        self._answering: dict[type, Callable[[Work, Any], Coroutine[Any, Any, None]]] = {
+        requests = Requests(lanes, memory)
+        self._answering: dict[type, Callable[[Session, Work, Any], Coroutine[Any, Any, None]]] = {
             compute.Read: requests.read,
             compute.Wait: requests.wait,
             compute.Inspect: requests.inspect,
@@ -83,11 +83,11 @@ class Steps:
         if session.advancing:
             return
         session.advancing = True
-        steps, order = session.steps, self._order
+        steps, order = session.steps, session.order
         try:
             while True:
                 # Work starts only afterwards, so that it knows which of its inputs have been freed.
-                while steps and not session.blocked and (not session.work or self._may_take(session, steps[0])):
+                while steps and not session.blocked and (not order.work or self._may_take(session, steps[0])):
                     step = steps.popleft()
                     started = perf_counter() if self._lanes.traces and type(step) in _SPANNED else 0.0
                     if (waiting := self._handlers[type(step)](session, step)) is not None:
@@ -95,13 +95,13 @@ class Steps:
                         self._lanes.tasks.begin(self._wait_for(session, waiting))
                     if started and (trace := self._lanes.traces.get(session.share)):
                         trace.add("worker", type(step).__name__, started)
-                if (work := order.next(session)) is None:
+                if (work := order.next()) is None:
                     break
                 if self._published.absent and (lacking := self._published.lacking(work.operands)):
                     self._lanes.tasks.begin(self._load_and_start(work, lacking))
                 else:
                     work.start(work)
-                if not (steps or session.unblocked or session.deferred):
+                if not (steps or order.unblocked or order.deferred):
                     break
         except Exception as error:
             self._refuse(session, error)
@@ -112,12 +112,12 @@ class Steps:
     def close(self, session: Session) -> None:
         """Drop the session's work, and free its tensors as soon as nothing computes with them."""
         session.closed = True
-        session.listener = None
+        session.replies.listener = None
         session.steps.clear()
         self._lanes.traces.pop(session.share, None)
-        for work in list(session.work):
+        for work in list(session.order.work):
             self._drop(work)
-        self._wake(session)
+        self.wake(session)
 
     def cancel(self, session: Session, request: int) -> None:
         """Drop the unfinished runs that a request depends on."""
@@ -135,8 +135,8 @@ class Steps:
                 steps[position] = Dropped(step.outputs)
         session.steps.clear()
         session.steps.extend(steps)
-        values = {session.tensors.get(tensor) for tensor in needed}
-        for work in list(reversed(session.work)):
+        values = {session.tensors.by_id.get(tensor) for tensor in needed}
+        for work in list(reversed(session.order.work)):
             if (work.request and work.request == request) or not values.isdisjoint(work.made.values()):
                 values.update(work.held)
                 self._drop(work)
@@ -156,7 +156,7 @@ class Steps:
             else:
                 work.fail(CANCELLED)
 
-    def _wake(self, session: Session) -> None:
+    def wake(self, session: Session) -> None:
         async def advance() -> None:
             session.woken = False
             self.advance(session)
@@ -168,7 +168,7 @@ class Steps:
     def _refuse(self, session: Session, error: Exception) -> None:
         if not isinstance(error, Error | ValueError | TypeError | IndexError):
             log.error("a step failed", exc_info=error)
-        session.tell(compute.Closed(Failure.of(error)))
+        session.replies.tell(compute.Closed(Failure.of(error)))
         self.close(session)
 
     def _may_take(self, session: Session, step: Any) -> bool:
@@ -179,7 +179,7 @@ class Steps:
         if session.isolated or not session.unordered or kind is compute.Purge or kind is compute.Isolate:
             return False
         if kind is compute.Upload and step.data is None:
-            return Spec(step.dtype, step.shape).checked().nbytes <= self._order.allowance(session)
+            return Spec(step.dtype, step.shape).checked().nbytes <= session.order.allowance()
         return True
 
     async def _wait_for(self, session: Session, waiting: Coroutine[Any, Any, None]) -> None:
@@ -188,32 +188,32 @@ class Steps:
         except Exception as error:
             self._refuse(session, error)
         session.blocked = False
-        self._wake(session)
+        self.wake(session)
 
     def _fetch(self, session: Session, step: compute.Fetch) -> Waiting:
-        if (slot := session.slots.get(step.slot)) is None:
+        if (slot := session.slots.parsed.get(step.slot)) is None:
             return self._define_again(session, step)
         if (binding := slot.program.binding(step.sizes)) is None:
             return self._bind(session, slot, step)
         call = self._operands.call(session, slot, binding, step, slot.program.all_outputs)
-        call.message = session.messages.popleft()
+        call.message = session.replies.messages.popleft()
         try:
             self._operands.bring(session, slot, step, call)
             if step.target is not None:
                 if len(binding.outputs) != 1:
                     raise ProtocolError(f"a fetch into a segment takes one output, not {len(binding.outputs)}")
-                call.into = {0: binding.outputs[0].over(session.segment(step.target, binding.result_bytes))}
+                call.into = {0: binding.outputs[0].over(session.mappings.of(step.target, binding.result_bytes))}
             elif binding.result_bytes >= compute.INLINE_BYTES:
                 raise ProtocolError(f"{binding.result_bytes} bytes are too many to fetch")
         except OSError as error:
-            session.answer(call.message, compute.Done(step.request, None, unmapped(error), call.message.open > 1))
+            session.replies.done(call.message, step.request, None, unmapped(error))
             return None
         call.name, call.request, call.company, call.fetch = "Fetch", step.request, step.company, call.route.wanted
         self._add_call(session, call)
         return None
 
     def _run(self, session: Session, step: compute.Run) -> Waiting:
-        if (slot := session.slots.get(step.slot)) is None:
+        if (slot := session.slots.parsed.get(step.slot)) is None:
             return self._define_again(session, step)
         if (binding := slot.program.binding(step.sizes)) is None:
             return self._bind(session, slot, step)
@@ -227,7 +227,7 @@ class Steps:
         call = self._operands.call(session, slot, binding, step, wanted)
         if brought := slot.enclosed or slot.shared:
             raise missing(binding, brought[0])
-        call.name, call.keeps, call.message = "Run", True, session.messages[0]
+        call.name, call.keeps, call.message = "Run", True, session.replies.messages[0]
         call.message.open += 1
         for later in islice(session.steps, _LOOKAHEAD):
             if type(later) is compute.Read and later.id and later.id in step.outputs:
@@ -235,21 +235,24 @@ class Steps:
                 if later.segment is not None and later.may_stay and position not in call.into:
                     spec = binding.outputs[position]
                     with contextlib.suppress(OSError):  # which the read reports
-                        call.into = {**call.into, position: spec.over(session.segment(later.segment, spec.nbytes))}
+                        call.into = {
+                            **call.into,
+                            position: spec.over(session.mappings.of(later.segment, spec.nbytes)),
+                        }
         self._add_call(session, call)
         call.made = {
-            position: session.promise(step.outputs[position], binding.outputs[position], call)
+            position: session.tensors.promise(step.outputs[position], binding.outputs[position], call)
             for position in wanted
         }
         return None
 
     def _add_call(self, session: Session, call: CallWork) -> None:
-        call.arrival = perf_counter()
-        call.start = self._start_isolated if session.isolated else self.batcher.submit
-        self._order.add(session, call)
+        call.owner, call.arrival = session, perf_counter()
+        call.start = partial(self._start_isolated, session.token) if session.isolated else self.batcher.submit
+        session.order.add(call)
 
-    def _start_isolated(self, call: CallWork) -> None:
-        self._lanes.tasks.begin(self.batcher.isolate(call, self._blame_file, call.session.token))
+    def _start_isolated(self, token: bytes, call: CallWork) -> None:
+        self._lanes.tasks.begin(self.batcher.isolate(call, self._blame_file, token))
 
     def _bind(self, session: Session, slot: Slot, step: compute.Run | compute.Fetch) -> Waiting:
         session.steps.appendleft(step)
@@ -257,68 +260,70 @@ class Steps:
 
     def _request(self, session: Session, step: compute.Read | compute.Wait | compute.Inspect) -> None:
         ids = (step.id,) if isinstance(step, compute.Read) else step.ids if isinstance(step, compute.Wait) else ()
-        message = session.messages.popleft()
+        message = session.replies.messages.popleft()
         if isinstance(step, compute.Wait) and not ids:
-            session.requests += 1
+            session.replies.requests += 1
             message.farewell = compute.Done(step.request)
-            session.settle(message)
+            session.replies.settle(message)
             return
         work = Work()
         work.held, work.message, work.request, work.arrival = (
-            list(map(session.get, ids)),
+            list(map(session.tensors.get, ids)),
             message,
             step.request,
             perf_counter(),
         )
-        work.name, work.patient = type(step).__name__ if ids else "", not ids
-        work.start = partial(self._start_request, step)
-        self._order.add(session, work)
+        work.name, work.waits_for_all = type(step).__name__ if ids else "", not ids
+        work.owner, work.start = session, partial(self._start_request, session, step)
+        session.order.add(work)
 
-    def _start_request(self, step: Any, work: Work) -> None:
+    def _start_request(self, session: Session, step: Any, work: Work) -> None:
         async def answer() -> None:
             try:
-                if not work.session.closed:
-                    await self._answering[type(step)](work, step)
+                if not session.closed:
+                    await self._answering[type(step)](session, work, step)
             except Exception as error:
-                self._refuse(work.session, error)
-            work.end(work)
+                self._refuse(session, error)
+            session.end(work)
 
         self._lanes.tasks.begin(answer())
 
     def _free(self, session: Session, step: compute.Free) -> None:
         for tensor in step.ids:
-            session.free(tensor)
+            session.tensors.free(tensor)
 
     async def _define(self, session: Session, step: compute.Define) -> None:
         if not 0 <= step.slot < compute.PROGRAM_SLOTS:
             raise ProtocolError(f"there is no program slot {step.slot}")
-        session.define(step.slot, step.structure, await self._programs.define(step.structure))
+        session.slots.define(step.slot, step.structure, await self._programs.define(step.structure))
 
     def _define_again(self, session: Session, step: compute.Run | compute.Fetch) -> Waiting:
-        if step.slot not in session.structures:
+        if step.slot not in session.slots.structures:
             raise ProtocolError(f"program slot {step.slot} is empty")
         session.steps.appendleft(step)
-        return self._define(session, compute.Define(step.slot, session.structures[step.slot]))
+        return self._define(session, compute.Define(step.slot, session.slots.structures[step.slot]))
 
     def _attach(self, session: Session, step: compute.Attach) -> None:
-        session.put(step.id, self._published.acquire(step.digest, Spec(step.dtype, step.shape).checked()))
+        session.tensors.put(step.id, self._published.acquire(step.digest, Spec(step.dtype, step.shape).checked()))
 
     def _rare_step(self, session: Session, step: Any) -> None:
         match step:
             case Dropped(outputs):
                 for tensor in filter(None, outputs):
-                    session.put(tensor, Value(_UNKNOWN, failure=CANCELLED))
+                    session.tensors.put(tensor, Value(_UNKNOWN, failure=CANCELLED))
             case compute.Purge(request):
-                ids = tuple(i for i, value in session.tensors.items() if value.failure and value.failure.passing)
+                ids = tuple(
+                    i for i, value in session.tensors.by_id.items() if value.failure and value.failure.passing
+                )
                 for tensor in ids:
-                    session.free(tensor)
-                session.answer(session.messages.popleft(), compute.Purged(request, ids))
+                    session.tensors.free(tensor)
+                session.replies.answer(session.replies.messages.popleft(), compute.Purged(request, ids))
             case compute.Trace(True):
                 self._lanes.traces[session.share] = Trace()
             case compute.Trace(False):
                 self._lanes.traces.pop(session.share, None)
             case compute.Unmap(name):
-                session.unmap(name)
+                session.mappings.by_name.discard(name)
             case compute.Isolate(on):
                 session.isolated = on
 
@@ -329,31 +334,31 @@ class Steps:
             raise ProtocolError(f"{spec} has {size} bytes, not {len(step.data)}")
         value = Value(spec)
         try:
-            session.admit(size)
+            session.tensors.admit(size)
             if step.data is not None:
                 value.host = spec.over(step.data)
             elif step.segment is not None:
-                value.host, value.borrowed = spec.over(session.segment(step.segment, size)), True
+                value.host, value.borrowed = spec.over(session.mappings.of(step.segment, size)), True
             else:
                 value.host = np.empty(spec.shape, spec.dtype)
         except MemoryError as error:
             value.failure = Failure.of(error)
         except OSError as error:
             value.failure = unmapped(error)
-        session.put(step.id, value)
+        session.tensors.put(step.id, value)
         if size and step.data is None and step.segment is None:
             # The array holds whatever its memory held before, so it cannot be used until it is filled.
-            session.arriving[step.id] = size
+            session.tensors.arriving[step.id] = size
 
     async def _add_piece(self, session: Session, step: Piece) -> None:
         tensor, data = step
-        left = session.arriving.get(tensor, 0)
+        left = session.tensors.arriving.get(tensor, 0)
         if not 0 < len(data) <= left:
             raise ProtocolError(f"tensor {tensor} awaits {left} bytes, not {len(data)}")
-        host = session.tensors[tensor].host
+        host = session.tensors.by_id[tensor].host
         if host is not None:
             target = raw_bytes(host)[-left:][: len(data)]
             await self._lanes.tasks.in_thread(np.copyto, target, np.frombuffer(data, np.uint8))
-        session.arriving[tensor] -= len(data)
-        if not session.arriving[tensor]:
-            del session.arriving[tensor]
+        session.tensors.arriving[tensor] -= len(data)
+        if not session.tensors.arriving[tensor]:
+            del session.tensors.arriving[tensor]

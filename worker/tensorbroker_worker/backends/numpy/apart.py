@@ -14,7 +14,7 @@ from tensorbroker_protocol.errors import Cancelled, Error
 from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.shared_memory import Segment, SegmentRef, map_segment
 from tensorbroker_worker.backends.numpy.kernels import kernel
-from tensorbroker_worker.helpers import Helper
+from tensorbroker_worker.loop.helpers import Helper
 
 _ALIGNMENT = 64
 _idle: list[Helper] = []

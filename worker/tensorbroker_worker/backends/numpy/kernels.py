@@ -16,7 +16,7 @@ from tensorbroker_worker.backends.numpy import special
 from tensorbroker_worker.backends.numpy.products import matmul
 from tensorbroker_worker.backends.numpy.routines import routine
 from tensorbroker_worker.backends.numpy.short_reductions import is_short, reducer
-from tensorbroker_worker.backends.segment import index_error, negative_power_error
+from tensorbroker_worker.backends.subgraph import index_error, negative_power_error
 
 Function = Callable[..., Any]
 

@@ -1,4 +1,4 @@
-"""A segment as a list of NumPy calls, cut into slices that the scheduler can interleave."""
+"""A subgraph as a list of NumPy calls, cut into slices that the scheduler can interleave."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,15 +11,14 @@ import numpy as np
 from tensorbroker_protocol.dtypes import DTYPES, Array
 from tensorbroker_protocol.errors import Cancelled, Error
 from tensorbroker_protocol.graph import Graph, Node
+from tensorbroker_worker.backends.interface import Executable, JobControl, Lane, Results, Wanted
 from tensorbroker_worker.backends.numpy import costs
 from tensorbroker_worker.backends.numpy.apart import Apart
 from tensorbroker_worker.backends.numpy.chains import Chain, find_chains
 from tensorbroker_worker.backends.numpy.kernels import SIZED_OPS, Function, kernel, short_reducer
 from tensorbroker_worker.backends.numpy.pieces import InPieces, advance
 from tensorbroker_worker.backends.numpy.short_reductions import is_short
-from tensorbroker_worker.backends.segment import NodeError, Segment
-from tensorbroker_worker.lanes import Job
-from tensorbroker_worker.scheduler import Lane
+from tensorbroker_worker.backends.subgraph import NodeError, Subgraph
 
 # Work is counted in elements touched. A call costs about as much as this many.
 _CALL_COST = 500
@@ -60,26 +59,26 @@ class _Recipe(NamedTuple):
         return (lambda base: function(base).copy()) if self.copies else function
 
 
-class HostProgram:
-    def __init__(self, segment: Segment, kinds: Sequence[int] | None = None) -> None:
-        """Nodes of one of the `kinds` are alike, so they share a function."""
-        graph = segment.graph
+class HostProgram(Executable):
+    def __init__(self, subgraph: Subgraph) -> None:
+        graph, kinds = subgraph.graph, subgraph.kinds  # nodes of one kind share a function
+        self._no_buffers = [None] * len(subgraph.outputs)
         nodes = graph.nodes
-        self._inputs = segment.inputs
-        self._outputs = [(i, nodes[i].op == "view" and i not in segment.reuses) for i in segment.outputs]
+        self._inputs = subgraph.inputs
+        self._outputs = [(i, nodes[i].op == "view" and i not in subgraph.reuses) for i in subgraph.outputs]
         self._scalars = [
             (index, DTYPES[nodes[index].spec.dtype], graph.scalar_offsets[index])
-            for index in segment.members
+            for index in subgraph.members
             if nodes[index].op == "scalar"
         ]
         self._last_scalars: tuple[bytes | None, dict[int, Any]] = (None, {})
-        reads = _reads(segment)
-        chains = find_chains(nodes, reads, segment.outputs)
+        reads = _reads(subgraph)
+        chains = find_chains(nodes, reads, subgraph.outputs)
         for index, chain in chains.items():
             reads[index] = chain.leaves
             for member in chain.members[:-1]:
                 del reads[member]
-        deaths = _deaths(segment, reads)
+        deaths = _deaths(subgraph, reads)
 
         self._slices: list[list[_Call]] = [[]]
         self._long: dict[int, Node] = {}  # the nodes that have a slice to themselves
@@ -87,7 +86,7 @@ class HostProgram:
         self._functions: list[Function] = []
         self._sized: dict[int, _Recipe] = {}  # the functions that hold sizes
         self._writers: dict[int, Function] = {}  # the outputs' functions that can fill a given array
-        self._chain_outputs = {index: tuple(chains[index].members) for index in segment.outputs if index in chains}
+        self._chain_outputs = {index: tuple(chains[index].members) for index in subgraph.outputs if index in chains}
         numbers: dict[Any, int] = {}
         self.peak_bytes = held = total = filled = 0
         for index, operands in reads.items():
@@ -95,12 +94,12 @@ class HostProgram:
             dead = deaths.get(index, [])
             recipe = _Recipe(
                 tuple(chains[index].members) if index in chains else (index,),
-                index in segment.reuses or any(x in dead and nodes[x].op != "view" for x in operands[:1]),
+                index in subgraph.reuses or any(x in dead and nodes[x].op != "view" for x in operands[:1]),
                 node.op == "reduce" and operands != node.operands,
-                node.op == "view" and index in segment.saved,
+                node.op == "view" and index in subgraph.saved,
             )
             function = chains.get(index) or recipe.function(nodes)
-            if isinstance(function, np.ufunc | Chain) and index in segment.outputs:
+            if isinstance(function, np.ufunc | Chain) and index in subgraph.outputs:
                 self._writers[index] = function
             if (spare := _spare_operand(graph, index, function, dead)) is not None:
                 function, recipe = _overwriting(function, spare), recipe._replace(spare=spare)
@@ -109,12 +108,14 @@ class HostProgram:
                 if node.op in SIZED_OPS or index in chains or not node.spec.size:
                     self._sized[len(self._functions)] = recipe
                 self._functions.append(function)
-            owns = (node.op != "view" or index in segment.outputs or recipe.copies) and index not in segment.reuses
+            owns = (
+                node.op != "view" or index in subgraph.outputs or recipe.copies
+            ) and index not in subgraph.reuses
             held += node.spec.nbytes if owns else 0
-            is_plain = not (index in chains or index in segment.reuses or recipe.takes_factors)
+            is_plain = not (index in chains or index in subgraph.reuses or recipe.takes_factors)
             scratch = costs.scratch(nodes, index) if is_plain else 0
             self.peak_bytes = max(self.peak_bytes, held + scratch - (0 if spare is None else node.spec.nbytes))
-            held -= sum(nodes[x].spec.nbytes for x in dead if nodes[x].op != "view" and x not in segment.reuses)
+            held -= sum(nodes[x].spec.nbytes for x in dead if nodes[x].op != "view" and x not in subgraph.reuses)
             members = recipe.members if owns else node.operands[1:]
             cost = _CALL_COST + costs.flattened(nodes, index) + sum(costs.cost(nodes, member) for member in members)
             if cost > _LONG_COST:
@@ -130,7 +131,6 @@ class HostProgram:
         self.lane = Lane.INLINE if total <= _INLINE_COST else Lane.HOST
 
     def resized(self, nodes: Sequence[Node]) -> "HostProgram":
-        """For the same graph at nearby sizes, with the same axes of size 0 and 1. It takes no planning."""
         other = object.__new__(HostProgram)
         vars(other).update(vars(self))
         other._functions = self._functions.copy()
@@ -140,10 +140,8 @@ class HostProgram:
         other._writers = self._writers | {i: Chain(nodes, members) for i, members in self._chain_outputs.items()}
         return other
 
-    async def run(
-        self, job: Job, inputs: Sequence[Array], scalars: bytes, into: Mapping[int, Array]
-    ) -> list[Array]:
-        """An output may be computed straight into its array in `into`, which saves fresh memory and a copy."""
+    async def run(self, job: JobControl, inputs: Sequence[Array], scalars: bytes, wanted: Wanted) -> Results:
+        """An output may be computed straight into its array in `wanted.into`, which saves a copy."""
         if scalars != self._last_scalars[0]:
             numbers = {index: np.ndarray((), dtype, scalars, at) for index, dtype, at in self._scalars}
             self._last_scalars = (scalars, numbers)
@@ -156,7 +154,8 @@ class HostProgram:
             started = perf_counter()
             self._compute(self._slices[0], functions, values, results)
             job.charge(perf_counter() - started)
-            return results
+            return Results(results, self._no_buffers)
+        into = wanted.into
         writers = {node: partial(self._writers[node], out=into[node]) for node in into if node in self._writers}
         numbered = {node: number for number, node in enumerate(writers, len(functions))}
         functions = [*functions, *writers.values()]
@@ -173,9 +172,11 @@ class HostProgram:
                 await job.at_length("a copy", partial(self._compute, calls, functions, values, results))
             elif calls or last:
                 await job.on_host(self._compute, calls, functions, values, results if last else None)
-        return results
+        return Results(results, self._no_buffers)
 
-    async def _compute_long(self, job: Job, call: _Call, values: dict[int, Any], into: Mapping[int, Array]) -> None:
+    async def _compute_long(
+        self, job: JobControl, call: _Call, values: dict[int, Any], into: Mapping[int, Array]
+    ) -> None:
         index, node, out = call.node, self._long[call.node], into.get(call.node)
         function = self._functions[call.function] if out is None else self._writers[index]
         operands = [values[operand] for operand in call.operands]
@@ -218,11 +219,11 @@ class HostProgram:
                 results.append(np.array(values[index], order="C", copy=is_view or None))
 
 
-def _reads(segment: Segment) -> dict[int, tuple[int, ...]]:
+def _reads(subgraph: Subgraph) -> dict[int, tuple[int, ...]]:
     """The nodes to compute, in order, with what each reads. A short reduction takes over a product's factors."""
-    nodes = segment.graph.nodes
-    reads = {index: nodes[index].operands for index in segment.members if nodes[index].op != "scalar"}
-    uses = Counter([*segment.outputs, *(operand for operands in reads.values() for operand in operands)])
+    nodes = subgraph.graph.nodes
+    reads = {index: nodes[index].operands for index in subgraph.members if nodes[index].op != "scalar"}
+    uses = Counter([*subgraph.outputs, *(operand for operands in reads.values() for operand in operands)])
     for index, operands in list(reads.items()):
         for source in operands[:1]:
             is_spare_product = source in reads and nodes[source].op == "multiply" and uses[source] == 1
@@ -231,10 +232,10 @@ def _reads(segment: Segment) -> dict[int, tuple[int, ...]]:
     return reads
 
 
-def _deaths(segment: Segment, reads: dict[int, tuple[int, ...]]) -> dict[int, list[int]]:
+def _deaths(subgraph: Subgraph, reads: dict[int, tuple[int, ...]]) -> dict[int, list[int]]:
     """For each node, the temporaries that it is the last to read. A view keeps its base alive."""
-    nodes = segment.graph.nodes
-    last_read: dict[int, int | None] = dict.fromkeys(segment.outputs)
+    nodes = subgraph.graph.nodes
+    last_read: dict[int, int | None] = dict.fromkeys(subgraph.outputs)
     deaths: dict[int, list[int]] = {}
     for index in reversed(reads):
         end = last_read[index]

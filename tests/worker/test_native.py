@@ -1,0 +1,59 @@
+"""What the wgpu engine asks of its driver."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+from support.network import Team, ready_at
+from support.pools import with_startup
+from support.rig import Rig
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_worker.backends.interface import Wanted
+from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
+from tensorbroker_worker.backends.wgpu.compiler import Code
+from tensorbroker_worker.scheduling.lanes import Job
+from tensorbroker_worker.scheduling.shares import Share
+
+
+def test_a_checked_kernel_cannot_read_past_an_array():
+    rig = Rig(checked=True)
+    shader = Shader(workspace := rig.device.traits.workspace())
+    body = f"""
+    var own = array<u32, 4>();
+    for (var n = 0u; n < {shader.size(4)}; n++) {{ own[n] = 10u + n; }}
+    {shader.buffer(0, "u32", writable=True)}[0] = own[{shader.size(1000)}];"""
+    code = Code((), {0: 0}, [shader.finish(body, 1, 1)], {0: Spec("uint32", ())}, workspace.scratch_bytes, {})
+
+    async def run(job):
+        program = await rig.device.build(job, code)
+        return int((await program.run(job, [], b"", Wanted((0,)))).arrays[0])
+
+    assert rig.lanes.complete(run(Job(rig.lanes, [Share(1)]))) == 13  # the index is clamped
+
+
+@pytest.mark.parametrize("keys", [True, False])
+def test_only_a_pool_with_keys_checks_its_kernels(keys, folder, wgsl_backend):
+    code = """
+    from tensorbroker_worker.backends.wgpu.runtime.native import Gpu
+    def note(gpu, adapter, checked, usual=Gpu.__init__):
+        open(os.path.dirname(__file__) + f"/checked {checked}", "w").close()
+        usual(gpu, adapter, checked)
+    Gpu.__init__ = note
+    """
+    devices = ["--device", "software"] if wgsl_backend == "software" else []
+    with Team(folder) as team:
+        team.serve("--cpu-workers", "0", secure=keys)
+        ready_at(team.join(*devices, secure=keys, env=with_startup(folder, "--adapter", code)))
+        with tb.connect(team.address, backend=wgsl_backend, host_threshold=0, **team.keys("alice") if keys else {}):
+            np.testing.assert_array_equal(tb.ones(3) + 1, [2, 2, 2])
+    assert [path.name for path in Path(folder).glob("checked *")] == [f"checked {keys}"]
+
+
+def test_a_logged_error_ends_no_worker_whose_device_is_well():
+    rig = Rig()
+    logging.getLogger("wgpu").error("a label is lost")
+    x = np.arange(4, dtype="float32")
+    np.testing.assert_array_equal(rig.run([x], [("negative", (), (0,))]), -x)

@@ -1,0 +1,23 @@
+"""The engines, each of which is imported only by a process that uses it."""
+
+from importlib import import_module
+
+from tensorbroker_protocol.control import Obstacle, Survey
+from tensorbroker_worker.backends.interface import Backend, Setup
+
+HOST = "numpy"  # every worker has it, for what its device cannot or need not run
+ENGINES = (HOST, "wgpu")
+
+
+def survey(engine: str) -> Survey:
+    try:
+        module = import_module(f"{__package__}.{engine}.backend")
+    except Exception as error:
+        return Survey((), Obstacle(f"{engine} cannot be loaded: {error}", f"Reinstall it: pip install {engine}."))
+    found: Survey = module.survey()
+    return found.replace(adapters=tuple(adapter.replace(engine=engine) for adapter in found.adapters))
+
+
+def start(engine: str, setup: Setup) -> Backend:
+    backend: Backend = import_module(f"{__package__}.{engine}.backend").start(setup)
+    return backend

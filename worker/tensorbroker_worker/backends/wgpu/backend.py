@@ -1,0 +1,195 @@
+"""One of wgpu's adapters as a backend: what it can run, and how generated code becomes a program on it."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from tensorbroker_protocol import linux, places
+from tensorbroker_protocol.cache import Cache
+from tensorbroker_protocol.control import Capabilities, Limit, Obstacle, Survey
+from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_worker.backends.interface import Device, DeviceUsage, JobControl, Setup, Wanted, cache_budget
+from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
+from tensorbroker_worker.backends.wgpu.codegen.storage import WGSL_TYPES
+from tensorbroker_worker.backends.wgpu.compiler import Code, Compiler, Traits, Trial
+from tensorbroker_worker.backends.wgpu.kernels.matmul import Tiling
+from tensorbroker_worker.backends.wgpu.runtime import adapters, native, vulkan
+from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer, BufferPool
+from tensorbroker_worker.backends.wgpu.runtime.command_cache import CommandCache
+from tensorbroker_worker.backends.wgpu.runtime.pacing import DevicePace
+from tensorbroker_worker.backends.wgpu.runtime.program import DeviceProgram, Resources
+from tensorbroker_worker.backends.wgpu.runtime.queue import Queue
+from tensorbroker_worker.backends.wgpu.runtime.stopwatch import Stopwatch
+from tensorbroker_worker.backends.wgpu.runtime.transfers import Transfers
+from tensorbroker_worker.backends.wgpu.runtime.tuner import Tuner, trials
+from tensorbroker_worker.loop.tasks import Signal, finish_all
+
+# A compiled kernel's memory is the driver's, so it is estimated. Lavapipe's grows with the text.
+_PIPELINE_BYTES = 2**19
+_SOFTWARE_BYTES_PER_CHARACTER = 400
+_MAX_BINDINGS = 16
+_UNKNOWN_MEMORY = 2**32
+_SOFTWARE_PACE = 3000.0
+# An idle worker gives its pooled buffers back to the driver, for the card's other users.
+_IDLE_SECONDS = 30
+# Below this many operations, a matmul takes about as long as its dispatch whatever the tiling.
+_TUNED_WORK = 2 * 10**7
+
+
+def survey() -> Survey:
+    if found := adapters.listed():
+        return Survey(adapters.with_reasons_to_hide({adapter: own.info for adapter, own in found.items()}), None)
+    if sys.platform == "linux" and not vulkan.loader_present():
+        remedy = "Install it (libvulkan1 on Debian and Ubuntu), and your card's Vulkan driver."
+        return Survey((), Obstacle("the Vulkan loader, libvulkan.so.1, is not installed", remedy))
+    remedy = "Install your card's Vulkan driver. In an NVIDIA container, set NVIDIA_DRIVER_CAPABILITIES=all."
+    return Survey((), Obstacle("no Vulkan driver reports an adapter", remedy))
+
+
+class WgpuBackend(Device):
+    def __init__(self, setup: Setup) -> None:
+        tasks, identity, memory_limit, checked = setup
+        assert identity is not None
+        adapter = adapters.find(identity)
+        software = native.is_software(adapter)
+        self.gpu = gpu = native.Gpu(adapter, checked)
+        limits = gpu.limits
+        largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**32 - 1)
+        self.traits = traits = Traits(
+            dtypes=frozenset(
+                d for d, kind in WGSL_TYPES.items() if "64" not in kind or "shader-int64" in gpu.features
+            ),
+            max_binding=largest // 256 * 256,
+            max_shared=limits["max-compute-workgroup-storage-size"],
+            # Beside what a kernel reads, it binds its output, and perhaps a scratch buffer and the fault word.
+            max_loads=min(limits["max-storage-buffers-per-shader-stage"], _MAX_BINDINGS) - 3,
+            software=software,
+            tuned_work=_TUNED_WORK if gpu.can_time and not software else float("inf"),
+        )
+
+        if memory_limit is None and software:
+            memory_limit = linux.host_memory() // 4
+        elif memory_limit is None:
+            total = vulkan.device_memory(adapter.info["vendor_id"], adapter.info["device_id"])
+            memory_limit = total * 9 // 10 if total else _UNKNOWN_MEMORY
+        self.is_gpu, self.memory_limit, self.tuned_work = not software, memory_limit, traits.tuned_work
+        self.capabilities = Capabilities(
+            native.name_of(adapter),
+            tuple(sorted(traits.dtypes)),
+            (Limit("memory_bytes", memory_limit), Limit("tensor_bytes", traits.max_binding)),
+        )
+        self.relieve = lambda count: None
+        self._tasks = tasks
+        self._pool = pool = BufferPool(gpu, memory_limit, traits.max_binding, lambda count: self.relieve(count))
+        self._queue = queue = Queue(gpu, software)
+        self._transfers = transfers = Transfers(gpu, queue, pool, tasks)
+        stopwatch, pace = Stopwatch(gpu, queue, transfers, tasks), DevicePace(_SOFTWARE_PACE if software else 1.0)
+        self._resources = Resources(gpu, pool, queue, transfers, CommandCache(gpu, tasks), stopwatch, pace)
+        self._pipelines: Cache[str, Signal[native.Pipeline]] = Cache(cache_budget(memory_limit, self.is_gpu))
+        # The card, its driver and the checks all change what is fastest.
+        setting = f"{native.name_of(adapter)} {adapter.info['description']}{' checked' * checked}"
+        self._tuner = Tuner(tasks, setting, places.cache_folder())
+        self._timing: Signal[None] | None = None
+        self._last_use = (0, 0.0)
+
+    def compiler(self) -> Compiler:
+        return Compiler(self.traits, dict(self._tuner.known))
+
+    async def build(self, job: JobControl, code: Code) -> DeviceProgram:
+        compiling, code_bytes = [], 0
+        for dispatch in code.dispatches:
+            if (pipeline := self._pipelines.get(dispatch.code)) is None:
+                size = max(
+                    _PIPELINE_BYTES, 0 if self.is_gpu else _SOFTWARE_BYTES_PER_CHARACTER * len(dispatch.code)
+                )
+                pipeline = self._tasks.compile(self.gpu.compile, dispatch.code, dispatch.writable)
+                self._pipelines.put(dispatch.code, pipeline, size)
+                job.compiles += 1
+                code_bytes += size
+            compiling.append(pipeline)
+        program = DeviceProgram(self._resources, code, await finish_all(compiling))
+        program.code_bytes = code_bytes
+        return program
+
+    async def tune(self, job: JobControl, codes: Sequence[Code]) -> bool:
+        """All classes at once, so that their candidates compile side by side."""
+        classes = {name: trial for code in codes for name, trial in code.trials.items()}
+        choosing = [
+            self._tasks.start(self._tuner.choose(name, list(trial.codes), partial(self._time, job, trial)))
+            for name, trial in classes.items()
+        ]
+        return bool(await finish_all(choosing))
+
+    async def warm_up(self, job: JobControl) -> None:
+        """Find out whether fma rounds once. If it does, kernels use it to correct quotients and roots."""
+        workspace = self.traits.workspace()
+        shader = Shader(workspace)
+        # (1 + 2^-12)^2 - (1 + 2^-11) is 2^-24, which rounding the product would lose.
+        x, y = (
+            f"bitcast<f32>({shader.size(int(np.float32(v).view(np.uint32)))})" for v in (1 + 2**-12, -1 - 2**-11)
+        )
+        dispatch = shader.finish(f"{shader.buffer(0, 'f32', writable=True)}[0] = fma({x}, {x}, {y});", 1, 1)
+        code = Code((), {0: 0}, [dispatch], {0: Spec("float32", ())}, workspace.scratch_bytes, {})
+        (result,), _, release = await (await self.build(job, code)).run(job, [], b"", Wanted((0,), ()))
+        self.traits = self.traits._replace(fused_fma=bool(result == 2**-24))
+        assert release is not None
+        release()
+
+    async def upload(self, spec: Spec, array: Array) -> Buffer:
+        return await self._transfers.upload(spec, array)
+
+    async def download(self, buffer: Buffer, into: Array, first: int) -> None:
+        await self._transfers.download(buffer, into, first)
+
+    def stack(self, spec: Spec, rows: Sequence[tuple[Buffer, Spec]]) -> Buffer:
+        return self._transfers.stack(spec, rows)
+
+    def split(self, whole: Buffer, rows: Sequence[tuple[int, Spec]]) -> list[Buffer]:
+        return self._transfers.split(whole, rows)
+
+    def usage(self) -> DeviceUsage:
+        return DeviceUsage(self._pool.used_bytes, self._pool.free_bytes, self._pool.free_count)
+
+    def trim(self) -> None:
+        self._pool.trim(0)
+        self.gpu.reclaim()
+
+    def tick(self, now: float) -> None:
+        pool = self._pool
+        if pool.acquired != self._last_use[0]:
+            self._last_use = (pool.acquired, now)
+        elif pool.free_count and self.idle() and now - self._last_use[1] > _IDLE_SECONDS:
+            self.trim()
+
+    def poll(self) -> None:
+        self._queue.poll()
+
+    def sleep_ms(self) -> int:
+        return self._queue.sleep_ms()
+
+    def has_room(self) -> bool:
+        return self._queue.has_room()
+
+    def idle(self) -> bool:
+        return self._queue.idle()
+
+    async def fence(self) -> None:
+        await self._queue.fence()
+
+    async def _time(self, job: JobControl, trial: Trial, tilings: Sequence[Tiling]) -> list[float]:
+        """The seconds that each tiling takes, on whatever the pool's buffers hold. No result is read."""
+        programs = await finish_all([self._tasks.start(self.build(job, trial.codes[tiling])) for tiling in tilings])
+        # Trials take turns, so that they cost other clients no more than one job would.
+        while self._timing is not None:
+            await self._timing
+        timing = self._timing = Signal()
+        try:
+            return await trials(job, programs, bytes(trial.scalar_bytes))
+        finally:
+            self._timing = None
+            timing.set()
+
+
+start = WgpuBackend

@@ -1,0 +1,1 @@
+"""From a subgraph to fused kernels, and the pieces of their WGSL."""

@@ -1,0 +1,180 @@
+"""From a subgraph to the text of its kernels. It needs no device, so it can run in another process."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tensorbroker_protocol.compute import label
+from tensorbroker_protocol.control import Obstacle
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.graph import Graph
+from tensorbroker_protocol.routines import ROUTINES
+from tensorbroker_protocol.sizes import format_size
+from tensorbroker_worker.backends.subgraph import OversizedView, Subgraph, index_error, negative_power_error
+from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel
+from tensorbroker_worker.backends.wgpu.codegen.fusion import fuse
+from tensorbroker_worker.backends.wgpu.codegen.ordering import with_fewer_stalls
+from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Workspace
+from tensorbroker_worker.backends.wgpu.codegen.storage import device_bytes
+from tensorbroker_worker.backends.wgpu.kernels import pointwise, reduction, rows, scan, sorting
+from tensorbroker_worker.backends.wgpu.kernels.matmul import Product, Tiling
+
+_MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
+# A class of shapes is tuned if it is this part of its program's products, or about 0.1 ms of work.
+_LARGE_PART = 1 / 8
+_LARGE_WORK = 4 * 10**9
+# A longer kernel runs in parts, with others' work in between. A part has enough workgroups to fill a large card
+# several times, since the card drains after each.
+_PART_SECONDS, _PART_GROUPS = 0.008, 512
+_SOFTWARE_PART_SECONDS, _SOFTWARE_PART_GROUPS = 0.00002, 64
+_GENERATORS = {
+    "argsort": sorting.sort,
+    "gather": pointwise.gather,
+    "reduce": reduction.reduce,
+    "scan": scan.scan,
+    "scatter": pointwise.scatter,
+    "searchsorted": sorting.searchsorted,
+    "sort": sorting.sort,
+}
+
+
+class Traits(NamedTuple):
+    """Of an adapter."""
+
+    dtypes: frozenset[str]
+    max_binding: int
+    max_shared: int
+    max_loads: int
+    software: bool
+    tuned_work: float  # the least that is worth timing a product's tilings for
+    fused_fma: bool = False
+
+    def workspace(self) -> Workspace:
+        return Workspace(self.fused_fma, self.max_binding, self.max_shared, "int64" in self.dtypes)
+
+
+class Code(NamedTuple):
+    """A buffer's id is the number of its node, or negative for scratch."""
+
+    inputs: tuple[int, ...]
+    outputs: dict[int, int]  # the id of each node's buffer
+    dispatches: Sequence[Dispatch]
+    specs: dict[int, Spec]
+    scratch_bytes: dict[int, int]
+    faults: dict[int, Exception]  # what it means if a kernel flags a node
+    trials: Mapping[str, "Trial"] = {}  # the classes of products that should be tuned first
+
+
+class Trial(NamedTuple):
+    """One product in each tiling that is worth timing, the likeliest first."""
+
+    codes: dict[Tiling, Code]
+    scalar_bytes: int
+
+
+class Compiler(NamedTuple):
+    traits: Traits
+    tilings: Mapping[str, Tiling]
+
+    def obstacle(self, graph: Graph, index: int, views_stored: bool) -> Obstacle | None:
+        if graph.nodes[index].op in ROUTINES:
+            return Obstacle(f"{graph.nodes[index].op.removesuffix('_complete')} has no GPU kernel", "")
+        involved, largest = [graph.nodes[index]], self.traits.max_binding
+        for operand in graph.nodes[index].operands:
+            involved.append(graph.nodes[operand])
+            while involved[-1].op == "view":
+                involved.append(graph.nodes[involved[-1].operands[0]])
+        for node in involved:
+            if (dtype := node.spec.dtype) not in self.traits.dtypes:
+                remedy = "NumPy makes float64 by default: try dtype=tb.float32." if dtype == "float64" else ""
+                return Obstacle(f"this adapter has no {dtype} kernels", remedy)
+            stored = views_stored or node.op != "view" or node is involved[0]
+            if node.spec.size > _MAX_ELEMENTS or (stored and device_bytes(node.spec) > largest):
+                return Obstacle(
+                    f"a tensor is larger than the {format_size(largest)} that this adapter can bind", ""
+                )
+        return None
+
+    def generate(self, subgraph: Subgraph) -> Code:
+        return _generate(subgraph, *self)
+
+
+def _generate(subgraph: Subgraph, traits: Traits, known: Mapping[str, Tiling]) -> Code:
+    graph, workspace = subgraph.graph, traits.workspace()
+    kernels = fuse(subgraph, traits.max_loads)
+    stored = [*subgraph.inputs, *(kernel.output for kernel in kernels)]
+    if any(device_bytes(graph.nodes[index].spec) > traits.max_binding for index in stored):
+        raise OversizedView
+    products = {n: Product(k) for n, k in enumerate(kernels) if k.anchor is not None and k.anchor.op == "matmul"}
+    tuned = worth_tuning([product for product in products.values() if product.work >= traits.tuned_work])
+    trials: dict[str, Trial] = {}
+    dispatches, texts = [], dict[str, str]()
+    for number, kernel in enumerate(kernels):
+        if (product := products.get(number)) is None:
+            name, own = _without_product(workspace, graph, kernel)
+        else:
+            shape_class = product.shape_class()
+            if product not in tuned or (tiling := known.get(shape_class)) is None:
+                tiling, *others = candidates = product.candidates(workspace, traits.software)
+                if product in tuned and others and shape_class not in trials:
+                    codes = {each: _alone(subgraph, traits, product, each) for each in candidates}
+                    trials[shape_class] = Trial(codes, graph.scalar_bytes)
+            name, own = f"{product} in {tiling}", product.dispatches(workspace, tiling)
+        name = f"{name}: {label(graph.nodes[kernel.output].spec)}"
+        for dispatch in own:
+            buffer_ids = tuple(map(subgraph.memory_of, dispatch.buffer_ids))
+            dispatches.append(
+                dispatch._replace(
+                    code=texts.setdefault(dispatch.code, dispatch.code), buffer_ids=buffer_ids, name=name
+                )
+            )
+    ordered = with_fewer_stalls(dispatches, workspace.scratch_bytes)
+    return _code(subgraph, traits, ordered, workspace)._replace(trials=trials)
+
+
+def worth_tuning(products: Sequence[Product]) -> set[Product]:
+    """Of one program's products. Tuning dozens of small ones takes seconds, and gains less than its own noise."""
+    classes = {product: product.shape_class() for product in products}
+    work: Counter[str] = Counter()
+    for product, shape_class in classes.items():
+        work[shape_class] += product.work
+    enough = min(_LARGE_WORK, _LARGE_PART * work.total())
+    return {product for product, shape_class in classes.items() if work[shape_class] >= enough}
+
+
+def _without_product(workspace: Workspace, graph: Graph, kernel: Kernel) -> tuple[str, list[Dispatch]]:
+    if kernel.stages:
+        return f"row {', '.join(stage.kind for stage in kernel.stages)}", [rows.rowwise(workspace, kernel)]
+    if kernel.anchor is None:
+        return "elementwise", [pointwise.elementwise(workspace, kernel, graph.nodes[kernel.output].spec.size)]
+    return kernel.anchor.op, _GENERATORS[kernel.anchor.op](workspace, kernel)
+
+
+def _alone(subgraph: Subgraph, traits: Traits, product: Product, tiling: Tiling) -> Code:
+    workspace = traits.workspace()
+    dispatches = product.dispatches(workspace, tiling)
+    buffer_ids = tuple(
+        {buffer_id for dispatch in dispatches for buffer_id in dispatch.buffer_ids if buffer_id >= 0}
+    )
+    return _code(Subgraph(subgraph.graph, subgraph.members, (), buffer_ids), traits, dispatches, workspace)
+
+
+def _code(subgraph: Subgraph, traits: Traits, whole: Sequence[Dispatch], workspace: Workspace) -> Code:
+    part = (_SOFTWARE_PART_SECONDS, _SOFTWARE_PART_GROUPS) if traits.software else (_PART_SECONDS, _PART_GROUPS)
+    dispatches = [piece for dispatch in whole for piece in dispatch.parts(*part)]
+    nodes = subgraph.graph.nodes
+    outputs = {index: subgraph.memory_of(index) for index in subgraph.outputs}
+    buffer_ids = {
+        *subgraph.inputs,
+        *outputs,
+        *outputs.values(),
+        *(buffer_id for one in dispatches for buffer_id in one.buffer_ids),
+    }
+    faults: dict[int, Exception] = {}
+    for index in subgraph.members:
+        if nodes[index].op in ("gather", "scatter"):
+            faults[index] = index_error(nodes[nodes[index].operands[0]].spec.shape[-2])
+        elif nodes[index].op == "pow":
+            faults[index] = negative_power_error()
+    specs = {buffer_id: nodes[buffer_id].spec for buffer_id in buffer_ids if buffer_id >= 0}
+    return Code(subgraph.inputs, outputs, dispatches, specs, workspace.scratch_bytes, faults)

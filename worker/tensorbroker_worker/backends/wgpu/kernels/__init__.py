@@ -1,0 +1,1 @@
+"""The WGSL of each structural op."""

@@ -1,0 +1,1 @@
+"""The device at work: buffers, submissions and transfers."""

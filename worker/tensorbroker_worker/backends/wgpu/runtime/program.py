@@ -1,0 +1,216 @@
+"""A subgraph, ready to run on the device: it takes buffers, submits its kernels in slices, and reads back."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from itertools import pairwise
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbroker_protocol.cache import Cache
+from tensorbroker_protocol.compute import label
+from tensorbroker_protocol.dtypes import DTYPES, Array, Spec
+from tensorbroker_worker.backends.interface import Executable, JobControl, Lane, Results, Wanted
+from tensorbroker_worker.backends.rows import Rows
+from tensorbroker_worker.backends.subgraph import NodeError
+from tensorbroker_worker.backends.wgpu.codegen.shader import FAULT_BUFFER
+from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, device_bytes
+from tensorbroker_worker.backends.wgpu.compiler import Code
+from tensorbroker_worker.backends.wgpu.runtime import native
+from tensorbroker_worker.backends.wgpu.runtime.buffer_plan import plan_buffers
+from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer, BufferPool
+from tensorbroker_worker.backends.wgpu.runtime.command_cache import CommandCache
+from tensorbroker_worker.backends.wgpu.runtime.intake import Intake
+from tensorbroker_worker.backends.wgpu.runtime.launches import Launches
+from tensorbroker_worker.backends.wgpu.runtime.pacing import DevicePace, Pace
+from tensorbroker_worker.backends.wgpu.runtime.queue import Queue
+from tensorbroker_worker.backends.wgpu.runtime.readback import Readback
+from tensorbroker_worker.backends.wgpu.runtime.stopwatch import Stopwatch
+from tensorbroker_worker.backends.wgpu.runtime.transfers import Transfers
+from tensorbroker_worker.loop.tasks import Signal
+
+_READBACKS = 8
+_CACHED_DISPATCHES = range(3, 2**11)  # to encode more in one go would hold up other clients
+
+
+class Resources(NamedTuple):
+    """What all of a device's programs share."""
+
+    gpu: native.Gpu
+    pool: BufferPool
+    queue: Queue
+    transfers: Transfers
+    commands: CommandCache
+    stopwatch: Stopwatch
+    pace: DevicePace
+
+
+class DeviceProgram(Executable):
+    lane = Lane.DEVICE
+
+    def __init__(self, device: Resources, code: Code, pipelines: Sequence[native.Pipeline]) -> None:
+        positions, self._sizes = plan_buffers(code, device.pool.rounded)
+        self.peak_bytes = sum(self._sizes)
+        self.dispatches = len(code.dispatches)
+        self.pace = Pace(code.dispatches, device.pace)
+        self._device = device
+        self._launches = Launches(device.gpu, code.dispatches, pipelines, positions)
+        self._input_specs = [code.specs[index] for index in code.inputs]
+        self._outputs = [(index, positions[own], code.specs[index]) for index, own in code.outputs.items()]
+        self._fault, self._faults = positions.get(FAULT_BUFFER), code.faults
+        self._names = [dispatch.name for dispatch in code.dispatches]
+        self._continues = {number for number, dispatch in enumerate(code.dispatches) if dispatch.continues}
+        self._readbacks: Cache[Collection[int], Readback] = Cache(_READBACKS)
+        self._last_own: tuple[Intake, list[Buffer]] | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.pace.seconds
+
+    async def run(
+        self, job: JobControl, inputs: Sequence[Buffer | Rows], scalars: bytes, wanted: Wanted
+    ) -> Results:
+        """It waits for the device only if a small output is fetched, or a kernel can meet a bad value."""
+        fetch, keep, _ = wanted
+        device, readback = self._device, self._readbacks.get(fetch) or self._readback(fetch)
+        await job.turn(Lane.DEVICE)
+        brought = [position for position, source in enumerate(inputs) if type(source) is list]
+        intake, own = self._acquire(brought)
+        buffers: list[Any] = [*inputs, *own[len(intake.sizes) :]]
+        kept: list[Buffer | None] = []
+        staging = None
+        try:
+            try:
+                for position, buffer in zip(intake.large, own):
+                    rows, buffers[position] = buffers[position], buffer
+                    await self._fill(job, buffer, self._input_specs[position], rows)
+                if len(brought) > len(intake.large):
+                    shared = own[len(intake.large)]
+                    if content := intake.content(inputs):
+                        device.gpu.write(shared.allocation, content)
+                    for position, part in intake.parts(shared):
+                        buffers[position] = part
+                staging = device.transfers.borrow(readback.size, native.READBACK) if readback.reads else None
+                done = (
+                    await self._launch(job, buffers, scalars, readback, staging)
+                    if self.dispatches or staging
+                    else None
+                )
+                kept = [
+                    buffers[position]
+                    if keep is None or i in keep or (i in fetch and i not in readback.offsets)
+                    else None
+                    for i, position, _ in self._outputs
+                ]
+            finally:
+                # The queue keeps its order, so the next run can have the same buffers, and their bind groups.
+                retained = set(kept)
+                for buffer in reversed(own):
+                    if buffer not in retained:
+                        buffer.release()
+            job.submitted()
+            if staging is None or done is None:
+                return Results([None] * len(kept), kept)
+            await done
+            try:
+                arrays = self._unpack(memoryview(staging.mapped(readback.size)), readback)
+            except NodeError:
+                staging.unmap()
+                raise
+        except BaseException:
+            for buffer in set(own).intersection(kept):
+                buffer.release()
+            if staging is not None:
+                device.transfers.give_back(staging, native.READBACK)
+            raise
+        return Results(arrays, kept, partial(self._let_go, staging))
+
+    def _let_go(self, staging: native.Allocation) -> None:
+        staging.unmap()
+        self._device.transfers.give_back(staging, native.READBACK)
+
+    def _acquire(self, brought: list[int]) -> tuple[Intake, list[Buffer]]:
+        pool = self._device.pool
+        if self._last_own is not None and (intake := self._last_own[0]).brought == brought:
+            self._last_own = (intake, pool.acquire_again(self._last_own[1]))
+        else:
+            intake = Intake(self._input_specs, brought)
+            self._last_own = (intake, pool.acquire_all([*map(pool.rounded, intake.sizes), *self._sizes]))
+        return self._last_own
+
+    async def _fill(self, job: JobControl, buffer: Buffer, spec: Spec, rows: Rows) -> None:
+        started = perf_counter()
+        await self._device.transfers.fill(buffer, spec, rows)
+        job.note("upload", label(spec), started)
+        await job.turn(Lane.DEVICE)
+
+    def _readback(self, fetch: Collection[int]) -> Readback:
+        results = [
+            (index, position, device_bytes(spec)) for index, position, spec in self._outputs if index in fetch
+        ]
+        return self._readbacks.put(fetch, Readback(self._fault, results))
+
+    async def _launch(
+        self,
+        job: JobControl,
+        buffers: list[Buffer],
+        scalars: bytes,
+        readback: Readback,
+        staging: native.Allocation | None,
+    ) -> Signal[None]:
+        """Submit it all, in slices, starting on a turn that the job has. The signal tells of the last one's end."""
+        device, pace, bound = self._device, self.pace, self._launches
+
+        def charge(seconds: float, estimated: float) -> None:
+            job.charge(seconds)
+            pace.learn(seconds, estimated)
+
+        launches = bound.on(buffers)
+        copies = readback.copies(buffers, staging) if staging else ()
+        work = native.Work(launches, copies, None if self._fault is None else buffers[self._fault].allocation)
+        run = (bound.identity, *copies)
+        encoded = device.commands.take(run) if self.dispatches in _CACHED_DISPATCHES else None
+        timed = bool(job.traces) and device.gpu.can_time and bool(launches)
+        if encoded and encoded.finishing and not (encoded.commands or timed):
+            await encoded.finishing  # which is sooner than encoding them again
+            await job.turn(Lane.DEVICE)
+        commands = encoded.commands if encoded and not timed else ()
+        cuts = encoded.cuts if encoded and commands else pace.cuts(device.pool.most_buffers, device.queue.idle())
+        before = job.seconds  # the kernel that is under way
+        for number, (start, stop) in enumerate(pairwise(cuts)):
+            if number:
+                await job.turn(Lane.DEVICE)
+                if start in self._continues:
+                    job.check_op_time(self._names[start].partition(" in ")[0], job.seconds - before)
+                if not self._continues.issuperset(range(start, stop)):
+                    before = job.seconds
+            started, last = perf_counter(), stop == self.dispatches
+            # Checked for every slice, since another client's run of this program may come between two.
+            if scalars != bound.scalars:
+                bound.load(scalars)
+            if commands:
+                device.gpu.send(commands[number])
+            elif timed:
+                device.stopwatch.submit(job, self._names[start:stop], work.slice(start, stop))
+            else:
+                device.gpu.submit(work.slice(start, stop))
+            mapping = (staging, readback.size) if last and staging else None
+            done = device.queue.track(mapping, pace.ends[stop] - pace.ends[start], charge)
+            job.dispatches += stop - start
+            if job.traces:
+                job.note("dispatch", f"{stop - start} kernels", started)
+        if encoded is not None and not timed:
+            device.commands.encode(run, pace.cuts(device.pool.most_buffers, early_start=False), work)
+        return done
+
+    def _unpack(self, data: memoryview, readback: Readback) -> list[Array | None]:
+        if flag := readback.fault(data):
+            raise NodeError(flag - 1, self._faults[flag - 1])
+        offsets = readback.offsets
+        return [
+            np.ndarray(shape, HELD_AS[dtype], data, offsets[i]).astype(DTYPES[dtype], copy=False)
+            if i in offsets
+            else None
+            for i, _, (dtype, shape) in self._outputs
+        ]

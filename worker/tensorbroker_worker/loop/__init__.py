@@ -1,0 +1,1 @@
+"""Coroutines on one thread, with threads and processes beside it for slow work."""

@@ -1,0 +1,193 @@
+"""Turns on the host and the device, as the scheduler hands them out."""
+
+import select
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, TypeVar
+
+from tensorbroker_protocol.control import Obstacle
+from tensorbroker_protocol.errors import Cancelled, Timeout
+from tensorbroker_worker.backends.interface import Device, Lane
+from tensorbroker_worker.loop.tasks import Signal, Tasks
+from tensorbroker_worker.loop.tracing import Trace
+from tensorbroker_worker.scheduling.counters import Counters
+from tensorbroker_worker.scheduling.shares import Scheduler, Share
+
+T = TypeVar("T")
+
+# The loop looks at its sockets at least this often, however much work is ready.
+_LOOP_SECONDS = 0.001
+_LONG_OPS = 8  # at once
+
+
+@dataclass
+class _LongOp:
+    stop: Callable[[], None] | None
+    started: float
+    charged: float  # until when
+
+
+class Lanes:
+    def __init__(self, tasks: Tasks, device: Device | None) -> None:
+        self.op_timeout: float | None = None
+        self.long_ops: dict[Job, _LongOp] = {}
+        self.tasks = tasks
+        self.scheduler: Scheduler[Signal[Any]] = Scheduler()
+        self.host_busy = False
+        self.deadline = 0.0
+        self.counters = Counters()
+        self.traces: dict[Share, Trace] = {}  # of the clients that are being profiled
+        self._device = device
+
+    def __contains__(self, lane: object) -> bool:
+        """Is this lane free?"""
+        if lane is Lane.INLINE:
+            return True
+        if lane is Lane.HOST:
+            return not self.host_busy
+        if lane is Lane.LONG:
+            return len(self.scheduler.at_length) < _LONG_OPS
+        if lane is Lane.DEVICE:
+            return self._device is None or self._device.has_room()
+        return not self.host_busy and (self._device is None or self._device.idle())
+
+    def begin_round(self) -> None:
+        """Until the round ends, work that no one competes with takes its turns without queueing."""
+        self.deadline = perf_counter() + _LOOP_SECONDS
+
+    def run(self) -> bool:
+        """Do ready work for a short while. True if some is left."""
+        self.begin_round()
+        self.tasks.run_ready()
+        while self.scheduler.waiting and (turn := self.scheduler.pick(self)) is not None:
+            turn.set()
+            self.tasks.run_ready()
+            if perf_counter() > self.deadline:
+                return True
+        return False
+
+    def review(self) -> None:
+        """Charge for long ops as they go, so that they show, and stop those that are past the limit."""
+        now = perf_counter()
+        for job, op in self.long_ops.items():
+            job.charge(now - op.charged)
+            op.charged = now
+            if op.stop is not None and self.op_timeout is not None and now - op.started > self.op_timeout:
+                op.stop()
+
+    def complete(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run one coroutine to its end, where there is no server to drive the loop."""
+        signal = self.tasks.start(coroutine)
+        while not signal.done:
+            if select.select([self.tasks.wake_descriptor], [], [], 0.0001)[0]:
+                self.tasks.collect()
+            if self._device is not None:
+                self._device.poll()
+            self.run()
+        return signal.result()
+
+
+class Job:
+    """One run, as the backends see it: whose turns it takes, who pays, and what it has done."""
+
+    cancelled = False
+    seconds = 0.0
+    dispatches = compiles = plans = repeated_plans = 0
+    fallbacks: tuple[Obstacle, ...] = ()  # one for each op that fell back
+    traces: Sequence[Trace] = ()
+    on_submission: Callable[[], None] | None = None
+    _ticket: Signal[None] | None = None
+
+    def __init__(self, lanes: Lanes, shares: Sequence[Share], granted: Lane | None = None) -> None:
+        self.lanes = lanes
+        self.shares = shares
+        self.granted = granted  # a turn that the job already has
+        if lanes.traces:
+            self.traces = [lanes.traces[share] for share in set(shares) if share in lanes.traces]
+
+    def trial(self, trace: Trace) -> "Job":
+        """A job at the same client's cost, whose kernels are timed in this trace."""
+        job = Job(self.lanes, self.shares[:1])
+        job.traces = [trace]
+        return job
+
+    def submitted(self) -> None:
+        """The device has all of the work that it can be given for now."""
+        if (tell := self.on_submission) is not None:
+            self.on_submission = None
+            tell()
+
+    def note(self, stage: str, name: str, start: float, end: float | None = None) -> None:
+        for trace in self.traces:
+            trace.add(stage, name, start, end)
+
+    def waited(self, lane: Lane, since: float) -> None:
+        self.lanes.counters.queue_seconds += (perf_counter() - since) * len(self.shares)
+        if self.traces:
+            self.note("queue", lane.name.lower(), since)
+
+    async def turn(self, lane: Lane) -> None:
+        """Wait until this job may use a lane for one slice. Raises Cancelled."""
+        lanes, share = self.lanes, self.shares[0]
+        granted, self.granted = self.granted, None
+        at_once = lane in lanes and (
+            (granted is lane and lanes.scheduler.sole is None)
+            or (lane < Lane.ALONE and perf_counter() < lanes.deadline and lanes.scheduler.uncontested(share, lane))
+        )
+        if not (at_once or self.cancelled):
+            signal = self._ticket = Signal()
+            lanes.scheduler.ask(share, lane, signal)
+            asked = perf_counter()
+            await signal
+            self.waited(lane, asked)
+        if self.cancelled:
+            raise Cancelled("the work was cancelled")
+
+    async def on_host(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run one slice of long NumPy work."""
+        await self.turn(Lane.HOST)
+        self.lanes.host_busy = True
+        started = perf_counter()
+        try:
+            return await self.lanes.tasks.in_thread(function, *arguments)
+        finally:
+            self.lanes.host_busy = False
+            self.charge(perf_counter() - started)
+
+    async def at_length(self, name: str, function: Callable[[], T], stop: Callable[[], None] | None = None) -> T:
+        """Run one op that cannot be sliced. If there is a `stop`, that makes it raise Cancelled."""
+        lanes = self.lanes
+        await self.turn(Lane.LONG)
+        lanes.scheduler.at_length.add(self.shares[0])
+        op = lanes.long_ops[self] = _LongOp(stop, now := perf_counter(), now)
+        try:
+            return await lanes.tasks.in_thread(function)
+        except Cancelled:
+            self.check_op_time(name, perf_counter() - op.started)
+            raise
+        finally:
+            del lanes.long_ops[self]
+            lanes.scheduler.at_length.remove(self.shares[0])
+            self.charge(perf_counter() - op.charged)
+
+    def check_op_time(self, name: str, seconds: float) -> None:
+        """Raise Timeout if one op may not take this long."""
+        if (limit := self.lanes.op_timeout) is not None and seconds > limit:
+            raise Timeout(
+                f"{name} was stopped, since the pool allows one op {limit:g} s. "
+                "Work in smaller pieces, or raise the pool's --op-timeout."
+            )
+
+    def charge(self, seconds: float) -> None:
+        self.seconds += seconds
+        each = seconds / len(self.shares)
+        for share in self.shares:
+            share.charge(each)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self._ticket is not None and self.lanes.scheduler.withdraw(self._ticket):
+            self._ticket.set()
+        if (op := self.lanes.long_ops.get(self)) is not None and op.stop is not None:
+            op.stop()

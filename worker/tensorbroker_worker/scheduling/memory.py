@@ -1,0 +1,161 @@
+"""Tensors on the worker: where each one's data is, and the count of bytes that quotas are held to."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tensorbroker_protocol.copying import copy_into
+from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.errors import Failure, OutOfMemory
+from tensorbroker_protocol.sizes import format_size
+from tensorbroker_worker.backends.interface import Backend, Buffer, Device, DeviceUsage
+from tensorbroker_worker.loop.tasks import Signal, Tasks
+
+# A tensor up to this size keeps its host copy once it is on the device too.
+KEEP_HOST_BYTES = 2**16
+_COPIED_ON_LOOP_BYTES = 2**23
+
+
+@lru_cache(4096)
+def canonical(spec: Spec) -> Spec:
+    """One object for equal specs, which makes a model's hundreds of inputs quick to check."""
+    return spec
+
+
+class Value:
+    """A tensor's data, on the host, the device or both; or else the reason why it has none."""
+
+    __slots__ = (
+        "borrowed",
+        "buffer",
+        "digest",
+        "failure",
+        "freed_by",
+        "host",
+        "moving",
+        "nbytes",
+        "producer",
+        "references",
+        "spec",
+    )
+
+    def __init__(
+        self,
+        spec: Spec,
+        host: Array | None = None,
+        buffer: Buffer | None = None,
+        failure: Failure | None = None,
+    ) -> None:
+        self.spec = spec
+        self.host = host
+        self.buffer = buffer
+        self.failure = failure
+        self.nbytes = 0  # what its owner, or for a published one the worker, is charged
+        self.digest: str | None = None  # set on a published tensor, which many clients share
+        self.moving: Signal[None] | None = None
+        self.borrowed = False  # is `host` the client's memory?
+        self.references = 1  # its id, and the unfinished work that reads or makes it
+        self.producer: Any = None  # the work that has yet to make it
+        self.freed_by: Any = None  # the message that took its id away, while work still holds it
+
+
+class Quota:
+    def __init__(self, limit: int | None, owner: str) -> None:
+        self.limit = limit
+        self.used = 0
+        self.relieve: Callable[[int], None] = lambda count: None
+        self._owner = owner
+
+    def has_room(self, count: int) -> bool:
+        return self.limit is None or self.used + count <= self.limit
+
+    def take(self, count: int) -> None:
+        if self.limit is not None and self.used + count > self.limit:
+            self.relieve(self.used + count - self.limit)
+            if self.used + count > self.limit:
+                raise OutOfMemory(
+                    f"the work needs {format_size(count)}, but {self._owner} has {format_size(self.used)} "
+                    f"in use of a memory_limit of {format_size(self.limit)}. "
+                    "Drop some tensors, work in smaller pieces, or raise the limit."
+                )
+        self.used += count
+
+    def admit(self, count: int) -> None:
+        """Raise OutOfMemory unless there is room."""
+        self.take(count)
+        self.used -= count
+
+
+class Memory:
+    """A worker's backends, and the moves of values between them."""
+
+    def __init__(self, tasks: Tasks, host: Backend, device: Device | None, limit: int) -> None:
+        self.tasks = tasks
+        self.host = host
+        self.device = device
+        self.quota = Quota(limit, "the worker")
+
+    def device_usage(self) -> DeviceUsage:
+        return DeviceUsage() if self.device is None else self.device.usage()
+
+    def discard(self, value: Value) -> None:
+        if value.buffer is not None:
+            value.buffer.release()
+        value.host = value.buffer = None
+
+    def drop_spare_copy(self, value: Value) -> None:
+        if value.buffer is not None and value.host is not None and value.host.nbytes > KEEP_HOST_BYTES:
+            value.host = None
+
+    async def on_device(self, value: Value) -> Buffer:
+        while value.moving is not None:
+            await value.moving
+        if value.buffer is None:
+            assert self.device is not None and value.host is not None
+            # Another client's run may want the same published tensor meanwhile.
+            moving: Signal[None] = Signal()
+            value.moving = moving
+            try:
+                value.buffer = await self.device.upload(value.spec, value.host)
+            finally:
+                value.moving = None
+                moving.set()
+            self.drop_spare_copy(value)
+        return value.buffer
+
+    async def on_host(self, value: Value) -> Array:
+        if value.host is not None:
+            return value.host
+        array = np.empty(value.spec.shape, value.spec.dtype)
+        await self.read_into(value, array)
+        if array.nbytes <= KEEP_HOST_BYTES:
+            value.host = array
+        return array
+
+    async def read_into(self, value: Value, target: Array, first: int = 0) -> None:
+        """Fill a contiguous array, from the value's element number `first` on."""
+        if value.host is None:
+            assert self.device is not None
+            await self.device.download(value.buffer, target, first)
+        elif value.host.base is None or value.host.base is not target.base:  # else it was computed there
+            pair = target.reshape(-1), value.host.reshape(-1)[first : first + target.size]
+            if target.nbytes <= _COPIED_ON_LOOP_BYTES:
+                copy_into(*pair)
+            else:
+                await self.tasks.in_thread(copy_into, *pair)
+
+    async def stack(self, spec: Spec, rows: Sequence[Value]) -> Value:
+        """On the device. Each row lies at the start of its equal part of the whole."""
+        pieces = [(await self.on_device(row), row.spec) for row in rows]
+        assert self.device is not None
+        return Value(spec, buffer=self.device.stack(spec, pieces))
+
+    def split(self, whole: Value, rows: Sequence[tuple[int, Spec]]) -> list[Value]:
+        """Copies of parts, each given by the number of its first element and its spec."""
+        if whole.host is not None:
+            flat = whole.host.reshape(-1)
+            return [Value(spec, flat[at : at + spec.size].reshape(spec.shape).copy()) for at, spec in rows]
+        assert self.device is not None
+        return [Value(spec, buffer=part) for (_, spec), part in zip(rows, self.device.split(whole.buffer, rows))]

@@ -1,0 +1,96 @@
+"""One client's state on the worker. Its ids mean nothing outside it, so no client can name another's."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tensorbroker_protocol import compute
+from tensorbroker_protocol.control import Terms
+from tensorbroker_worker.loop.tracing import Trace
+from tensorbroker_worker.scheduling.calls import Caller
+from tensorbroker_worker.scheduling.memory import Memory, Quota, Value
+from tensorbroker_worker.scheduling.shares import Share
+from tensorbroker_worker.serving.mappings import Mappings
+from tensorbroker_worker.serving.order import Order
+from tensorbroker_worker.serving.principals import Account, KeyQuota, KeyShare
+from tensorbroker_worker.serving.published import Published
+from tensorbroker_worker.serving.replies import Replies, Send
+from tensorbroker_worker.serving.slots import Slots
+from tensorbroker_worker.serving.tensors import Tensors
+from tensorbroker_worker.serving.work import Work
+
+
+class Services(NamedTuple):
+    """What all of a worker's sessions share."""
+
+    memory: Memory
+    published: Published
+    traces: Mapping[Share, Trace]
+    send: Send
+    wake: Callable[["Session"], None]  # has its steps and its work looked at again
+    remote: bool
+
+
+class Session(Caller):
+    def __init__(self, token: bytes, terms: Terms, account: Account | None, services: Services) -> None:
+        if account is None:
+            super().__init__(Share(terms.weight), Quota(terms.memory_limit, "this client"))
+        else:
+            share = KeyShare(account, terms.weight, lambda: self.serving)
+            super().__init__(share, KeyQuota(account, terms.memory_limit))
+        memory, published, self._traces, send, self._wake, remote = services
+        self.token, self.terms, self.account = token, terms, account
+        self.peers: list[bytes] = []
+        self.steps: deque[Any] = deque()  # that have come, and have not been taken
+        self.unordered = self.closed = self.blocked = self.advancing = self.woken = False
+        self.replies = Replies(send)
+        self.slots = Slots()
+        self.mappings = Mappings(remote)
+        self.order = Order(self.quota, memory.quota)
+        self.tensors = Tensors(memory, published, self.quota, self.order, self.replies, self.slots)
+
+    @property
+    def serving(self) -> bool:
+        return bool(self.steps or self.order.work or self.blocked)
+
+    def warn(self, reason: str, remedy: str) -> None:
+        self.replies.tell(compute.FellBack(reason, remedy))
+
+    def end(self, work: Work, results: Mapping[int, Value] | None = None) -> None:
+        """With `results` for a run, which has no answer of its own."""
+        order, tensors = self.order, self.tensors
+        if results is not None:
+            for position, value in work.made.items():
+                tensors.fill(value, results[position])
+            self.replies.settle(work.message)
+        order.end(work)
+        for value in work.held:
+            tensors.release(value)
+        if tensors.lent:
+            tensors.return_published()
+        if self._traces and work.name and (trace := self._traces.get(self.share)):
+            trace.add("worker", work.name, work.arrival, request=work.request)
+        if self.steps or order.unblocked or order.deferred or self.closed:
+            self._wake(self)
+
+    def free_all(self) -> None:
+        self.slots.clear()
+        self.mappings.by_name.clear()
+        for tensor in list(self.tensors.by_id):
+            self.tensors.free(tensor)
+
+    def inspect(self, request: int) -> compute.Inspected:
+        fallbacks, exact = (tuple(map(compute.Tally._make, c.items())) for c in (self.fallbacks, self.exact_sizes))
+        return compute.Inspected(
+            request,
+            self.tensors.usage(),
+            self.dispatches,
+            self.compiles,
+            self.merged_calls,
+            self.share.seconds,
+            fallbacks,
+            plans=self.plans,
+            repeated_plans=self.repeated_plans,
+            ready_calls=self.ready_calls,
+            exact_sizes=exact,
+        )
