@@ -185,19 +185,7 @@ def connect(
     recover=True: keep what is needed to rebuild tensors after a crash or a fork.
     key, server_key: for a tcp:// pool, your secret key and the pool's public one, each as a file or as text.
     """
-    options = resolve(
-        backend=backend,
-        require=require,
-        op_fallback=op_fallback,
-        host_threshold=host_threshold,
-        eager=eager,
-        memory_limit=memory_limit,
-        weight=weight,
-        timeout=timeout,
-        recover=recover,
-        key=key,
-        server_key=server_key,
-    )
+    options = resolve(**{name: value for name, value in locals().items() if name != "address"})
     session = Session(address, options)
     try:
         session.connection.check()

@@ -18,7 +18,7 @@ _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def _plain(value: Any) -> Any:
-    """For a subclass, such as NumPy's strings."""
+    """A plain value for an instance of a subclass, such as NumPy's strings."""
     kinds: tuple[type, ...] = (str, int, float, bytes)
     for kind in kinds:
         if isinstance(value, kind):
@@ -30,7 +30,7 @@ pack = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 
 
 def unpack(data: bytes, max_values: float = MAX_VALUES) -> Any:
-    """With tuples for arrays, for data whose type depends on its content."""
+    """Unpack data whose type depends on its content. Arrays become tuples."""
     # An item takes at least a byte, so short data with short arrays is within every limit.
     if len(data) <= MAX_ITEMS:
         try:

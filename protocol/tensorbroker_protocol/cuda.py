@@ -24,7 +24,7 @@ def uuid_of(gpu_id: int | str) -> str:
 
 
 def uuids_of(text: str) -> list[str]:
-    """Of the cards that CUDA shows if its variable has this text. Raises LookupError, with the reason."""
+    """The cards that CUDA shows if its variable has this text. Raises LookupError, with the reason."""
     text = text.strip()
     if not text or text.startswith("-"):
         return []

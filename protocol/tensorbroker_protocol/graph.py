@@ -124,11 +124,6 @@ def parse_template(structure: bytes) -> Template:
     return Template(tuple(entries), outputs, formulas)
 
 
-def parse_structure(structure: bytes) -> Graph:
-    """Of a graph whose sizes do not vary."""
-    return parse_template(structure).at()
-
-
 def _attributes(op: str, fields: Any, steps: int) -> Any:
     check = partial(codec.checked, kind=OPS[op].attrs)
     if not steps or OPS[op].attrs not in (View, Spec, Length):

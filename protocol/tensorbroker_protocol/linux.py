@@ -126,7 +126,7 @@ def is_witnessed(name: str) -> bool:
 
 
 def is_running(pid: int, key: str) -> bool:
-    """Of the process that had this `process_key`. Where there are no keys, its id may have passed to another."""
+    """Is the process with this `process_key` alive? Where there are no keys, its id may be another's by now."""
     if process_key(os.getpid()):
         return bool(key) and process_key(pid) == key
     try:
@@ -154,7 +154,7 @@ def process_key(pid: int) -> str:
 
 
 def is_stopped(pid: int) -> bool:
-    """By a signal or a debugger."""
+    """Has a signal or a debugger stopped the process?"""
     return _status(pid)[:1] in ([b"T"], [b"t"])
 
 

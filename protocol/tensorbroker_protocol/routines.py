@@ -15,7 +15,7 @@ _COMPLEX_OF = {real: whole for whole, real in REAL_PART.items()}
 
 
 class Length(NamedTuple):
-    """Of a transform's signal. The operand is cut or padded with zeros to fit."""
+    """The length of a transform's signal. The operand is cut or padded with zeros to fit."""
 
     n: int
 

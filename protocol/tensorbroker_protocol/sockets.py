@@ -148,7 +148,7 @@ class Monitor:
         self.socket = watched.get_monitor_socket(events, f"inproc://monitor-{os.urandom(8).hex()}")
 
     def events(self) -> list[tuple[int, int]]:
-        """Those since the last call. The second number of a connection's end is its descriptor."""
+        """The events since the last call. The second number of a connection's end is its descriptor."""
         events = []
         while self.socket.poll(0):
             # A frame at a time, since an interrupt may have left the last event half read.

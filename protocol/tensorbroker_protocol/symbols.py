@@ -137,7 +137,7 @@ class Symbols:
         return lowest is not None and lowest >= bound
 
     def _require(self, terms: Polynomial) -> None:
-        """That it is not negative."""
+        """Add the guard that this is not negative."""
         if self._is_at_least(terms, 0):
             return
         varying, number = polynomials.split_constant(terms)

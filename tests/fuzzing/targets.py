@@ -11,7 +11,7 @@ from fuzzing.graphs import EDGES, Choices, RandomGraph, is_light
 from support.raw_sessions import ON_DEVICE, ON_HOST
 from tensorbroker_protocol import codec, compute, control, objects
 from tensorbroker_protocol.errors import ProtocolError
-from tensorbroker_protocol.graph import pack_structure, parse_structure
+from tensorbroker_protocol.graph import pack_structure, parse_template
 
 CODECS = (
     *(compute.TO_WORKER, compute.FROM_WORKER, control.TO_BROKER, control.FROM_BROKER),
@@ -38,7 +38,7 @@ def decoding(data):
             packed = conversation.encode(records)
             assert conversation.encode(conversation.decode(packed)) == packed
     with contextlib.suppress(ValueError, TypeError, IndexError):
-        nodes = parse_structure(data).nodes
+        nodes = parse_template(data).at().nodes
         for node in nodes:
             if node.op in ("view", "assign") and 0 < node.attrs.size <= 10_000:
                 shape, strides, offset = node.attrs
@@ -121,7 +121,7 @@ def messages(data, session):
     if not choices.below(3):
         structure = codec.pack(_damaged((graph.entries, graph.outputs), choices))
         with contextlib.suppress(ValueError, TypeError, IndexError):
-            if not is_light(parse_structure(structure).nodes):
+            if not is_light(parse_template(structure).at().nodes):
                 return
         steps[0] = compute.Define(0, structure)
     for _ in range(choices.below(3)):

@@ -1,13 +1,13 @@
 import pytest
 
-from tensorbroker_protocol.graph import MAX_NODES, pack_structure, parse_structure
+from tensorbroker_protocol.graph import MAX_NODES, pack_structure, parse_template
 
 X = ("input", ("float32", (2, 3)), ())
 
 
 def test_shapes_and_scalar_places_are_worked_out():
     entries = [X, ("scalar", ("float32",), ()), ("add", (), (0, 1)), ("reduce", ("argmax", (1,)), (2,))]
-    graph = parse_structure(pack_structure(entries, [3]))
+    graph = parse_template(pack_structure(entries, [3])).at()
     assert [node.spec for node in graph.nodes[2:]] == [("float32", (2, 3)), ("int64", (2,))]
     assert (graph.inputs, graph.scalar_offsets, graph.dependants([1])) == ([0], {1: 0}, {1, 2, 3})
 
@@ -34,14 +34,14 @@ def test_shapes_and_scalar_places_are_worked_out():
 )
 def test_a_wrong_graph_is_refused(entry, cause):
     with pytest.raises((ValueError, TypeError, IndexError), match=cause):
-        parse_structure(pack_structure([X, entry], [1]))
+        parse_template(pack_structure([X, entry], [1])).at()
 
 
 def test_a_graph_holds_as_many_nodes_as_is_stated():
     entries = [X, *(("negative", (), (n,)) for n in range(MAX_NODES))]
-    assert len(parse_structure(pack_structure(entries[:-1], [1])).nodes) == MAX_NODES
+    assert len(parse_template(pack_structure(entries[:-1], [1])).at().nodes) == MAX_NODES
     with pytest.raises(ValueError, match="at most 131072 items"):
-        parse_structure(pack_structure(entries, [1]))
+        parse_template(pack_structure(entries, [1])).at()
 
 
 def test_the_sender_hears_of_a_graph_with_too_many_values():
@@ -60,5 +60,5 @@ def test_the_sender_hears_of_a_graph_with_too_many_values():
 )
 def test_a_refusal_does_not_repeat_a_long_input(entry):
     with pytest.raises((ValueError, TypeError)) as refusal:
-        parse_structure(pack_structure([X, entry], [1]))
+        parse_template(pack_structure([X, entry], [1])).at()
     assert len(str(refusal.value)) < 200

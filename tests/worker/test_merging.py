@@ -11,7 +11,7 @@ from support.catalogue import CALLS, READING, operand, results_of
 from support.crowd import at_once, clients, merged_calls
 from support.programs import RandomProgram
 from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.graph import parse_structure
+from tensorbroker_protocol.graph import parse_template
 from tensorbroker_protocol.ops import OPS
 from tensorbroker_worker.compiler.vmap import RULES
 
@@ -45,7 +45,9 @@ def test_every_op_gives_each_caller_what_it_gives_alone(pool, backend):
                 continue
             compiled = tb.compile(lambda x, function=function: results_of(function(tb, x)))
             inputs = [put(client, operand("float32", seed)) for seed, client in enumerate(crowd)]
-            ops.update(node.op for node in parse_structure(compiled(inputs[0])[0]._node.payload.structure).nodes)
+            ops.update(
+                node.op for node in parse_template(compiled(inputs[0])[0]._node.payload.structure).at().nodes
+            )
             alone = [[result.numpy() for result in compiled(x)] for x in inputs]
 
             def call(number, client, compiled=compiled, inputs=inputs):

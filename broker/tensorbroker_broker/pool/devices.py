@@ -30,7 +30,7 @@ def choose(devices: Sequence[str] | None, survey: Survey) -> tuple[tuple[Adapter
 
 
 def narrowed(devices: Sequence[str] | None, survey: Survey) -> Survey:
-    """To what the broker's own host offers. A software adapter stays, since it starts only on demand."""
+    """The survey, cut to what the broker's host offers. A software adapter stays: it starts only on demand."""
     chosen = choose(devices, survey)[0]
     kept = tuple(adapter for adapter in survey.adapters if adapter.software or adapter in chosen)
     left = [adapter for adapter in survey.adapters if adapter not in kept]

@@ -96,7 +96,7 @@ class KillWorker(NamedTuple):
 
 
 class DropHost(NamedTuple):
-    """Its workers are no longer the pool's."""
+    """Forget a host's workers."""
 
     workers: tuple[str, ...]
     why: str

@@ -63,7 +63,7 @@ class Members:
         worker.peers.add(member.peer)
 
     def vacate(self, worker: Worker) -> None:
-        """Its worker is gone. Those who have a lease on it will notice, and ask again."""
+        """Take the clients off a worker that is gone. Those who have a lease will notice, and ask again."""
         for peer in worker.peers:
             member = self.by_peer[peer]
             member.worker = None

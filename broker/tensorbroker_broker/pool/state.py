@@ -266,14 +266,14 @@ class Pool:
 
     def _stop(self, now: float) -> list[Action]:
         """The first request lets workers finish what they have accepted. A second does not."""
-        patient = self.stopping_since is None
+        gently = self.stopping_since is None
         self.stopping_since = now if self.stopping_since is None else self.stopping_since
         actions: list[Action] = [TellPeer(peer, control.Exiting(self._pid)) for peer in self._waiting_peers()]
         # A host kills its workers when the broker is gone, so there is no need to wait for one.
-        for peer in [] if patient else list(self.hosts):
+        for peer in [] if gently else list(self.hosts):
             actions += self._drop_host(peer, "was left behind")
         for worker in self._running():
-            if patient and worker.state == "ready":
+            if gently and worker.state == "ready":
                 actions.append(TellWorker(worker.name, control.Drain()))
             else:
                 actions.append(KillWorker(worker.name, "was stopped with the pool"))

@@ -106,7 +106,7 @@ class ObjectFiles:
         return self._path(digest).exists()
 
     def size(self, digest: str) -> int:
-        """Of its tensor. 0 if it is missing or damaged."""
+        """The bytes of a stored tensor, or 0 if it is missing or damaged."""
         try:
             with safetensors.safe_open(self._path(digest), "numpy") as file:
                 size: int = file.get_slice("bytes").get_shape()[0]

@@ -46,7 +46,7 @@ class Holds:
         self._leased = leased
         self._holds: dict[str, _Hold] = {}  # by the name of its file
         self._latest: dict[Identity, str] = {}
-        # A client of the first release makes no claim, and holds only while it has a lease.
+        # A client of release 0.1 makes no claim, and holds only while it has a lease.
         self._unclaimed: dict[Identity, _Hold] = {}
 
     def load(self) -> None:

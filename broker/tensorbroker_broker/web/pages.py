@@ -73,7 +73,7 @@ class Pages:
         }
 
     def show(self, status: Status, now: float, loading: bool = False) -> None:
-        """Once a second. `loading`: the models that the pool starts with are not yet published."""
+        """Take this second's status. `loading`: the models that the pool starts with are not yet published."""
         history = (*self._snapshot.history[1 - _HISTORY_POINTS :], _point(status))
         self._snapshot = _Snapshot(now, status, history, loading)
 

@@ -16,7 +16,7 @@ from tensorbroker_broker.web.endpoint import Endpoint
 from tensorbroker_broker.web.pages import Pages, Response
 
 MAX_CONNECTIONS = 64
-_PATIENCE_SECONDS = 5
+_SILENCE_SECONDS = 5
 _HEADERS = {
     "Cache-Control": "no-store",
     # The browser itself then refuses anything from outside, and any string that is passed off as markup.
@@ -82,7 +82,7 @@ class WebServer(socketserver.ThreadingTCPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: WebServer
-    timeout = _PATIENCE_SECONDS
+    timeout = _SILENCE_SECONDS
     error_content_type = "text/plain; charset=utf-8"
     error_message_format = "%(explain)s\n"
 

@@ -1,6 +1,7 @@
 """A node: a value that never changes, which is yet to be computed or else is a source of others."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -32,7 +33,7 @@ class Owner(Protocol):
 
 
 class Argument(NamedTuple):
-    """Of a function that is being traced."""
+    """An argument of a function that is being traced."""
 
     position: int
 
@@ -60,6 +61,7 @@ class HoldsNode(Protocol):
     _node: "Node"
 
 
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Node:
     """It is pending while `serial` is set, and otherwise its `payload` says what it is.
 
@@ -67,34 +69,20 @@ class Node:
     `attrs` this is, or one of a trace's four kinds of input.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "attrs",
-        "depth",
-        "op",
-        "operands",
-        "owner",
-        "payload",
-        "readers",
-        "serial",
-        "spec",
-        "tensors",
-    )
-
-    def __init__(self, op: str, spec: Spec, owner: Any, payload: "Payload" = None) -> None:
-        self.op = op
-        self.spec = spec
-        self.owner: Owner = owner
-        self.payload = payload
-        self.attrs: Any = ()
-        self.operands: Sequence[Node] = ()
-        self.serial = self.depth = 0
-        self.tensors = 0  # tensors
-        self.readers = 0  # pending nodes
+    op: str
+    spec: Spec
+    owner: Any  # an Owner. A scalar has none
+    payload: "Payload" = None
+    attrs: Any = ()
+    operands: Sequence["Node"] = ()
+    serial: int = 0
+    depth: int = 0  # of the pending nodes behind it
+    tensors: int = 0  # that hold it
+    readers: int = 0  # the pending nodes that read it
 
     @property
     def origin(self) -> Origin | None:
-        """Of a node that has been given an id on the worker."""
+        """Where its value comes from, once it has been given an id on the worker."""
         return payload.origin if type(payload := self.payload) is Handle else None
 
     def become(self, payload: "Payload", position: int = 0) -> None:
@@ -106,42 +94,20 @@ class Node:
         self.operands = ()
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Call:
     """A run of a structure that is yet to be sent, and afterwards its results."""
 
-    __slots__ = (
-        "explain",
-        "inputs",
-        "merge",
-        "results",
-        "scalars",
-        "sizes",
-        "small",
-        "specs",
-        "structure",
-        "thread",
-    )
-
-    def __init__(
-        self,
-        structure: bytes,
-        scalars: bytes,
-        inputs: Sequence[Node],
-        specs: Sequence[Spec],
-        merge: bool,
-        small: bool,
-        sizes: tuple[int, ...] = (),
-    ) -> None:
-        self.structure = structure
-        self.scalars = scalars
-        self.inputs = inputs
-        self.specs = specs
-        self.merge = merge
-        self.small = small  # do all of its results fit in one answer?
-        self.sizes = sizes
-        self.explain: Explain | None = None
-        self.thread = 0  # that holds it back, if one does
-        self.results: Sequence[Handle | HostData] | None = None
+    structure: bytes
+    scalars: bytes
+    inputs: Sequence[Node]
+    specs: Sequence[Spec]
+    merge: bool
+    small: bool  # do all of its results fit in one answer?
+    sizes: tuple[int, ...] = ()
+    explain: Explain | None = None
+    thread: int = 0  # that holds it back, if one does
+    results: Sequence[Handle | HostData] | None = None
 
     def is_request(self) -> bool:
         """Does it make one result from host arrays and published tensors alone, as a served model's call does?"""

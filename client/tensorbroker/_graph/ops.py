@@ -37,11 +37,7 @@ def apply(op: str, attrs: Any, *operands: Node, owner: Any = None, taped: bool =
         operand.readers += 1
         specs.append(operand.spec)
     spec, large = owner.infer(op, attrs, *specs)
-    node = Node(op, spec, owner)
-    node.attrs = attrs
-    node.operands = operands
-    node.serial = next(_serials)
-    node.depth = depth + 1
+    node = Node(op, spec, owner, None, attrs, operands, next(_serials), depth + 1)
     if tape.active and taped:
         tape.record(node)
     if depth >= owner.max_depth:
@@ -68,6 +64,4 @@ def scalar(value: Any, dtype: str) -> Node:
 def _scalar(value: complex, dtype: str) -> Node:
     with np.errstate(over="ignore"):
         bits = np.array(value, dtype).tobytes().ljust(scalar_width(dtype), b"\0")
-    node = Node("scalar", Spec(dtype, ()), None, bits)
-    node.attrs = ("scalar", (dtype,), ())
-    return node
+    return Node("scalar", Spec(dtype, ()), None, bits, ("scalar", (dtype,), ()))

@@ -1,6 +1,7 @@
 """Where a tensor's value is, and how it can be had again: from the host, from the pool's store, or by a run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
@@ -11,17 +12,14 @@ from tensorbroker_protocol.shared_memory import SegmentRef
 
 # From a run's inputs, those that are known on the host, to the cause of its IndexError.
 Explain = Callable[[Sequence[Array | None]], str | None]
-_serials = count()
 
 
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class HostData:
     """A contiguous array that never changes once it is filled. It is `fetched` if the worker computed it."""
 
-    __slots__ = ("__weakref__", "array", "fetched")
-
-    def __init__(self, array: Array, fetched: bool = False) -> None:
-        self.array = array
-        self.fetched = fetched
+    array: Array
+    fetched: bool = False
 
     def ref(self) -> SegmentRef | None:
         """How the worker can map it, if it can."""
@@ -32,52 +30,38 @@ def private_copy(array: Array, spec: Spec) -> HostData:
     return HostData(np.array(array, spec.dtype, order="C"))
 
 
+@dataclass(eq=False)
 class Blob:
     """Published content. The pool keeps it for as long as the client has this object."""
 
-    __slots__ = ("__weakref__", "digest")
-
-    def __init__(self, digest: str) -> None:
-        self.digest = digest
+    digest: str
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Origin:
     """One tensor, by its id on the worker. It comes from `data`, else `blob`, else `run`."""
 
-    __slots__ = ("blob", "confirmed", "data", "failure", "id", "run", "spec")
-
-    def __init__(self, tensor: int, spec: Spec, data: HostData | None = None, blob: Blob | None = None) -> None:
-        self.id = tensor
-        self.spec = spec
-        self.data = data
-        self.blob = blob
-        self.run: Run | None = None
-        self.confirmed = data is not None and data.fetched  # a read has succeeded, so `data` can answer the next
-        self.failure: Failure | None = None  # it must not be tried again
+    id: int
+    spec: Spec
+    data: HostData | None = None
+    blob: Blob | None = None
+    run: "Run | None" = None
+    confirmed: bool = False  # a read has succeeded, so `data` can answer the next
+    failure: Failure | None = None  # it must not be tried again
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Run:
     """A call that has been sent. It names its outputs by id alone, so that it does not keep them alive."""
 
-    __slots__ = ("explain", "inputs", "merge", "outputs", "scalars", "serial", "sizes", "structure")
-
-    def __init__(
-        self,
-        structure: bytes,
-        scalars: bytes,
-        inputs: list[Origin],
-        outputs: tuple[int, ...],
-        merge: bool,
-        sizes: tuple[int, ...],
-    ) -> None:
-        self.serial = next(_serials)
-        self.structure = structure
-        self.scalars = scalars
-        self.inputs = inputs
-        self.outputs = outputs
-        self.merge = merge
-        self.sizes = sizes
-        self.explain: Explain | None = None
+    structure: bytes
+    scalars: bytes
+    inputs: list[Origin]
+    outputs: tuple[int, ...]
+    merge: bool
+    sizes: tuple[int, ...]
+    explain: Explain | None
+    serial: int = field(default_factory=count().__next__)
 
 
 class Handle:

@@ -58,7 +58,7 @@ class Trace:
         """A trace is never sent in parts."""
 
     def note_large(self, node: Node) -> None:
-        """Nor early."""
+        """A trace is never sent early."""
 
     def upload(self, array: Array, spec: Spec) -> Node:
         return Node(SOURCE, spec, self, private_copy(array, spec))

@@ -30,7 +30,7 @@ class Collector:
             threading.Thread(target=self._work, name="tensorbroker reads", daemon=True).start()
 
     def wake(self, waiter: "Future[None]") -> None:
-        """From any thread. Waking a loop hands it the interpreter, so this thread does it once for a burst."""
+        """Any thread may call this. Waking a loop hands it the interpreter, so ours does it once for a burst."""
         if threading.get_ident() == self._thread:
             self._due.setdefault(waiter.get_loop(), []).append(waiter)
         else:

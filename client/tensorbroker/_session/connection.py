@@ -74,7 +74,7 @@ class Connection:
         self.store.share_claim()
 
     def after_fork(self) -> None:
-        """In the child. The parent's sockets are not ours, and its lock may be held for ever."""
+        """Start afresh in the child, where the sockets are the parent's and the lock may be held for ever."""
         self.lock = threading.RLock()
         self.worker = self.recorder = None
         self.leases.after_fork()

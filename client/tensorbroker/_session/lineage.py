@@ -41,7 +41,7 @@ def measure(live: Mapping[int, Origin]) -> History:
 
 
 def cause_of_index_error(origins: Iterable[Origin]) -> str | None:
-    """From the first run in their history that can tell."""
+    """The explanation of the first run in these tensors' history that has one."""
     unvisited, seen = list(origins), set()
     while unvisited:
         if (run := unvisited.pop().run) is not None and run not in seen:

@@ -41,7 +41,7 @@ class Asked(NamedTuple):
 
 
 def known_value(node: Node) -> HostData | None:
-    """If reading it takes no request."""
+    """The node's value, if reading it takes no request."""
     if type(payload := node.payload) is Handle:
         return payload.origin.data if payload.origin.confirmed else None
     return payload if isinstance(payload, HostData) and payload.fetched else None
@@ -109,7 +109,7 @@ class Reader:
             self._retries.persist(partial(self._wait, some, deadline), some)
 
     def inspect(self, held: Iterable[Node] = ()) -> compute.Inspected:
-        """Once the worker has taken every step so far. The `held` nodes are sent first, so that they count."""
+        """The worker's report, after every step so far. The `held` nodes are sent first, so that they count."""
         connection = self._connection
         deadline = connection.deadline()
 

@@ -50,7 +50,7 @@ class Retries:
         raise WorkerLost(f"{MAX_ATTEMPTS} workers in a row died")
 
     def require_recovery(self) -> None:
-        """After a worker has died under a request."""
+        """Raise WorkerLost unless the client can rebuild what a dead worker held."""
         if not (self._recover or self._connection.closed):
             raise WorkerLost("the worker died, and the client was connected with recover=False") from None
 

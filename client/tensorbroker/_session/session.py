@@ -88,10 +88,7 @@ class Session:
 
     def call(self, call: Call) -> list[Node]:
         """Start a run of a compiled program."""
-        nodes = []
-        for position, spec in enumerate(call.specs):
-            nodes.append(Node(SOURCE, spec, self, call))
-            nodes[-1].attrs = position
+        nodes = [Node(SOURCE, spec, self, call, position) for position, spec in enumerate(call.specs)]
         self._sender.start(call, nodes)
         self.background.nudge()
         if self._eager:
@@ -134,7 +131,7 @@ class Session:
         self.connection.close()
 
     def after_fork(self) -> None:
-        """In the child, which has none of the parent's threads."""
+        """Start afresh in a forked child, which has none of the parent's threads."""
         self.background.after_fork()
         self.collector = Collector()
         self.connection.after_fork()
@@ -144,7 +141,7 @@ class Session:
         self.reader.round_trips = 0
 
     def _chores(self) -> bool:
-        """On the background thread, at a quiet moment. True while there is more to do."""
+        """What the background thread does at a quiet moment. True while there is more to do."""
         worker, store, keeping = self.connection.worker, self.connection.store, self.recent.tidy()
         if worker is None or worker.channel.broken:
             return keeping

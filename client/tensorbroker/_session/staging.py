@@ -45,7 +45,7 @@ class Staging:
                 self.queue(worker, node.payload, deadline, [node])
             if isinstance(data := node.payload, HostData):
                 self.new_bytes += data.array.nbytes
-                node.become(self._handle(Origin(next(self._ids), node.spec, data)))
+                node.become(self._handle(Origin(next(self._ids), node.spec, data, confirmed=data.fetched)))
             assert type(node.payload) is Handle
             origins.append(node.payload.origin)
         return origins
@@ -72,8 +72,8 @@ class Staging:
         if call.results is None:
             inputs = self.stage(worker, call.inputs, deadline)
             origins = [Origin(next(self._ids), spec) for spec in call.specs]
-            run = Run(call.structure, call.scalars, inputs, tuple([o.id for o in origins]), call.merge, call.sizes)
-            run.explain = call.explain
+            ids = tuple([origin.id for origin in origins])
+            run = Run(call.structure, call.scalars, inputs, ids, call.merge, call.sizes, call.explain)
             for origin in origins:
                 origin.run = run
             self.new_runs += 1

@@ -114,7 +114,7 @@ class StoreClient:
         if_free(self._lock, 1, let_go)
 
     def share_claim(self) -> None:
-        """Around a fork."""
+        """Note that a forked process has the claim too, so that neither changes it."""
         if (claim := self._claim) is not None:
             claim.shared = True
 

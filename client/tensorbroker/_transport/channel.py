@@ -106,7 +106,7 @@ class Channel:
 
     @property
     def reads(self) -> int:
-        """That are under way."""
+        """How many reads are under way."""
         return len(self._answers)
 
     def add(self, step: Any, size: int = 0) -> None:
@@ -143,8 +143,8 @@ class Channel:
             self.sent = request.request
             self._spent += (cost := max(compute.MESSAGE_COST, self._outbox_bytes))
             # Only a message that has none to overtake may take the shortcut.
-            ahead = self._overtakable if self.unordered else self._unacknowledged
-            hurried = type(request) is compute.Fetch and not ahead
+            earlier = self._overtakable if self.unordered else self._unacknowledged
+            hurried = type(request) is compute.Fetch and not earlier
             self._unacknowledged[self.sent] = (cost, self.pins)
             self._transmit(self.outbox, frame, hurried, self.sent)
             self.outbox, self.pins, self._outbox_bytes = [], [], 0
@@ -268,7 +268,7 @@ class Channel:
             self._followers.pop(bell, None)
 
     def _wake_followers(self, successor: bool = False) -> None:
-        """Those whose wait is over. With `successor`, one more, to receive for the rest."""
+        """Wake the threads whose wait is over. With `successor`, wake one more, to receive for the rest."""
         for bell, done in list(self._followers.items()):
             if ((over := self.broken or done()) or successor) and self._followers.pop(bell, None) is not None:
                 bell.release()

@@ -35,7 +35,7 @@ def broker_command(module: str = "tensorbroker_broker") -> tuple[list[str], dict
 
 
 def device_flags(devices: Iterable[str] | None = None) -> list[str]:
-    """For a pool that a program starts. Without `devices`, TENSORBROKER_DEVICE has them."""
+    """The --device flags of a pool that a program starts. Without `devices`, TENSORBROKER_DEVICE has them."""
     if devices is None:
         return [f"--device={device}" for device in os.environ.get("TENSORBROKER_DEVICE", "").split()]
     listed = [devices] if isinstance(devices, str | int) else devices

@@ -6,7 +6,7 @@ from tensorbroker._tensor.tensor import Tensor
 
 
 def widened(x: Tensor) -> Tensor:
-    """In float32 at least. Integers become float32 too."""
+    """The tensor in float32 at least. Integers become float32 too."""
     return x.astype(dtypes.precise(dtype_of(x)), copy=False)
 
 

@@ -32,7 +32,7 @@ class Info:
         return {name: dtype for name, dtype in standard.items() if kind is None or isdtype(dtype, kind)}
 
     def devices(self) -> list[Device]:
-        """Those of the process's open clients."""
+        """The devices of the process's open clients."""
         return _client.open_devices()
 
 

@@ -30,7 +30,7 @@ class Subgraph(NamedTuple):
 
 
 class NodeError(Exception):
-    """Only what depends on this node is lost."""
+    """One node has failed. Only what depends on it is lost."""
 
     def __init__(self, node: int, error: Exception) -> None:
         super().__init__(node, error)

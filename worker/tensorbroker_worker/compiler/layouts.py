@@ -47,7 +47,7 @@ def flattened(layout: Iterable[Factors]) -> Factors:
 
 
 def same(first: Factors, second: Factors) -> bool:
-    """Of two axes of one size."""
+    """Note that two axes have one size."""
     return len(first) == len(second) and (len(first) == 1 or first == second)
 
 

@@ -101,7 +101,7 @@ class Builder:
         return self.apply("where", mask, x.node, self.number(fill, self.spec(x.node).dtype))
 
     def zeroed(self, x: Padded, axes: Iterable[int] | None) -> int:
-        """For a product's operand. Before a transpose, the mask joins the kernel that makes the tensor."""
+        """A product's operand with zeros for padding. Before a transpose, the mask fuses with what makes it."""
         if x.node not in self._permuted:
             return self.masked(x, 0, axes)
         view, base = self._permuted[x.node]

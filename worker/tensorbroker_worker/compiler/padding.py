@@ -35,7 +35,7 @@ class Rewritten(NamedTuple):
 
 
 def pad(graph: Graph) -> Rewritten:
-    """Of a graph with symbols for sizes. Raises Unpaddable."""
+    """Rewrite a graph with symbols for sizes, so that padding reaches no result. Raises Unpaddable."""
     leaves = [index for index, node in enumerate(graph.nodes) if node.op in ("input", "scalar")]
     builder, places = Builder(graph.nodes[index] for index in leaves), {index: n for n, index in enumerate(leaves)}
     moved: list[Padded] = []

@@ -32,7 +32,7 @@ class PaddedProgram(NamedTuple):
     numbers: tuple[tuple[str, Any], ...]
 
     def scalars(self, bucket: Sequence[int]) -> bytes:
-        """Those that follow the program's own."""
+        """The scalars that padding adds, which follow the program's own."""
         values = evaluate(self.template.formulas, bucket)
         numbers = [(dtype, value_of(n, values) if type(n) is tuple else n) for dtype, n in self.numbers]
         return b"".join([np.array(n, dtype).tobytes().ljust(scalar_width(dtype), b"\0") for dtype, n in numbers])

@@ -26,7 +26,7 @@ def written_inputs(entries: Sequence[Entry | Node]) -> set[int]:
 
 
 def expendable(graph: Graph, inputs: Collection[int], wanted: Sequence[int]) -> set[int]:
-    """Those of the inputs that no second run could need. One follows a fault, for the outputs that it spares."""
+    """The inputs that no second run could need. After a fault, such a run makes the outputs that it spared."""
     faults = [index for index, node in enumerate(graph.nodes) if _can_fail(node)] if inputs else []
     spoiled = [graph.dependants([fault]) for fault in faults[:64]]
     return {

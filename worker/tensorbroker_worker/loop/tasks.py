@@ -86,7 +86,7 @@ class Tasks:
         return self._submit(self._threads, function, arguments)
 
     def think(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
-        """For long work in Python."""
+        """Run long work in Python on the one thread that is kept for it."""
         return self._submit(self._thinker, function, arguments)
 
     def delegate(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:

@@ -66,7 +66,7 @@ class Batcher:
             self._lanes.scheduler.leave()
 
     def cancel(self, call: Call) -> None:
-        """Of one that was submitted. A batch that has begun goes on while anyone wants it."""
+        """Cancel a call that was submitted. A batch that has begun goes on while anyone wants it."""
         call.cancelled = True
         if call.job is not None:
             call.job.cancel()
@@ -131,7 +131,7 @@ class Batcher:
         route.gathering.came_back(perf_counter())
 
     async def _attempt(self, job: Job, calls: Sequence[Call], choice: Choice) -> bool:
-        """Of a batch, or a padded call. Its errors are not a caller's own."""
+        """Try a batch, or a padded call. False after an error, which may not be a caller's own."""
         self._batches[job] = calls
         try:
             if (plan := choice.plan) is None:

@@ -125,7 +125,7 @@ class Chooser:
 
 
 def _as_many_as_pay(route: Route, calls: list[Call], bucket: Binding) -> tuple[list[Call], tuple[int, ...]]:
-    """With the inputs that differ between them. One client's calls often share its own weights."""
+    """The calls worth batching, and the inputs that differ between them. One client's often share weights."""
 
     def private(calls: list[Call]) -> tuple[int, ...]:
         first = calls[0]

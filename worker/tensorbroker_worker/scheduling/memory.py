@@ -1,6 +1,7 @@
 """Tensors on the worker: where each one's data is, and the count of bytes that quotas are held to."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -24,41 +25,21 @@ def canonical(spec: Spec) -> Spec:
     return spec
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     """A tensor's data, on the host, the device or both; or else the reason why it has none."""
 
-    __slots__ = (
-        "borrowed",
-        "buffer",
-        "digest",
-        "failure",
-        "freed_by",
-        "host",
-        "moving",
-        "nbytes",
-        "producer",
-        "references",
-        "spec",
-    )
-
-    def __init__(
-        self,
-        spec: Spec,
-        host: Array | None = None,
-        buffer: Buffer | None = None,
-        failure: Failure | None = None,
-    ) -> None:
-        self.spec = spec
-        self.host = host
-        self.buffer = buffer
-        self.failure = failure
-        self.nbytes = 0  # what its owner, or for a published one the worker, is charged
-        self.digest: str | None = None  # set on a published tensor, which many clients share
-        self.moving: Signal[None] | None = None
-        self.borrowed = False  # is `host` the client's memory?
-        self.references = 1  # its id, and the unfinished work that reads or makes it
-        self.producer: Any = None  # the work that has yet to make it
-        self.freed_by: Any = None  # the message that took its id away, while work still holds it
+    spec: Spec
+    host: Array | None = None
+    buffer: Buffer | None = None
+    failure: Failure | None = None
+    nbytes: int = 0  # what its owner, or for a published one the worker, is charged
+    digest: str | None = None  # set on a published tensor, which many clients share
+    moving: Signal[None] | None = None
+    borrowed: bool = False  # is `host` the client's memory?
+    references: int = 1  # its id, and the unfinished work that reads or makes it
+    producer: Any = None  # the work that has yet to make it
+    freed_by: Any = None  # the message that took its id away, while work still holds it
 
 
 class Quota:
@@ -147,7 +128,7 @@ class Memory:
                 await self.tasks.in_thread(copy_into, *pair)
 
     async def stack(self, spec: Spec, rows: Sequence[Value]) -> Value:
-        """On the device. Each row lies at the start of its equal part of the whole."""
+        """Copy values into one on the device. Each lies at the start of its equal part of the whole."""
         pieces = [(await self.on_device(row), row.spec) for row in rows]
         assert self.device is not None
         return Value(spec, buffer=self.device.stack(spec, pieces))

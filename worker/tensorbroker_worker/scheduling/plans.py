@@ -67,7 +67,7 @@ class Plan:
         return shapes.seconds(self.shape, self.binding) if learned is None else learned
 
     def resized(self, binding: Binding) -> "Plan":
-        """Of a plan that is one exact stage on the host."""
+        """This plan at other sizes. It must be one exact stage on the host."""
         ((program, _, sources, _, nodes, _, _),) = self.stages
         assert binding.variant is not None
         other = object.__new__(Plan)

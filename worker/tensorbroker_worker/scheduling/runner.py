@@ -207,7 +207,7 @@ class Runner:
             job.note("read", "answers", started)
 
     def _kept_rows(self, plan: Plan, calls: Sequence[Call], results: list[Value]) -> dict[int, dict[int, Value]]:
-        """By row. Each is a copy, so that one which lasts does not pin the rest."""
+        """The results that callers keep, by row. Each is a copy, so that one which lasts does not pin the rest."""
         kept: dict[int, dict[int, Value]] = {row: {} for row, call in enumerate(calls) if call.keeps}
         try:
             for position, value in zip(plan.family.wanted, results):

@@ -45,7 +45,7 @@ def batch_size(callers: int) -> int:
 
 
 def most_callers(copied_bytes: int) -> int:
-    """For a call that brings and takes this many bytes."""
+    """The largest batch that pays, if each call brings and takes this many bytes."""
     return _SIZES[max(1, bisect_left(_SIZES, _MAX_COPIED_BYTES // max(1, copied_bytes) + 1)) - 1]
 
 

@@ -57,7 +57,7 @@ class Session(Caller):
         self.replies.tell(compute.FellBack(reason, remedy))
 
     def end(self, work: Work, results: Mapping[int, Value] | None = None) -> None:
-        """With `results` for a run, which has no answer of its own."""
+        """Finish a piece of work. A run has `results`, and no answer of its own."""
         order, tensors = self.order, self.tensors
         if results is not None:
             for position, value in work.made.items():

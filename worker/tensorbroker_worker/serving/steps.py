@@ -172,7 +172,7 @@ class Steps:
         self.close(session)
 
     def _may_take(self, session: Session, step: Any) -> bool:
-        """While earlier work is under way."""
+        """May this step be taken while earlier work is under way?"""
         kind = type(step)
         if kind is compute.Free:
             return True

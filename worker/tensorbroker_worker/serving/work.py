@@ -10,7 +10,7 @@ from tensorbroker_worker.serving.replies import Message, Replies
 
 
 class Owner(Protocol):
-    """Its session."""
+    """What a piece of work needs of its session."""
 
     replies: Replies
 

@@ -3,7 +3,7 @@
 import { element, histogram, meter, plot } from "./plots.js";
 
 const REFRESH_MS = 1000;
-const PATIENCE_MS = 5000;
+const TIMEOUT_MS = 5000;
 const MOST_ROWS = 200;
 const BATCH_BOUNDS = [1, 2, 4, 8, 16, 32, 64];
 const MOODS = { ready: "good", available: "good", unavailable: "idle", "on demand": "idle", waiting: "bad" };
@@ -139,7 +139,7 @@ function showConnection(name, mood) {
 
 async function fetchStatus() {
   try {
-    const response = await fetch("status.json", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const response = await fetch("status.json", { signal: AbortSignal.timeout(TIMEOUT_MS) });
     return response.ok ? await response.json() : null;
   } catch {
     return null;

@@ -60,7 +60,7 @@ def _extreme(step: Step, position: int) -> Tensor:
 
 
 def _sign(step: Step, position: int) -> Tensor | None:
-    """That of a complex number turns with it."""
+    """The sign of a complex number turns as the number does."""
     if step.result.dtype.kind != "c":
         return None
     return 1j * step.result * (step.gradient * step.result.conj()).imag / _or_one(abs(step.operands[0]))

@@ -52,7 +52,7 @@ class Chain(InPieces):
 def find_chains(
     nodes: Sequence[Node], reads: Mapping[int, tuple[int, ...]], outputs: Sequence[int]
 ) -> dict[int, Chain]:
-    """By their last nodes. `reads` has each node that is to be computed, in order, with its operands."""
+    """The chains, by their last nodes. `reads` has each node to compute, in order, with its operands."""
     uses = Counter([*outputs, *(operand for operands in reads.values() for operand in operands)])
     free = {
         index

@@ -45,7 +45,7 @@ def flattened(nodes: Sequence[Node], index: int) -> int:
 
 
 def scratch(nodes: Sequence[Node], index: int) -> int:
-    """In bytes. A copy that is no larger than a tensor which already counts is left out."""
+    """A node's temporary bytes. A copy that is no larger than a tensor which already counts is left out."""
     node = nodes[index]
     operands, extra = [nodes[operand].spec for operand in node.operands], flattened(nodes, index)
     double = 16 if node.spec.dtype in COMPLEX or node.op in TRANSFORMS else 8
@@ -71,7 +71,7 @@ def _is_lapack(node: Node) -> bool:
 
 
 def _stored(nodes: Sequence[Node], index: int) -> int:
-    """Elements. A broadcast, or a view of windows, has more than it stores."""
+    """How many elements a node stores. A broadcast, or a view of windows, shows more than that."""
     node = nodes[index]
     return min(node.spec.size, nodes[node.operands[0]].spec.size) if node.op == "view" else node.spec.size
 

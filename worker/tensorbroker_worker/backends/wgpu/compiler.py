@@ -39,7 +39,7 @@ _GENERATORS = {
 
 
 class Traits(NamedTuple):
-    """Of an adapter."""
+    """What the generator must know of an adapter."""
 
     dtypes: frozenset[str]
     max_binding: int
@@ -133,7 +133,7 @@ def _generate(subgraph: Subgraph, traits: Traits, known: Mapping[str, Tiling]) -
 
 
 def worth_tuning(products: Sequence[Product]) -> set[Product]:
-    """Of one program's products. Tuning dozens of small ones takes seconds, and gains less than its own noise."""
+    """The products that hold much of a program's time. Tuning the small ones would gain less than its noise."""
     classes = {product: product.shape_class() for product in products}
     work: Counter[str] = Counter()
     for product, shape_class in classes.items():

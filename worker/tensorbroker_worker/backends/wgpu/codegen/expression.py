@@ -72,7 +72,7 @@ class Expression(NamedTuple):
 
     @property
     def loads(self) -> list[Load]:
-        """In order. A padded term's is followed by one for each of its coordinates."""
+        """Its loads, in order. A padded term's is followed by one for each of its coordinates."""
         loads = []
         for term in self.terms:
             if isinstance(term, Load | Padded):

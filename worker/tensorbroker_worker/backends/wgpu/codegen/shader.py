@@ -25,7 +25,7 @@ class Dispatch(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """On a large GPU. A program's `pace` scales this to what is seen."""
+        """Its estimated time on a large GPU. A program's `pace` scales this to what is seen."""
         return 4e-6 + self.flops / 30e12 + self.traffic * 4 / 2e12
 
     def parts(self, seconds: float, least_groups: int) -> list["Dispatch"]:
@@ -90,7 +90,7 @@ class Shader:
         return f"p.w{len(self._words) - 1}"
 
     def quotient(self, index: str, size: int) -> str:
-        """Of an index below 2^31. A GPU has no integer division, and a product with the reciprocal is exact."""
+        """Divide an index below 2^31. A GPU cannot, but a product with the reciprocal is exact."""
         if size < 2 or not self.workspace.has_int64:
             return f"({index} / {self.size(size)})"
         bits = (size - 1).bit_length()

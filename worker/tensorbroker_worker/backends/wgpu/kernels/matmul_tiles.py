@@ -24,7 +24,7 @@ class Operands(NamedTuple):
 
 
 class Block(NamedTuple):
-    """For matrices with many rows and columns.
+    """A tile for matrices with many rows and columns.
 
     The workgroup walks the depth in steps. It holds one step of both operands in shared memory, as rows of
     depth, while it fetches the next from the buffers. Each thread keeps `thread_rows` by `thread_columns`

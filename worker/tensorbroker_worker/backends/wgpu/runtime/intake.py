@@ -13,7 +13,7 @@ _ALIGNMENT = 256  # the most that an adapter may ask of a binding's offset
 
 
 class Part(NamedTuple):
-    """Of a buffer. It is bound like one."""
+    """A range of a buffer, which is bound like a whole one."""
 
     allocation: Allocation
     offset: int
@@ -41,14 +41,14 @@ class Intake:
         self.sizes = [device_bytes(specs[position]) for position in self.large] + [end] * bool(end)
 
     def content(self, inputs: Sequence[Any]) -> Any:
-        """Of the shared buffer."""
+        """The bytes of the shared buffer."""
         pieces = []
         for position, spec, _, _, gap in self._small:
             pieces += [gap, held_bytes(spec, inputs[position])]
         return pieces[1] if len(pieces) == 2 else b"".join(pieces)
 
     def parts(self, shared: Buffer) -> list[tuple[int, Part]]:
-        """With their positions."""
+        """The ranges of the shared buffer, each with its input's position."""
         if self._parts[0] is not shared:
             allocation, number = shared.allocation, shared.number
             parts = [

@@ -96,7 +96,7 @@ class Transfers:
         await self._in_chunks(size, send)
 
     async def download(self, buffer: Buffer, into: Array, first: int) -> None:
-        """Of the buffer's elements from number `first` on."""
+        """Fill an array with the buffer's elements from number `first` on."""
         held = HELD_AS[NAMES[into.dtype]]
         flat = into.reshape(-1)
 

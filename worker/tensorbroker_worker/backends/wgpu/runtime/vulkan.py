@@ -76,7 +76,7 @@ def device_memory(vendor_id: int, device_id: int) -> int | None:
 
 
 def uuids(adapters: Sequence[tuple[int, int]]) -> list[str]:
-    """For the vendor and device ids of wgpu's adapters. A UUID is empty where it cannot be told.
+    """The UUIDs of wgpu's adapters, given by vendor and device ids. One is empty where it cannot be told.
 
     wgpu keeps Vulkan's order, which is all that tells identical cards apart.
     """
