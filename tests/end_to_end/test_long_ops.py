@@ -43,6 +43,7 @@ def test_small_work_goes_on_beside_it_and_it_ends_with_its_owner(serve, op):
                 same(tb.ones((size, size)) @ tb.ones((size, 300)), np.full((size, 300), size, "float32"))
             close(tb.linalg.det(tb.eye(700) * 1.001), np.float32(1.001**700), rtol=1e-4)
             assert hog.poll() is None
+            assert "1" in [helper.environ().get("OPENBLAS_NUM_THREADS") for helper in helpers_of(client)]
             hog.kill()
             until(lambda: is_idle(client), 10)
             assert client.stats().recoveries == 0

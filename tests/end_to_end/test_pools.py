@@ -190,7 +190,7 @@ def test_a_dead_clients_memory_is_freed(serve, backend, forked):
     worker = int(client.stdout.readline())
     until(lambda: usage(pool.address, worker).bytes >= 2**24)
     kill(client.pid)
-    until(lambda: usage(pool.address, worker)[:3] == (0, 0, 0))
+    until(lambda: tuple(usage(pool.address, worker))[:3] == (0, 0, 0))
     client.communicate()
 
 

@@ -59,7 +59,7 @@ def test_twelve_publishers_of_the_same_content_end_with_one_copy(serve, folder, 
     for client in clients:
         print(file=client.stdin, flush=True)
     assert {float(client.stdout.readline()) for client in clients} == {2**22}
-    until(lambda: usage(pool.address, worker)[1:3] == (2**24, 2**24))
+    until(lambda: tuple(usage(pool.address, worker))[1:3] == (2**24, 2**24))
     assert len(stored(folder)) == 1
     for client in clients:
         output_of(client)

@@ -43,9 +43,9 @@ def test_pooled_buffers_and_unused_published_copies_go_before_anyone_fails(serve
     with tb.connect(address, backend=wgsl_backend) as client:
         pid = client.worker.pid
         tb.eval(tb.publish("idle", np.ones(6 * 2**20, "float32")) + 1)
-        until(lambda: usage(address, pid)[2:5] == (24 * 2**20,) * 3)
+        until(lambda: tuple(usage(address, pid))[2:5] == (24 * 2**20,) * 3)
         tb.eval(kept := tb.ones(14 * 2**20) + 1)
-        until(lambda: usage(address, pid)[2:5] == (kept.nbytes, 0, 0))
+        until(lambda: tuple(usage(address, pid))[2:5] == (kept.nbytes, 0, 0))
 
 
 def chain(client, steps):

@@ -81,7 +81,7 @@ class RandomGraph:
         if any(self.specs[operand].size > _LIGHT for operand in operands):
             raise ValueError("too slow")
         # Through the codec, as a worker gets it.
-        checked = codec.checker(OPS[op].attrs)(codec.unpack(codec.pack(attrs)))
+        checked = codec.checked(codec.unpack(codec.pack(attrs)), OPS[op].attrs)
         spec = infer(op, checked, *(self.specs[operand] for operand in operands))
         if spec.size > _LIGHT and (op == "input" or spec.size <= 2**24):
             raise ValueError("too slow")

@@ -12,6 +12,7 @@ from support.raw_sessions import ON_DEVICE, ON_HOST
 from tensorbroker_protocol import codec, compute, control, objects
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.graph import pack_structure, parse_template
+from tensorbroker_protocol.records import Record
 
 CODECS = (
     *(compute.TO_WORKER, compute.FROM_WORKER, control.TO_BROKER, control.FROM_BROKER),
@@ -86,7 +87,8 @@ def device_graphs(data, session):
 
 def _damaged(value, choices, depth=0):
     """The value with one part of it replaced, dropped or repeated."""
-    if isinstance(value, tuple | list) and value and (depth < 2 or choices.below(6)):
+    if isinstance(value, tuple | list | Record) and list(value) and (depth < 2 or choices.below(6)):
+        value = list(value)
         at = choices.below(len(value))
         middle = choices.pick(([], [value[at]] * 2, None, None, None, None, None, None))
         return [

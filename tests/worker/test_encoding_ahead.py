@@ -38,8 +38,8 @@ def test_commands_that_are_never_submitted_are_freed(rig):
 def test_an_unknown_build_of_wgpu_is_never_written_to_and_leaks_nothing(monkeypatch):
     monkeypatch.setattr(native, "_KNOWN_MAJOR_VERSION", 0)
     monkeypatch.setattr(native, "_CommandBuffer", None)
-    before = live_commands()
     rig = Rig()
+    before = live_commands()
     rig.lanes.complete(repeater(rig)(5))
     assert live_commands() == before
 

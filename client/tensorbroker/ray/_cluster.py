@@ -125,7 +125,7 @@ def _job() -> tuple[str, str] | None:
     """Job ids start afresh in each cluster, and node ids do not."""
     if not ray.is_initialized():
         return None
-    context = ray.get_session_context()
+    context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
 
 

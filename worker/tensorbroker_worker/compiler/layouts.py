@@ -47,7 +47,7 @@ def flattened(layout: Iterable[Factors]) -> Factors:
 
 
 def same(first: Factors, second: Factors) -> bool:
-    """Note that two axes have one size."""
+    """Do two axes of one size have the same factors?"""
     return len(first) == len(second) and (len(first) == 1 or first == second)
 
 

@@ -21,15 +21,17 @@ T = TypeVar("T")
 
 COUNT = max(1, min(4, linux.usable_cores() // 4))
 _NICENESS = 10
+_THREAD_COUNTS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
 _own = threading.local()
 
 
 class Helper:
     """It ends with the thread that starts it."""
 
-    def __init__(self, gives_way: bool = False) -> None:
+    def __init__(self, gives_way: bool = False, one_thread: bool = False) -> None:
         command = [sys.executable, "-P", "-m", __name__]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        environment = os.environ | dict.fromkeys(_THREAD_COUNTS if one_thread else (), "1")
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         if gives_way:
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self._process.pid, os.nice(0) + _NICENESS)

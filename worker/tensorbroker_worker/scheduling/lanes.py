@@ -112,6 +112,12 @@ class Job:
         job.traces = [trace]
         return job
 
+    def has_host_rivals(self) -> bool:
+        """Is other work using the host's cores, or waiting for them?"""
+        lanes = self.lanes
+        waiting = any(lane is Lane.HOST for lane, _ in lanes.scheduler.waiting.values())
+        return waiting or lanes.host_busy or bool(lanes.long_ops)
+
     def submitted(self) -> None:
         """The device has all of the work that it can be given for now."""
         if (tell := self.on_submission) is not None:

@@ -17,7 +17,7 @@ from tensorbroker_worker.backends.numpy.kernels import kernel
 from tensorbroker_worker.loop.helpers import Helper
 
 _ALIGNMENT = 64
-_idle: list[Helper] = []
+_idle: dict[bool, list[Helper]] = {True: [], False: []}  # by whether they have one thread
 
 
 class _Place(NamedTuple):
@@ -32,8 +32,10 @@ class _Place(NamedTuple):
 class Apart:
     """`compute` blocks, and any other thread may `stop` it."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, crowded: bool) -> None:
+        """LAPACK's threads spin while they wait for one another, so on `crowded` cores one is far faster."""
         self._node = node
+        self._crowded = crowded
         self._stopped = False
         self._helper: Helper | None = None
 
@@ -76,10 +78,11 @@ class Apart:
     def _call(self, segment: SegmentRef | None, places: Sequence[_Place]) -> None:
         if self._stopped:
             raise Cancelled("the work was cancelled")
+        idle = _idle[self._crowded]
         try:
-            helper = _idle.pop()
+            helper = idle.pop()
         except IndexError:
-            helper = Helper(gives_way=True)
+            helper = Helper(gives_way=True, one_thread=self._crowded)
         self._helper = helper
         try:
             if self._stopped:
@@ -87,10 +90,10 @@ class Apart:
             helper.call(_in_helper, self._node, segment, places)
         finally:
             self._helper = None
-            if _idle or self._stopped or not helper.is_alive():
+            if idle or self._stopped or not helper.is_alive():
                 helper.close()
             else:
-                _idle.append(helper)
+                idle.append(helper)
 
 
 def _aligned_sum(start: int, size: int) -> int:

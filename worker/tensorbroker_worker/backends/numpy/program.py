@@ -183,7 +183,7 @@ class HostProgram(Executable):
         result: Any
         try:
             if index in self._apart:
-                apart = Apart(node)
+                apart = Apart(node, job.has_host_rivals())
                 result = await job.at_length(node.op, partial(apart.compute, *operands), apart.stop)
             elif isinstance(function, InPieces):
                 pieces, spent = function.pieces(*operands, out=out), job.seconds
