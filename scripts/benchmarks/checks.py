@@ -3,6 +3,8 @@
 import statistics
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 import tensorbroker as tb
 from benchmarks import networks
 from benchmarks.measure import Row, check, cuda_torch
@@ -20,6 +22,8 @@ def _model(client: tb.Client, name: str, batch: int) -> Callable[[], tb.Tensor]:
 
 def _works(client: tb.Client) -> dict[str, Callable[[], tb.Tensor]]:
     tb.eval(x := tb.random.uniform(size=(4096, 4096), seed=0, device=client.device))
+    check(tb.sort(x), np.sort(x.numpy()))
+    check(x @ x, x.numpy() @ x.numpy(), 1e-4)
     works = {"matmul of 4096": lambda: x @ x, "sort of 4096 rows of 4096": lambda: tb.sort(x)}
     return works | {f"{name}, batch 32": _model(client, name, 32) for name in ("ResNet-18", "MiniLM")}
 

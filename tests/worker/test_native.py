@@ -1,6 +1,7 @@
 """What the wgpu engine asks of its driver."""
 
 import logging
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_worker.backends.interface import Wanted
 from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
 from tensorbroker_worker.backends.wgpu.compiler import Code
+from tensorbroker_worker.backends.wgpu.runtime import native, program
 from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.shares import Share
 
@@ -57,3 +59,19 @@ def test_a_logged_error_ends_no_worker_whose_device_is_well():
     logging.getLogger("wgpu").error("a label is lost")
     x = np.arange(4, dtype="float32")
     np.testing.assert_array_equal(rig.run([x], [("negative", (), (0,))]), -x)
+
+
+def test_the_loop_goes_round_after_each_large_buffer_is_made(monkeypatch):
+    rig, events, x = Rig(), [], np.eye(300, dtype="float32") * 2
+    monkeypatch.setattr(program, "_LARGE_BYTES", x.nbytes)
+
+    def allocate(size, usage, usual=rig.device.gpu.allocate):
+        events.append("made" if size >= x.nbytes and usage == native.STORAGE else "other")
+        return usual(size, usage)
+
+    monkeypatch.setattr(rig.device.gpu, "allocate", allocate)
+    monkeypatch.setattr(rig.device, "poll", lambda usual=rig.device.poll: (events.append("round"), usual()))
+    np.testing.assert_array_equal(rig.run([x], [("matmul", (), (0, 0)), ("matmul", (), (1, 1))]), x * 8)
+    assert events.count("made") >= 3
+    assert ("made", "made") not in pairwise(event for event in events if event != "other")
+    assert rig.device.usage().used_bytes == 0

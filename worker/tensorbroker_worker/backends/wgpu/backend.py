@@ -86,7 +86,7 @@ class WgpuBackend(Device):
         self._queue = queue = Queue(gpu, software)
         self._transfers = transfers = Transfers(gpu, queue, pool, tasks)
         stopwatch, pace = Stopwatch(gpu, queue, transfers, tasks), DevicePace(_SOFTWARE_PACE if software else 1.0)
-        self._resources = Resources(gpu, pool, queue, transfers, CommandCache(gpu, tasks), stopwatch, pace)
+        self._resources = Resources(tasks, gpu, pool, queue, transfers, CommandCache(gpu, tasks), stopwatch, pace)
         self._pipelines: Cache[str, Signal[native.Pipeline]] = Cache(cache_budget(memory_limit, self.is_gpu))
         # The card, its driver and the checks all change what is fastest.
         setting = f"{native.name_of(adapter)} {adapter.info['description']}{' checked' * checked}"

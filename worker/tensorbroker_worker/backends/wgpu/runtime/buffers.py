@@ -1,6 +1,6 @@
 """Device memory, recycled. A new buffer costs an allocation and a pass of zeros."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import count
 
 from tensorbroker_protocol.errors import OutOfMemory
@@ -82,12 +82,21 @@ class BufferPool:
             raise
         return [buffer if buffer in kept else next(others) for buffer in buffers]
 
+    async def stock(self, sizes: Iterable[int], pause: Callable[[], Awaitable[None]]) -> None:
+        """Leave buffers of these sizes free, with a pause after each one that has to be made."""
+        buffers: list[Buffer] = []
+        try:
+            for size in sizes:
+                is_new = size not in self._free
+                buffers.append(self.acquire(size))
+                if is_new:
+                    await pause()
+        finally:
+            for buffer in reversed(buffers):
+                self._add(buffer)
+
     def take_back(self, buffer: Buffer) -> None:
-        self._free[buffer.size] = spare = self._free.pop(buffer.size, {})
-        spare[buffer] = None
-        self.used_bytes -= buffer.size
-        self.free_bytes += buffer.size
-        self.free_count += 1
+        self._add(buffer)
         if self.free_bytes > self.limit // 2 or self.free_count > self._most_free:
             self.trim(self.limit // 2)
 
@@ -95,6 +104,13 @@ class BufferPool:
         while self._free and (self.free_bytes > keep_bytes or self.free_count > self._most_free):
             self._gpu.destroy(self._remove(next(iter(self._free))).allocation)
             self._buffers -= 1
+
+    def _add(self, buffer: Buffer) -> None:
+        self._free[buffer.size] = spare = self._free.pop(buffer.size, {})
+        spare[buffer] = None
+        self.used_bytes -= buffer.size
+        self.free_bytes += buffer.size
+        self.free_count += 1
 
     def _remove(self, size: int, buffer: Buffer | None = None) -> Buffer:
         spare = self._free[size]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import pairwise
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,15 +28,20 @@ from tensorbroker_worker.backends.wgpu.runtime.queue import Queue
 from tensorbroker_worker.backends.wgpu.runtime.readback import Readback
 from tensorbroker_worker.backends.wgpu.runtime.stopwatch import Stopwatch
 from tensorbroker_worker.backends.wgpu.runtime.transfers import Transfers
-from tensorbroker_worker.loop.tasks import Signal
+from tensorbroker_worker.loop.tasks import Signal, Tasks
 
 _READBACKS = 8
 _CACHED_DISPATCHES = range(3, 2**11)  # to encode more in one go would hold up other clients
+# The driver serves no thread while it makes a buffer, for about 25 ms a GiB. So after a large one, the requests
+# that it held up get time to be answered.
+_LARGE_BYTES = 2**28
+_PAUSE_SECONDS = 0.003
 
 
 class Resources(NamedTuple):
     """What all of a device's programs share."""
 
+    tasks: Tasks
     gpu: native.Gpu
     pool: BufferPool
     queue: Queue
@@ -52,6 +57,7 @@ class DeviceProgram(Executable):
     def __init__(self, device: Resources, code: Code, pipelines: Sequence[native.Pipeline]) -> None:
         positions, self._sizes = plan_buffers(code, device.pool.rounded)
         self.peak_bytes = sum(self._sizes)
+        self._large = [size for size in self._sizes if size >= _LARGE_BYTES]
         self.dispatches = len(code.dispatches)
         self.pace = Pace(code.dispatches, device.pace)
         self._device = device
@@ -75,6 +81,8 @@ class DeviceProgram(Executable):
         fetch, keep, _ = wanted
         device, readback = self._device, self._readbacks.get(fetch) or self._readback(fetch)
         await job.turn(Lane.DEVICE)
+        if self._large:
+            await device.pool.stock(self._large, partial(self._pause, job))
         brought = [position for position, source in enumerate(inputs) if type(source) is list]
         intake, own = self._acquire(brought)
         buffers: list[Any] = [*inputs, *own[len(intake.sizes) :]]
@@ -125,6 +133,10 @@ class DeviceProgram(Executable):
                 device.transfers.give_back(staging, native.READBACK)
             raise
         return Results(arrays, kept, partial(self._let_go, staging))
+
+    async def _pause(self, job: JobControl) -> None:
+        await self._device.tasks.in_thread(sleep, _PAUSE_SECONDS)
+        await job.turn(Lane.DEVICE)
 
     def _let_go(self, staging: native.Allocation) -> None:
         staging.unmap()
