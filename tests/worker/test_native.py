@@ -62,16 +62,17 @@ def test_a_logged_error_ends_no_worker_whose_device_is_well():
 
 
 def test_the_loop_goes_round_after_each_large_buffer_is_made(monkeypatch):
-    rig, events, x = Rig(), [], np.eye(300, dtype="float32") * 2
-    monkeypatch.setattr(program, "_LARGE_BYTES", x.nbytes)
+    rig, events, x = Rig(), [], np.ones((256, 1), "float32")
+    monkeypatch.setattr(program, "_LARGE_BYTES", large := 256 * x.nbytes)
 
     def allocate(size, usage, usual=rig.device.gpu.allocate):
-        events.append("made" if size >= x.nbytes and usage == native.STORAGE else "other")
+        events.append("made" if size >= large and usage == native.STORAGE else "other")
         return usual(size, usage)
 
     monkeypatch.setattr(rig.device.gpu, "allocate", allocate)
     monkeypatch.setattr(rig.device, "poll", lambda usual=rig.device.poll: (events.append("round"), usual()))
-    np.testing.assert_array_equal(rig.run([x], [("matmul", (), (0, 0)), ("matmul", (), (1, 1))]), x * 8)
+    products = [("matmul", (), (0, 1)), ("matmul", (), (2, 2)), ("matmul", (), (2, 3))]
+    np.testing.assert_array_equal(rig.run([x, x.T.copy()], products), np.full((256, 256), 256.0**2))
     assert events.count("made") >= 3
     assert ("made", "made") not in pairwise(event for event in events if event != "other")
     assert rig.device.usage().used_bytes == 0
