@@ -5,6 +5,7 @@ import signal
 import subprocess
 import tempfile
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -73,10 +74,12 @@ def pool(request, pools):
 
 @cache
 def best_device(address):
-    """A real GPU if there is one, else the software adapter. Having neither is a failure."""
+    """A real GPU if there is one, else PyTorch on the CPU or the software adapter. Having none is a failure."""
     rows = {row.name: row for row in tb.backends(address)}
     if rows["gpu"].available:
         return "gpu"
+    if rows["cpu"].engine == "torch":
+        return "cpu"
     assert rows["software"].available, f"{rows['software'].reason}. {rows['software'].remedy}"
     return "software"
 
@@ -89,7 +92,9 @@ def wgsl_backend(pools):
 @pytest.fixture(params=registry.ENGINES, ids="on_{}".format)
 def engine(request, monkeypatch):
     """Each that is registered. Pools that the test starts take it too."""
-    monkeypatch.setenv("TENSORBROKER_ENGINE", request.param)
+    if request.param == "torch" and find_spec("torch") is None:
+        pytest.skip("PyTorch is not installed")
+    monkeypatch.setenv("TENSORBROKER_ENGINE", "wgpu" if request.param == registry.HOST else request.param)
     return request.param
 
 
@@ -99,13 +104,13 @@ def backend(engine, pools):
 
 
 @pytest.fixture
-def client(pool, backend):
+def client(pool, engine, backend):
     """On each engine. On a device, kernels must have run, with no fallback and no crash."""
     with tb.connect(pool.address, backend=backend, host_threshold=0) as connected:
         yield connected
         stats = connected.stats()
         assert (stats.fallbacks, stats.recoveries) == ({}, 0)
-        assert (stats.dispatches > 0) == (backend != "cpu")
+        assert (connected.engine, stats.dispatches > 0) == (engine, engine != registry.HOST)
 
 
 @pytest.fixture

@@ -145,7 +145,7 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
     limits = StoreLimits(options.store_limit, options.key_store_limit)
     store = ObjectStore(doors.store, folder, pool.members.by_identity, doors.access, limits, doors.are_ours)
     stack.callback(store.close)
-    supervisor = Supervisor(options.memory_limit, options.start_timeout, options.op_timeout)
+    supervisor = Supervisor(options.memory_limit, options.start_timeout, options.op_timeout, options.engine)
     supervisor.site = doors.site
     stack.callback(supervisor.close)
     server = Server(doors.broker, pool, supervisor, store, doors.access, options.owner, doors.are_ours)

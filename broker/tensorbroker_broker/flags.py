@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.supervision import startup_models
 from tensorbroker_broker.web.endpoint import Endpoint
 from tensorbroker_protocol import addresses, keys
+from tensorbroker_protocol.control import ENGINE_CHOICES
 from tensorbroker_protocol.settings import Settings
 from tensorbroker_protocol.sizes import parse_size
-from tensorbroker_protocol.values import parse_count, parse_positive
+from tensorbroker_protocol.values import parse_choice, parse_count, parse_positive
 
 
 def _checked(convert: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -26,6 +28,12 @@ def _checked(convert: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return parse
+
+
+def _engine(text: str) -> str:
+    if (engine := parse_choice(ENGINE_CHOICES, text)) == "torch" and find_spec("torch") is None:
+        raise ValueError('PyTorch is not installed: pip install "tensorbroker[torch]"')
+    return engine
 
 
 def _key(text: str) -> str:
@@ -63,7 +71,7 @@ def serve(arguments: Sequence[str]) -> argparse.Namespace:
     add("--detach", action="store_true", help=argparse.SUPPRESS)
     # A folder of the --owner's, to remove if that process is killed before it can.
     add("--scratch", type=Path, help=argparse.SUPPRESS)
-    return _parse(settings, arguments, ["address", "device"])
+    return _parse(settings, arguments, ["address", "device", "engine"])
 
 
 def worker(arguments: Sequence[str]) -> argparse.Namespace:
@@ -77,7 +85,7 @@ def worker(arguments: Sequence[str]) -> argparse.Namespace:
     add("--listen", type=_HOST, metavar="HOST[:PORT]", help=listen)
     add("--server-key", type=_key, metavar="FILE", help="the pool's public key")
     _add_shared(settings)
-    options = _parse(settings, arguments, ["address", "server_key"])
+    options = _parse(settings, arguments, ["address", "engine", "server_key"])
     if options.address is None:
         settings.parser.error("give the pool's ADDRESS")
     return options
@@ -92,6 +100,8 @@ def _parse(settings: Settings, arguments: Sequence[str], like_a_client: Sequence
 
 def _add_shared(settings: Settings) -> None:
     add = settings.add
+    engine = "what computes: wgpu, torch, or auto, which is wgpu but for cards that only PyTorch reaches"
+    add("--engine", type=_checked(_engine), default="auto", metavar="NAME", help=engine)
     add("--key", type=_key, metavar="FILE", help="its own secret key, from `tensorbroker keygen`")
     add("--insecure", action="store_true", help="use TCP without keys: whoever reaches it can do anything")
     ports = "for its workers and store to listen on (default: any that are free)"

@@ -177,7 +177,7 @@ def main() -> None:
     logging.basicConfig(format="tensorbroker: %(message)s")
     linux.raise_descriptor_limit()
     with contextlib.closing(
-        Supervisor(options.memory_limit, options.start_timeout, options.op_timeout)
+        Supervisor(options.memory_limit, options.start_timeout, options.op_timeout, options.engine)
     ) as supervisor:
         try:
             Agent(options, supervisor).run()

@@ -26,6 +26,7 @@ class Backend:
     adapter: str | None
     features: tuple[str, ...]
     limits: dict[str, int]
+    engine: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,12 @@ class Client:
     def backend(self) -> str:
         """ "gpu", "software" or "cpu". It can change when a dead worker is replaced."""
         return self._lease().backend
+
+    @property
+    def engine(self) -> str:
+        """What computes on its worker: "wgpu", "torch" or "numpy"."""
+        lease = self._lease()
+        return _engine(lease.backend, lease.capabilities)
 
     @property
     def fallback_reason(self) -> str | None:
@@ -234,11 +241,15 @@ def backends(address: str | None = None, *, key: _KeySource = None, server_key: 
     finally:
         link.close()
     return [
-        Backend(name, True, None, None, offer.adapter, offer.features, dict(offer.limits))
+        Backend(name, True, None, None, offer.adapter, offer.features, dict(offer.limits), _engine(name, offer))
         if offer is not None
         else Backend(name, False, obstacle.reason, obstacle.remedy, None, (), {})
         for name, offer, obstacle in rows
     ]
+
+
+def _engine(backend: str, offer: control.Capabilities) -> str:
+    return offer.engine or ("numpy" if backend == "cpu" else "wgpu")
 
 
 @atexit.register

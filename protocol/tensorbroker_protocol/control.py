@@ -10,6 +10,8 @@ from tensorbroker_protocol.status import Usage as Usage
 from tensorbroker_protocol.version import VERSION
 
 BACKENDS = ("gpu", "software", "cpu")
+ENGINE_CHOICES = ("auto", "wgpu", "torch")
+OR_TORCH = 'For an NVIDIA card, PyTorch can serve instead: pip install "tensorbroker[torch]".'
 MAX_REQUEST_BYTES = 2**14
 MAX_REPORT_BYTES = 2**23  # from a registered worker, whose Usage lists its clients
 
@@ -23,6 +25,7 @@ class Capabilities(Record):
     adapter: str
     features: tuple[str, ...]
     limits: tuple[Limit, ...]
+    engine: str = ""  # release 0.1 does not say
 
 
 class Obstacle(Record):
@@ -41,6 +44,8 @@ class Adapter(Record):
     uuid: str = ""
     hidden: str = ""
     engine: str = "wgpu"
+    vendor: int = 0
+    integrated: bool = False
 
     @property
     def identity(self) -> str:

@@ -11,6 +11,8 @@ import subprocess
 import sys
 import uuid
 
+NVIDIA = 0x10DE  # its PCI vendor id
+
 _WHOLE_UUID = re.compile(r"GPU-([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
 _DRIVER_SECONDS = 60
 

@@ -35,6 +35,11 @@ class Side(NamedTuple):
     right: bool
 
 
+class Product(NamedTuple):
+    precision: str = "highest"
+
+
+PRECISIONS = ("highest", "tf32", "float16", "bfloat16")
 # On bool, sum means "any" and prod means "all".
 REDUCTIONS = {
     "sum": ALL,
@@ -159,8 +164,10 @@ def _reduce(attrs: Reduction, x: Spec) -> Spec:
     return Spec("int64" if kind.startswith("arg") else x.dtype, shape)
 
 
-def _matmul(attrs: Nothing, a: Spec, b: Spec) -> Spec:
-    """(..., m, k) times (..., k, n). Leading axes broadcast."""
+def _matmul(attrs: Product, a: Spec, b: Spec) -> Spec:
+    """(..., m, k) times (..., k, n). Leading axes broadcast. Factors of float32 may be rounded to the precision."""
+    if (precision := Product(*attrs).precision) not in PRECISIONS:
+        raise ValueError(f"unknown precision {precision!r:.40}")
     if a.dtype != b.dtype or a.dtype not in NUMBERS:
         raise TypeError(f"matmul is not defined for {a.dtype} and {b.dtype}")
     if len(a.shape) < 2 or len(b.shape) < 2 or a.shape[-1] != b.shape[-2]:
@@ -188,7 +195,7 @@ OPS = {
     "argsort": Op(Nothing, _argsort),
     "searchsorted": Op(Side, _searchsorted),
     "reduce": Op(Reduction, _reduce),
-    "matmul": Op(Nothing, _matmul),
+    "matmul": Op(Product, _matmul),
     "solve": Op(Nothing, routines.solve),
     **{name: Op(Nothing, row.infer) for name, row in routines.DECOMPOSITIONS.items()},
     **{name: Op(routines.Length, row.infer) for name, row in routines.TRANSFORMS.items()},

@@ -1,6 +1,6 @@
 """Switches and numbers, from an argument or as people type them. Each raises a ValueError that quotes the value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import isfinite
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -14,6 +14,12 @@ def parse_truth(value: Any) -> bool:
     if str(value).strip().lower() not in TRUTH:
         raise ValueError(f"{value!r} is neither true nor false")
     return TRUTH[str(value).strip().lower()]
+
+
+def parse_choice(choices: Sequence[str], value: object) -> str:
+    if (word := str(value).strip().lower()) not in choices:
+        raise ValueError(f"{value!r:.60} is not one of {', '.join(choices)}")
+    return word
 
 
 def parse_count(value: Any) -> int:

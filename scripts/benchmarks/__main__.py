@@ -5,6 +5,7 @@ import dataclasses
 import json
 import platform
 import traceback
+from importlib.util import find_spec
 from pathlib import Path
 
 import tensorbroker as tb
@@ -23,6 +24,7 @@ from benchmarks import (
     serving,
     sharing,
     sizes,
+    torch_engine,
     traffic,
     transport,
     tuning,
@@ -53,6 +55,11 @@ GROUPS = {
     "tuning": tuning.run,
     "scaling": scaling.run,
     "crowd": crowd.run,
+    "torch-arrays": torch_engine.run_arrays,
+    "torch-models": torch_engine.run_models,
+    "torch-traffic": traffic.run_in_float16,
+    "torch-memory": torch_engine.run_memory,
+    "torch-cpu": torch_engine.run_on_cpu,
 }
 
 
@@ -77,7 +84,11 @@ def main() -> None:
     rows, skipped, failed = [], {}, []
     machine = {"cores": usable_cores(), "python": platform.python_version()}
     for group in options.groups or GROUPS:
-        with tb.LocalPool() as pool:
+        if group.startswith("torch-") and find_spec("torch") is None:
+            skipped[group] = "PyTorch is not installed"
+            print(f"{group}: skipped: {skipped[group]}")
+            continue
+        with tb.LocalPool(engine="torch" if group.startswith("torch-") else None) as pool:
             if "gpu" not in machine:
                 machine["gpu"] = tb.backends(pool.address)[0].adapter
                 print(", ".join(f"{name}: {value}" for name, value in machine.items()))

@@ -11,36 +11,40 @@ import numpy as np
 from benchmarks.measure import cuda_torch
 
 Model = Callable[[np.ndarray], np.ndarray]
-_VOCABULARY, _TOKENS, _WIDTH = 30522, 128, 384
+_VOCABULARY, _TOKENS = 30522, 128
+_ENCODERS = {"MiniLM": (384, 6), "BERT-base": (768, 12)}  # the width and the layers
+_IMAGES = {"MobileNetV2": "mobilenet_v2", "ResNet-18": "resnet18", "ResNet-50": "resnet50"}
 
 
 @cache
 def build(name: str):
     import torch
-    import torchvision
 
     class Encoder(torch.nn.Module):
-        """MiniLM's shape. PyTorch has a fused path for these layers, which makes it the harder peer."""
+        """PyTorch has a fused path for these layers, which makes it the harder peer."""
 
-        def __init__(self) -> None:
+        def __init__(self, width: int, layers: int) -> None:
             super().__init__()
-            self.words = torch.nn.Embedding(_VOCABULARY, _WIDTH)
-            self.places = torch.nn.Parameter(torch.randn(_TOKENS, _WIDTH))
-            self.norm = torch.nn.LayerNorm(_WIDTH)
-            layer = torch.nn.TransformerEncoderLayer(_WIDTH, 12, 4 * _WIDTH, activation="gelu", batch_first=True)
-            self.layers = torch.nn.TransformerEncoder(layer, 6)
+            self.words = torch.nn.Embedding(_VOCABULARY, width)
+            self.places = torch.nn.Parameter(torch.randn(_TOKENS, width))
+            self.norm = torch.nn.LayerNorm(width)
+            layer = torch.nn.TransformerEncoderLayer(width, 12, 4 * width, activation="gelu", batch_first=True)
+            self.layers = torch.nn.TransformerEncoder(layer, layers)
             with torch.no_grad():
                 for parameter in self.layers.parameters():
                     parameter += 0.02 * torch.randn_like(parameter)  # the layers start as copies of one
 
         def forward(self, ids):
-            return self.layers(self.norm(self.words(ids) + self.places))
+            tokens = self.layers(self.norm(self.words(ids) + self.places))
+            return tokens.mean(1) if name == "BERT-base" else tokens
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    if name == "MiniLM":
-        return Encoder().eval()
-    module = (torchvision.models.mobilenet_v2 if name == "MobileNetV2" else torchvision.models.resnet18)()
+    if name in _ENCODERS:
+        return Encoder(*_ENCODERS[name]).eval()
+    import torchvision
+
+    module = getattr(torchvision.models, _IMAGES[name])()
     # One pass in training mode gives the norms real statistics. Without them the signal dies out.
     for layer in module.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
@@ -54,7 +58,7 @@ def request(name: str, batch: int, seed: int = 0) -> np.ndarray:
     rng = np.random.default_rng(seed)
     return (
         rng.integers(_VOCABULARY, size=(batch, _TOKENS))
-        if name == "MiniLM"
+        if name in _ENCODERS
         else rng.random((batch, 3, 224, 224), "float32")
     )
 
@@ -100,6 +104,32 @@ def on_torch(name: str) -> Model:
     def forward(x: np.ndarray) -> np.ndarray:
         with torch.inference_mode():
             return module(torch.from_numpy(x).cuda()).cpu().numpy()
+
+    return forward
+
+
+def at_precision(name: str, x: np.ndarray, precision: str) -> Model:
+    """As a CUDA graph between pinned copies, with images in the layout that tensor cores like."""
+    torch, dtype = cuda_torch(), "float16" if precision == "float16" else "float32"
+    torch.set_num_threads(8)
+    torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    layout = {"dtype": getattr(torch, dtype), "memory_format": torch.channels_last}
+    module, given = copy.deepcopy(build(name)).cuda().to(**layout), torch.from_numpy(x).pin_memory()
+
+    def compute():
+        on_card = given.to("cuda", non_blocking=True)
+        return module(on_card.to(**layout) if x.ndim == 4 else on_card).float()
+
+    with torch.no_grad():
+        answer, graph = compute().cpu().pin_memory(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            answer.copy_(compute(), non_blocking=True)
+
+    def forward(x: np.ndarray, weights: object = module) -> np.ndarray:
+        given.copy_(torch.from_numpy(x))
+        graph.replay()
+        torch.cuda.synchronize()
+        return answer.numpy().copy()
 
     return forward
 

@@ -77,14 +77,17 @@ def on_pool(address: str) -> Model:
     return lambda ids: model(**inputs(ids)).numpy()
 
 
-def _encoder(path: str):
+def _encoder(path: str, dtype: str):
     """A function of ids on the GPU. With `padded`, an id of 0 is hidden."""
     torch = cuda_torch()
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     nn, w = (
         torch.nn.functional,
-        {name: torch.tensor(array).contiguous().cuda() for name, array in np.load(path).items()},
+        {
+            name: torch.tensor(array).contiguous().to("cuda", getattr(torch, dtype))
+            for name, array in np.load(path).items()
+        },
     )
     for prefix in (f"encoder.layer.{number}.attention.self" for number in range(LAYERS)):
         for kind in ("weight", "bias"):
@@ -106,13 +109,13 @@ def _encoder(path: str):
             x = norm(x + linear(mixed, f"{layer}.attention.output.dense"), f"{layer}.attention.output")
             hidden = nn.gelu(linear(x, f"{layer}.intermediate.dense"))
             x = norm(x + linear(hidden, f"{layer}.output.dense"), f"{layer}.output")
-        return x
+        return x.float()
 
     return forward
 
 
-def on_torch(path: str) -> Model:
-    torch, forward = cuda_torch(), _encoder(path)
+def on_torch(path: str, dtype: str = "float32") -> Model:
+    torch, forward = cuda_torch(), _encoder(path, dtype)
     return lambda ids: forward(torch.from_numpy(ids).cuda(), False).cpu().numpy()
 
 
@@ -129,11 +132,11 @@ def on_server(address: str) -> Model:
     return ask
 
 
-def padding_server(address: str, path: str) -> None:
+def padding_server(address: str, path: str, dtype: str = "float32") -> None:
     """Pads whatever waits to one of a few shapes, and replays a CUDA graph that includes the pinned copies."""
     import zmq
 
-    torch, forward, shapes = cuda_torch(), _encoder(path), {}
+    torch, forward, shapes = cuda_torch(), _encoder(path, dtype), {}
     for shape in [(batch, length) for batch in _SERVER_BATCHES for length in _SERVER_LENGTHS]:
         given = torch.ones(shape, dtype=torch.int64, pin_memory=True)
         answers, captured = torch.empty((*shape, WIDTH), pin_memory=True), torch.cuda.CUDAGraph()

@@ -87,7 +87,7 @@ def rates(clients: int, *crowds: Crowd, rounds: int = _ROUNDS) -> list[float]:
     return [statistics.median(column) for column in zip(*measured)]
 
 
-def _gpu_mebibytes() -> int:
+def gpu_mebibytes() -> int:
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return sum(map(int, subprocess.check_output(query).split()))
 
@@ -101,18 +101,18 @@ def _curve(ours: Crowd, theirs: Crowd, peer_name: str, most: int, targets: dict[
 
 def run(address: str) -> Iterator[Row]:
     cuda_torch()
-    before = _gpu_mebibytes()
+    before = gpu_mebibytes()
     # A pool of its own, so that its whole footprint is counted, the device's context included.
     with tb.LocalPool(cpu_workers=0) as pool, tb.connect(pool.address, backend="gpu"):
         perceptron.publish()
         with Crowd(partial(perceptron.on_pool, pool.address), zip(*perceptron.rows(48))) as ours:
             for clients in (12, 12, 4, 2):
                 ours.rate(clients, seconds=1)  # each size of batch is compiled and tuned when first met
-            our_memory = _gpu_mebibytes() - before
+            our_memory = gpu_mebibytes() - before
             if our_memory < perceptron.weights().nbytes / 2**20:
                 raise AssertionError(f"{our_memory} MiB cannot hold the weights: another process has left the GPU")
             with Crowd(perceptron.on_torch, zip(*perceptron.rows(12))) as separate:
-                their_memory = _gpu_mebibytes() - before - our_memory
+                their_memory = gpu_mebibytes() - before - our_memory
                 yield from _curve(ours, separate, "a PyTorch process each", 12, {12: 4})
             share = our_memory / their_memory
             yield Row(

@@ -73,23 +73,45 @@ def _medians(*crowds: Senders) -> list[float]:
     return [statistics.median(column) for column in zip(*measured)]
 
 
-def _beside_peers(address: str, ours: Senders, folder: str) -> Iterator[Row]:
+@contextlib.contextmanager
+def _peers(folder: str, dtype: str, tolerance: float) -> Iterator[tuple[Senders, Senders]]:
+    """Processes of PyTorch, and the padding server's clients."""
     sentences.save_weights(weights := f"{folder}/weights.npz")
-    server = PROCESSES.Process(
-        target=sentences.padding_server, args=(f"ipc://{folder}/server", weights), daemon=True
-    )
+    address = f"ipc://{folder}/server"
+    server = PROCESSES.Process(target=sentences.padding_server, args=(address, weights, dtype), daemon=True)
     server.start()
     try:
         with (
-            Senders(scripts(partial(sentences.on_torch, weights), tolerance=1e-3)) as separate,
-            Senders(scripts(partial(sentences.on_server, f"ipc://{folder}/server"), tolerance=1e-3)) as served,
-            Senders(scripts(partial(_awaited, address), 1, in_flight=_IN_FLIGHT)) as awaiting,
+            Senders(scripts(partial(sentences.on_torch, weights, dtype), tolerance=tolerance)) as separate,
+            Senders(scripts(partial(sentences.on_server, address), tolerance=tolerance)) as served,
         ):
-            for crowd, seconds in ((awaiting, 8), (separate, 2), (served, 1)):
-                crowd.run(seconds)
-            mine, one, processes, padded = _medians(ours, awaiting, separate, served)
+            separate.run(2)
+            served.run(1)
+            yield separate, served
     finally:
         server.kill()
+
+
+def run_in_float16(address: str) -> Iterator[Row]:
+    cuda_torch()
+    with tb.connect(address, backend="gpu"), tempfile.TemporaryDirectory() as folder:
+        tb.publish("sentences", tb.onnx.load(sentences.graph(), precision="float16"))
+        with Senders(scripts(partial(sentences.on_pool, address), tolerance=1e-2)) as ours:
+            ours.run(_COLD_SECONDS)
+            with _peers(folder, "float16", 2e-2) as peers:
+                mine, processes, padded = _medians(ours, *peers)
+    work = f"sentences in float16, {_CLIENTS} clients"
+    yield Row(work, "requests/s", mine, f"{_CLIENTS} PyTorch processes", processes, mine / processes, 6)
+    yield Row(work, "requests/s", mine, "a padding server", padded, mine / padded, 0.7)
+
+
+def _beside_peers(address: str, ours: Senders, folder: str) -> Iterator[Row]:
+    with (
+        _peers(folder, "float32", 1e-3) as peers,
+        Senders(scripts(partial(_awaited, address), 1, in_flight=_IN_FLIGHT)) as awaiting,
+    ):
+        awaiting.run(8)
+        mine, one, processes, padded = _medians(ours, awaiting, *peers)
     work, peer = f"sentences, {_CLIENTS} clients", f"{_CLIENTS} PyTorch processes"
     yield Row(work, "requests/s", mine, peer, processes, mine / processes, 3)
     yield Row(work, "requests/s", mine, "a padding server", padded, mine / padded, 0.8)

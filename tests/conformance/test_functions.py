@@ -36,7 +36,7 @@ def test_routine_is_right_and_falls_back_visibly(pool, backend, name):
             for actual, expected in pairs(ON_THE_HOST[name], operand(dtype)):
                 assert actual.dtype == expected.dtype
                 close(actual, expected, atol=1e-4)
-            assert bool(client.stats().fallbacks) == (backend != "cpu")
+            assert bool(client.stats().fallbacks) == (client.engine == "wgpu")
 
 
 def test_a_matrix_that_cannot_be_decomposed_raises_at_the_read(cpu):

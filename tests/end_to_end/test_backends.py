@@ -6,6 +6,7 @@ import tensorbroker as tb
 from support.pools import command, command_json, with_startup
 
 NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent.json", "VK_ICD_FILENAMES": "/nonexistent.json"}
+WGPU_ALONE = {"TENSORBROKER_ENGINE": "wgpu"}
 NO_LOADER = (
     "import ctypes as c; "
     "c.CDLL = lambda name, real=c.CDLL, **options: real(name and name.replace('vulkan', 'missing'), **options)"
@@ -37,7 +38,7 @@ def test_available_backends_describe_themselves(pool, wgsl_backend):
 )
 def test_without_a_gpu_auto_falls_back_visibly_and_gpu_is_refused(serve, folder, mode, code, reason):
     flags = ["--start-timeout", "5"] if "sleep" in code else []
-    address = serve(*flags, env=NO_DRIVER | with_startup(folder, mode, code)).address
+    address = serve(*flags, env=NO_DRIVER | WGPU_ALONE | with_startup(folder, mode, code)).address
     with pytest.raises(tb.BackendUnavailable, match=reason):
         tb.connect(address, backend="gpu")
     with pytest.warns(tb.FallbackWarning, match=reason), tb.connect(address) as client:

@@ -20,13 +20,13 @@ log = logging.getLogger("tensorbroker_worker")
 class Worker(logging.Handler):
     """This object is the worker's broker and its log."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, engine="wgpu"):
         super().__init__(logging.ERROR)
         log.addHandler(self)
         self._errors = []
         self._address = f"ipc://{folder}/worker"
         self._broker = sockets.listen(f"ipc://{folder}/broker")
-        self._thread = threading.Thread(target=self._serve, args=(folder,), daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(folder, engine), daemon=True)
         self._thread.start()
         self._peer = self._hear()
 
@@ -51,10 +51,10 @@ class Worker(logging.Handler):
         self._broker.close()
         log.removeHandler(self)
 
-    def _serve(self, folder):
+    def _serve(self, folder, engine):
         np.seterr(all="ignore")
         try:
-            rig = Rig()
+            rig = Rig(engine)
             published = Published(rig.memory, f"ipc://{folder}/store", None)
             server = Server(
                 rig.memory, rig.lanes, published, sockets.listen(self._address), Path(folder, "running")

@@ -65,11 +65,11 @@ def test_a_repeat_waits_for_its_commands_rather_than_encode_them_twice(rig, monk
         recorded.extend(work.launches)
         return usual(work, *rest)
 
-    def late(work, usual=rig.lanes.tasks.encode):
+    def late(work, usual=rig.lanes.tasks.in_order):
         return usual(lambda: (time.sleep(0.1), work()))
 
     rig.lanes.complete(repeat(1))
-    monkeypatch.setattr(rig.lanes.tasks, "encode", late)
+    monkeypatch.setattr(rig.lanes.tasks, "in_order", late)
     rig.lanes.complete(repeat(3))
     monkeypatch.setattr(gpu, "record", record)
     rig.lanes.complete(repeat(5))

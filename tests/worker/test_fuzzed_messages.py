@@ -1,6 +1,7 @@
 """The fuzz targets, on seeded inputs. scripts/fuzz searches further."""
 
 import tempfile
+from importlib import import_module
 
 import pytest
 from hypothesis import given, settings
@@ -53,3 +54,17 @@ def test_no_message_harms_a_worker(worker, long, target, examples):
         target(data, worker.session)
 
     check()
+
+
+@pytest.mark.parametrize(
+    ("as_card", "examples"), [(False, 400), (True, 60)], ids=["on_torch", "on_torch as a card"]
+)
+def test_no_graph_differs_from_numpy_on_pytorch(folder, monkeypatch, long, as_card, examples):
+    if not pytest.importorskip("torch").cuda.is_available() and as_card:
+        import_module("support.card_on_cpu").install(monkeypatch)
+    running = Worker(folder, "torch")
+    try:
+        check = given(DECISIONS)(lambda data: targets.device_graphs(data, running.session))
+        settings(max_examples=examples * (25 if long else 1))(check)()
+    finally:
+        running.stop()

@@ -23,7 +23,7 @@ def crowd(pool, backend):
         for client in connected:
             stats = client.stats()
             assert stats.fallbacks == {}
-            assert (stats.dispatches > 0) == (backend != "cpu")
+            assert (stats.dispatches > 0) == (client.engine != "numpy")
 
 
 def put(client, array):

@@ -61,7 +61,7 @@ def serve(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tensorbroker_worker")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("probe")
+    commands.add_parser("probe").add_argument("--engine", choices=control.ENGINE_CHOICES, default="auto")
     serving = commands.add_parser("serve")
     serving.add_argument("--broker", required=True)
     serving.add_argument("--store", required=True)
@@ -84,7 +84,7 @@ def main() -> None:
     sys.setswitchinterval(0.0002)
     try:
         if options.command == "probe":
-            probe.main()
+            probe.main(options.engine)
         else:
             serve(options)
     except BaseException:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tensorbroker_broker.pool.workers import Worker
-from tensorbroker_protocol.control import BACKENDS, Availability, Obstacle, Survey
+from tensorbroker_protocol.control import BACKENDS, OR_TORCH, Availability, Obstacle, Survey
 
 
 class Offer:
@@ -47,7 +47,7 @@ def absence(backend: str, survey: Survey | None) -> Obstacle:
         return Obstacle(reason, "Install Mesa's lavapipe (mesa-vulkan-drivers and libvulkan1 on Debian).")
     names = " and ".join(dict.fromkeys(adapter.name for adapter in survey.adapters))
     return survey.obstacle or Obstacle(
-        f"the only adapter is {names}, a software renderer", "Install your card's Vulkan driver."
+        f"the only adapter is {names}, a software renderer", f"Install your card's Vulkan driver. {OR_TORCH}"
     )
 
 

@@ -55,6 +55,8 @@ class Worker:
         self.state, self.obstacle, self.ticks, self.ready_at = "ready", None, 0, now
         self.pid, self.address, self.capabilities, self.key = pid, address, capabilities, key
         self.heard_at = now
+        if self.adapter is None and capabilities.engine == "torch":
+            self.adapter_name = "PyTorch"
 
     def heard(self, usage: Usage, now: float) -> None:
         if now - self.heard_at >= _MIN_USAGE_SECONDS:

@@ -95,10 +95,13 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, memory_limit: int | None, probe_timeout: float, op_timeout: float | None) -> None:
+    def __init__(
+        self, memory_limit: int | None, probe_timeout: float, op_timeout: float | None, engine: str
+    ) -> None:
         self.site: Site | None = None
         self._memory_limit = memory_limit
         self._op_timeout = op_timeout
+        self._engine = engine
         self._workers: dict[str, tuple[Child, Path]] = {}
         self._failures: list[events.Event] = []
         self._probe: Child | None = None
@@ -111,7 +114,7 @@ class Supervisor:
         return {child.errors: child for child in self._children() if child.errors is not None}
 
     def probe(self) -> None:
-        self._probe = Child(["probe"], {}, capture=True)
+        self._probe = Child(["probe", "--engine", self._engine], {}, capture=True)
         self._probe_ticks, self._probes = 0, self._probes + 1
 
     def await_survey(self) -> Survey:
@@ -143,6 +146,8 @@ class Supervisor:
                 secrets["TENSORBROKER_WORKER_KEYS"] = f"{network.keys.secret.hex()} {network.keys.server.hex()}"
         if adapter is not None:
             arguments += ["--engine", self._adapters[adapter].engine, "--adapter", self._adapters[adapter].identity]
+        elif self._engine == "torch":
+            arguments += ["--engine", "torch"]
         if self._memory_limit is not None:
             arguments += ["--memory-limit", str(self._memory_limit)]
         if self._op_timeout is not None:

@@ -27,7 +27,12 @@ def list_backends(options: argparse.Namespace) -> None:
     for row in rows:
         if row.available:
             limits = ", ".join(f"{name} {format_size(value)}" for name, value in row.limits.items())
-            lines = [f"available: {row.adapter}", f"features: {' '.join(row.features)}", f"limits: {limits}"]
+            lines = [
+                f"available: {row.adapter}",
+                f"engine: {row.engine}",
+                f"features: {' '.join(row.features)}",
+                f"limits: {limits}",
+            ]
         else:
             lines = [f"unavailable: {row.reason}", f"remedy: {row.remedy}"]
         print(f"{row.name:<10}" + f"\n{'':<10}".join(lines))

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorbroker._graph import tracing, trees
 from tensorbroker._graph.nodes import Node
-from tensorbroker._programs.compiled import Compiled
+from tensorbroker._programs.compiled import Compiled, checked_precision
 from tensorbroker._programs.traces import Traces
 from tensorbroker._session.session import Session
 from tensorbroker._tensor.storage import base_node, session_of
@@ -15,7 +15,9 @@ from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.values import parse_positive
 
 
-def compile(function: Callable[..., Any] | None = None, /, *, batch: bool = True) -> Any:
+def compile(
+    function: Callable[..., Any] | None = None, /, *, batch: bool = True, precision: str = "highest"
+) -> Any:
     """Trace a function, so that a call sends only its inputs.
 
     Arguments are tensors or NumPy arrays, in any nesting of tuples, lists and dicts. Any other argument is
@@ -23,13 +25,17 @@ def compile(function: Callable[..., Any] | None = None, /, *, batch: bool = True
     serves all of its sizes. Tensors that the function captures are read at each call. The worker runs calls
     that wait for the same program as one, whatever their sizes, unless `batch` is False.
 
+    `precision` may be "tf32", "float16" or "bfloat16", to which an engine may then round the factors of float32
+    products, convolutions and attention. Sums, and every tensor's dtype, stay as they are.
+
     Use it as `tb.compile(function)`, `@tb.compile` or `@tb.compile(batch=False)`.
     """
+    precision = checked_precision(precision)
     if function is None:
-        return functools.partial(compile, batch=batch)
+        return functools.partial(compile, batch=batch, precision=precision)
     if not callable(function):
         raise TypeError(f"tb.compile takes a function, not {type(function).__name__}")
-    call = Compiled(Traces(), batch).call
+    call = Compiled(Traces(), batch, precision).call
 
     @functools.wraps(function)
     def compiled(*positional: Any, **named: Any) -> Any:

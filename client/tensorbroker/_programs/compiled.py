@@ -18,7 +18,9 @@ from tensorbroker._session.session import Session
 from tensorbroker._tensor.storage import base_node, disposed, node_of, session_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments
+from tensorbroker_protocol import values
 from tensorbroker_protocol.dtypes import NAMES, Array, Spec
+from tensorbroker_protocol.ops import PRECISIONS
 from tensorbroker_protocol.symbols import Symbols
 
 _ARRAYS = frozenset({Tensor, np.ndarray})
@@ -41,12 +43,14 @@ class Compiled:
         self,
         traces: Traces,
         batch: bool,
+        precision: str,
         home: Session | None = None,
         weights: Sequence[Tensor] = (),
         tables: Tables | None = None,
     ) -> None:
         self._traces = traces
         self._batch = batch
+        self._precision = precision
         self._tables = tables
         self._home = home
         self._weights = weights
@@ -56,7 +60,7 @@ class Compiled:
         self._constants = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _untraced, (self._batch,)
+        return _untraced, (self._batch, self._precision)
 
     def call(self, function: Callable[..., Any], positional: Any, named: Any) -> Any:
         if (tracing.active or tape.active) and (tracing.current() is not None or tape.is_recording()):
@@ -88,7 +92,7 @@ class Compiled:
     ) -> Recording:
         nesting = trees.flatten((positional, named), leaves := list[Any]())
         stand_ins = [spec if type(spec) is Spec else leaf for leaf, spec in zip(leaves, key[1:])]
-        return Recording(function, nesting, stand_ins, self._weights, scope)
+        return Recording(function, nesting, stand_ins, self._weights, scope, self._precision)
 
     def _run(self, bound: Bound, key: Key, leaves: Sequence[Any]) -> Any:
         recording, session, started = bound.recording, self._home, perf_counter()
@@ -149,8 +153,12 @@ class Compiled:
         return constants[data]
 
 
-def _untraced(batch: bool) -> Compiled:
-    return Compiled(Traces(), batch)
+def checked_precision(precision: str) -> str:
+    return values.named("precision", partial(values.parse_choice, PRECISIONS), precision)
+
+
+def _untraced(batch: bool, precision: str = "highest") -> Compiled:
+    return Compiled(Traces(), batch, precision)
 
 
 def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -13,6 +13,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.formulas import MAX_STEPS, Formulas, evaluate, value_of
 from tensorbroker_protocol.graph import MAX_NODES, map_sizes, pack_structure
+from tensorbroker_protocol.ops import Product
 from tensorbroker_protocol.polynomials import TooComplex
 from tensorbroker_protocol.symbols import Real, Size, Symbols
 from tensorbroker_protocol.views import View
@@ -50,6 +51,7 @@ class Recording:
         leaves: Sequence[Any],
         weights: Sequence[Tensor],
         scope: Symbols | None,
+        precision: str,
     ) -> None:
         """A Spec among the leaves stands for a tensor. Of the `weights`, only their positions are kept."""
         with tracing.Trace(scope) as trace:
@@ -74,6 +76,11 @@ class Recording:
                 f"the function records {len(description.entries)} ops and operands, and a program holds at most "
                 f"{MAX_NODES}. Compile the body of its loop instead."
             )
+        if precision != "highest":
+            description.entries[:] = [
+                (op, Product(precision) if op == "matmul" else attrs, operands)
+                for op, attrs, operands in description.entries
+            ]
         self.scalars = description.scalars
         self.needed: list[int] = []  # the symbols that the worker is told of
         if scope is None:

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from tensorbroker._transport.deadline import UNLIMITED, Deadline
-from tensorbroker._transport.launch import device_flags, start_broker
+from tensorbroker._transport.launch import device_flags, engine_flags, start_broker
 from tensorbroker_protocol import addresses, control, keys, places, sockets
 from tensorbroker_protocol.errors import BackendUnavailable, Timeout
 from tensorbroker_protocol.handshake import Diagnosis
@@ -135,7 +135,7 @@ class BrokerLink:
                 if not running.acquire():
                     return False
                 running.release()
-                start_broker(["--address", self.address, *device_flags()], detach=True)
+                start_broker(["--address", self.address, *device_flags(), *engine_flags()], detach=True)
             except AddressTaken:
                 pass
             finally:

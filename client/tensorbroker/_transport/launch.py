@@ -8,14 +8,18 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorbroker_protocol import places
+from tensorbroker_protocol.control import ENGINE_CHOICES
 from tensorbroker_protocol.errors import BackendUnavailable
 from tensorbroker_protocol.notices import AddressTaken, Notice
+from tensorbroker_protocol.values import named, parse_choice
 
 _START_SECONDS = 60
+_ENGINE = "TENSORBROKER_ENGINE"
 _PACKAGES = ("tensorbroker_protocol", "tensorbroker_broker", "tensorbroker_worker")
 
 
@@ -40,6 +44,14 @@ def device_flags(devices: Iterable[str] | None = None) -> list[str]:
         return [f"--device={device}" for device in os.environ.get("TENSORBROKER_DEVICE", "").split()]
     listed = [devices] if isinstance(devices, str | int) else devices
     return [f"--device={device}" for device in listed] or ["--device=cpu"]
+
+
+def engine_flags(engine: str | None = None) -> list[str]:
+    """Likewise, with TENSORBROKER_ENGINE."""
+    name, given = (
+        ("engine", engine) if engine is not None else (_ENGINE, os.environ.get(_ENGINE, "").strip() or "auto")
+    )
+    return ["--engine", named(name, partial(parse_choice, ENGINE_CHOICES), given)]
 
 
 def start_with_notices(command: list[str], **options: Any) -> "tuple[subprocess.Popen[Any], BinaryIO]":

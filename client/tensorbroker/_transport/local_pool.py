@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from tensorbroker._transport.launch import device_flags, start_broker
+from tensorbroker._transport.launch import device_flags, engine_flags, start_broker
 from tensorbroker_protocol import places
 from tensorbroker_protocol.errors import BackendUnavailable
 from tensorbroker_protocol.sizes import parse_size
@@ -65,13 +65,19 @@ class LocalPool:
     """A private pool that ends with `close()`, or with this process. Connect to `pool.address`.
 
     It has a worker for each GPU, or for each of `devices`, which are UUIDs, and `cpu_workers` on the CPU.
-    `memory_limit` is for each worker.
+    `memory_limit` is for each worker. `engine` is "auto", "wgpu" or "torch"; by default, TENSORBROKER_ENGINE.
     """
 
     def __init__(
-        self, *, cpu_workers: int = 1, memory_limit: int | str | None = None, devices: Iterable[str] | None = None
+        self,
+        *,
+        cpu_workers: int = 1,
+        memory_limit: int | str | None = None,
+        devices: Iterable[str] | None = None,
+        engine: str | None = None,
     ) -> None:
         arguments = ["--cpu-workers", str(named("cpu_workers", parse_count, cpu_workers)), *device_flags(devices)]
+        arguments += engine_flags(engine)
         if memory_limit is not None:
             arguments += ["--memory-limit", str(parse_size(memory_limit))]
         # A socket's path is short, and TMPDIR may not be.

@@ -10,8 +10,8 @@ import numpy as np
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Unsupported
 
-# Format 2 adds `defaults`. A graph that has none is written in format 1.
-FORMATS = (1, 2)
+# Format 2 adds `defaults`, and 3 `precision`. A graph is written in the first format that holds it.
+FORMATS = (1, 2, 3)
 
 
 class Port(NamedTuple):
@@ -44,6 +44,11 @@ class Graph(NamedTuple):
     constants: dict[str, Array | str]
     nodes: tuple[Node, ...]
     defaults: tuple[Port, ...] = ()
+    precision: str = "highest"
+
+    @property
+    def format(self) -> int:
+        return 3 if self.precision != "highest" else 2 if self.defaults else 1
 
 
 def reads(node: Node) -> set[str]:
@@ -73,9 +78,7 @@ _RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Port, Node, Graph)}
 
 
 def to_json(graph: Graph) -> bytes:
-    return json.dumps(
-        {"format": 2 if graph.defaults else 1, "graph": _plain(graph)}, separators=(",", ":")
-    ).encode()
+    return json.dumps({"format": graph.format, "graph": _plain(graph)}, separators=(",", ":")).encode()
 
 
 def from_json(data: bytes) -> Graph:
@@ -95,7 +98,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {"dict": {key: _plain(item) for key, item in value.items()}}
     if isinstance(value, tuple):
-        items = [_plain(item) for item in (value[:-1] if type(value) is Graph and not value.defaults else value)]
+        items = [_plain(item) for item in (value[: 3 + value.format] if type(value) is Graph else value)]
         return items if type(value) is tuple else {type(value).__name__: items}
     return value
 

@@ -64,7 +64,12 @@ class Model:
         self._blueprint, self._weights, self._device, self._version = blueprint, weights, device, version
         indexed = tables(blueprint.graph, lambda key: weights[key].shape)
         self._compiled = Compiled(
-            blueprint.traces(weights), True, session_for(device), [*weights.values()], indexed
+            blueprint.traces(weights),
+            True,
+            blueprint.graph.precision,
+            session_for(device),
+            [*weights.values()],
+            indexed,
         )
         scopes.exempt(weights.values())
 

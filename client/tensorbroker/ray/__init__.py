@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tensorbroker import _client
+from tensorbroker._transport.launch import engine_flags
 from tensorbroker_protocol.sizes import parse_size
 from tensorbroker_protocol.values import named, parse_count, parse_positive
 
@@ -58,6 +59,7 @@ def start_pool(
     memory_limit: int | str | None = None,
     store: str | os.PathLike[str] | None = None,
     timeout: float = 120,
+    engine: str | None = None,
 ) -> RayPool:
     """Start a pool on this process's Ray cluster. It ends with `close()`, or with this process.
 
@@ -66,11 +68,14 @@ def start_pool(
     memory_limit=None: for each worker, in bytes or as "8GiB".
     store=None: a folder on this node that keeps published objects after the pool has ended.
     timeout=120: the seconds that all workers have to get ready, or else BackendUnavailable is raised.
+    engine=None: "auto", "wgpu" or "torch"; by default, this process's TENSORBROKER_ENGINE.
     """
     cpu_workers = named("cpu_workers", parse_count, cpu_workers)
     if gpu_workers is not None:
         gpu_workers = named("gpu_workers", parse_count, gpu_workers)
-    limit = None if memory_limit is None else parse_size(memory_limit)
+    flags = engine_flags(engine) + (
+        [] if memory_limit is None else ["--memory-limit", str(parse_size(memory_limit))]
+    )
     folder = None if store is None else Path(store).expanduser().absolute()
     seconds = named("timeout", parse_positive, timeout)
     try:
@@ -83,7 +88,7 @@ def start_pool(
         raise ValueError("the pool would have no worker: there are no GPU workers, and cpu_workers is 0")
     cluster = _cluster.Cluster(folder)
     try:
-        cluster.lend(gpu_workers, cpu_workers, limit, seconds)
+        cluster.lend(gpu_workers, cpu_workers, flags, seconds)
     except BaseException:
         cluster.stop()
         raise

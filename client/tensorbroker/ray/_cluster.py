@@ -81,12 +81,10 @@ class Cluster:
         self._actors: list[Any] = []
         _running.add(self)
 
-    def lend(self, gpu_workers: int, cpu_workers: int, memory_limit: int | None, seconds: float) -> None:
+    def lend(self, gpu_workers: int, cpu_workers: int, flags: list[str], seconds: float) -> None:
         """Return once every worker serves."""
         deadline = time.monotonic() + seconds
-        arguments = [self.address, "--server-key", self.server_key]
-        if memory_limit is not None:
-            arguments += ["--memory-limit", str(memory_limit)]
+        arguments = [self.address, "--server-key", self.server_key, *flags]
         lender = ray.remote(max_restarts=-1, max_task_retries=-1, scheduling_strategy="SPREAD")(Lender)
         for on_gpu in [True] * gpu_workers + [False] * cpu_workers:
             # A GPU worker reserves no CPU, so that a node whose cores are taken still lends its cards.

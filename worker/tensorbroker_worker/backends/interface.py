@@ -17,6 +17,17 @@ from tensorbroker_worker.loop.tracing import Trace
 
 T = TypeVar("T")
 
+# One slice runs while the next waits. A deeper queue would only delay other clients' small requests.
+SLICES_IN_FLIGHT = 2
+# A sleep lasts at least a millisecond, so the loop spins instead while an end is this near.
+SPIN_SECONDS = 0.004
+# The next request often comes this soon after an answer, and waking for it would add a third to its time.
+LINGER_SECONDS = 0.001
+# An idle worker gives its pooled buffers back to the driver, for the card's other users.
+IDLE_SECONDS = 30
+# The device could run the node, so this is no fallback.
+BETTER_ON_HOST = Obstacle("", "")
+
 
 class Setup(NamedTuple):
     tasks: Tasks
@@ -131,9 +142,10 @@ class DeviceUsage(NamedTuple):
 
 
 class Device(Backend):
-    """A backend with memory of its own, and a queue that works while the loop goes on."""
+    """A backend with memory of its own."""
 
     is_gpu: bool
+    has_host_speed = False  # so that padding costs what it does in NumPy
     tuned_work = float("inf")  # a product of this many operations is tuned, which is slow
     relieve: Callable[[int], None]  # asks the worker to release this many bytes of buffers
 
@@ -144,7 +156,6 @@ class Device(Backend):
         """True if the compiler would now make better code."""
         return False
 
-    @abstractmethod
     async def warm_up(self, job: JobControl) -> None:
         """Once, before any other work."""
 
@@ -166,30 +177,28 @@ class Device(Backend):
     @abstractmethod
     def usage(self) -> DeviceUsage: ...
 
-    @abstractmethod
+    # The rest is for a device with a queue, which works while the loop goes on.
+
     def trim(self) -> None:
         """Give the buffers that are kept for reuse back to the driver."""
 
-    @abstractmethod
     def tick(self, now: float) -> None:
         """Once a second, for upkeep."""
 
-    @abstractmethod
     def poll(self) -> None:
         """Note what has ended, without blocking."""
 
-    @abstractmethod
     def sleep_ms(self) -> int:
         """How long the loop may wait before it polls; -1 is for ever."""
+        return -1
 
-    @abstractmethod
     def has_room(self) -> bool:
         """May another slice of work be submitted?"""
+        return True
 
-    @abstractmethod
-    def idle(self) -> bool: ...
+    def idle(self) -> bool:
+        return True
 
-    @abstractmethod
     async def fence(self) -> None:
         """Wait for all computing that has been submitted."""
 

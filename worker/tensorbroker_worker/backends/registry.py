@@ -6,14 +6,15 @@ from tensorbroker_protocol.control import Obstacle, Survey
 from tensorbroker_worker.backends.interface import Backend, Setup
 
 HOST = "numpy"  # every worker has it, for what its device cannot or need not run
-ENGINES = (HOST, "wgpu")
+ENGINES = (HOST, "wgpu", "torch")
 
 
 def survey(engine: str) -> Survey:
     try:
         module = import_module(f"{__package__}.{engine}.backend")
     except Exception as error:
-        return Survey((), Obstacle(f"{engine} cannot be loaded: {error}", f"Reinstall it: pip install {engine}."))
+        package = '"tensorbroker[torch]"' if engine == "torch" else engine
+        return Survey((), Obstacle(f"{engine} cannot be loaded: {error}", f"Reinstall it: pip install {package}."))
     found: Survey = module.survey()
     return found.replace(adapters=tuple(adapter.replace(engine=engine) for adapter in found.adapters))
 

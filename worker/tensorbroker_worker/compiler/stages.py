@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tensorbroker_protocol.control import Obstacle
 from tensorbroker_protocol.graph import Graph
+from tensorbroker_worker.backends.interface import BETTER_ON_HOST
 from tensorbroker_worker.backends.subgraph import Subgraph
 
 # These cost nothing to repeat, so each stage that reads one has its own, and a broadcast is never moved.
@@ -53,7 +54,8 @@ def lay_out(
             continue
         host = obstacle is None or (near and size < threshold)
         if obstacle is not None and not host and (reason := obstacle(graph, index)):
-            fallbacks[index] = reason
+            if reason != BETTER_ON_HOST:
+                fallbacks[index] = reason
             host = True
         hosted[index] = host
         ready[index] = after + (after % 2 == host)

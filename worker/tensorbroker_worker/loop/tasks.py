@@ -57,7 +57,7 @@ class Tasks:
         self._thinker = ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",))
         self._delegates = ThreadPoolExecutor(helpers.COUNT)
         # The allocator keeps memory for each thread, so commands that took turns among many would seem to leak.
-        self._encoder = ThreadPoolExecutor(1)
+        self._commander = ThreadPoolExecutor(1)
         self._finished: deque[tuple[Signal[Any], Any, Exception | None]] = deque()
         self.wake_descriptor, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
@@ -96,8 +96,9 @@ class Tasks:
     def compile(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
         return self._submit(self._compilers, function, arguments)
 
-    def encode(self, function: Callable[[], None]) -> Signal[None]:
-        return self._submit(self._encoder, function, ())
+    def in_order(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
+        """On the one thread that makes a device's commands."""
+        return self._submit(self._commander, function, arguments)
 
     def _submit(self, threads: ThreadPoolExecutor, function: Callable[..., T], arguments: Any) -> Signal[T]:
         signal: Signal[T] = Signal()

@@ -171,13 +171,14 @@ class Programs:
     def __init__(self, memory: Memory) -> None:
         self._tasks = memory.tasks
         self._has_device = memory.device is not None
+        self._speed = costs.HOST if memory.device is None or memory.device.has_host_speed else costs.DEVICE
         # A program lasts while a session has it in a slot, or one of its plans is cached.
         self._known: weakref.WeakValueDictionary[bytes, Program] = weakref.WeakValueDictionary()
 
     async def define(self, structure: bytes) -> Program:
         if (program := self._known.get(structure)) is None:
             small = len(structure) <= SMALL_NODES * _BYTES_PER_NODE
-            arguments = (structure, costs.DEVICE if self._has_device else costs.HOST)
+            arguments = (structure, self._speed)
             program = _parse(*arguments) if small else await self._tasks.think(_parse, *arguments)
         # Another client may have defined the same structure meanwhile.
         return self._known.setdefault(structure, program)

@@ -15,7 +15,7 @@ class NumpyBackend(Backend):
         self._tasks = setup.tasks
         self.memory_limit = setup.memory_limit or linux.host_memory() // 2
         limits = (Limit("memory_bytes", self.memory_limit),)
-        self.capabilities = Capabilities(f"NumPy {np.__version__}", tuple(sorted(ALL)), limits)
+        self.capabilities = Capabilities(f"NumPy {np.__version__}", tuple(sorted(ALL)), limits, "numpy")
 
     async def build(self, job: JobControl, code: Subgraph) -> HostProgram:
         return HostProgram(code) if len(code.members) <= SMALL_NODES else await self._tasks.think(HostProgram, code)

@@ -8,9 +8,17 @@ import numpy as np
 
 from tensorbroker_protocol import linux, places
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.control import Capabilities, Limit, Obstacle, Survey
+from tensorbroker_protocol.control import OR_TORCH, Capabilities, Limit, Obstacle, Survey
 from tensorbroker_protocol.dtypes import Array, Spec
-from tensorbroker_worker.backends.interface import Device, DeviceUsage, JobControl, Setup, Wanted, cache_budget
+from tensorbroker_worker.backends.interface import (
+    IDLE_SECONDS,
+    Device,
+    DeviceUsage,
+    JobControl,
+    Setup,
+    Wanted,
+    cache_budget,
+)
 from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
 from tensorbroker_worker.backends.wgpu.codegen.storage import WGSL_TYPES
 from tensorbroker_worker.backends.wgpu.compiler import Code, Compiler, Traits, Trial
@@ -32,8 +40,6 @@ _SOFTWARE_BYTES_PER_CHARACTER = 400
 _MAX_BINDINGS = 16
 _UNKNOWN_MEMORY = 2**32
 _SOFTWARE_PACE = 3000.0
-# An idle worker gives its pooled buffers back to the driver, for the card's other users.
-_IDLE_SECONDS = 30
 # Below this many operations, a matmul takes about as long as its dispatch whatever the tiling.
 _TUNED_WORK = 2 * 10**7
 
@@ -43,9 +49,9 @@ def survey() -> Survey:
         return Survey(adapters.with_reasons_to_hide({adapter: own.info for adapter, own in found.items()}), None)
     if sys.platform == "linux" and not vulkan.loader_present():
         remedy = "Install it (libvulkan1 on Debian and Ubuntu), and your card's Vulkan driver."
-        return Survey((), Obstacle("the Vulkan loader, libvulkan.so.1, is not installed", remedy))
+        return Survey((), Obstacle("the Vulkan loader, libvulkan.so.1, is not installed", f"{remedy} {OR_TORCH}"))
     remedy = "Install your card's Vulkan driver. In an NVIDIA container, set NVIDIA_DRIVER_CAPABILITIES=all."
-    return Survey((), Obstacle("no Vulkan driver reports an adapter", remedy))
+    return Survey((), Obstacle("no Vulkan driver reports an adapter", f"{remedy} {OR_TORCH}"))
 
 
 class WgpuBackend(Device):
@@ -79,6 +85,7 @@ class WgpuBackend(Device):
             native.name_of(adapter),
             tuple(sorted(traits.dtypes)),
             (Limit("memory_bytes", memory_limit), Limit("tensor_bytes", traits.max_binding)),
+            "wgpu",
         )
         self.relieve = lambda count: None
         self._tasks = tasks
@@ -160,7 +167,7 @@ class WgpuBackend(Device):
         pool = self._pool
         if pool.acquired != self._last_use[0]:
             self._last_use = (pool.acquired, now)
-        elif pool.free_count and self.idle() and now - self._last_use[1] > _IDLE_SECONDS:
+        elif pool.free_count and self.idle() and now - self._last_use[1] > IDLE_SECONDS:
             self.trim()
 
     def poll(self) -> None:

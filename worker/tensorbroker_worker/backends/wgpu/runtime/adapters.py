@@ -8,7 +8,6 @@ from tensorbroker_protocol import cuda
 from tensorbroker_protocol.control import Adapter
 from tensorbroker_worker.backends.wgpu.runtime import native, vulkan
 
-_NVIDIA = 0x10DE
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
@@ -17,7 +16,7 @@ def listed() -> dict[Adapter, Any]:
     found = native.list_adapters()
     uuids = vulkan.uuids([(a.info["vendor_id"], a.info["device_id"]) for a in found])
     return {
-        Adapter(position, native.name_of(own), native.is_software(own), uuid): own
+        Adapter(position, native.name_of(own), native.is_software(own), uuid, vendor=own.info["vendor_id"]): own
         for position, (own, uuid) in enumerate(zip(found, uuids))
         if not uuid or uuid not in uuids[:position]
     }
@@ -31,11 +30,11 @@ def find(identity: str) -> Any:
 
 
 def with_reasons_to_hide(infos: Mapping[Adapter, Mapping[str, Any]]) -> tuple[Adapter, ...]:
-    hidden = _hidden_from_cuda([adapter for adapter, info in infos.items() if info["vendor_id"] == _NVIDIA])
+    hidden = _hidden_from_cuda([adapter for adapter, info in infos.items() if info["vendor_id"] == cuda.NVIDIA])
     kinds = {adapter: info["adapter_type"] for adapter, info in infos.items() if adapter not in hidden}
     if "DiscreteGPU" in kinds.values():
         hidden |= {a: "the host has a discrete card" for a, kind in kinds.items() if kind == "IntegratedGPU"}
-    return tuple(adapter.replace(hidden=hidden.get(adapter, "")) for adapter in infos)
+    return tuple(a.replace(hidden=hidden.get(a, ""), integrated=kinds.get(a) == "IntegratedGPU") for a in infos)
 
 
 def _hidden_from_cuda(cards: Sequence[Adapter]) -> dict[Adapter, str]:

@@ -56,4 +56,4 @@ class CommandCache:
         if len(launches) < _THREAD_LAUNCHES:
             encoded.commands = [gpu.finish_early(encoder) for encoder in encoders]
         else:
-            encoded.finishing = self._tasks.encode(finish)
+            encoded.finishing = self._tasks.in_order(finish)

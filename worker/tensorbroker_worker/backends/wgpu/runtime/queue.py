@@ -5,16 +5,11 @@ from itertools import count
 from time import perf_counter
 from typing import NamedTuple
 
+from tensorbroker_worker.backends.interface import LINGER_SECONDS, SLICES_IN_FLIGHT, SPIN_SECONDS
 from tensorbroker_worker.backends.wgpu.runtime.native import Allocation, Gpu, exit_for_lost_device
 from tensorbroker_worker.loop.tasks import Signal
 
-# One slice runs while the next waits. A deeper queue would only delay other clients' small requests.
-_SLICES_IN_FLIGHT = 2
-# A sleep lasts at least a millisecond, so the loop spins instead while an end is this near.
-_SPIN_SECONDS = 0.004
 _SOFTWARE_SPIN_SECONDS = 0.0003  # spinning takes a core from a software adapter
-# The next request often comes this soon after an answer, and waking for it would add a third to its time.
-_LINGER_SECONDS = 0.001
 _STUCK_SECONDS = 60
 _SOFTWARE_STUCK_SECONDS = 3600
 
@@ -28,8 +23,8 @@ class _Ticket(NamedTuple):
 class Queue:
     def __init__(self, gpu: Gpu, software: bool) -> None:
         self._gpu = gpu
-        self._spin = _SOFTWARE_SPIN_SECONDS if software else _SPIN_SECONDS
-        self._linger = 0 if software else _LINGER_SECONDS
+        self._spin = _SOFTWARE_SPIN_SECONDS if software else SPIN_SECONDS
+        self._linger = 0 if software else LINGER_SECONDS
         self._stuck = _SOFTWARE_STUCK_SECONDS if software else _STUCK_SECONDS
         self._tickets: dict[int, _Ticket] = {}
         self._numbers = count(1)
@@ -37,7 +32,7 @@ class Queue:
         self._since = 0.0  # when the device began what it is doing now
 
     def has_room(self) -> bool:
-        return self._slices < _SLICES_IN_FLIGHT
+        return self._slices < SLICES_IN_FLIGHT
 
     def idle(self) -> bool:
         return not self._tickets

@@ -1,0 +1,110 @@
+"""The torch engine beside what a user would run instead: PyTorch, CuPy and onnxruntime."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import tensorbroker as tb
+from benchmarks import networks, sentences
+from benchmarks.measure import Row, Skipped, check, cuda_torch, interleaved
+from benchmarks.serving import Crowd, gpu_mebibytes
+from tensorbroker_protocol.linux import usable_cores
+
+_SIDE, _RESULTS = 4096, 10
+# Each work's dtype, elements, and tolerance beside NumPy in float64.
+_WORKS: dict[str, tuple[Callable[..., Any], str, int, float]] = {
+    "matmul of 4096 in float16": (lambda xp, x: x @ x, "float16", 2**24, 2e-3),
+    "matmul of 4096 in float64": (lambda xp, x: x @ x, "float64", 2**24, 1e-12),
+    "solve of 4096 in float64": (lambda xp, x: xp.linalg.solve(x, x.T), "float64", 2**24, 1e-6),
+    "rfft of 2^26 in rows of 4096": (lambda xp, x: xp.fft.rfft(x), "float32", 2**26, 1e-5),
+    "exp(x) * x + 1 on 2^26 in float64": (lambda xp, x: xp.exp(x) * x + 1, "float64", 2**26, 1e-14),
+}
+
+
+def _array_row(name: str, cupy: Any) -> Row:
+    torch, (work, dtype, count, tolerance) = cuda_torch(), _WORKS[name]
+    host = (np.random.default_rng(0).random((count // _SIDE, _SIDE), "float32") - 0.5).astype(dtype)
+    tb.eval(x := tb.asarray(host))
+    check(work(tb, x), work(np, host.astype("float64")), tolerance)
+
+    def repeated(xp: Any, given: Any) -> Callable[[], object]:
+        return lambda: ([work(xp, given) for _ in range(_RESULTS)], torch.cuda.synchronize())
+
+    peers = {"PyTorch": repeated(torch, torch.from_numpy(host).cuda()), "CuPy": repeated(cupy, cupy.asarray(host))}
+    seconds = interleaved(lambda: tb.eval([work(tb, x) for _ in range(_RESULTS)]), *peers.values(), rounds=5)
+    ours, *others = (each * 1e3 / _RESULTS for each in seconds)
+    peer, peer_name = min(zip(others, peers))
+    return Row(f"{name}, speed", "ms", ours, peer_name, peer, peer / ours, 0.8)
+
+
+def run_arrays(address: str) -> Iterator[Row]:
+    try:
+        import cupy
+    except ImportError:
+        raise Skipped("CuPy is not installed") from None
+    with tb.connect(address, backend="gpu", op_fallback=False):
+        for name in _WORKS:
+            yield _array_row(name, cupy)
+
+
+def _model_row(name: str, precision: str) -> Row:
+    x, model = networks.request(name, 32), tb.onnx.load(networks.exported(name), precision=precision)
+    expected, graphed = networks.expected(name, x), networks.at_precision(name, x, precision)
+    # Rounding grows through layers of seeded weights, so the peer's own error is the measure.
+    allowed = 2 * np.abs(graphed(x) - expected).max() / np.abs(expected).max()
+    check(graphed(x), expected, 0.2)
+    ours, peer = interleaved(lambda: model(x).numpy(), partial(graphed, x), repeats=3)
+    check(model(x), expected, allowed)
+    return Row(
+        f"{name}, batch 32, {precision}, speed", "ms", ours * 1e3, "CUDA graph", peer * 1e3, peer / ours, 0.8
+    )
+
+
+def run_models(address: str) -> Iterator[Row]:
+    cuda_torch()
+    with tb.connect(address, backend="gpu", op_fallback=False):
+        for name in ("BERT-base", "ResNet-50"):
+            for precision in ("float16", "tf32"):
+                yield _model_row(name, precision)
+
+
+def run_memory(address: str) -> Iterator[Row]:
+    x = networks.request("BERT-base", 12)
+    requests = list(zip(x[:, None], networks.expected("BERT-base", x)[:, None]))
+    before = gpu_mebibytes()
+    # A pool of its own, so that its context counts.
+    with tb.LocalPool(engine="torch", cpu_workers=0) as pool, tb.connect(pool.address, backend="gpu"):
+        tb.publish("BERT-base", tb.onnx.load(networks.exported("BERT-base")))
+        with Crowd(partial(networks.on_pool, pool.address, "BERT-base"), requests, 1e-4) as crowd:
+            crowd.rate(12, 8)
+            ours = gpu_mebibytes() - before
+        with Crowd(partial(networks.on_torch, "BERT-base"), requests, 1e-2) as crowd:
+            crowd.rate(12, 1)
+            peer = gpu_mebibytes() - before - ours
+    yield Row(
+        "GPU memory, 12 clients of BERT-base", "MiB", ours, "12 PyTorch processes", peer, ours / peer, None, 0.2
+    )
+
+
+def _cpu_row(name: str, content: bytes, inputs: dict[str, np.ndarray]) -> Row:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+    session, model = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"]), tb.onnx.load(content)
+    check(model(inputs), session.run(None, inputs)[0], 1e-4)
+    # Each side's threads spin for a while after its last call, so a round is long.
+    ours, peer = interleaved(
+        lambda: model(inputs).numpy(), partial(session.run, None, inputs), repeats=20, rounds=5
+    )
+    return Row(f"{name}, speed", "ms", ours * 1e3, "onnxruntime", peer * 1e3, peer / ours, 0.6)
+
+
+def run_on_cpu(address: str) -> Iterator[Row]:
+    with tb.connect(address, backend="cpu"):
+        inputs = sentences.inputs(sentences.sentence(24))
+        yield _cpu_row("cpu, MiniLM on one sentence", sentences.graph().SerializeToString(), inputs)
+        image = {"x": networks.request("ResNet-18", 1)}
+        yield _cpu_row("cpu, ResNet-18 on one image", networks.exported("ResNet-18"), image)

@@ -1,0 +1,66 @@
+"""The torch engine's code for a card, with no card: a C++ compiler builds its kernels, and threads run in turn."""
+
+import ctypes
+import subprocess
+import tempfile
+from functools import cache, partial
+
+from tensorbroker_worker.backends.torch import cpu, engine
+from tensorbroker_worker.backends.torch.compiler.expressions import PRELUDE
+from tensorbroker_worker.backends.torch.compiler.fusion import THREADS
+from tensorbroker_worker.backends.torch.kernels.tensors import HELD
+
+_FUNCTIONS = "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 fabs floor log log10 log1p log2 rint"
+_HEAD = """
+#define __device__
+#define __global__
+struct { unsigned x; } blockIdx, threadIdx;
+#define __uint_as_float(x) __builtin_bit_cast(float, x)
+#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
+static inline float pow(float x, float y) { return __builtin_powf(x, y); }
+static inline double pow(double x, double y) { return __builtin_pow(x, y); }
+""" + "".join(
+    f"template <class T> T {name}(T x) {{ return __builtin_{name}(x); }}\n"
+    for name in f"{_FUNCTIONS} sin sinh sqrt tan tanh trunc".split()
+)
+_HALVES = """
+DEVICE float widen(float16 x) { return __builtin_bit_cast(_Float16, x); }
+DEVICE float16 to_float16(float x) { return __builtin_bit_cast(float16, (_Float16)x); }
+"""
+_LAUNCH = f"""
+template <class Given> void each(void (*kernel)(Given), long blocks, void* given) {{
+  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
+    for (threadIdx.x = 0; threadIdx.x < {THREADS}; threadIdx.x++) kernel(*(Given*)given);
+}}
+extern "C" void launch(long blocks, void* given) {{ each(fused, blocks, given); }}
+"""
+
+
+@cache
+def built(text):
+    with tempfile.TemporaryDirectory() as folder:
+        # An access that a card would fault on for its alignment traps here.
+        flags = "-shared -fPIC -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error -xc++ -"
+        source = _HEAD + PRELUDE + _HALVES + text + _LAUNCH
+        subprocess.run(
+            ["cc", *flags.split(), "-lm", "-o", f"{folder}/kernel.so"], input=source, text=True, check=True
+        )
+        return ctypes.PyDLL(f"{folder}/kernel.so").launch
+
+
+def launch(step, *bases):
+    kernel, result = step.attrs, bases[0].new_empty(step.spec.size, dtype=HELD[step.spec.dtype])
+    words = [result.data_ptr(), *(x.data_ptr() + at for x, at in zip(bases, kernel.offsets)), *kernel.numbers, 0]
+    built(kernel.text)(ctypes.c_long(-(-kernel.threads // THREADS)), (ctypes.c_longlong * len(words))(*words))
+    return result
+
+
+def install(monkeypatch):
+    compiler, program = cpu.Cpu.compiler, engine.Program.__init__
+    card = {"is_card": True, "has_bfloat16": True}
+    monkeypatch.setattr(
+        cpu.Cpu, "compiler", lambda self: compiler(self)._replace(traits=self.traits._replace(**card))
+    )
+    monkeypatch.setattr(
+        engine.Program, "__init__", lambda *given: program(*given, lambda step: partial(launch, step))
+    )

@@ -1,0 +1,1 @@
+"""PyTorch as an engine, on a CUDA card or on the CPU."""

@@ -1,0 +1,187 @@
+"""A CUDA card. One thread starts kernels one by one, and the loop starts copies and graphs, all on one stream."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tensorbroker_protocol.copying import copy_into
+from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
+from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_protocol.sizes import format_size
+from tensorbroker_worker.backends.interface import IDLE_SECONDS, DeviceUsage, JobControl, Lane, Setup
+from tensorbroker_worker.backends.torch.card import kernels
+from tensorbroker_worker.backends.torch.card.graphs import Graphs
+from tensorbroker_worker.backends.torch.card.queue import Queue
+from tensorbroker_worker.backends.torch.compiler.costs import DECOMPOSITIONS
+from tensorbroker_worker.backends.torch.compiler.steps import Step, Traits
+from tensorbroker_worker.backends.torch.engine import Buffer, Engine
+from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes
+from tensorbroker_worker.loop.tasks import Signal
+
+T = TypeVar("T")
+
+_CHUNK_BYTES = 2**23
+# Beside the memory limit: the graphs' port, and the workspaces of cuBLAS.
+_OWN_BYTES = 2**29
+_FAST_DOUBLES = ((7, 0), (8, 0), (9, 0), (10, 0))
+
+
+def pinned(size: int) -> Tensor:
+    """PyTorch reuses it once the copies that it was in have ended."""
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+class CardDevice(Engine):
+    def __init__(self, setup: Setup, index: int) -> None:
+        torch.set_num_threads(1)
+        torch.cuda.set_device(device := torch.device("cuda", index))
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        card = torch.cuda.get_device_properties(device)
+        self.capability = (card.major, card.minor)
+        flops, is_large = card.multi_processor_count * 3e11, self.capability in _FAST_DOUBLES
+        traits = Traits(
+            True, flops / (15 if is_large else 40), flops, flops if is_large else flops / 50, card.major >= 8
+        )
+        super().__init__(setup, device, card.name, traits, card.total_memory * 9 // 10)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (self.memory_limit + _OWN_BYTES) / card.total_memory))
+        self.stream = torch.cuda.current_stream()
+        self.queue, self.graphs = Queue(self.stream), Graphs(device)
+        self._spare_streams: list[torch.cuda.Stream] = []
+        self._trimmed_since = 0.0
+
+    async def warm_up(self, job: JobControl) -> None:
+        """Libraries load, and take their workspaces, at their first use. In a capture they could not."""
+
+        def use() -> None:
+            torch.cuda.set_device(self.device)
+            for stream in (self.graphs.stream, self.stream):
+                with torch.cuda.stream(stream):
+                    x = torch.eye(64, device=self.device)
+                    torch.linalg.det(x @ x + x.half() @ x.half())
+                stream.synchronize()
+
+        await self.tasks.in_order(use)
+
+    async def do(self, job: JobControl, function: Callable[[], T]) -> T:
+        def marked() -> tuple[torch.Event, T, torch.Event]:
+            return self.queue.mark(), function(), self.queue.mark()
+
+        await job.turn(Lane.DEVICE)
+        self.queue.slices += 1
+        try:
+            start, result, end = await self.tasks.in_order(marked)
+        finally:
+            self.queue.slices -= 1
+        self.queue.track(end, start, job.charge)
+        return result
+
+    async def do_at_length(self, job: JobControl, name: str, function: Callable[[], T]) -> T:
+        """A decomposition waits for its own kernels, so it has a thread and a stream to itself."""
+        stream = self._spare_streams.pop() if self._spare_streams else torch.cuda.Stream(self.device)
+
+        def beside() -> T:
+            with torch.cuda.stream(stream):
+                stream.wait_stream(self.stream)
+                try:
+                    return function()
+                finally:
+                    stream.synchronize()
+
+        try:
+            return await job.at_length(name, beside)
+        finally:
+            self._spare_streams.append(stream)
+
+    def adopt(self, result: Tensor | None) -> None:
+        if result is not None:
+            result.record_stream(self.stream)  # or its own stream could reuse it while the main one reads it
+
+    def is_long(self, step: Step) -> bool:
+        return step.op in DECOMPOSITIONS
+
+    def finish(self) -> None:
+        torch.cuda.current_stream().synchronize()
+
+    def empty(self, count: int, dtype: str) -> Tensor:
+        try:
+            return super().empty(count, dtype)
+        except torch.OutOfMemoryError:
+            self.make_room(size := Spec(dtype, (count,)).nbytes)
+        try:
+            return super().empty(count, dtype)
+        except torch.OutOfMemoryError:
+            raise self.lack_of_memory(size) from None
+
+    def make_room(self, size: int) -> None:
+        self.graphs.clear()
+        self.relieve(size)
+
+    def lack_of_memory(self, size: int) -> OutOfMemory:
+        return OutOfMemory(
+            f"the work needs about {format_size(size)} more on the GPU, where tensors take "
+            f"{format_size(self.used_bytes)}, and the card or the worker's memory_limit of "
+            f"{format_size(self.memory_limit)} has no room for that. Drop some tensors, or work in smaller pieces."
+        )
+
+    async def upload(self, spec: Spec, array: Array) -> Buffer:
+        result, source = self.empty(spec.size, spec.dtype), raw_bytes(array)
+        target, earlier = as_bytes(result), None
+        for start in range(0, source.size, _CHUNK_BYTES):
+            piece = source[start : start + _CHUNK_BYTES]
+            copy_into((staging := pinned(piece.size)).numpy(), piece)
+            target[start : start + piece.size].copy_(staging, non_blocking=True)
+            if earlier is not None:
+                await earlier
+            earlier = self.queue.track()
+        if spec.dtype == "bool":
+            target.clamp_(max=1)
+        return Buffer(self, result)
+
+    async def download(self, buffer: Buffer, into: Array, first: int) -> None:
+        source, target = as_bytes(buffer.part(first, into.size)), raw_bytes(into)
+
+        def fetch(start: int) -> tuple[Tensor, Signal[None]]:
+            piece = source[start : start + _CHUNK_BYTES]
+            return pinned(len(piece)).copy_(piece, non_blocking=True), self.queue.track()
+
+        coming = fetch(0)
+        for start in range(0, target.size, _CHUNK_BYTES):
+            staging, done = coming
+            if start + _CHUNK_BYTES < target.size:
+                coming = fetch(start + _CHUNK_BYTES)
+            await done
+            copy_into(target[start : start + _CHUNK_BYTES], staging.numpy())
+
+    def usage(self) -> DeviceUsage:
+        return DeviceUsage(self.used_bytes, torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
+
+    def trim(self) -> None:
+        self.graphs.clear()
+        self.tasks.in_order(torch.cuda.empty_cache)  # which must not come during a capture
+
+    def tick(self, now: float) -> None:
+        self.stream.query()  # raises if the context is spoilt
+        self.tasks.in_order(kernels.unload_unused)
+        if self._trimmed_since < self.queue.since < perf_counter() - IDLE_SECONDS and self.idle():
+            self._trimmed_since = self.queue.since
+            self.trim()
+
+    def poll(self) -> None:
+        self.queue.poll()
+
+    def sleep_ms(self) -> int:
+        return self.queue.sleep_ms()
+
+    def has_room(self) -> bool:
+        return self.queue.has_room()
+
+    def idle(self) -> bool:
+        return self.queue.idle()
+
+    async def fence(self) -> None:
+        if not self.queue.idle():
+            await self.queue.track()

@@ -1,0 +1,61 @@
+"""CUDA graphs. All of a card's share one pool for their temporaries and one port for what goes in and out.
+
+That is safe since they run one after another on one stream, and each run's copies go right before and after it.
+"""
+
+from collections.abc import Callable, Hashable
+from weakref import WeakSet
+
+import torch
+
+from tensorbroker_protocol.cache import Cache
+
+PORT_BYTES = 2**26
+_PER_PROGRAM = 4
+_REMEMBERED = 64
+
+
+class Replays:
+    """One program's graphs, by the addresses of the inputs that they read in place."""
+
+    def __init__(self) -> None:
+        self.graphs: Cache[Hashable, torch.cuda.CUDAGraph] = Cache(_PER_PROGRAM)
+        self.is_open = True  # false during a capture, and for good if one has failed
+        self._seen: Cache[Hashable, int] = Cache(_REMEMBERED)
+        self._captures = 0
+
+    def is_due(self, key: Hashable) -> bool:
+        """Count a run without a graph. A program whose inputs keep moving waits ever longer."""
+        if self._seen.put(key, (self._seen.get(key) or 0) + 1) < 2 << self._captures // _PER_PROGRAM:
+            return False
+        self._seen.discard(key)
+        self._captures += self.is_open
+        return self.is_open
+
+
+class Graphs:
+    def __init__(self, device: torch.device) -> None:
+        self.port = torch.empty(PORT_BYTES, dtype=torch.uint8, device=device)
+        self.stream = torch.cuda.Stream(device)  # the default one cannot be captured
+        self.programs: WeakSet[Replays] = WeakSet()
+        self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts only while some graph has it
+
+    def capture(self, function: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        """On the thread that starts kernels. Other threads go on using the card."""
+        first = self._first = self._first or self._captured(self.port[:1].zero_, None)
+        return self._captured(function, first.pool())
+
+    def clear(self) -> None:
+        self._first = None
+        for replays in self.programs:
+            replays.graphs.clear()
+
+    def _captured(self, function: Callable[[], object], pool: object) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self.stream):
+            graph.capture_begin(pool=pool, capture_error_mode="relaxed")
+            try:
+                function()
+            finally:
+                graph.capture_end()
+        return graph

@@ -1,0 +1,67 @@
+"""Fused kernels, compiled by NVRTC and started through CUDA's driver."""
+
+import ctypes
+from collections import deque
+from operator import add
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+from torch import Tensor
+
+from tensorbroker_worker.backends.torch.compiler.expressions import PRELUDE
+from tensorbroker_worker.backends.torch.compiler.fusion import THREADS
+from tensorbroker_worker.backends.torch.compiler.steps import Step
+from tensorbroker_worker.backends.torch.kernels.tensors import HELD
+
+_unused: deque[Any] = deque()
+
+
+def _result(outcome: tuple[Any, ...]) -> Any:
+    if outcome[0]:
+        raise RuntimeError(f"CUDA failed with {outcome[0].name}")
+    return outcome[-1]
+
+
+class Module:
+    """Any thread may make one. It is loaded by the thread that first starts it, which has the card's context."""
+
+    def __init__(self, text: str, capability: tuple[int, int]) -> None:
+        self._module = self._function = None
+        # A product and a sum round apart, as NumPy's do.
+        options = [b"--gpu-architecture=sm_%d%d" % capability, b"--fmad=false", b"--std=c++17"]
+        program = _result(nvrtc.nvrtcCreateProgram((PRELUDE + text).encode(), b"fused.cu", 0, [], []))
+        try:
+            if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+                nvrtc.nvrtcGetProgramLog(program, log := bytearray(_result(nvrtc.nvrtcGetProgramLogSize(program))))
+                raise RuntimeError(f"a kernel does not compile: {log.decode()}")
+            self._image = bytearray(_result(nvrtc.nvrtcGetCUBINSize(program)))
+            _result(nvrtc.nvrtcGetCUBIN(program, self._image))
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    def __del__(self) -> None:
+        if self._module is not None:
+            _unused.append(self._module)
+
+    def launch(self, step: Step, *bases: Tensor) -> Tensor:
+        if self._function is None:
+            self._module = _result(driver.cuModuleLoadData(self._image))
+            self._function = _result(driver.cuModuleGetFunction(self._module, b"fused"))
+        kernel, result = step.attrs, bases[0].new_empty(step.spec.size, dtype=HELD[step.spec.dtype])
+        words = [result.data_ptr(), *map(add, map(Tensor.data_ptr, bases), kernel.offsets), *kernel.numbers]
+        given = (ctypes.c_longlong * (len(words) + 1))(*words)  # the struct may end in padding
+        arguments = ctypes.c_void_p(ctypes.addressof(given))
+        grid, stream = (-(-kernel.threads // THREADS), 1, 1), torch.cuda.current_stream().cuda_stream
+        _result(
+            driver.cuLaunchKernel(self._function, *grid, THREADS, 1, 1, 0, stream, ctypes.addressof(arguments), 0)
+        )
+        return result
+
+
+def unload_unused() -> None:
+    """On the thread that starts kernels."""
+    if count := len(_unused):
+        torch.cuda.current_stream().synchronize()
+        for _ in range(count):
+            _result(driver.cuModuleUnload(_unused.popleft()))

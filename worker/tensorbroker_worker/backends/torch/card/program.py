@@ -1,0 +1,192 @@
+"""A program on a card. Its first runs start each kernel, and later ones replay a graph."""
+
+import logging
+from collections.abc import Collection, Hashable, Sequence
+from functools import partial
+from itertools import accumulate
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorbroker_protocol.cache import Cache
+from tensorbroker_protocol.copying import copy_into
+from tensorbroker_protocol.routines import ROUTINES
+from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted, cache_budget
+from tensorbroker_worker.backends.rows import joined
+from tensorbroker_worker.backends.torch.card.device import CardDevice, pinned
+from tensorbroker_worker.backends.torch.card.graphs import PORT_BYTES, Replays
+from tensorbroker_worker.backends.torch.card.kernels import Module
+from tensorbroker_worker.backends.torch.compiler.steps import Code
+from tensorbroker_worker.backends.torch.engine import Buffer, Program, Values
+from tensorbroker_worker.backends.torch.kernels.tensors import HELD, as_bytes, from_bytes
+from tensorbroker_worker.loop.tasks import Signal, finish_all
+
+log = logging.getLogger(__name__)
+
+_ALIGNMENT = 256
+_MODULE_BYTES = 2**17
+_PACKED_BYTES = PORT_BYTES // 2  # of the inputs that go up in one copy
+_READ_BYTES = 2**22  # of the outputs that come back with the run
+# A graph cannot be cut into slices. A longer program gains little from one.
+_GRAPH_SECONDS = 0.02
+
+
+class Card(CardDevice):
+    def __init__(self, setup: Setup, index: int) -> None:
+        super().__init__(setup, index)
+        self._modules: Cache[str, Signal[Module]] = Cache(cache_budget(self.memory_limit, True) // _MODULE_BYTES)
+
+    async def build(self, job: JobControl, code: Code) -> "CardProgram":
+        texts = list({step.attrs.text for step in code.steps if step.op == "fused"})
+        compiling, before = [], job.compiles
+        for text in texts:
+            if (module := self._modules.get(text)) is None:
+                module = self._modules.put(text, self.tasks.compile(Module, text, self.capability))
+                job.compiles += 1
+            compiling.append(module)
+        program = await self.tasks.think(CardProgram, self, code, dict(zip(texts, await finish_all(compiling))))
+        program.code_bytes = _MODULE_BYTES * (job.compiles - before)
+        self.graphs.programs.add(program.replays)
+        return program
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    """Where each piece begins, and where the last ends."""
+    return [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
+
+
+class CardProgram(Program):
+    lane = Lane.DEVICE
+
+    def __init__(self, card: Card, code: Code, modules: dict[str, Module]) -> None:
+        super().__init__(card, code, lambda step: partial(modules[step.attrs.text].launch, step))
+        self._card, self._inputs = card, list(code.inputs.items())
+        self._seconds = self.estimate
+        sizes = [*(spec.nbytes for _, _, spec in code.outputs), len(self.faults)]
+        *starts, end = _starts(sizes)
+        self.replays = Replays()
+        self.replays.is_open = not (
+            code.overwrites
+            or end > PORT_BYTES - _PACKED_BYTES
+            or self.estimate > _GRAPH_SECONDS
+            or any(step.op in ROUTINES for step in code.steps)
+        )
+        # Where a graph leaves the outputs, and then the flags.
+        self._exits = [card.graphs.port[_PACKED_BYTES + start :][:size] for start, size in zip(starts, sizes)]
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds
+
+    async def run(self, job: JobControl, inputs: Sequence[Any], scalars: bytes, wanted: Wanted) -> Results:
+        card, uploaded = self._card, list[Buffer]()
+        brought = [position for position, given in enumerate(inputs) if type(given) is list]
+        try:
+            if _starts([len(scalars), *(self._inputs[p][1].nbytes for p in brought)])[-1] > _PACKED_BYTES:
+                inputs = list(inputs)
+                while brought:
+                    spec = self._inputs[position := brought.pop()][1]
+                    uploaded.append(await card.upload(spec, spec.over(joined(spec, inputs[position]))))
+                    inputs[position] = uploaded[-1]
+            # A write in place may have been done in part, so it cannot be tried again.
+            for _ in range(1 if self.code.overwrites else 2):
+                try:
+                    return await self._run(job, inputs, brought, scalars, wanted)
+                except torch.OutOfMemoryError:
+                    card.make_room(self.peak_bytes)
+            raise card.lack_of_memory(self.peak_bytes)
+        finally:
+            for buffer in uploaded:
+                buffer.release()
+
+    async def _run(
+        self, job: JobControl, inputs: Sequence[Any], brought: list[int], scalars: bytes, wanted: Wanted
+    ) -> Results:
+        card, code, started = self._card, self.code, perf_counter()
+        pieces = [scalars, *(joined(self._inputs[position][1], inputs[position]) for position in brought)]
+        starts = _starts(list(map(len, pieces)))
+        array = (staging := pinned(starts[-1])).numpy()
+        for start, piece in zip(starts, pieces):
+            copy_into(array[start : start + len(piece)], np.frombuffer(piece, "uint8"))
+        key = tuple([None if type(given) is list else given.address for given in inputs])
+        await job.turn(Lane.DEVICE)
+        if not job.traces and (graph := self.replays.graphs.get(key)) is not None:
+            began = card.queue.mark()
+            card.graphs.port[: starts[-1]].copy_(staging, non_blocking=True)
+            graph.replay()
+            job.dispatches += self.dispatches
+            outputs = self._exits
+        else:
+            graph = began = None
+            packed = card.empty(starts[-1], "uint8").copy_(staging, non_blocking=True)
+            resident = [None if type(given) is list else given.tensor for given in inputs]
+            flags = await self.compute(job, values := self._values(resident, packed, starts))
+            outputs = self._outputs(values, flags)
+            if not job.traces and self.replays.is_due(key):
+                self.replays.is_open = False
+                card.tasks.start(self._capture(key, resident, starts))
+        read = self._read(wanted.fetch)
+        copies = {n: pinned(len(outputs[n])).copy_(outputs[n], non_blocking=True) for n in read}
+        kept: list[Tensor | None] = []
+        for number, (node, _, spec) in enumerate(code.outputs):
+            if wanted.keep is not None and node not in wanted.keep and (number in read or node not in wanted.fetch):
+                kept.append(None)
+            else:
+                kept.append((outputs[number] if graph is None else outputs[number].clone()).view(HELD[spec.dtype]))
+        done = card.queue.track(None, began, partial(self._charge, job))
+        job.submitted()
+        if job.traces:
+            job.note("dispatch", f"{self.dispatches} kernels", started)
+        if copies:
+            await done
+        if self.faults:
+            self.raise_fault(copies[len(code.outputs)].numpy())
+        arrays = [
+            spec.over(copies[n].numpy()) if n in copies else None for n, (_, _, spec) in enumerate(code.outputs)
+        ]
+        return Results(arrays, self.buffers(inputs, kept), copies.clear)
+
+    def _charge(self, job: JobControl, seconds: float) -> None:
+        job.charge(seconds)
+        self._seconds += (seconds - self._seconds) / 4
+
+    def _read(self, fetch: Collection[int]) -> list[int]:
+        """The numbers of the outputs that come back at once. The flags are one more."""
+        numbers, room = [len(self.code.outputs)] if self.faults else [], _READ_BYTES
+        for number, (node, _, spec) in enumerate(self.code.outputs):
+            if node in fetch and spec.nbytes <= room:
+                numbers.append(number)
+                room -= spec.nbytes
+        return numbers
+
+    def _values(self, resident: Sequence[Tensor | None], packed: Tensor, starts: Sequence[int]) -> Values:
+        """The inputs that are not resident follow the scalars in `packed`."""
+        values, places = self.scalars_in(packed), iter(starts[1:])
+        for (index, spec), tensor in zip(self._inputs, resident):
+            values[index] = (
+                from_bytes(packed[next(places) :][: spec.nbytes], spec.dtype) if tensor is None else tensor
+            )
+        return values
+
+    def _outputs(self, values: Values, flags: list[Tensor]) -> list[Tensor]:
+        tensors = [values[value] for _, value, _ in self.code.outputs]
+        return list(map(as_bytes, [*tensors, torch.stack(flags)] if flags else tensors))
+
+    async def _capture(self, key: Hashable, resident: Sequence[Tensor | None], starts: Sequence[int]) -> None:
+        def work() -> None:
+            self.perform(self.calls, values := self._values(resident, graphs.port, starts), flags := list[Tensor]())
+            for target, output in zip(self._exits, self._outputs(values, flags)):
+                target.copy_(output)
+
+        graphs = self._card.graphs
+        try:
+            self.replays.graphs.put(key, await self._card.tasks.in_order(graphs.capture, work))
+        except torch.OutOfMemoryError:
+            pass  # it may fit later
+        except Exception:
+            log.exception("a graph could not be captured")
+            return
+        self.replays.is_open = True

@@ -1,0 +1,74 @@
+"""What this engine can run, and its code for a subgraph."""
+
+from typing import NamedTuple
+
+from tensorbroker_protocol.control import Obstacle
+from tensorbroker_protocol.dtypes import COMPLEX
+from tensorbroker_protocol.graph import Graph
+from tensorbroker_protocol.routines import ROUTINES
+from tensorbroker_worker.backends.interface import BETTER_ON_HOST
+from tensorbroker_worker.backends.subgraph import Subgraph
+from tensorbroker_worker.backends.torch.compiler import costs
+from tensorbroker_worker.backends.torch.compiler.fusion import fuse
+from tensorbroker_worker.backends.torch.compiler.lowering import Lowering
+from tensorbroker_worker.backends.torch.compiler.steps import Code, Step, Traits, bytes_of, whole
+
+_MAX_AXES = 24
+# PyTorch cannot be interrupted. On the host, an op that would take longer runs where it can be.
+_STOPPABLE_SECONDS = 0.5
+
+
+class Compiler(NamedTuple):
+    traits: Traits
+
+    def obstacle(self, graph: Graph, index: int, views_stored: bool) -> Obstacle | None:
+        op, attrs, operands, spec = graph.nodes[index]
+        given = [graph.nodes[operand].spec for operand in operands]
+        if any(len(shape) > _MAX_AXES for _, shape in (spec, *given)):
+            return Obstacle(f"PyTorch's kernels take at most {_MAX_AXES} axes", "")
+        if op in costs.SEARCHES and given[0].dtype in COMPLEX:
+            return Obstacle("PyTorch does not order complex numbers", "")
+        if (op == "reduce" and graph.nodes[operands[0]].op == "view") or (
+            not self.traits.is_card and (op in ROUTINES or op in costs.SEARCHES)
+        ):
+            step = Step(index, op, attrs, tuple(map(whole, operands, given)), spec)
+            if costs.seconds(step, self.traits) > _STOPPABLE_SECONDS:
+                return BETTER_ON_HOST
+        return None
+
+    def generate(self, subgraph: Subgraph) -> Code:
+        graph, lowered = subgraph.graph, Lowering(subgraph, self.traits)
+        kept = {value for _, value, _ in lowered.outputs}
+        steps = lowered.steps
+        if self.traits.is_card:
+            # What a write changes must have been read by then, so no reader may be put off past it.
+            changed = {step.operands[0].base for step in steps if step.in_place}
+            readers = {step.value for step in steps if any(x.base in changed for x in step.operands)}
+            steps = fuse(steps, kept | readers)
+        last_reader = {operand.base: number for number, step in enumerate(steps) for operand in step.operands}
+        sizes: dict[int, int] = {}  # of the values that are alive
+        timed, held, peak = [], 0, 0
+        for number, step in enumerate(steps):
+            if step.in_place:
+                sizes[step.value] = sizes.pop(step.operands[0].base, 0)
+            else:
+                sizes[step.value] = bytes_of(*step.spec)
+                held += sizes[step.value]
+            used = {step.value, *(operand.base for operand in step.operands)}
+            dead = tuple([value for value in used - kept if last_reader.get(value, number) == number])
+            timed.append(step._replace(seconds=costs.seconds(step, self.traits), dead=dead))
+            peak = max(peak, held + costs.scratch(timed[-1]))
+            held -= sum(sizes.pop(value, 0) for value in dead)
+        positions = {index: position for position, index in enumerate(subgraph.inputs)}
+        return Code(
+            {index: graph.nodes[index].spec for index in subgraph.inputs},
+            {
+                i: (graph.nodes[i].spec.dtype, graph.scalar_offsets[i])
+                for i in subgraph.members
+                if i in graph.scalar_offsets
+            },
+            timed,
+            lowered.outputs,
+            {i: positions[base] for i in subgraph.outputs if (base := subgraph.memory_of(i)) in positions},
+            peak,
+        )

@@ -1,0 +1,101 @@
+"""Roughly what a step takes: its time, and its memory beside its operands and its result."""
+
+from math import prod
+
+from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, REAL_FLOATS
+from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
+from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Operand, Step, Traits, bytes_of
+
+DECOMPOSITIONS = ROUTINES.difference(TRANSFORMS)
+SEARCHES = frozenset({"argsort", "searchsorted", "sort"})
+DIGIT_BITS = 16  # float64 holds a sum of 2**20 products of two such digits exactly
+PRODUCT_SECONDS = 0.008  # a longer product runs in blocks
+
+_CALL_SECONDS = 4e-6
+_PASSES = 20  # of a sort, a transform or a hash
+_TENSOR_CORES = 8
+_TILE, _DEEP = 128, 16
+_DECOMPOSITION_SLOWNESS = 30
+# These take several calls, each with a temporary.
+_COMPOSED = frozenset({"bitwise_right_shift", "floor_divide", "logaddexp", "pow", "remainder", "scramble", "sign"})
+
+
+def seconds(step: Step, traits: Traits) -> float:
+    touched = bytes_of(*step.spec) if not step.in_place else 0
+    touched += sum(bytes_of(x.dtype, x.view.shape) for x in step.operands[step.in_place or step.op == "gather" :])
+    passes = _PASSES if step.op in SEARCHES or step.op in TRANSFORMS or step.op == "scramble" else 1
+    moving = _CALL_SECONDS + passes * touched / traits.bytes_per_second
+    if step.op == "matmul":
+        return moving + 2 * step.spec.size * step.operands[0].view.shape[-1] / _flops(step, traits)
+    if step.op in DECOMPOSITIONS:
+        size, side = step.spec.size + step.operands[0].view.size, min(step.operands[0].view.shape[-2:])
+        return moving + _DECOMPOSITION_SLOWNESS * size * (side + _PASSES) / traits.float64_flops
+    return moving
+
+
+def scratch(step: Step) -> int:
+    op, operands = step.op, step.operands
+    if op == "fused" or not step.spec.size:
+        return 0
+    size = step.spec.size + sum(x.view.size for x in operands)
+    flipped = sum(bytes_of(x.dtype, x.view.shape) for x in operands if min(x.view.strides, default=0) < 0)
+    if op in ROUTINES:
+        return flipped + 3 * size * (16 if step.spec.dtype in COMPLEX else 8)
+    if op in SEARCHES:
+        return flipped + 16 * size
+    if op == "matmul":
+        *batch, rows, columns, depth = block_of(step)
+        sizes = [prod(batch) * size for size in (rows * depth, depth * columns, rows * columns)]
+        copied = [size for x, size in zip(operands, sizes) if _is_copied(x, step.spec.shape[:-2])]
+        copied += [4 * sizes[-1]] if step.seconds > PRODUCT_SECONDS else []
+        widened = (
+            8 * (digits(step.spec.dtype) + 1) if step.spec.dtype in INTEGERS else 4 * (step.spec.dtype == "float16")
+        )
+        return flipped + sum(copied) * WIDTHS[operands[0].dtype] + widened * sum(sizes)
+    if op in ("gather", "scatter"):
+        return flipped + 48 * operands[1].view.size + (bytes_of(operands[-1].dtype, operands[-1].view.shape))
+    if op == "reduce":
+        is_plain = step.attrs.kind == "sum" or (
+            step.attrs.kind in ("max", "min") and step.spec.dtype in REAL_FLOATS
+        )
+        return flipped + (0 if is_plain else 2 * bytes_of(operands[0].dtype, operands[0].view.shape))
+    if op == "scan" and step.spec.dtype in ("bool", "float16"):
+        return flipped + 8 * size
+    return flipped + (4 * bytes_of(*step.spec) if op in _COMPOSED else 0)
+
+
+def block_of(step: Step) -> list[int]:
+    """Of a product: its batch axes, rows, columns and depth."""
+    block = [*step.spec.shape, step.operands[0].view.shape[-1] or 1]
+    most = max(1.0, prod(block) * PRODUCT_SECONDS / step.seconds)
+    while prod(block) > most:
+        # Cutting the depth adds passes over the result, so it comes last.
+        sides = [*block[:-1], block[-1] / _DEEP if block[-1] > 1 else 0]
+        axis = next((axis for axis, size in enumerate(block[:-3]) if size > 1), sides.index(max(sides)))
+        axis = axis if block[axis] > 1 else -1
+        unit = _TILE if block[axis] > 4 * _TILE else 1
+        block[axis] = -(-block[axis] // (2 * unit)) * unit
+    return block
+
+
+def digits(dtype: str) -> int:
+    return -(-8 * WIDTHS[dtype] // DIGIT_BITS)
+
+
+def _flops(step: Step, traits: Traits) -> float:
+    dtype = step.operands[0].dtype
+    if dtype in INTEGERS:
+        return traits.float64_flops / sum(range(digits(dtype) + 1))
+    if traits.is_card and (WIDTHS[dtype] == 2 or step.attrs.precision == "tf32"):
+        return traits.float32_flops * _TENSOR_CORES
+    flops = traits.float64_flops if dtype in ("float64", "complex128") else traits.float32_flops
+    return flops / 4 if dtype in COMPLEX else flops
+
+
+def _is_copied(factor: Operand, batch: tuple[int, ...]) -> bool:
+    """BLAS takes matrices that lie evenly apart, and have one axis that is contiguous."""
+    *_, rows, columns = factor.view.shape
+    *_, down, across = factor.view.strides
+    if not ((across == 1 and (down >= columns or rows == 1)) or (down == 1 and (across >= rows or columns == 1))):
+        return True
+    return factor.view.broadcast((*batch, rows, columns)).reshaped((prod(batch), rows, columns)) is None

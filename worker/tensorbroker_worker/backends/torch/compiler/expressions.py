@@ -1,0 +1,106 @@
+"""The elementwise ops that fuse on a card, as CUDA C. Floats of 16 bits are computed as float, and then rounded."""
+
+from tensorbroker_protocol.dtypes import INTEGERS, SIGNED
+from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Step
+
+_HALVES = ("float16", "bfloat16")
+TYPES = {
+    **{f"int{bits}": f"signed {name}" for bits, name in ((8, "char"), (16, "short"), (32, "int"))},
+    **{f"uint{bits}": f"unsigned {name}" for bits, name in ((8, "char"), (16, "short"), (32, "int"))},
+    **{"int64": "long long", "uint64": "unsigned long long", "bool": "bool"},
+    **dict.fromkeys(("float32", *_HALVES), "float"),
+    "float64": "double",
+}
+
+PRELUDE = r"""
+#define DEVICE static __device__ inline
+typedef unsigned long long Wide;
+struct float16 { unsigned short bits; };
+struct bfloat16 { unsigned short bits; };
+template <class T, int N> struct alignas(sizeof(T) * N > 16 ? 16 : sizeof(T) * N) Pack { T at[N]; };
+#ifdef __CUDACC__
+DEVICE float widen(float16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
+DEVICE float16 to_float16(float x) { float16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
+#endif
+DEVICE float widen(bfloat16 x) { return __uint_as_float((unsigned)x.bits << 16); }
+DEVICE bfloat16 to_bfloat16(float x) {
+  unsigned bits = __float_as_uint(x);
+  return bfloat16{(unsigned short)(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+DEVICE Wide scramble(Wide key, Wide counter) {
+  const int turns[8] = {13, 15, 26, 6, 17, 29, 16, 24};
+  unsigned keys[3] = {(unsigned)key, (unsigned)(key >> 32), (unsigned)(key ^ key >> 32) ^ 0x1BD11BDA};
+  unsigned low = (unsigned)counter + keys[0], high = (unsigned)(counter >> 32) + keys[1];
+  #pragma unroll
+  for (int n = 0; n < 20; n++) {
+    low += high;
+    high = (high << turns[n % 8] | high >> (32 - turns[n % 8])) ^ low;
+    if (n % 4 == 3) { low += keys[(n / 4 + 1) % 3]; high += keys[(n / 4 + 2) % 3] + n / 4 + 1; }
+  }
+  return low | (Wide)high << 32;
+}
+"""
+
+_COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">"}
+_ANY = {
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in (_COMPARISONS | {"greater_equal": ">="}).items()},
+    **dict.fromkeys(("cast", "copy", "positive"), "{0}"),
+    "where": "{0} ? {1} : {2}",
+    "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
+    "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
+}
+_BITS = {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
+_ARITHMETIC = {"add": "{0} + {1}", "subtract": "{0} - {1}", "multiply": "{0} * {1}", "square": "{0} * {0}"}
+_LIBRARY = (
+    "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log10 log1p log2 sin sinh sqrt tan tanh"
+)
+_ON_BOOL = _ANY | _BITS | {"bitwise_invert": "!{0}", "add": "{0} | {1}", "multiply": "{0} & {1}"}
+_ON_INTEGERS = {
+    **_ANY,
+    **_BITS,
+    # Signed arithmetic that overflows is undefined in C.
+    **{name: text.replace("{0}", "(Wide){0}", 1) for name, text in _ARITHMETIC.items()},
+    "negative": "0 - (Wide){0}",
+    "bitwise_invert": "~{0}",
+    "bitwise_left_shift": "(Wide){1} < 64 ? (Wide){0} << {1} : 0",
+    "bitwise_right_shift": "(Wide){1} < 64 ? {0} >> {1} : {0} >> 63 >> 1",
+    "scramble": "scramble({0}, {1})",
+}
+_ON_FLOATS = {
+    **_ANY,
+    **_ARITHMETIC,
+    **{name: f"{name}({{0}})" for name in (*_LIBRARY.split(), "trunc")},
+    "abs": "fabs({0})",
+    "round": "rint({0})",
+    "negative": "-{0}",
+    "divide": "{0} / {1}",
+    "reciprocal": "1 / {0}",
+    "isnan": "{0} != {0}",
+    "pow": "{1} == 2 ? {0} * {0} : {1} == 3 && sizeof({0}) == 4 ? {0} * {0} * {0} : pow({0}, {1})",
+}
+
+
+def template(step: Step) -> str | None:
+    """None if the step does not fuse."""
+    dtypes = [step.spec.dtype, *(operand.dtype for operand in step.operands)]
+    if not all(dtype in TYPES for dtype in dtypes) or (dtypes[0] in _HALVES and dtypes[-1] == "float64"):
+        return None
+    dtype = dtypes[-1]
+    text = (_ON_BOOL if dtype == "bool" else _ON_INTEGERS if dtype in INTEGERS else _ON_FLOATS).get(step.op)
+    if text is not None and step.op == "bitwise_right_shift":
+        return text.replace("{0}", "(long long){0}" if dtype in SIGNED else "(Wide){0}")
+    if step.op == "cast" and dtypes[0] in INTEGERS and dtype not in INTEGERS and WIDTHS[dtypes[0]] < 8:
+        return "(long long){0}"  # a card saturates where processors wrap
+    return text
+
+
+def stored_type(dtype: str) -> str:
+    return dtype if dtype in _HALVES else TYPES[dtype]
+
+
+def loaded(dtype: str, text: str) -> str:
+    return f"widen({text})" if dtype in _HALVES else text
+
+
+def to_store(dtype: str, text: str) -> str:
+    return f"to_{dtype}({text})" if dtype in _HALVES else text

@@ -1,0 +1,58 @@
+"""The form in which this engine runs a subgraph."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from tensorbroker_protocol.dtypes import ITEMSIZE, Spec
+from tensorbroker_protocol.views import View
+
+WIDTHS = ITEMSIZE | {"bfloat16": 2}
+
+
+class Traits(NamedTuple):
+    """What the compiler must know of a processor. The speeds are rough."""
+
+    is_card: bool
+    bytes_per_second: float
+    float32_flops: float
+    float64_flops: float
+    has_bfloat16: bool = False
+
+
+class Operand(NamedTuple):
+    """A view of a stored value. Every stored value is contiguous."""
+
+    base: int
+    dtype: str
+    view: View
+
+
+class Step(NamedTuple):
+    """`op` is one of the protocol's, "copy" or "fused". `value` is its node, or a new number."""
+
+    value: int
+    op: str
+    attrs: Any
+    operands: tuple[Operand, ...]
+    spec: Spec
+    in_place: bool = False  # it changes its first operand
+    seconds: float = 0.0
+    dead: tuple[int, ...] = ()  # the values that nothing reads afterwards
+
+
+class Code(NamedTuple):
+    inputs: Mapping[int, Spec]
+    scalars: Mapping[int, tuple[str, int]]  # each one's dtype, and where it lies in a run's scalars
+    steps: Sequence[Step]
+    outputs: Sequence[tuple[int, int, Spec]]  # each one's node, stored value and spec
+    overwrites: Mapping[int, int]  # the outputs that take over an input's memory, and that input's position
+    peak_bytes: int
+
+
+def bytes_of(dtype: str, shape: Sequence[int]) -> int:
+    return prod(shape) * WIDTHS[dtype]
+
+
+def whole(base: int, spec: Spec) -> Operand:
+    return Operand(base, spec.dtype, View.of(spec.shape))

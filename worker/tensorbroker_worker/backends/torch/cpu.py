@@ -1,0 +1,104 @@
+"""PyTorch on the host's cores. Slices take the host's lane, as NumPy's do, so there is no queue to poll."""
+
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorbroker_protocol import linux
+from tensorbroker_protocol.copying import copy_into
+from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
+from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted
+from tensorbroker_worker.backends.rows import joined
+from tensorbroker_worker.backends.subgraph import SMALL_NODES
+from tensorbroker_worker.backends.torch.compiler.steps import Code, Step, Traits
+from tensorbroker_worker.backends.torch.engine import Buffer, Engine, Program
+from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes
+
+T = TypeVar("T")
+
+_INLINE_SECONDS = 0.0002
+_LONG_SECONDS = 0.03
+_COPIED_ON_LOOP_BYTES = 2**22
+
+
+class Cpu(Engine):
+    has_host_speed = True
+
+    def __init__(self, setup: Setup) -> None:
+        torch.set_num_threads(cores := min(torch.get_num_threads(), linux.usable_cores()))
+        traits = Traits(False, 5e9 * cores**0.5, 6e10 * cores, 3e10 * cores)
+        super().__init__(
+            setup, torch.device("cpu"), f"PyTorch {torch.__version__}", traits, linux.host_memory() // 2
+        )
+
+    async def build(self, job: JobControl, code: Code) -> "CpuProgram":
+        if len(code.steps) <= SMALL_NODES:
+            return CpuProgram(self, code)
+        return await self.tasks.think(CpuProgram, self, code)
+
+    async def do(self, job: JobControl, function: Callable[[], T]) -> T:
+        return await job.on_host(function)
+
+    async def do_at_length(self, job: JobControl, name: str, function: Callable[[], T]) -> T:
+        return await job.at_length(name, function)
+
+    def is_long(self, step: Step) -> bool:
+        return step.seconds > _LONG_SECONDS
+
+    async def upload(self, spec: Spec, array: Array) -> Buffer:
+        return Buffer(self, await self.copy_of(spec.dtype, raw_bytes(array)))
+
+    async def download(self, buffer: Buffer, into: Array, first: int) -> None:
+        await self._copy(raw_bytes(into), as_bytes(buffer.part(first, into.size)).numpy())
+
+    async def copy_of(self, dtype: str, data: Array) -> Tensor:
+        """The bytes may be a client's, which it can change or take back."""
+        own = torch.empty(data.size, dtype=torch.uint8)
+        await self._copy(own.numpy(), data)
+        return from_bytes(own, dtype)
+
+    async def _copy(self, target: Array, source: Array) -> None:
+        if target.nbytes <= _COPIED_ON_LOOP_BYTES:
+            copy_into(target, source)
+        else:
+            await self.tasks.in_thread(copy_into, target, source)
+
+
+class CpuProgram(Program):
+    def __init__(self, cpu: Cpu, code: Code) -> None:
+        super().__init__(cpu, code)
+        self.lane = Lane.INLINE if self.estimate <= _INLINE_SECONDS else Lane.HOST
+        self._cpu = cpu
+        self._last_scalars: tuple[bytes | None, dict[int, Tensor]] = (None, {})
+
+    async def run(self, job: JobControl, inputs: Sequence[Any], scalars: bytes, wanted: Wanted) -> Results:
+        code, cpu = self.code, self._cpu
+        if scalars != self._last_scalars[0]:
+            self._last_scalars = (
+                scalars,
+                self.scalars_in(torch.from_numpy(np.frombuffer(scalars, "uint8").copy())),
+            )
+        values = self._last_scalars[1].copy()
+        for (index, spec), given in zip(code.inputs.items(), inputs):
+            if type(given) is Buffer:
+                values[index] = given.tensor
+            else:
+                values[index] = await cpu.copy_of(spec.dtype, np.frombuffer(joined(spec, given), "uint8"))
+        if self.lane is Lane.INLINE:
+            await job.turn(Lane.INLINE)
+            started, flags = perf_counter(), list[Tensor]()
+            self.perform(self.calls, values, flags, job if job.traces else None)
+            job.charge(perf_counter() - started)
+            job.dispatches += self.dispatches
+        else:
+            flags = await self.compute(job, values)
+        self.raise_fault(flags)
+        arrays = [
+            spec.over(as_bytes(values[value]).numpy()) if node in wanted.fetch else None
+            for node, value, spec in code.outputs
+        ]
+        return Results(arrays, self.buffers(inputs, [values[value] for _, value, _ in code.outputs]))

@@ -1,0 +1,193 @@
+"""What the CPU and a card have in common: buffers, and a program as calls that run in slices."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from tensorbroker_protocol.compute import label
+from tensorbroker_protocol.control import Capabilities, Limit
+from tensorbroker_protocol.dtypes import ALL, Spec
+from tensorbroker_protocol.errors import Timeout
+from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executable, JobControl, Setup
+from tensorbroker_worker.backends.subgraph import NodeError
+from tensorbroker_worker.backends.torch.compiler import costs
+from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
+from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Code, Step, Traits
+from tensorbroker_worker.backends.torch.kernels import products
+from tensorbroker_worker.backends.torch.kernels.structural import check_of, function_of
+from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes, viewer
+
+T = TypeVar("T")
+Values = dict[int, Tensor]
+
+_SLICE_SECONDS = 0.004
+
+
+class Buffer:
+    __slots__ = ("_engine", "address", "size", "tensor")
+
+    def __init__(self, engine: "Engine", tensor: Tensor) -> None:
+        self._engine, self.tensor, self.size, self.address = engine, tensor, tensor.nbytes, tensor.data_ptr()
+        engine.used_bytes += self.size
+
+    def release(self) -> None:
+        self._engine.used_bytes -= self.size
+        del self.tensor
+
+    def part(self, first: int, count: int) -> Tensor:
+        return self.tensor.view(-1)[first : first + count]
+
+
+class Engine(Device):
+    def __init__(self, setup: Setup, device: torch.device, name: str, traits: Traits, default_limit: int) -> None:
+        self.tasks, self.device, self.traits, self.is_gpu = setup.tasks, device, traits, traits.is_card
+        self.memory_limit = setup.memory_limit or default_limit
+        limits = (Limit("memory_bytes", self.memory_limit),)
+        self.capabilities = Capabilities(name, tuple(sorted(ALL)), limits, "torch")
+        self.relieve = lambda count: None
+        self.used_bytes = 0
+
+    @abstractmethod
+    async def do(self, job: JobControl, function: Callable[[], T]) -> T:
+        """One slice of computing, on the job's next turn."""
+
+    @abstractmethod
+    async def do_at_length(self, job: JobControl, name: str, function: Callable[[], T]) -> T:
+        """One step that cannot be cut, beside other work."""
+
+    @abstractmethod
+    def is_long(self, step: Step) -> bool: ...
+
+    def finish(self) -> None:
+        """On a slice's thread, wait for what it has started."""
+
+    def adopt(self, result: Tensor | None) -> None:
+        """A long step has made this, and slices will use it."""
+
+    def empty(self, count: int, dtype: str) -> Tensor:
+        return torch.empty(count, dtype=HELD[dtype], device=self.device)
+
+    def compiler(self) -> Compiler:
+        return Compiler(self.traits)
+
+    def stack(self, spec: Spec, rows: Sequence[tuple[Buffer, Spec]]) -> Buffer:
+        whole, step = self.empty(spec.size, spec.dtype).zero_(), spec.size // len(rows)
+        for number, (row, own) in enumerate(rows):
+            whole[number * step :][: own.size] = row.part(0, own.size)
+        return Buffer(self, whole)
+
+    def split(self, whole: Buffer, rows: Sequence[tuple[int, Spec]]) -> list[Buffer]:
+        parts = [self.empty(spec.size, spec.dtype).copy_(whole.part(first, spec.size)) for first, spec in rows]
+        return [Buffer(self, part) for part in parts]
+
+    def usage(self) -> DeviceUsage:
+        return DeviceUsage(self.used_bytes)
+
+
+class _Call(NamedTuple):
+    step: Step
+    function: Function
+    viewers: Sequence[tuple[int, Function]]
+    check: Function | None
+
+
+class Program(Executable):
+    def __init__(self, engine: Engine, code: Code, fused: Callable[[Step], Function] | None = None) -> None:
+        self.code, self.peak_bytes, self.dispatches = code, code.peak_bytes, len(code.steps)
+        self.estimate = sum(step.seconds for step in code.steps)
+        self.faults: list[tuple[int, Exception]] = []  # what each flag means
+        self.calls: list[_Call] = []
+        self._engine = engine
+        self._slices: list[list[_Call]] = []
+        filled = float("inf")
+        for step in code.steps:
+            if fused is not None and step.op == "fused":
+                call = _Call(step, fused(step), [(x.base, _itself) for x in step.operands], None)
+            else:
+                viewers, check = [(x.base, viewer(x.view)) for x in step.operands], check_of(step)
+                call = _Call(step, function_of(step, engine.device), viewers, check and check[0])
+                self.faults += [(step.value, check[1])] if check else []
+            seconds = float("inf") if engine.is_long(step) else step.seconds
+            filled += seconds
+            if filled > _SLICE_SECONDS:
+                self._slices.append([])
+                filled = seconds
+            self._slices[-1].append(call)
+            self.calls.append(call)
+
+    async def compute(self, job: JobControl, values: Values) -> list[Tensor]:
+        """Add the outputs to `values`. Returns a flag for each of `faults`."""
+        engine, flags = self._engine, list[Tensor]()
+        for calls in self._slices:
+            step, started = calls[0].step, perf_counter()
+            work = partial(self.perform, calls, values, flags, job if job.traces else None)
+            if step.op == "matmul" and step.seconds > costs.PRODUCT_SECONDS and step.spec.size:
+                await self._in_blocks(job, calls[0], values)
+                job.note("kernel", _name(step), started)
+            elif engine.is_long(step):
+                await engine.do_at_length(job, step.op, work)
+                engine.adopt(values.get(step.value))
+            else:
+                await engine.do(job, work)
+            job.dispatches += len(calls)
+        return flags
+
+    def perform(
+        self, calls: Sequence[_Call], values: Values, flags: list[Tensor], traced: JobControl | None = None
+    ) -> None:
+        for step, function, viewers, check in calls:
+            started = perf_counter()
+            operands = [view(values[base]) for base, view in viewers]
+            if check is not None:
+                flags.append(check(operands[1]))
+            try:
+                values[step.value] = function(*operands).contiguous()
+            except ValueError as error:
+                raise NodeError(step.value, error) from None
+            for value in step.dead:
+                del values[value]
+            if traced is not None:
+                self._engine.finish()
+                traced.note("kernel", _name(step), started)
+
+    def scalars_in(self, data: Tensor) -> Values:
+        places = self.code.scalars.items()
+        return {index: from_bytes(data[at : at + WIDTHS[dtype]], dtype) for index, (dtype, at) in places}
+
+    def buffers(self, inputs: Sequence[Any], tensors: Sequence[Tensor | None]) -> list[Buffer | None]:
+        overwrites = self.code.overwrites
+        return [
+            inputs[overwrites[node]] if node in overwrites else None if own is None else Buffer(self._engine, own)
+            for (node, _, _), own in zip(self.code.outputs, tensors)
+        ]
+
+    def raise_fault(self, flags: Any) -> None:
+        for (node, error), is_set in zip(self.faults, flags):
+            if is_set:
+                raise NodeError(node, error)
+
+    async def _in_blocks(self, job: JobControl, call: _Call, values: Values) -> None:
+        step, spent = call.step, job.seconds
+        operands = await self._engine.do(job, lambda: [view(values[base]) for base, view in call.viewers])
+        blocks = products.in_blocks(step, *operands)
+        try:
+            while (result := await self._engine.do(job, blocks.__next__)) is None:
+                job.check_op_time(step.op, job.seconds - spent)
+        except Timeout as error:
+            raise NodeError(step.value, error) from None
+        values[step.value] = result
+        for value in step.dead:
+            del values[value]
+
+
+def _itself(x: Tensor) -> Tensor:
+    return x
+
+
+def _name(step: Step) -> str:
+    return f"{step.attrs.name if step.op == 'fused' else step.op}: {label(step.spec)}"

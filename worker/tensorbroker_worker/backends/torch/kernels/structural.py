@@ -1,0 +1,118 @@
+"""The function of each step. One that can meet a bad value goes on with a harmless one, and has a check."""
+
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor
+
+from tensorbroker_protocol.dtypes import SIGNED
+from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
+from tensorbroker_worker.backends.subgraph import index_error, negative_power_error
+from tensorbroker_worker.backends.torch.compiler.steps import Step
+from tensorbroker_worker.backends.torch.kernels import products, routines
+from tensorbroker_worker.backends.torch.kernels.elementwise import cast, elementwise
+from tensorbroker_worker.backends.torch.kernels.tensors import (
+    HELD,
+    WORDS,
+    Function,
+    copy,
+    forwards,
+    signed_order,
+    sort_keys,
+)
+
+
+def function_of(step: Step, device: torch.device) -> Function:
+    """Its result has the step's elements, in any shape and layout."""
+    dtype, held = step.operands[-1].dtype if step.operands else "", HELD[step.spec.dtype]
+    if not step.spec.size:
+        return lambda *operands: torch.empty(0, dtype=held, device=device)
+    match step.op:
+        case "iota":
+            return partial(torch.arange, step.spec.size, dtype=held, device=device)
+        case "copy":
+            return copy
+        case "cast":
+            return partial(cast, dtype, step.spec.dtype)
+        case "assign":
+            return partial(_assign, *forwards(step.attrs), step.in_place)
+        case "concat":
+            return lambda *pieces: torch.cat(pieces, step.attrs.axis)
+        case "gather":
+            return partial(_gather, step.spec.shape)
+        case "scatter":
+            return partial(_scatter, step.in_place)
+        case "scan":
+            return partial(_scan, step.attrs.axis, step.attrs.kind == "sum")
+        case "sort":
+            return lambda x: x.gather(-1, sort_keys(x, dtype).argsort(stable=True))
+        case "argsort":
+            return lambda x: sort_keys(x, dtype).argsort(stable=True)
+        case "searchsorted":
+            search = partial(torch.searchsorted, right=step.attrs.right)
+            return lambda *operands: search(*[sort_keys(x, dtype).contiguous() for x in operands])
+        case "reduce":
+            return partial(_reduce, step.attrs.kind, step.attrs.axes, dtype)
+        case "matmul":
+            return partial(products.matmul, step)
+        case op if op in ROUTINES:
+            return partial(routines.transform if op in TRANSFORMS else routines.decompose, step)
+    return elementwise(step.op, dtype, device.type == "cpu")
+
+
+def check_of(step: Step) -> tuple[Function, Exception] | None:
+    """A function of the second operand that is true if that is bad, and what that means."""
+    if not step.spec.size:
+        return None
+    if step.op in ("gather", "scatter"):
+        length = step.operands[0].view.shape[-2]
+        return lambda indices: (indices.long().clamp(-length, length - 1) != indices).any(), index_error(length)
+    if step.op == "pow" and step.spec.dtype in SIGNED:
+        return lambda exponent: (exponent < 0).any(), negative_power_error()
+    return None
+
+
+def _assign(show: Function, reversed_axes: list[int], in_place: bool, base: Tensor, value: Tensor) -> Tensor:
+    result = base if in_place else copy(base)
+    show(result).copy_(value.flip(reversed_axes) if reversed_axes else value)
+    return result
+
+
+def _gather(shape: tuple[int, ...], x: Tensor, indices: Tensor) -> Tensor:
+    rows = indices.long() % x.shape[-2]
+    if prod(x.shape[:-2]) == 1:
+        return x.reshape(x.shape[-2:]).index_select(0, rows.reshape(-1))
+    return x.expand(*shape[:-2], -1, -1).gather(-2, rows[..., None].expand(shape))
+
+
+def _scatter(in_place: bool, base: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """PyTorch writes in any order, so each repeat of an index is given the last one's update."""
+    rows = (indices.long() % base.shape[-2]).contiguous()
+    ordered, order = rows.sort(stable=True)
+    last = order.gather(-1, torch.searchsorted(ordered, rows, right=True) - 1)
+    winners = updates.gather(-2, last[..., None].expand(updates.shape))
+    return (base if in_place else copy(base)).scatter_(-2, rows[..., None].expand(updates.shape), winners)
+
+
+def _scan(axis: int, adds: bool, x: Tensor) -> Tensor:
+    wide = torch.int64 if x.dtype == torch.bool else torch.float32 if x.dtype == torch.float16 else x.dtype
+    return (torch.cumsum if adds else torch.cumprod)(x, axis, dtype=wide).to(x.dtype)
+
+
+def _reduce(kind: str, axes: tuple[int, ...], dtype: str, x: Tensor) -> Tensor:
+    if not axes:
+        x, axes = x[None], (0,)  # to PyTorch, no axes are all axes
+    if dtype == "bool" and not kind.startswith("arg"):
+        return x.any(axes) if kind in ("sum", "max") else x.all(axes)
+    if kind == "sum":
+        return x.sum(axes, dtype=x.dtype)
+    is_ordered_wrongly = dtype in WORDS and kind != "prod"
+    x = signed_order(x) if is_ordered_wrongly else x.view(torch.uint8) if dtype == "bool" else x
+    if kind in ("max", "min"):
+        result = x.amax(axes) if kind == "max" else x.amin(axes)
+        return signed_order(result) if is_ordered_wrongly else result
+    rows = x.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
+    return (
+        rows.prod(-1, dtype=x.dtype) if kind == "prod" else rows.argmax(-1) if kind == "argmax" else rows.argmin(-1)
+    )

@@ -1,0 +1,61 @@
+"""How values are held. PyTorch has few kernels for unsigned words, so those are held as signed ones."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tensorbroker_protocol.dtypes import REAL_FLOATS
+from tensorbroker_protocol.views import View
+from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS
+
+Function = Callable[..., Tensor]
+
+WORDS = frozenset({"uint16", "uint32", "uint64"})
+TRUE: dict[str, torch.dtype] = {name: getattr(torch, name) for name in WIDTHS}
+HELD = {name: TRUE[name[1:] if name in WORDS else name] for name in WIDTHS}
+
+
+def from_bytes(data: Tensor, dtype: str) -> Tensor:
+    """Any byte but 0 is true, and PyTorch's kernels expect 1."""
+    if data.storage_offset() % WIDTHS[dtype]:
+        data = data.clone()
+    return data != 0 if dtype == "bool" else data.view(HELD[dtype])
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
+def copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def forwards(view: View) -> tuple[Function, list[int]]:
+    """PyTorch has no negative strides. A function that gives the view with such axes reversed, and those axes."""
+    shape = view.shape
+    if not view.size:
+        return lambda x: x.new_empty(shape), []
+    strides = [abs(stride) if size > 1 else 1 for size, stride in zip(shape, view.strides)]
+    axes = [axis for axis, stride in enumerate(view.strides) if stride < 0 and shape[axis] > 1]
+    if start := view.bounds()[0]:
+        return lambda x: x.as_strided(shape, strides, x.storage_offset() + start), axes
+    return lambda x: x.as_strided(shape, strides), axes
+
+
+def viewer(view: View) -> Function:
+    show, axes = forwards(view)
+    return (lambda x: show(x).flip(axes)) if axes else show
+
+
+def signed_order(x: Tensor) -> Tensor:
+    """Unsigned words as signed ones of the same order, and back."""
+    return x ^ torch.iinfo(x.dtype).min
+
+
+def sort_keys(x: Tensor, dtype: str) -> Tensor:
+    """Integers in NumPy's order, in which NaN is last whatever its sign, and the two zeros are equal."""
+    if dtype in REAL_FLOATS:
+        bits = x.abs().view(TRUE[dtype.replace("float", "int")])
+        return torch.where(x < 0, -bits, bits).masked_fill(x.isnan(), torch.iinfo(bits.dtype).max)
+    return signed_order(x) if dtype in WORDS else x.view(torch.uint8) if dtype == "bool" else x
