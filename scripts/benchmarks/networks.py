@@ -50,6 +50,10 @@ def build(name: str):
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
     with torch.no_grad():
+        # As after training, a deep network's branches are small, or they would magnify every rounding.
+        for layer in module.modules():
+            if hasattr(layer, "bn3"):
+                layer.bn3.weight.fill_(0.2)
         module(torch.rand(2, 3, 224, 224))
     return module.eval()
 

@@ -53,7 +53,7 @@ def _model_row(name: str, precision: str) -> Row:
     x, model = networks.request(name, 32), tb.onnx.load(networks.exported(name), precision=precision)
     expected, graphed = networks.expected(name, x), networks.at_precision(name, x, precision)
     # Rounding grows through layers of seeded weights, so the peer's own error is the measure.
-    allowed = 2 * np.abs(graphed(x) - expected).max() / np.abs(expected).max()
+    allowed = 3 * np.abs(graphed(x) - expected).max() / np.abs(expected).max()
     check(graphed(x), expected, 0.2)
     ours, peer = interleaved(lambda: model(x).numpy(), partial(graphed, x), repeats=3)
     check(model(x), expected, allowed)

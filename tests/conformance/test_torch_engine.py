@@ -94,8 +94,8 @@ def test_products_of_integers_wrap(client, dtype):
 def test_a_long_product_runs_in_blocks(client, dtype):
     depth = 2**25 if client.backend == "gpu" else 2**17
     a, b = sample((130, 1), dtype), sample((1, 131), dtype, seed=1)
-    signs = tb.where(tb.arange(depth) < depth // 2 + 1, 1, -1).astype(dtype)
-    same((tb.asarray(a) * signs) @ tb.broadcast_to(tb.asarray(b), (depth, 131)), 2 * a @ b)
+    ends = (tb.arange(depth) % (depth - 1) == 0).astype(dtype)
+    same((tb.asarray(a) * ends) @ tb.broadcast_to(tb.asarray(b), (depth, 131)), 2 * a @ b)
 
 
 def test_a_tensor_of_more_than_two_billion_elements(client):

@@ -113,7 +113,7 @@ def test_a_served_model_answers_each_request(crowd, dtype):
     weights = sample((5, 3))
 
     def model(w, x):
-        scores = x.astype("float32") @ w
+        scores = x.astype("int8").astype("float32") @ w  # small, so that the sums are exact in any order
         return scores, scores > 0, x[::-1].copy(), scores[:0] * 2, scores.argmax(axis=1)
 
     def request(turn, number):

@@ -9,19 +9,22 @@ from tensorbroker_protocol.control import Obstacle, Survey
 from tensorbroker_protocol.cuda import NVIDIA
 from tensorbroker_worker.backends import registry
 
+_NO_DRIVER = Obstacle(
+    "NVIDIA's driver, libcuda.so.1, is not installed",
+    "The torch engine needs an NVIDIA card. For another, start the pool with --engine auto.",
+)
+
 
 def survey(engine: str = "auto") -> Survey:
     """wgpu's adapters, and PyTorch's in place of its cards or where it has none of NVIDIA's."""
     found = registry.survey("wgpu")
-    if engine == "wgpu" or (engine == "auto" and not _needs_torch(found)):
+    suffices = find_spec("torch") is None or any(adapter.vendor == NVIDIA for adapter in found.adapters)
+    if engine == "wgpu" or (engine == "auto" and (suffices or not _has_cuda())):
         return found
-    cards = registry.survey("torch")
+    # PyTorch takes seconds to import.
+    cards = registry.survey("torch") if _has_cuda() else Survey((), _NO_DRIVER)
     if engine == "auto" and not cards.adapters:
-        return (
-            found
-            if found.obstacle is None or cards.obstacle is None
-            else _with_both(found.obstacle, cards.obstacle)
-        )
+        return found.replace(obstacle=_both(found.obstacle, cards.obstacle))
     kept = [
         adapter.replace(hidden="the host has a discrete card") if adapter.integrated else adapter
         for adapter in found.adapters
@@ -33,10 +36,7 @@ def survey(engine: str = "auto") -> Survey:
     )
 
 
-def _needs_torch(found: Survey) -> bool:
-    """PyTorch takes seconds to import, so it is asked only if it has a driver to ask."""
-    if find_spec("torch") is None or any(adapter.vendor == NVIDIA for adapter in found.adapters):
-        return False
+def _has_cuda() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -44,8 +44,10 @@ def _needs_torch(found: Survey) -> bool:
     return True
 
 
-def _with_both(first: Obstacle, second: Obstacle) -> Survey:
-    return Survey((), Obstacle(f"{first.reason}, and {second.reason}", f"{first.remedy} {second.remedy}"))
+def _both(first: Obstacle | None, second: Obstacle | None) -> Obstacle | None:
+    if first is None or second is None:
+        return first
+    return Obstacle(f"{first.reason}, and {second.reason}", f"{first.remedy} {second.remedy}")
 
 
 def main(engine: str) -> None:

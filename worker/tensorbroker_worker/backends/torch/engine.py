@@ -130,7 +130,10 @@ class Program(Executable):
                 await self._in_blocks(job, calls[0], values)
                 job.note("kernel", _name(step), started)
             elif engine.is_long(step):
+                # The step may still be reading its operands when it lets go of them.
+                held = [values[operand.base] for operand in step.operands]
                 await engine.do_at_length(job, step.op, work)
+                held.clear()
                 engine.adopt(values.get(step.value))
             else:
                 await engine.do(job, work)

@@ -1,6 +1,7 @@
 """Fused kernels, compiled by NVRTC and started through CUDA's driver."""
 
 import ctypes
+import weakref
 from collections import deque
 from operator import add
 from typing import Any
@@ -27,7 +28,7 @@ class Module:
     """Any thread may make one. It is loaded by the thread that first starts it, which has the card's context."""
 
     def __init__(self, text: str, capability: tuple[int, int]) -> None:
-        self._module = self._function = None
+        self._function = None
         # A product and a sum round apart, as NumPy's do.
         options = [b"--gpu-architecture=sm_%d%d" % capability, b"--fmad=false", b"--std=c++17"]
         program = _result(nvrtc.nvrtcCreateProgram((PRELUDE + text).encode(), b"fused.cu", 0, [], []))
@@ -40,14 +41,11 @@ class Module:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    def __del__(self) -> None:
-        if self._module is not None:
-            _unused.append(self._module)
-
     def launch(self, step: Step, *bases: Tensor) -> Tensor:
         if self._function is None:
-            self._module = _result(driver.cuModuleLoadData(self._image))
-            self._function = _result(driver.cuModuleGetFunction(self._module, b"fused"))
+            module = _result(driver.cuModuleLoadData(self._image))
+            weakref.finalize(self, _unused.append, module)
+            self._function = _result(driver.cuModuleGetFunction(module, b"fused"))
         kernel, result = step.attrs, bases[0].new_empty(step.spec.size, dtype=HELD[step.spec.dtype])
         words = [result.data_ptr(), *map(add, map(Tensor.data_ptr, bases), kernel.offsets), *kernel.numbers]
         given = (ctypes.c_longlong * (len(words) + 1))(*words)  # the struct may end in padding

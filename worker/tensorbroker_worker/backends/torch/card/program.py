@@ -112,8 +112,8 @@ class CardProgram(Program):
         for start, piece in zip(starts, pieces):
             copy_into(array[start : start + len(piece)], np.frombuffer(piece, "uint8"))
         key = tuple([None if type(given) is list else given.address for given in inputs])
-        await job.turn(Lane.DEVICE)
         if not job.traces and (graph := self.replays.graphs.get(key)) is not None:
+            await job.turn(Lane.DEVICE)
             began = card.queue.mark()
             card.graphs.port[: starts[-1]].copy_(staging, non_blocking=True)
             graph.replay()
