@@ -128,6 +128,17 @@ def test_a_quick_call_overtakes_its_own_clients_slow_one(client, how):
     assert finished == ["quick", "slow"]
 
 
+def test_a_large_read_that_waits_leaves_room_for_its_clients_other_calls(pool):
+    async def race():
+        rows = tb.broadcast_to(tb.asarray(0.5), (4096, 2**22))
+        endless = asyncio.ensure_future((rows @ rows.T).numpy_async())
+        assert (await (tb.ones(5000) + 2).numpy_async(timeout=20))[0] == 3
+        assert endless.cancel()
+
+    with tb.connect(pool.address, backend="cpu"):
+        asyncio.run(race())
+
+
 def test_a_program_that_fits_in_order_fits_when_its_calls_could_all_start(pool, backend):
     with tb.connect(pool.address, backend=backend, memory_limit="16MiB", recover=False):
         x = tb.ones(2**20) + 0

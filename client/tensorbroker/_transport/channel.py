@@ -131,7 +131,8 @@ class Channel:
     def ask(self, request: Any, answer_bytes: int = 0) -> int:
         """Send a request, numbered `sent + 1`, whose answer `receive` or `abandon` will collect."""
         self._answers[request.request] = None
-        self._outbox_bytes += answer_bytes
+        # However large the answer, and however long it takes, other requests can still be sent.
+        self._outbox_bytes += min(answer_bytes, compute.CREDIT_BYTES // 2)
         self.send(request)
         return self.sent
 
