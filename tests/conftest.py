@@ -90,10 +90,12 @@ def wgsl_backend(pools):
 
 
 @pytest.fixture(params=registry.ENGINES, ids="on_{}".format)
-def engine(request, monkeypatch):
+def engine(request, monkeypatch, long):
     """Each that is registered. Pools that the test starts take it too."""
     if request.param == "torch" and find_spec("torch") is None:
         pytest.skip("PyTorch is not installed")
+    if request.param == "torch" and request.node.get_closest_marker("long_on_torch") and not long:
+        pytest.skip("--long runs it")
     monkeypatch.setenv("TENSORBROKER_ENGINE", "wgpu" if request.param == registry.HOST else request.param)
     return request.param
 

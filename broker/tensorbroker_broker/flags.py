@@ -4,7 +4,6 @@ import argparse
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +27,6 @@ def _checked(convert: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return parse
-
-
-def _engine(text: str) -> str:
-    if (engine := parse_choice(ENGINE_CHOICES, text)) == "torch" and find_spec("torch") is None:
-        raise ValueError('PyTorch is not installed: pip install "tensorbroker[torch]"')
-    return engine
 
 
 def _key(text: str) -> str:
@@ -101,7 +94,13 @@ def _parse(settings: Settings, arguments: Sequence[str], like_a_client: Sequence
 def _add_shared(settings: Settings) -> None:
     add = settings.add
     engine = "what computes: wgpu, torch, or auto, which is wgpu but for cards that only PyTorch reaches"
-    add("--engine", type=_checked(_engine), default="auto", metavar="NAME", help=engine)
+    add(
+        "--engine",
+        type=_checked(partial(parse_choice, ENGINE_CHOICES)),
+        default="auto",
+        metavar="NAME",
+        help=engine,
+    )
     add("--key", type=_key, metavar="FILE", help="its own secret key, from `tensorbroker keygen`")
     add("--insecure", action="store_true", help="use TCP without keys: whoever reaches it can do anything")
     ports = "for its workers and store to listen on (default: any that are free)"

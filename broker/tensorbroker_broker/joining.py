@@ -176,15 +176,14 @@ def main() -> None:
     options = flags.worker(sys.argv[1:])
     logging.basicConfig(format="tensorbroker: %(message)s")
     linux.raise_descriptor_limit()
-    with contextlib.closing(
-        Supervisor(options.memory_limit, options.start_timeout, options.op_timeout, options.engine)
-    ) as supervisor:
-        try:
+    try:
+        supervisor = Supervisor(options.memory_limit, options.start_timeout, options.op_timeout, options.engine)
+        with contextlib.closing(supervisor):
             Agent(options, supervisor).run()
-        except _Stopped:
-            pass
-        except (Error, ValueError, OSError) as error:
-            sys.exit(f"tensorbroker: {error}")
+    except _Stopped:
+        pass
+    except (Error, ValueError, OSError) as error:
+        sys.exit(f"tensorbroker: {error}")
 
 
 if __name__ == "__main__":

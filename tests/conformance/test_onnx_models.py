@@ -60,6 +60,7 @@ def test_a_stream_of_sentences_of_random_length_stops_compiling(wgsl, long):
     assert compiles_after(lengths[:-4]) == compiles_after(lengths[-4:])
 
 
+@pytest.mark.long_on_torch
 def test_a_loop_that_never_reads_stays_within_its_quota(pool, backend):
     image = np.ones((1, 3, 224, 224) if backend != "software" else (1, 3, 32, 32), "float32")
     with tb.connect(pool.address, backend=backend, memory_limit="48MiB") as client:

@@ -1,6 +1,6 @@
 """Which engine serves, and that only a worker pays for PyTorch."""
 
-import sys
+import os
 from importlib.util import find_spec
 
 import psutil
@@ -66,10 +66,10 @@ def test_the_argument_comes_before_the_variable(monkeypatch):
         assert client.engine == "numpy"
 
 
-def test_an_engine_that_is_not_installed_is_refused_with_its_remedy(monkeypatch, capsys):
-    from tensorbroker_broker import flags
-
-    monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(SystemExit):
-        flags.serve(["--engine", "torch"])
-    assert 'PyTorch is not installed: pip install "tensorbroker[torch]"' in capsys.readouterr().err
+def test_an_engine_that_is_not_installed_is_refused_with_its_remedy(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(tb.BackendUnavailable, match=r'needs PyTorch: pip install "tensorbroker\[torch\]"'):
+        tb.LocalPool(engine="torch")
+    refusal = command("worker", "tcp://127.0.0.1:1", "--insecure", "--engine", "torch").stderr
+    assert refusal.startswith("tensorbroker: the torch engine needs PyTorch")

@@ -66,6 +66,18 @@ def test_it_stops_when_its_owner_gives_up_or_at_the_operators_limit(serve, op):
         assert client.stats().recoveries == 0
 
 
+def test_each_stops_at_the_operators_limit_on_pytorch_too(serve):
+    pytest.importorskip("torch")
+    with tb.connect(serve("--no-gpu", "--engine", "torch", "--op-timeout", "0.5").address, backend="cpu") as client:
+        for text in (ENDLESS | {"routine": "tb.linalg.svdvals(tb.eye(6000) + 1)"}).values():
+            with pytest.raises(
+                tb.Timeout, match=r"(matmul|reduce|svdvals) was stopped, since the pool allows one op 0\.5 s"
+            ):
+                tb.eval(eval(text))
+        until(lambda: is_idle(client), 10)
+        assert (client.engine, client.stats().recoveries, client.stats().fallbacks) == ("torch", 0, {})
+
+
 def test_a_batch_stops_once_all_of_its_callers_have_given_up(serve):
     with tb.connect(serve("--no-gpu").address, backend="cpu", timeout=1) as client:
         endless = tb.compile(lambda x: tb.max(tb.broadcast_to(x, (2**30, 1000))))

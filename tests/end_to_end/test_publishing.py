@@ -12,6 +12,7 @@ def stored(folder):
     return list(Path(folder, "pool.objects").glob("*.safetensors"))
 
 
+@pytest.mark.long_on_torch
 def test_objects_outlive_their_publisher_and_the_pool(serve, backend):
     pool = serve()
     code = """

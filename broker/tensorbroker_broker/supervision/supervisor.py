@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,6 +99,8 @@ class Supervisor:
     def __init__(
         self, memory_limit: int | None, probe_timeout: float, op_timeout: float | None, engine: str
     ) -> None:
+        if engine == "torch" and find_spec("torch") is None:
+            raise ValueError('the torch engine needs PyTorch: pip install "tensorbroker[torch]"')
         self.site: Site | None = None
         self._memory_limit = memory_limit
         self._op_timeout = op_timeout

@@ -14,6 +14,7 @@ from tensorbroker_worker.backends.torch.compiler.lowering import Lowering
 from tensorbroker_worker.backends.torch.compiler.steps import Code, Step, Traits, bytes_of, whole
 
 _MAX_AXES = 24
+_CACHED_ELEMENTS = 2**18
 # PyTorch cannot be interrupted. On the host, an op that would take longer runs where it can be.
 _STOPPABLE_SECONDS = 0.5
 
@@ -28,6 +29,8 @@ class Compiler(NamedTuple):
             return Obstacle(f"PyTorch's kernels take at most {_MAX_AXES} axes", "")
         if op in costs.SEARCHES and given[0].dtype in COMPLEX:
             return Obstacle("PyTorch does not order complex numbers", "")
+        if op == "scramble" and not self.traits.is_card and spec.size > _CACHED_ELEMENTS:
+            return BETTER_ON_HOST  # which makes its hundred passes over one block at a time
         if (op == "reduce" and graph.nodes[operands[0]].op == "view") or (
             not self.traits.is_card and (op in ROUTINES or op in costs.SEARCHES)
         ):
