@@ -1,6 +1,6 @@
 """Element types, and the dtype and shape that together describe a tensor."""
 
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,9 @@ REAL_PART = {"complex64": "float32", "complex128": "float64"}
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in sorted(ALL)}
 ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+# What the factors and the result of a product of float32 may be rounded to.
+PRECISIONS = ("highest", "tf32", "float16", "bfloat16")
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**48
@@ -55,6 +58,27 @@ class Spec(NamedTuple):
     def over(self, buffer: Any) -> Array:
         """The array that the start of `buffer` holds, without a copy."""
         return np.ndarray(self.shape, DTYPES[self.dtype], buffer)
+
+
+def check_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"unknown precision {precision!r:.40}")
+
+
+def identity(kind: str, dtype: str) -> Any:
+    """The value that changes no reduction of this kind."""
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
+    largest = kind.endswith("min")
+    if dtype in INTEGERS:
+        return np.iinfo(dtype).max if largest else np.iinfo(dtype).min
+    return largest if dtype == "bool" else inf if largest else -inf
+
+
+def scalar_bytes(value: Any, dtype: str) -> bytes:
+    """A number as it stands in a run's list of scalars."""
+    with np.errstate(over="ignore"):
+        return np.array(value, dtype).tobytes().ljust(scalar_width(dtype), b"\0")
 
 
 def scalar_width(dtype: str) -> int:

@@ -1,10 +1,11 @@
 """Every op's attributes, and its rule for shape and dtype. Client and worker both check with these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol import routines
-from tensorbroker_protocol.dtypes import ALL, BOOL, MAX_RANK, NUMBERS, REALS, Spec
+from tensorbroker_protocol import layers, routines
+from tensorbroker_protocol.dtypes import ALL, BOOL, MAX_RANK, NUMBERS, REALS, Shape, Spec, check_precision
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.views import View, broadcast_shapes
 
@@ -39,7 +40,6 @@ class Product(NamedTuple):
     precision: str = "highest"
 
 
-PRECISIONS = ("highest", "tf32", "float16", "bfloat16")
 # On bool, sum means "any" and prod means "all".
 REDUCTIONS = {
     "sum": ALL,
@@ -166,8 +166,7 @@ def _reduce(attrs: Reduction, x: Spec) -> Spec:
 
 def _matmul(attrs: Product, a: Spec, b: Spec) -> Spec:
     """(..., m, k) times (..., k, n). Leading axes broadcast. Factors of float32 may be rounded to the precision."""
-    if (precision := Product(*attrs).precision) not in PRECISIONS:
-        raise ValueError(f"unknown precision {precision!r:.40}")
+    check_precision(Product(*attrs).precision)
     if a.dtype != b.dtype or a.dtype not in NUMBERS:
         raise TypeError(f"matmul is not defined for {a.dtype} and {b.dtype}")
     if len(a.shape) < 2 or len(b.shape) < 2 or a.shape[-1] != b.shape[-2]:
@@ -197,10 +196,21 @@ OPS = {
     "reduce": Op(Reduction, _reduce),
     "matmul": Op(Product, _matmul),
     "solve": Op(Nothing, routines.solve),
+    **{name: Op(row.attrs, row.infer) for name, row in layers.LAYERS.items()},
     **{name: Op(Nothing, row.infer) for name, row in routines.DECOMPOSITIONS.items()},
     **{name: Op(routines.Length, row.infer) for name, row in routines.TRANSFORMS.items()},
     **{name: Op(Nothing, row.infer) for name, row in ELEMENTWISE.items()},
 }
+
+# The ops that have a precision, and how many of their operands are factors.
+PRODUCTS = {"attention": 3, "convolve": 2, "matmul": 2}
+
+
+def operations(op: str, attrs: Any, result: Spec, operands: Sequence[Shape]) -> int:
+    """The multiplications and additions of one of the products."""
+    if op == "attention":
+        return 2 * prod(result.shape[:-1]) * operands[1][-2] * (operands[1][-1] + result.shape[-1])
+    return 2 * result.size * (operands[0][-1] if op == "matmul" else prod(operands[1][-len(attrs.steps) - 1 :]))
 
 
 def infer(op: str, attrs: Any, *operands: Spec) -> Spec:

@@ -10,6 +10,7 @@ from support.arrays import close, same, sample
 from support.catalogue import CALLS, results_of
 from tensorbroker._programs.gradients import RULES
 from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.layers import LAYERS
 from tensorbroker_protocol.ops import OPS
 
 
@@ -73,7 +74,14 @@ def loss_of(function):
 
 def test_every_op_that_gives_floats_has_a_rule():
     exact = {name for name, row in ELEMENTWISE.items() if row.gives == "bool" or "bitwise" in name}
-    assert OPS.keys() - RULES.keys() - exact == {"input", "scalar", "iota", "argsort", "searchsorted", "scramble"}
+    assert OPS.keys() - RULES.keys() - LAYERS.keys() - exact == {
+        "input",
+        "scalar",
+        "iota",
+        "argsort",
+        "searchsorted",
+        "scramble",
+    }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

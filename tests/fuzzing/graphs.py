@@ -17,6 +17,8 @@ _EXACT_OPS = (
         "reduce",
         "reduce",
         "matmul",
+        "convolve",
+        "pool",
         "iota",
         "scalar",
         "input",
@@ -153,6 +155,25 @@ class RandomGraph:
                 operands.append(self._like(Spec(dtype, (*shape[:-1], choices.number(0, 5)))))
             case "fft" | "ifft" | "rfft" | "irfft":
                 attrs = (choices.number(0, 9),)
+            case "normalise" | "softmax" | "gelu":
+                flag, axes = bool(choices.below(2)), choices.pick(([axis], [len(shape) - 1], []))
+                attrs = {"normalise": (axes, flag, 0.5), "softmax": (axes, flag), "gelu": (flag,)}[op]
+            case "pool" | "convolve":
+                rank = 1 + choices.below(2)
+                *attrs, kernel = ([least + choices.below(3) for _ in range(rank)] for least in (1, 1, 0, 0, 1))
+                if op == "pool":
+                    attrs += [kernel, choices.pick(("max", "sum"))]
+                else:
+                    attrs.append(groups := choices.pick((1, shape[-rank - 1])))
+                    operands.append(
+                        self._like(Spec(dtype, (2 * groups, shape[-rank - 1] // (groups or 1), *kernel)))
+                    )
+            case "attention":
+                keys, attrs = choices.number(1, 9), (choices.pick((0.5, 0.0, -1.0)), bool(choices.below(2)))
+                operands += [
+                    self._like(Spec(dtype, (keys, size))) for size in (shape[-1], choices.pick((shape[-1], 3)))
+                ]
+                operands += [self._like(Spec(choices.pick(("bool", dtype)), (1, keys)))] * choices.below(2)
             case "where":
                 operands = [self._like(Spec("bool", shape)), x, self._like(spec)]
             case _ if choices.below(2):

@@ -7,13 +7,15 @@ from functools import cache, partial
 
 from tensorbroker_worker.backends.torch import cpu, engine
 from tensorbroker_worker.backends.torch.compiler.expressions import PRELUDE
-from tensorbroker_worker.backends.torch.compiler.fusion import THREADS
-from tensorbroker_worker.backends.torch.kernels.tensors import HELD
+from tensorbroker_worker.backends.torch.compiler.source import THREADS
+from tensorbroker_worker.backends.torch.kernels.tensors import fused_arguments
 
 _FUNCTIONS = "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 fabs floor log log10 log1p log2 rint"
 _HEAD = """
 #define __device__
 #define __global__
+#define TEAM 1
+template <class T> T across(T x, int distance) { return x; }
 struct { unsigned x; } blockIdx, threadIdx;
 #define __uint_as_float(x) __builtin_bit_cast(float, x)
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
@@ -49,15 +51,14 @@ def built(text):
 
 
 def launch(step, *bases):
-    kernel, result = step.attrs, bases[0].new_empty(step.spec.size, dtype=HELD[step.spec.dtype])
-    words = [result.data_ptr(), *(x.data_ptr() + at for x, at in zip(bases, kernel.offsets)), *kernel.numbers, 0]
-    built(kernel.text)(ctypes.c_long(-(-kernel.threads // THREADS)), (ctypes.c_longlong * len(words))(*words))
+    result, given = fused_arguments(step, bases)
+    built(step.attrs.text)(ctypes.c_long(-(-step.attrs.threads // THREADS)), given)
     return result
 
 
 def install(monkeypatch):
     compiler, program = cpu.Cpu.compiler, engine.Program.__init__
-    card = {"is_card": True, "has_bfloat16": True}
+    card = {"is_card": True, "has_bfloat16": True, "packs": False}
     monkeypatch.setattr(
         cpu.Cpu, "compiler", lambda self: compiler(self)._replace(traits=self.traits._replace(**card))
     )

@@ -11,8 +11,10 @@ from tensorbroker_worker.scheduling.memory import Memory, Value
 
 
 class Rig:
-    def __init__(self, engine="wgpu", checked=False):
-        adapter = min(registry.survey(engine).adapters, key=lambda adapter: adapter.software, default=None)
+    def __init__(self, engine="wgpu", checked=False, adapters=True):
+        adapter = min(
+            registry.survey(engine).adapters if adapters else (), key=lambda adapter: adapter.software, default=None
+        )
         setup = Setup(tasks := Tasks(), adapter and adapter.identity, None, checked)
         self.backend = registry.start(engine, setup)
         self.device = self.backend if isinstance(self.backend, Device) else None

@@ -9,6 +9,7 @@ import tensorbroker as tb
 from support.arrays import DEVICE_DTYPES, same, sample
 from support.catalogue import CALLS, READING, operand, results_of
 from support.crowd import at_once, clients, merged_calls
+from support.layers import LAYERS, LINE, W, images
 from support.programs import RandomProgram
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import parse_template
@@ -36,11 +37,18 @@ def test_every_op_has_a_rule():
 
 def test_every_op_gives_each_caller_what_it_gives_alone(pool, backend):
     ops = set()
+    layers = {
+        name: lambda xp, x, function=function: function(
+            xp.sin(x.sum() + images(2, 8, 4, 5)), *map(xp.asarray, (W, LINE))
+        )
+        for name, function in LAYERS.items()
+        if name in ("residual", "encoder", "own filters", "softmax")
+    }
     with (
         clients(pool.address, 3, backend=backend, host_threshold=0) as crowd,
         warnings.catch_warnings(action="ignore"),
     ):
-        for name, function in CALLS.items():
+        for name, function in (CALLS | layers).items():
             if name in READING:
                 continue
             compiled = tb.compile(lambda x, function=function: results_of(function(tb, x)))

@@ -6,18 +6,23 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from support.layers import LAYERS, LINE, W, images
 from support.sized_programs import SizedProgram, inputs
 from tensorbroker._session.sender import Sender
+from tensorbroker_protocol.dtypes import scalar_bytes
 from tensorbroker_protocol.graph import parse_template
 from tensorbroker_protocol.ops import OPS
 from tensorbroker_worker.backends.numpy.kernels import kernel
 from tensorbroker_worker.compiler import costs
+from tensorbroker_worker.compiler.expanding import expanded
 from tensorbroker_worker.compiler.padding import RULES
 from tensorbroker_worker.compiler.variants import Variant
 from tensorbroker_worker.scheduling.programs import Program
 
 
 def interpret(graph, arrays, scalars):
+    graph, _, numbers = expanded(graph)
+    scalars += b"".join(scalar_bytes(value, dtype) for dtype, value in numbers)
     values = dict(zip(graph.inputs, arrays, strict=True))
     for index, node in enumerate(graph.nodes):
         if node.op == "scalar":
@@ -110,3 +115,10 @@ def test_padding_reaches_no_result_of_other_ops(cpu, function):
     with warnings.catch_warnings(action="ignore"):
         compiled(matrices(5))
         assert check_padded(compiled(matrices(11)), np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_padding_reaches_no_result_of_a_layer(cpu, name):
+    compiled = tb.compile(lambda x: LAYERS[name](x, tb.asarray(W), tb.asarray(LINE)))
+    compiled(images(2, 8, 6, 7))
+    assert check_padded(compiled(images(3, 8, 9, 11)), np.random.default_rng(0))

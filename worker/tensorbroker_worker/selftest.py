@@ -44,14 +44,15 @@ class Bench:
         self._programs = Programs(memory)
         self._batcher = Batcher(lanes, memory, self._programs)
 
-    async def compute(self, structure: bytes, inputs: list[Value]) -> Array:
+    async def compute(self, structure: bytes, inputs: list[Value], scalars: bytes = b"") -> Array:
         """The first output, from the device if there is one."""
         program, call = await self._programs.define(structure), _Lone()
         binding = program.binding(())
         assert binding is not None
         call.caller = Caller(Share(1), Quota(None, ""))
-        call.route = Route(program, (0,), Terms(host_threshold=0, op_fallback=False), False, range(len(inputs)))
-        call.binding, call.inputs, call.scalars, call.fetch = binding, inputs, b"", (0,)
+        own = [position for position, value in enumerate(inputs) if value.digest is None]
+        call.route = Route(program, (0,), Terms(host_threshold=0, op_fallback=False), False, own)
+        call.binding, call.inputs, call.scalars, call.fetch = binding, inputs, scalars, (0,)
         self._batcher.submit(call)
         result = (await call.results)[0]
         if result.failure is not None:

@@ -4,11 +4,9 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
-import numpy as np
-
 from tensorbroker._graph import tape
 from tensorbroker._graph.nodes import Node, Owner
-from tensorbroker_protocol.dtypes import Spec, scalar_width
+from tensorbroker_protocol.dtypes import Spec, scalar_bytes
 from tensorbroker_protocol.ops import infer as result_of
 from tensorbroker_protocol.symbols import VARYING, live
 
@@ -62,6 +60,4 @@ def scalar(value: Any, dtype: str) -> Node:
 
 @lru_cache(1024)
 def _scalar(value: complex, dtype: str) -> Node:
-    with np.errstate(over="ignore"):
-        bits = np.array(value, dtype).tobytes().ljust(scalar_width(dtype), b"\0")
-    return Node("scalar", Spec(dtype, ()), None, bits, ("scalar", (dtype,), ()))
+    return Node("scalar", Spec(dtype, ()), None, scalar_bytes(value, dtype), ("scalar", (dtype,), ()))

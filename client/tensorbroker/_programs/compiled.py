@@ -19,8 +19,7 @@ from tensorbroker._tensor.storage import base_node, disposed, node_of, session_o
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments
 from tensorbroker_protocol import values
-from tensorbroker_protocol.dtypes import NAMES, Array, Spec
-from tensorbroker_protocol.ops import PRECISIONS
+from tensorbroker_protocol.dtypes import NAMES, PRECISIONS, Array, Spec
 from tensorbroker_protocol.symbols import Symbols
 
 _ARRAYS = frozenset({Tensor, np.ndarray})

@@ -13,7 +13,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.formulas import MAX_STEPS, Formulas, evaluate, value_of
 from tensorbroker_protocol.graph import MAX_NODES, map_sizes, pack_structure
-from tensorbroker_protocol.ops import Product
+from tensorbroker_protocol.ops import OPS, PRODUCTS
 from tensorbroker_protocol.polynomials import TooComplex
 from tensorbroker_protocol.symbols import Real, Size, Symbols
 from tensorbroker_protocol.views import View
@@ -78,7 +78,7 @@ class Recording:
             )
         if precision != "highest":
             description.entries[:] = [
-                (op, Product(precision) if op == "matmul" else attrs, operands)
+                (op, OPS[op].attrs(*attrs)._replace(precision=precision) if op in PRODUCTS else attrs, operands)
                 for op, attrs, operands in description.entries
             ]
         self.scalars = description.scalars

@@ -1,16 +1,16 @@
 """Activations. None of them overflows for a large input."""
 
-import math
 from typing import Literal
 
-from tensorbroker._tensor.operands import elementwise
+from tensorbroker._graph.layers import layer
+from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
-from tensorbroker.array_api import statistical
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._precision import narrowed, widened
-from tensorbroker.array_api.elementwise import exp, expm1, log, logaddexp, maximum, minimum, reciprocal, tanh
+from tensorbroker.array_api.elementwise import exp, expm1, logaddexp, maximum, minimum
 from tensorbroker.array_api.searching import where
+from tensorbroker_protocol.layers import Gelu, Softmax
 
 
 def relu(x: Tensor) -> Tensor:
@@ -45,34 +45,25 @@ def softplus(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    x = arguments.tensor(x)
-    wide = widened(x)
-    if approximate == "none":
-        step = Tensor(elementwise("erf", wide * math.sqrt(0.5)))
-    elif approximate == "tanh":
-        step = tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3))
-    else:
+    if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
-    return narrowed(0.5 * wide * (1.0 + step), x)
+    x = arguments.tensor(x)
+    return narrowed(Tensor(layer("gelu", Gelu(approximate == "tanh"), node_of(widened(x)))), x)
 
 
 def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
-    x = arguments.tensor(x)
-    powers = exp(_below_zero(x, axis))
-    return narrowed(powers * reciprocal(statistical.sum(powers, axis=axis, keepdims=True)), x)
+    return _softmax(arguments.tensor(x), axis, log=False)
 
 
 def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
-    x = arguments.tensor(x)
-    shifted = _below_zero(x, axis)
-    return narrowed(shifted - log(statistical.sum(exp(shifted), axis=axis, keepdims=True)), x)
+    return _softmax(arguments.tensor(x), axis, log=True)
+
+
+def _softmax(x: Tensor, axis: Axes, log: bool) -> Tensor:
+    attrs = Softmax(tuple(sorted(arguments.axes(axis, x.ndim))), log)
+    return narrowed(Tensor(layer("softmax", attrs, node_of(widened(x)))), x)
 
 
 def _floats(x: Tensor) -> Tensor:
     x = arguments.tensor(x)
     return x if x.dtype.kind == "f" else widened(x)
-
-
-def _below_zero(x: Tensor, axis: Axes) -> Tensor:
-    wide = widened(x)
-    return wide - statistical.max(wide, axis=axis, keepdims=True) if x.size else wide

@@ -3,17 +3,17 @@
 `padding` is a number, one for each axis, a (before, after) pair for each axis, "same" or "valid".
 """
 
-from math import prod
-
 from tensorbroker._graph import dtypes
-from tensorbroker._tensor.storage import dtype_of
+from tensorbroker._graph.layers import layer
+from tensorbroker._tensor.storage import dtype_of, node_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
-from tensorbroker.array_api import statistical
 from tensorbroker.array_api.creation import zeros
-from tensorbroker.array_api.manipulation import flip, moveaxis, permute_dims, reshape
+from tensorbroker.array_api.manipulation import flip, moveaxis, reshape
 from tensorbroker.nn._norms import by_channel
-from tensorbroker.nn._windows import Padding, Sizes, pairs, per_axis, spans, windows
+from tensorbroker.nn._windows import Padding, Sizes, pairs, per_axis
+from tensorbroker_protocol.layers import Convolution, spans
+from tensorbroker_protocol.symbols import index
 
 
 def conv1d(
@@ -87,25 +87,16 @@ def convolve(
     x, w = _operands(rank, x, w, groups)
     if x.ndim == rank + 1:
         return convolve(rank, x[None], w, bias, stride, padding, dilation, groups)[0]
-    (batch, channels, *sizes), (outputs, depth, *kernel) = x.shape, w.shape
+    (_, channels, *sizes), (_, depth, *kernel) = x.shape, w.shape
     if channels != depth * groups:
         raise ValueError(
             f"weights of shape {w.shape} in {groups} group(s) take {depth * groups} channels, not shape {x.shape}"
         )
     steps, gaps = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    patches = windows(x, kernel, steps, pairs(padding, sizes, spans(kernel, gaps), steps), gaps, 0)
-    positions = patches.shape[2 : 2 + rank]
-    if depth == 1 and (groups > 1 or outputs == 1):
-        # Each output reads one channel, and a matrix product would have one row.
-        filters = reshape(w, (groups, outputs // groups, *(1,) * rank, *kernel))
-        result = statistical.sum(patches[:, :, None] * filters, axis=range(-rank, 0), dtype=x.dtype)
-    else:
-        columns = permute_dims(patches, (0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank)))
-        length = depth * prod(kernel)
-        result = reshape(w, (groups, outputs // groups, length)) @ reshape(
-            columns, (batch, groups, length, prod(positions))
-        )
-    result = reshape(result, (batch, outputs, *positions))
+    before, after = zip(*pairs(padding, sizes, spans(kernel, gaps), steps))
+    result = Tensor(
+        layer("convolve", Convolution(steps, gaps, before, after, index(groups)), node_of(x), node_of(w))
+    )
     return result if bias is None else result + by_channel(bias, result)
 
 

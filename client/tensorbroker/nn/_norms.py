@@ -2,13 +2,15 @@
 
 import math
 
+from tensorbroker._graph.layers import layer
+from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._precision import narrowed, widened
-from tensorbroker.array_api.elementwise import reciprocal, sqrt, square
+from tensorbroker.array_api.elementwise import reciprocal, sqrt
 from tensorbroker.array_api.manipulation import reshape
-from tensorbroker.array_api.statistical import mean
+from tensorbroker_protocol.layers import Norm
 
 
 def layer_norm(
@@ -21,12 +23,12 @@ def layer_norm(
 ) -> Tensor:
     """Over `axis`; by default over as many last axes as `weight` has, or the last."""
     x = arguments.tensor(x)
-    return narrowed(_affine(_standardised(widened(x), _axes(axis, weight), eps), weight, bias), x)
+    return narrowed(_affine(_normalised(widened(x), _axes(axis, weight), eps), weight, bias), x)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, axis: Axes | None = None, eps: float = 1e-6) -> Tensor:
     x = arguments.tensor(x)
-    return narrowed(_affine(_unit_power(widened(x), _axes(axis, weight), eps), weight, None), x)
+    return narrowed(_affine(_normalised(widened(x), _axes(axis, weight), eps, centred=False), weight, None), x)
 
 
 def group_norm(
@@ -37,7 +39,7 @@ def group_norm(
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
         raise ValueError(f"cannot divide the channels of shape {x.shape} into {groups} groups")
     grouped = reshape(widened(x), (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
-    result = reshape(_standardised(grouped, -1, eps), x.shape)
+    result = reshape(_normalised(grouped, -1, eps), x.shape)
     return narrowed(_affine(result, by_channel(weight, x), by_channel(bias, x)), x)
 
 
@@ -54,7 +56,7 @@ def batch_norm(
     x = arguments.tensor(x)
     centre, variance = by_channel(running_mean, x), by_channel(running_var, x)
     if centre is None and variance is None:
-        result = _standardised(widened(x), [0, *range(2, x.ndim)], eps)
+        result = _normalised(widened(x), [0, *range(2, x.ndim)], eps)
     elif centre is None or variance is None:
         raise ValueError("batch_norm needs both running_mean and running_var, or neither")
     else:
@@ -76,12 +78,9 @@ def _axes(axis: Axes | None, weight: Tensor | None) -> Axes:
     return range(-max(1, getattr(weight, "ndim", 1)), 0) if axis is None else axis
 
 
-def _unit_power(x: Tensor, axis: Axes, eps: float) -> Tensor:
-    return x * reciprocal(sqrt(mean(square(x), axis=axis, keepdims=True) + eps))
-
-
-def _standardised(x: Tensor, axis: Axes, eps: float) -> Tensor:
-    return _unit_power(x - mean(x, axis=axis, keepdims=True), axis, eps)
+def _normalised(x: Tensor, axis: Axes, eps: float, centred: bool = True) -> Tensor:
+    attrs = Norm(tuple(sorted(arguments.axes(axis, x.ndim))), centred, float(eps))
+    return Tensor(layer("normalise", attrs, node_of(x)))
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
+from tensorbroker._graph.layers import layer
+from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
-from tensorbroker.array_api import statistical
 from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.creation import ones
-from tensorbroker.nn._windows import Padding, Pairs, Sizes, pairs, per_axis, spans, windows
+from tensorbroker.nn._windows import Padding, Pairs, Sizes, pairs, per_axis, windows
+from tensorbroker_protocol.layers import Pool, spans
 
 
 def max_pool1d(
@@ -88,9 +88,15 @@ class Pooling:
             if ceil_mode and after + missing < wide:
                 self.overhang[axis] = missing
 
-    def windows(self, x: Tensor, fill: float, padding: Pairs | None = None) -> Tensor:
-        widths = [(before, after + extra) for (before, after), extra in zip(padding or self.padding, self.overhang)]
-        return windows(x, self.kernel, self.steps, widths, self.gaps, fill)
+    def windows(self, x: Tensor, fill: float) -> Tensor:
+        return windows(x, self.kernel, self.steps, self._widths(self.padding), self.gaps, fill)
+
+    def reduce(self, kind: str, x: Tensor, padding: Pairs | None = None) -> Tensor:
+        before, after = zip(*self._widths(padding or self.padding))
+        return Tensor(layer("pool", Pool(self.steps, self.gaps, before, after, self.kernel, kind), node_of(x)))
+
+    def _widths(self, padding: Pairs) -> Pairs:
+        return [(before, after + extra) for (before, after), extra in zip(padding, self.overhang)]
 
     def counts(self, sizes: Sequence[int], like: Tensor, include_padding: bool) -> Tensor | int:
         """How many elements each window averages."""
@@ -99,18 +105,14 @@ class Pooling:
         if include_padding:
             sizes = [size + sum(pair) for size, pair in zip(sizes, self.padding)]
         marks = ones(sizes, dtype=like.dtype, device=like.device)
-        return statistical.sum(
-            self.windows(marks, 0, [(0, 0)] * len(sizes) if include_padding else None), axis=self.axes
-        )
+        return self.reduce("sum", marks, [(0, 0)] * len(sizes) if include_padding else None)
 
 
 def max_pool(
     rank: int, x: Tensor, kernel: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes, ceil_mode: bool
 ) -> Tensor:
     x = arguments.tensor(x)
-    pooling = Pooling(rank, x, kernel, stride, padding, dilation, ceil_mode)
-    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else False if x.dtype == bool else -math.inf
-    return statistical.max(pooling.windows(x, lowest), axis=pooling.axes)
+    return Pooling(rank, x, kernel, stride, padding, dilation, ceil_mode).reduce("max", x)
 
 
 def avg_pool(
@@ -125,5 +127,5 @@ def avg_pool(
 ) -> Tensor:
     x = arguments.tensor(x)
     pooling = Pooling(rank, x, kernel, stride, padding, dilation, ceil_mode)
-    totals = statistical.sum(pooling.windows(widened(x), 0), axis=pooling.axes)
+    totals = pooling.reduce("sum", widened(x))
     return narrowed(totals / pooling.counts(x.shape[-rank:], totals, include_padding), x)

@@ -1,12 +1,12 @@
-"""Sliding windows, as a view. Convolutions and pools are products and reductions over it."""
+"""The arguments that say where sliding windows lie, and the windows as a view."""
 
 from collections.abc import Iterable, Sequence
 
-from tensorbroker._tensor.storage import view_of, viewed
+from tensorbroker._tensor.storage import node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.repetition import pad
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.layers import Pool, windows_of
 
 Sizes = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -18,10 +18,6 @@ def per_axis(name: str, value: Sizes, rank: int, least: int = 1) -> tuple[int, .
     if len(sizes) not in (1, rank) or any(size < least for size in sizes):
         raise ValueError(f"{name} must be one number or {rank}, each at least {least}, not {value}")
     return sizes * (rank // len(sizes))
-
-
-def spans(kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
-    return [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation)]
 
 
 def pairs(padding: Padding, sizes: Sequence[int], span: Sequence[int], stride: Sequence[int]) -> Pairs:
@@ -45,18 +41,7 @@ def windows(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Pairs, dilation: Sequence[int], fill: float
 ) -> Tensor:
     """From (..., *sizes) to (..., *positions, *kernel)."""
-    rank = len(kernel)
-    padded = pad(x, [(0, 0)] * (x.ndim - rank) + padding, constant_values=fill)
-    shape, strides, offset = view_of(padded)
-    positions = [
-        (size - wide) // step + 1 for size, wide, step in zip(shape[-rank:], spans(kernel, dilation), stride)
-    ]
-    if any(size < 1 for size in (*positions, *kernel)):
-        raise ValueError(
-            f"a window of {tuple(spans(kernel, dilation))} does not fit in {shape[-rank:]}, padding included"
-        )
-    between = [unit * step for unit, step in zip(strides[-rank:], stride)]
-    within = [unit * gap for unit, gap in zip(strides[-rank:], dilation)]
-    return viewed(
-        padded, View((*shape[:-rank], *positions, *kernel), (*strides[:-rank], *between, *within), offset)
-    )
+    before, after = zip(*padding)
+    attrs = Pool(tuple(stride), tuple(dilation), before, after, tuple(kernel), "")
+    padded = node_of(pad(x, [(0, 0)] * (x.ndim - len(kernel)) + padding, constant_values=fill))
+    return Tensor(restrided(padded, windows_of(attrs, x.shape, attrs.kernel)))

@@ -128,6 +128,9 @@ class Backend(ABC):
 class Compiler(Protocol):
     """A device's half of planning. It and its code are pickled, since it may work in another process."""
 
+    def has_kernel(self, graph: Graph, index: int) -> bool:
+        """For a layer. One that has none is expanded."""
+
     def obstacle(self, graph: Graph, index: int, views_stored: bool) -> Obstacle | None:
         """Why a node must fall back to the host. A view is taken to need no buffer, unless `views_stored`."""
 

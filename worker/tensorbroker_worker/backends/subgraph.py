@@ -22,6 +22,7 @@ class Subgraph(NamedTuple):
     reuses: Mapping[int, int] = {}
     saved: frozenset[int] = frozenset()
     kinds: Sequence[int] | None = None  # a number for each node, the same for those that are alike at all sizes
+    steady: frozenset[int] = frozenset()  # the inputs that every run is likely to share, as a model's weights
 
     def memory_of(self, index: int) -> int:
         while index in self.reuses:

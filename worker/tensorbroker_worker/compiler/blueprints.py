@@ -1,15 +1,18 @@
 """From a program and a shape to all of a plan that needs no device."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol.control import Obstacle, Terms
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.dtypes import Spec, scalar_bytes
 from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.graph import Graph, Template
+from tensorbroker_protocol.layers import LAYERS
 from tensorbroker_worker.backends.interface import Compiler
 from tensorbroker_worker.backends.subgraph import NodeError, OversizedView
 from tensorbroker_worker.compiler import writes
+from tensorbroker_worker.compiler.expanding import Expanded, expanded
 from tensorbroker_worker.compiler.stages import Layout, lay_out
 from tensorbroker_worker.compiler.vmap import vmap
 
@@ -22,6 +25,7 @@ class Recipe(NamedTuple):
     callers: int
     wanted: tuple[int, ...]
     private: tuple[int, ...]  # the inputs that differ between callers
+    published: tuple[int, ...]  # the inputs that are the same in every run
     far: tuple[int, ...]  # the small inputs that have no host copy
     spent: tuple[int, ...]  # the inputs that nothing reads afterwards
     terms: Terms
@@ -43,6 +47,8 @@ class Blueprint(NamedTuple):
     outputs: tuple[int, ...]
     parts: list[Part]
     fallbacks: tuple[Obstacle, ...]
+    scalars: bytes  # that expansions add
+    origins: Sequence[int]  # for each node, the program's
 
 
 def draw(recipe: Recipe, compiler: Compiler | None) -> Blueprint:
@@ -57,34 +63,49 @@ def draw(recipe: Recipe, compiler: Compiler | None) -> Blueprint:
         return _draw(graph, recipe, compiler, views_stored=True)
 
 
-def _draw(graph: Graph, recipe: Recipe, compiler: Compiler | None, views_stored: bool) -> Blueprint:
+def _draw(whole: Graph, recipe: Recipe, compiler: Compiler | None, views_stored: bool) -> Blueprint:
+    (graph, origins, numbers), layout = _placed(whole, recipe, compiler, views_stored)
+    if layout.fallbacks and not recipe.terms.op_fallback:
+        index, cause = next(iter(layout.fallbacks.items()))
+        message = f"{whole.nodes[origins[index]].op} cannot run on the GPU, and op_fallback is off: {cause.reason}"
+        raise NodeError(origins[index], Unsupported(message))
     wanted = tuple([graph.outputs[position] for position in recipe.wanted])
-    layout = _layout(graph, wanted, recipe, compiler, views_stored)
+    steady = frozenset([graph.inputs[position] for position in recipe.published])
     spent = writes.expendable(graph, [graph.inputs[position] for position in recipe.spent], wanted)
     parts = []
     for number, (on_device, subgraph) in enumerate(layout.stages):
         later = [stage.subgraph.inputs for stage in layout.stages[number + 1 :]] if spent else ()
         if spent or on_device:
             subgraph = writes.in_place(subgraph, spent.difference(*later))
-        code = compiler.generate(subgraph) if on_device and compiler is not None else subgraph
+        code = (
+            compiler.generate(subgraph._replace(steady=steady)) if on_device and compiler is not None else subgraph
+        )
         inputs, outputs = ({i: graph.nodes[i].spec for i in some} for some in (subgraph.inputs, subgraph.outputs))
         overwrites = {index: base for index in subgraph.reuses if (base := subgraph.memory_of(index)) in inputs}
         parts.append(Part(on_device, code, inputs, outputs, overwrites))
     inputs = {index: graph.nodes[index].spec for index in graph.inputs}
-    return Blueprint(inputs, wanted, parts, tuple(layout.fallbacks.values()))
+    scalars = b"".join([scalar_bytes(value, dtype) for dtype, value in numbers])
+    return Blueprint(inputs, wanted, parts, tuple(layout.fallbacks.values()), scalars, origins)
 
 
-def _layout(
-    graph: Graph, wanted: tuple[int, ...], recipe: Recipe, compiler: Compiler | None, views_stored: bool
-) -> Layout:
+def _placed(graph: Graph, recipe: Recipe, compiler: Compiler | None, views_stored: bool) -> tuple[Expanded, Layout]:
+    """A layer stays whole only where it runs on a device that has a kernel for it."""
+    layers = [index for index, node in enumerate(graph.nodes) if node.op in LAYERS]
+    kept = {index for index in layers if compiler is not None and compiler.has_kernel(graph, index)}
+    while True:
+        result = expanded(graph, kept)
+        layout = _layout(result.graph, recipe, compiler, views_stored)
+        served = {result.origins[index] for on_device, part in layout.stages if on_device for index in part.members}
+        if kept <= served:
+            return result, layout
+        kept &= served
+
+
+def _layout(graph: Graph, recipe: Recipe, compiler: Compiler | None, views_stored: bool) -> Layout:
     obstacle = partial(compiler.obstacle, views_stored=views_stored) if compiler else None
-    far = set(recipe.far)
+    far, wanted = set(recipe.far), [graph.outputs[position] for position in recipe.wanted]
     on_host = [position not in far for position in range(len(graph.inputs))]
     layout = lay_out(graph, wanted, on_host, recipe.terms.host_threshold, obstacle)
-    if layout.fallbacks and not recipe.terms.op_fallback:
-        index, cause = next(iter(layout.fallbacks.items()))
-        message = f"{graph.nodes[index].op} cannot run on the GPU, and op_fallback is off: {cause.reason}"
-        raise NodeError(index, Unsupported(message))
     if (
         recipe.whole
         and len(layout.stages) > 1

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import Graph
+from tensorbroker_protocol.ops import PRODUCTS, operations
 from tensorbroker_protocol.symbols import Size
 
-_FUSED = frozenset({"cast", "input", "iota", "scalar", "view", *ELEMENTWISE})
+_FUSED = frozenset({"cast", "gelu", "input", "iota", "scalar", "view", *ELEMENTWISE})
 
 
 class Work(NamedTuple):
@@ -46,8 +47,8 @@ def measure(graph: Graph) -> Work:
         if node.op not in _FUSED:
             kernels += 1
             kernel_bytes += node.spec.nbytes
-        if node.op == "matmul":
-            flops += 2 * node.spec.size * nodes[node.operands[0]].spec.shape[-1]
+        if node.op in PRODUCTS:
+            flops += operations(node.op, node.attrs, node.spec, [nodes[x].spec.shape for x in node.operands])
             sizes: list[Any] = [nodes[operand].spec.nbytes for operand in node.operands]
             weight_bytes += sum(size for size in sizes if type(size) is not Size)
     return Work(len(nodes), kernels, weight_bytes, flops, node_bytes, kernel_bytes)

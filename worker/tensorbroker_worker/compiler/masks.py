@@ -47,6 +47,12 @@ class Builder:
     def apply(self, op: str, *operands: int) -> int:
         return self.add(op, (), *operands)
 
+    def once(self, op: str, *operands: int) -> int:
+        """For what each of a model's layers would make again."""
+        if (key := (op, *operands)) not in self._made:
+            self._made[key] = self.apply(op, *operands)
+        return self._made[key]
+
     def spec(self, node: int) -> Spec:
         return self.nodes[node].spec
 

@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, SIGNED
+from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, SIGNED, Spec, identity
 from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.expansions import expand
 from tensorbroker_protocol.graph import Graph, Node
-from tensorbroker_protocol.ops import Along
+from tensorbroker_protocol.ops import Along, infer
 from tensorbroker_protocol.routines import DECOMPOSITIONS, TRANSFORMS
 from tensorbroker_protocol.symbols import present
 from tensorbroker_protocol.views import View
@@ -98,20 +97,10 @@ def _with_axis(builder: Builder, x: Padded, axis: int, factors: Factors | None =
     return builder.conformed(x, tuple(layout))
 
 
-def _extreme(dtype: str, largest: bool) -> Any:
-    if dtype in INTEGERS:
-        return np.iinfo(dtype).max if largest else np.iinfo(dtype).min
-    return largest if dtype == "bool" else math.inf if largest else -math.inf
-
-
-def _identity(kind: str, dtype: str) -> Any:
-    return int(kind == "prod") if kind in ("sum", "prod") else _extreme(dtype, kind.endswith("min"))
-
-
 def _sorted_last(builder: Builder, x: Padded) -> Padded:
     """Sorts are stable, so padding that equals the last value stays behind every real one."""
     x, dtype = _with_axis(builder, x, -1), builder.spec(x.node).dtype
-    last = _extreme(dtype, True) if dtype in INTEGERS or dtype == "bool" else math.nan
+    last = identity("min", dtype) if dtype in INTEGERS or dtype == "bool" else math.nan
     return Padded(builder.masked(x, complex(last, last) if dtype in COMPLEX else last, [-1]), x.layout)
 
 
@@ -219,7 +208,7 @@ def _scatter(builder: Builder, node: Node, base: Padded, indices: Padded, update
 
 
 def _scan(builder: Builder, node: Node, x: Padded) -> Padded:
-    masked = builder.masked(x, _identity(node.attrs.kind, node.spec.dtype), [node.attrs.axis])
+    masked = builder.masked(x, identity(node.attrs.kind, node.spec.dtype), [node.attrs.axis])
     return Padded(_repeat(builder, node, masked), x.layout)
 
 
@@ -236,7 +225,7 @@ def _searchsorted(builder: Builder, node: Node, table: Padded, values: Padded) -
 
 def _reduce(builder: Builder, node: Node, x: Padded) -> Padded:
     kind, axes = node.attrs
-    result = _repeat(builder, node, builder.masked(x, _identity(kind, builder.spec(x.node).dtype), axes))
+    result = _repeat(builder, node, builder.masked(x, identity(kind, builder.spec(x.node).dtype), axes))
     if kind.startswith("arg"):
         result = builder.to_true(result, layouts.flattened(x.layout[axis] for axis in axes))
     return Padded(result, tuple([own for axis, own in enumerate(x.layout) if axis not in axes]))
@@ -271,11 +260,73 @@ def _transform(builder: Builder, node: Node, x: Padded) -> Padded:
     return Padded(_repeat(builder, node, builder.masked(x, 0, [-1])), (*x.layout[:-1], (node.spec.shape[-1],)))
 
 
+class _Expanding:
+    """Builds a layer's expansion through the rules of its ops."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    def add(self, op: str, attrs: Any, *operands: Padded) -> Padded:
+        return RULES[op](self._builder, Node(op, attrs, (), infer(op, attrs, *map(self.spec, operands))), *operands)
+
+    def number(self, value: Any, dtype: str) -> Padded:
+        return Padded(self._builder.true(value, dtype), ())
+
+    def spec(self, node: Padded) -> Spec:
+        return self._builder.spec(node.node)
+
+
+def _expansion(builder: Builder, node: Node, *operands: Padded) -> Padded:
+    return expand(_Expanding(builder), node.op, node.attrs, *operands)
+
+
+def _over_axes(builder: Builder, node: Node, x: Padded) -> Padded:
+    if any(varies(node.spec.shape[axis]) for axis in node.attrs.axes):
+        return _expansion(builder, node, x)
+    return Padded(_repeat(builder, node, x), x.layout)
+
+
+def _windows(builder: Builder, node: Node, x: Padded, *weights: Padded) -> Padded:
+    """Once it is masked, the padding beyond an image is the same as the layer's own."""
+    if any(varies(size) for w in weights for size in builder.spec(w.node).shape):
+        return _expansion(builder, node, x, *weights)
+    rank, shape = len(node.attrs.steps), builder.spec(x.node).shape
+    x = builder.conformed(x, (*x.layout[:-rank], *layouts.plain(shape[-rank:])))
+    masked = builder.masked(x, identity(getattr(node.attrs, "kind", "sum"), node.spec.dtype), range(-rank, 0))
+    layout = list(layouts.plain(node.spec.shape))
+    for axis in range(-len(shape), -rank):
+        layout[axis] = x.layout[axis] if varies(shape[axis]) else layout[axis]
+    return Padded(_repeat(builder, node, masked, *weights), tuple(layout))
+
+
+def _attention(builder: Builder, node: Node, *operands: Padded) -> Padded:
+    """The keys in the padding are hidden, and they and their values are zeros."""
+    if varies(builder.spec(operands[0].node).shape[-1]):
+        return _expansion(builder, node, *operands)
+    batch, (query, key, value, *masks) = _agreed(builder, operands, [2] * len(operands))
+    if node.attrs.causal:
+        query, key = _with_axis(builder, query, -2), _with_axis(builder, key, -2)
+    scores = (query.layout[-2], key.layout[-2])
+    value = _with_axis(builder, value, -2, scores[1])
+    for number, mask in enumerate(masks):
+        own = [theirs if math.prod(factors) != 1 else factors for factors, theirs in zip(mask.layout[-2:], scores)]
+        masks[number] = builder.conformed(mask, (*mask.layout[:-2], *own))
+    layout = (*batch, scores[0], value.layout[-1])
+    if (real := builder.valid(scores, [-1])) is None:
+        return Padded(_repeat(builder, node, query, key, value, *masks), layout)
+    for mask in masks:
+        dtype = builder.spec(mask.node).dtype
+        real = builder.once("where", real, mask.node, builder.number(identity("max", dtype), dtype))
+    return Padded(
+        _repeat(builder, node, query, builder.zeroed(key, [-2]), builder.zeroed(value, [-2]), real), layout
+    )
+
+
 # For every op but the inputs and scalars, where its result is not empty.
 RULES: dict[str, Callable[..., Padded]] = {
     "argsort": _sort,
     "assign": _assign,
-    "cast": _elementwise,
+    "attention": _attention,
     "concat": _concat,
     "gather": _gather,
     "iota": _iota,
@@ -288,5 +339,7 @@ RULES: dict[str, Callable[..., Padded]] = {
     "view": _view,
     **dict.fromkeys(["solve", *DECOMPOSITIONS], _on_matrices),
     **dict.fromkeys(TRANSFORMS, _transform),
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(["convolve", "pool"], _windows),
+    **dict.fromkeys(["normalise", "softmax"], _over_axes),
+    **dict.fromkeys(["cast", "gelu", *ELEMENTWISE], _elementwise),
 }

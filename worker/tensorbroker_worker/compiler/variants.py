@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, overload
 
-import numpy as np
-
-from tensorbroker_protocol.dtypes import Spec, scalar_width
+from tensorbroker_protocol.dtypes import Spec, scalar_bytes
 from tensorbroker_protocol.formulas import Formulas, Guards, Step, Term, evaluate, value_of
 from tensorbroker_protocol.graph import Entry, Graph, Node, Template, map_sizes
 from tensorbroker_protocol.symbols import Size, Symbols
 from tensorbroker_worker.compiler import costs
+from tensorbroker_worker.compiler.expanding import expanded
 from tensorbroker_worker.compiler.padding import Rewritten, Unpaddable, pad
+
+Numbers = Sequence[tuple[str, Any]]  # each with its dtype
 
 
 class Outline(NamedTuple):
@@ -29,13 +30,11 @@ class Outline(NamedTuple):
 
 class PaddedProgram(NamedTuple):
     template: Template
-    numbers: tuple[tuple[str, Any], ...]
+    numbers: Numbers
 
     def scalars(self, bucket: Sequence[int]) -> bytes:
         """The scalars that padding adds, which follow the program's own."""
-        values = evaluate(self.template.formulas, bucket)
-        numbers = [(dtype, value_of(n, values) if type(n) is tuple else n) for dtype, n in self.numbers]
-        return b"".join([np.array(n, dtype).tobytes().ljust(scalar_width(dtype), b"\0") for dtype, n in numbers])
+        return _scalars(self.numbers, evaluate(self.template.formulas, bucket))
 
 
 def outline(graph: Graph) -> Outline:
@@ -57,7 +56,7 @@ class Variant:
 
     def __init__(self, template: Template, sizes: Sequence[int]) -> None:
         scope = Symbols(sizes)
-        graph = template.at(scope.given)
+        plain = expanded(graph := template.at(scope.given))
         self.obstacle: str | None = None
         self.padded: PaddedProgram | None = None
         rewritten = Rewritten(graph, [], [], [])
@@ -80,7 +79,7 @@ class Variant:
         self._varying = [n for n, spec in enumerate(self._inputs) if tuple in map(type, spec.shape)]
         self._lists = (
             list(map(formulas.term, costs.measure(graph))),
-            distinct(_stored_bytes(graph)),
+            distinct(_stored_bytes(plain.graph)),
             distinct([node.spec.size for node in graph.nodes]),
             list(map(formulas.term, rewritten.true_sizes)),
             distinct([factor for factor in rewritten.factors if not scope.never_falls(factor)]),
@@ -90,8 +89,9 @@ class Variant:
         formulas = Formulas(scope)
         self._nodes = [
             Node(op, map_sizes(op, attrs, formulas.term), operands, _spec(spec, formulas.term))
-            for op, attrs, operands, spec in graph.nodes
+            for op, attrs, operands, spec in plain.graph.nodes
         ]
+        self._numbers = _terms(plain.numbers, formulas)
         self._node_steps = formulas.steps
         kinds: dict[Any, int] = {}
         # Nodes of one kind are alike at every size, and so are their operands' specs.
@@ -114,8 +114,12 @@ class Variant:
         )
 
     def nodes(self, sizes: Sequence[int]) -> Sequence[Node]:
-        """The program's own nodes at these sizes. Each is made when it is asked for, with no checks."""
+        """The host's nodes at these sizes. Each is made when it is asked for, with no checks."""
         return _Nodes(self._nodes, self._node_steps, sizes)
+
+    def scalars(self, sizes: Sequence[int]) -> bytes:
+        """Those that the host's nodes have after the program's own."""
+        return _scalars(self._numbers, evaluate(self._node_steps, sizes)) if self._numbers else b""
 
 
 class _Nodes(Sequence[Node]):
@@ -142,5 +146,13 @@ def _spec(spec: Spec, function: Any) -> Spec:
 def _as_data(rewritten: Rewritten, formulas: Formulas) -> PaddedProgram:
     graph = rewritten.graph
     entries = [Entry(op, map_sizes(op, attrs, formulas.term), operands) for op, attrs, operands, _ in graph.nodes]
-    numbers = [(dtype, formulas.term(n) if type(n) is Size else n) for dtype, n in rewritten.numbers]
-    return PaddedProgram(Template(tuple(entries), graph.outputs, tuple(formulas.steps)), tuple(numbers))
+    numbers = _terms(rewritten.numbers, formulas)
+    return PaddedProgram(Template(tuple(entries), graph.outputs, tuple(formulas.steps)), numbers)
+
+
+def _terms(numbers: Numbers, formulas: Formulas) -> Numbers:
+    return [(dtype, formulas.term(n) if type(n) is Size else n) for dtype, n in numbers]
+
+
+def _scalars(terms: Numbers, values: Sequence[int]) -> bytes:
+    return b"".join([scalar_bytes(value_of(n, values) if type(n) is tuple else n, dtype) for dtype, n in terms])

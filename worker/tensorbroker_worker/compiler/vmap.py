@@ -6,7 +6,7 @@ from typing import Any
 from tensorbroker_protocol.dtypes import Shape, Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import Graph, Node
-from tensorbroker_protocol.ops import Along, Reduction, infer
+from tensorbroker_protocol.ops import Along, infer
 from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.views import View
 
@@ -53,6 +53,13 @@ def _gather(builder: _Builder, node: Node, operands: list[int]) -> int:
     return builder.add("gather", (), [builder.align(operands[0], rank), builder.align(operands[1], rank - 1)])
 
 
+def _convolve(builder: _Builder, node: Node, operands: list[int]) -> int:
+    rank = len(node.spec.shape)
+    return builder.add(
+        node.op, node.attrs, [builder.align(operands[0], rank), builder.align(operands[1], rank + 1)]
+    )
+
+
 def _view(builder: _Builder, node: Node, operands: list[int]) -> int:
     return builder.add("view", builder.per_caller(node.attrs, operands[0]), operands)
 
@@ -66,8 +73,8 @@ def _concat(builder: _Builder, node: Node, operands: list[int]) -> int:
     return builder.add("concat", Along(node.attrs.axis + 1), [builder.stack(x) for x in operands])
 
 
-def _reduce(builder: _Builder, node: Node, operands: list[int]) -> int:
-    return builder.add("reduce", Reduction(node.attrs.kind, tuple(a + 1 for a in node.attrs.axes)), operands)
+def _over_axes(builder: _Builder, node: Node, operands: list[int]) -> int:
+    return builder.add(node.op, node.attrs._replace(axes=tuple(a + 1 for a in node.attrs.axes)), operands)
 
 
 def _scan(builder: _Builder, node: Node, operands: list[int]) -> int:
@@ -82,15 +89,14 @@ def _repeating(builder: _Builder, node: Node, operands: list[int]) -> int:
 # For every op that has operands: what to do when at least one of them is stacked.
 RULES: dict[str, Callable[[_Builder, Node, list[int]], int]] = {
     "assign": _assign,
-    "cast": _broadcasting,
     "concat": _concat,
+    "convolve": _convolve,
     "gather": _gather,
-    "matmul": _broadcasting,
-    "reduce": _reduce,
     "scan": _scan,
     "view": _view,
-    **dict.fromkeys(["argsort", "scatter", "searchsorted", "sort", *ROUTINES], _repeating),
-    **dict.fromkeys(ELEMENTWISE, _broadcasting),
+    **dict.fromkeys(["argsort", "pool", "scatter", "searchsorted", "sort", *ROUTINES], _repeating),
+    **dict.fromkeys(["normalise", "reduce", "softmax"], _over_axes),
+    **dict.fromkeys(["attention", "cast", "gelu", "matmul", *ELEMENTWISE], _broadcasting),
 }
 
 

@@ -38,9 +38,9 @@ def family_of(route: Route, calls: Sequence[Call], wanted: tuple[int, ...]) -> F
             inputs, counts, threshold = call.inputs, call.binding.input_counts, route.terms.host_threshold
             far.update([p for p in call.watched if inputs[p].host is None and counts[p] < threshold])
     if far or wanted is not route.wanted:
-        return Family.of(route.program, wanted, tuple(sorted(far)), route.terms, route.merge)
+        return Family.of(route, wanted, tuple(sorted(far)))
     if route.family is None:
-        route.family = Family.of(route.program, wanted, (), route.terms, route.merge)
+        route.family = Family.of(route, wanted, ())
     family: Family = route.family
     return family
 

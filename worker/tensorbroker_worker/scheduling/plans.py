@@ -1,13 +1,13 @@
 """Plans: making them, keeping them, and choosing which are worth making while others stand in."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.control import Obstacle, Terms
+from tensorbroker_protocol.control import Obstacle
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Error
 from tensorbroker_worker.backends.interface import Executable, cache_budget
@@ -16,10 +16,10 @@ from tensorbroker_worker.compiler.blueprints import Blueprint, Recipe, draw
 from tensorbroker_worker.loop import helpers
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling import shapes
-from tensorbroker_worker.scheduling.calls import Caller
+from tensorbroker_worker.scheduling.calls import Caller, Route
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory
-from tensorbroker_worker.scheduling.programs import Binding, Program, Programs, next_power
+from tensorbroker_worker.scheduling.programs import Binding, Programs, next_power
 from tensorbroker_worker.scheduling.shapes import Shape
 from tensorbroker_worker.scheduling.shares import Share
 
@@ -57,6 +57,7 @@ class Plan:
         self.wanted_nodes: tuple[int, ...] = ()
         self.result_places: list[int] = []
         self.scalars = b""  # after the program's own
+        self.origins: Sequence[int] = ()  # for each of its nodes, the program's, if it is exact and for one caller
         self.fallbacks: tuple[Obstacle, ...] = ()
         self.peak_bytes = self.kernels = 0
         self.code_bytes = 0  # of the kernels that were compiled for it, which it keeps alive
@@ -72,6 +73,7 @@ class Plan:
         assert binding.variant is not None
         other = object.__new__(Plan)
         vars(other).update(vars(self), shape=Shape(binding.sizes), binding=binding)
+        other.scalars = binding.variant.scalars(binding.sizes)
         specs = {node: binding.outputs[position] for position, node, _ in self.results}
         inputs, outputs = [binding.inputs[place] for place in sources], [specs[node] for node in nodes]
         other.stages = [
@@ -85,9 +87,10 @@ class Plan:
 class Family:
     """One program's plans for one set of outputs and terms, at any shapes."""
 
-    def __init__(self, program: Program, wanted: tuple[int, ...], far: tuple[int, ...], terms: Terms, merge: bool):
-        self.program, self.wanted, self.far, self.terms, self.merge = program, wanted, far, terms, merge
-        self.key = _key(wanted, far, terms, merge)
+    def __init__(self, route: Route, wanted: tuple[int, ...], far: tuple[int, ...]) -> None:
+        self.program, self.terms, self.merge = route.program, route.terms, route.merge
+        self.wanted, self.far, self.key = wanted, far, _key(route, wanted, far)
+        self.published = tuple(sorted(set(range(len(route.program.inputs))).difference(route.private)))
         self.plans: dict[Shape, Plan] = {}
         self.planning: dict[Shape, Signal[None]] = {}
         self.on_host: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()  # by variant and class of sizes
@@ -96,11 +99,9 @@ class Family:
         self.refused: set[Shape] = set()
 
     @staticmethod
-    def of(program: Program, wanted: tuple[int, ...], far: tuple[int, ...], terms: Terms, merge: bool) -> "Family":
-        key = _key(wanted, far, terms, merge)
-        family: Family = program.families.get(key) or program.families.setdefault(
-            key, Family(program, wanted, far, terms, merge)
-        )
+    def of(route: Route, wanted: tuple[int, ...], far: tuple[int, ...]) -> "Family":
+        families, key = route.program.families, _key(route, wanted, far)
+        family: Family = families.get(key) or families.setdefault(key, Family(route, wanted, far))
         return family
 
 
@@ -196,7 +197,16 @@ class Plans:
         # A large program's few small ops, such as those on a mask, are not worth a stop on the host.
         whole = shape.padding is not None or (family.merge and _work(binding) >= _LARGE_WORK)
         recipe = Recipe(
-            source, shape.sizes, shape.callers, family.wanted, private, family.far, shape.spent, family.terms, whole
+            source,
+            shape.sizes,
+            shape.callers,
+            family.wanted,
+            private,
+            family.published,
+            family.far,
+            shape.spent,
+            family.terms,
+            whole,
         )
         blueprint = await self._draw(len(program.nodes), recipe)
         if device is not None and await device.tune(job, [part.code for part in blueprint.parts if part.on_device]):
@@ -224,14 +234,15 @@ class Plans:
         plan.results = [(position, node, places[node]) for position, node in zip(family.wanted, blueprint.outputs)]
         plan.result_places = [places[node] for node in blueprint.outputs]
         plan.wanted_nodes, plan.fallbacks = blueprint.outputs, blueprint.fallbacks
+        plan.scalars, plan.origins = plan.scalars + blueprint.scalars, blueprint.origins
         return plan
 
     async def _draw(self, nodes: int, recipe: Recipe) -> Blueprint:
         return await self._programs.work_out(nodes, draw, recipe, self._device.compiler() if self._device else None)
 
 
-def _key(wanted: tuple[int, ...], far: tuple[int, ...], terms: Terms, merge: bool) -> Hashable:
-    return wanted, far, terms.host_threshold, terms.op_fallback, merge
+def _key(route: Route, wanted: tuple[int, ...], far: tuple[int, ...]) -> Hashable:
+    return wanted, far, route.private, route.terms.host_threshold, route.terms.op_fallback, route.merge
 
 
 def _forget(plan: Plan) -> None:

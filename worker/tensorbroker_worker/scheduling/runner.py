@@ -13,6 +13,7 @@ from tensorbroker_protocol.dtypes import DTYPES, Spec, raw_bytes
 from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_worker.backends.interface import Buffer, Wanted
 from tensorbroker_worker.backends.rows import joined
+from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.memory import Memory, Value
@@ -61,6 +62,8 @@ class Runner:
                             outputs = await self._on_host(job, stage, values, scalars, wanted)
                         values += outputs
                         made += outputs
+                except NodeError as error:
+                    raise NodeError(plan.origins[error.node], error.error) from None
                 finally:
                     memory.quota.used -= need
             finally:

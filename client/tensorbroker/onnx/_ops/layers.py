@@ -8,9 +8,10 @@ import numpy as np
 
 from tensorbroker.nn._convolution import convolve, convolve_transposed
 from tensorbroker.nn._pooling import Pooling, avg_pool, max_pool
-from tensorbroker.nn._windows import Pairs, pairs, per_axis, spans
+from tensorbroker.nn._windows import Pairs, pairs, per_axis
 from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, Ints, Value, integers, op, widened
 from tensorbroker_protocol.errors import Unsupported
+from tensorbroker_protocol.layers import spans
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 

@@ -30,7 +30,8 @@ class Cpu(Engine):
 
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(cores := min(torch.get_num_threads(), linux.usable_cores()))
-        traits = Traits(False, 5e9 * cores**0.5, 6e10 * cores, 3e10 * cores)
+        packs = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        traits = Traits(False, 5e9 * cores**0.5, 6e10 * cores, 3e10 * cores, packs=packs)
         super().__init__(
             setup, torch.device("cpu"), f"PyTorch {torch.__version__}", traits, linux.host_memory() // 2
         )
@@ -40,7 +41,7 @@ class Cpu(Engine):
             return CpuProgram(self, code)
         return await self.tasks.think(CpuProgram, self, code)
 
-    async def do(self, job: JobControl, function: Callable[[], T]) -> T:
+    async def do(self, job: JobControl, function: Callable[[], T], is_quick: bool = False) -> T:
         return await job.on_host(function)
 
     async def do_at_length(self, job: JobControl, name: str, function: Callable[[], T]) -> T:
@@ -82,7 +83,7 @@ class CpuProgram(Program):
                 scalars,
                 self.scalars_in(torch.from_numpy(np.frombuffer(scalars, "uint8").copy())),
             )
-        values = self._last_scalars[1].copy()
+        values = self._last_scalars[1] | await self.weights(job, inputs)
         for (index, spec), given in zip(code.inputs.items(), inputs):
             if type(given) is Buffer:
                 values[index] = given.tensor

@@ -13,12 +13,14 @@ from tensorbroker_protocol.compute import label
 from tensorbroker_protocol.control import Capabilities, Limit
 from tensorbroker_protocol.dtypes import ALL, Spec
 from tensorbroker_protocol.errors import Timeout
+from tensorbroker_protocol.ops import PRODUCTS
 from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executable, JobControl, Setup
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.compiler import costs
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
-from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Code, Step, Traits
-from tensorbroker_worker.backends.torch.kernels import products
+from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Code, Step, Traits, bytes_of
+from tensorbroker_worker.backends.torch.forms import Forms
+from tensorbroker_worker.backends.torch.kernels import layers, products
 from tensorbroker_worker.backends.torch.kernels.structural import check_of, function_of
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes, viewer
 
@@ -26,17 +28,21 @@ T = TypeVar("T")
 Values = dict[int, Tensor]
 
 _SLICE_SECONDS = 0.004
+_QUICK_CALLS = 8
 
 
 class Buffer:
-    __slots__ = ("_engine", "address", "size", "tensor")
+    """`mark` is the same for two only if a graph that was captured on one may run on the other."""
+
+    __slots__ = ("_engine", "mark", "size", "tensor")
 
     def __init__(self, engine: "Engine", tensor: Tensor) -> None:
-        self._engine, self.tensor, self.size, self.address = engine, tensor, tensor.nbytes, tensor.data_ptr()
+        self._engine, self.tensor, self.size, self.mark = engine, tensor, tensor.nbytes, tensor.data_ptr()
         engine.used_bytes += self.size
 
     def release(self) -> None:
         self._engine.used_bytes -= self.size
+        self._engine.forms.forget(self)
         del self.tensor
 
     def part(self, first: int, count: int) -> Tensor:
@@ -51,10 +57,11 @@ class Engine(Device):
         self.capabilities = Capabilities(name, tuple(sorted(ALL)), limits, "torch")
         self.relieve = lambda count: None
         self.used_bytes = 0
+        self.forms = Forms()
 
     @abstractmethod
-    async def do(self, job: JobControl, function: Callable[[], T]) -> T:
-        """One slice of computing, on the job's next turn."""
+    async def do(self, job: JobControl, function: Callable[[], T], is_quick: bool = False) -> T:
+        """One slice of computing, on the job's next turn. A quick one repeats a few calls."""
 
     @abstractmethod
     async def do_at_length(self, job: JobControl, name: str, function: Callable[[], T]) -> T:
@@ -86,7 +93,10 @@ class Engine(Device):
         return [Buffer(self, part) for part in parts]
 
     def usage(self) -> DeviceUsage:
-        return DeviceUsage(self.used_bytes)
+        return DeviceUsage(self.used_bytes, self.forms.size)
+
+    def trim(self) -> None:
+        self.forms.clear()
 
 
 class _Call(NamedTuple):
@@ -104,12 +114,29 @@ class Program(Executable):
         self.calls: list[_Call] = []
         self._engine = engine
         self._slices: list[list[_Call]] = []
+        self._has_run = False
+        positions, packed = (
+            {index: n for n, index in enumerate(code.inputs)},
+            {x.value for x in code.forms if x.op == "pack"},
+        )
+        self._forms = [
+            (
+                step,
+                positions[base],
+                (step.op, step.attrs, step.spec, view),
+                viewer(view),
+                function_of(step, engine.device),
+            )
+            for step in code.forms
+            for base, _, view in step.operands
+        ]
         filled = float("inf")
         for step in code.steps:
             if fused is not None and step.op == "fused":
                 call = _Call(step, fused(step), [(x.base, _itself) for x in step.operands], None)
             else:
-                viewers, check = [(x.base, viewer(x.view)) for x in step.operands], check_of(step)
+                viewers = [(x.base, _itself if x.base in packed else viewer(x.view)) for x in step.operands]
+                check = check_of(step)
                 call = _Call(step, function_of(step, engine.device), viewers, check and check[0])
                 self.faults += [(step.value, check[1])] if check else []
             seconds = float("inf") if engine.is_long(step) else step.seconds
@@ -120,13 +147,28 @@ class Program(Executable):
             self._slices[-1].append(call)
             self.calls.append(call)
 
+    async def weights(self, job: JobControl, inputs: Sequence[Any]) -> Values:
+        """The other forms of its steady inputs. They are kept if there is room."""
+        engine, values = self._engine, Values()
+        for step, position, key, view, function in self._forms:
+            if (form := engine.forms.get(buffer := inputs[position], key)) is None:
+                form = await engine.do(job, partial(_formed, function, view, buffer.tensor))
+                if engine.used_bytes + engine.forms.size + (size := bytes_of(*step.spec)) <= engine.memory_limit:
+                    form = engine.forms.keep(buffer, key, form, size)
+            values[step.value] = form
+        return values
+
+    def keeps_weights(self, inputs: Sequence[Any], values: Values) -> bool:
+        forms = self._engine.forms
+        return all(forms.get(inputs[at], key) is values[step.value] for step, at, key, _, _ in self._forms)
+
     async def compute(self, job: JobControl, values: Values) -> list[Tensor]:
         """Add the outputs to `values`. Returns a flag for each of `faults`."""
         engine, flags = self._engine, list[Tensor]()
         for calls in self._slices:
             step, started = calls[0].step, perf_counter()
             work = partial(self.perform, calls, values, flags, job if job.traces else None)
-            if step.op == "matmul" and step.seconds > costs.PRODUCT_SECONDS and step.spec.size:
+            if step.op in PRODUCTS and step.seconds > costs.PRODUCT_SECONDS and step.spec.size:
                 await self._in_blocks(job, calls[0], values)
                 job.note("kernel", _name(step), started)
             elif engine.is_long(step):
@@ -136,8 +178,9 @@ class Program(Executable):
                 held.clear()
                 engine.adopt(values.get(step.value))
             else:
-                await engine.do(job, work)
+                await engine.do(job, work, self._has_run and len(calls) <= _QUICK_CALLS)
             job.dispatches += len(calls)
+        self._has_run = True
         return flags
 
     def perform(
@@ -149,9 +192,12 @@ class Program(Executable):
             if check is not None:
                 flags.append(check(operands[1]))
             try:
-                values[step.value] = function(*operands).contiguous()
+                result = function(*operands)
             except ValueError as error:
                 raise NodeError(step.value, error) from None
+            if step.twin is not None:
+                result, values[step.twin[0]] = result
+            values[step.value] = result.contiguous()
             for value in step.dead:
                 del values[value]
             if traced is not None:
@@ -177,15 +223,22 @@ class Program(Executable):
     async def _in_blocks(self, job: JobControl, call: _Call, values: Values) -> None:
         step, spent = call.step, job.seconds
         operands = await self._engine.do(job, lambda: [view(values[base]) for base, view in call.viewers])
-        blocks = products.in_blocks(step, *operands)
+        blocks = (products.in_blocks if step.op == "matmul" else layers.in_parts)(step, *operands)
         try:
             while (result := await self._engine.do(job, blocks.__next__)) is None:
                 job.check_op_time(step.op, job.seconds - spent)
         except Timeout as error:
+            if len(operands) > PRODUCTS[step.op] and step.op == "matmul":
+                raise  # with its bias, it is no one node
             raise NodeError(step.value, error) from None
         values[step.value] = result
         for value in step.dead:
             del values[value]
+
+
+def _formed(function: Function, view: Function, weight: Tensor) -> Tensor:
+    form = function(view(weight))
+    return form if form.is_mkldnn else form.contiguous()
 
 
 def _itself(x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from tensorbroker_worker.backends.wgpu.codegen.fusion import fuse
 from tensorbroker_worker.backends.wgpu.codegen.ordering import with_fewer_stalls
 from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Workspace
 from tensorbroker_worker.backends.wgpu.codegen.storage import device_bytes
-from tensorbroker_worker.backends.wgpu.kernels import pointwise, reduction, rows, scan, sorting
+from tensorbroker_worker.backends.wgpu.kernels import attention, pointwise, reduction, rows, scan, sorting
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Product, Tiling
 
 _MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
@@ -29,6 +29,7 @@ _PART_SECONDS, _PART_GROUPS = 0.008, 512
 _SOFTWARE_PART_SECONDS, _SOFTWARE_PART_GROUPS = 0.00002, 64
 _GENERATORS = {
     "argsort": sorting.sort,
+    "attention": attention.attention,
     "gather": pointwise.gather,
     "reduce": reduction.reduce,
     "scan": scan.scan,
@@ -75,6 +76,10 @@ class Trial(NamedTuple):
 class Compiler(NamedTuple):
     traits: Traits
     tilings: Mapping[str, Tiling]
+
+    def has_kernel(self, graph: Graph, index: int) -> bool:
+        """The other layers' expansions fuse into one kernel each."""
+        return graph.nodes[index].op == "attention" and attention.fits(graph, index, self.traits.max_shared)
 
     def obstacle(self, graph: Graph, index: int, views_stored: bool) -> Obstacle | None:
         if graph.nodes[index].op in ROUTINES:

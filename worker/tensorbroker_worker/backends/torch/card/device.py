@@ -1,4 +1,4 @@
-"""A CUDA card. One thread starts kernels one by one, and the loop starts copies and graphs, all on one stream."""
+"""A CUDA card. One thread starts kernels, and the loop starts copies, graphs and short repeats, on one stream."""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -40,6 +40,8 @@ class CardDevice(Engine):
         torch.cuda.set_device(device := torch.device("cuda", index))
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.enable_cudnn_sdp(False)  # which compiles a kernel for each shape
         card = torch.cuda.get_device_properties(device)
         self.capability = (card.major, card.minor)
         flops, is_large = card.multi_processor_count * 3e11, self.capability in _FAST_DOUBLES
@@ -52,28 +54,38 @@ class CardDevice(Engine):
         self.queue, self.graphs = Queue(self.stream), Graphs(device)
         self._spare_streams: list[torch.cuda.Stream] = []
         self._trimmed_since = 0.0
+        self._commands = 0  # that their thread has yet to finish
 
     async def warm_up(self, job: JobControl) -> None:
-        """Libraries load, and take their workspaces, at their first use. In a capture they could not."""
+        """Libraries load, and take workspaces, at each thread's first use. In a capture they could not."""
 
         def use() -> None:
             torch.cuda.set_device(self.device)
             for stream in (self.graphs.stream, self.stream):
                 with torch.cuda.stream(stream):
                     x = torch.eye(64, device=self.device)
-                    torch.linalg.det(x @ x + x.half() @ x.half())
+                    torch.linalg.det(x @ x + torch.addmm(x[0].half(), x.half(), x.half()))
                 stream.synchronize()
 
-        await self.tasks.in_order(use)
+        await self.command(use)
+        use()
 
-    async def do(self, job: JobControl, function: Callable[[], T]) -> T:
+    async def command(self, function: Callable[..., T], *arguments: object) -> T:
+        self._commands += 1
+        try:
+            return await self.tasks.in_order(function, *arguments)
+        finally:
+            self._commands -= 1
+
+    async def do(self, job: JobControl, function: Callable[[], T], is_quick: bool = False) -> T:
         def marked() -> tuple[torch.Event, T, torch.Event]:
             return self.queue.mark(), function(), self.queue.mark()
 
         await job.turn(Lane.DEVICE)
         self.queue.slices += 1
         try:
-            start, result, end = await self.tasks.in_order(marked)
+            # Handing a few calls to the thread takes longer than making them.
+            start, result, end = marked() if is_quick and not self._commands else await self.command(marked)
         finally:
             self.queue.slices -= 1
         self.queue.track(end, start, job.charge)
@@ -118,6 +130,7 @@ class CardDevice(Engine):
 
     def make_room(self, size: int) -> None:
         self.graphs.clear()
+        self.forms.clear()
         self.relieve(size)
 
     def lack_of_memory(self, size: int) -> OutOfMemory:
@@ -157,10 +170,13 @@ class CardDevice(Engine):
             copy_into(target[start : start + _CHUNK_BYTES], staging.numpy())
 
     def usage(self) -> DeviceUsage:
-        return DeviceUsage(self.used_bytes, torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
+        return DeviceUsage(
+            self.used_bytes, torch.cuda.memory_reserved() - torch.cuda.memory_allocated() + self.forms.size
+        )
 
     def trim(self) -> None:
         self.graphs.clear()
+        self.forms.clear()
         self.tasks.in_order(torch.cuda.empty_cache)  # which must not come during a capture
 
     def tick(self, now: float) -> None:

@@ -3,7 +3,6 @@
 import ctypes
 import weakref
 from collections import deque
-from operator import add
 from typing import Any
 
 import torch
@@ -11,9 +10,9 @@ from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
 from tensorbroker_worker.backends.torch.compiler.expressions import PRELUDE
-from tensorbroker_worker.backends.torch.compiler.fusion import THREADS
+from tensorbroker_worker.backends.torch.compiler.source import THREADS
 from tensorbroker_worker.backends.torch.compiler.steps import Step
-from tensorbroker_worker.backends.torch.kernels.tensors import HELD
+from tensorbroker_worker.backends.torch.kernels.tensors import fused_arguments
 
 _unused: deque[Any] = deque()
 
@@ -41,14 +40,12 @@ class Module:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    def launch(self, step: Step, *bases: Tensor) -> Tensor:
+    def launch(self, step: Step, *bases: Tensor) -> Tensor | list[Tensor]:
         if self._function is None:
             module = _result(driver.cuModuleLoadData(self._image))
             weakref.finalize(self, _unused.append, module)
             self._function = _result(driver.cuModuleGetFunction(module, b"fused"))
-        kernel, result = step.attrs, bases[0].new_empty(step.spec.size, dtype=HELD[step.spec.dtype])
-        words = [result.data_ptr(), *map(add, map(Tensor.data_ptr, bases), kernel.offsets), *kernel.numbers]
-        given = (ctypes.c_longlong * (len(words) + 1))(*words)  # the struct may end in padding
+        kernel, (result, given) = step.attrs, fused_arguments(step, bases)
         arguments = ctypes.c_void_p(ctypes.addressof(given))
         grid, stream = (-(-kernel.threads // THREADS), 1, 1), torch.cuda.current_stream().cuda_stream
         _result(

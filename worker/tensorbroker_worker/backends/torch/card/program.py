@@ -53,6 +53,10 @@ class Card(CardDevice):
         return program
 
 
+def _key(inputs: Sequence[Any]) -> Hashable:
+    return tuple([None if type(given) is list else given.mark for given in inputs])
+
+
 def _starts(sizes: Sequence[int]) -> list[int]:
     """Where each piece begins, and where the last ends."""
     return [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
@@ -105,29 +109,30 @@ class CardProgram(Program):
     async def _run(
         self, job: JobControl, inputs: Sequence[Any], brought: list[int], scalars: bytes, wanted: Wanted
     ) -> Results:
-        card, code, started = self._card, self.code, perf_counter()
+        card, code, started, graph = self._card, self.code, perf_counter(), None
         pieces = [scalars, *(joined(self._inputs[position][1], inputs[position]) for position in brought)]
         starts = _starts(list(map(len, pieces)))
         array = (staging := pinned(starts[-1])).numpy()
         for start, piece in zip(starts, pieces):
             copy_into(array[start : start + len(piece)], np.frombuffer(piece, "uint8"))
-        key = tuple([None if type(given) is list else given.address for given in inputs])
-        if not job.traces and (graph := self.replays.graphs.get(key)) is not None:
+        if not job.traces and (graph := self.replays.graphs.get(key := _key(inputs))) is not None:
             await job.turn(Lane.DEVICE)
+            graph = self.replays.graphs.get(key)  # it goes when its weights' forms do
+        if graph is not None:
             began = card.queue.mark()
             card.graphs.port[: starts[-1]].copy_(staging, non_blocking=True)
             graph.replay()
             job.dispatches += self.dispatches
             outputs = self._exits
         else:
-            graph = began = None
+            began, weights = None, await self.weights(job, inputs)
             packed = card.empty(starts[-1], "uint8").copy_(staging, non_blocking=True)
             resident = [None if type(given) is list else given.tensor for given in inputs]
-            flags = await self.compute(job, values := self._values(resident, packed, starts))
+            flags = await self.compute(job, values := self._values(resident, packed, starts) | weights)
             outputs = self._outputs(values, flags)
-            if not job.traces and self.replays.is_due(key):
+            if not job.traces and self.keeps_weights(inputs, weights) and self.replays.is_due(key := _key(inputs)):
                 self.replays.is_open = False
-                card.tasks.start(self._capture(key, resident, starts))
+                card.tasks.start(self._capture(key, resident, weights, starts))
         read = self._read(wanted.fetch)
         copies = {n: pinned(len(outputs[n])).copy_(outputs[n], non_blocking=True) for n in read}
         kept: list[Tensor | None] = []
@@ -175,15 +180,18 @@ class CardProgram(Program):
         tensors = [values[value] for _, value, _ in self.code.outputs]
         return list(map(as_bytes, [*tensors, torch.stack(flags)] if flags else tensors))
 
-    async def _capture(self, key: Hashable, resident: Sequence[Tensor | None], starts: Sequence[int]) -> None:
+    async def _capture(
+        self, key: Hashable, resident: Sequence[Tensor | None], weights: Values, starts: Sequence[int]
+    ) -> None:
         def work() -> None:
-            self.perform(self.calls, values := self._values(resident, graphs.port, starts), flags := list[Tensor]())
+            values = self._values(resident, graphs.port, starts) | weights
+            self.perform(self.calls, values, flags := list[Tensor]())
             for target, output in zip(self._exits, self._outputs(values, flags)):
                 target.copy_(output)
 
         graphs = self._card.graphs
         try:
-            self.replays.graphs.put(key, await self._card.tasks.in_order(graphs.capture, work))
+            self.replays.graphs.put(key, await self._card.command(graphs.capture, work))
         except torch.OutOfMemoryError:
             pass  # it may fit later
         except Exception:

@@ -8,7 +8,7 @@ from tensorbroker_protocol.graph import Graph
 from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_worker.backends.interface import BETTER_ON_HOST
 from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.backends.torch.compiler import costs
+from tensorbroker_worker.backends.torch.compiler import costs, layers
 from tensorbroker_worker.backends.torch.compiler.fusion import fuse
 from tensorbroker_worker.backends.torch.compiler.lowering import Lowering
 from tensorbroker_worker.backends.torch.compiler.steps import Code, Step, Traits, bytes_of, whole
@@ -21,6 +21,9 @@ _STOPPABLE_SECONDS = 0.5
 
 class Compiler(NamedTuple):
     traits: Traits
+
+    def has_kernel(self, graph: Graph, index: int) -> bool:
+        return layers.has_kernel(graph, index, self.traits)
 
     def obstacle(self, graph: Graph, index: int, views_stored: bool) -> Obstacle | None:
         op, attrs, operands, spec = graph.nodes[index]
@@ -57,6 +60,9 @@ class Compiler(NamedTuple):
             else:
                 sizes[step.value] = bytes_of(*step.spec)
                 held += sizes[step.value]
+            if step.twin is not None:
+                sizes[step.twin[0]] = bytes_of(step.twin[1], step.spec.shape)
+                held += sizes[step.twin[0]]
             used = {step.value, *(operand.base for operand in step.operands)}
             dead = tuple([value for value in used - kept if last_reader.get(value, number) == number])
             timed.append(step._replace(seconds=costs.seconds(step, self.traits), dead=dead))
@@ -70,6 +76,7 @@ class Compiler(NamedTuple):
                 for i in subgraph.members
                 if i in graph.scalar_offsets
             },
+            lowered.forms,
             timed,
             lowered.outputs,
             {i: positions[base] for i in subgraph.outputs if (base := subgraph.memory_of(i)) in positions},

@@ -3,8 +3,9 @@
 from math import prod
 
 from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, REAL_FLOATS
+from tensorbroker_protocol.ops import PRODUCTS, operations
 from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
-from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Operand, Step, Traits, bytes_of
+from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Operand, Planes, Step, Traits, bytes_of
 
 DECOMPOSITIONS = ROUTINES.difference(TRANSFORMS)
 SEARCHES = frozenset({"argsort", "searchsorted", "sort"})
@@ -14,6 +15,7 @@ PRODUCT_SECONDS = 0.008  # a longer product runs in blocks
 _CALL_SECONDS = 4e-6
 _PASSES = 20  # of a sort, a transform or a hash
 _TENSOR_CORES = 8
+_CACHED = 4  # how much faster it is to read an element again
 _TILE, _DEEP = 128, 16
 _DECOMPOSITION_SLOWNESS = 30
 # These take several calls, each with a temporary.
@@ -25,8 +27,12 @@ def seconds(step: Step, traits: Traits) -> float:
     touched += sum(bytes_of(x.dtype, x.view.shape) for x in step.operands[step.in_place or step.op == "gather" :])
     passes = _PASSES if step.op in SEARCHES or step.op in TRANSFORMS or step.op == "scramble" else 1
     moving = _CALL_SECONDS + passes * touched / traits.bytes_per_second
-    if step.op == "matmul":
-        return moving + 2 * step.spec.size * step.operands[0].view.shape[-1] / _flops(step, traits)
+    attrs = step.attrs.layer if type(step.attrs) is Planes else step.attrs
+    if (op := "matmul" if step.op == "linear" else step.op) in PRODUCTS:
+        count = operations(op, attrs, step.spec, [x.view.shape for x in step.operands])
+        return moving + count / _flops(step.operands[0].dtype, attrs.precision, traits)
+    if op == "pool":
+        return moving + bytes_of(*step.spec) * prod(attrs.kernel) / traits.bytes_per_second / _CACHED
     if step.op in DECOMPOSITIONS:
         size, side = step.spec.size + step.operands[0].view.size, min(step.operands[0].view.shape[-2:])
         return moving + _DECOMPOSITION_SLOWNESS * size * (side + _PASSES) / traits.float64_flops
@@ -46,12 +52,16 @@ def scratch(step: Step) -> int:
     if op == "matmul":
         *batch, rows, columns, depth = block_of(step)
         sizes = [prod(batch) * size for size in (rows * depth, depth * columns, rows * columns)]
-        copied = [size for x, size in zip(operands, sizes) if _is_copied(x, step.spec.shape[:-2])]
+        copied = [size for x, size in zip(operands[:2], sizes) if _is_copied(x, step.spec.shape[:-2])]
         copied += [4 * sizes[-1]] if step.seconds > PRODUCT_SECONDS else []
         widened = (
             8 * (digits(step.spec.dtype) + 1) if step.spec.dtype in INTEGERS else 4 * (step.spec.dtype == "float16")
         )
         return flipped + sum(copied) * WIDTHS[operands[0].dtype] + widened * sum(sizes)
+    if op in ("convolve", "pool"):  # a padded copy, and a library's workspace or indices
+        return 2 * bytes_of(operands[0].dtype, operands[0].view.shape) + 8 * step.spec.size
+    if op == "attention":
+        return 2 * bytes_of(*step.spec) + (_causal_bytes(step) if step.attrs.causal else 0)
     if op in ("gather", "scatter"):
         return flipped + 48 * operands[1].view.size + (bytes_of(operands[-1].dtype, operands[-1].view.shape))
     if op == "reduce":
@@ -78,15 +88,35 @@ def block_of(step: Step) -> list[int]:
     return block
 
 
+def part_of(step: Step) -> list[int]:
+    """Of a convolution: its images. Of attention: its two leading axes, and its queries."""
+    part = list(step.operands[0].view.shape[: 3 if step.op == "attention" else 1])
+    most = prod(part) * PRODUCT_SECONDS / step.seconds
+    for axis, least in zip(range(len(part)), (1, 1, _TILE)):
+        while prod(part) > most and part[axis] > least:
+            part[axis] = -(-part[axis] // 2)
+    if step.op == "attention" and step.attrs.causal and part[2] < (shape := step.operands[0].view.shape)[2]:
+        part[2] = min(part[2], max(_TILE, _DEEP * shape[3]))  # each part has a mask of its own
+    return part
+
+
+def _causal_bytes(step: Step) -> int:
+    """The kernels know of a causal mask only where it is the only one, and starts at the first query."""
+    (*outer, queries), (query, key, _, *masks) = part_of(step), step.operands
+    if not masks and queries == query.view.shape[2]:
+        return 0
+    own = [size for mask in masks for size, stride in zip(outer, mask.view.strides) if stride]
+    return 12 * prod(own) * queries * key.view.shape[2]
+
+
 def digits(dtype: str) -> int:
     return -(-8 * WIDTHS[dtype] // DIGIT_BITS)
 
 
-def _flops(step: Step, traits: Traits) -> float:
-    dtype = step.operands[0].dtype
+def _flops(dtype: str, precision: str, traits: Traits) -> float:
     if dtype in INTEGERS:
         return traits.float64_flops / sum(range(digits(dtype) + 1))
-    if traits.is_card and (WIDTHS[dtype] == 2 or step.attrs.precision == "tf32"):
+    if traits.is_card and (WIDTHS[dtype] == 2 or precision == "tf32"):
         return traits.float32_flops * _TENSOR_CORES
     flops = traits.float64_flops if dtype in ("float64", "complex128") else traits.float32_flops
     return flops / 4 if dtype in COMPLEX else flops

@@ -1,14 +1,13 @@
 """The elementwise ops that fuse on a card, as CUDA C. Floats of 16 bits are computed as float, and then rounded."""
 
 from tensorbroker_protocol.dtypes import INTEGERS, SIGNED
-from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Step
+from tensorbroker_worker.backends.torch.compiler.steps import HALVES, WIDTHS, Step
 
-_HALVES = ("float16", "bfloat16")
 TYPES = {
     **{f"int{bits}": f"signed {name}" for bits, name in ((8, "char"), (16, "short"), (32, "int"))},
     **{f"uint{bits}": f"unsigned {name}" for bits, name in ((8, "char"), (16, "short"), (32, "int"))},
     **{"int64": "long long", "uint64": "unsigned long long", "bool": "bool"},
-    **dict.fromkeys(("float32", *_HALVES), "float"),
+    **dict.fromkeys(("float32", *HALVES), "float"),
     "float64": "double",
 }
 
@@ -18,10 +17,21 @@ typedef unsigned long long Wide;
 struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
 template <class T, int N> struct alignas(sizeof(T) * N > 16 ? 16 : sizeof(T) * N) Pack { T at[N]; };
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 #ifdef __CUDACC__
+#define TEAM 32
+template <class T> DEVICE T across(T x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
 DEVICE float widen(float16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
 DEVICE float16 to_float16(float x) { float16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
 #endif
+template <class T> DEVICE T team_sum(T x) {
+  for (int distance = TEAM / 2; distance; distance /= 2) x += across(x, distance);
+  return x;
+}
+template <class T> DEVICE T team_max(T x) {
+  for (int distance = TEAM / 2; distance; distance /= 2) { T y = across(x, distance); x = y > x ? y : x; }
+  return x;
+}
 DEVICE float widen(bfloat16 x) { return __uint_as_float((unsigned)x.bits << 16); }
 DEVICE bfloat16 to_bfloat16(float x) {
   unsigned bits = __float_as_uint(x);
@@ -79,11 +89,35 @@ _ON_FLOATS = {
     "pow": "{1} == 2 ? {0} * {0} : {1} == 3 && sizeof({0}) == 4 ? {0} * {0} * {0} : pow({0}, {1})",
 }
 
+# Over the elements `{x}` that a thread has of a row, of which some are not `real`.
+_NORM = """{{
+  {kind} total = 0, squares = 0;
+  EACH(n, COUNT) if (real[n / LANES]) total += {x};
+  {kind} mean = {centred} ? team_sum(total) / length : 0;
+  EACH(n, COUNT) {{ {v}[n] = {x} - mean; if (real[n / LANES]) squares += {v}[n] * {v}[n]; }}
+  {kind} scale = 1 / sqrt(team_sum(squares) / length + ({kind}){epsilon!r});
+  EACH(n, COUNT) {v}[n] *= scale;
+}}"""
+_SOFTMAX = """{{
+  {kind} top = __uint_as_float(0xff800000), total = 0;
+  EACH(n, COUNT) if (real[n / LANES] && {x} > top) top = {x};
+  top = team_max(top);
+  EACH(n, COUNT) {{ {v}[n] = exp({x} - top); if (real[n / LANES]) total += {v}[n]; }}
+  total = team_sum(total);
+  total = {log} ? log(total) : 1 / total;
+  EACH(n, COUNT) {v}[n] = {log} ? {x} - top - total : {v}[n] * total;
+}}"""
+
+
+def over_row(step: Step, x: str, name: str) -> str:
+    attrs = {field: int(value) if type(value) is bool else value for field, value in step.attrs._asdict().items()}
+    return (_NORM if step.op == "normalise" else _SOFTMAX).format(kind=TYPES[step.spec.dtype], x=x, v=name, **attrs)
+
 
 def template(step: Step) -> str | None:
     """None if the step does not fuse."""
     dtypes = [step.spec.dtype, *(operand.dtype for operand in step.operands)]
-    if not all(dtype in TYPES for dtype in dtypes) or (dtypes[0] in _HALVES and dtypes[-1] == "float64"):
+    if not all(dtype in TYPES for dtype in dtypes) or (dtypes[0] in HALVES and dtypes[-1] == "float64"):
         return None
     dtype = dtypes[-1]
     text = (_ON_BOOL if dtype == "bool" else _ON_INTEGERS if dtype in INTEGERS else _ON_FLOATS).get(step.op)
@@ -95,12 +129,12 @@ def template(step: Step) -> str | None:
 
 
 def stored_type(dtype: str) -> str:
-    return dtype if dtype in _HALVES else TYPES[dtype]
+    return dtype if dtype in HALVES else TYPES[dtype]
 
 
 def loaded(dtype: str, text: str) -> str:
-    return f"widen({text})" if dtype in _HALVES else text
+    return f"widen({text})" if dtype in HALVES else text
 
 
 def to_store(dtype: str, text: str) -> str:
-    return f"to_{dtype}({text})" if dtype in _HALVES else text
+    return f"to_{dtype}({text})" if dtype in HALVES else text

@@ -1,56 +1,76 @@
 """Nodes become steps. Views become strides, and a product of lower precision gets narrow copies of its factors."""
 
 from collections import Counter
-from itertools import count
+from collections.abc import Sequence
+from math import prod
+from typing import Any
 
 from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.ops import Product, Target
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops import OPS, PRODUCTS, Product, Target
 from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.backends.torch.compiler.steps import Operand, Step, Traits, whole
+from tensorbroker_worker.backends.torch.compiler import layers
+from tensorbroker_worker.backends.torch.compiler.draft import Draft, order_of, turned, turned_back
+from tensorbroker_worker.backends.torch.compiler.steps import HALVES, Operand, Traits, whole
 
 # A factor is narrowed before it is viewed, where its maker's kernel can do that, unless it is a small part.
 _SMALL_PART = 4
+_POINTWISE = frozenset({"cast", "gelu", *ELEMENTWISE})
+# With more rows, a product spends little of its time on laying its weights out.
+_PACKED_ROWS = 128
+_PACKED_SIZES = range(2**12, 2**23)
 
 
 class Lowering:
     def __init__(self, subgraph: Subgraph, traits: Traits) -> None:
-        self.steps: list[Step] = []
-        self._nodes, self._traits = subgraph.graph.nodes, traits
-        self._numbers = count(len(self._nodes))
+        self._nodes, self._traits, self._draft = subgraph.graph.nodes, traits, Draft(subgraph)
         self._places = {index: whole(index, self._nodes[index].spec) for index in subgraph.inputs}
         self._narrowed: dict[tuple[int, str], Operand] = {}
         self._viewed: dict[int, int] = {}  # for a view that is not stored, what it shows
-        outputs, claims = set(subgraph.outputs), Counter(subgraph.outputs)
+        self._members, self._readers = set(subgraph.members), Counter(subgraph.outputs)
+        self._casts = {index for index in self._members - subgraph.saved if self._nodes[index].op == "cast"}
+        self._find_factors(subgraph)
+        draft, outputs, claims = self._draft, set(subgraph.outputs), Counter(subgraph.outputs)
         for index in subgraph.members:
             op, attrs, operands, spec = self._nodes[index]
-            if op == "scalar":
-                self._places[index] = whole(index, spec)
-            elif op == "matmul":
-                self._places[index] = self._product(index, Product(*attrs).precision)
-            elif op != "view":
-                given = [self._places[operand] for operand in operands]
-                self._places[index] = self._add(index, op, attrs, given, spec, index in subgraph.reuses)
-            else:
-                self._places[operands[0]], place = self._view(self._places[operands[0]], attrs)
+            given = [self._places[operand] for operand in operands]
+            if op == "view":
+                place = draft.viewed(given[0], attrs)
                 if index in outputs and index not in subgraph.reuses:
                     claims[place.base] += 1
                     needs_copy = claims[place.base] > 1 or not self._is_spare(place, subgraph)
                 else:
                     needs_copy = index in subgraph.saved
                 if needs_copy:
-                    place = self._add(index, "copy", (), [place], spec)
+                    place = draft.add(index, "copy", (), [place], spec)
                     claims[index] += 1
                 else:
                     self._viewed[index] = operands[0]
-                self._places[index] = place
+            else:
+                place = self._computed(index, given, index in subgraph.reuses)
+                if index in outputs and not place.view.covers(spec.size):
+                    place = draft.add(None, "copy", (), [place], spec)
+            self._places[index] = place
         self.outputs = [(index, self._places[index].base, self._nodes[index].spec) for index in subgraph.outputs]
+        # A value may have been made both wide and narrow, and be read in only one of the two.
+        live = {value for _, value, _ in self.outputs}
+        for step in reversed(draft.steps):
+            live.update([x.base for x in step.operands] if step.value in live else ())
+        self.steps, self.forms = (
+            [step for step in some if step.value in live] for some in (draft.steps, draft.forms)
+        )
 
-    def _add(
-        self, value: int, op: str, attrs: object, operands: list[Operand], spec: Spec, in_place: bool = False
-    ) -> Operand:
-        self.steps.append(Step(value, op, attrs, tuple(operands), spec, in_place))
-        return whole(value, spec)
+    def _find_factors(self, subgraph: Subgraph) -> None:
+        """`_wide` are read as more than narrow factors. `_exact` are too, or lead to such by elementwise ops."""
+        self._wide, self._exact = {*subgraph.outputs, *subgraph.saved}, set(subgraph.outputs)
+        for index in reversed(subgraph.members):
+            op, _, operands, _ = self._nodes[index]
+            self._readers.update(operands)
+            others = operands[PRODUCTS[op] :] if op in PRODUCTS and self._precision(index) in HALVES else operands
+            if op != "view" or index in self._wide:
+                self._wide.update(others)
+            if not (op == "view" or op in _POINTWISE) or index in self._exact:
+                self._exact.update(others)
 
     def _is_spare(self, place: Operand, subgraph: Subgraph) -> bool:
         """Is it a reshape of a temporary, whose memory an output can have?"""
@@ -59,35 +79,80 @@ class Lowering:
         node = self._nodes[place.base]
         return node.op != "scalar" and place.view.covers(node.spec.size)
 
-    def _view(self, inner: Operand, view: View) -> tuple[Operand, Operand]:
-        """Where `inner` is afterwards, since it may have to be stored, and its view."""
-        if not view.size:
-            return inner, inner._replace(view=View.of(view.shape))
-        if inner.view.covers(inner.view.size):
-            return inner, inner._replace(view=view)
-        if (direct := view.through(inner.view)) is not None:
-            return inner, inner._replace(view=direct)
-        stored = self._add(next(self._numbers), "copy", (), [inner], Spec(inner.dtype, inner.view.shape))
-        return stored, stored._replace(view=view)
+    def _computed(self, index: int, given: Sequence[Operand], in_place: bool) -> Operand:
+        op, attrs, _, spec = self._nodes[index]
+        if op == "scalar":
+            return whole(index, spec)
+        if op in PRODUCTS:
+            return self._product(index)
+        if op == "pool":
+            return layers.over_planes(self._draft, self._traits, index, attrs, given, spec)
+        if op in _POINTWISE:
+            return self._draft.pointwise(index, op, attrs, given, spec)
+        return self._draft.add(index, op, attrs, given, spec, in_place)
 
-    def _product(self, index: int, precision: str) -> Operand:
-        _, _, operands, spec = self._nodes[index]
+    def _precision(self, index: int) -> str:
+        op, attrs, _, spec = self._nodes[index]
+        precision: str = OPS[op].attrs(*attrs).precision
         if not self._traits.is_card or spec.dtype != "float32":
-            precision = "highest"
-        elif precision == "bfloat16" and not self._traits.has_bfloat16:
-            precision = "tf32"
-        if precision in ("highest", "tf32"):
-            return self._add(index, "matmul", Product(precision), [self._places[x] for x in operands], spec)
-        return self._add(index, "matmul", Product(), [self._narrow(x, precision) for x in operands], spec)
+            return "highest"
+        return "tf32" if precision == "bfloat16" and not self._traits.has_bfloat16 else precision
+
+    def _product(self, index: int) -> Operand:
+        op, attrs, operands, spec = self._nodes[index]
+        precision, draft = self._precision(index), self._draft
+        attrs, given = OPS[op].attrs(*attrs)._replace(precision=precision), [self._places[x] for x in operands]
+        own = Spec(precision if precision in HALVES else spec.dtype, spec.shape)
+        if own != spec and op != "convolve":  # which narrows and reorders in one pass
+            given[: PRODUCTS[op]] = [self._narrow(x, precision) for x in operands[: PRODUCTS[op]]]
+        if op == "attention":
+            result = layers.attention(draft, index, attrs, given, own)
+        elif op == "convolve":
+            result = layers.over_planes(draft, self._traits, index, attrs, given, own)
+        else:
+            result = self._matmul(index, attrs, given, spec if index in self._exact else own)
+        if result.dtype == spec.dtype:
+            return result
+        self._narrowed[index, precision] = result
+        return draft.pointwise(None, "cast", Target(spec.dtype), [result], spec)
+
+    def _matmul(self, index: int | None, attrs: Any, given: Sequence[Operand], spec: Spec) -> Operand:
+        """Where all rows meet one matrix, they are taken in the order in which they are stored."""
+        (a, b, *bias), draft = given, self._draft
+        rank, (depth, columns) = len(spec.shape), b.view.shape[-2:]
+        if prod(b.view.shape[:-2]) != 1 or len(a.view.shape) != rank or not a.view.size * columns:
+            return draft.add(index, "matmul", attrs, given, spec)
+        order = order_of(a.view)
+        order = order if order[-1] == rank - 1 and rank > 2 else range(rank)
+        a, b, op = turned(a, order), draft.reshaped(b, (depth, columns)), "matmul"
+        is_weight = b.base in draft.steady and not b.view.overlaps() and b.view.size in _PACKED_SIZES
+        if self._traits.packs and is_weight and spec.dtype == "float32" and a.view.size <= _PACKED_ROWS * depth:
+            b, op = draft.derived("pack", None, b, Spec(b.dtype, b.view.shape)), "linear"
+        stored = Spec(spec.dtype, (*a.view.shape[:-1], columns))
+        return turned_back(draft.add(index, op, attrs, [a, b, *bias], stored), order)
 
     def _narrow(self, index: int, dtype: str) -> Operand:
         if (index, dtype) not in self._narrowed:
-            node, base = self._nodes[index], self._viewed.get(index)
-            if base is None or self._nodes[base].spec.size > _SMALL_PART * node.spec.size:
-                given, spec = [self._places[index]], Spec(dtype, node.spec.shape)
-                self._narrowed[index, dtype] = self._add(next(self._numbers), "cast", Target(dtype), given, spec)
+            node, base, place = self._nodes[index], self._viewed.get(index), self._places[index]
+            if base is not None and self._nodes[base].spec.size <= _SMALL_PART * node.spec.size:
+                place = self._draft.viewed(self._narrow(base, dtype), node.attrs)
+            elif index in self._casts and self._nodes[node.operands[0]].spec.dtype == dtype:
+                place = self._places[node.operands[0]]
             else:
-                self._narrowed[base, dtype], self._narrowed[index, dtype] = self._view(
-                    self._narrow(base, dtype), node.attrs
-                )
+                place = self._with_bias(index, dtype) or self._draft.dense(place, dtype, order_of(place.view))
+            self._narrowed[index, dtype] = place
         return self._narrowed[index, dtype]
+
+    def _with_bias(self, index: int, dtype: str) -> Operand | None:
+        """A product plus a row, where only narrow factors are made of that, is one call of cuBLAS."""
+        op, _, operands, spec = self._nodes[index]
+        is_sum = op == "add" and index in self._members and index not in self._wide
+        for product, row in (operands, operands[::-1]) if is_sum else ():
+            inner, shape = self._nodes[product], self._nodes[row].spec.shape
+            is_product = inner.op == "matmul" and product in self._members and self._readers[product] == 1
+            if is_product and self._precision(product) == dtype and inner.spec == spec and shape == spec.shape[-1:]:
+                factors = [self._narrow(x, dtype) for x in inner.operands]
+                if len(factors[1].view.shape) == 2:
+                    bias = self._draft.dense(self._places[row], dtype)
+                    return self._matmul(None, Product(), [*factors, bias], Spec(dtype, spec.shape))
+        return None

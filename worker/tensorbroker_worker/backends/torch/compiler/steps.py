@@ -8,6 +8,8 @@ from tensorbroker_protocol.dtypes import ITEMSIZE, Spec
 from tensorbroker_protocol.views import View
 
 WIDTHS = ITEMSIZE | {"bfloat16": 2}
+HALVES = ("float16", "bfloat16")
+ROW_OPS = ("normalise", "softmax")
 
 
 class Traits(NamedTuple):
@@ -18,6 +20,7 @@ class Traits(NamedTuple):
     float32_flops: float
     float64_flops: float
     has_bfloat16: bool = False
+    packs: bool = False  # has it oneDNN, whose kernels want weights in layouts of their own?
 
 
 class Operand(NamedTuple):
@@ -29,7 +32,7 @@ class Operand(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`op` is one of the protocol's, "copy" or "fused". `value` is its node, or a new number."""
+    """`op` is the protocol's, "bias", "copy", "fused", "linear" or "pack". `value` is its node, or a new number."""
 
     value: int
     op: str
@@ -37,13 +40,23 @@ class Step(NamedTuple):
     operands: tuple[Operand, ...]
     spec: Spec
     in_place: bool = False  # it changes its first operand
+    twin: tuple[int, str] | None = None  # a second value, which is the result in another dtype
     seconds: float = 0.0
     dead: tuple[int, ...] = ()  # the values that nothing reads afterwards
+
+
+class Planes(NamedTuple):
+    """The attributes of a convolution or a pool, as a step: over two axes of a dense (batch, channels, ...)."""
+
+    layer: Any
+    channels_last: bool
+    packed: bool = False
 
 
 class Code(NamedTuple):
     inputs: Mapping[int, Spec]
     scalars: Mapping[int, tuple[str, int]]  # each one's dtype, and where it lies in a run's scalars
+    forms: Sequence[Step]  # each makes another form of a steady input, which is kept beside it
     steps: Sequence[Step]
     outputs: Sequence[tuple[int, int, Spec]]  # each one's node, stored value and spec
     overwrites: Mapping[int, int]  # the outputs that take over an input's memory, and that input's position

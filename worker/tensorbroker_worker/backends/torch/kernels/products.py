@@ -10,21 +10,23 @@ from torch import Tensor
 from tensorbroker_protocol.dtypes import INTEGERS
 from tensorbroker_protocol.views import broadcast_shapes
 from tensorbroker_worker.backends.torch.compiler.costs import DIGIT_BITS, block_of, digits
-from tensorbroker_worker.backends.torch.compiler.steps import Step
+from tensorbroker_worker.backends.torch.compiler.steps import HALVES, Step
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD
 
 _EXACT_DEPTH = 2**20
 
 
-def matmul(step: Step, a: Tensor, b: Tensor) -> Tensor:
+def matmul(step: Step, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is not None:
+        return torch.addmm(bias, a.reshape(prod(a.shape[:-1]), len(b)), b)
     return _product(step, a, b, dtype := HELD[step.spec.dtype]).to(dtype)
 
 
-def in_blocks(step: Step, a: Tensor, b: Tensor) -> Generator[Tensor | None]:
+def in_blocks(step: Step, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Generator[Tensor | None]:
     """Yields None after each block, and at last the result."""
     shape, (*block, depth) = step.spec.shape, block_of(step)
     result = a.new_empty(shape, dtype=HELD[step.spec.dtype])
-    wide = torch.float32 if result.dtype == torch.float16 else result.dtype
+    wide = torch.float32 if step.spec.dtype in HALVES else result.dtype
     a, b = (x[(None,) * (len(shape) - x.ndim)] for x in (a, b))
     for starts in product(*map(range, [0] * len(shape), shape, block)):
         *batch, rows, columns = cuts = [slice(start, start + size) for start, size in zip(starts, block)]
@@ -35,7 +37,7 @@ def in_blocks(step: Step, a: Tensor, b: Tensor) -> Generator[Tensor | None]:
             total = term if total is None else total.add_(term)
             yield None
         result[(*cuts,)] = total
-    yield result
+    yield result if bias is None else result.add_(bias)
 
 
 def _product(step: Step, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

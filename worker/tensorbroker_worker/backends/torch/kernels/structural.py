@@ -10,7 +10,7 @@ from tensorbroker_protocol.dtypes import SIGNED
 from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
 from tensorbroker_worker.backends.subgraph import index_error, negative_power_error
 from tensorbroker_worker.backends.torch.compiler.steps import Step
-from tensorbroker_worker.backends.torch.kernels import products, routines
+from tensorbroker_worker.backends.torch.kernels import layers, products, routines
 from tensorbroker_worker.backends.torch.kernels.elementwise import cast, elementwise
 from tensorbroker_worker.backends.torch.kernels.tensors import (
     HELD,
@@ -56,6 +56,8 @@ def function_of(step: Step, device: torch.device) -> Function:
             return partial(_reduce, step.attrs.kind, step.attrs.axes, dtype)
         case "matmul":
             return partial(products.matmul, step)
+        case op if op in layers.FUNCTIONS:
+            return partial(layers.FUNCTIONS[op], step)
         case op if op in ROUTINES:
             return partial(routines.transform if op in TRANSFORMS else routines.decompose, step)
     return elementwise(step.op, dtype, device.type == "cpu")

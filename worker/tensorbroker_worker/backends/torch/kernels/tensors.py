@@ -1,13 +1,16 @@
 """How values are held. PyTorch has few kernels for unsigned words, so those are held as signed ones."""
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Sequence
+from operator import add
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tensorbroker_protocol.dtypes import REAL_FLOATS
 from tensorbroker_protocol.views import View
-from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS
+from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Step
 
 Function = Callable[..., Tensor]
 
@@ -59,3 +62,12 @@ def sort_keys(x: Tensor, dtype: str) -> Tensor:
         bits = x.abs().view(TRUE[dtype.replace("float", "int")])
         return torch.where(x < 0, -bits, bits).masked_fill(x.isnan(), torch.iinfo(bits.dtype).max)
     return signed_order(x) if dtype in WORDS else x.view(torch.uint8) if dtype == "bool" else x
+
+
+def fused_arguments(step: Step, bases: Sequence[Tensor]) -> tuple[Tensor | list[Tensor], Any]:
+    """A fused step's new result, with its twin if it has one, and the array that its kernel takes."""
+    dtypes = [step.spec.dtype, *(step.twin or ())[1:]]
+    results = [bases[0].new_empty(step.spec.size, dtype=HELD[dtype]) for dtype in dtypes]
+    operands = map(add, map(Tensor.data_ptr, bases), step.attrs.offsets)
+    words = [*map(Tensor.data_ptr, results), *operands, *step.attrs.numbers, 0]  # the struct may end in padding
+    return results if step.twin else results[0], (ctypes.c_longlong * len(words))(*words)

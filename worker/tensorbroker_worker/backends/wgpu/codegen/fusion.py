@@ -31,6 +31,7 @@ from tensorbroker_worker.backends.wgpu.codegen.padding import within_padding
 # For each operand of an anchor: may arithmetic join it? Not where its elements are read many times.
 _ANCHORS = {
     "argsort": (True,),
+    "attention": (False,) * 4,
     "gather": (False, True),
     "matmul": (False, False),
     "reduce": (True,),
@@ -295,6 +296,9 @@ class _Fuser:
             shape = self.nodes[operand].spec.shape
             if node.op == "matmul":
                 self._open_matrix(draft, operand, batch)
+            elif node.op == "attention":
+                scores = (node.spec.shape[-2], self.nodes[node.operands[1]].spec.shape[-2])
+                self._open(draft, operand, batch + (scores if position == 3 else shape[-2:]), arithmetic)
             else:
                 self._open(
                     draft, operand, batch + shape[position - 2 :] if node.op == "gather" else shape, arithmetic

@@ -3,6 +3,7 @@
 from itertools import count
 from typing import NamedTuple
 
+from tensorbroker_protocol.dtypes import scalar_bytes
 from tensorbroker_worker.backends.wgpu.codegen import library
 from tensorbroker_worker.backends.wgpu.codegen.arithmetic import wrapped
 from tensorbroker_worker.backends.wgpu.codegen.storage import WGSL_TYPES
@@ -88,6 +89,10 @@ class Shader:
         """A u32 that can change without a compile. Negative strides wrap, as the index arithmetic does."""
         self._words.append(value % 2**32)
         return f"p.w{len(self._words) - 1}"
+
+    def real(self, value: float) -> str:
+        """An f32 that can change without a compile."""
+        return f"bitcast<f32>({self.size(int.from_bytes(scalar_bytes(value, 'float32'), 'little'))})"
 
     def quotient(self, index: str, size: int) -> str:
         """Divide an index below 2^31. A GPU cannot, but a product with the reciprocal is exact."""

@@ -1,0 +1,32 @@
+"""Recording a layer: as one op where it can be, and else as its expansion."""
+
+from typing import Any
+
+from tensorbroker._graph import ops, tape
+from tensorbroker._graph.nodes import Node
+from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.expansions import expand
+from tensorbroker_protocol.layers import LAYERS
+from tensorbroker_protocol.symbols import VARYING
+
+
+class _Recorder:
+    number = staticmethod(ops.scalar)
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def add(self, op: str, attrs: Any, *operands: Node) -> Node:
+        return ops.apply(op, attrs, *operands, owner=self._owner)
+
+    def spec(self, node: Node) -> Spec:
+        return node.spec
+
+
+def layer(op: str, attrs: Any, *operands: Node) -> Node:
+    """Under `grad` it is expanded, so that its derivative is that of plain ops."""
+    numbers = [number for field in attrs for number in (field if type(field) is tuple else (field,))]
+    is_plain = VARYING.isdisjoint(map(type, numbers)) and not tape.is_recording()
+    if is_plain and LAYERS[op].takes([operand.spec for operand in operands]):
+        return ops.apply(op, attrs, *operands)
+    return expand(_Recorder(operands[0].owner), op, attrs, *operands)

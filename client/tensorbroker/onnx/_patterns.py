@@ -1,0 +1,207 @@
+"""Finds the layers that an export has spelt out: norms, GELU and attention.
+
+It looks at the nodes that a trace has recorded, where reshapes, casts and shape arithmetic no longer hide them.
+What a layer replaces is dropped, unless something else reads it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorbroker._graph import ops, tracing
+from tensorbroker._graph.layers import layer
+from tensorbroker._graph.nodes import Node
+from tensorbroker._tensor.storage import node_of, restrided
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker_protocol.layers import Attention, Gelu, Norm
+from tensorbroker_protocol.symbols import alike
+from tensorbroker_protocol.views import View
+
+# Beside this, any score is lost in rounding. So choosing it is the same as adding it.
+_HIDDEN = -1e30
+_MAX_FACTORS = 8
+
+
+class _NoMatch(Exception):
+    pass
+
+
+def recognised(op: str, result: Any) -> Any:
+    """The result of one of the model's nodes, as a layer if it is the end of one."""
+    if op in _ENDINGS and type(result) is Tensor and tracing.current():
+        node = node_of(result)
+        for find in _ENDINGS[op] if node.spec.dtype in ("float32", "float64") and node.spec.size else ():
+            try:
+                found = find(node)
+            except _NoMatch:
+                continue
+            if alike(found.spec.shape, node.spec.shape):
+                return Tensor(found)
+    return result
+
+
+def _expect(condition: object) -> None:
+    if not condition:
+        raise _NoMatch
+
+
+def _plain(node: Node) -> Node:
+    """Past reshapes that change nothing."""
+    shape, inner = node.spec.shape, node
+    while inner.op == "view" and _is_reshape(inner):
+        inner = inner.operands[0]
+        node = inner if alike(inner.spec.shape, shape) else node
+    return node
+
+
+def _is_reshape(node: Node) -> bool:
+    size = node.operands[0].spec.size
+    return alike([node.spec.size], [size]) and node.attrs.covers(size)
+
+
+def _number(node: Node) -> float | None:
+    while node.op == "view":
+        node = node.operands[0]
+    return float(np.ndarray((), node.spec.dtype, node.payload)) if type(node.payload) is bytes else None
+
+
+def _operands(op: str, node: Node) -> list[Node]:
+    _expect((node := _plain(node)).op == op)
+    return list(map(_plain, node.operands))
+
+
+def _either(op: str, node: Node, is_second: Callable[[Node], object]) -> tuple[Node, Node]:
+    a, b = _operands(op, node)
+    _expect(is_second(a) or is_second(b))
+    return (a, b) if is_second(b) else (b, a)
+
+
+def _factors(node: Node, whole: Node | None = None) -> tuple[float, list[Node]]:
+    """A product, as a number and the other factors. `whole` is one that is not taken apart."""
+    scale, found, unread = 1.0, list[Node](), [node]
+    while unread:
+        _expect(len(found) + len(unread) <= _MAX_FACTORS)
+        if (number := _number(node := _plain(unread.pop()))) is not None:
+            scale *= number
+        elif node is not whole and node.op == "multiply":
+            unread += node.operands
+        elif node is not whole and node.op == "divide" and (number := _number(node.operands[1])):
+            scale /= number
+            unread.append(node.operands[0])
+        elif node is not whole and node.op == "pow" and (number := _number(node.operands[1])) in (2, 3):
+            unread += [node.operands[0]] * int(number)
+        else:
+            found.append(node)
+    return scale, found
+
+
+def _is_power(node: Node, x: Node, exponent: int, scale: float) -> bool:
+    found, factors = _factors(node, x)
+    return factors == [x] * exponent and math.isclose(found, scale, rel_tol=1e-5)
+
+
+def _averaged(node: Node) -> tuple[Node, tuple[int, ...]]:
+    """What this is the mean of, over which axes."""
+    total, count = _operands("divide", node)
+    _expect(total.op == "view" and _is_reshape(total) and (sums := total.operands[0]).op == "reduce")
+    (kind, axes), x = sums.attrs, _plain(sums.operands[0])
+    _expect(alike(total.spec.shape, [1 if axis in axes else size for axis, size in enumerate(x.spec.shape)]))
+    _expect(kind == "sum" and alike([math.prod(x.spec.shape[axis] for axis in axes)], [int(_number(count) or 0)]))
+    return x, axes
+
+
+def _inverted(node: Node) -> Node | None:
+    if node.op == "reciprocal" or (node.op == "divide" and _number(node.operands[0]) == 1):
+        return node.operands[-1]
+    return None
+
+
+def _norm(node: Node) -> Node:
+    if node.op == "divide":
+        x, root = _operands("divide", node)
+    else:
+        x, inverse = _either("multiply", node, _inverted)
+        root = inverse.operands[-1]
+    variance, epsilon = _either("add", _operands("sqrt", root)[0], lambda n: _number(n) is not None)
+    squares, axes = _averaged(variance)
+    _expect(_is_power(squares, x, 2, 1))
+    try:
+        whole, mean = _operands("subtract", x)
+        _expect(_averaged(mean) == (whole, axes))
+    except _NoMatch:
+        whole = x
+    return layer("normalise", Norm(axes, whole is not x, _number(epsilon) or 0.0), whole)
+
+
+def _gelu(node: Node) -> Node:
+    """x / 2 * (1 + step), in any order."""
+    a, b = _operands("multiply", node)
+    for lifted in [a, b, *(_plain(x) for part in (a, b) if part.op == "multiply" for x in part.operands)]:
+        if lifted.op == "add" and any(_number(x) == 1 for x in lifted.operands):
+            step, _ = _either("add", lifted, lambda n: _number(n) == 1)
+            _expect(step.op in ("erf", "tanh"))
+            scale, inner = _factors(step.operands[0])
+            _expect(len(inner) == 1)
+            _expect(math.isclose(scale, math.sqrt(0.5 if step.op == "erf" else 2 / math.pi), rel_tol=1e-5))
+            x = inner[0]
+            if step.op == "tanh":
+                cubic, x = _either("add", x, lambda n: n.op != "multiply")
+                _expect(_is_power(cubic, x, 3, 0.044715))
+            scale, factors = _factors(node, x)
+            _expect(scale == 0.5 and factors in ([x, lifted], [lifted, x]))
+            return layer("gelu", Gelu(step.op == "tanh"), x)
+    raise _NoMatch
+
+
+def _attention(node: Node) -> Node:
+    weights, value = _operands("matmul", node)
+    if weights.op == "where":
+        # PyTorch exports the zeros of a query that sees no key as this.
+        test, zero, weights = _operands("where", weights)
+        _expect(_number(zero) == 0 and _operands("isnan", test) == [weights])
+    (scores,) = _operands("softmax", weights)
+    _expect(weights.attrs == ((len(weights.spec.shape) - 1,), False))
+    scale, (query, key), masks = _scores(scores)
+    turned = View.of(key.spec.shape).permuted((*range(len(key.spec.shape) - 2), -1, -2))
+    mask = [_mask(masks)] if masks else []
+    _expect(alike(scores.spec.shape[-2:], (query.spec.shape[-2], key.spec.shape[-1])))
+    return layer("attention", Attention(scale, False), query, restrided(key, turned), value, *mask)
+
+
+def _scores(node: Node, masks: tuple[Node, ...] = ()) -> tuple[float, list[Node], tuple[Node, ...]]:
+    """The scale, the factors of the product, and the sums and choices that mask it, the last first."""
+    _expect(len(masks) <= _MAX_FACTORS)
+    if node.op == "add":
+        scores, other = _operands("add", node)
+        try:
+            return _scores(scores, (*masks, other))
+        except _NoMatch:
+            return _scores(other, (*masks, scores))
+    if node.op == "where":
+        condition, first, second = _operands("where", node)
+        hides = (_number(first) or 0) < _HIDDEN
+        _expect(hides or (_number(second) or 0) < _HIDDEN)
+        zero = ops.scalar(0, node.spec.dtype)
+        added = ops.apply("where", (), condition, *((first, zero) if hides else (zero, second)))
+        return _scores(second if hides else first, (*masks, added))
+    scale, found = _factors(node)
+    _expect(len(found) == 1)
+    factors = _operands("matmul", found[0])
+    for position, factor in enumerate(factors):
+        own, parts = _factors(factor)
+        if len(parts) == 1 and alike(parts[0].spec.shape, factor.spec.shape):
+            scale, factors[position] = scale * own, parts[0]
+    return scale, factors, masks
+
+
+def _mask(parts: tuple[Node, ...]) -> Node:
+    total = parts[0]
+    for part in parts[1:]:
+        total = ops.apply("add", (), total, part)
+    shape = total.spec.shape
+    return restrided(total, View.of((*(1,) * (2 - len(shape)), *shape)))
+
+
+_ENDINGS = {"Div": (_norm,), "Mul": (_norm, _gelu), "MatMul": (_attention,)}

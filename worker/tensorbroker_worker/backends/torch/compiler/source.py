@@ -1,0 +1,126 @@
+"""Writes a fused kernel. Sizes and strides are arguments, so shapes share text.
+
+A thread holds a few packs of neighbouring elements in registers. In a kernel that works on rows, a team of threads,
+which is a warp, holds each row.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorbroker_protocol.views import View
+from tensorbroker_worker.backends.torch.compiler import expressions
+from tensorbroker_worker.backends.torch.compiler.expressions import TYPES, loaded, stored_type, to_store
+from tensorbroker_worker.backends.torch.compiler.steps import ROW_OPS, WIDTHS, Step
+
+THREADS = 128
+LONGEST_ROW = 2048
+_TEAM = 32
+_LANES = 4  # elements in a pack, where rows are multiples of it
+
+
+class Kernel(NamedTuple):
+    """Its argument is an array of 64-bit words: each result's address, each operand's, and `numbers`."""
+
+    text: str
+    name: str
+    threads: int
+    offsets: tuple[int, ...]  # in bytes, of each operand in its base
+    numbers: tuple[int, ...]
+
+
+def fused(members: Sequence[Step], twin: tuple[int, str] | None) -> Step:
+    """The last member is the result, and all operands have its shape."""
+    root, by_row = members[-1], [step.op for step in members if step.op in ROW_OPS]
+    names = {step.value: f"v{number}" for number, step in enumerate(members)}
+    leaves = list(dict.fromkeys(x for step in members for x in step.operands if x.base not in names))
+    results = [root.spec.dtype, *([twin[1]] if twin else [])]
+    sizes, strides = _merged(root.spec.shape, [leaf.view for leaf in leaves], bool(by_row))
+    lanes = 1 if sizes[-1] % _LANES else _LANES
+    threads = root.spec.size // sizes[-1] * _TEAM if by_row else root.spec.size // lanes
+    reach = max([root.spec.size, threads, *(leaf.view.bounds()[1] for leaf in leaves)])
+    index = "int" if reach < 2**31 - THREADS * _LANES else "long long"
+    numbers: list[int] = []
+
+    def argument(number: int) -> str:
+        numbers.append(number)
+        return f"({index})given.at[{len(results) + len(leaves) + len(numbers) - 1}]"
+
+    packs = f"{-(-sizes[-1] // (lanes * _TEAM)) * _TEAM} / TEAM" if by_row else 1
+    lines = [f"const int LANES = {lanes}, PACKS = {packs}, COUNT = LANES * PACKS;"]
+    lines.append(f"{index} unit = ({index})blockIdx.x * {THREADS} + threadIdx.x, length = {argument(sizes[-1])};")
+    if by_row:
+        lines.append(f"""
+{index} row = unit / TEAM, column[PACKS];
+if (row >= {argument(root.spec.size // sizes[-1])}) return;
+bool real[PACKS];
+EACH(p, PACKS) {{
+  column[p] = (p * TEAM + unit % TEAM) * LANES;
+  real[p] = column[p] < length;
+  if (!real[p]) column[p] = 0;
+}}""")
+    else:
+        lines.append(f"""
+if (unit >= {argument(threads)}) return;
+{index} row = {f"(unsigned {index})(unit * LANES) / (unsigned {index})length" if len(sizes) > 1 else 0};
+{index} column[1] = {{unit * LANES - row * length}};
+const bool real[1] = {{true}};""")
+    lines.append(f"unsigned {index} rest = row;")
+    for axis in range(len(sizes) - 2, 0, -1):
+        size = argument(sizes[axis])
+        lines += [f"{index} i{axis} = rest % (unsigned {index}){size};", f"rest /= (unsigned {index}){size};"]
+    lines.append(f"{index} i0 = rest;")
+
+    reads = {}
+    for number, (leaf, (*outer, inner)) in enumerate(zip(leaves, strides)):
+        kind, name = stored_type(leaf.dtype), f"x{number}"
+        at = "".join(f" + i{axis} * {argument(stride)}" for axis, stride in enumerate(outer) if stride)
+        start = f"((const {kind}*)given.at[{len(results) + number}]{at})"
+        if inner == 1 and not any(stride % lanes for stride in (*outer, leaf.view.offset)):
+            pack = f"Pack<{kind}, LANES>"
+            lines.append(f"{pack} {name}[PACKS]; EACH(p, PACKS) {name}[p] = *(const {pack}*)({start} + column[p]);")
+            reads[leaf] = loaded(leaf.dtype, f"{name}[n / LANES].at[n % LANES]")
+        else:
+            lines.append(f"const {kind}* {name} = {start};")
+            element = f"(column[n / LANES] + n % LANES) * {argument(inner)}" if inner else 0
+            reads[leaf] = loaded(leaf.dtype, f"{name}[{element}]")
+    for step in members:
+        dtype, name = step.spec.dtype, names[step.value]
+        given = [f"{names[x.base]}[n]" if x.base in names else reads[x] for x in step.operands]
+        lines.append(f"{TYPES[dtype]} {name}[COUNT];")
+        if step.op in ROW_OPS:
+            lines.append(expressions.over_row(step, given[0], name))
+        else:
+            value = f"({TYPES[dtype]})({(expressions.template(step) or '').format(*given)})"
+            lines.append(f"EACH(n, COUNT) {name}[n] = {loaded(dtype, to_store(dtype, value))};")
+    for number, dtype in enumerate(results):
+        pack = f"Pack<{stored_type(dtype)}, LANES>"
+        lines.append(f"""
+EACH(p, PACKS) if (real[p]) {{
+  {pack} result;
+  EACH(n, LANES) result.at[n] = {to_store(dtype, f"{names[root.value]}[p * LANES + n]")};
+  (({pack}*)given.at[{number}])[(row * length + column[p]) / LANES] = result;
+}}""")
+    words = len(results) + len(leaves) + len(numbers)
+    kernel = Kernel(
+        "\n".join([f'extern "C" __global__ void fused(Pack<long long, {words}> given) {{', *lines, "}"]),
+        ", ".join(by_row) or (members[0].op if len(members) == 1 else "elementwise"),
+        threads,
+        tuple(leaf.view.offset * WIDTHS[leaf.dtype] for leaf in leaves),
+        tuple(numbers),
+    )
+    return Step(root.value, "fused", kernel, tuple(leaves), root.spec, twin=twin)
+
+
+def _merged(shape: tuple[int, ...], views: Sequence[View], by_row: bool) -> tuple[list[int], list[list[int]]]:
+    """The sizes and each view's strides, with neighbouring axes joined where all views step evenly."""
+    sizes: list[int] = []
+    strides: list[list[int]] = [[] for _ in views]
+    for axis, size in enumerate(shape):
+        is_row = by_row and axis == len(shape) - 1
+        if size == 1 and not is_row:
+            continue
+        is_even = bool(sizes) and all(own[-1] == size * view.strides[axis] for own, view in zip(strides, views))
+        sizes.append(size * sizes.pop() if is_even and not is_row else size)
+        for own, view in zip(strides, views):
+            own[len(sizes) - 1 :] = [view.strides[axis] * (size > 1)]
+    return (sizes, strides) if sizes else ([1], [[0] for _ in views])
