@@ -23,20 +23,32 @@ _WORKS: dict[str, tuple[Callable[..., Any], str, int, float]] = {
 }
 
 
-def _array_row(name: str, cupy: Any) -> Row:
+def _array_rows(name: str, cupy: Any) -> Iterator[Row]:
     torch, (work, dtype, count, tolerance) = cuda_torch(), _WORKS[name]
+    torch.set_num_threads(8)
     host = (np.random.default_rng(0).random((count // _SIDE, _SIDE), "float32") - 0.5).astype(dtype)
     tb.eval(x := tb.asarray(host))
     check(work(tb, x), work(np, host.astype("float64")), tolerance)
+    given = torch.from_numpy(host).pin_memory()
+    answer = work(torch, given.cuda()).cpu().contiguous().pin_memory()
 
-    def repeated(xp: Any, given: Any) -> Callable[[], object]:
-        return lambda: ([work(xp, given) for _ in range(_RESULTS)], torch.cuda.synchronize())
+    def between_pinned_copies(xp: Any) -> np.ndarray:
+        given.copy_(torch.from_numpy(host))
+        answer.copy_(torch.as_tensor(work(xp, xp.asarray(given.to("cuda", non_blocking=True))), device="cuda"))
+        return torch.from_numpy(np.empty_like(answer.numpy())).copy_(answer).numpy()
 
-    peers = {"PyTorch": repeated(torch, torch.from_numpy(host).cuda()), "CuPy": repeated(cupy, cupy.asarray(host))}
-    seconds = interleaved(lambda: tb.eval([work(tb, x) for _ in range(_RESULTS)]), *peers.values(), rounds=5)
-    ours, *others = (each * 1e3 / _RESULTS for each in seconds)
-    peer, peer_name = min(zip(others, peers))
-    return Row(f"{name}, speed", "ms", ours, peer_name, peer, peer / ours, 0.8)
+    def repeated(xp: Any, given: Any) -> object:
+        return [work(xp, given) for _ in range(_RESULTS)], torch.cuda.synchronize()
+
+    def row(label: str, count: int, *works: Callable[[], object]) -> Row:
+        ours, *others = (seconds * 1e3 / count for seconds in interleaved(*works, rounds=5, repeats=2))
+        peer, peer_name = min(zip(others, ("PyTorch", "CuPy")))
+        return Row(f"{name}, {label}", "ms", ours, peer_name, peer, peer / ours, 0.8)
+
+    peers = [partial(between_pinned_copies, xp) for xp in (torch, cupy)]
+    yield row("host to host", 1, lambda: work(tb, tb.asarray(host)).numpy(), *peers)
+    peers = [partial(repeated, xp, xp.asarray(given.cuda())) for xp in (torch, cupy)]
+    yield row("on the card", _RESULTS, lambda: tb.eval([work(tb, x) for _ in range(_RESULTS)]), *peers)
 
 
 def run_arrays(address: str) -> Iterator[Row]:
@@ -46,7 +58,7 @@ def run_arrays(address: str) -> Iterator[Row]:
         raise Skipped("CuPy is not installed") from None
     with tb.connect(address, backend="gpu", op_fallback=False):
         for name in _WORKS:
-            yield _array_row(name, cupy)
+            yield from _array_rows(name, cupy)
 
 
 def _model_row(name: str, precision: str) -> Row:

@@ -29,6 +29,9 @@ _SLOWEST_BYTES_PER_SECOND = 2**16
 # Waking from sleep is a third of a small request's time, so a client whose answers come this fast stays awake.
 # With cores to spare, that goes for a crowd too, whose worker would otherwise spend its time on waking them.
 _SPIN_SECONDS = 0.0012 if usable_cores() >= 8 else 0.0004
+# With cores to spare, a longer wait that repeats is slept through until its end is near, and spins from there.
+_FORESEEN_SECONDS = 0.02 if usable_cores() >= 8 else _SPIN_SECONDS
+_EARLY_SECONDS = 0.0002
 _CAN_SPIN = hasattr(os, "sched_yield")
 _CORES_TO_SPIN_ON_TCP = 4
 _OUTBOX_STEPS = 32
@@ -73,7 +76,7 @@ class Channel:
         self._shortcut_name: str | None = None  # until it is tried
         self._shortcut: Shortcut | None = None
         self._readable: list[tuple[Any, int]] = [(self._replies.socket, sockets.POLLIN)]
-        self._spins = False
+        self._last_wait = float("inf")
         # On TCP, with few cores, spinning holds up the threads that encrypt, and makes a request slower.
         self._may_spin = _CAN_SPIN and (not self._remote or usable_cores() >= _CORES_TO_SPIN_ON_TCP)
         try:
@@ -145,7 +148,8 @@ class Channel:
             self._spent += (cost := max(compute.MESSAGE_COST, self._outbox_bytes))
             # Only a message that has none to overtake may take the shortcut.
             earlier = self._overtakable if self.unordered else self._unacknowledged
-            hurried = type(request) is compute.Fetch and not earlier
+            is_awaited = self.unordered and frame is None and self.sent in self._answers
+            hurried = (type(request) is compute.Fetch or is_awaited) and not earlier
             self._unacknowledged[self.sent] = (cost, self.pins)
             self._transmit(self.outbox, frame, hurried, self.sent)
             self.outbox, self.pins, self._outbox_bytes = [], [], 0
@@ -278,14 +282,20 @@ class Channel:
     def _receive_one(self, seconds: float) -> None:
         socket, readable = self._replies.socket, self._readable
         started, ready = perf_counter(), None
-        spins = self._spins and len(self._answers) < 2 and not self._watchers  # else others need the interpreter
-        while spins and not (ready := sockets.poll(readable, 0)) and perf_counter() - started < _SPIN_SECONDS:
-            os.sched_yield()
+        # Other waiters would need the interpreter.
+        if self._last_wait < _FORESEEN_SECONDS and len(self._answers) < 2 and not self._watchers:
+            nap = int((self._last_wait - _EARLY_SECONDS) * 1000) if self._last_wait > _SPIN_SECONDS else 0
+            ready = sockets.poll(readable, nap)
+            until = perf_counter() + _SPIN_SECONDS
+            while not ready and perf_counter() < until:
+                os.sched_yield()
+                ready = sockets.poll(readable, 0)
         if not (ready := ready or sockets.poll(readable, int(seconds * 1000) + 1)):
-            self._spins = False
+            self._last_wait = float("inf")
             self._endure(seconds)
             return
-        self._spins = self._may_spin and perf_counter() - started < _SPIN_SECONDS
+        if self._may_spin:
+            self._last_wait = perf_counter() - started
         try:
             if ready[0][0] is socket:
                 self._take(socket.recv(), socket)

@@ -165,7 +165,7 @@ def _attention(node: Node) -> Node:
     _expect(weights.attrs == ((len(weights.spec.shape) - 1,), False))
     scale, (query, key), masks = _scores(scores)
     turned = View.of(key.spec.shape).permuted((*range(len(key.spec.shape) - 2), -1, -2))
-    mask = [_mask(masks)] if masks else []
+    mask = [_mask(masks, node.owner)] if masks else []
     _expect(alike(scores.spec.shape[-2:], (query.spec.shape[-2], key.spec.shape[-1])))
     return layer("attention", Attention(scale, False), query, restrided(key, turned), value, *mask)
 
@@ -184,7 +184,7 @@ def _scores(node: Node, masks: tuple[Node, ...] = ()) -> tuple[float, list[Node]
         hides = (_number(first) or 0) < _HIDDEN
         _expect(hides or (_number(second) or 0) < _HIDDEN)
         zero = ops.scalar(0, node.spec.dtype)
-        added = ops.apply("where", (), condition, *((first, zero) if hides else (zero, second)))
+        added = ops.apply("where", (), condition, *((first, zero) if hides else (zero, second)), owner=node.owner)
         return _scores(second if hides else first, (*masks, added))
     scale, found = _factors(node)
     _expect(len(found) == 1)
@@ -196,12 +196,12 @@ def _scores(node: Node, masks: tuple[Node, ...] = ()) -> tuple[float, list[Node]
     return scale, factors, masks
 
 
-def _mask(parts: tuple[Node, ...]) -> Node:
+def _mask(parts: tuple[Node, ...], owner: Any) -> Node:
     total = parts[0]
     for part in parts[1:]:
-        total = ops.apply("add", (), total, part)
+        total = ops.apply("add", (), total, part, owner=owner)
     shape = total.spec.shape
-    return restrided(total, View.of((*(1,) * (2 - len(shape)), *shape)))
+    return total if len(shape) > 1 else ops.apply("view", View.of((1, *(shape or (1,)))), total, owner=owner)
 
 
 _ENDINGS = {"Div": (_norm,), "Mul": (_norm, _gelu), "MatMul": (_attention,)}

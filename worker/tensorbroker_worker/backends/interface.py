@@ -19,8 +19,6 @@ T = TypeVar("T")
 
 # One slice runs while the next waits. A deeper queue would only delay other clients' small requests.
 SLICES_IN_FLIGHT = 2
-# A sleep lasts at least a millisecond, so the loop spins instead while an end is this near.
-SPIN_SECONDS = 0.004
 # The next request often comes this soon after an answer, and waking for it would add a third to its time.
 LINGER_SECONDS = 0.001
 # An idle worker gives its pooled buffers back to the driver, for the card's other users.

@@ -14,6 +14,7 @@ from tensorbroker_protocol.sizes import format_size
 from tensorbroker_worker.backends.interface import IDLE_SECONDS, DeviceUsage, JobControl, Lane, Setup
 from tensorbroker_worker.backends.torch.card import kernels
 from tensorbroker_worker.backends.torch.card.graphs import Graphs
+from tensorbroker_worker.backends.torch.card.locking import Locks
 from tensorbroker_worker.backends.torch.card.queue import Queue
 from tensorbroker_worker.backends.torch.compiler.costs import DECOMPOSITIONS
 from tensorbroker_worker.backends.torch.compiler.steps import Step, Traits
@@ -34,6 +35,11 @@ def pinned(size: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
 
+def staged(data: Array) -> Tensor:
+    copy_into((staging := pinned(data.size)).numpy(), data)
+    return staging
+
+
 class CardDevice(Engine):
     def __init__(self, setup: Setup, index: int) -> None:
         torch.set_num_threads(1)
@@ -52,6 +58,7 @@ class CardDevice(Engine):
         torch.cuda.set_per_process_memory_fraction(min(1.0, (self.memory_limit + _OWN_BYTES) / card.total_memory))
         self.stream = torch.cuda.current_stream()
         self.queue, self.graphs = Queue(self.stream), Graphs(device)
+        self.locks = Locks(self.tasks)
         self._spare_streams: list[torch.cuda.Stream] = []
         self._trimmed_since = 0.0
         self._commands = 0  # that their thread has yet to finish
@@ -142,24 +149,27 @@ class CardDevice(Engine):
 
     async def upload(self, spec: Spec, array: Array) -> Buffer:
         result, source = self.empty(spec.size, spec.dtype), raw_bytes(array)
-        target, earlier = as_bytes(result), None
+        target, earlier, locked = as_bytes(result), None, self.locks.tensor(source)
         for start in range(0, source.size, _CHUNK_BYTES):
-            piece = source[start : start + _CHUNK_BYTES]
-            copy_into((staging := pinned(piece.size)).numpy(), piece)
-            target[start : start + piece.size].copy_(staging, non_blocking=True)
+            piece = slice(start, start + _CHUNK_BYTES)
+            target[piece].copy_(staged(source[piece]) if locked is None else locked[piece], non_blocking=True)
             if earlier is not None:
                 await earlier
             earlier = self.queue.track()
+        if locked is not None and earlier is not None:
+            await earlier
         if spec.dtype == "bool":
             target.clamp_(max=1)
         return Buffer(self, result)
 
     async def download(self, buffer: Buffer, into: Array, first: int) -> None:
         source, target = as_bytes(buffer.part(first, into.size)), raw_bytes(into)
+        locked = self.locks.tensor(target)
 
         def fetch(start: int) -> tuple[Tensor, Signal[None]]:
             piece = source[start : start + _CHUNK_BYTES]
-            return pinned(len(piece)).copy_(piece, non_blocking=True), self.queue.track()
+            place = pinned(len(piece)) if locked is None else locked[start : start + _CHUNK_BYTES]
+            return place.copy_(piece, non_blocking=True), self.queue.track()
 
         coming = fetch(0)
         for start in range(0, target.size, _CHUNK_BYTES):
@@ -167,7 +177,8 @@ class CardDevice(Engine):
             if start + _CHUNK_BYTES < target.size:
                 coming = fetch(start + _CHUNK_BYTES)
             await done
-            copy_into(target[start : start + _CHUNK_BYTES], staging.numpy())
+            if locked is None:
+                copy_into(target[start : start + _CHUNK_BYTES], staging.numpy())
 
     def usage(self) -> DeviceUsage:
         return DeviceUsage(
@@ -182,6 +193,7 @@ class CardDevice(Engine):
     def tick(self, now: float) -> None:
         self.stream.query()  # raises if the context is spoilt
         self.tasks.in_order(kernels.unload_unused)
+        self.locks.release_unused()
         if self._trimmed_since < self.queue.since < perf_counter() - IDLE_SECONDS and self.idle():
             self._trimmed_since = self.queue.since
             self.trim()

@@ -62,6 +62,11 @@ def _starts(sizes: Sequence[int]) -> list[int]:
     return [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
 
 
+def _send(target: Tensor, sources: Sequence[tuple[int, Tensor]]) -> None:
+    for start, source in sources:
+        target[start : start + source.numel()].copy_(source, non_blocking=True)
+
+
 class CardProgram(Program):
     lane = Lane.DEVICE
 
@@ -112,21 +117,19 @@ class CardProgram(Program):
         card, code, started, graph = self._card, self.code, perf_counter(), None
         pieces = [scalars, *(joined(self._inputs[position][1], inputs[position]) for position in brought)]
         starts = _starts(list(map(len, pieces)))
-        array = (staging := pinned(starts[-1])).numpy()
-        for start, piece in zip(starts, pieces):
-            copy_into(array[start : start + len(piece)], np.frombuffer(piece, "uint8"))
+        sources = self._sources(pieces, starts)
         if not job.traces and (graph := self.replays.graphs.get(key := _key(inputs))) is not None:
             await job.turn(Lane.DEVICE)
             graph = self.replays.graphs.get(key)  # it goes when its weights' forms do
         if graph is not None:
             began = card.queue.mark()
-            card.graphs.port[: starts[-1]].copy_(staging, non_blocking=True)
+            _send(card.graphs.port, sources)
             graph.replay()
             job.dispatches += self.dispatches
             outputs = self._exits
         else:
             began, weights = None, await self.weights(job, inputs)
-            packed = card.empty(starts[-1], "uint8").copy_(staging, non_blocking=True)
+            _send(packed := card.empty(starts[-1], "uint8"), sources)
             resident = [None if type(given) is list else given.tensor for given in inputs]
             flags = await self.compute(job, values := self._values(resident, packed, starts) | weights)
             outputs = self._outputs(values, flags)
@@ -145,7 +148,7 @@ class CardProgram(Program):
         job.submitted()
         if job.traces:
             job.note("dispatch", f"{self.dispatches} kernels", started)
-        if copies:
+        if copies or len(sources) > 1:
             await done
         if self.faults:
             self.raise_fault(copies[len(code.outputs)].numpy())
@@ -153,6 +156,19 @@ class CardProgram(Program):
             spec.over(copies[n].numpy()) if n in copies else None for n, (_, _, spec) in enumerate(code.outputs)
         ]
         return Results(arrays, self.buffers(inputs, kept), copies.clear)
+
+    def _sources(self, pieces: Sequence[Any], starts: Sequence[int]) -> list[tuple[int, Tensor]]:
+        """What to copy where. All that is not locked is staged in the first."""
+        staged, locked = [], []
+        for start, piece in zip(starts, pieces):
+            if (tensor := self._card.locks.tensor(data := np.frombuffer(piece, "uint8"))) is None:
+                staged.append((start, data))
+            else:
+                locked.append((start, tensor))
+        array = (staging := pinned(max(start + data.size for start, data in staged))).numpy()
+        for start, data in staged:
+            copy_into(array[start : start + data.size], data)
+        return [(0, staging), *locked]
 
     def _charge(self, job: JobControl, seconds: float) -> None:
         job.charge(seconds)

@@ -6,8 +6,11 @@ from time import perf_counter
 
 import torch
 
-from tensorbroker_worker.backends.interface import LINGER_SECONDS, SLICES_IN_FLIGHT, SPIN_SECONDS
+from tensorbroker_worker.backends.interface import LINGER_SECONDS, SLICES_IN_FLIGHT
 from tensorbroker_worker.loop.tasks import Signal
+
+# A sleep lasts a millisecond or more, which only a longer wait than this can spare.
+_SPIN_SECONDS = 0.02
 
 Charge = Callable[[float], None]
 
@@ -54,5 +57,5 @@ class Queue:
     def sleep_ms(self) -> int:
         waited = perf_counter() - self.since
         if self._tickets:
-            return 0 if waited < SPIN_SECONDS else 1
+            return 0 if waited < _SPIN_SECONDS else 1
         return 0 if waited < LINGER_SECONDS and not self.slices else -1

@@ -5,10 +5,12 @@ from itertools import count
 from time import perf_counter
 from typing import NamedTuple
 
-from tensorbroker_worker.backends.interface import LINGER_SECONDS, SLICES_IN_FLIGHT, SPIN_SECONDS
+from tensorbroker_worker.backends.interface import LINGER_SECONDS, SLICES_IN_FLIGHT
 from tensorbroker_worker.backends.wgpu.runtime.native import Allocation, Gpu, exit_for_lost_device
 from tensorbroker_worker.loop.tasks import Signal
 
+# A sleep lasts at least a millisecond, so the loop spins instead while the end of a slice is this near.
+_SPIN_SECONDS = 0.004
 _SOFTWARE_SPIN_SECONDS = 0.0003  # spinning takes a core from a software adapter
 _STUCK_SECONDS = 60
 _SOFTWARE_STUCK_SECONDS = 3600
@@ -23,7 +25,7 @@ class _Ticket(NamedTuple):
 class Queue:
     def __init__(self, gpu: Gpu, software: bool) -> None:
         self._gpu = gpu
-        self._spin = _SOFTWARE_SPIN_SECONDS if software else SPIN_SECONDS
+        self._spin = _SOFTWARE_SPIN_SECONDS if software else _SPIN_SECONDS
         self._linger = 0 if software else LINGER_SECONDS
         self._stuck = _SOFTWARE_STUCK_SECONDS if software else _STUCK_SECONDS
         self._tickets: dict[int, _Ticket] = {}
