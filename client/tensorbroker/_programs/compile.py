@@ -25,8 +25,8 @@ def compile(
     serves all of its sizes. Tensors that the function captures are read at each call. The worker runs calls
     that wait for the same program as one, whatever their sizes, unless `batch` is False.
 
-    `precision` may be "tf32", "float16" or "bfloat16", to which an engine may then round the factors of float32
-    products, convolutions and attention. Sums, and every tensor's dtype, stay as they are.
+    `precision` may be "tf32", "float16" or "bfloat16", to which an engine may then round the factors and results of
+    float32 products, convolutions and attention. Sums, and every tensor's dtype, stay as they are.
 
     Use it as `tb.compile(function)`, `@tb.compile` or `@tb.compile(batch=False)`.
     """

@@ -1,4 +1,4 @@
-"""A plain local socket to the worker, for fetches and their answers. It passes no I/O thread."""
+"""A plain local socket to the worker, for awaited requests and their answers. It passes no I/O thread."""
 
 import socket
 

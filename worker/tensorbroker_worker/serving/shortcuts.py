@@ -1,4 +1,4 @@
-"""The worker's end of the shortcuts: plain local sockets for fetches and their answers.
+"""The worker's end of the shortcuts: plain local sockets for awaited requests and their answers.
 
 ZeroMQ hands each message to an I/O thread on either side. Waking those is half of a small request's time.
 """
