@@ -6,6 +6,7 @@ import typing as _typing
 
 from tensorbroker import fft, linalg, nn, optim, random
 from tensorbroker._client import Client, backends, connect
+from tensorbroker._generation import generate, generate_async
 from tensorbroker._programs.compile import compile, eval
 from tensorbroker._programs.files import load, save
 from tensorbroker._programs.gradients import grad, stop_gradient, value_and_grad
@@ -52,6 +53,8 @@ __all__ = [
     "connect",
     "eval",
     "fft",
+    "generate",
+    "generate_async",
     "grad",
     "linalg",
     "load",

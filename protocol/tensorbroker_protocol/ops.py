@@ -22,6 +22,11 @@ class Along(NamedTuple):
     axis: int
 
 
+class Join(NamedTuple):
+    axis: int
+    grows: bool = False
+
+
 class Reduction(NamedTuple):
     kind: str
     axes: tuple[int, ...]
@@ -92,7 +97,8 @@ def _assign(view: View, base: Spec, value: Spec) -> Spec:
     return base
 
 
-def _concat(attrs: Along, first: Spec, *others: Spec) -> Spec:
+def _concat(attrs: Along | Join, first: Spec, *others: Spec) -> Spec:
+    """`grows` says that more will be appended. A program that only joins two inputs so on axis 0 leaves room."""
     axis = attrs.axis
     if not 0 <= axis < len(first.shape):
         raise ValueError(f"cannot concatenate shape {first.shape} along axis {axis}")
@@ -186,7 +192,7 @@ OPS = {
     "cast": Op(Target, _cast),
     "view": Op(View, _view),
     "assign": Op(View, _assign),
-    "concat": Op(Along, _concat),
+    "concat": Op(Join, _concat),
     "gather": Op(Nothing, _gather),
     "scatter": Op(Nothing, _scatter),
     "scan": Op(Scan, _scan),

@@ -37,6 +37,7 @@ class Trace:
         if scope is not None:
             scope.owner = self
         self.held: set[Node] = set()
+        self.made: dict[Any, Node] = {}  # what each of a model's layers would make again
         self._numbers: dict[tuple[int, str], Node] = {}
         self._placeholders: dict[int, Node] = {}
 
@@ -49,6 +50,7 @@ class Trace:
 
     def __exit__(self, *exception: object) -> None:
         del active[get_ident()]
+        self.made.clear()
         self._placeholders.clear()  # a symbol may outlast the trace, and must not keep its tensors
 
     def infer(self, op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:

@@ -2,19 +2,20 @@
 
 import difflib
 from collections import ChainMap
-from collections.abc import Hashable, Mapping
-from functools import cached_property
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from tensorbroker._client import Device, session_for
 from tensorbroker._graph import dtypes, tracing
-from tensorbroker._programs.compiled import Compiled
+from tensorbroker._programs.compiled import Compiled, Tables
 from tensorbroker._programs.publishing import GRAPH_PATH, entry, hold
-from tensorbroker._programs.traces import Traces
+from tensorbroker._programs.traces import Names, Traces
 from tensorbroker._tensor import scopes
 from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.onnx._decoder import Decoder, Irregular, Ports
 from tensorbroker.onnx._graph import Graph, from_json, tables, to_json
 from tensorbroker.onnx._graph import Port as Port
 from tensorbroker.onnx._interpreter import Setting, as_tensor, is_for_host, run
@@ -33,14 +34,15 @@ class Blueprint:
         self.graph = graph
         self._traces: dict[Hashable, Traces] = {}
         self.traceable = True
+        self.decoder = Ports.of(graph)
 
     @cached_property
     def content(self) -> Array:
         return np.frombuffer(to_json(self.graph), "uint8")
 
-    def traces(self, weights: Mapping[str, Tensor]) -> Traces:
-        key = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in weights.items()])
-        return self._traces.setdefault(key, Traces([port.shape for port in self.graph.inputs]))
+    def traces(self, weights: Mapping[str, Tensor], names: Names) -> Traces:
+        key = (*names, *[(name, tensor.dtype, tensor.shape) for name, tensor in weights.items()])
+        return self._traces.setdefault(key, Traces(names))
 
 
 def published_blueprint(link: StoreLink, graph: Entry) -> Blueprint:
@@ -62,15 +64,17 @@ class Model:
         blueprint = graph if isinstance(graph, Blueprint) else Blueprint(graph)
         self.inputs, self.outputs = blueprint.graph.inputs, blueprint.graph.outputs
         self._blueprint, self._weights, self._device, self._version = blueprint, weights, device, version
-        indexed = tables(blueprint.graph, lambda key: weights[key].shape)
-        self._compiled = Compiled(
-            blueprint.traces(weights),
-            True,
-            blueprint.graph.precision,
-            session_for(device),
-            [*weights.values()],
-            indexed,
-        )
+        graph = blueprint.graph
+        indexed = tables(graph, lambda key: weights[key].shape)
+
+        def compiled(names: Names, indexed: Tables) -> Compiled:
+            traces = blueprint.traces(weights, names)
+            return Compiled(traces, True, graph.precision, session_for(device), [*weights.values()], indexed)
+
+        self._compiled, self._decoder = compiled([port.shape for port in self.inputs], indexed), None
+        if (ports := blueprint.decoder) is not None:
+            steps = compiled(ports.names(graph), ports.tables(indexed))
+            self._decoder = Decoder(ports, steps, partial(_outputs, graph, weights, device))
         scopes.exempt(weights.values())
 
     @property
@@ -92,7 +96,7 @@ class Model:
         values = [_checked(port, value) for port, value in zip(self.inputs, self._ordered(positional, named))]
         if self._blueprint.traceable and tracing.current() is None:
             try:
-                return self._compiled.call(self._run, values, given)
+                return (not given and self._decoded(values)) or self._compiled.call(self._run, values, given)
             except tracing.NeedsValue:
                 self._blueprint.traceable = False  # a shape or a branch depends on data
         return self._run(*map(self._placed, values), **{name: self._placed(x) for name, x in given.items()})
@@ -112,9 +116,15 @@ class Model:
         return value if isinstance(value, Tensor) or is_for_host(value) else as_tensor(value, self._device)
 
     def _run(self, /, *values: Any, **given: Any) -> Any:
-        results = run(self._blueprint.graph, values, Setting(self._weights, self._device, ChainMap()), given)
-        tensors = tuple([as_tensor(result, self._device).copy() for result in results])
-        return tensors[0] if len(tensors) == 1 else tensors
+        tensors = _outputs(self._blueprint.graph, self._weights, self._device, values, given)
+        return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+    def _decoded(self, values: list[Any]) -> tuple[Tensor, ...] | None:
+        try:
+            return self._decoder.call(values) if self._decoder and self._blueprint.decoder else None
+        except Irregular:
+            self._blueprint.decoder = None
+            return None
 
     def _ordered(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
         names = [port.name for port in self.inputs]
@@ -130,6 +140,16 @@ class Model:
         if problem is not None:
             raise TypeError(f"{problem}. The model takes {', '.join(map(_described, self.inputs)) or 'nothing'}.")
         return [*positional, *(named[name] for name in names[len(positional) :])]
+
+
+def _outputs(
+    graph: Graph,
+    weights: Mapping[str, Tensor],
+    device: Device,
+    values: Sequence[Any],
+    given: Mapping[str, Any] = {},
+) -> list[Tensor]:
+    return [as_tensor(x, device).copy() for x in run(graph, values, Setting(weights, device, ChainMap()), given)]
 
 
 def _unpickled(content: Array, weights: Mapping[str, Array]) -> Model:

@@ -15,6 +15,7 @@ from tensorbroker._graph.layers import layer
 from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.storage import node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.onnx._stepping import attention
 from tensorbroker_protocol.layers import Attention, Gelu, Norm
 from tensorbroker_protocol.symbols import alike
 from tensorbroker_protocol.views import View
@@ -167,7 +168,7 @@ def _attention(node: Node) -> Node:
     turned = View.of(key.spec.shape).permuted((*range(len(key.spec.shape) - 2), -1, -2))
     mask = [_mask(masks, node.owner)] if masks else []
     _expect(alike(scores.spec.shape[-2:], (query.spec.shape[-2], key.spec.shape[-1])))
-    return layer("attention", Attention(scale, False), query, restrided(key, turned), value, *mask)
+    return attention(Attention(scale, False), query, restrided(key, turned), value, *mask)
 
 
 def _scores(node: Node, masks: tuple[Node, ...] = ()) -> tuple[float, list[Node], tuple[Node, ...]]:

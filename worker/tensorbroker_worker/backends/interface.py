@@ -176,6 +176,14 @@ class Device(Backend):
         """Copy parts of a buffer, each given by the number of its first element and its spec."""
 
     @abstractmethod
+    def write(self, whole: Any, first: int, source: Any, spec: Spec) -> None:
+        """Copy a buffer into another, from its element number `first` on."""
+
+    def holds(self, spec: Spec) -> bool:
+        """Can such a tensor have a buffer?"""
+        return True
+
+    @abstractmethod
     def usage(self) -> DeviceUsage: ...
 
     # The rest is for a device with a queue, which works while the loop goes on.

@@ -15,6 +15,7 @@ from tensorbroker_worker.compiler.writes import LEAST_BYTES
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.calls import Call, Route
 from tensorbroker_worker.scheduling.choice import Choice, Chooser, family_of
+from tensorbroker_worker.scheduling.growing import append
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
@@ -42,6 +43,9 @@ class Batcher:
 
     def submit(self, call: Call) -> None:
         route = call.route
+        if route.program.appends and call.keeps and route.wanted:
+            self._lanes.tasks.begin(self._append(Job(self._lanes, (call.caller.share,)), call))
+            return
         if not route.merge or (call.held and any(map(_failure, call.held))):
             self._lanes.tasks.begin(self._alone(Job(self._lanes, (call.caller.share,)), call))
             return
@@ -130,6 +134,17 @@ class Batcher:
         job.submitted()
         route.gathering.came_back(perf_counter())
 
+    async def _append(self, job: Job, call: Call) -> None:
+        call.job, value = job, None
+        try:
+            value = await append(self._memory, job, call)
+        except Exception as error:
+            _log_if_ours(error)
+        if value is None:
+            await self._alone(job, call)
+        else:
+            call.finish({0: value})
+
     async def _attempt(self, job: Job, calls: Sequence[Call], choice: Choice) -> bool:
         """Try a batch, or a padded call. False after an error, which may not be a caller's own."""
         self._batches[job] = calls
@@ -202,6 +217,7 @@ def _spent(call: Call) -> tuple[int, ...]:
             if type(value := inputs[position]) is Value
             and value.references == 1
             and value.digest is None
+            and value.room is None
             and value.nbytes >= LEAST_BYTES
         ]
     )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
+from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call, Route
 from tensorbroker_worker.scheduling.memory import Value
@@ -20,6 +21,8 @@ _SLOW_PLAN_SECONDS = 0.1
 _WIDENING_SECONDS = 0.005
 # An answer's bytes count this many times, since all of a batch's should fit in one staging buffer.
 _ANSWER_WEIGHT = 4
+# A decoder's step reads all of its weights, so copying caches pays for longer: on the host, and on a device.
+_GROWING_DISCOUNTS = (8, 32)
 _binding, _sizes = attrgetter("binding"), attrgetter("binding.sizes")
 
 
@@ -80,7 +83,9 @@ class Chooser:
         """None: the calls run at their exact sizes."""
         program, binding = family.program, calls[0].binding
         alike = common is None or len(set(map(_sizes, calls))) == 1
-        if program.last_sizes is None and alike:
+        if program.growing:
+            program.repeats = 0
+        elif program.last_sizes is None and alike:
             program.repeats = _STEADY_REPEATS
         else:
             program.repeats = program.repeats + 1 if alike and program.last_sizes == binding.sizes else 0
@@ -141,9 +146,12 @@ def _as_many_as_pay(route: Route, calls: list[Call], bucket: Binding) -> tuple[l
 
     def most(own: tuple[int, ...]) -> int:
         results = bucket.result_bytes * (1 if calls[0].keeps else _ANSWER_WEIGHT)
-        return shapes.most_callers(sum(map(bucket.input_bytes.__getitem__, own)) + results)
+        growing = sum([bucket.input_bytes[p] for p in route.program.growing if p in own])
+        copied = sum(map(bucket.input_bytes.__getitem__, own)) - growing + growing // discount
+        return shapes.most_callers(copied + results)
 
     own = private(calls)
+    discount = _GROWING_DISCOUNTS[route.program.speed is costs.DEVICE]
     if len(calls) <= (room := most(own)):
         return calls, own
     if calls[0].held:

@@ -8,8 +8,10 @@ from operator import le
 from typing import Any, TypeVar
 
 from tensorbroker_protocol.cache import Cache
+from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.graph import Entry, Graph, Node, Template, parse_template
+from tensorbroker_protocol.ops import Join
 from tensorbroker_protocol.polynomials import TooComplex
 from tensorbroker_protocol.symbols import LEAST, MOST
 from tensorbroker_worker.backends.interface import Lane
@@ -26,8 +28,10 @@ _MAX_VARIANTS = 32
 _MAX_BINDINGS = 1024
 _MAX_PADDED_ELEMENTS = 2**31 - 1  # masks and indices are int32
 _BUCKETS_TRIED = 4
+_ROOMY_ROWS, _ROOMY_BYTES = 256, 2**26
 # A run's temporaries are taken to be this many of its largest.
 _TEMPORARIES = 3
+_APPEND = [("concat", Join(0, True), (0, 1))]
 _NO_BUCKET = "the program's checks on its sizes pass at no bucket"
 _TOO_VARIED = "the program's sizes are too varied, or their formulas too long, to be padded"
 
@@ -40,6 +44,12 @@ def next_rung(size: int) -> int:
 
 def next_power(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def roomy(spec: Spec) -> int:
+    """The rows of a growing tensor's room, and of its bucket. They are few sizes, since it passes through all."""
+    length = spec.shape[0]
+    return next_power(max(length, min(_ROOMY_ROWS, _ROOMY_BYTES * length // max(1, spec.nbytes))))
 
 
 class Binding:
@@ -102,6 +112,8 @@ class Binding:
         if self.variant is None or self.variant.padded is None:
             return None
         rung, highs = list(map(rounding, self.sizes)), self.variant.guards.highs
+        for position, symbol in self._program.growing.items():
+            rung[symbol] = roomy(self.inputs[position])
         for _ in range(_BUCKETS_TRIED):
             for extra in (0, 1):  # a program may insist on odd sizes
                 bucket = self._at(tuple([min(size + extra, high) for size, high in zip(rung, highs)]))
@@ -131,6 +143,8 @@ class Program:
         # Of the inputs, by position.
         self.varying = [n for n, index in enumerate(self.inputs) if tuple in map(type, nodes[index].attrs.shape)]
         self.written = [n for n, index in enumerate(self.inputs) if index in written]
+        self.growing: dict[int, int] = {}  # those that have come in a room, and the symbol of each one's length
+        self.appends = [node[:3] for node in nodes[2:]] == _APPEND and self.inputs == [0, 1]
 
         self.lane = Lane.INLINE  # where its last run began
         self.last_sizes: tuple[int, ...] | None = None
@@ -156,6 +170,13 @@ class Program:
 
     def remember(self, sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> Binding:
         return self.bindings.get(sizes) or self.bindings.put(sizes, Binding(self, sizes, variant, known))
+
+    def note_growing(self, position: int) -> None:
+        length = self.nodes[self.inputs[position]].attrs.shape[0]
+        if isinstance(self.source, Template) and type(length) is tuple:
+            op, symbol, _ = self.source.formulas[length[0]]
+            if op == "size" and type(symbol) is int:
+                self.growing[position] = symbol
 
     def bytes_of(self, inputs: Sequence[Any]) -> list[int]:
         """A model has hundreds of inputs, and few of them vary."""

@@ -12,8 +12,9 @@ from tensorbroker_protocol.compute import label
 from tensorbroker_protocol.dtypes import DTYPES, Spec, raw_bytes
 from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_worker.backends.interface import Buffer, Wanted
-from tensorbroker_worker.backends.rows import joined
+from tensorbroker_worker.backends.rows import Rows, joined
 from tensorbroker_worker.backends.subgraph import NodeError
+from tensorbroker_worker.compiler.writes import LEAST_BYTES
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.memory import Memory, Value
@@ -98,6 +99,9 @@ class Runner:
             values[position] = rows
             if Value not in map(type, rows):
                 continue
+            if len(rows) == 1 and (room := rows[0].room) and room.buffer and room.size >= spec.size:
+                values[position] = Value(spec, buffer=room.buffer)  # the rest of its room is its padding
+                continue
             if all(type(row) is not Value or row.host is not None for row in rows):
                 values[position] = [_bytes_of(row) for row in rows]
                 continue
@@ -157,7 +161,10 @@ class Runner:
             values[stage.overwrites[node]].buffer = None
         return list(map(Value, stage.output_specs, arrays, buffers))
 
-    async def _to_device(self, job: Job, value: Value) -> Buffer:
+    async def _to_device(self, job: Job, value: Value) -> Buffer | Rows:
+        """A small value that nothing will read again needs no buffer of its own."""
+        if value.references == 1 and value.freed_by and value.digest is None and 0 < value.nbytes < LEAST_BYTES:
+            return [_bytes_of(value)]
         started = perf_counter()
         buffer = await self._memory.on_device(value)
         job.note("upload", label(value.spec), started)

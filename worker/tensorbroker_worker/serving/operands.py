@@ -93,6 +93,9 @@ class Operands:
             slot.watched = slot.held + [n for n, value in enumerate(inputs) if _may_leave_host(session, value)]
         call.inputs = inputs
         call.held = [inputs[position] for position in slot.held]
+        for position in slot.program.varying if slot.held else ():
+            if inputs[position] is not None and position not in slot.program.growing and _grows(inputs[position]):
+                slot.program.note_growing(position)
         repeats = not (slot.held or any(digests[position] for position in slot.program.varying))
         slot.ids, slot.inputs = (ids, inputs.copy()) if repeats else (None, [])
 
@@ -100,6 +103,10 @@ class Operands:
 def missing(binding: Binding, position: int) -> ProtocolError:
     spec = binding.inputs[position]
     return ProtocolError(f"a run's input of {spec} does not come with {spec.nbytes} bytes")
+
+
+def _grows(value: Value) -> bool:
+    return value.room is not None or (value.producer is not None and value.producer.route.program.appends)
 
 
 def _may_leave_host(session: Session, value: Value | None) -> bool:

@@ -50,7 +50,7 @@ class Tensors:
 
     def fill(self, promised: Value, result: Value) -> None:
         promised.host, promised.buffer, promised.failure = result.host, result.buffer, result.failure
-        promised.borrowed, promised.producer = result.borrowed, None
+        promised.borrowed, promised.room, promised.producer = result.borrowed, result.room, None
         if result.failure is None:
             self._charge(promised)
         self.release(promised)
@@ -87,7 +87,7 @@ class Tensors:
 
     def usage(self) -> compute.Memory:
         own = [value for value in self.by_id.values() if value.digest is None and value.failure is None]
-        buffers = [value.buffer for value in own if value.buffer is not None]
+        buffers = {value.buffer for value in own if value.buffer is not None}
         return compute.Memory(
             tensors=len(own),
             bytes=sum(value.nbytes for value in own),

@@ -92,6 +92,9 @@ class Engine(Device):
         parts = [self.empty(spec.size, spec.dtype).copy_(whole.part(first, spec.size)) for first, spec in rows]
         return [Buffer(self, part) for part in parts]
 
+    def write(self, whole: Buffer, first: int, source: Buffer, spec: Spec) -> None:
+        whole.part(first, spec.size).copy_(source.part(0, spec.size))
+
     def usage(self) -> DeviceUsage:
         return DeviceUsage(self.used_bytes, self.forms.size)
 

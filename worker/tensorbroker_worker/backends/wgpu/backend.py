@@ -20,7 +20,7 @@ from tensorbroker_worker.backends.interface import (
     cache_budget,
 )
 from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
-from tensorbroker_worker.backends.wgpu.codegen.storage import WGSL_TYPES
+from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, WGSL_TYPES, device_bytes
 from tensorbroker_worker.backends.wgpu.compiler import Code, Compiler, Traits, Trial
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Tiling
 from tensorbroker_worker.backends.wgpu.runtime import adapters, native, vulkan
@@ -155,6 +155,13 @@ class WgpuBackend(Device):
 
     def split(self, whole: Buffer, rows: Sequence[tuple[int, Spec]]) -> list[Buffer]:
         return self._transfers.split(whole, rows)
+
+    def write(self, whole: Buffer, first: int, source: Buffer, spec: Spec) -> None:
+        at = first * HELD_AS[spec.dtype].itemsize
+        self.gpu.copy([(source.allocation, 0, whole.allocation, at, device_bytes(spec))])
+
+    def holds(self, spec: Spec) -> bool:
+        return spec.dtype in self.traits.dtypes and device_bytes(spec) <= self.traits.max_binding
 
     def usage(self) -> DeviceUsage:
         return DeviceUsage(self._pool.used_bytes, self._pool.free_bytes, self._pool.free_count)

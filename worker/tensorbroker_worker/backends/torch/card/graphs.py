@@ -11,7 +11,9 @@ import torch
 from tensorbroker_protocol.cache import Cache
 
 PORT_BYTES = 2**26
-_PER_PROGRAM = 4
+_PER_PROGRAM = 16
+_FREE_CAPTURES = 4
+_REPLAYS_PER_CAPTURE = 8
 _REMEMBERED = 64
 
 
@@ -22,11 +24,14 @@ class Replays:
         self.graphs: Cache[Hashable, torch.cuda.CUDAGraph] = Cache(_PER_PROGRAM)
         self.is_open = True  # false during a capture, and for good if one has failed
         self._seen: Cache[Hashable, int] = Cache(_REMEMBERED)
-        self._captures = 0
+        self._captures = 0.0  # that replays have not yet paid for
+
+    def note_replay(self) -> None:
+        self._captures = max(0.0, self._captures - 1 / _REPLAYS_PER_CAPTURE)
 
     def is_due(self, key: Hashable) -> bool:
         """Count a run without a graph. A program whose inputs keep moving waits ever longer."""
-        if self._seen.put(key, (self._seen.get(key) or 0) + 1) < 2 << self._captures // _PER_PROGRAM:
+        if self._seen.put(key, (self._seen.get(key) or 0) + 1) < 2 << int(self._captures) // _FREE_CAPTURES:
             return False
         self._seen.discard(key)
         self._captures += self.is_open

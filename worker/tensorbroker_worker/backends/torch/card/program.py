@@ -125,6 +125,7 @@ class CardProgram(Program):
             began = card.queue.mark()
             _send(card.graphs.port, sources)
             graph.replay()
+            self.replays.note_replay()
             job.dispatches += self.dispatches
             outputs = self._exits
         else:

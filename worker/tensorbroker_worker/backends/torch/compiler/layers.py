@@ -32,6 +32,8 @@ def has_kernel(graph: Graph, index: int, traits: Traits) -> bool:
         depth, width = given[0].shape[-1], spec.shape[-1]
         if not traits.is_card:
             return 0 < attrs.scale < math.inf and depth == width
+        if spec.shape[-2] == 1:
+            return False  # the kernel would leave most of the card idle
         is_even = not (depth % _DEPTH_UNIT or width % _DEPTH_UNIT) and prod(spec.shape[:-2]) <= _MAX_HEADS
         return 0 < attrs.scale < math.inf and spec.dtype == "float32" and is_even
     rank = len(attrs.steps)

@@ -298,7 +298,8 @@ class _Fuser:
                 self._open_matrix(draft, operand, batch)
             elif node.op == "attention":
                 scores = (node.spec.shape[-2], self.nodes[node.operands[1]].spec.shape[-2])
-                self._open(draft, operand, batch + (scores if position == 3 else shape[-2:]), arithmetic)
+                is_read_once = scores[0] == 1 and position in (1, 2)
+                self._open(draft, operand, batch + (scores if position == 3 else shape[-2:]), is_read_once)
             else:
                 self._open(
                     draft, operand, batch + shape[position - 2 :] if node.op == "gather" else shape, arithmetic
