@@ -74,13 +74,15 @@ __all__ = [
     "value_and_grad",
 ]
 __all__ += [name for name in dir(_namespace) if not name.startswith("_")]
-_DOORS = ("onnx", "ray")  # each is imported at its first use. In __all__, `ray` would shadow Ray.
+# Each is imported at its first use. In __all__, some would shadow the packages of the same names.
+_DOORS = ("onnx", "ray", "torch")
 
 Tensor._namespace = _sys.modules[__name__]
 
 if _typing.TYPE_CHECKING:
     from tensorbroker import onnx
     from tensorbroker import ray as ray
+    from tensorbroker import torch as torch
 else:
 
     def __getattr__(name: str) -> object:

@@ -103,6 +103,7 @@ class _Sampler:
 class _Stream:
     def __init__(self, model: "Model", prompt: Any, count: int, sampler: _Sampler, ends: Any) -> None:
         from tensorbroker.onnx._model import Model
+        from tensorbroker.onnx._narrow import held_as
 
         if not isinstance(model, Model):
             raise TypeError(f"tokens come from what tb.onnx.load or tb.lookup gives, not {type(model).__name__}")
@@ -115,7 +116,7 @@ class _Stream:
         self._ends = {_count("eos_token_id", token) for token in ends}
         self._ports = [model.inputs[n] for n in self._decoder.ports.inputs]
         _, dtype, shape = model.inputs[self._decoder.ports.past[0]]
-        self._cache = self._decoder.empty((1, *(shape or ())[1:]), dtype)
+        self._cache = self._decoder.empty((1, *(shape or ())[1:]), held_as(dtype or "float32"))
 
     def advance(self) -> Tensor:
         """Start a step. Its token is chosen from what this gives."""

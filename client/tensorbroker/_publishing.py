@@ -7,9 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorbroker._client import Device, session_for
+from tensorbroker._graph.dtypes import bfloat16_bits
 from tensorbroker._programs.publishing import GRAPH_PATH, Path, handles, put, with_store
+from tensorbroker._tensor.storage import bits_of, widened
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol import objects
+
+_BFLOAT16 = ("tensorbroker.bfloat16",)  # ends the path of a tensor that is stored as such bits
 
 
 def publish(name: str, value: Any, *, device: Device | None = None) -> Any:
@@ -94,15 +98,16 @@ def _check(name: str) -> None:
 
 
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if path == GRAPH_PATH:
-        raise ValueError(f"the key {path[0]!r} is kept for models")
+    if path == GRAPH_PATH or path[-1:] == _BFLOAT16:
+        raise ValueError(f"the key {path[-1]!r} is kept for {'models' if path == GRAPH_PATH else 'bfloat16'}")
     if callable(value):
         raise TypeError(
             f"a {type(value).__name__} cannot be published here: the pool keeps tensors, dicts of them, "
             "or one ONNX model. Publish the tensors that it uses, and compile it in each process."
         )
     if not isinstance(value, Mapping):
-        yield path, value
+        bits = bits_of(value) if isinstance(value, Tensor) else bfloat16_bits(value)
+        yield (path, value) if bits is None else (path + _BFLOAT16, bits)
         return
     if path and not value:
         raise ValueError(f"cannot publish the empty dict at {'/'.join(path)!r}")
@@ -115,6 +120,8 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 def _nested(tensors: dict[Path, Tensor]) -> Any:
     root: dict[str, Any] = {}
     for path, tensor in tensors.items():
+        if path[-1:] == _BFLOAT16 and tensor.dtype == "uint16":
+            path, tensor = path[:-1], widened(tensor)
         if not path:
             return tensor
         branch = root

@@ -21,7 +21,7 @@ class Elementwise(NamedTuple):
     name: str
     arity: int
     accepts: frozenset[str]
-    gives: Literal["same", "bool", "real"] = "same"
+    gives: Literal["same", "bool", "real", "float32"] = "same"
 
     def infer(self, attrs: tuple[()], *operands: Spec) -> Spec:
         if len(operands) != self.arity:
@@ -32,7 +32,7 @@ class Elementwise(NamedTuple):
         dtype = dtypes[0]
         if dtype not in self.accepts or dtypes[-1] != dtype:
             raise TypeError(f"{self.name} is not defined for {' and '.join(dict.fromkeys(dtypes))}")
-        result = {"same": dtype, "bool": "bool", "real": REAL_PART.get(dtype, dtype)}[self.gives]
+        result = {"same": dtype, "real": REAL_PART.get(dtype, dtype)}.get(self.gives, self.gives)
         return Spec(result, broadcast_shapes(*(operand.shape for operand in operands)))
 
 
@@ -64,6 +64,7 @@ _ROWS = (
     Elementwise("expm1", 1, FLOATS),
     Elementwise("floor", 1, REALS),
     Elementwise("floor_divide", 2, REALS),
+    Elementwise("from_bfloat16", 1, frozenset({"uint16"}), "float32"),  # the number whose upper bits these are
     Elementwise("greater", 2, REALS | BOOL, "bool"),
     Elementwise("greater_equal", 2, REALS | BOOL, "bool"),
     Elementwise("hypot", 2, REAL_FLOATS),

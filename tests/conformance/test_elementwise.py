@@ -10,7 +10,9 @@ from support.arrays import DEVICE_DTYPES, same, sample
 from tensorbroker_protocol.dtypes import ALL
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 
-ROWS = [row for row in ELEMENTWISE.values() if row.name not in ("erf", "scramble", "where")]  # see test_special.py
+ROWS = [
+    row for row in ELEMENTWISE.values() if row.name not in ("erf", "from_bfloat16", "scramble", "where")
+]  # see test_special.py
 TINY = np.finfo("float32").tiny
 # GPUs may flush subnormals to zero, so none is an input here, and one may stand for zero in a result.
 EDGES = [0, 1e-30, 1e-5, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 15, 88.5, 100, 165, 1000, 1e4, 2**24, 1e20, 3e38, np.inf]

@@ -80,6 +80,7 @@ def test_every_op_that_gives_floats_has_a_rule():
         "iota",
         "argsort",
         "searchsorted",
+        "from_bfloat16",
         "scramble",
     }
 

@@ -6,6 +6,7 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -44,10 +45,9 @@ def with_weights(case):
 def outcome(client, case):
     before = client.stats().fallbacks
     try:
-        model = tb.onnx.load(case.model)
+        session = tb.onnx.InferenceSession(case.model)
         for inputs, expected in case.data_sets:
-            results = model(*arrays(inputs))
-            actual = [result.numpy() for result in (results if isinstance(results, tuple) else [results])]
+            actual = session.run(None, dict(zip([port.name for port in session.get_inputs()], arrays(inputs))))
             if "bernoulli" in case.name:  # the expected values are one draw from NumPy's generator
                 assert (actual[0].dtype, set(actual[0].flat) <= {0, 1}) == (arrays(expected)[0].dtype, True)
                 return "random"
@@ -55,7 +55,7 @@ def outcome(client, case):
                 BackendTest.assert_similar_outputs(arrays(expected), actual, rtol=case.rtol, atol=case.atol)
             except AssertionError:
                 # Some cases allow less than their dtype's own rounding. These do not count as passes.
-                steps = 2 * np.finfo(actual[0].dtype).eps
+                steps = 2 * ml_dtypes.finfo(actual[0].dtype).eps
                 BackendTest.assert_similar_outputs(arrays(expected), actual, rtol=max(steps, case.rtol), atol=steps)
                 return "off by rounding"
     except tb.Unsupported:

@@ -12,8 +12,9 @@ import numpy as np
 
 from tensorbroker._client import connect
 from tensorbroker._programs import files
-from tensorbroker._programs.files import refuse_lfs_pointer, replacing
+from tensorbroker._programs.files import replacing
 from tensorbroker._programs.progress import progress
+from tensorbroker._programs.sources import refuse_lfs_pointer
 from tensorbroker._publishing import publish as publish_model
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.dtypes import Array

@@ -1,5 +1,6 @@
 """Which dtype a host value gets, and which dtype an op works in."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -31,6 +32,10 @@ def host_array(value: Any, dtype: Any = None) -> tuple[Array, str]:
     """A host value as an array, not yet copied or converted, and the dtype that its tensor is to have."""
     if dtype is None and type(value) is np.ndarray and value.dtype in NAMES:
         return value, NAMES[value.dtype]
+    if (bits := bfloat16_bits(value)) is not None:
+        value = np.left_shift(bits, 16, dtype="uint32").view("float32")
+    elif _is_torch(value):
+        value = value.numpy(force=True)  # which a parameter needs, and a tensor on a card
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError("a tensor cannot hold a masked array's mask: call .filled() on it first")
     plain = type(value) in NUMBER_TYPES or isinstance(value, list | tuple | range)
@@ -46,6 +51,18 @@ def host_array(value: Any, dtype: Any = None) -> tuple[Array, str]:
     if plain and name in _NARROWED and not _holds_arrays(value):
         name = _NARROWED[name]
     return array, name
+
+
+def bfloat16_bits(value: Any) -> Array | None:
+    """Of a PyTorch tensor or an array of that dtype, which NumPy itself lacks."""
+    if _is_torch(value) and value.dtype == (torch := sys.modules["torch"]).bfloat16:
+        bits: Array = value.detach().view(torch.uint16).numpy(force=True)
+        return bits
+    return value.view("uint16") if isinstance(value, np.ndarray) and value.dtype.name == "bfloat16" else None
+
+
+def _is_torch(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _holds_arrays(value: Any) -> bool:

@@ -6,8 +6,10 @@ from itertools import count
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.copying import copy_of
+from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.mapped import drop_pages
 from tensorbroker_protocol.shared_memory import SegmentRef
 
 # From a run's inputs, those that are known on the host, to the cause of its IndexError.
@@ -24,6 +26,27 @@ class HostData:
     def ref(self) -> SegmentRef | None:
         """How the worker can map it, if it can."""
         return None
+
+    def copy(self) -> Array:
+        return copy_of(self.array)
+
+    def piece(self, start: int, size: int) -> Array:
+        """Some of its bytes, to be sent."""
+        return raw_bytes(self.array)[start : start + size]
+
+
+class FileData(HostData):
+    """In a file that never changes, and in memory only while it is read."""
+
+    __slots__ = ()
+
+    def copy(self) -> Array:
+        array = super().copy()
+        drop_pages(self.array)
+        return array
+
+    def piece(self, start: int, size: int) -> Array:
+        return FileData(super().piece(start, size)).copy()
 
 
 def private_copy(array: Array, spec: Spec) -> HostData:

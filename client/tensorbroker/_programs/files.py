@@ -7,6 +7,7 @@ are stored as float64, with a last axis of the real and the imaginary part.
 """
 
 import json
+import mmap
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -18,14 +19,21 @@ import numpy as np
 
 from tensorbroker._client import Device
 from tensorbroker._graph import dtypes
+from tensorbroker._graph.nodes import SOURCE, Node
+from tensorbroker._graph.origins import FileData
 from tensorbroker._programs.progress import progress
+from tensorbroker._programs.sources import Source, refuse_lfs_pointer
+from tensorbroker._tensor.operands import owner_for
+from tensorbroker._tensor.storage import widened
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.array_api.creation import asarray
 from tensorbroker_protocol import places
-from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.dtypes import Array, Spec
 
 _FORMATS = (1, 2)
-_LFS_POINTER = b"version https://git-lfs"
+_DTYPES = {"BOOL": "bool", "BF16": "uint16", "C64": "complex64"} | {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)
+}
+_COPIED_BYTES = 2**24
 
 
 def save(path: str | os.PathLike[str], tensors: Any) -> None:
@@ -76,15 +84,14 @@ def _named(value: Any, path: tuple[str, ...], arrays: dict[str, Array]) -> Any:
 
 
 def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Any:
-    """What `save` wrote, with lists for tuples. bfloat16 is widened.
+    """What `save` wrote, with lists for tuples. bfloat16 gives float32, which takes only bfloat16's memory.
 
     Another safetensors file gives a dict, and so does the JSON index of a checkpoint that is in several.
     """
-    source = Path(path).expanduser()
-    refuse_lfs_pointer(source)
-    if source.name.lower().endswith(".index.json"):
+    source = Source(path)
+    if source.path.name.lower().endswith(".index.json"):
         return {name: x for shard in _shards(source) for name, x in _read(shard, device)[0].items()}
-    tensors, tree = _read(source, device)
+    tensors, tree = _read(source.path, device)
     # Another tool may have added or removed tensors and kept the metadata. Then the file loads as a flat dict.
     unused = dict(tensors)
     try:
@@ -94,14 +101,13 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Any:
     return tensors if unused else arranged
 
 
-def _shards(index: Path) -> list[Path]:
+def _shards(source: Source) -> list[Path]:
+    index = source.path
     try:
-        shards = [
-            index.with_name(name) for name in dict.fromkeys(json.loads(index.read_bytes())["weight_map"].values())
-        ]
+        names = [index.with_name(name).name for name in json.loads(index.read_bytes())["weight_map"].values()]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f'{index} is not JSON with a "weight_map" from names to files in its folder') from None
-    for shard in shards:
+    for shard in (shards := list(map(source.beside, dict.fromkeys(names)))):
         refuse_lfs_pointer(shard)
     return shards
 
@@ -113,20 +119,38 @@ def _read(source: Path, device: Device | None) -> tuple[dict[str, Tensor], Any]:
     try:
         with safetensors.safe_open(source, "numpy") as file:
             layout = _layout(source, (file.metadata() or {}).get("tensorbroker", ""))
-            kinds = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-            if narrow := [name for name, kind in kinds.items() if kind.startswith(("F8_", "F6_", "F4"))]:
-                raise TypeError(f"{narrow[0]!r} in {source} is {kinds[narrow[0]]}, which a tensor cannot hold")
-            widened = _bfloat16(source) if "BF16" in kinds.values() else {}
-            tensors, paired = {}, layout.get("complex", ())
-            with progress(f"loading {source.name}", source.stat().st_size) as advance:
-                for name, kind in kinds.items():
-                    array = widened[name] if name in widened else file.get_tensor(name)
-                    is_paired = name in paired and kind == "F64" and array.shape[-1:] == (2,)
-                    tensors[name] = asarray(array.view("complex128")[..., 0] if is_paired else array, device=device)
-                    advance(array.nbytes // 2 if name in widened else array.nbytes)
+            names = file.keys()
     except safetensors.SafetensorError as error:
         raise ValueError(f"{source} is not a whole safetensors file: {error}") from None
+    content, owner, tensors = _private_copy(source), owner_for(device), {}
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(bytes(content[8:start]))
+    for name in names:
+        kind, shape, (first, _) = (header[name][field] for field in ("dtype", "shape", "data_offsets"))
+        if kind.startswith("F8") or kind not in _DTYPES:
+            raise TypeError(f"{name!r} in {source} is {kind}, which a tensor cannot hold")
+        is_paired = name in layout.get("complex", ()) and kind == "F64" and shape[-1:] == [2]
+        spec = (Spec("complex128", (*shape[:-1],)) if is_paired else Spec(_DTYPES[kind], (*shape,))).checked()
+        tensor = Tensor(Node(SOURCE, spec, owner, FileData(spec.over(content[start + first :]), fetched=True)))
+        tensors[name] = widened(tensor) if kind == "BF16" else tensor
     return tensors, layout.get("tree")
+
+
+def _private_copy(source: Path) -> memoryview:
+    """The tensors come from here, at their first use and after a crash, whatever becomes of the file meanwhile."""
+    total = source.stat().st_size
+    with (
+        source.open("rb") as file,
+        tempfile.TemporaryFile() as copy,
+        progress(f"loading {source.name}", total) as advance,
+    ):
+        try:
+            while piece := file.read(_COPIED_BYTES):
+                advance(copy.write(piece))
+            copy.flush()
+        except OSError as error:
+            raise OSError(f"{source} cannot be copied to {tempfile.gettempdir()}: {error}. Set TMPDIR.") from None
+        return memoryview(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def _layout(source: Path, described: str) -> dict[str, Any]:
@@ -140,24 +164,6 @@ def _layout(source: Path, described: str) -> dict[str, Any]:
             f"{source} has format {version}, and this release reads up to {_FORMATS[-1]}: upgrade tensorbroker"
         )
     return layout
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
-
-
-def _bfloat16(source: Path) -> dict[str, Array]:
-    """NumPy lacks this dtype, so its bytes are read as the top halves of float32."""
-    import safetensors
-
-    entries = safetensors.deserialize(source.read_bytes())  # type: ignore[no-untyped-call, unused-ignore]
-    return {
-        name: (np.frombuffer(entry["data"], "<u2").astype("uint32") << 16).view("float32").reshape(entry["shape"])
-        for name, entry in entries
-        if entry["dtype"] == "BF16"
-    }
 
 
 def _rebuilt(tree: Any, find: Callable[[str], Tensor]) -> Any:

@@ -15,6 +15,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol import objects
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import WorkerLost
+from tensorbroker_protocol.mapped import drop_pages
 
 T = TypeVar("T")
 Path = tuple[str, ...]
@@ -33,9 +34,13 @@ def hold(session: Session, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
 def put(session: Session, leaves: Iterable[tuple[Path, Any]], name: str | None) -> dict[Path, Tensor]:
     store, entries, blobs = session.connection.store, [], []
     # One tensor at a time, so that a large model is never in this process twice.
-    for path, leaf in leaves:
-        entries.append(entry(path, leaf))
-        blobs.append((store.blob(entries[-1].digest), leaf))
+    leaves = list(leaves)
+    with progress(f"reading {name or 'weights'}", sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves)) as advance:
+        for path, leaf in leaves:
+            entries.append(entry(path, leaf))
+            blobs.append((store.blob(entries[-1].digest), leaf))
+            drop_pages(leaf)
+            advance(getattr(leaf, "nbytes", 0))
 
     def put_and_name(link: objects.StoreLink) -> None:
         missing = set(store.hold(link))
@@ -46,6 +51,7 @@ def put(session: Session, leaves: Iterable[tuple[Path, Any]], name: str | None) 
             for blob, leaf in blobs:
                 if blob.digest in sizes:
                     link.put(blob.digest, *_contiguous(leaf))
+                    drop_pages(leaf)
                     advance(sizes.pop(blob.digest))
         if name is not None:
             link.ask(objects.Name(name, tuple(entries)))

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from tensorbroker._graph.origins import HostData, Origin
+from tensorbroker._graph.origins import FileData, HostData, Origin
 from tensorbroker_protocol.dtypes import raw_bytes
 
 _IN_MEMORY_BYTES = 2**16
@@ -68,5 +68,5 @@ def snapshot(origins: Iterable[Origin], fetch: Callable[[Origin], HostData | Non
             file.flush()
             memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             for origin, offset in offsets:
-                origin.data = HostData(origin.spec.over(memory[offset:]))
+                origin.data = FileData(origin.spec.over(memory[offset:]))
                 origin.run = None

@@ -22,7 +22,7 @@ from tensorbroker._session.snapshots import Snapshots
 from tensorbroker._transport.deadline import Deadline
 from tensorbroker._transport.locks import when_free
 from tensorbroker_protocol import compute
-from tensorbroker_protocol.copying import copy_into, copy_of
+from tensorbroker_protocol.copying import copy_into
 from tensorbroker_protocol.dtypes import Array, Spec
 
 _MAX_DEPTH = 256
@@ -102,9 +102,9 @@ class Session:
         if not data.fetched:
             self._snapshots.consider()
         if (recorder := self.connection.recorder) is None:
-            return copy_of(data.array)
+            return data.copy()
         started = perf_counter()
-        array = copy_of(data.array)
+        array = data.copy()
         recorder.add("client", "copy the result", started)
         return array
 

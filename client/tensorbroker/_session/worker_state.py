@@ -8,7 +8,6 @@ from tensorbroker._transport.channel import Channel
 from tensorbroker._transport.deadline import Deadline
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.dtypes import raw_bytes
 from tensorbroker_protocol.errors import WorkerLost
 from tensorbroker_protocol.graph import pack_structure, parse_template
 
@@ -154,11 +153,10 @@ class WorkerState:
 
     def _send_in_chunks(self, origin: Origin, data: HostData, deadline: Deadline) -> None:
         channel = self.channel
-        content = raw_bytes(data.array)
         channel.add(compute.Upload(origin.id, *origin.spec, None))
         try:
-            for start in range(0, content.size, compute.CHUNK_BYTES):
-                piece = content[start : start + compute.CHUNK_BYTES]
+            for start in range(0, data.array.nbytes, compute.CHUNK_BYTES):
+                piece = data.piece(start, compute.CHUNK_BYTES)
                 channel.wait_for_credit(deadline)
                 channel.send(compute.Wait(channel.sent + 1), compute.Chunk(origin.id), piece)
         except BaseException:

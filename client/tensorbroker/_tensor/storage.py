@@ -78,6 +78,33 @@ class Storage:
         self._node, self._base, self._last_read, self._viewers = husk, None, None, 0
 
 
+class Widened(Storage):
+    """A base of float32 that is kept as the `bits` of bfloat16, and widened at each use, until it is written to."""
+
+    __slots__ = ("bits",)
+
+    def __init__(self, bits: Storage) -> None:
+        source = node_of(bits)
+        super().__init__(husk := Node("widened", Spec("float32", source.spec.shape), source.owner), bits._frozen)
+        source.owner.held.discard(husk)
+        self.bits: Storage | None = bits
+        scopes.exempt([self, bits])
+
+    def _replace(self, node: Node) -> None:
+        super()._replace(node)
+        self.bits = None
+
+
+def widened(bits: S) -> S:
+    return show(object.__new__(type(bits)), Widened(bits), view_of(bits), bits._frozen)
+
+
+def bits_of(x: Storage) -> Storage | None:
+    """If it is all of a widened tensor."""
+    base = x._base
+    return base.bits if type(base) is Widened and x._view == view_of(base) else None
+
+
 def base_of(x: Storage) -> Storage:
     return x if x._base is None else x._base
 
@@ -117,6 +144,8 @@ def base_node(x: Storage) -> Node:
     if x._disposed:
         raise disposed()
     base = x if x._base is None else x._base
+    if type(base) is Widened and base.bits is not None:
+        return ops.apply("from_bfloat16", (), node_of(base.bits))
     node = base._node
     if tracing.active and (trace := tracing.current()) is not None and node.owner is not trace:
         return trace.capture(base, node.spec)
@@ -150,7 +179,7 @@ def writable(x: Storage) -> Node:
         raise ValueError(f"cannot write to {x._frozen}: make a copy with x.copy()")
     if (trace := tracing.current()) is not None and base._node.owner is not trace:
         raise ValueError("a compiled function cannot write to a tensor from outside: return the new value")
-    return base._node
+    return base_node(x)
 
 
 def write(x: Storage, value: Node) -> None:

@@ -1,29 +1,8 @@
 """ONNX models. Loading a file needs the onnx package, and calling a model does not."""
 
-import os
-from typing import Any
+from tensorbroker.onnx._loading import load
+from tensorbroker.onnx._model import Model, Port
+from tensorbroker.onnx._patching import patch_onnxruntime
+from tensorbroker.onnx._session import InferenceSession
 
-from tensorbroker._client import Device, session_for
-from tensorbroker._programs.compiled import checked_precision
-from tensorbroker._programs.publishing import hold
-from tensorbroker.onnx._model import Blueprint, Model, Port
-
-__all__ = ["Model", "Port", "load"]
-
-
-def load(
-    source: str | os.PathLike[str] | bytes | Any, *, device: Device | None = None, precision: str = "highest"
-) -> Model:
-    """A model from a path, its bytes or an onnx.ModelProto. Raises Unsupported, naming all that it lacks.
-
-    Its weights go to the pool, where all processes that load the same model share one copy. `precision` is as
-    in `tb.compile`, and is published with the model.
-    """
-    precision = checked_precision(precision)
-    try:
-        from tensorbroker.onnx import _convert, _reading
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"{error}: loading a model needs `pip install tensorbroker[onnx]`") from None
-    description, weights = _convert.convert(*_reading.read(source))
-    session = session_for(device)
-    return Model(Blueprint(description._replace(precision=precision)), hold(session, weights), Device(session))
+__all__ = ["InferenceSession", "Model", "Port", "load", "patch_onnxruntime"]

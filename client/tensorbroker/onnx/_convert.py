@@ -1,24 +1,23 @@
 """Turns a ModelProto into plain data: expands functions, folds constants, and finds all that cannot run."""
 
-from collections import ChainMap
-from collections.abc import Iterator
+from collections import ChainMap, Counter
+from math import prod
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 
 from tensorbroker.onnx._graph import Graph, Node, Port, reads
 from tensorbroker.onnx._halves import would_round
+from tensorbroker.onnx._inlining import STANDARD, inlined, opset_of
 from tensorbroker.onnx._interpreter import apply, is_for_host
+from tensorbroker.onnx._narrow import NARROW
 from tensorbroker.onnx._ops import TABLE
-from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, NEWEST_OPSET, OLDEST_OPSET
+from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, MICROSOFT, NEWEST_OPSET, OLDEST_OPSET, UNPACK
 from tensorbroker.onnx._reading import Data
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Unsupported
 
-_STANDARD = ("", "ai.onnx")
-_MAX_EXPANSIONS = 8
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "stash_type")
 _CONSTANT_DTYPES = {
     "value_float": "float32",
@@ -27,74 +26,30 @@ _CONSTANT_DTYPES = {
     "value_ints": "int64",
 }
 
+_BFLOAT16 = 16
+# Which input's type an op's results have, where it is not the first's. The last is never narrow.
+_TESTS = "ArgMax ArgMin Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual NonZero QuantizeLinear Shape Size"
+_TYPED_LIKE = {"CastLike": 1, "DequantizeLinear": 1, "Where": 1, "OneHot": 2, "GatherBlockQuantized": 2}
+_TYPED_LIKE |= dict.fromkeys(_TESTS.split(), -1)
+_LARGE_ELEMENTS = 2**14  # a weight of this many stays in its own type
+_WIDENING = ("Cast", "CastLike", "DequantizeLinear", MICROSOFT + "DequantizeLinear")
+# onnxruntime has these in the standard domain at any opset.
+_TIMELESS = ("LayerNormalization", "SimplifiedLayerNormalization")
+_REMEDY = (
+    "Export it without those, or run it on onnxruntime, as `tb.onnx.patch_onnxruntime()` does for such a model."
+)
+
 Known = ChainMap[str, Array | None]  # None hides an outer constant of the same name
 
 
 def convert(model: onnx.ModelProto, data: Data) -> tuple[Graph, dict[str, Array]]:
     """The graph, and its weights by key."""
-    converter = _Converter(_opset(model), data)
+    converter = _Converter(opset_of(model), data)
     # Before version 4 of the format, every weight had to be listed as an input.
-    graph = converter.graph(_expanded(model).graph, has_defaults=model.ir_version >= 4)
+    graph = converter.graph(inlined(model).graph, has_defaults=model.ir_version >= 4)
     if converter.missing:
-        raise Unsupported(f"this model cannot run. It needs: {'; '.join(sorted(converter.missing))}.")
+        raise Unsupported(f"this model cannot run. It needs: {'; '.join(sorted(converter.missing))}. {_REMEDY}")
     return graph, converter.weights
-
-
-def _opset(model: onnx.ModelProto) -> int:
-    return next((entry.version for entry in model.opset_import if entry.domain in _STANDARD), NEWEST_OPSET)
-
-
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g) if attribute.HasField("g") else ()
-
-
-def _expanded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With the model's own functions, and the standard's for ops that the table lacks, replaced by their bodies."""
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model, convert_version=True)
-    for _ in range(_MAX_EXPANSIONS):
-        unknown = {
-            (n.domain, n.op_type) for n in _nodes(model.graph) if n.op_type not in TABLE and n.op_type != "Constant"
-        }
-        schemas = [onnx.defs.get_schema(op, domain) for domain, op in unknown if onnx.defs.has(op, domain)]
-        chosen = [(s.domain, s.name) for s in schemas if s.has_function or s.has_context_dependent_function]
-        if not chosen:
-            break
-        try:
-            # Some bodies depend on their inputs' types.
-            typed = onnx.shape_inference.infer_shapes(model)
-            _declare_weights(typed.graph)
-            _spell_out_defaults(typed, chosen)
-            model = onnx.inliner.inline_selected_functions(typed, chosen, inline_schema_functions=True)
-        except (RuntimeError, ValueError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            break  # those ops are then reported as missing
-    return model
-
-
-def _declare_weights(graph: onnx.GraphProto) -> None:
-    """The inliner knows a value's type only from such a declaration, which inference makes for no weight."""
-    declared = {port.name for port in (*graph.input, *graph.value_info)}
-    graph.value_info.extend(
-        onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
-        for weight in graph.initializer
-        if weight.name not in declared
-    )
-    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
-        _declare_weights(attribute.g)
-
-
-def _spell_out_defaults(model: onnx.ModelProto, ops: list[tuple[str, str]]) -> None:
-    """Before onnx 1.24, a function's body does not get the defaults of attributes that are left out."""
-    for node in _nodes(model.graph):
-        if (node.domain, node.op_type) in ops and onnx.defs.has(node.op_type, _opset(model), node.domain):
-            given = {attribute.name for attribute in node.attribute}
-            declared = onnx.defs.get_schema(node.op_type, _opset(model), node.domain).attributes
-            node.attribute.extend(
-                a.default_value for n, a in declared.items() if n not in given and a.default_value.name
-            )
 
 
 def _simplified(node: Node, known: Known) -> Node:
@@ -112,39 +67,69 @@ def _simplified(node: Node, known: Known) -> Node:
     return node._replace(op=CHANNEL_AFFINE, inputs=(node.inputs[0], *names), attributes={})
 
 
+def _would_swell(node: Node, known: Known, readers: Counter[str]) -> bool:
+    """Would folding store a large weight in a wider type, or a second time?"""
+    if not node.inputs or (weight := known.get(node.inputs[0])) is None or weight.size < _LARGE_ELEMENTS:
+        return False
+    return (node.op in _WIDENING and weight.itemsize < 4) or (
+        node.op == "Transpose" and readers[node.inputs[0]] > 1
+    )
+
+
 class _Converter:
     def __init__(self, opset: int, data: Data) -> None:
         self.missing: set[str] = set()
         self.weights: dict[str, Array] = {}
         self._opset = opset
         self._data = data
+        self._narrow: dict[str, int] = {}  # the type of each value that has a narrow one
 
     def graph(self, proto: onnx.GraphProto, outer: Known | None = None, has_defaults: bool = False) -> Graph:
         own: dict[str, Array | None] = {port.name: None for port in proto.input}
-        own |= {tensor.name: self._array(tensor) for tensor in proto.initializer}
+        self._narrow |= {x.name: kind for x in proto.input if (kind := x.type.tensor_type.elem_type) in NARROW}
+        self._narrow |= {x.name: x.data_type for x in proto.initializer if x.data_type in NARROW}
+        nodes, packed = list[Node](), set[str]()
+        for tensor in proto.initializer:
+            if (
+                tensor.data_type in NARROW
+                and prod(tensor.dims) >= _LARGE_ELEMENTS
+                and not (has_defaults and tensor.name in own)
+            ):
+                nodes.append(self._unpacking(tensor, own))
+                packed.add(tensor.name)
+            else:
+                own[tensor.name] = self._array(tensor)
         if proto.sparse_initializer:
             self.missing.add("sparse weights")
-        inputs = tuple([self._port(port, outer is None) for port in proto.input if own[port.name] is None])
+        inputs = tuple(
+            [
+                self._port(port, outer is None)
+                for port in proto.input
+                if own[port.name] is None and port.name not in packed
+            ]
+        )
         defaults = tuple(
             [self._port(port, True) for port in proto.input if has_defaults and own[port.name] is not None]
         )
         unfolded = {port.name: own[port.name] for port in defaults}
         own |= dict.fromkeys(unfolded)
         known = ChainMap(own) if outer is None else outer.new_child(own)
-        nodes = []
+        readers = Counter(name for node in proto.node for name in node.input)
         for node_proto in proto.node:
-            node = self._node(node_proto, known)
+            node = self._typed(self._node(node_proto, known), node_proto)
             if not self.missing and (undefined := [name for name in node.inputs if name and name not in known]):
                 raise ValueError(
                     f"the model is malformed: {node.op} reads {undefined[0]!r} before anything makes it"
                 )
-            folded = self._folded(node, known)
+            folded = None if _would_swell(node, known, readers) else self._folded(node, known)
             own.update(zip(node.outputs, folded) if folded else dict.fromkeys(node.outputs))
             if folded is None:
                 nodes.append(_simplified(node, known))
         outputs = tuple([self._port(port, outer is None) for port in proto.output])
         if not self.missing and (undefined := [port.name for port in outputs if port.name not in known]):
             raise ValueError(f"the model is malformed: nothing makes its output {undefined[0]!r}")
+        for name in [port.name for port in outputs if outer is None and self._narrow.get(port.name) == _BFLOAT16]:
+            nodes.append(Node("Cast", 1, "", (name,), (name,), {"to": _BFLOAT16}))  # it is computed in float32
         used = {port.name for port in outputs}.union(*map(reads, nodes))
         constants = {
             name: self._constant(a) for name, a in (own | unfolded).items() if a is not None and name in used
@@ -153,10 +138,43 @@ class _Converter:
 
     def _constant(self, array: Array) -> Array | str:
         if is_for_host(array):
-            return array
+            return array.copy()  # or it would keep its file mapped
         key = str(len(self.weights))
         self.weights[key] = array
         return key
+
+    def _unpacking(self, tensor: onnx.TensorProto, own: dict[str, Array | None]) -> Node:
+        kind, names = NARROW[tensor.data_type], [f"{tensor.name}\0bits"]
+        own[tensor.name], own[names[0]] = None, self._data.bits(tensor)
+        if kind.digits and kind.bits < 16:
+            names.append(f"{tensor.name}\0values")
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            own[names[1]] = np.arange(2**kind.bits, dtype="uint8").view(dtype).astype("float32")
+        return Node(
+            UNPACK, 1, "", tuple(names), (tensor.name,), {"kind": tensor.data_type, "shape": tuple(tensor.dims)}
+        )
+
+    def _typed(self, node: Node, proto: onnx.NodeProto) -> Node:
+        """Notes which values have a narrow type, and tells the ops that would see only the dtype that holds it."""
+        kinds, op = (
+            [self._narrow.get(name, 0) for name in (*node.inputs, "", "", "")],
+            node.op.removeprefix(MICROSOFT),
+        )
+        if op == "CastLike" and kinds[1]:
+            node = node._replace(op="Cast", inputs=node.inputs[:1], attributes=node.attributes | {"to": kinds[1]})
+        elif op == "QuantizeLinear" and kinds[2]:
+            node = node._replace(attributes=node.attributes | {"output_dtype": kinds[2]})
+        elif op == "GatherBlockQuantized" and kinds[0]:
+            node = node._replace(attributes=node.attributes | {"packed": 0})
+        stated = [node.attributes[name] for name in ("to", "dtype", "output_dtype") if node.attributes.get(name)]
+        stated += [attribute.t.data_type for attribute in proto.attribute if attribute.HasField("t")]
+        if stated or any(kinds):
+            kind = stated[0] if stated else kinds[_TYPED_LIKE.get(op, 0)]
+            self._narrow |= dict.fromkeys(
+                node.outputs[: 1 if op in ("Dropout", "MaxPool", "TopK", "Unique") else None],
+                kind if kind in NARROW else 0,
+            )
+        return node
 
     def _folded(self, node: Node, known: Known) -> list[Array] | None:
         if node.op == "Constant":
@@ -170,15 +188,13 @@ class _Converter:
         return None if would_round(node, values) else apply(node, values, None)
 
     def _node(self, proto: onnx.NodeProto, known: Known) -> Node:
-        op, version = proto.op_type, 0
+        op, version = proto.op_type if proto.domain in STANDARD else f"{proto.domain}.{proto.op_type}", 0
         attributes = {attribute.name: self._attribute(attribute, known) for attribute in proto.attribute}
-        if proto.domain not in _STANDARD:
-            self.missing.add(f"the op {proto.domain}.{op}")
-        elif op != "Constant":
+        if op != "Constant":
             version = self._version(op)
             if version and (unknown := attributes.keys() - TABLE[op].attributes):
                 self.missing.add(f"{op} with {', '.join(sorted(unknown))}")
-            elif version and (objection := TABLE[op].objection(attributes, len(proto.input))):
+            elif version and (objection := TABLE[op].objection(attributes, proto.input)):
                 self.missing.add(f"{op} with {objection}")
             for name in attributes.keys() & set(_TYPE_ATTRIBUTES):
                 if attributes[name]:
@@ -192,6 +208,8 @@ class _Converter:
             return onnx.defs.get_schema(op, opset).since_version if onnx.defs.has(op, opset) else 0
 
         version = since(self._opset) if op in TABLE else 0
+        if not version and op in TABLE and (op in _TIMELESS or op.startswith(MICROSOFT)):
+            return 1
         known = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
         if not version:
             self.missing.add(f"the op {op}")
@@ -216,13 +234,15 @@ class _Converter:
         return plain(onnx.helper.get_attribute_value(attribute))
 
     def _array(self, tensor: onnx.TensorProto) -> Array:
-        return self._data.array(tensor) if self._dtype(tensor.data_type) else np.zeros(())
+        if self._dtype(tensor.data_type) is None:
+            return np.zeros(())
+        return self._data.array(tensor).astype(DTYPES[tensor.data_type], copy=False)
 
     def _dtype(self, number: int) -> str | None:
         if number not in DTYPES:
             names = {code: name for name, code in onnx.TensorProto.DataType.items()}
             self.missing.add(f"the dtype {names.get(number, str(number)).lower()}")
-        return DTYPES.get(number)
+        return NARROW[number].name if number in NARROW else DTYPES.get(number)
 
     def _port(self, proto: onnx.ValueInfoProto, is_outermost: bool) -> Port:
         kind, tensor = proto.type.WhichOneof("value"), proto.type.tensor_type

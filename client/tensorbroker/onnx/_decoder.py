@@ -17,7 +17,8 @@ from tensorbroker._programs.traces import Traces
 from tensorbroker._tensor.storage import cast, node_of, view_of, viewed
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.onnx import _functions as tb
-from tensorbroker.onnx._graph import Graph
+from tensorbroker.onnx._graph import Graph, all_nodes
+from tensorbroker.onnx._ops.table import MICROSOFT
 from tensorbroker_protocol.ops import Join
 from tensorbroker_protocol.symbols import alike
 from tensorbroker_protocol.views import View
@@ -37,6 +38,7 @@ class Ports(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     logits: int | None  # among `outputs`
+    mask: int | None  # the input that must be all ones, since padding would change where new rows belong
 
     @staticmethod
     def of(graph: Graph) -> "Ports | None":
@@ -52,7 +54,12 @@ class Ports(NamedTuple):
         inputs = tuple([n for n in range(len(graph.inputs)) if n not in pairs])
         outputs = tuple([n for n in range(len(graph.outputs)) if n not in pairs.values()])
         logits = outputs.index(given["logits"]) if "logits" in given else None
-        return Ports(tuple(pairs), tuple(pairs.values()), inputs, outputs, logits)
+        names, mask = [port.name for port in graph.inputs], None
+        if any(node.op == MICROSOFT + "GroupQueryAttention" for node in all_nodes(graph)):
+            if "attention_mask" not in names:
+                return None
+            mask = names.index("attention_mask")
+        return Ports(tuple(pairs), tuple(pairs.values()), inputs, outputs, logits, mask)
 
     def names(self, graph: Graph) -> list[Any]:
         """Of the sizes of a step's arguments."""
@@ -81,6 +88,10 @@ class Decoder:
     def call(self, values: Sequence[Any]) -> tuple[Tensor, ...] | None:
         """The model's outputs. None unless the past is empty, or is what an earlier call gave."""
         ports = self.ports
+        if ports.mask is not None and not (
+            isinstance(mask := values[ports.mask], np.ndarray) and (mask == 1).all()
+        ):
+            return None
         if (cache := self._cache_of([values[n] for n in ports.past])) is None:
             return None
         outputs, _, cache = self.step([values[n] for n in ports.inputs], cache)

@@ -2,16 +2,20 @@
 
 import base64
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorbroker.onnx._narrow import BY_NAME, NARROW
+from tensorbroker.onnx._ops.table import MICROSOFT, UNPACK
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Unsupported
 
-# Format 2 adds `defaults`, and 3 `precision`. A graph is written in the first format that holds it.
-FORMATS = (1, 2, 3)
+# Format 2 adds `defaults`, 3 `precision`, and 4 narrow types and more ops. A graph is written in the first that
+# holds it.
+FORMATS = (1, 2, 3, 4)
+_OPS_OF_4 = ("Col2Im", "DeformConv", "RoiAlign", "SimplifiedLayerNormalization", "TensorScatter", UNPACK, MICROSOFT)
 
 
 class Port(NamedTuple):
@@ -48,7 +52,19 @@ class Graph(NamedTuple):
 
     @property
     def format(self) -> int:
+        ports, nodes = (*self.inputs, *self.outputs), list(all_nodes(self))
+        kinds = [node.attributes.get(name) for node in nodes for name in ("to", "output_dtype")]
+        is_narrow = any(port.dtype in BY_NAME for port in ports) or any(kind in NARROW for kind in kinds)
+        if is_narrow or any(node.op.startswith(_OPS_OF_4) for node in nodes):
+            return 4
         return 3 if self.precision != "highest" else 2 if self.defaults else 1
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for inner in node.attributes.values():
+            yield from all_nodes(inner) if isinstance(inner, Graph) else ()
 
 
 def reads(node: Node) -> set[str]:

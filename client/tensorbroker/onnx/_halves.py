@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.onnx._graph import Node
-from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES
+from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, MICROSOFT
 from tensorbroker_protocol.dtypes import Array
 
 # The float results of these have the dtype of their first float input.
@@ -21,14 +21,20 @@ _ARITHMETIC_NAMES = """
     HardSwish InstanceNormalization LRN LSTM LayerNormalization LeakyRelu Log Log1p LogSoftmax LpNormalization
     LpPool MatMul Mean Mish Mul PRelu Pow RNN Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean
     ReduceProd ReduceSum ReduceSumSquare Resize Selu Sigmoid Sin Sinh Softmax Softplus Softsign Sqrt Sub Sum Tan
-    Tanh Upsample
+    Tanh Upsample DeformConv RoiAlign SimplifiedLayerNormalization
 """
 # These round nothing, so they take float32 only if an input is in it already.
 _EXACT_NAMES = """
     Abs Clip Concat Expand Flatten Gather GlobalMaxPool Identity Max MaxPool Min Neg Pad ReduceMax ReduceMin Relu
     Reshape Shape Size Slice Split Squeeze Tile Transpose Unsqueeze Where
 """
-_ARITHMETIC = frozenset([CHANNEL_AFFINE, *_ARITHMETIC_NAMES.split()])
+_FUSED_NAMES = """
+    Attention BiasGelu FastGelu FusedConv FusedGemm FusedMatMul Gelu GroupQueryAttention MatMulNBits
+    MultiHeadAttention QuickGelu RotaryEmbedding SkipLayerNormalization SkipSimplifiedLayerNormalization
+"""
+_ARITHMETIC = frozenset(
+    [CHANNEL_AFFINE, *_ARITHMETIC_NAMES.split(), *(MICROSOFT + name for name in _FUSED_NAMES.split())]
+)
 _EXACT = frozenset(_EXACT_NAMES.split())
 _WITH_STATISTICS = ("BatchNormalization", "LayerNormalization")  # which have a dtype of their own
 

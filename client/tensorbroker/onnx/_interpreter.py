@@ -32,6 +32,7 @@ class Setting(NamedTuple):
     weights: Mapping[str, Tensor]
     device: Device
     values: ChainMap[str, Any]
+    unpadded: bool = False  # is a decoder's attention mask known to be all ones?
 
 
 def is_for_host(array: Array) -> bool:
@@ -74,6 +75,8 @@ def as_tensor(value: Any, device: Device) -> Any:
 def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] | None:
     """Without a setting, this is folding: the result is None unless it can be had on the host."""
     op = TABLE[node.op]
+    while len(values) > op.inputs:  # the rest are left out
+        values = values[:-1]
     values = [
         on_host(value) if position in op.static and value is not None else value
         for position, value in enumerate(values)
@@ -105,6 +108,7 @@ def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] |
             if isinstance(graph, Graph):
                 attributes[name] = _Body(graph, setting)
     extras = {"version": node.version, "outputs": len(node.outputs), "device": setting and setting.device}
+    extras["unpadded"] = setting is not None and setting.unpadded
     attributes.update((name, value) for name, value in extras.items() if name in op.extras)
     try:
         with np.errstate(all="ignore"):

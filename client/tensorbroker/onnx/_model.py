@@ -19,6 +19,7 @@ from tensorbroker.onnx._decoder import Decoder, Irregular, Ports
 from tensorbroker.onnx._graph import Graph, from_json, tables, to_json
 from tensorbroker.onnx._graph import Port as Port
 from tensorbroker.onnx._interpreter import Setting, as_tensor, is_for_host, run
+from tensorbroker.onnx._narrow import BY_NAME, held_as
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.objects import Entry, StoreLink, version_of
@@ -74,7 +75,7 @@ class Model:
         self._compiled, self._decoder = compiled([port.shape for port in self.inputs], indexed), None
         if (ports := blueprint.decoder) is not None:
             steps = compiled(ports.names(graph), ports.tables(indexed))
-            self._decoder = Decoder(ports, steps, partial(_outputs, graph, weights, device))
+            self._decoder = Decoder(ports, steps, partial(_outputs, graph, weights, device, unpadded=True))
         scopes.exempt(weights.values())
 
     @property
@@ -148,8 +149,12 @@ def _outputs(
     device: Device,
     values: Sequence[Any],
     given: Mapping[str, Any] = {},
+    unpadded: bool = False,
 ) -> list[Tensor]:
-    return [as_tensor(x, device).copy() for x in run(graph, values, Setting(weights, device, ChainMap()), given)]
+    return [
+        as_tensor(x, device).copy()
+        for x in run(graph, values, Setting(weights, device, ChainMap(), unpadded), given)
+    ]
 
 
 def _unpickled(content: Array, weights: Mapping[str, Array]) -> Model:
@@ -166,6 +171,10 @@ def _described(port: Port) -> str:
 
 def _checked(port: Port, value: Any) -> Any:
     """Python numbers and lists take the input's dtype. An array must have it already."""
+    if port.dtype in BY_NAME:
+        is_narrow = isinstance(value, np.ndarray | np.generic) and value.dtype.name == port.dtype
+        held = held_as(port.dtype)
+        return _checked(port._replace(dtype=held), value.astype(held) if is_narrow else value)
     if not isinstance(value, Tensor):
         array, dtype = dtypes.host_array(value)
         is_plain = isinstance(value, list | tuple) or type(value) in dtypes.NUMBER_TYPES

@@ -9,7 +9,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from tensorbroker._programs.files import refuse_lfs_pointer
+from tensorbroker._programs.sources import Source, refuse_lfs_pointer
+from tensorbroker.onnx._narrow import NARROW
+from tensorbroker.onnx._outlining import OWN_FILE, outline
 from tensorbroker_protocol.dtypes import Array
 
 
@@ -17,17 +19,22 @@ def read(source: Any) -> tuple[onnx.ModelProto, "Data"]:
     if isinstance(source, onnx.ModelProto):
         return source, Data(None)
     if isinstance(source, bytes | bytearray):
-        return _parse(bytes(source), "the data"), Data(None)
+        content = np.frombuffer(source, "uint8")
+        return _parse(content, "the data"), Data(None, content)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    path = Path(source).expanduser().absolute()
-    refuse_lfs_pointer(path)
-    return _parse(path.read_bytes(), str(path)), Data(path)
+    found = Source(source)
+    content = _mapped(found.path)
+    return _parse(content, str(found.path)), Data(found, content)
 
 
-def _parse(data: bytes, name: str) -> onnx.ModelProto:
+def _mapped(path: Path) -> Array:
+    return np.memmap(path, "uint8", "r") if path.stat().st_size else np.frombuffer(path.read_bytes(), "uint8")
+
+
+def _parse(data: Array, name: str) -> onnx.ModelProto:
     try:
-        model = onnx.load_model_from_string(data)
+        model = onnx.load_model_from_string(outline(data.data))
     except DecodeError:
         model = onnx.ModelProto()
     # The opsets come after the graph, so a file that is cut off between two fields lacks them.
@@ -37,26 +44,41 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
 
 
 class Data:
-    """The values of a model's tensors. External data is mapped, not read."""
+    """The values of a model's tensors. Large ones are mapped, not read."""
 
-    def __init__(self, model: Path | None) -> None:
-        self._model = model
-        self._files: dict[str, Array] = {}
+    def __init__(self, source: Source | None, content: Array | None = None) -> None:
+        self._source = source
+        self._files = {} if content is None else {OWN_FILE: content}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            try:
-                return np.asarray(onnx.numpy_helper.to_array(tensor))
-            except ValueError as error:
-                raise ValueError(f"the data of {tensor.name!r} does not fit its shape: {error}") from None
-        place = {entry.key: entry.value for entry in tensor.external_data}
-        location = place.get("location", "")
-        if location not in self._files:
-            path = self._find(location)
-            self._files[location] = np.memmap(path, "uint8", "r") if path.stat().st_size else np.empty(0, "uint8")
-        content = self._files[location]
-        dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
-        start, size = int(place.get("offset", 0)), math.prod(shape) * dtype.itemsize
+        if _place(tensor) and tensor.data_type in NARROW:
+            tensor = onnx.TensorProto(
+                dims=tensor.dims, data_type=tensor.data_type, raw_data=self.bits(tensor).tobytes()
+            )
+        if _place(tensor):
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            return np.ndarray(
+                tuple(tensor.dims), dtype, self._external(tensor, math.prod(tensor.dims) * dtype.itemsize)
+            )
+        try:
+            return np.asarray(onnx.numpy_helper.to_array(tensor))
+        except ValueError as error:
+            raise ValueError(f"the data of {tensor.name!r} does not fit its shape: {error}") from None
+
+    def bits(self, tensor: onnx.TensorProto) -> Array:
+        """Of a narrow type, as they are stored."""
+        bits = NARROW[tensor.data_type].bits
+        if _place(tensor):
+            data: Any = self._external(tensor, -(-math.prod(tensor.dims) * bits // 8))
+        else:
+            data = onnx.numpy_helper.from_array(self.array(tensor)).raw_data
+        return np.frombuffer(data, "uint16" if bits == 16 else "uint8")
+
+    def _external(self, tensor: onnx.TensorProto, size: int) -> Array:
+        place = _place(tensor)
+        if (location := place.get("location", "")) not in self._files:
+            self._files[location] = _mapped(self._find(location))
+        content, start = self._files[location], int(place.get("offset", 0))
         if int(place.get("length", size)) != size:
             raise ValueError(f"{tensor.name!r} needs {size:,} bytes, and the model gives it {place['length']}")
         if not 0 <= start <= content.size - size:
@@ -64,18 +86,22 @@ class Data:
                 f"the data file {location} is truncated: it has {content.size:,} bytes, "
                 f"and {tensor.name!r} ends at {start + size:,}"
             )
-        return np.ndarray(shape, dtype, content, start)
+        return content[start : start + size]
 
     def _find(self, location: str) -> Path:
-        if self._model is None:
+        if self._source is None:
             raise ValueError(f"the model keeps data in the file {location!r}, so load it by its path")
-        path = self._model.parent / location.replace("\\", "/")
+        model, path = self._source.path, self._source.beside(location.replace("\\", "/"))
         # In a Hugging Face cache the model is a link, and its data is a link into the same other folder.
-        if not any(
-            path.resolve().is_relative_to(f) for f in (self._model.parent.resolve(), self._model.resolve().parent)
-        ):
-            raise ValueError(f"the model's data path {location!r} leads outside its folder, {self._model.parent}")
+        if not any(path.resolve().is_relative_to(f) for f in (model.parent.resolve(), model.resolve().parent)):
+            raise ValueError(f"the model's data path {location!r} leads outside its folder, {model.parent}")
         if not path.is_file():
             raise FileNotFoundError(f"the model's data file {path} is missing: keep it beside the model")
         refuse_lfs_pointer(path)
         return path
+
+
+def _place(tensor: onnx.TensorProto) -> dict[str, str]:
+    """Where its data is, if not in it."""
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    return place if tensor.data_location == onnx.TensorProto.EXTERNAL or place.get("location") == OWN_FILE else {}

@@ -75,7 +75,8 @@ def _rolled(mask: Node) -> Node:
     """All layers share it."""
     if alike(mask.spec.shape[-1:], (1,)):
         return mask
-    made, key = mask.owner.made, (mask,)
+    made = mask.owner.made
+    key: tuple[object, ...] = (mask,)
     if mask.op == "view":
         key = (*mask.operands, *map(terms_of, (*mask.attrs.shape, *mask.attrs.strides, mask.attrs.offset)))
     if key not in made:

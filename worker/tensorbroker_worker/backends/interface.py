@@ -163,6 +163,14 @@ class Device(Backend):
     @abstractmethod
     async def upload(self, spec: Spec, array: Array) -> Buffer: ...
 
+    async def upload_published(self, spec: Spec, array: Array) -> Buffer:
+        """It may be held in a form that only serves as one of a subgraph's steady inputs, or to be downloaded."""
+        return await self.upload(spec, array)
+
+    async def as_unpublished(self, job: JobControl, buffer: Any, spec: Spec) -> Buffer | None:
+        """A copy for any other use, if it takes one."""
+        return None
+
     @abstractmethod
     async def download(self, buffer: Any, into: Array, first: int) -> None:
         """Fill a contiguous array of the buffer's dtype, from element number `first` on."""

@@ -55,6 +55,7 @@ class Route:
         self.merge = merge
         self.own = tuple(own)  # the positions of the inputs that are not published
         self.private = tuple(sorted({*own, *program.varying}))  # those that may differ between callers
+        self.unsteady = sorted(set(program.varying).difference(own))  # those that are published, and yet may differ
         self.family: Any = None  # of its plans, when every small input is on the host
         self.waiting: list[Call] = []
         self.turn: Signal[None] | None = None  # that the waiting calls have asked for

@@ -130,7 +130,8 @@ class Memory:
             moving: Signal[None] = Signal()
             value.moving = moving
             try:
-                value.buffer = await self.device.upload(value.spec, value.host)
+                upload = self.device.upload if value.digest is None else self.device.upload_published
+                value.buffer = await upload(value.spec, value.host)
             finally:
                 value.moving = None
                 moving.set()

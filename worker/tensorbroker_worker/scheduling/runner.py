@@ -48,6 +48,8 @@ class Runner:
             try:
                 memory.quota.take(need)
                 try:
+                    if first.route.unsteady and any(stage.on_device for stage in plan.stages):
+                        await self._unpublish(job, first, values, made)
                     if plan.packed:
                         await self._pack(plan, calls, values, made)
                     scalars = first.scalars + plan.scalars
@@ -88,6 +90,16 @@ class Runner:
             for value in made:
                 memory.discard(value)
 
+    async def _unpublish(self, job: Job, call: Call, values: list[Any], made: list[Value]) -> None:
+        device = self._memory.device
+        assert device is not None
+        for position in call.route.unsteady:
+            value = values[position]
+            if device.holds(value.spec):
+                buffer = await device.as_unpublished(job, await self._memory.on_device(value), value.spec)
+                made += [] if buffer is None else [value := Value(value.spec, value.host, buffer)]
+                values[position] = value
+
     async def _pack(self, plan: Plan, calls: Sequence[Call], values: list[Any], made: list[Value]) -> None:
         # A spare row repeats a real caller's input, so it can fail only where that caller would.
         everyone = [*calls, *[calls[0]] * (plan.shape.callers - len(calls))]
@@ -96,6 +108,7 @@ class Runner:
                 values.append([call.binding.true_sizes for call in everyone])
                 continue
             rows: list[Any] = [call.inputs[position] for call in everyone]
+            rows = [values[position]] * len(rows) if position in calls[0].route.unsteady else rows
             values[position] = rows
             if Value not in map(type, rows):
                 continue

@@ -1,5 +1,6 @@
 """The worker's one copy of each published tensor. It is fetched when work needs it, and may be evicted again."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from tensorbroker_worker.scheduling.memory import Memory, Value, canonical
 # An unused copy stays this many ticks, for the next client that names it.
 _IDLE_TICKS = 60
 _FETCHES_AT_ONCE = 4
+_STREAMED_BYTES = 2**21
 
 
 class Published:
@@ -92,6 +94,11 @@ class Published:
             self._memory.quota.take(value.spec.nbytes)
             value.nbytes = value.spec.nbytes
             value.host = await self._memory.tasks.in_thread(self._fetch, value.digest, value.spec)
+            device = self._memory.device
+            # A large model would otherwise be on the host as a whole first.
+            if device is not None and value.nbytes >= _STREAMED_BYTES and device.holds(value.spec):
+                with contextlib.suppress(MemoryError):  # which the work that needs it there reports
+                    await self._memory.on_device(value)
             self.absent.remove(value)
         except Exception:
             self._evict(value)

@@ -2,12 +2,17 @@
 
 from tensorbroker.onnx._ops import (  # noqa: F401
     arithmetic,
+    attention,
     control,
+    fused,
     indexing,
     layers,
+    narrow,
     quantised,
+    quantised_fused,
     recurrent,
     reductions,
+    regions,
     resampling,
     shapes,
     signals,

@@ -9,6 +9,8 @@ import numpy as np
 
 from tensorbroker._tensor.operands import elementwise
 from tensorbroker.onnx import _functions as tb
+from tensorbroker.onnx._narrow import NARROW
+from tensorbroker.onnx._ops.narrow import narrowed
 from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, integers, on_host, op, widened
 from tensorbroker.onnx._sizes import Sizes, as_operand, from_items
 
@@ -131,10 +133,13 @@ def _as_dtype(xp: Any, x: Value, dtype: str) -> Value:
     return sizes if sizes.kind == dtype else as_operand(sizes).astype(dtype)
 
 
-# `saturate` and `round_mode` concern only the 8-bit floats.
+# `round_mode` concerns only float8e8m0.
 @op("Cast", host=True)
 def cast(xp: Any, x: Value, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return _as_dtype(xp, x, DTYPES[to])
+    if to not in NARROW:
+        return _as_dtype(xp, x, DTYPES[to])
+    x = _as_dtype(xp, x, "float32") if x.dtype == object else x
+    return narrowed(tb if isinstance(x, tb.Tensor) else np, x, to, saturate)
 
 
 @op("CastLike", host=True, shape_only="like")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker.array_api._arguments import along
+from tensorbroker.onnx._narrow import held_as
 from tensorbroker.onnx._ops.table import Ints, Value, integers, on_host, op
 
 
@@ -21,7 +22,10 @@ def _stacked(xp: Any, body: Any, rows: list[list[Value]], first: int, device: An
     shapes = [
         (0, *(size if type(size) is int else 0 for size in port.shape or ())) for port in body.outputs[first:]
     ]
-    return [xp.zeros(shape, dtype=port.dtype, device=device) for shape, port in zip(shapes, body.outputs[first:])]
+    return [
+        xp.zeros(shape, dtype=held_as(port.dtype or "float32"), device=device)
+        for shape, port in zip(shapes, body.outputs[first:])
+    ]
 
 
 @op("Loop", static="rounds condition", kept="carried")

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._graph import ops
+from tensorbroker._tensor.storage import node_of
 from tensorbroker.array_api._arguments import along
 from tensorbroker.array_api._scattering import scatter, scatter_combining
 from tensorbroker.array_api.indexing import gather as gather_rows
@@ -18,7 +20,15 @@ _REDUCTIONS = ("none", *_COMBINERS)
 def gather(xp: Any, x: Value, indices: Value, /, *, axis: int = 0) -> Value:
     if isinstance(indices, np.ndarray) and not indices.ndim:
         return x[along(axis, x.ndim, integers(indices)[0])]
-    return xp.take(x, indices, axis=axis)
+    return taken(xp, x, indices, axis)
+
+
+def taken(xp: Any, x: Value, indices: Value, axis: int) -> Value:
+    """Of a table that is widened, only what is taken is."""
+    if xp is np or (node := node_of(x)).op not in ("cast", "from_bfloat16"):
+        return xp.take(x, indices, axis=axis)
+    picked = taken(xp, xp.Tensor(node.operands[0]), indices, axis)
+    return xp.Tensor(ops.apply(node.op, node.attrs, node_of(picked)))
 
 
 def _as_far_as(x: Value, indices: Value, axis: int) -> Value:
@@ -70,6 +80,17 @@ def scatter_elements(
     part, picks, values = (xp.moveaxis(t, axis, -1) for t in (_as_far_as(result, indices, axis), indices, updates))
     part[...] = _scattered(xp, part[..., None], picks, values[..., None], reduction)[..., 0]
     return result
+
+
+@op("TensorScatter", mode=("linear", "circular"))
+def scatter_run(
+    xp: Any, x: Value, updates: Value, starts: Value = None, /, *, axis: int = -2, mode: str = "linear"
+) -> Value:
+    rows, added = (xp.moveaxis(t, axis, 1) for t in (x, updates))
+    places = xp.arange(added.shape[1], device=x.device) + (0 if starts is None else starts[:, None])
+    flat = [xp.reshape(t, (*t.shape[:2], math.prod(t.shape[2:]))) for t in (rows, added)]
+    written = scatter(flat[0], places % rows.shape[1] if mode == "circular" else places, flat[1])
+    return xp.moveaxis(xp.reshape(written, rows.shape), 1, axis)
 
 
 @op("OneHot", static="depth")

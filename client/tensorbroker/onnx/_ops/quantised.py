@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from tensorbroker.array_api._arguments import along
+from tensorbroker.onnx._narrow import NARROW
 from tensorbroker.onnx._ops.layers import AUTO_PADS, conv
-from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, op
+from tensorbroker.onnx._ops.narrow import narrowed
+from tensorbroker.onnx._ops.table import DTYPES, MICROSOFT, Ints, Value, op
 
 
-def _spread(xp: Any, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+def spread(xp: Any, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or zero point for the whole tensor, each index of an axis or each block, ready to broadcast."""
     if parameter.size == 1:
         return xp.reshape(parameter, ())
@@ -18,17 +20,17 @@ def _spread(xp: Any, parameter: Value, x: Value, axis: int, block_size: int = 0)
     return xp.reshape(parameter, (-1, *(1,) * (x.ndim - 1 - axis % x.ndim))) if parameter.ndim == 1 else parameter
 
 
-def _centred(xp: Any, x: Value, zero: Value, axis: int, block_size: int = 0) -> Value:
+def centred(xp: Any, x: Value, zero: Value, axis: int, block_size: int = 0) -> Value:
     wide = xp.astype(x, "int32")
-    return wide if zero is None else wide - xp.astype(_spread(xp, zero, x, axis, block_size), "int32")
+    return wide if zero is None else wide - xp.astype(spread(xp, zero, x, axis, block_size), "int32")
 
 
-def _rounded(xp: Any, x: Value, zero: Value, dtype: Any) -> Value:
+def rounded(xp: Any, x: Value, zero: Value, dtype: Any) -> Value:
     whole = xp.astype(xp.round(x), "float32") + (0 if zero is None else xp.astype(zero, "float32"))
     return xp.astype(xp.clip(whole, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
 
 
-@op("QuantizeLinear", host=True)
+@op("QuantizeLinear", MICROSOFT + "QuantizeLinear", host=True)
 def quantise(
     xp: Any,
     x: Value,
@@ -43,13 +45,17 @@ def quantise(
     saturate: int = 1,
 ) -> Value:
     working = DTYPES.get(precision, scale.dtype if scale.dtype.kind == "f" else "float32")
-    ratios = xp.astype(x, working) / xp.astype(_spread(xp, scale, x, axis, block_size), working)
-    if zero is None:
-        return _rounded(xp, ratios, None, DTYPES.get(output_dtype, "uint8"))
-    return _rounded(xp, ratios, _spread(xp, zero, x, axis, block_size), zero.dtype)
+    ratios = xp.astype(x, working) / xp.astype(spread(xp, scale, x, axis, block_size), working)
+    dtype = DTYPES.get(output_dtype, "uint8") if zero is None else zero.dtype
+    zero = None if zero is None else spread(xp, zero, x, axis, block_size)
+    if (kind := NARROW.get(output_dtype)) is None:
+        return rounded(xp, ratios, zero, dtype)
+    if kind.digits:
+        return narrowed(xp, ratios if zero is None else ratios + zero, output_dtype, saturate)
+    return xp.clip(rounded(xp, ratios, zero, dtype), int(kind.least), int(kind.largest))
 
 
-@op("DequantizeLinear", host=True)
+@op("DequantizeLinear", MICROSOFT + "DequantizeLinear", host=True)
 def dequantise(
     xp: Any,
     x: Value,
@@ -61,28 +67,31 @@ def dequantise(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    steps = xp.astype(_centred(xp, x, zero, axis, block_size), "float32")
-    return xp.astype(
-        steps * xp.astype(_spread(xp, scale, x, axis, block_size), "float32"), DTYPES.get(output_dtype, scale.dtype)
-    )
+    dtype, shape = DTYPES.get(output_dtype, scale.dtype), x.shape
+    if block_size and scale.size > 1 and not shape[axis := axis % x.ndim] % block_size:
+        # As an axis of their own, blocks need no repeated scales.
+        x, block_size = xp.reshape(x, (*shape[:axis], -1, block_size, *shape[axis + 1 :])), 0
+        scale, zero = (None if part is None else xp.expand_dims(part, axis + 1) for part in (scale, zero))
+    steps = x if x.dtype.kind == "f" else xp.astype(centred(xp, x, zero, axis, block_size), "float32")
+    return xp.reshape(xp.astype(steps * xp.astype(spread(xp, scale, x, axis, block_size), "float32"), dtype), shape)
 
 
 @op("DynamicQuantizeLinear")
 def quantise_to_fit(xp: Any, x: Value, /) -> Value:
     low, high = xp.minimum(xp.min(x), 0), xp.maximum(xp.max(x), 0)
     scale = xp.where(high == low, 1, (high - low) / 255)
-    zero = _rounded(xp, -low / scale, None, "uint8")
-    return _rounded(xp, x / scale, zero, "uint8"), scale, zero
+    zero = rounded(xp, -low / scale, None, "uint8")
+    return rounded(xp, x / scale, zero, "uint8"), scale, zero
 
 
 @op("MatMulInteger")
 def matmul_integer(xp: Any, a: Value, b: Value, a_zero: Value = None, b_zero: Value = None, /) -> Value:
-    return _centred(xp, a, a_zero, -2) @ _centred(xp, b, b_zero, -1)
+    return centred(xp, a, a_zero, -2) @ centred(xp, b, b_zero, -1)
 
 
 def _requantised(xp: Any, totals: Value, scales: tuple[Value, Value, Value], zero: Value) -> Value:
     first, second, result = (xp.astype(scale, "float32") for scale in scales)
-    return _rounded(xp, xp.astype(totals, "float32") * (first * second / result), zero, zero.dtype)
+    return rounded(xp, xp.astype(totals, "float32") * (first * second / result), zero, zero.dtype)
 
 
 @op("QLinearMatMul")
@@ -98,7 +107,7 @@ def matmul_quantised(
     zero: Value,
     /,
 ) -> Value:
-    scales = (_spread(xp, a_scale, a, -2), _spread(xp, b_scale, b, -1), scale)
+    scales = (spread(xp, a_scale, a, -2), spread(xp, b_scale, b, -1), scale)
     return _requantised(xp, matmul_integer(xp, a, b, a_zero, b_zero), scales, zero)
 
 
@@ -106,7 +115,7 @@ def matmul_quantised(
 def conv_integer(
     xp: Any, x: Value, w: Value, x_zero: Value = None, w_zero: Value = None, /, **layout: Ints
 ) -> Value:
-    return conv(xp, _centred(xp, x, x_zero, 1), _centred(xp, w, w_zero, 0), **layout)
+    return conv(xp, centred(xp, x, x_zero, 1), centred(xp, w, w_zero, 0), **layout)
 
 
 @op("QLinearConv", auto_pad=AUTO_PADS, forwards=conv)
@@ -124,5 +133,5 @@ def conv_quantised(
     /,
     **layout: Ints,
 ) -> Value:
-    totals = conv(xp, _centred(xp, x, x_zero, 1), _centred(xp, w, w_zero, 0), bias, **layout)
-    return _requantised(xp, totals, (x_scale, _spread(xp, w_scale, totals, 1), scale), zero)
+    totals = conv(xp, centred(xp, x, x_zero, 1), centred(xp, w, w_zero, 0), bias, **layout)
+    return _requantised(xp, totals, (x_scale, spread(xp, w_scale, totals, 1), scale), zero)

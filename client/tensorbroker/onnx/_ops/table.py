@@ -1,11 +1,11 @@
 """The table of ops, and what its rows share.
 
 A row is a function of a namespace, the op's inputs by position, and its attributes by name. Its signature says
-what it supports. It may also name `version`, `outputs` (their count) and `device`.
+what it supports. It may also name `version`, `outputs` (their count), `device` and `unpadded`.
 """
 
 import inspect
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from tensorbroker._graph import tracing
 from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.onnx._narrow import NARROW
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.symbols import Size
 
@@ -25,9 +26,12 @@ NEWEST_OPSET = 29
 DTYPES = {
     **{1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool"},
     **{10: "float16", 11: "float64", 12: "uint32", 13: "uint64"},
+    **{number: kind.held_as for number, kind in NARROW.items()},
 }
 CHANNEL_AFFINE = "folded BatchNormalization"  # made at load, where its statistics are constant
-_EXTRAS = frozenset({"version", "outputs", "device"})
+UNPACK = "stored in a narrow type"  # made at load too
+MICROSOFT = "com.microsoft."  # before the names of onnxruntime's own ops
+_EXTRAS = frozenset({"version", "outputs", "device", "unpadded"})
 
 
 class Op(NamedTuple):
@@ -41,13 +45,17 @@ class Op(NamedTuple):
     inputs: float
     choices: Mapping[str, tuple[Any, ...]]
     size: Callable[..., int] | None
+    without: Mapping[int, str]
 
-    def objection(self, attributes: Mapping[str, Any], inputs: int) -> str | None:
+    def objection(self, attributes: Mapping[str, Any], inputs: Sequence[str]) -> str | None:
         for name, allowed in self.choices.items():
             values = attributes.get(name, ())
             if wrong := [v for v in (values if isinstance(values, tuple) else [values]) if v not in allowed]:
                 return f"{name}={wrong[0]!r}"
-        return f"{inputs} inputs" if inputs > self.inputs else None
+        given = [position for position, name in enumerate(inputs) if name]
+        if unwanted := [self.without[position] for position in given if position in self.without]:
+            return f"the input {unwanted[0]}"
+        return f"{given[-1] + 1} inputs" if given and given[-1] >= self.inputs else None
 
 
 TABLE: dict[str, Op] = {}
@@ -59,6 +67,7 @@ def op(
     static: str = "",
     kept: str = "",
     shape_only: str = "",
+    without: str = "",
     forwards: Callable[..., Any] | None = None,
     size: Callable[..., int] | None = None,
     **choices: Any,
@@ -66,7 +75,8 @@ def op(
     """`host`: it works with NumPy as its namespace too, if `size` of its inputs is not too large a result.
 
     Inputs come as tensors, except those that are named: `static` ones as host arrays, `kept` ones wherever they
-    are, and `shape_only` ones too, which do not keep the op off the host. `choices` are the values that
+    are, and `shape_only` ones too, which do not keep the op off the host. It runs only `without` others.
+    `choices` are the values that
     attributes may have, and `forwards` is a function whose attributes it takes as well.
     Where an attribute has become an input in a later opset, the one parameter serves for both.
     """
@@ -81,9 +91,20 @@ def op(
         statics, shapes = (frozenset(map(inputs.index, text.split())) for text in (static, shape_only))
         # A name that is not among the single inputs is that of all the rest.
         as_given = range(len(inputs), 2**31) if kept and kept not in inputs else [*map(inputs.index, kept.split())]
+        unwanted = {inputs.index(name): name for name in without.split()}
         for name in names:
             TABLE[name] = Op(
-                function, host, statics, as_given, shapes, named - _EXTRAS, named & _EXTRAS, most, choices, size
+                function,
+                host,
+                statics,
+                as_given,
+                shapes,
+                named - _EXTRAS,
+                named & _EXTRAS,
+                most,
+                choices,
+                size,
+                unwanted,
             )
         return function
 

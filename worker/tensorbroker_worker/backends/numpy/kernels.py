@@ -23,6 +23,7 @@ Function = Callable[..., Any]
 # NumPy has the standard's name for every other elementwise op.
 _ELEMENTWISE: dict[str, Function] = {name: getattr(np, name) for name in ELEMENTWISE if hasattr(np, name)} | {
     "erf": special.erf,
+    "from_bfloat16": lambda bits: np.left_shift(bits, 16, dtype="uint32").view("float32"),
     "scramble": special.scramble,
     "real": lambda x: np.real(x).copy(),
     "imag": lambda x: np.imag(x).copy(),

@@ -9,7 +9,9 @@ import numpy as np
 from tensorbroker_protocol import linux, places
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.control import OR_TORCH, Capabilities, Limit, Obstacle, Survey
-from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.copying import copy_into
+from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
+from tensorbroker_protocol.graph import Graph, Node
 from tensorbroker_worker.backends.interface import (
     IDLE_SECONDS,
     Device,
@@ -19,8 +21,9 @@ from tensorbroker_worker.backends.interface import (
     Wanted,
     cache_budget,
 )
+from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
-from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, WGSL_TYPES, device_bytes
+from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, WGSL_TYPES, device_bytes, is_packed
 from tensorbroker_worker.backends.wgpu.compiler import Code, Compiler, Traits, Trial
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Tiling
 from tensorbroker_worker.backends.wgpu.runtime import adapters, native, vulkan
@@ -38,6 +41,7 @@ from tensorbroker_worker.loop.tasks import Signal, finish_all
 _PIPELINE_BYTES = 2**19
 _SOFTWARE_BYTES_PER_CHARACTER = 400
 _MAX_BINDINGS = 16
+_UNPACKERS = 64
 _UNKNOWN_MEMORY = 2**32
 _SOFTWARE_PACE = 3000.0
 # Below this many operations, a matmul takes about as long as its dispatch whatever the tiling.
@@ -100,6 +104,7 @@ class WgpuBackend(Device):
         self._tuner = Tuner(tasks, setting, places.cache_folder())
         self._timing: Signal[None] | None = None
         self._last_use = (0, 0.0)
+        self._unpackers: Cache[Spec, DeviceProgram] = Cache(_UNPACKERS)
 
     def compiler(self) -> Compiler:
         return Compiler(self.traits, dict(self._tuner.known))
@@ -147,8 +152,33 @@ class WgpuBackend(Device):
     async def upload(self, spec: Spec, array: Array) -> Buffer:
         return await self._transfers.upload(spec, array)
 
+    async def upload_published(self, spec: Spec, array: Array) -> Buffer:
+        if not is_packed(spec):
+            return await self.upload(spec, array)
+        data = raw_bytes(array)
+        words = (np.pad(data, (0, -data.size % 4)) if data.size % 4 else data).view("uint32")
+        buffer = await self.upload(Spec("uint32", words.shape), words)
+        buffer.is_packed = True
+        return buffer
+
+    async def as_unpublished(self, job: JobControl, buffer: Buffer, spec: Spec) -> Buffer | None:
+        if not buffer.is_packed:
+            return None
+        if (program := self._unpackers.get(spec)) is None:
+            graph = Graph([Node("input", spec, (), spec), Node("positive", (), (0,), spec)], [1])
+            code = self.compiler().generate(Subgraph(graph, (1,), (0,), (1,), steady=frozenset([0])))
+            program = self._unpackers.put(spec, await self.build(job, code))
+        (result,) = (await program.run(job, [buffer], b"", Wanted())).buffers
+        assert isinstance(result, Buffer)
+        return result
+
     async def download(self, buffer: Buffer, into: Array, first: int) -> None:
-        await self._transfers.download(buffer, into, first)
+        if not buffer.is_packed:
+            await self._transfers.download(buffer, into, first)
+            return
+        start, skipped = divmod(first * into.itemsize, 4)
+        await self._transfers.download(buffer, words := np.empty(-(-(skipped + into.nbytes) // 4), "uint32"), start)
+        copy_into(raw_bytes(into), raw_bytes(words)[skipped:][: into.nbytes])
 
     def stack(self, spec: Spec, rows: Sequence[tuple[Buffer, Spec]]) -> Buffer:
         return self._transfers.stack(spec, rows)

@@ -11,6 +11,7 @@ from tensorbroker_protocol.graph import Graph
 from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.sizes import format_size
 from tensorbroker_worker.backends.subgraph import OversizedView, Subgraph, index_error, negative_power_error
+from tensorbroker_worker.backends.wgpu.codegen.decoding import packed_inputs
 from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel
 from tensorbroker_worker.backends.wgpu.codegen.fusion import fuse
 from tensorbroker_worker.backends.wgpu.codegen.ordering import with_fewer_stalls
@@ -50,8 +51,11 @@ class Traits(NamedTuple):
     tuned_work: float  # the least that is worth timing a product's tilings for
     fused_fma: bool = False
 
-    def workspace(self) -> Workspace:
-        return Workspace(self.fused_fma, self.max_binding, self.max_shared, "int64" in self.dtypes)
+    def workspace(self, subgraph: Subgraph | None = None) -> Workspace:
+        workspace = Workspace(self.fused_fma, self.max_binding, self.max_shared, "int64" in self.dtypes)
+        if subgraph is not None:
+            workspace.packed = packed_inputs(subgraph)
+        return workspace
 
 
 class Code(NamedTuple):
@@ -105,7 +109,7 @@ class Compiler(NamedTuple):
 
 
 def _generate(subgraph: Subgraph, traits: Traits, known: Mapping[str, Tiling]) -> Code:
-    graph, workspace = subgraph.graph, traits.workspace()
+    graph, workspace = subgraph.graph, traits.workspace(subgraph)
     kernels = fuse(subgraph, traits.max_loads)
     stored = [*subgraph.inputs, *(kernel.output for kernel in kernels)]
     if any(device_bytes(graph.nodes[index].spec) > traits.max_binding for index in stored):
@@ -156,7 +160,7 @@ def _without_product(workspace: Workspace, graph: Graph, kernel: Kernel) -> tupl
 
 
 def _alone(subgraph: Subgraph, traits: Traits, product: Product, tiling: Tiling) -> Code:
-    workspace = traits.workspace()
+    workspace = traits.workspace(subgraph)
     dispatches = product.dispatches(workspace, tiling)
     buffer_ids = tuple(
         {buffer_id for dispatch in dispatches for buffer_id in dispatch.buffer_ids if buffer_id >= 0}

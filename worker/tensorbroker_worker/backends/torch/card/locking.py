@@ -2,7 +2,6 @@
 
 import mmap
 from time import monotonic
-from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.linux import host_memory
+from tensorbroker_protocol.mapped import mapping_of
 from tensorbroker_worker.loop.tasks import Tasks
 
 _LEAST_BYTES = 2**20
@@ -30,7 +30,7 @@ class Locks:
 
     def tensor(self, data: Array) -> Tensor | None:
         """These bytes, if they are locked. A copy must end before they are the client's again."""
-        if data.size < _LEAST_BYTES or (segment := _segment(data)) is None:
+        if data.size < _LEAST_BYTES or (segment := mapping_of(data)) is None:
             return None
         if segment in self._last_used:
             self._last_used[segment] = monotonic()
@@ -67,13 +67,6 @@ class Locks:
         self._room += len(segment)
         self._tried.discard(segment)
         self._seen.discard(segment)
-
-
-def _segment(data: Any) -> mmap.mmap | None:
-    while isinstance(data, np.ndarray | memoryview):
-        data = data.obj if isinstance(data, memoryview) else data.base
-    # The store's files are mapped too, for reading only.
-    return data if type(data) is mmap.mmap and not memoryview(data).readonly else None
 
 
 def _address(segment: mmap.mmap) -> int:

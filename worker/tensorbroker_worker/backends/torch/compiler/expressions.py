@@ -74,6 +74,7 @@ _ON_INTEGERS = {
     "bitwise_invert": "~{0}",
     "bitwise_left_shift": "(Wide){1} < 64 ? (Wide){0} << {1} : 0",
     "bitwise_right_shift": "(Wide){1} < 64 ? {0} >> {1} : {0} >> 63 >> 1",
+    "from_bfloat16": "__uint_as_float((unsigned){0} << 16)",
     "scramble": "scramble({0}, {1})",
 }
 _ON_FLOATS = {

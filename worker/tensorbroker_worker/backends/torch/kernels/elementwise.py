@@ -139,6 +139,7 @@ _ON_WORDS: dict[str, Function] = {
     "abs": copy,
     "bitwise_right_shift": _shift_words,
     "floor_divide": _divide_words,
+    "from_bfloat16": lambda bits: bits.view(torch.bfloat16).float(),
     "pow": _power_of_words,
     "remainder": lambda a, b: (a - _divide_words(a, b) * b).masked_fill(b == 0, 0),
     "scramble": _threefry,

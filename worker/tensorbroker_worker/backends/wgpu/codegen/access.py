@@ -221,18 +221,18 @@ class Access:
         dtype, _, buffer_id = self._loads[view]
         kind = WGSL_TYPES[dtype]
         if wide is not None and buffer_id is not None and self._aligned(view, wide):
+            if buffer_id in shader.workspace.packed:
+                return shader.four_packed(buffer_id, dtype, address)
             return f"{shader.buffer(buffer_id, f'vec4<{kind}>')}[{address} >> 2u]"
         elements = [address] if wide is None else self._neighbours(shader, view, address, wide)
-        values = [
-            f"{kind}({at})" if buffer_id is None else f"{shader.buffer(buffer_id, kind)}[{at}]" for at in elements
-        ]
+        values = [f"{kind}({at})" if buffer_id is None else shader.element(buffer_id, dtype, at) for at in elements]
         return values[0] if wide is None else f"vec4({', '.join(values)})"
 
     def _read_padded(
         self, shader: Shader, term: Padded, views: list[int], addresses: list[str], wide: int | None
     ) -> str:
         """A coordinate before the start has wrapped, so one comparison covers both ends."""
-        buffer, fill = shader.buffer(term.buffer_id, WGSL_TYPES[term.dtype]), shader.scalar(term.dtype, term.fill)
+        fill = shader.scalar(term.dtype, term.fill)
         bounds = [shader.size(bound) for _, bound in term.coordinates]
         places = [
             [addresses[v]] if wide is None else self._neighbours(shader, v, addresses[v], wide) for v in views
@@ -241,7 +241,8 @@ class Access:
         for lane in [0] if wide is None else LANES:
             element, *coordinates = (own[lane % len(own)] for own in places)
             inside = " & ".join(f"({bound} > {at})" for bound, at in zip(bounds, coordinates))
-            values.append(f"select({fill}, {buffer}[select(0u, {element}, {inside})], {inside})")
+            value = shader.element(term.buffer_id, term.dtype, f"select(0u, {element}, {inside})")
+            values.append(f"select({fill}, {value}, {inside})")
         return values[0] if wide is None else f"vec4({', '.join(values)})"
 
     def _write(self, shader: Shader, address: str, wide: int | None) -> list[str]:

@@ -79,6 +79,7 @@ _INTEGER = {
     "bitwise_xor": "{0} ^ {1}",
     "equal": "u32({0} == {1})",
     "floor_divide": "floor_quotient_{T}({0}, {1})",
+    "from_bfloat16": "from_bits({0} << 16u)",
     "greater": "u32({0} > {1})",
     "greater_equal": "u32({0} >= {1})",
     "isfinite": "1u",

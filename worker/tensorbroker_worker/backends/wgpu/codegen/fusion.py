@@ -13,6 +13,7 @@ from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends.subgraph import Subgraph
+from tensorbroker_worker.backends.wgpu.codegen import decoding
 from tensorbroker_worker.backends.wgpu.codegen.expression import (
     Anchor,
     Apply,
@@ -126,6 +127,7 @@ class _Fuser:
         self.uses: dict[int, dict[tuple[_Region, View], None]] = {}
         self.drafts: list[_Draft] = []
         self.row_lengths = _row_lengths(subgraph)
+        self.decoders = decoding.decoders(subgraph)
 
     def generated(self, index: int) -> bool:
         """Can a kernel make this value without reading a buffer?"""
@@ -177,6 +179,9 @@ class _Fuser:
             return True
         region, view = uses[0]
         draft = region.draft
+        if index in self.decoders:
+            loads = len(uses) * (len(node.operands) - 1)
+            return all(r.draft.loads + loads <= self.max_loads for r, _ in uses) and self._arithmetic(index, uses)
         if node.op == "assign":
             return len(uses) == 1 and self._padding(index, region, view)
         if len(uses) == 1 and not region.arithmetic and draft.ops < _MAX_EPILOGUE_OPS and self._is_scaling(node):
@@ -314,7 +319,9 @@ class _Fuser:
         shape = self.nodes[index].spec.shape
         view, counts = View.of(shape), [1] * len(shape)
         source = self._reshaped_from(index)
-        if source in self.members and self.nodes[source].op == "view":
+        if index in self.decoders and (found := decoding.split(self.nodes, self.decoders, index)):
+            index, view, counts = found
+        elif source in self.members and self.nodes[source].op == "view":
             refined = self.nodes[source].attrs.refined(shape)
             if refined is not None and set(refined[1][:-2]) <= {1} and len(refined[0].shape) > len(shape):
                 index, (view, counts) = self.nodes[source].operands[0], refined

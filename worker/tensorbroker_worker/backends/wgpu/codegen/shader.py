@@ -3,10 +3,10 @@
 from itertools import count
 from typing import NamedTuple
 
-from tensorbroker_protocol.dtypes import scalar_bytes
+from tensorbroker_protocol.dtypes import ITEMSIZE, scalar_bytes
 from tensorbroker_worker.backends.wgpu.codegen import library
 from tensorbroker_worker.backends.wgpu.codegen.arithmetic import wrapped
-from tensorbroker_worker.backends.wgpu.codegen.storage import WGSL_TYPES
+from tensorbroker_worker.backends.wgpu.codegen.storage import WGSL_TYPES, unpacked
 
 FAULT_BUFFER = -1  # one word: the position of a node that met a bad value, plus one
 _MAX_GROUPS_PER_AXIS = 65535
@@ -64,6 +64,7 @@ class Workspace:
         self.max_binding = max_binding
         self.max_shared = max_shared
         self.has_int64 = has_int64
+        self.packed: frozenset[int] = frozenset()  # the buffers that hold several elements in a word
         self.scratch_bytes: dict[int, int] = {FAULT_BUFFER: 4}
         self._slots = count(FAULT_BUFFER - 1, -1)
 
@@ -117,6 +118,19 @@ class Shader:
 
     def buffer(self, buffer_id: int, element: str, writable: bool = False) -> str:
         return self._bindings.setdefault((buffer_id, element, writable), f"buffer{len(self._bindings)}")
+
+    def element(self, buffer_id: int, dtype: str, index: str) -> str:
+        if buffer_id not in self.workspace.packed:
+            return f"{self.buffer(buffer_id, WGSL_TYPES[dtype])}[{index}]"
+        return unpacked(dtype, f"{self.buffer(buffer_id, 'u32')}[({index}) >> {3 - ITEMSIZE[dtype]}u]", index)
+
+    def four_packed(self, buffer_id: int, dtype: str, index: str) -> str:
+        """From an index that is a multiple of four, in one read."""
+        if ITEMSIZE[dtype] == 1:
+            words = [f"{self.buffer(buffer_id, 'u32')}[{index} >> 2u]"] * 4
+        else:
+            words = [f"{self.buffer(buffer_id, 'vec2<u32>')}[{index} >> 2u].{half}" for half in "xxyy"]
+        return f"vec4({', '.join(unpacked(dtype, word, f'{lane}u') for lane, word in enumerate(words))})"
 
     def fault(self, node: int) -> str:
         """A statement that marks a node as failed. Which of several writers wins does not matter."""

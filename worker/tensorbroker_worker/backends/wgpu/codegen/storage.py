@@ -1,14 +1,15 @@
 """How each dtype is held on the device.
 
 WGSL has no type narrower than 32 bits, so bool, float16 and the small integers take a whole word each. That costs
-memory, but no two threads ever write to one word.
+memory, but no two threads ever write to one word. Nothing writes to a published tensor, so a large one stays
+packed.
 """
 
 from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import NAMES, Array, Spec
+from tensorbroker_protocol.dtypes import ITEMSIZE, NAMES, Array, Spec
 
 WGSL_TYPES = {
     "bool": "u32",
@@ -26,6 +27,23 @@ WGSL_TYPES = {
 HELD_AS: dict[str, np.dtype[Any]] = {
     dtype: np.dtype(f"{name[0]}{int(name[1:]) // 8}") for dtype, name in WGSL_TYPES.items()
 }
+
+
+_PACKED_ELEMENTS = 2**10
+
+
+def is_packed(spec: Spec) -> bool:
+    """Once it is published."""
+    return ITEMSIZE[spec.dtype] < 4 and spec.size >= _PACKED_ELEMENTS and spec.dtype != "bool"
+
+
+def unpacked(dtype: str, word: str, index: str) -> str:
+    """The element with this index, from the word that it lies in."""
+    bits = 8 * ITEMSIZE[dtype]
+    start = f"(({index}) & {32 // bits - 1}u) * {bits}u"
+    if dtype == "float16":
+        return f"from_half(({word} >> ({start})) & 0xffffu)"
+    return f"(bitcast<{WGSL_TYPES[dtype]}>({word} << ({32 - bits}u - {start})) >> {32 - bits}u)"
 
 
 def as_held(array: Array) -> Array:

@@ -121,6 +121,7 @@ class Product:
                     self.depth % 4 == 0,
                     self._right.divisible(1),
                     len(self._kernel.result.terms) > _LIGHT_EPILOGUE,
+                    *sorted({load.dtype for x in self._kernel.operands for load in x.loads} - {self._dtype}),
                 ),
             )
         )

@@ -12,17 +12,19 @@ _FREE_BUFFERS = 4096
 
 
 class Buffer:
-    __slots__ = ("allocation", "number", "pool", "size")
+    __slots__ = ("allocation", "is_packed", "number", "pool", "size")
     offset = 0
 
     def __init__(self, pool: "BufferPool", allocation: native.Allocation, number: int) -> None:
         self.pool = pool
         self.allocation = allocation
         self.size = allocation.size
+        self.is_packed = False
         self.number = number  # never reused, so it can key a bind group
 
     def release(self) -> None:
         """Safe once the last use is submitted, since the queue keeps its order."""
+        self.is_packed = False
         self.pool.take_back(self)
 
 

@@ -1,0 +1,35 @@
+"""From a file to a model on the pool."""
+
+import os
+from typing import Any
+
+from tensorbroker._client import Device, session_for
+from tensorbroker._programs.compiled import checked_precision
+from tensorbroker._programs.publishing import hold
+from tensorbroker.onnx._model import Blueprint, Model
+
+
+def load(
+    source: str | os.PathLike[str] | bytes | Any, *, device: Device | None = None, precision: str = "highest"
+) -> Model:
+    """A model from a path, hf://OWNER/REPO/FILE, bytes or an onnx.ModelProto. Raises Unsupported, naming all it
+    lacks.
+
+    Its weights go to the pool, where all processes that load the same model share one copy. `precision` is as
+    in `tb.compile`, and is published with the model.
+    """
+    return with_proto(source, device, precision)[0]
+
+
+def with_proto(source: Any, device: Device | None, precision: str) -> tuple[Model, Any]:
+    precision = checked_precision(precision)
+    try:
+        from tensorbroker.onnx import _convert, _reading
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{error}: loading a model needs `pip install tensorbroker[onnx]`") from None
+    proto, data = _reading.read(source)
+    description, weights = _convert.convert(proto, data)
+    session = session_for(device)
+    return Model(
+        Blueprint(description._replace(precision=precision)), hold(session, weights), Device(session)
+    ), proto

@@ -1,0 +1,246 @@
+"""onnxruntime's attention ops. Inside them, queries, keys and values are (batch, heads, positions, depth)."""
+
+import math
+from itertools import accumulate, pairwise
+from typing import Any
+
+from tensorbroker._tensor.storage import node_of
+from tensorbroker.onnx import _stepping
+from tensorbroker.onnx._ops.table import MICROSOFT, Ints, Value, integers, op
+from tensorbroker_protocol.errors import Unsupported
+from tensorbroker_protocol.layers import Attention
+
+
+def _in_heads(xp: Any, x: Value, heads: int) -> Value:
+    return xp.reshape(x, (*x.shape[:2], heads, math.prod(x.shape[2:]) // heads)).swapaxes(1, 2)
+
+
+def _joined(xp: Any, x: Value) -> Value:
+    return xp.reshape(x.swapaxes(1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
+
+
+def _cut(x: Value, sizes: Ints) -> list[Value]:
+    return [x[..., start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
+def _after(xp: Any, past: Value, x: Value) -> Value:
+    return x if past is None or not past.size else xp.concat([past, x], axis=2)
+
+
+def _attend(xp: Any, query: Value, key: Value, value: Value, mask: Value, scale: float) -> Value:
+    nodes = [node_of(x) for x in (query, key, value, mask) if x is not None]
+    return xp.Tensor(_stepping.attention(Attention(scale or query.shape[-1] ** -0.5, False), *nodes))
+
+
+def _shown(xp: Any, mask: Value, batch: int, keys: int) -> Value:
+    """Which keys a mask shows. It has a flag for each, or each sequence's end, or the ends and then the starts."""
+    if mask.ndim in (2, 3):
+        return (mask > 0)[:, None, None] if mask.ndim == 2 else (mask > 0)[:, None]
+    if mask.ndim > 3 or len(mask) not in (batch, 2 * batch):
+        raise Unsupported(f"an attention mask of shape {mask.shape} is not supported for a batch of {batch}")
+    places, bounds = xp.arange(keys, device=mask.device), xp.reshape(mask, (-1, batch, 1, 1, 1))
+    return places < bounds[0] if len(bounds) == 1 else (places < bounds[0]) & (places >= bounds[1])
+
+
+def _masked(
+    xp: Any,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value,
+    added: Value,
+    causal: int,
+    hidden: float,
+    scale: float,
+) -> Value:
+    (batch, _, queries, _), keys = query.shape, key.shape[2]
+    if mask is not None:
+        mask = xp.where(_shown(xp, mask, batch, keys), xp.zeros((), dtype=query.dtype, device=query.device), hidden)
+        added = mask if added is None else added + mask
+    if causal and queries > 1:
+        rows, columns = (xp.arange(size, device=query.device) for size in (queries, keys))
+        earlier = columns <= rows[:, None] + (keys - queries)
+        added = earlier if added is None else xp.where(earlier, added, -math.inf)
+    return _joined(xp, _attend(xp, query, key, value, added, scale))
+
+
+@op(MICROSOFT + "Attention", do_rotary=(0,), past_present_share_buffer=(0,))
+def self_attention(
+    xp: Any,
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    mask: Value = None,
+    past: Value = None,
+    added: Value = None,
+    /,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    outputs: int,
+) -> Value:
+    x = x if w is None else x @ w
+    parts = _cut(x if bias is None else x + bias, qkv_hidden_sizes or [x.shape[-1] // 3] * 3)
+    query, key, value = (_in_heads(xp, part, num_heads) for part in parts)
+    if past is not None:
+        key, value = _after(xp, past[0], key), _after(xp, past[1], value)
+    result = _masked(xp, query, key, value, mask, added, unidirectional, mask_filter_value, scale)
+    return result if outputs == 1 else (result, xp.stack([key, value]))
+
+
+@op(MICROSOFT + "MultiHeadAttention")
+def multi_head_attention(
+    xp: Any,
+    query: Value,
+    key: Value = None,
+    value: Value = None,
+    bias: Value = None,
+    mask: Value = None,
+    added: Value = None,
+    past_key: Value = None,
+    past_value: Value = None,
+    /,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> Value:
+    if key is None:
+        query, key, value = xp.unstack(query, axis=3)
+    elif value is None:
+        key, value = xp.unstack(key, axis=3)
+    elif key.ndim == 4:  # they were made earlier, and have their biases
+        query, bias = query if bias is None else query + bias[: query.shape[-1]], None
+        key, value = key.swapaxes(1, 2), value.swapaxes(1, 2)
+    parts = [_in_heads(xp, x, num_heads) for x in (query, key, value)]
+    if bias is not None:
+        rows = _cut(bias, [num_heads * x.shape[-1] for x in parts])
+        parts = [x + xp.reshape(row, (num_heads, 1, -1)) for x, row in zip(parts, rows)]
+    key, value = _after(xp, past_key, parts[1]), _after(xp, past_value, parts[2])
+    return _masked(xp, parts[0], key, value, mask, added, unidirectional, mask_filter_value, scale), key, value
+
+
+def _rotated(xp: Any, x: Value, positions: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
+    """`positions` are (batch, positions). The depth beyond twice the tables' stays as it is."""
+    half, outer = cosines.shape[-1], x.shape[:-1]
+    cosine, sine = (
+        xp.expand_dims(xp.take(t, positions, axis=0)[:, None], -1 if interleaved else -2) for t in (cosines, sines)
+    )
+    pairs, axis = (
+        xp.reshape(x[..., : 2 * half], (*outer, *((half, 2) if interleaved else (2, half)))),
+        -1 if interleaved else -2,
+    )
+    signs = xp.reshape(xp.arange(2, device=x.device).astype(x.dtype) * 2 - 1, (2, *(1,) * (-1 - axis)))
+    turned = xp.reshape(pairs * cosine + xp.flip(pairs, axis=axis) * (sine * signs), (*outer, 2 * half))
+    return turned if 2 * half == x.shape[-1] else xp.concat([turned, x[..., 2 * half :]], axis=-1)
+
+
+@op(MICROSOFT + "RotaryEmbedding", is_packed_batching=(0,), scale=(1.0,))
+def rotary_embedding(
+    xp: Any,
+    x: Value,
+    positions: Value,
+    cosines: Value,
+    sines: Value,
+    /,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    half = rotary_embedding_dim // 2 or cosines.shape[-1]
+    heads = x if x.ndim == 4 else _in_heads(xp, x, num_heads if rotary_embedding_dim else x.shape[-1] // (2 * half))
+    if positions.ndim < 2:  # the first one's
+        positions = xp.reshape(positions, (1, 1)) + xp.arange(heads.shape[2], device=x.device)
+    result = _rotated(xp, heads, positions, cosines[:, :half], sines[:, :half], interleaved)
+    return result if x.ndim == 4 else _joined(xp, result)
+
+
+def _written(xp: Any, past: Value, x: Value, starts: Value, length: int) -> Value:
+    """Each sequence's past up to its start, then x, and then zeros."""
+    places = xp.arange(length, device=x.device) - starts[:, None]
+    new = xp.take_along_axis(x, xp.clip(places, 0, x.shape[2] - 1)[:, None, :, None], axis=2)
+    result = xp.where(((places >= 0) & (places < x.shape[2]))[:, None, :, None], new, 0)
+    if past is None or not past.size:
+        return result
+    return xp.where(
+        (places < 0)[:, None, :, None], xp.pad(past, [(0, 0), (0, 0), (0, length - past.shape[2]), (0, 0)]), result
+    )
+
+
+@op(MICROSOFT + "GroupQueryAttention", static="total", smooth_softmax=(-1, 0), qk_output=(0,), causal=(1,))
+def grouped_attention(
+    xp: Any,
+    query: Value,
+    key: Value,
+    value: Value,
+    past_key: Value,
+    past_value: Value,
+    lasts: Value,
+    total: Ints,
+    cosines: Value = None,
+    sines: Value = None,
+    position_ids: Value = None,
+    added: Value = None,
+    /,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    local_window_size: int = -1,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    unpadded: bool,
+) -> Value:
+    """`lasts` has each sequence's last position.
+
+    Unless all are `unpadded`, they differ in where their past ends.
+    """
+    counts, (length,), queries = (num_heads, kv_num_heads, kv_num_heads), integers(total), query.shape[1]
+    parts = (
+        (query, key, value)
+        if key is not None
+        else _cut(query, [n * query.shape[-1] // sum(counts) for n in counts])
+    )
+    query, key, value = (_in_heads(xp, x, heads) for x, heads in zip(parts, counts))
+    lasts, before = xp.reshape(lasts, -1).astype("int64"), 0 if past_key is None else past_key.shape[2]
+    starts = xp.zeros_like(lasts) if length == queries else lasts + (1 - queries)
+    positions = starts[:, None] + xp.arange(queries, device=query.device)
+    if do_rotary:
+        at = positions if position_ids is None or position_ids.ndim < 2 else position_ids
+        query, key = (_rotated(xp, x, at, cosines, sines, rotary_interleaved) for x in (query, key))
+    if length == before + queries and (unpadded or not before):
+        key, value = _after(xp, past_key, key), _after(xp, past_value, value)
+    else:
+        key, value = (
+            _written(xp, *pair, starts, max(length, before)) for pair in ((past_key, key), (past_value, value))
+        )
+    places, at = xp.arange(key.shape[2], device=query.device), positions[:, None, None, :, None]
+    mask = (places <= at) & (places <= xp.reshape(lasts, (-1, 1, 1, 1, 1)))
+    mask = mask & (places > at - local_window_size) if local_window_size > 0 else mask
+    if added is not None:
+        added = xp.pad(added, [(0, 0)] * 3 + [(0, key.shape[2] - added.shape[3])])
+        added = xp.reshape(added, (len(added), min(added.shape[1], kv_num_heads), -1, *added.shape[2:]))
+        mask = xp.where(mask, added, -math.inf)
+    groups = xp.reshape(query, (len(query), kv_num_heads, num_heads // kv_num_heads, *query.shape[2:]))
+    if softcap:
+        scores = xp.tanh(groups @ key[:, :, None].mT * ((scale or query.shape[-1] ** -0.5) / softcap)) * softcap
+        result = (
+            xp.nn.softmax(xp.where(mask, scores, -math.inf) if added is None else scores + mask) @ value[:, :, None]
+        )
+    else:
+        result = _attend(xp, groups, key[:, :, None], value[:, :, None], mask, scale)
+    return _joined(xp, xp.reshape(result, query.shape)), key, value

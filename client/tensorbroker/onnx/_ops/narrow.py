@@ -1,0 +1,53 @@
+"""Rounding to a narrow type, and reading a weight that is stored in one."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorbroker._tensor.operands import elementwise
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.onnx._narrow import NARROW
+from tensorbroker.onnx._ops.table import UNPACK, Ints, Value, op
+
+
+def narrowed(xp: Any, x: Value, to: int, saturate: int = 0) -> Value:
+    """The nearest value of that type, in the dtype that holds it. Integers wrap."""
+    kind = NARROW[to]
+    x = xp.astype(
+        xp.round(x) if x.dtype.kind == "f" and not kind.digits else x, "float32" if kind.digits else "int32"
+    )
+    if not kind.digits:
+        return xp.astype(((x - int(kind.least)) & (2**kind.bits - 1)) + int(kind.least), kind.held_as)
+    size = abs(x)
+    exponent = xp.clip(xp.floor(xp.log2(xp.where(size > 0, size, 1))), kind.least_exponent, 126)
+    if xp is np:
+        unit = np.ldexp(np.float32(1), exponent.astype("int32"))
+    else:
+        unit = Tensor(elementwise("from_bfloat16", (exponent + 127).astype("uint16") << 7))
+    # From 2**127 up the unit would have no normal reciprocal, so the steps are halved instead.
+    steps = xp.astype(xp.where(size >= 2.0**127, 2.0 ** (kind.digits - 1), 2.0**kind.digits), "float32")
+    near = xp.round(size / unit * steps) / steps * unit
+    near = xp.where(near > kind.largest, kind.largest if saturate and kind.bits == 8 else kind.beyond, near)
+    signed = xp.copysign(near, x)
+    return signed if kind.has_negative_zero else xp.where(near == 0, 0, signed)
+
+
+def fields(xp: Any, packed: Value, bits: int, axis: int = -1) -> Value:
+    """Each byte's numbers, the lowest first, along a new axis."""
+    shifts = xp.arange(8 // bits, device=packed.device).astype("uint8") * bits
+    return (xp.expand_dims(packed, axis) >> xp.reshape(shifts, (-1, *(1,) * (-1 - axis)))) & (2**bits - 1)
+
+
+@op(UNPACK)
+def unpack(xp: Any, stored: Value, values: Value = None, /, *, kind: int, shape: Ints) -> Value:
+    """`values` has the float that each pattern of bits stands for."""
+    bits, dtype = NARROW[kind].bits, NARROW[kind].held_as
+    if bits == 16:
+        return Tensor(elementwise("from_bfloat16", xp.reshape(stored, shape)))
+    codes = stored if bits == 8 else fields(xp, stored, bits)
+    if values is not None:
+        codes = xp.take(values, codes.astype("int32"))
+    elif dtype == "int8":
+        codes = (codes.astype(dtype) << 8 - bits) >> 8 - bits
+    return xp.reshape(xp.reshape(codes, -1)[: math.prod(shape)], shape)

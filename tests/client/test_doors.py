@@ -1,0 +1,119 @@
+"""onnxruntime's interface, PyTorch modules and files on the hub."""
+
+import queue
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import tensorbroker as tb
+from support.arrays import close
+from support.models import parsed
+from support.pools import run_python
+
+TEXT = """m (float[n, 2] x, int64[?] k, float[2] w) => (float[n, 2] y, float[?, 2] z) {
+    y = Mul(x, w)
+    z = Gather(y, k)
+}"""
+FEED = {"x": [[1, 2], [3, 4]], "k": np.array([1])}
+
+
+@pytest.fixture
+def path(tmp_path):
+    model = parsed(TEXT, w=np.float32([2, 3]))
+    model.producer_name = "a test"
+    onnx.helper.set_model_props(model, {"characters": "aé"})
+    onnx.save(model, tmp_path / "m.onnx")
+    return tmp_path / "m.onnx"
+
+
+def test_a_session_answers_as_onnxruntimes_does(client, path):
+    def all_of(session):
+        ports = [session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()]
+        fields = [getattr(session.get_modelmeta(), name) for name in dir(theirs.get_modelmeta()) if name[0] != "_"]
+        runs = [
+            session.run(None, FEED),
+            session.run(["z", "y"], FEED | {"w": np.float32([1, 0])}),
+            session.run(["z"], FEED),
+        ]
+        arrays = [[(x.dtype, x.tolist()) for x in run] for run in runs]
+        described = [[(port.name, port.type, port.shape) for port in some] for some in ports]
+        return described, fields, arrays, session.get_providers(), session.get_provider_options()
+
+    options = {"sess_options": onnxruntime.SessionOptions(), "providers": [("CPUExecutionProvider", {})]}
+    theirs = onnxruntime.InferenceSession(path, **options)
+    for source in (path, path.read_bytes()):
+        assert all_of(tb.onnx.InferenceSession(source, **options)) == all_of(theirs)
+
+
+def test_a_sessions_mistakes_and_later_answers(cpu, path):
+    session, answers = tb.onnx.InferenceSession(path), queue.Queue()
+    with pytest.raises(ValueError, match=r"no output 'v'.*y, z"):
+        session.run(["v"], FEED)
+    with pytest.raises(ValueError, match=r"\['k'\] are missing"):
+        session.run(None, {"x": FEED["x"]})
+    with pytest.raises(tb.Unsupported, match="io_binding"):
+        session.io_binding()
+    session.run_async(["z"], FEED, lambda *answer: answers.put(answer), "first")
+    (z,), tag, error = answers.get(timeout=60)
+    assert (z.tolist(), tag, error) == ([[6, 12]], "first", "")
+    session.run_async(["z"], FEED | {"k": [2]}, lambda *answer: answers.put(answer), None)
+    assert answers.get(timeout=60)[2].startswith("IndexError")
+
+
+def test_the_patch_leaves_what_the_pool_lacks_to_onnxruntime(pool, path):
+    strings = parsed("m (string[1] x) => (string[1] y) { y = Identity(x) }")
+    onnx.save(strings, path.with_name("strings.onnx"))
+    code = """
+        import warnings, onnxruntime
+        from onnxruntime import InferenceSession
+        client = tb.connect(sys.argv[1], backend="cpu")
+        tb.onnx.patch_onnxruntime()
+        tb.onnx.patch_onnxruntime()
+        feed = {"x": np.float32([[1, 2]]), "k": np.array([0])}
+
+        def told(work):
+            before = client.stats().round_trips
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                answer = [work().tolist() for _ in range(2)][1]
+            print(answer, client.stats().round_trips > before, *(str(w.message).split("pool: ")[1] for w in caught))
+
+        session = InferenceSession(sys.argv[2], onnxruntime.SessionOptions())
+        assert isinstance(session, onnxruntime.InferenceSession)
+        told(lambda: session.run(["y"], feed)[0])
+        told(lambda: session.io_binding() and session.run(["y"], feed)[0])
+        sessions, options = {}, onnxruntime.SessionOptions()
+        opened = lambda *given: sessions.get(given) or sessions.setdefault(given, InferenceSession(*given))
+        told(lambda: opened(sys.argv[3]).run(None, {"x": ["a"]})[0])
+        options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([5, 5])))
+        told(lambda: opened(sys.argv[2], options).run(["y"], feed)[0])
+    """
+    assert run_python(code, pool.address, path, path.with_name("strings.onnx")).splitlines() == [
+        "[[2.0, 6.0]] True",
+        "[[2.0, 6.0]] False the pool has no io_binding",
+        "['a'] False this model cannot run. It needs: the dtype string",
+        "[[5.0, 10.0]] False the pool has no add_initializer",
+    ]
+
+
+def test_a_pytorch_module_is_published_as_in_evaluation_mode(cpu):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("onnxscript")
+    module = torch.nn.Sequential(torch.nn.Linear(8, 4096), torch.nn.Dropout(), torch.nn.GELU())
+    tb.publish("module", tb.torch.load(module, np.ones((2, 8), "float32"), dynamic_shapes=({0: "batch"},)))
+    assert module.training
+    close(tb.lookup("module")(x := torch.rand(5, 8)), module.eval()(x).detach().numpy())
+    with pytest.raises(tb.Unsupported, match="cannot export this Sequential"):
+        tb.torch.load(module, torch.ones(3))
+    tb.unpublish("module")
+
+
+@pytest.mark.network
+def test_files_come_from_the_hub(cpu):
+    assert tb.onnx.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx").inputs[0].name == "input_ids"
+    assert tb.load("hf://timm/resnet18.a1_in1k@main/model.safetensors")["fc.bias"].shape == (1000,)
+    with pytest.raises(FileNotFoundError, match=r"hf://timm/resnet18\.a1_in1k/none\.onnx"):
+        tb.onnx.load("hf://timm/resnet18.a1_in1k/none.onnx")
+    with pytest.raises(ValueError, match="OWNER/REPO/FILE"):
+        tb.onnx.load("hf://timm/resnet18.a1_in1k")
