@@ -21,7 +21,8 @@ LIBRARIES = {
     "fastembed": """
         from fastembed import TextEmbedding
         from fastembed.common.model_description import ModelSource, PoolingType
-        TextEmbedding.add_custom_model("own", PoolingType.MEAN, True, ModelSource(hf="Xenova/all-MiniLM-L6-v2"), 384)
+        source = ModelSource(hf="Xenova/all-MiniLM-L6-v2")
+        TextEmbedding.add_custom_model("own", PoolingType.MEAN, True, source, 384)
         texts = ["A cat sleeps.", "The worker owns the GPU, and its clients stay light."]
         answer = lambda: ([], list(TextEmbedding("own", cache_dir=".").embed(texts)))
     """,
@@ -97,7 +98,8 @@ def exported(request, packages, tmp_path_factory):
         from optimum.exporters.onnx import main_export
         from transformers import AutoModelForCausalLM, AutoTokenizer
         main_export(sys.argv[1], sys.argv[2], "text-generation-with-past", do_validation=False)
-        ids = AutoTokenizer.from_pretrained(sys.argv[1])("The three primary colours are", return_tensors="pt").input_ids
+        tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+        ids = tokenizer("The three primary colours are", return_tensors="pt").input_ids
         text = AutoModelForCausalLM.from_pretrained(sys.argv[1]).generate(ids, max_new_tokens=24, do_sample=False)
         print("\\n", ids.shape[1], *text[0].tolist())
     """

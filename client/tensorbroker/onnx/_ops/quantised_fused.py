@@ -154,11 +154,11 @@ def attention(
 def embed(xp: Any, ids: Value, segment_ids: Value, /, *inputs: Value, epsilon: float = 1e-12) -> Value:
     """The inputs are three tables, a weight and a shift, the mask, and then the five scales and zero points."""
     picks = (ids, xp.arange(ids.shape[1], device=ids.device), segment_ids, None, None)
-    words, positions, segments, weight, shift = (
+    *parts, weight, shift = (
         None if x is None else dequantise(xp, x if at is None else taken(xp, x, at, 0), scale, zero)
         for x, at, scale, zero in zip(inputs, picks, inputs[6:11], inputs[11:])
     )
-    total = words + positions if segments is None else words + positions + segments
+    total = sum(part for part in parts if part is not None)
     return xp.nn.layer_norm(total, weight, shift, eps=epsilon), lengths_of(xp, ids, inputs[5])
 
 
