@@ -1,6 +1,12 @@
 """onnxruntime's interface, PyTorch modules and files on the hub."""
 
+import http.client
+import os
 import queue
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -10,7 +16,7 @@ import pytest
 import tensorbroker as tb
 from support.arrays import close
 from support.models import parsed
-from support.pools import run_python
+from support.pools import end, run_python, status, until
 
 TEXT = """m (float[n, 2] x, int64[?] k, float[2] w) => (float[n, 2] y, float[?, 2] z) {
     y = Mul(x, w)
@@ -117,3 +123,34 @@ def test_files_come_from_the_hub(cpu):
         tb.onnx.load("hf://timm/resnet18.a1_in1k/none.onnx")
     with pytest.raises(ValueError, match="OWNER/REPO/FILE"):
         tb.onnx.load("hf://timm/resnet18.a1_in1k")
+
+
+@pytest.mark.parametrize("flags", [[], ["--preload"]])
+def test_gunicorn_workers_with_patched_sessions_share_the_weights(serve, tmp_path, flags):
+    w, pool = np.arange(2**16, dtype="float32"), serve()
+    onnx.save(parsed("m (int64[1] k) => (float[1] y) { y = Gather(w, k) }", w=w), tmp_path / "m.onnx")
+    (tmp_path / "app.py").write_text("""if True:
+        import os, onnxruntime, tensorbroker
+        tensorbroker.onnx.patch_onnxruntime()
+        session = onnxruntime.InferenceSession("m.onnx")
+        def app(environ, respond):
+            respond("200 OK", [])
+            return [b"%d %d" % (os.getpid(), session.run(None, {"k": [7]})[0][0])]
+    """)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-m", "gunicorn", *flags, "-w2", f"--bind=fd://{listener.fileno()}", "app:app"]
+        settings = os.environ | {"TENSORBROKER_ADDRESS": pool.address}
+        server = subprocess.Popen(command, cwd=tmp_path, env=settings, pass_fds=[listener.fileno()])
+        port, answers = listener.getsockname()[1], set()
+
+    def ask(_):
+        (connection := http.client.HTTPConnection("127.0.0.1", port)).request("GET", "/")
+        return tuple(map(int, connection.getresponse().read().split()))
+
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            until(lambda: answers.update(threads.map(ask, range(8))) or len(answers) == 2, 100)
+        assert {value for _, value in answers} == {7}
+        until(lambda: sum(worker.usage.published_bytes for worker in status(pool.address).workers) == w.nbytes)
+    finally:
+        end(server)

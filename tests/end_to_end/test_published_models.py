@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import tensorbroker as tb
+from support.models import EXAMPLES
 from support.pools import output_of, start_python
 
 pytestmark = pytest.mark.network
@@ -136,3 +137,11 @@ def test_a_pytorch_module_gives_its_own_answers(run, repo, inputs):
         ours, expected = model(given)[0].numpy(), module(**given)[0].detach().numpy()
         assert np.abs(ours - expected).max() <= 1e-3 * np.abs(expected).max()
     """)
+
+
+def test_the_chat_example_answers(exported, packages, pool):
+    if not exported[0].with_name("chat_template.jinja").exists():
+        pytest.skip("this model does not chat")
+    command = [sys.executable, EXAMPLES / "chat.py", exported[0].parent, "--temperature", "0"]
+    settings = os.environ | packages | {"TENSORBROKER_ADDRESS": pool.address, "TENSORBROKER_BACKEND": "cpu"}
+    assert b"Paris" in subprocess.check_output(command, input=b"What is the capital of France?\n", env=settings)
