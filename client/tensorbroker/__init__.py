@@ -75,11 +75,12 @@ __all__ = [
 ]
 __all__ += [name for name in dir(_namespace) if not name.startswith("_")]
 # Each is imported at its first use. In __all__, some would shadow the packages of the same names.
-_DOORS = ("onnx", "ray", "torch")
+_DOORS = ("numpy", "onnx", "ray", "torch")
 
 Tensor._namespace = _sys.modules[__name__]
 
 if _typing.TYPE_CHECKING:
+    from tensorbroker import numpy as numpy
     from tensorbroker import onnx
     from tensorbroker import ray as ray
     from tensorbroker import torch as torch

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorbroker._client import Device, session_for
 from tensorbroker._graph.dtypes import bfloat16_bits
+from tensorbroker._programs.arrays import as_arrays, has_arrays
 from tensorbroker._programs.publishing import GRAPH_PATH, Path, handles, put, with_store
 from tensorbroker._tensor.storage import bits_of, widened
 from tensorbroker._tensor.tensor import Tensor
@@ -32,7 +33,8 @@ def publish(name: str, value: Any, *, device: Device | None = None) -> Any:
             tensors = put(session, [*_leaves(value._weights, ()), (GRAPH_PATH, value._blueprint.content)], name)
             del tensors[GRAPH_PATH]
             return Model(value._blueprint, _nested(tensors), Device(session))
-    return _nested(put(session, _leaves(value, ()), name))
+    shared = _nested(put(session, _leaves(value, ()), name))
+    return as_arrays(shared) if has_arrays(value) else shared
 
 
 def lookup(name: str, *, device: Device | None = None) -> Any:

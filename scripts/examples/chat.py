@@ -1,7 +1,7 @@
 """Chat with a small language model. Start it in several terminals: they share the weights, and each step.
 
-    optimum-cli export onnx --model HuggingFaceTB/SmolLM2-135M-Instruct --task text-generation-with-past smol
-    python scripts/examples/chat.py smol
+optimum-cli export onnx --model HuggingFaceTB/SmolLM2-135M-Instruct --task text-generation-with-past smol
+python scripts/examples/chat.py smol
 """
 
 import argparse

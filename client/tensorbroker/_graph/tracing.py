@@ -31,6 +31,7 @@ class NeedsValue(Unsupported):
 
 class Trace:
     max_depth = float("inf")
+    local_limit = 0
 
     def __init__(self, scope: Symbols | None) -> None:
         self.scope = scope

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorbroker._graph import tracing, trees
 from tensorbroker._graph.nodes import Node
+from tensorbroker._programs.arrays import as_arrays, has_arrays, scalars_as_data
 from tensorbroker._programs.compiled import Compiled, checked_precision
 from tensorbroker._programs.traces import Traces
 from tensorbroker._session.session import Session
@@ -35,11 +36,16 @@ def compile(
         return functools.partial(compile, batch=batch, precision=precision)
     if not callable(function):
         raise TypeError(f"tb.compile takes a function, not {type(function).__name__}")
-    call = Compiled(Traces(), batch, precision).call
+    call, call_on_arrays = (Compiled(Traces(), batch, precision).call for _ in range(2))
+
+    def on_arrays(*positional: Any, **named: Any) -> Any:
+        return function(*as_arrays(positional), **as_arrays(named))
 
     @functools.wraps(function)
     def compiled(*positional: Any, **named: Any) -> Any:
         try:
+            if has_arrays((positional, named)):
+                return as_arrays(call_on_arrays(on_arrays, *scalars_as_data((positional, named))))
             return call(function, positional, named)
         except tracing.NeedsValue as need:
             raise (Unsupported(*need.args) if tracing.current() is None else need) from None

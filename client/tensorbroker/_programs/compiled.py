@@ -99,7 +99,7 @@ class Compiled:
         on_host = []
         for source in recording.sources:
             place, origin = source
-            if type(origin) is Argument and type(leaf := leaves[origin.position]) is Tensor:
+            if type(origin) is Argument and isinstance(leaf := leaves[origin.position], Tensor):
                 node = node_of(leaf)
             elif type(origin) is Captured:
                 node = origin.tensor._node  # a base lasts while its views do, even if it was disposed
@@ -114,7 +114,7 @@ class Compiled:
                     raise ops.mixed(session, node.owner)
                 session = session_of(node)
         if session is None:
-            given = [base_node(leaf) for leaf in leaves if type(leaf) is Tensor]
+            given = [base_node(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
             session = session_of(given[0]) if given else default_session()
         for place, origin in on_host:
             if type(origin) is Argument:
@@ -190,6 +190,8 @@ def _signature(leaf: Any) -> Any:
     if type(leaf) is Tensor:
         return leaf._node.spec if leaf._base is None else Spec(NAMES[leaf.dtype], leaf.shape)
     if type(leaf) is np.ndarray and leaf.dtype in NAMES:
+        return Spec(NAMES[leaf.dtype], leaf.shape)
+    if isinstance(leaf, Tensor):
         return Spec(NAMES[leaf.dtype], leaf.shape)
     if isinstance(leaf, np.ndarray):
         return Spec(dtypes.host_array(leaf)[1], leaf.shape)

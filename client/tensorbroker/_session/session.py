@@ -34,6 +34,8 @@ class Session:
     def __init__(self, address: str | None, options: Options) -> None:
         self.held: set[Node] = set()
         self.max_depth: float = 0 if options.eager else _MAX_DEPTH
+        # NumPy computes this many elements in less time than it takes to record an op and run it elsewhere.
+        self.local_limit = 4 * options.host_threshold
         self.exact_sizes: Counter[str] = Counter()
         self.background = BackgroundThread(self._chores)
         self.collector = Collector()

@@ -56,7 +56,7 @@ def _operators(op: str) -> tuple[Callable[["Tensor", Any], "Tensor"], ...]:
             if dtype == "float32" and (right is None or right.spec.dtype == dtype):
                 return Tensor(ops.apply(op, (), left, right or ops.scalar(other, dtype)))
             return Tensor(elementwise(op, left, right or other))
-        if not isinstance(other, _HOST_OPERANDS):
+        if not isinstance(other, (*_HOST_OPERANDS, Tensor)):
             return NotImplemented  # type: ignore[no-any-return]
         return Tensor(elementwise(op, self, other))
 
@@ -94,6 +94,7 @@ class Tensor(Storage):
 
     __slots__ = ()
     _namespace: ClassVar[Namespace]
+    _array_class: ClassVar[Any] = None  # tensorbroker.numpy's, once that is imported
     __array_priority__ = 100  # NumPy's operators then leave `array + tensor` to us
     __hash__ = None  # type: ignore[assignment]
 

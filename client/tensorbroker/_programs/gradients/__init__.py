@@ -7,6 +7,7 @@ from typing import Any
 from tensorbroker._graph import ops, trees
 from tensorbroker._graph.nodes import Node
 from tensorbroker._graph.tape import Tape
+from tensorbroker._programs.arrays import as_arrays, has_arrays
 from tensorbroker._programs.gradients import elementwise, routines, structural
 from tensorbroker._programs.gradients.step import Step
 from tensorbroker._tensor.storage import node_of
@@ -39,13 +40,14 @@ def value_and_grad(
         leaves: list[Any] = []
         nesting = trees.flatten(tuple([positional[position] for position in positions]), leaves)
         sources = [_source(leaf) for leaf in arguments.tensors(leaves)]
-        given = list(positional)
+        given, is_numpy = list(positional), has_arrays((positional, named))
         for position, tree in zip(positions, trees.rebuild(nesting, map(Tensor, sources))):
-            given[position] = tree
+            given[position] = as_arrays(tree) if is_numpy else tree
         with Tape(sources) as tape:
             value = function(*given, **named)
             loss = node_of(_loss(value, has_aux))
         gradients = trees.rebuild(nesting, iter(_backward(tape, loss, sources)))
+        gradients = as_arrays(gradients) if is_numpy else gradients
         return value, gradients if isinstance(argnums, Sequence) else gradients[0]
 
     return differentiated

@@ -1,0 +1,312 @@
+"""ndarray's operators, methods and protocols. They call the functions through `ndarray._functions`."""
+
+import operator
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tensorbroker._tensor.complex_parts import part
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of, stand_in
+from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.views import View
+
+_OPERATORS = {
+    **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
+    **{"mod": "remainder", "pow": "power", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"},
+    **{"lshift": "left_shift", "rshift": "right_shift", "matmul": "matmul"},
+}
+_COMPARISONS = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+}
+_UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
+# Each is the function of that name.
+_METHODS = """
+    all any argmax argmin argpartition argsort choose conj conjugate cumprod cumsum diagonal dot max mean min
+    nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
+"""
+_ON_A_COPY = ("byteswap", "dump", "dumps", "getfield", "tobytes", "tofile")
+
+
+class ndarray(Located):
+    """NumPy's array, on a worker. It is a `tb.Tensor` too."""
+
+    _functions: ClassVar[Any]
+    __array_priority__ = 101
+
+    def __new__(cls, shape: Any, dtype: Any = float, *others: Any, **named: Any) -> "ndarray":
+        result: ndarray = (
+            cls._functions.asarray(np.ndarray(shape, dtype, *others, **named))
+            if others or named
+            else cls._functions.empty(shape, dtype)
+        )
+        return result
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        """`__new__` has made it."""
+
+    def __class_getitem__(cls, parameters: Any) -> Any:
+        return cls
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        if self.shape:
+            raise TypeError("unhashable type: 'ndarray'")
+        return hash(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy() if self.size < 2 else np.zeros(2))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __divmod__(self, other: Any) -> Any:
+        return self._functions.divmod(self, other)
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return self._functions.divmod(other, self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
+        if any(map(_has_own_rules, (*inputs, *named.get("out", ())))):
+            return NotImplemented
+        return getattr(self._functions._counterpart(ufunc), method)(*inputs, **named)
+
+    def __array_function__(self, function: Any, types: Any, positional: Any, named: Any) -> Any:
+        if not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
+            return NotImplemented
+        return self._functions._counterpart(function)(*positional, **named)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+        return self._functions
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._functions.asarray, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        if self._disposed or is_recording() or self._owner.connection.closed:
+            return f"array(shape={self.shape}, dtype={self.dtype})"
+        return self._printed(repr)
+
+    def __str__(self) -> str:
+        return self._printed(str)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.numpy(), specification) if specification or not self.shape else str(self)
+
+    def _printed(self, show: Callable[[Array], str]) -> str:
+        """Of a large array only the edges are read. Two more elements stand for those between."""
+        options, (shape, strides, offset) = np.get_printoptions(), self._view
+        if self.size <= options["threshold"]:
+            return show(self.numpy())
+        count = options["edgeitems"] + 1
+        sizes = [(2, count) if size > 2 * count else (1, size) for size in shape]
+        steps = [((size - count) * stride, stride) for size, stride in zip(shape, strides)]
+        ends = self._shown(View(tuple(chain(*sizes)), tuple(chain(*steps)), offset))
+        edges = Tensor.numpy(ends._plain()) if ends._here() is None else ends.numpy()
+        edges = edges.reshape([parts * size for parts, size in sizes])
+        with np.printoptions(threshold=0):
+            return show(edges).replace(f"shape={edges.shape}", f"shape={shape}")
+
+    @property
+    def T(self) -> "ndarray":
+        return self._shown(self._view.permuted(range(self.ndim - 1, -1, -1)))
+
+    @property
+    def mT(self) -> Any:
+        return self._functions.matrix_transpose(self)
+
+    @property
+    def real(self) -> Any:
+        return self._of(part(self._plain(), "real")) if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> Any:
+        return self._of(part(self._plain(), "imag")) if self.dtype.kind == "c" else self._functions.zeros_like(self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError("array does not have imaginary part to set")
+        self.imag[...] = value
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple([stride * self.itemsize for stride in self._view.strides])
+
+    @property
+    def flags(self) -> Any:
+        """A copy, so set them with `setflags`."""
+        return stand_in(self)[0].flags
+
+    @property
+    def base(self) -> "ndarray | None":
+        whole = self._shown(View.of(spec_of(self._base).shape))
+        return None if whole._view == self._view else whole
+
+    @property
+    def flat(self) -> "flatiter":
+        return flatiter(self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
+
+    def setflags(self, write: bool | None = None, align: Any = None, uic: Any = None) -> None:
+        ours = "a read-only array"
+        if write is not None and self._frozen in (None, ours):
+            self._frozen = None if write else ours
+        elif write:
+            raise ValueError(f"cannot make {self._frozen} writeable")
+
+    def item(self, *place: Any) -> Any:
+        if not place:
+            return super().item()
+        return (
+            self.flat[place[0]]
+            if len(place) == 1 and type(place[0]) is not tuple
+            else self[place[0] if len(place) == 1 else place]
+        ).item()
+
+    def astype(
+        self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    ) -> Any:
+        if not np.can_cast(self.dtype, dtype, casting):
+            raise TypeError(f"cannot cast {self.dtype} to {np.dtype(dtype)} according to the rule {casting!r}")
+        return self._functions.array(self, dtype, copy=copy or None, order=order)
+
+    def copy(self, order: str = "C") -> Any:
+        return self._functions.array(self, order=order)
+
+    __copy__ = copy
+
+    def view(self, dtype: Any = None, type: Any = None) -> Any:
+        """With another dtype, it is a read-only copy."""
+        if dtype is None or dtype is ndarray or dtype == self.dtype:
+            return self[...]
+        result = self._functions._counterpart(np.ndarray.view)(self, dtype)
+        result.setflags(write=False)
+        return result
+
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Any:
+        return self._functions.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+
+    def transpose(self, *axes: Any) -> Any:
+        return self._functions.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> Any:
+        return self._functions.ravel(self, order).copy()
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None, **named: Any) -> Any:
+        return self._functions.clip(self, min, max, out, **named)
+
+    def compress(self, condition: Any, axis: Any = None, out: Any = None) -> Any:
+        return self._functions.compress(condition, self, axis, out)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, *others: Any, **named: Any) -> None:
+        self[...] = self._functions.sort(self, operator.index(axis), *others, **named)
+
+    def partition(self, kth: Any, axis: int = -1, *others: Any, **named: Any) -> None:
+        self[...] = self._functions.partition(self, kth, operator.index(axis), *others, **named)
+
+    def resize(self, *shape: Any, refcheck: bool = True) -> None:
+        """Its views keep the old memory."""
+        new = self._functions.zeros(shape[0] if len(shape) == 1 else shape, self.dtype)
+        count = min(new.size, self.size)
+        new.ravel()[:count] = self.ravel()[:count]
+        self.__dict__ = dict(vars(new), _base=new._base, _view=new._view, _cell=new._cell, _host=new._host)
+
+
+class flatiter:
+    """`x.flat`."""
+
+    def __init__(self, base: ndarray) -> None:
+        self.base = base
+
+    def __len__(self) -> int:
+        return self.base.size
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.base.ravel())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(self.base.ravel(), dtype)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.base.ravel()[key].copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        flat, functions = self.base.ravel(), self.base._functions
+        flat[key] = functions.resize(value, flat[key].shape) if functions.size(value) > 1 else value
+        if flat._base is not self.base._base:
+            self.base[...] = flat.reshape(self.base.shape)
+
+
+def _has_own_rules(value: Any) -> bool:
+    """As xarray's and pandas' objects have, which must keep their labels."""
+    return hasattr(value, "__array_ufunc__") and not isinstance(value, ndarray | np.ndarray)
+
+
+def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[ndarray, Any], Any]:
+    plain, made = getattr(operator, f"__{symbol}__"), ndarray._made
+
+    def method(self: ndarray, other: Any) -> Any:
+        # This path is most of what small work costs.
+        if (a := self._small()) is not None:
+            b = other if type(other) in SCALARS else other._small() if type(other) is ndarray else None
+            if b is other or (b is not None and (a.shape == b.shape or a.size * b.size < self._owner.local_limit)):
+                return made(plain(b, a) if is_reflected else plain(a, b), self._owner)
+        if _has_own_rules(other):
+            return NotImplemented
+        if symbol == "pow" and type(other) is int and other == 2 and not is_reflected:
+            return self._functions.square(self)
+        return getattr(self._functions, name)(*((other, self) if is_reflected else (self, other)))
+
+    return method
+
+
+def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
+    plain = getattr(operator, f"__i{symbol}__")
+
+    def method(self: ndarray, other: Any) -> Any:
+        if self._small() is not None:
+            b = other if type(other) in SCALARS else other._small() if type(other) is ndarray else None
+            if b is not None and (a := self._mine()) is not None:
+                plain(a, b)
+                return self
+        return getattr(self._functions, name)(self, other, out=self)
+
+    return method
+
+
+def _add_methods() -> None:
+    def function(name: str) -> Callable[..., Any]:
+        return lambda self, *positional, **named: getattr(self._functions, name)(self, *positional, **named)
+
+    def on_a_copy(name: str) -> Callable[..., Any]:
+        return lambda self, *positional, **named: getattr(self.numpy(), name)(*positional, **named)
+
+    methods = {f"__{symbol}__": _binary(name, symbol) for symbol, name in (_OPERATORS | _COMPARISONS).items()}
+    for symbol, name in _OPERATORS.items():
+        methods |= {f"__r{symbol}__": _binary(name, symbol, True), f"__i{symbol}__": _in_place(name, symbol)}
+    methods |= {f"__{symbol}__": function(name) for symbol, name in _UNARY.items()}
+    methods |= {name: function(name) for name in _METHODS.split()} | {name: on_a_copy(name) for name in _ON_A_COPY}
+    for name, method in methods.items():
+        setattr(ndarray, name, method)
+
+
+_add_methods()
+Tensor._array_class = ndarray

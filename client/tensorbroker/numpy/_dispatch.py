@@ -1,0 +1,245 @@
+"""Where a call of a NumPy function runs: here if it is small, else on the worker, and else in NumPy with a warning."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+
+from tensorbroker._session.fallbacks import warn_of_fallback
+from tensorbroker._tensor.operands import owner_for
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.numpy._array import ndarray
+from tensorbroker.numpy._located import SCALARS, is_recording, scalar, small_value
+from tensorbroker_protocol.dtypes import NAMES, Spec
+
+F = TypeVar("F", bound=Callable[..., Any])
+# A parameter of one of these types is converted, unless it is None. Annotations are read for that.
+Given = Annotated[Any, "an array"]
+Several = Annotated[Any, "a sequence of arrays"]
+
+COMPOSED: dict[Any, Callable[..., Any]] = {}  # by NumPy's function
+NO_VALUE = np._NoValue
+taking = ndarray._taking
+
+
+class Elsewhere(Exception):
+    """The worker cannot do it with these arguments."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Elsewhere
+
+
+def from_host(array: Any, owner: Any) -> Any:
+    """A copy of a NumPy array. One of a dtype that no worker has, or of a class of its own, stays as it is."""
+    if type(array) is not np.ndarray or (dtype := array.dtype.newbyteorder("=")) not in NAMES:
+        return array
+    if array.size < owner.local_limit:
+        return ndarray._made(np.array(array, dtype, order="C"), owner)
+    return taking(Tensor(owner.upload(array, Spec(NAMES[dtype], array.shape))))
+
+
+def on_host(value: Any) -> Any:
+    return value.numpy() if isinstance(value, Tensor) else value
+
+
+def convert(value: Any) -> Any:
+    """An array of ours. Raises Elsewhere."""
+    if isinstance(value, Tensor):
+        return ndarray._of(value)
+    if holds_tensors(value):
+        return COMPOSED[np.stack](value)
+    require(not isinstance(value, np.ma.MaskedArray))
+    require(isinstance(result := from_host(np.asarray(value), owner_for(None)), ndarray))
+    return result
+
+
+def holds_tensors(value: Any) -> bool:
+    return type(value) in (list, tuple) and _first(value) is not None
+
+
+def name_of(dtype: Any) -> str:
+    require((dtype := np.dtype(dtype)) in NAMES)
+    return NAMES[dtype]
+
+
+def owner_of(values: Any) -> Any:
+    first = None if is_recording() else _first(values)
+    return owner_for(None) if first is None else ndarray._of(first)._owner
+
+
+def _first(value: Any) -> Tensor | None:
+    if type(value) in (list, tuple):
+        return next((x for item in value if type(item) not in SCALARS and (x := _first(item)) is not None), None)
+    return value if isinstance(value, Tensor) else None
+
+
+def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([mapped(item, function) for item in value])
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*[mapped(item, function) for item in value])
+    return function(value)
+
+
+def run_here(real: Callable[..., Any], positional: Any, named: Any, size: Callable[..., int] | None = None) -> Any:
+    """NumPy's result, if all arguments are small and here.
+
+    Else NO_VALUE. `size` is that of a result which may be larger.
+    """
+    owner = owner_of((*positional, *named.values()))
+    if not (limit := owner.local_limit) or is_recording():
+        return NO_VALUE
+    if (values := small_value((*positional, *named.values()), limit)) is None:
+        return NO_VALUE
+    positional, named = values[: len(positional)], dict(zip(named, values[len(positional) :]))
+    if size is not None and size(*positional, **named) >= limit:
+        return NO_VALUE
+
+    def adopted(x: Any) -> Any:
+        is_fresh = (
+            type(x) is np.ndarray
+            and x.base is None
+            and x.dtype in NAMES
+            and not any(x is value for value in values)
+        )
+        return ndarray._made(x, owner) if is_fresh else from_host(x, owner)
+
+    return mapped(real(*positional, **named), adopted)
+
+
+@cache
+def in_numpy(real: Callable[..., Any]) -> Callable[..., Any]:
+    """Any of NumPy's functions, on copies of the arrays. What it writes to them is written back."""
+
+    def function(*positional: Any, **named: Any) -> Any:
+        read: list[tuple[Tensor, Any, bytes]] = []
+        hosted: list[Any] = []
+
+        def there(x: Any) -> Any:
+            if isinstance(x, np.ndarray):
+                hosted.append(x)
+            elif isinstance(x, Tensor):
+                read.append((x, array := x.numpy(), array.tobytes()))
+                return array
+            return x
+
+        def back(x: Any) -> Any:
+            known = [ours for ours, array, _ in read if array is x] + [array for array in hosted if array is x]
+            return known[0] if known else from_host(x, owner) if type(x) is np.ndarray else x
+
+        result = real(*mapped(positional, there), **{name: mapped(x, there) for name, x in named.items()})
+        if read or (type(result) is np.ndarray and result.dtype in NAMES):
+            warn_of_fallback(
+                f"{label(real)} ran in NumPy, in this process, since the worker lacks it for these arguments"
+            )
+        for ours, array, before in read:
+            if array.tobytes() != before:
+                ours[...] = array
+        owner = (
+            owner_of([ours for ours, _, _ in read])
+            if read or isinstance(result, np.ndarray | tuple | list)
+            else None
+        )
+        return mapped(result, back)
+
+    return named_as(real, function)
+
+
+def label(real: Any) -> str:
+    owner = getattr(real, "__self__", None)
+    prefix = (
+        f"numpy.{owner.__name__}" if isinstance(owner, np.ufunc) else getattr(real, "__module__", None) or "numpy"
+    )
+    return f"{prefix}.{real.__name__}"
+
+
+def named_as(real: Any, function: F) -> F:
+    wraps(real, ("__name__", "__qualname__", "__doc__"), ())(function)
+    function.__module__ = (getattr(real, "__module__", None) or "numpy").replace("numpy", "tensorbroker.numpy", 1)
+    return function
+
+
+def store(out: Any, result: Any, casting: Any = "same_kind") -> Any:
+    if not isinstance(out, Tensor | np.ndarray):
+        raise TypeError(f"out must be an array, not {type(out).__name__}")
+    if not np.can_cast(result.dtype, out.dtype, casting):
+        raise TypeError(f"cannot cast a result of {result.dtype} to {out.dtype} with casting rule {casting!r}")
+    out[...] = result
+    return out
+
+
+def composed(
+    *reals: Any, here: bool | Callable[..., Any] = True
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Declares the worker's form of these functions. `out` is seen to here, and the rest of their arguments by
+    NumPy.
+
+    `here` is False for one that gives a view or writes, and the result's size for one whose result may be large.
+    """
+
+    def declare(body: Callable[..., Any]) -> Callable[..., Any]:
+        signature = inspect.signature(body)
+        kinds = {name: p.annotation for name, p in signature.parameters.items() if p.annotation in (Given, Several)}
+        place = [*signature.parameters, "out"].index("out") if "out" in signature.parameters else None
+
+        def on_worker(positional: Any, named: Any) -> Any:
+            try:
+                bound = signature.bind(*positional, **{name: x for name, x in named.items() if x is not NO_VALUE})
+            except TypeError:
+                raise Elsewhere from None
+            for name, kind in kinds.items():
+                if (value := bound.arguments.get(name)) is not None:
+                    bound.arguments[name] = convert(value) if kind == Given else list(map(convert, value))
+            result = body(*bound.args, **bound.kwargs)
+            if (out := bound.arguments.get("out")) is None:
+                return result
+            if out.shape != result.shape:
+                raise ValueError(f"out has shape {out.shape}, and the result {result.shape}")
+            return store(out, result, "unsafe")
+
+        def wrapper(real: Any) -> Callable[..., Any]:
+            def function(*positional: Any, **named: Any) -> Any:
+                out = positional[place] if place is not None and len(positional) > place else named.get("out")
+                if here and out is None and not named.get("overwrite_input") and named.get("copy") is not False:
+                    result = run_here(real, positional, named, None if here is True else here)
+                    if result is not NO_VALUE:
+                        return result
+                try:
+                    return on_worker(positional, named)
+                except Elsewhere:
+                    return in_numpy(real)(*positional, **named)
+
+            return COMPOSED.setdefault(real, named_as(real, function))
+
+        return list(map(wrapper, reals))[0]  # noqa: RUF015
+
+    return declare
+
+
+def on_tensors(function: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+    """One of tensorbroker's functions, on arrays."""
+    given = mapped(positional, lambda x: x._tensor() if isinstance(x, ndarray) else x)
+    return mapped(function(*given, **named), lambda x: taking(x) if isinstance(x, Tensor) else x)
+
+
+def reduced(function: Callable[..., Any], *positional: Any, **named: Any) -> Any:
+    return scalar(on_tensors(function, *positional, **named))
+
+
+class _Functions:
+    """Our function for each of NumPy's names, for those that are composed of others."""
+
+    def __getattr__(self, name: str) -> Any:
+        setattr(self, name, function := COMPOSED[getattr(np, name)])
+        return function
+
+
+xp = _Functions()
+
+
+def counterpart(real: Any) -> Any:
+    return COMPOSED.get(real) or in_numpy(real)

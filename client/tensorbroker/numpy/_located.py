@@ -1,0 +1,352 @@
+"""An array, as far as where its value is: reading, writing and indexing it, here or on the worker."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+
+from tensorbroker._client import Device
+from tensorbroker._graph import tape, tracing
+from tensorbroker._session.reader import known_value
+from tensorbroker._tensor import indexing, storage
+from tensorbroker._tensor.operands import operand
+from tensorbroker._tensor.storage import Storage, base_node, base_of, node_of, view_of
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.array_api import _advanced_indexing
+from tensorbroker.numpy import _moving
+from tensorbroker.numpy._cell import OP_SECONDS, TRIP_SECONDS, Cell
+from tensorbroker_protocol.copying import copy_of
+from tensorbroker_protocol.dtypes import DTYPES, NAMES, Array, Shape, Spec
+from tensorbroker_protocol.values import parse_positive
+from tensorbroker_protocol.views import View
+
+SCALARS = frozenset({bool, int, float, complex, *(dtype.type for dtype in NAMES)})
+_BASIC = frozenset({int, slice, type(None), type(...), *(dtype.type for dtype in NAMES if dtype.kind in "iu")})
+_tracing, _taping, _new = tracing.active, tape.active, object.__new__
+# For an array that has yet to look at its base, and for one whose base is no cell.
+_UNSEEN, _FOREIGN = Cell.here(np.empty(0), None), Cell(None, Spec("bool", ()))
+
+
+def is_recording() -> bool:
+    """Is this thread in `tb.compile` or `tb.grad`, which must see every op?"""
+    return bool(_tracing or _taping) and (tracing.current() is not None or tape.is_recording())
+
+
+class Located(Tensor):
+    """Always a view.
+
+    One that NumPy has just made here gets its cell, and its index map, only when it needs them.
+    """
+
+    _disposed, _last_read = False, None
+    _frozen: str | None = None
+    _cell: Cell | None = _UNSEEN
+    _host: Array | None = None  # the cell's, when `_data` was made
+    _data: Array | None = None
+
+    def __del__(self) -> None:
+        """A cell needs no count of its views."""
+
+    @classmethod
+    def _of(cls, x: Tensor) -> Self:
+        """The same memory, as an array."""
+        if isinstance(x, cls):
+            return x
+        base_node(x)
+        return storage.show(_new(cls), base_of(x), view_of(x), x._frozen)
+
+    @classmethod
+    def _taking(cls, x: Tensor) -> Self:
+        """A result that nothing else has."""
+        base = base_of(x)
+        if type(base) is not Tensor:
+            return cls._of(x)
+        return storage.show(_new(cls), Cell.there(base_node(x)), view_of(x), x._frozen)
+
+    @classmethod
+    def _made(cls, array: Any, owner: Any) -> Any:
+        """What NumPy has made. A scalar stays one."""
+        if type(array) is not np.ndarray:
+            return array
+        result = _new(cls)
+        result._cell, result._data, result._owner = None, array, owner
+        return result
+
+    @cached_property
+    def _base(self) -> Storage:  # type: ignore[override]
+        self._data = self._host = np.asarray(self._data, order="C")
+        self._cell = Cell.here(self._data, self._owner)
+        return self._cell
+
+    @cached_property
+    def _view(self) -> View:  # type: ignore[override]
+        self._base  # noqa: B018
+        assert self._data is not None and self._host is not None
+        return view_within(self._data, self._host)
+
+    @cached_property
+    def _owner(self) -> Any:
+        base = base_of(self)
+        return base.owner if type(base) is Cell else base._node.owner
+
+    @property
+    def shape(self) -> Shape:
+        return view_of(self).shape if self._data is None else self._data.shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        if (view := self._view.reshaped(self.reshape(shape).shape)) is None:
+            raise AttributeError("this view cannot take that shape in place: use .reshape()")
+        self._view, self._cell, self._host, self._data, self._last_read = view, _UNSEEN, None, None, None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self._data is not None:
+            return self._data.dtype
+        return DTYPES[spec_of(base_of(self)).dtype]
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def device(self) -> Device:
+        return Device(self._owner)
+
+    def dispose(self) -> None:
+        if not self._disposed:
+            super().dispose()
+            self._cell, self._host, self._data = _FOREIGN, None, None
+
+    def _here(self) -> Array | None:
+        """Its value, if this process has it."""
+        cell = self._cell
+        if cell is None or cell.host is self._host:
+            return self._data
+        (shape, strides, offset), base, dtype = self._view, self._base, self.dtype
+        self._cell = cell = base if type(base) is Cell else _FOREIGN
+        self._host, self._data = cell.host, None
+        if cell.host is not None and not tracing.current():
+            steps = [stride * dtype.itemsize for stride in strides]
+            self._data = (
+                np.ndarray(shape, dtype, cell.host, offset * dtype.itemsize, steps)
+                if all(shape)
+                else np.empty(shape, dtype)
+            )
+        elif cell.host is not None:
+            self._host = None
+        return self._data
+
+    def _small(self) -> Array | None:
+        """Its value, if work on it is for this process."""
+        if (_tracing or _taping) and is_recording():
+            return None
+        if (data := self._here()) is not None:
+            return data if data.size < self._owner.local_limit else None
+        cell = self._cell
+        if (
+            self.size < self._owner.local_limit
+            and cell is not None
+            and cell is not _FOREIGN
+            and cell.pay(OP_SECONDS)
+        ):
+            cell.fetch()
+        return self._here()
+
+    def _mine(self) -> Array | None:
+        """Its value, if a small write may be made to that."""
+        if self._frozen is not None or ((_tracing or _taping) and is_recording()):
+            return None
+        data, cell = self._here(), self._cell
+        if cell is None or (cell.held is None and cell is not _FOREIGN):
+            return data
+        return self._here() if cell is not _FOREIGN and self._owner.local_limit and cell.claim() else None
+
+    def _shown(self, view: View, frozen: str | None = None) -> Self:
+        if self._disposed:
+            raise storage.disposed()
+        return storage.show(_new(type(self)), self._base, view, frozen or self._frozen)
+
+    def _tensor(self) -> Tensor:
+        """Its value, for an op on the worker."""
+        data, cell = self._here(), self._cell
+        if (
+            data is not None
+            and cell is not None
+            and cell.held is None
+            and 2 * data.size < cell.spec.size
+            and not is_recording()
+        ):
+            return Tensor(self._owner.upload(data, Spec(NAMES[data.dtype], data.shape)))
+        return Tensor(_moving.read(base_node(self), self._view))
+
+    def numpy(self, *, timeout: float | None = None) -> Array:
+        if (
+            (data := self._here()) is None
+            and (cell := self._cell)
+            and cell is not _FOREIGN
+            and not tracing.current()
+        ):
+            if 2 * self.size >= cell.spec.size or cell.pay(TRIP_SECONDS):
+                cell.fetch(None if timeout is None else parse_positive(timeout))
+                data = self._here()
+            elif (last := self._last_read) is None or last[0] is not cell._node:
+                self._last_read = (cell._node, node_of(self._tensor()))
+        return super().numpy(timeout=timeout) if data is None or tracing.current() else copy_of(data)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.ndim == 1 and not is_recording() and self._here() is None:
+            self.numpy()
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        if not (_BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC):
+            return self._picked(key)
+        if (data := self._here()) is None or _tracing or _taping:
+            return self._sliced(key)
+        if self._cell is None:
+            self._base  # noqa: B018
+            data = self._data
+        if type(part := data[key]) is not np.ndarray:  # type: ignore[index]
+            return part
+        result = _new(type(self))
+        result._base = result._cell = self._cell  # type: ignore[assignment]
+        result._host, result._data, result._owner, result._frozen = self._host, part, self._owner, self._frozen
+        return result
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        is_basic = _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC
+        cell, limit = self._cell, self._owner.local_limit
+        given = value if type(value) in SCALARS else small_value(value, limit)
+        if given is not None and is_basic and (cell is None or cell.held is None):
+            data = self._mine()
+            if data is not None and (data.size < limit or data[key].size < limit):
+                data[key] = given
+                return
+        key = _plain_key(key)
+        if not indexing.is_advanced(key):
+            self._shown(indexing.indexed(self._view, key))._fill(value, given)
+        elif (
+            given is not None and (local := self._small_key(key)) is not None and (data := self._mine()) is not None
+        ):
+            data[local] = given
+        else:
+            node = _node_for(value, self.dtype, storage.writable(self).owner)
+            _advanced_indexing.write(self._plain(), _tensor_key(key), node)
+
+    def _fill(self, value: Any, given: Any) -> None:
+        """`given` is the value, if it is small and here."""
+        if (
+            isinstance(value, Located)
+            and value._cell
+            and value._base is self._base
+            and value._view == self._view
+            and not self._frozen
+        ):
+            return  # as after `x[key] += y`
+        is_small = not is_recording() and self.size < self._owner.local_limit
+        if is_small and given is not None and (data := self._mine()) is not None:
+            data[...] = given
+            return
+        old, base = storage.writable(self), self._base
+        node = _node_for(value, self.dtype, old.owner)
+        spread = storage.spread_over(node, self.shape)
+        if (new := _moving.written(old, self._view, storage.restrided(node, spread, old.owner))) is None:
+            storage.write(self, node)
+        else:
+            base._replace(new)
+        if not is_small and type(base) is Cell:
+            base.rent = 0.0
+
+    def _plain(self) -> Tensor:
+        if self._disposed:
+            raise storage.disposed()
+        return storage.show(_new(Tensor), self._base, self._view, self._frozen)
+
+    def _sliced(self, key: Any) -> Any:
+        result = self._shown(indexing.indexed(self._view, key))
+        if result.shape or any(item is Ellipsis for item in (key if type(key) is tuple else (key,))):
+            return result
+        if is_recording():
+            return self._taking(result._tensor())
+        if (last := self._last_read) and last[0] is base_node(self) and (known := known_value(last[1])):
+            return known.array[key]
+        return result.numpy()[()]
+
+    def _picked(self, key: Any) -> Any:
+        if not indexing.is_advanced(key := _plain_key(key)):
+            return self._sliced(key)
+        if (local := self._small_key(key)) is not None and (data := self._here()) is not None:
+            return self._made(data[local], self._owner)
+        return scalar(self._taking(_advanced_indexing.read(self._plain(), _tensor_key(key))))
+
+    def _small_key(self, key: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """With NumPy's arrays, if they are here and pick few elements."""
+        if is_recording():
+            return None
+        limit = self._owner.local_limit
+        items = tuple([small_value(item, limit) if indexing.is_array(item) else item for item in key])
+        arrays = [np.asarray(item) for item, given in zip(items, key) if indexing.is_array(given)]
+        if any(array.dtype == object for array in arrays):
+            return None
+        counts = [array.shape if array.dtype != bool else (np.count_nonzero(array),) for array in arrays]
+        rest = sorted(self.shape)[sum(array.ndim if array.dtype == bool else 1 for array in arrays) :]
+        return (
+            items if prod(map(max, zip(*[(1,) * (8 - len(x)) + x for x in counts]))) * prod(rest) < limit else None
+        )
+
+
+def spec_of(base: Storage) -> Spec:
+    return (base if type(base) is Cell else base._node).spec
+
+
+def stand_in(x: Located) -> tuple[Array, Array]:
+    """A NumPy view that is laid out as x is, and its base, whose bytes are never touched."""
+    (shape, strides, offset), whole = x._view, np.empty(spec_of(x._base).size, "uint8")
+    shown = np.ndarray(shape, "uint8", whole, offset, strides) if all(shape) else np.empty(shape, "uint8")
+    shown.flags.writeable = x._frozen is None
+    return shown, whole
+
+
+def view_within(part: Array, whole: Array) -> View:
+    start = part.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+    size = part.itemsize
+    return View(part.shape, tuple([stride // size for stride in part.strides]), start // size if part.size else 0)
+
+
+def scalar(x: Any) -> Any:
+    """A result without axes is read, and is NumPy's scalar."""
+    return x.numpy()[()] if isinstance(x, Located) and not x.shape and not is_recording() else x
+
+
+def small_value(value: Any, limit: int) -> Any:
+    """A value with NumPy's arrays in place of ours. None if any is large or on the worker."""
+    if isinstance(value, Located):
+        return value._small()
+    if isinstance(value, np.ndarray):
+        return value if value.size < limit else None
+    if type(value) in (list, tuple) and not SCALARS.issuperset(map(type, value)):
+        items = [small_value(item, limit) for item in value]
+        return (
+            None if any(new is None and old is not None for new, old in zip(items, value)) else type(value)(items)
+        )
+    return None if isinstance(value, Tensor) else value
+
+
+def _plain_key(key: Any) -> tuple[Any, ...]:
+    return key if type(key) is tuple else (key,)
+
+
+def _tensor_key(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    def item(x: Any) -> Any:
+        return x if not isinstance(x, Located) else x._tensor() if (data := x._small()) is None else data
+
+    return tuple(map(item, key))
+
+
+def _node_for(value: Any, dtype: np.dtype[Any], owner: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = np.asarray(value).astype(dtype).item()
+    return operand(value._tensor() if isinstance(value, Located) else value, NAMES[dtype], owner)

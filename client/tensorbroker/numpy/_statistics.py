@@ -1,0 +1,128 @@
+"""Counts, histograms and covariances."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tensorbroker.numpy._dispatch import (
+    Given,
+    composed,
+    convert,
+    require,
+    xp,
+)
+
+
+@composed(np.bincount, here=lambda x, weights=None, minlength=0: max(minlength, np.max(x, initial=0)))
+def bincount(x: Given, /, weights: Given = None, minlength: int = 0) -> Any:
+    require(x.ndim == 1 and x.size and np.can_cast(x.dtype, int) and minlength >= 0)
+    require(weights is None or (weights.shape == x.shape and weights.dtype.kind != "c"))
+    if x.min() < 0:
+        raise ValueError("'list' argument must have no negative elements")
+    return _totals(x, None if weights is None else weights.astype(float), max(minlength, int(x.max()) + 1))
+
+
+def _totals(bins: Any, weights: Any, count: int) -> Any:
+    """What falls in the bin `count` is left out."""
+    if weights is None:
+        return xp.diff(xp.searchsorted(xp.sort(bins), xp.arange(count + 1)))
+    xp.add.at(totals := xp.zeros(count + 1, weights.dtype), bins, weights)
+    return totals[:count].copy()
+
+
+@composed(np.histogram_bin_edges)
+def bin_edges(a: Given, bins: Any = 10, range: Any = None, weights: Any = None) -> Any:
+    require(not isinstance(bins, str) and a.size and a.dtype.kind in "iuf")
+    ends = np.array([a.min(), a.max()] if range is None and not xp.ndim(bins) else [0], a.dtype)
+    return convert(np.histogram_bin_edges(ends, np.asarray(bins), range))
+
+
+def _bins(a: Any, edges: Any) -> tuple[Any, Any]:
+    """Each value's, and whether it has one. The last edge belongs to the last bin."""
+    places = xp.searchsorted(edges, a, "right") - 1 - (a == edges[-1])
+    return places, (places >= 0) & (places < len(edges) - 1)
+
+
+@composed(np.histogram)
+def histogram(a: Given, bins: Any = 10, range: Any = None, density: Any = None, weights: Given = None) -> Any:
+    require(weights is None or (weights.shape == a.shape and weights.dtype.kind != "b"))
+    edges = bin_edges(a, bins, range)
+    if weights is None:
+        ordered = xp.sort(a, None)
+        counts = xp.diff(
+            xp.concatenate([xp.searchsorted(ordered, edges[:-1]), xp.searchsorted(ordered, edges[-1:], "right")])
+        )
+    else:
+        places, inside = _bins(a.ravel(), edges)
+        counts = _totals(xp.where(inside, places, len(edges) - 1), weights.ravel(), len(edges) - 1)
+    return counts / xp.diff(edges).astype(float) / counts.sum() if density else counts, edges
+
+
+@composed(np.histogramdd)
+def histogramdd(sample: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Given = None) -> Any:
+    columns = list(convert(sample).T if hasattr(sample, "shape") else convert(sample))
+    require(all(x.ndim == 1 for x in columns) and (not np.iterable(bins) or len([*bins]) == len(columns)))
+    spans = zip(
+        columns,
+        bins if np.iterable(bins) else [bins] * len(columns),
+        [None] * len(columns) if range is None else range,
+    )
+    edges = [bin_edges(*span) for span in spans]
+    shape, place, inside = [len(own) - 1 for own in edges], 0, True
+    for (own, is_inside), size in zip(map(_bins, columns, edges), shape):
+        place, inside = place * size + own, is_inside & inside
+    counts = _totals(
+        xp.where(inside, place, math.prod(shape)),
+        None if weights is None else weights.astype(float),
+        math.prod(shape),
+    )
+    counts = counts.reshape(shape).astype(float)
+    return counts / counts.sum() / reduce(xp.multiply.outer, map(xp.diff, edges)) if density else counts, edges
+
+
+@composed(np.histogram2d)
+def histogram2d(
+    x: Given, y: Given, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Any:
+    require(x.shape == y.shape)
+    counts, edges = histogramdd(
+        [x, y], [bins] * 2 if np.iterable(bins) and len([*bins]) > 2 else bins, range, density, weights
+    )
+    return counts, *edges
+
+
+@composed(np.digitize)
+def digitize(x: Given, bins: Given, right: bool = False) -> Any:
+    require(bins.ndim == 1 and bins.size and x.dtype.kind != "c")
+    if xp.all(bins[1:] >= bins[:-1]):
+        return xp.searchsorted(bins, x, "left" if right else "right")
+    require(xp.all(bins[1:] <= bins[:-1]))
+    return len(bins) - digitize(x, bins[::-1], right)
+
+
+def _pairs(m: Any, y: Any = None, rowvar: bool = True, *others: Any, **named: Any) -> int:
+    return int(np.shape(m)[not rowvar] ** 2 if np.ndim(m) == 2 else 1)
+
+
+@composed(np.cov, here=_pairs)
+def cov(
+    m: Given, y: Given = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, *, dtype: Any = None
+) -> Any:
+    given = [m] if y is None else [m, y]
+    require(all(0 < x.ndim < 3 and x.size for x in given) and (ddof is None or ddof == int(ddof)))
+    dtype = np.result_type(*(x.dtype for x in given), "float64") if dtype is None else dtype
+    rows = xp.concatenate(
+        [x.T if x.ndim == 2 and not rowvar and (x is m or len(x) > 1) else xp.atleast_2d(x) for x in given]
+    ).astype(dtype)
+    rows = rows - rows.mean(1, keepdims=True)
+    return (rows @ rows.T.conj() / max(rows.shape[1] - (not bias if ddof is None else ddof), 0)).squeeze()
+
+
+@composed(np.corrcoef, here=_pairs)
+def corrcoef(x: Given, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
+    if not (c := cov(x, y, rowvar, dtype=dtype)).ndim:
+        return c / c
+    c = c / (spread := xp.sqrt(c.diagonal().real))[:, None] / spread
+    return c if c.dtype.kind == "c" else c.clip(-1, 1)

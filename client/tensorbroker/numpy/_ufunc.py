@@ -1,0 +1,245 @@
+"""NumPy's ufuncs: its rules for dtypes, `out` and `where`, and their methods."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tensorbroker._graph import dtypes, ops
+from tensorbroker._graph.nodes import Node
+from tensorbroker._tensor.storage import cast, node_of, restrided
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.array_api import _namespace as tb
+from tensorbroker.array_api._reduce import reduce
+from tensorbroker.array_api._scattering import scatter_combining
+from tensorbroker.numpy._dispatch import (
+    NO_VALUE,
+    Elsewhere,
+    convert,
+    in_numpy,
+    name_of,
+    on_tensors,
+    owner_of,
+    require,
+    run_here,
+    store,
+    taking,
+    xp,
+)
+from tensorbroker.numpy._located import SCALARS, scalar
+from tensorbroker_protocol.dtypes import NAMES, identity
+from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.symbols import VARYING
+from tensorbroker_protocol.views import View
+
+_REDUCTIONS = {
+    "add": "sum",
+    "multiply": "prod",
+    "maximum": "max",
+    "minimum": "min",
+    "logical_or": "sum",
+    "logical_and": "prod",
+}
+_LEAST_AXES = {"matmul": (1, 1), "matvec": (2, 1), "vecdot": (1, 1), "vecmat": (1, 2)}
+_WEAK = (int, float, complex)
+
+
+@lru_cache(4096)
+def _loop(real: Any, kinds: tuple[Any, ...], dtype: Any, casting: Any) -> tuple[str, ...]:
+    """The dtypes of the operands and the results, as NumPy resolves them."""
+    fixed = {} if dtype is None else {"signature": (*(None,) * real.nin, *(dtype,) * real.nout)}
+    return tuple(map(name_of, real.resolve_dtypes((*kinds, *(None,) * real.nout), casting=casting, **fixed)))
+
+
+def _size(*operands: Any, **named: Any) -> int:
+    return int(np.broadcast(*operands).size)
+
+
+class ufunc:
+    """`formula` is a row of the protocol's table, or a function of tensors that have the loop's dtypes."""
+
+    def __init__(self, real: np.ufunc, formula: str | Callable[..., Any] | None) -> None:
+        self._real, self._formula, self.__name__, self.__doc__ = real, formula, real.__name__, real.__doc__
+        self._size: Any = (
+            _size
+            if real.signature is None
+            else lambda a, b, **named: np.size(a) * np.size(b) // max(1, *np.shape(a)[-1:]) ** 2
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def __repr__(self) -> str:
+        return repr(self._real)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __call__(self, *operands: Any, **named: Any) -> Any:
+        real = self._real
+        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, Tensor | np.ndarray) for x in operands):
+            return real(*operands, **named)
+        out = operands[real.nin :] or named.pop("out", None)
+        outs = out if type(out) is tuple else (out,) * real.nout
+        if len(operands) >= real.nin and self._formula is not None and out is not ...:
+            try:
+                results = self._results(operands[: real.nin], outs, **named)
+            except Elsewhere:
+                pass
+            else:
+                return results[0] if real.nout == 1 else results
+        return in_numpy(real)(*operands[: real.nin], **named, **({} if out is None else {"out": out}))
+
+    def _results(
+        self, operands: Any, outs: Any, where: Any = True, order: Any = "K", subok: bool = True, **named: Any
+    ) -> Any:
+        require(named.keys() <= {"dtype", "casting"} and len(outs) == self._real.nout)
+        casting = named.get("casting", "same_kind")
+        results = run_here(self._real, operands, named, self._size) if where is True else NO_VALUE
+        if results is NO_VALUE:
+            results = self._on_worker(operands, named.get("dtype"), casting)
+        finished = []
+        for result, out in zip(results if type(results) is tuple else (results,), outs):
+            if where is not True:
+                require(out is None or np.can_cast(result.dtype, out.dtype, casting))
+                result = xp.where(
+                    where, *((result, result.dtype.type(0)) if out is None else (result.astype(out.dtype), out))
+                )
+            if out is not None and result.ndim > out.ndim:
+                raise ValueError(f"out has shape {out.shape}, and the result {result.shape}")
+            finished.append(scalar(result) if out is None else store(out, result, casting))
+        return tuple(finished)
+
+    def _on_worker(self, operands: Any, dtype: Any, casting: Any) -> Any:
+        values = [x if type(x) in SCALARS or type(x) in VARYING else convert(x) for x in operands]
+        kinds: Any = tuple(
+            [
+                x.__class__ if x.__class__ in _WEAK else np.dtype(bool) if type(x) is bool else x.dtype
+                for x in values
+            ]
+        )
+        loop, owner, formula = _loop(self._real, kinds, dtype, casting), owner_of(values), self._formula
+        require(len(set(loop[: len(values)])) == 1 or self.__name__ == "ldexp")
+        require(all(getattr(x, "ndim", 0) >= least for x, least in zip(values, _LEAST_AXES.get(self.__name__, ()))))
+        nodes = []
+        for value, kind in zip(values, loop):
+            if isinstance(value, Tensor):
+                nodes.append(cast(node_of(value._tensor()), kind))  # type: ignore[attr-defined]
+            else:
+                require(type(value) is not int or loop[-1] != "bool" or dtypes.fits(value, kind))
+                nodes.append(
+                    ops.scalar(
+                        np.asarray(value).astype(kind).item() if isinstance(value, np.generic) else value, kind
+                    )
+                )
+        if formula == "pow" and loop[0] not in ("float16", "bool"):
+            formula, nodes = _power(values[1], nodes, loop[0])
+        if type(formula) is str:
+            require(loop[0] in ELEMENTWISE[formula].accepts)
+            return taking(Tensor(cast(ops.apply(formula, (), *nodes, owner=owner), loop[-1])))
+        assert callable(formula)
+        require(self._real.signature or not loop[0].startswith("complex") or self.__name__.startswith("logical"))
+        found = formula(*[Tensor(x if x.owner else restrided(x, View.of(()), owner)) for x in nodes])
+        results = [
+            taking(x.astype(kind))
+            for x, kind in zip(found if type(found) is tuple else (found,), loop[len(values) :])
+        ]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def reduce(
+        self,
+        array: Any,
+        axis: Any = 0,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = NO_VALUE,
+        where: Any = True,
+    ) -> Any:
+        named = {"axis": axis, "dtype": dtype, "keepdims": keepdims, "where": where} | (
+            {} if initial is NO_VALUE else {"initial": initial}
+        )
+        return self._method("reduce", self._reduced, (array,), named, out)
+
+    def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
+        return self._method("accumulate", self._accumulated, (array,), {"axis": axis, "dtype": dtype}, out)
+
+    def reduceat(self, *positional: Any, **named: Any) -> Any:
+        return in_numpy(self._real.reduceat)(*positional, **named)
+
+    def outer(self, a: Any, b: Any, /, **named: Any) -> Any:
+        try:
+            require(self._real.nin == 2 and self._real.signature is None)
+            first, second = convert(a), convert(b)
+        except Elsewhere:
+            return in_numpy(self._real.outer)(a, b, **named)
+        return self(first[(..., *(None,) * second.ndim)], second, **named)
+
+    def at(self, a: Any, indices: Any, b: Any = None, /) -> None:
+        is_ours = isinstance(a, Tensor) and self.__name__ in ("add", "subtract", "multiply", "maximum", "minimum")
+        if (
+            not is_ours
+            or b is None
+            or np.result_type(a.dtype, b if type(b) in SCALARS else convert(b).dtype) != a.dtype
+        ):
+            in_numpy(self._real.at)(a, indices, *(() if b is None else (b,)))
+            return
+        places = convert(xp.arange(a.size).reshape(a.shape)[indices])
+        updates = xp.broadcast_to(convert(b).astype(a.dtype), places.shape).reshape(-1, 1)
+        combine, updates = (
+            (tb.add, -updates) if self.__name__ == "subtract" else (getattr(tb, self.__name__), updates)
+        )
+        a[...] = on_tensors(scatter_combining, convert(a).reshape(-1, 1), places.ravel(), updates, combine).reshape(
+            a.shape
+        )
+
+    def _method(self, name: str, body: Callable[..., Any], positional: Any, named: Any, out: Any) -> Any:
+        real, out = getattr(self._real, name), out[0] if type(out) is tuple else out
+        if out is not None and named["dtype"] is None and self.__name__ in ("add", "multiply"):
+            named["dtype"] = np.result_type(out.dtype, getattr(positional[0], "dtype", out.dtype))
+        if (result := run_here(real, positional, named)) is NO_VALUE:
+            try:
+                result = body(convert(*positional), **named)
+            except Elsewhere:
+                result = in_numpy(real)(*positional, **named)
+        if out is not None and out.shape != result.shape:
+            raise ValueError(f"out has shape {out.shape}, and the result {result.shape}")
+        return scalar(result) if out is None else store(out, result, "unsafe")
+
+    def _reduced(self, x: Any, axis: Any, dtype: Any, keepdims: bool, where: Any, initial: Any = NO_VALUE) -> Any:
+        require(self.__name__ in _REDUCTIONS and x.size and initial is not None)
+        # NumPy raises its own errors for the arguments, on one element.
+        start = {} if initial is NO_VALUE else {"initial": initial}
+        kind, probe = _REDUCTIONS[self.__name__], np.ones((1,) * x.ndim, x.dtype)
+        name = name_of(self._real.reduce(probe, axis, dtype, where=where is True or np.array(True), **start).dtype)
+        require(kind in ("sum", "prod") or not name.startswith("complex"))
+        x = x.astype(name, copy=False)
+        if where is not True:
+            x = xp.where(xp.broadcast_to(where, x.shape), x, x.dtype.type(identity(kind, name)))
+        result = taking(reduce(kind, x._tensor(), axis if x.ndim else None, keepdims))
+        return self(result, x.dtype.type(initial)) if start else result
+
+    def _accumulated(self, x: Any, axis: int, dtype: Any) -> Any:
+        require(
+            x.size
+            and self.__name__
+            in (*_REDUCTIONS, "fmax", "fmin", "bitwise_and", "bitwise_or", "bitwise_xor", "logical_xor")
+        )
+        x = x.astype(name_of(self._real.accumulate(np.ones((1,) * x.ndim, x.dtype), axis, dtype).dtype))
+        if (kind := _REDUCTIONS.get(self.__name__)) in ("sum", "prod"):
+            return on_tensors(getattr(tb, f"cumulative_{kind}"), x, axis=axis, dtype=NAMES[x.dtype])
+        rows, reach = x.swapaxes(axis, 0), 1
+        while reach < len(rows):
+            rows[reach:] = self(rows[:-reach], rows[reach:])
+            reach *= 2
+        return x
+
+
+def _power(exponent: Any, nodes: list[Node], dtype: str) -> tuple[str, list[Node]]:
+    """Two exponents have quicker ops, as in NumPy."""
+    if type(exponent) not in SCALARS or isinstance(exponent, complex | np.complexfloating):
+        return "pow", nodes
+    if exponent < 0 and dtype.startswith("int"):
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    return ("square", nodes[:1]) if exponent == 2 else ("sqrt", nodes[:1]) if exponent == 0.5 else ("pow", nodes)

@@ -1,0 +1,189 @@
+"""tensorbroker.numpy among other libraries, and what its small work costs."""
+
+import copy
+import io
+import multiprocessing
+import pickle
+
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.stats
+
+import tensorbroker as tb
+import tensorbroker.numpy as tnp
+from support.arrays import close, same
+
+pytestmark = pytest.mark.filterwarnings("error::tensorbroker.FallbackWarning")
+HOST = np.linspace(0, 1, 10_000)
+
+
+def trips(client, work):
+    before = client.stats().round_trips
+    work()
+    return client.stats().round_trips - before
+
+
+def test_numpys_own_functions_leave_an_array_on_the_worker(cpu):
+    x, found = tnp.asarray(HOST) + 1, []
+    assert not trips(cpu, lambda: found.extend([np.sin(x), HOST * x, np.stack([x, HOST]), tb.asarray(HOST) - x]))
+    assert {type(result) for result in found} == {tnp.ndarray}
+    for result, expected in zip(
+        found, [np.sin(HOST + 1), HOST * (HOST + 1), [HOST + 1, HOST], -np.ones(HOST.size)]
+    ):
+        close(result, expected)
+    for target in (HOST.copy(), tb.asarray(HOST)):
+        alias = target
+        target += x
+        assert alias is target
+        np.testing.assert_allclose(alias, 2 * HOST + 1)
+    assert type(np.sin(tb.asarray(HOST))) is np.ndarray
+
+
+def test_the_long_tail_runs_in_numpy_and_says_so(cpu):
+    x = tnp.asarray(HOST)
+    for function in (tnp.i0, np.i0):
+        with pytest.warns(tb.FallbackWarning, match=r"numpy\.i0") as caught:
+            close(function(x), np.i0(HOST))
+        assert caught[0].filename == __file__
+    with pytest.warns(tb.FallbackWarning, match=r"numpy\.sin"):
+        tnp.sin.at(x, [1])
+    assert x[1] == np.sin(HOST[1])
+    assert tnp.array(["a", "b"]).dtype == "U1"
+    np.testing.assert_array_equal(tnp.zeros(2, "datetime64[s]"), np.zeros(2, "datetime64[s]"))
+
+
+def test_other_libraries_take_these_arrays(cpu):
+    import pandas
+    import xarray
+    from matplotlib.figure import Figure
+
+    x = tnp.asarray(HOST) * 2
+    frame = pandas.DataFrame({"x": x, "mean": x.mean()})
+    assert list(frame.dtypes) == [float, float]
+    assert (frame["x"] + x).iloc[x.argmax()] == (x + frame["x"]).max() == 4
+    labelled = xarray.DataArray(x.reshape(100, 100), dims=("row", "column"))
+    means = (np.sqrt(labelled) * 2).mean("row")
+    assert type(means.data) is tnp.ndarray
+    np.testing.assert_allclose(means, (np.sqrt(HOST * 2) * 2).reshape(100, 100).mean(0))
+    axes = (figure := Figure()).subplots()
+    (line,), _ = axes.plot(x, tnp.sin(x)), axes.imshow(x.reshape(100, 100))
+    figure.savefig(io.BytesIO())
+    np.testing.assert_allclose(line.get_ydata(), np.sin(HOST * 2))
+    found = scipy.optimize.minimize(lambda p: tnp.mean((p[0] * x + p[1] - (3 * x + 1)) ** 2), tnp.zeros(2))
+    np.testing.assert_allclose(found.x, [3, 1], atol=1e-4)
+    for twin in (copy.deepcopy(x), pickle.loads(pickle.dumps(x))):
+        assert type(twin) is tnp.ndarray
+        same(twin, HOST * 2)
+
+
+def test_compile_grad_and_publish_keep_numpys_rules(cpu):
+    offset, traces = tnp.zeros(3), []
+
+    @tb.compile
+    def step(x, scale):
+        traces.append(type(x))
+        return tnp.where(x > 1, x / 2, offset) * scale + x[0] / x.sum(0), tb.grad(lambda y: tnp.dot(y, y))(x * 1.0)
+
+    for number in (1.0, 2.0):
+        offset[0] = number
+        result, slopes = step(tnp.arange(3), tnp.ones(1).sum() * number)
+        same(result, np.array([number, 0, 1]) * number)
+        same(slopes, np.arange(3) * 2.0)
+    assert traces == [tnp.ndarray] == [type(result)]
+    same(tb.grad(lambda x: tnp.mean(tnp.concatenate([x, x**2])) * 4)(tnp.array([1.0, 2])), [3.0, 5])
+    shared = tb.publish("array", {"w": tnp.arange(4)})["w"]
+    same(shared / 2, np.arange(4) / 2)
+    with pytest.raises(ValueError, match="published"):
+        shared[0] = 1
+    tb.unpublish("array")
+
+
+def test_small_work_needs_no_worker(cpu):
+    def loop():
+        a = tnp.zeros((20, 20))
+        for n in range(1, 20):
+            a[n] = tnp.sqrt(a[n - 1] + tnp.arange(20)) + a[n - 1, 3] if a.sum() >= 0 else 0
+        assert float(a[1, 4]) == 2
+
+    assert (trips(cpu, loop), cpu.stats().plans) == (0, 0)
+
+
+def test_elements_of_a_value_that_was_read_cost_no_round_trip(cpu):
+    x, y = tnp.asarray(HOST) + 1, tnp.ones(10**6) * 2
+    assert trips(cpu, lambda: np.testing.assert_array_equal(list(x), HOST + 1)) == 1
+    assert trips(cpu, lambda: [x[n] for n in range(500)]) == 0
+    assert trips(cpu, lambda: sum(y[:500])) == 1
+    assert trips(cpu, lambda: [y[n] for n in range(5000)]) < 60
+
+
+def test_printing_fetches_only_what_is_shown(pool):
+    with tb.connect(pool.address, backend="cpu", memory_limit="8MiB"):
+        huge = tnp.broadcast_to(tnp.arange(5000.0), (4, 10**5, 5000))
+        for show in (repr, str):
+            assert show(huge) == show(np.broadcast_to(np.arange(5000.0), huge.shape))
+
+
+@pytest.mark.parametrize("key", ["n", ":, n", "n, 3 : 43"])
+def test_a_loop_reuses_its_plan_at_every_offset(client, key):
+    ours, theirs, plans = tnp.ones((200, 200), "float32"), np.ones((200, 200), "float32"), []
+    for n in range(1, 90):
+        for a in (ours, theirs):
+            exec(f"a[{key}] = a[{key.replace('n', 'n - 1')}] * 0.5 + 2", {"a": a, "n": n})
+        tb.eval(ours)
+        plans.append(client.stats().plans)
+    same(ours, theirs)
+    assert plans[-1] == plans[30]
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "law"),
+    [
+        ("random", (), scipy.stats.uniform()),
+        ("uniform", (2, 5), scipy.stats.uniform(2, 3)),
+        ("normal", (1, 2), scipy.stats.norm(1, 2)),
+        ("lognormal", (0, 0.5), scipy.stats.lognorm(0.5)),
+        ("exponential", (2,), scipy.stats.expon(scale=2)),
+        ("standard_exponential", (), scipy.stats.expon()),
+        ("standard_cauchy", (), scipy.stats.cauchy()),
+        ("laplace", (1, 2), scipy.stats.laplace(1, 2)),
+        ("gumbel", (1, 2), scipy.stats.gumbel_r(1, 2)),
+        ("logistic", (1, 2), scipy.stats.logistic(1, 2)),
+        ("rayleigh", (2,), scipy.stats.rayleigh(scale=2)),
+        ("weibull", (2,), scipy.stats.weibull_min(2)),
+        ("pareto", (3,), scipy.stats.lomax(3)),
+        ("gamma", (2,), scipy.stats.gamma(2)),
+    ],
+)
+def test_draws_follow_their_laws_and_their_seeds(cpu, name, given, law):
+    first, again, other = (getattr(tnp.random.default_rng(seed), name)(*given, size=20_000) for seed in (1, 1, 2))
+    assert (type(first), first.dtype) == (tnp.ndarray, float)
+    assert scipy.stats.kstest(np.asarray(first), law.cdf).pvalue > 1e-3
+    assert tnp.array_equal(first, again) and not tnp.array_equal(first, other)
+
+
+def test_the_rest_of_random(cpu):
+    rng, x = tnp.random.default_rng(3), tnp.arange(5000)
+    same(rng.normal(size=4), np.random.default_rng(3).normal(size=4))
+    same(tnp.unique(rng.integers(2, 5, 5000, endpoint=True)), [2, 3, 4, 5])
+    rng.shuffle(x)
+    assert not tnp.array_equal(x, tnp.sort(x)) and tnp.array_equal(tnp.sort(x), np.arange(5000))
+    assert tnp.unique(rng.choice(x, 100, replace=False)).size == 100
+    assert len({child.random() for child in rng.spawn(3)}) == 3
+    with pytest.raises(ValueError, match="scale"):
+        rng.normal(0, -1, 5000)
+    tnp.random.seed(4)
+    same(tnp.random.rand(2, 3), np.random.RandomState(4).rand(2, 3))
+    noisy = tb.compile(lambda x: x + rng.normal(size=3))
+    assert not tnp.array_equal(noisy(tnp.zeros(3)), noisy(tnp.zeros(3)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_children_draw_their_own_numbers(cpu):
+    tnp.random.seed()
+    context, rng = multiprocessing.get_context("fork"), tnp.random.default_rng()
+    draws = context.SimpleQueue()
+    for _ in range(2):
+        (child := context.Process(target=lambda: draws.put((rng.random(), tnp.random.rand())))).start()
+        child.join()
+    assert len({*draws.get(), *draws.get()}) == 4
