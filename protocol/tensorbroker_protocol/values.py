@@ -1,5 +1,6 @@
 """Switches and numbers, from an argument or as people type them. Each raises a ValueError that quotes the value."""
 
+import os
 from collections.abc import Callable, Sequence
 from math import isfinite
 from numbers import Integral, Real
@@ -44,3 +45,8 @@ def named(name: str, parse: Callable[[Any], T], value: Any) -> T:
         return parse(value)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+
+
+def may_spin() -> bool:
+    """May this process use a core to wait, where waking from sleep would be slower?"""
+    return named("TENSORBROKER_SPIN", parse_truth, os.environ.get("TENSORBROKER_SPIN", "").strip() or True)

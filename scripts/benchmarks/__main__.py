@@ -1,4 +1,7 @@
-"""Runs the chosen groups of benchmarks, and prints each figure beside its peer and its target."""
+"""Runs the chosen groups of benchmarks, and prints each figure beside its peer and its target.
+
+It fails if a group does, or a target is missed.
+"""
 
 import argparse
 import dataclasses
@@ -118,8 +121,9 @@ def main() -> None:
             options.json.write_text(json.dumps({"machine": machine, "rows": table, "skipped": skipped}, indent=2))
         if options.plot and group == "serving" and group not in (*skipped, *failed):
             plot.draw(rows, f"A perceptron on one {machine['gpu']}", options.plot)
-    if failed:
-        raise SystemExit(f"failed: {', '.join(failed)}")
+    problems = [f"failed: {group}" for group in failed] + [f"missed: {row.work}" for row in rows if not row.met]
+    if problems:
+        raise SystemExit("\n".join(problems))
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ class Program:
                 *(found if type(found) is tuple else [] if found is None else [found]),
                 *map(given.get, self._info["output_args"]),
             ]
-            wait(results)
+            wait([*results, *given.values()])
             times.append(time.perf_counter() - started)
         self.slowest = max(times)
         return min(times), results

@@ -73,3 +73,19 @@ def test_a_call_that_its_worker_dies_under_is_replayed(serve):
         os.kill(victim, signal.SIGKILL)
         np.testing.assert_array_equal(answer.result(), sample(4) * 2)
         assert client.stats().recoveries == 1
+
+
+def test_spinning_can_be_switched_off(serve, wgsl_backend, monkeypatch):
+    yields = []
+    monkeypatch.setattr(os, "sched_yield", lambda: yields.append(1))
+    monkeypatch.setattr("tensorbroker._transport.channel._FORESEEN_SECONDS", 60)
+    address = serve(env={"TENSORBROKER_SPIN": "off"}).address
+    for setting in ("0", "1"):
+        monkeypatch.setenv("TENSORBROKER_SPIN", setting)
+        assert not yields
+        with tb.connect(address, backend=wgsl_backend, host_threshold=0):
+            assert [float(tb.ones(n).sum()) for n in range(1, 9)] == list(range(1, 9))
+    assert yields
+    monkeypatch.setenv("TENSORBROKER_SPIN", "sometimes")
+    with pytest.raises(ValueError, match="TENSORBROKER_SPIN"):
+        tb.connect(address)

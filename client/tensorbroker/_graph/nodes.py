@@ -18,6 +18,7 @@ class Owner(Protocol):
 
     held: set["Node"]  # the nodes that tensors hold
     max_depth: float
+    local_limit: int  # fewer elements than this may be computed in this process
 
     def infer(self, op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
         """An op's result, and whether the op is large."""

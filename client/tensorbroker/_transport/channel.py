@@ -20,6 +20,7 @@ from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.keys import Keys
 from tensorbroker_protocol.linux import usable_cores
 from tensorbroker_protocol.shared_memory import Segment
+from tensorbroker_protocol.values import may_spin
 
 # A worker answers pings however busy it is. The broker replaces a silent one sooner than we give up.
 _PING_SECONDS = 2.0
@@ -69,6 +70,8 @@ class Channel:
         self._receiving = threading.Lock()
         self._followers: dict[threading.Lock, Callable[[], bool]] = {}  # a bell for each, and what it waits for
         self._remote = is_tcp(lease.address)
+        # On TCP, with few cores, spinning holds up the threads that encrypt, and makes a request slower.
+        self._may_spin = may_spin() and _CAN_SPIN and (not self._remote or usable_cores() >= _CORES_TO_SPIN_ON_TCP)
         keys = None if keys is None or lease.key is None else Keys(keys.secret, lease.key)
         self._requests = sockets.Link(lease.address, keys=keys)
         self._replies = sockets.Link(lease.address, keeps_answers=True, keys=keys)
@@ -77,8 +80,6 @@ class Channel:
         self._shortcut: Shortcut | None = None
         self._readable: list[tuple[Any, int]] = [(self._replies.socket, sockets.POLLIN)]
         self._last_wait = float("inf")
-        # On TCP, with few cores, spinning holds up the threads that encrypt, and makes a request slower.
-        self._may_spin = _CAN_SPIN and (not self._remote or usable_cores() >= _CORES_TO_SPIN_ON_TCP)
         try:
             self._open(lease.token, deadline)
         except BaseException as error:

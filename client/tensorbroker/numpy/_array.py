@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tensorbroker._graph import ops
 from tensorbroker._tensor.complex_parts import part
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of, stand_in
-from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.dtypes import NAMES, Array
 from tensorbroker_protocol.views import View
 
 _OPERATORS = {
@@ -26,6 +27,7 @@ _COMPARISONS = {
     "eq": "equal",
     "ne": "not_equal",
 }
+_FLOAT_OPS = frozenset({"add", "subtract", "multiply", "divide"})
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
 # Each is the function of that name.
 _METHODS = """
@@ -73,6 +75,9 @@ class ndarray(Located):
         return self._functions.divmod(other, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
+        is_scaling = len(inputs) == 2 and type(inputs[0]) in SCALARS and method == "__call__" and not named
+        if is_scaling and ufunc.nout == 1 and (data := self._small()) is not None:  # as in `x[0] * x`
+            return self._made(ufunc(inputs[0], data), self._owner)
         if any(map(_has_own_rules, (*inputs, *named.get("out", ())))):
             return NotImplemented
         return getattr(self._functions._counterpart(ufunc), method)(*inputs, **named)
@@ -267,8 +272,13 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
         # This path is most of what small work costs.
         if (a := self._small()) is not None:
             b = other if type(other) in SCALARS else other._small() if type(other) is ndarray else None
-            if b is other or (b is not None and (a.shape == b.shape or a.size * b.size < self._owner.local_limit)):
+            if b is not None and (b is other or a.shape == b.shape or a.size * b.size < self._owner.local_limit):
                 return made(plain(b, a) if is_reflected else plain(a, b), self._owner)
+        if name in _FLOAT_OPS and self.ndim and (dtype := self.dtype).kind == "f":
+            is_number = type(other) is float or type(other) is dtype.type
+            if is_number or (type(other) is ndarray and other.dtype == dtype):  # which need no promotion
+                pair = [self._value(), ops.scalar(float(other), NAMES[dtype]) if is_number else other._value()]
+                return self._holding(ops.apply(name, (), *(pair[::-1] if is_reflected else pair)))
         if _has_own_rules(other):
             return NotImplemented
         if symbol == "pow" and type(other) is int and other == 2 and not is_reflected:
@@ -282,9 +292,10 @@ def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
     plain = getattr(operator, f"__i{symbol}__")
 
     def method(self: ndarray, other: Any) -> Any:
-        if self._small() is not None:
+        if (a := self._small()) is not None:
             b = other if type(other) in SCALARS else other._small() if type(other) is ndarray else None
-            if b is not None and (a := self._mine()) is not None:
+            is_free = ((cell := self._cell) is None or cell.held is None) and not self._frozen
+            if b is not None and (is_free or (a := self._mine()) is not None):
                 plain(a, b)
                 return self
         return getattr(self._functions, name)(self, other, out=self)

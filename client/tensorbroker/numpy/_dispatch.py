@@ -21,6 +21,7 @@ Several = Annotated[Any, "a sequence of arrays"]
 
 COMPOSED: dict[Any, Callable[..., Any]] = {}  # by NumPy's function
 NO_VALUE = np._NoValue
+_PLAIN = SCALARS | {type(None), str}
 taking = ndarray._taking
 
 
@@ -90,25 +91,33 @@ def run_here(real: Callable[..., Any], positional: Any, named: Any, size: Callab
 
     Else NO_VALUE. `size` is that of a result which may be larger.
     """
-    owner = owner_of((*positional, *named.values()))
-    if not (limit := owner.local_limit) or is_recording():
+    owner: Any = None
+    values = []
+    for value in (*positional, *named.values()) if named else positional:
+        if type(value) is ndarray:
+            if (small := value._small()) is None:
+                return NO_VALUE
+            owner, value = value._owner, small
+        elif type(value) not in _PLAIN:
+            owner = owner or owner_of((*positional, *named.values()))
+            if (value := small_value(value, owner.local_limit)) is None:
+                return NO_VALUE
+        values.append(value)
+    if not (limit := (owner := owner or owner_for(None)).local_limit) or is_recording():
         return NO_VALUE
-    if (values := small_value((*positional, *named.values()), limit)) is None:
-        return NO_VALUE
-    positional, named = values[: len(positional)], dict(zip(named, values[len(positional) :]))
+    positional, named = (
+        (values[: len(positional)], dict(zip(named, values[len(positional) :]))) if named else (values, named)
+    )
     if size is not None and size(*positional, **named) >= limit:
         return NO_VALUE
+    if type(result := real(*positional, **named)) in SCALARS:
+        return result
 
     def adopted(x: Any) -> Any:
-        is_fresh = (
-            type(x) is np.ndarray
-            and x.base is None
-            and x.dtype in NAMES
-            and not any(x is value for value in values)
-        )
+        is_fresh = type(x) is np.ndarray and x.base is None and x.dtype in NAMES and id(x) not in map(id, values)
         return ndarray._made(x, owner) if is_fresh else from_host(x, owner)
 
-    return mapped(real(*positional, **named), adopted)
+    return mapped(result, adopted)
 
 
 @cache
@@ -185,8 +194,11 @@ def composed(
         signature = inspect.signature(body)
         kinds = {name: p.annotation for name, p in signature.parameters.items() if p.annotation in (Given, Several)}
         place = [*signature.parameters, "out"].index("out") if "out" in signature.parameters else None
+        required = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in signature.parameters.values())
 
         def on_worker(positional: Any, named: Any) -> Any:
+            if not (kinds or named or place) and len(positional) == required:
+                return body(*positional)
             try:
                 bound = signature.bind(*positional, **{name: x for name, x in named.items() if x is not NO_VALUE})
             except TypeError:

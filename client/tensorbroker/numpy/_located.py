@@ -9,10 +9,11 @@ import numpy as np
 
 from tensorbroker._client import Device
 from tensorbroker._graph import tape, tracing
+from tensorbroker._graph.nodes import Node
 from tensorbroker._session.reader import known_value
 from tensorbroker._tensor import indexing, storage
 from tensorbroker._tensor.operands import operand
-from tensorbroker._tensor.storage import Storage, base_node, base_of, node_of, view_of
+from tensorbroker._tensor.storage import Storage, base_node, base_of, view_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _advanced_indexing
 from tensorbroker.numpy import _moving
@@ -25,6 +26,7 @@ from tensorbroker_protocol.views import View
 SCALARS = frozenset({bool, int, float, complex, *(dtype.type for dtype in NAMES)})
 _BASIC = frozenset({int, slice, type(None), type(...), *(dtype.type for dtype in NAMES if dtype.kind in "iu")})
 _tracing, _taping, _new = tracing.active, tape.active, object.__new__
+_is_basic, _NumPyArray = _BASIC.issuperset, np.ndarray
 # For an array that has yet to look at its base, and for one whose base is no cell.
 _UNSEEN, _FOREIGN = Cell.here(np.empty(0), None), Cell(None, Spec("bool", ()))
 
@@ -46,8 +48,7 @@ class Located(Tensor):
     _host: Array | None = None  # the cell's, when `_data` was made
     _data: Array | None = None
 
-    def __del__(self) -> None:
-        """A cell needs no count of its views."""
+    __del__ = staticmethod(tuple)  # type: ignore[assignment]  # a cell counts no views, and this does nothing fastest
 
     @classmethod
     def _of(cls, x: Tensor) -> Self:
@@ -66,18 +67,25 @@ class Located(Tensor):
         return storage.show(_new(cls), Cell.there(base_node(x)), view_of(x), x._frozen)
 
     @classmethod
+    def _holding(cls, node: Node) -> Self:
+        return storage.show(_new(cls), Cell.there(node), View.of(node.spec.shape), None)
+
+    @classmethod
     def _made(cls, array: Any, owner: Any) -> Any:
         """What NumPy has made. A scalar stays one."""
-        if type(array) is not np.ndarray:
+        if type(array) is not _NumPyArray:
             return array
         result = _new(cls)
-        result._cell, result._data, result._owner = None, array, owner
+        result._cell = None
+        result._data = array
+        result._owner = owner
         return result
 
     @cached_property
     def _base(self) -> Storage:  # type: ignore[override]
-        self._data = self._host = np.asarray(self._data, order="C")
-        self._cell = Cell.here(self._data, self._owner)
+        if self._cell is None:
+            self._data = self._host = np.asarray(self._data, order="C")
+            self._cell = Cell.here(self._data, self._owner)
         return self._cell
 
     @cached_property
@@ -106,6 +114,10 @@ class Located(Tensor):
         if self._data is not None:
             return self._data.dtype
         return DTYPES[spec_of(base_of(self)).dtype]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) if self._data is None else self._data.size
 
     @property
     def itemsize(self) -> int:
@@ -143,7 +155,8 @@ class Located(Tensor):
         """Its value, if work on it is for this process."""
         if (_tracing or _taping) and is_recording():
             return None
-        if (data := self._here()) is not None:
+        cell = self._cell
+        if (data := self._data if cell is None or cell.host is self._host else self._here()) is not None:
             return data if data.size < self._owner.local_limit else None
         cell = self._cell
         if (
@@ -169,18 +182,22 @@ class Located(Tensor):
             raise storage.disposed()
         return storage.show(_new(type(self)), self._base, view, frozen or self._frozen)
 
-    def _tensor(self) -> Tensor:
-        """Its value, for an op on the worker."""
+    def _value(self) -> Node:
+        """For an op on the worker."""
         data, cell = self._here(), self._cell
         if (
             data is not None
-            and cell is not None
+            and cell
             and cell.held is None
             and 2 * data.size < cell.spec.size
             and not is_recording()
         ):
-            return Tensor(self._owner.upload(data, Spec(NAMES[data.dtype], data.shape)))
-        return Tensor(_moving.read(base_node(self), self._view))
+            piece: Node = self._owner.upload(data, Spec(NAMES[data.dtype], data.shape))
+            return piece
+        return _moving.read(base_node(self), self._view)
+
+    def _tensor(self) -> Tensor:
+        return Tensor(self._value())
 
     def numpy(self, *, timeout: float | None = None) -> Array:
         if (
@@ -193,7 +210,7 @@ class Located(Tensor):
                 cell.fetch(None if timeout is None else parse_positive(timeout))
                 data = self._here()
             elif (last := self._last_read) is None or last[0] is not cell._node:
-                self._last_read = (cell._node, node_of(self._tensor()))
+                self._last_read = (cell._node, self._value())
         return super().numpy(timeout=timeout) if data is None or tracing.current() else copy_of(data)
 
     def __iter__(self) -> Iterator[Any]:
@@ -201,27 +218,37 @@ class Located(Tensor):
             self.numpy()
         return map(self.__getitem__, range(len(self)))
 
+    # Loops over elements spend their time in the next two, so each sees to its usual case before it calls anything.
+
     def __getitem__(self, key: Any) -> Any:
-        if not (_BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC):
+        if not (_is_basic(map(type, key)) if type(key) is tuple else type(key) in _BASIC):
             return self._picked(key)
-        if (data := self._here()) is None or _tracing or _taping:
-            return self._sliced(key)
-        if self._cell is None:
+        cell, data = self._cell, self._data
+        if cell is None or data is None or cell.host is not self._host or _tracing or _taping:
             self._base  # noqa: B018
-            data = self._data
-        if type(part := data[key]) is not np.ndarray:  # type: ignore[index]
-            return part
+            if (data := self._here()) is None or is_recording():
+                return self._sliced(key)
+        return self._part(part) if type(part := data[key]) is _NumPyArray else part
+
+    def _part(self, part: Array) -> Self:
+        """Of a NumPy view of the value that is here."""
         result = _new(type(self))
-        result._base = result._cell = self._cell  # type: ignore[assignment]
-        result._host, result._data, result._owner, result._frozen = self._host, part, self._owner, self._frozen
+        result._cell = self._cell
+        result._host = self._host
+        result._data = part
+        result._owner = self._owner
+        if self._frozen:
+            result._frozen = self._frozen
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        is_basic = _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC
-        cell, limit = self._cell, self._owner.local_limit
-        given = value if type(value) in SCALARS else small_value(value, limit)
-        if given is not None and is_basic and (cell is None or cell.held is None):
-            data = self._mine()
+        cell, limit, given = self._cell, self._owner.local_limit, value
+        if type(value) not in SCALARS:
+            given = value._small() if type(value) is type(self) else small_value(value, limit)
+        is_basic = _is_basic(map(type, key)) if type(key) is tuple else type(key) in _BASIC
+        if is_basic and given is not None and (cell is None or cell.held is None):
+            is_ready = cell is None or cell.host is self._host
+            data = self._data if is_ready and not (self._frozen or _tracing or _taping) else self._mine()
             if data is not None and (data.size < limit or data[key].size < limit):
                 data[key] = given
                 return
@@ -270,7 +297,7 @@ class Located(Tensor):
         if result.shape or any(item is Ellipsis for item in (key if type(key) is tuple else (key,))):
             return result
         if is_recording():
-            return self._taking(result._tensor())
+            return self._holding(result._value())
         if (last := self._last_read) and last[0] is base_node(self) and (known := known_value(last[1])):
             return known.array[key]
         return result.numpy()[()]

@@ -32,12 +32,15 @@ def _picks(base: Node, view: View) -> tuple[Node, Node] | None:
     size = base.spec.size
     if tracing.active or tape.active or not 0 < 2 * view.size <= size or view.repeats():
         return None
+    seen = _offsets.get(key := (base.spec, view[:2])) or _offsets.put(key, set())
+    if len(seen) <= _STILL_ROWS:
+        seen.add(view.offset)
+        return None
     runs = view.runs()
     width = runs[-1][0] if runs and runs[-1][1] == 1 else 1
     if any(number % width for number in (size, view.offset, *(stride for _, stride in runs[:-1]))):
         width = 1
-    seen = _offsets.get(key := (base.spec, view[:2])) or _offsets.put(key, set())
-    if len(seen) <= (_STILL_ROWS if width == view.size else _STILL_OTHERS):
+    if len(seen) <= _STILL_OTHERS and width != view.size:
         seen.add(view.offset)
         return None
     if view.size // width > _MAX_INDICES:

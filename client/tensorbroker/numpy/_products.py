@@ -24,7 +24,7 @@ def _outer_size(a: Any, b: Any, *others: Any, **named: Any) -> int:
 
 
 def _dot_size(a: Any, b: Any, *others: Any, **named: Any) -> int:
-    return _outer_size(a, b) // max((1, *np.shape(a)[-1:])) ** 2
+    return 1 if getattr(a, "ndim", 2) == 1 else _outer_size(a, b) // max((1, *np.shape(a)[-1:])) ** 2
 
 
 @composed(np.dot, here=_dot_size)

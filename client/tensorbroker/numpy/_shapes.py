@@ -13,7 +13,6 @@ from tensorbroker.array_api import _namespace as tb
 from tensorbroker.numpy._array import ndarray
 from tensorbroker.numpy._dispatch import (
     COMPOSED,
-    Elsewhere,
     Given,
     Several,
     composed,
@@ -24,7 +23,7 @@ from tensorbroker.numpy._dispatch import (
     require,
     xp,
 )
-from tensorbroker.numpy._located import SCALARS, scalar, stand_in, view_within
+from tensorbroker.numpy._located import SCALARS, is_recording, scalar, stand_in, view_within
 from tensorbroker_protocol.views import View
 
 _FACTS = """
@@ -38,15 +37,20 @@ _VIEWS = """
 
 
 def viewing(real: Any) -> Callable[..., Any]:
-    """NumPy makes its views of a stand-in, and those say what ours are."""
+    """NumPy makes its views of the value if that is here, and else of a stand-in. Those say what ours are."""
 
-    def function(x: Given, /, *others: Any, **named: Any) -> Any:
-        shown, whole = stand_in(x)
+    def function(x: Any, /, *others: Any, **named: Any) -> Any:
+        x = convert(x)
+        x._base  # noqa: B018
+        data = x._here()
+        is_own = data is not None and data.flags.writeable and not is_recording()
+        shown, whole = (data, None) if is_own else stand_in(x)
 
         def ours(view: Any) -> Any:
-            if not isinstance(view, np.ndarray):  # an element
-                raise Elsewhere
-            return x._shown(view_within(view, whole), None if view.flags.writeable else "a read-only view")
+            require(isinstance(view, np.ndarray))  # and no element
+            result = x._part(view) if whole is None else x._shown(view_within(view, whole))
+            result._frozen = x._frozen or (None if view.flags.writeable else "a read-only view")
+            return result
 
         return mapped(real(shown, *others, **named), ours)
 

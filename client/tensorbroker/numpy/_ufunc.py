@@ -8,11 +8,12 @@ import numpy as np
 
 from tensorbroker._graph import dtypes, ops
 from tensorbroker._graph.nodes import Node
-from tensorbroker._tensor.storage import cast, node_of, restrided
+from tensorbroker._tensor.storage import cast, restrided
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _namespace as tb
 from tensorbroker.array_api._reduce import reduce
 from tensorbroker.array_api._scattering import scatter_combining
+from tensorbroker.numpy._array import ndarray
 from tensorbroker.numpy._dispatch import (
     NO_VALUE,
     Elsewhere,
@@ -42,6 +43,7 @@ _REDUCTIONS = {
     "logical_and": "prod",
 }
 _LEAST_AXES = {"matmul": (1, 1), "matvec": (2, 1), "vecdot": (1, 1), "vecmat": (1, 2)}
+_USUAL = SCALARS | {ndarray}
 _WEAK = (int, float, complex)
 
 
@@ -78,7 +80,17 @@ class ufunc:
 
     def __call__(self, *operands: Any, **named: Any) -> Any:
         real = self._real
-        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, Tensor | np.ndarray) for x in operands):
+        if (
+            not named
+            and len(operands) == real.nin
+            and self._formula is not None
+            and _USUAL.issuperset(map(type, operands))
+        ):
+            if (
+                result := run_here(real, operands, named, self._size if len(operands) > 1 else None)
+            ) is not NO_VALUE:
+                return result
+        elif any(hasattr(x, "__array_ufunc__") and not isinstance(x, Tensor | np.ndarray) for x in operands):
             return real(*operands, **named)
         out = operands[real.nin :] or named.pop("out", None)
         outs = out if type(out) is tuple else (out,) * real.nout
@@ -125,7 +137,7 @@ class ufunc:
         nodes = []
         for value, kind in zip(values, loop):
             if isinstance(value, Tensor):
-                nodes.append(cast(node_of(value._tensor()), kind))  # type: ignore[attr-defined]
+                nodes.append(cast(value._value(), kind))  # type: ignore[attr-defined]
             else:
                 require(type(value) is not int or loop[-1] != "bool" or dtypes.fits(value, kind))
                 nodes.append(
@@ -137,7 +149,7 @@ class ufunc:
             formula, nodes = _power(values[1], nodes, loop[0])
         if type(formula) is str:
             require(loop[0] in ELEMENTWISE[formula].accepts)
-            return taking(Tensor(cast(ops.apply(formula, (), *nodes, owner=owner), loop[-1])))
+            return ndarray._holding(cast(ops.apply(formula, (), *nodes, owner=owner), loop[-1]))
         assert callable(formula)
         require(self._real.signature or not loop[0].startswith("complex") or self.__name__.startswith("logical"))
         found = formula(*[Tensor(x if x.owner else restrided(x, View.of(()), owner)) for x in nodes])

@@ -17,6 +17,7 @@ from tensorbroker_protocol.errors import AuthError, Failure, ProtocolError
 from tensorbroker_protocol.handshake import Gate, key_of
 from tensorbroker_protocol.linux import usable_cores
 from tensorbroker_protocol.shared_memory import map_segment
+from tensorbroker_protocol.values import may_spin
 from tensorbroker_worker.scheduling.lanes import Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.serving.principals import Account
@@ -79,12 +80,14 @@ class Server:
         readable = [(self._socket, sockets.POLLIN)]
         items = [(item, sockets.POLLIN) for item in watched]
         gc.set_threshold(*gc.get_threshold()[:2], _MAX_COLLECTIONS_OWED)
-        busy, next_look = False, 0.0
+        busy, next_look, spins = False, 0.0, may_spin()
         while not (self._draining and self._drained()):
             timeout = 0 if busy else device.sleep_ms() if device else -1
             now = time.monotonic()
             if now < self._heard + _LINGER_SECONDS and not self._lanes.host_busy:
                 timeout = 0
+            if not (spins or busy or timeout):
+                timeout = 1
             if not timeout and now < next_look:
                 if sockets.poll(readable, 0):
                     self._receive()
