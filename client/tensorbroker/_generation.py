@@ -1,5 +1,6 @@
 """Streams of tokens from a decoder. Each step is an ordinary call, so the worker batches those of all streams."""
 
+import contextlib
 import operator
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
 from math import inf
@@ -20,6 +21,7 @@ _INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
 _EXPORT = "Export it with `optimum-cli export onnx --task text-generation-with-past`."
 # The prompt's step and the next may each have a model to trace, which an event loop must not wait for.
 _SLOW_STEPS = 3
+_TRACED_TOKENS = 11
 _NUMBERS = (int, float, np.integer, np.floating)
 
 
@@ -73,6 +75,13 @@ def generate_async(
     return tokens()
 
 
+def trace_ahead(model: "Model") -> None:
+    """Spare a decoder's first text the time that tracing takes. Whatever is wrong is for a stream to report."""
+    if model._decoder is not None and tracing.current() is None:
+        with contextlib.suppress(Exception):
+            _Stream(model, [0] * _TRACED_TOKENS, 0, _Sampler(0, None, None, None), None).trace_ahead()
+
+
 class _Sampler:
     def __init__(self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None) -> None:
         if not (isinstance(temperature, _NUMBERS) and 0 <= temperature < inf):
@@ -123,15 +132,10 @@ class _Stream:
         from tensorbroker.onnx._decoder import Irregular
 
         decoder, total = self._decoder, self._seen + self._new.size
-        values = (
-            self._new,
-            np.ones((1, total), bool),
-            np.arange(self._seen, total)[None],
-            np.array([self._seen > 0]),
-        )
-        inputs = [values[_INPUTS.index(name)].astype(dtype or "int64") for name, dtype, _ in self._ports]
         try:
-            outputs, best, self._cache = decoder.step(inputs, self._cache, last_only=self._new.size > 1)
+            outputs, best, self._cache = decoder.step(
+                self._inputs(self._new, self._seen), self._cache, self._new.size > 1
+            )
         except Irregular:
             raise Unsupported(f"this model's present is not its past and the new positions. {_EXPORT}") from None
         except tracing.NeedsValue as need:
@@ -141,6 +145,16 @@ class _Stream:
         self._seen = total
         scopes.exempt([self._cache])
         return best if self._sampler.is_greedy else outputs[decoder.ports.logits]
+
+    def trace_ahead(self) -> None:
+        prompt, count = self._new, self._new.size
+        self._decoder.trace_ahead(self._inputs(prompt, 0), self._cache, True)
+        self._decoder.trace_ahead(self._inputs(prompt[:, :1], count), self._cache.repeat(1 + count, 0), False)
+
+    def _inputs(self, new: Array, seen: int) -> list[Array]:
+        total = seen + new.size
+        values = (new, np.ones((1, total), bool), np.arange(seen, total)[None], np.array([seen > 0]))
+        return [values[_INPUTS.index(name)].astype(dtype or "int64") for name, dtype, _ in self._ports]
 
     def choose(self, result: Array) -> int:
         token = int(result.item()) if self._sampler.is_greedy else self._sampler.draw(result.ravel())

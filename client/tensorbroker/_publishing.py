@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorbroker._client import Device, session_for
+from tensorbroker._generation import trace_ahead
 from tensorbroker._graph.dtypes import bfloat16_bits
 from tensorbroker._programs.arrays import as_arrays, has_arrays
 from tensorbroker._programs.publishing import GRAPH_PATH, Path, handles, put, with_store
@@ -70,7 +71,8 @@ def lookup(name: str, *, device: Device | None = None) -> Any:
     from tensorbroker.onnx._model import Model
 
     weights = _nested(handles(session, entries[:-1]))
-    return session.recent.keep(name, Model(blueprint, weights, Device(session), objects.version_of(entries)))
+    trace_ahead(model := Model(blueprint, weights, Device(session), objects.version_of(entries)))
+    return session.recent.keep(name, model)
 
 
 async def lookup_async(name: str, *, device: Device | None = None) -> Any:

@@ -69,6 +69,7 @@ GROUPS = {
     "torch-generation": generation.run,
     "torch-weights": generation.run_weights,
     "torch-arrays": torch_engine.run_arrays,
+    "torch-float32": models.run,
     "torch-models": torch_engine.run_models,
     "torch-traffic": traffic.run_in_float16,
     "torch-memory": torch_engine.run_memory,
@@ -82,8 +83,9 @@ def line(row: Row) -> str:
         f"{sign} {bound:g}" for sign, bound in ((">=", row.at_least), ("<=", row.at_most)) if bound is not None
     ]
     verdict = "" if not bounds else "met" if row.met else "MISSED"
+    spread = "" if row.spread is None else "from {:.3g} to {:.3g}".format(*row.spread)
     measured = f"{row.work:<50}{row.ours:>9.5g} {row.unit:<12}{peer:<38}"
-    return f"{measured}{row.figure:>7.3g}  {', '.join(bounds):<15}{verdict}"
+    return f"{measured}{row.figure:>7.3g}  {', '.join(bounds):<15}{verdict:<8}{spread}"
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""A CPU worker, beside a Ray actor and a Dask actor that hold the same arrays.
+"""A CPU worker, beside a Ray actor and a Dask actor that do the same work.
 
 Both peers look for outside addresses, so this group runs in a network namespace with only a loopback.
 """
@@ -20,81 +20,52 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks.measure import PROCESSES, Row, Skipped, check
 
-_CHAIN = 100
 _ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _ROUNDS = 11
 _TURN_SECONDS = 0.25
-_WORKS = {"small request": 5, f"{_CHAIN} chained ops": 30, "64 MiB there and back": 1}  # the speed to reach
+_WORKS = {"small request": 5, "64 MiB there and back": 1}  # the speed to reach
 
 
 class Adder:
     def add(self, x: np.ndarray) -> np.ndarray:
         return x + 1
 
-    def load(self, x: np.ndarray) -> None:
-        self.held = x
-
-    def step(self) -> None:
-        self.held = self.held + 1
-
-    def read(self) -> np.ndarray:
-        return self.held
-
 
 @contextmanager
-def _ours() -> Iterator[tuple[Callable, Callable]]:
-    def chain(x: np.ndarray) -> np.ndarray:
-        held = tb.asarray(x)
-        for _ in range(_CHAIN):
-            held = held + 1
-        return held.numpy()
-
+def _ours() -> Iterator[Callable]:
     with tb.LocalPool() as pool, tb.connect(pool.address, backend="cpu"):
-        yield lambda x: (tb.asarray(x) + 1).numpy(), chain
+        yield lambda x: (tb.asarray(x) + 1).numpy()
 
 
 @contextmanager
-def _on_ray() -> Iterator[tuple[Callable, Callable]]:
+def _on_ray() -> Iterator[Callable]:
     import ray
-
-    def chain(x: np.ndarray) -> np.ndarray:
-        actor.load.remote(x)
-        for _ in range(_CHAIN):
-            actor.step.remote()  # calls run in order, so only the last is waited for
-        return ray.get(actor.read.remote())
 
     with ray.init(num_cpus=1, include_dashboard=False, object_store_memory=2**30, _node_ip_address="127.0.0.1"):
         actor = ray.remote(Adder).remote()
-        yield lambda x: ray.get(actor.add.remote(x)), chain
+        yield lambda x: ray.get(actor.add.remote(x))
 
 
 @contextmanager
-def _on_dask() -> Iterator[tuple[Callable, Callable]]:
+def _on_dask() -> Iterator[Callable]:
     import distributed
-
-    def chain(x: np.ndarray) -> np.ndarray:
-        actor.load(x).result()
-        for _ in range(_CHAIN):
-            actor.step().result()  # calls that are in flight together may run in any order
-        return actor.read().result()
 
     with distributed.Client(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as dask:
         actor = dask.submit(Adder, actor=True).result()
-        yield lambda x: actor.add(x).result(), chain
+        yield lambda x: actor.add(x).result()
 
 
 def _contend(start: Callable, pipe: Connection) -> None:
     """In a process of its own, since Dask's scheduler is a thread that would take turns from the others."""
     small, large = np.arange(16, dtype="float32"), np.random.default_rng(0).random(2**24, "float32")
-    with start() as (add, chain):
-        works = [(add, small, 1), (chain, small, _CHAIN), (add, large, 1)]
-        for function, x, added in works:
-            check(function(x), x + added)
+    with start() as add:
+        for x in (small, large):
+            check(add(x), x + 1)
         pipe.send("ready")
         while (number := pipe.recv()) is not None:
-            (function, x, _), calls, started = works[number], 0, time.perf_counter()
+            x, calls, started = (small, large)[number], 0, time.perf_counter()
             while (seconds := time.perf_counter() - started) < _TURN_SECONDS:
-                function(x)
+                add(x)
                 calls += 1
             pipe.send(seconds / calls)
 

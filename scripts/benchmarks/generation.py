@@ -40,13 +40,15 @@ def _crowd_of_transformers() -> float:
     return _crowd(decoders.on_transformers, 0)
 
 
-def _first_and_later(address: str) -> tuple[float, float]:
+def _first_and_later(address: str) -> tuple[float, float, float]:
+    started = time.perf_counter()
     generate, seconds = decoders.on_pool(address), []
+    ready = time.perf_counter() - started
     for seed in range(50, 56):
         started = time.perf_counter()
         list(generate(decoders.prompt(seed), _TOKENS))
         seconds.append(time.perf_counter() - started)
-    return seconds[0], statistics.median(seconds[1:])
+    return ready, seconds[0], statistics.median(seconds[1:])
 
 
 def run(address: str) -> Iterator[Row]:
@@ -71,7 +73,8 @@ def run(address: str) -> Iterator[Row]:
     ours, peer = _crowd(partial(decoders.on_pool, address), 3 * _SECONDS), _crowd_of_transformers()
     yield Row("12 streams", "tokens/s", ours, "12 processes of transformers", peer, ours / peer, 2 + 2 * on_torch)
 
-    first, later = in_new_process(_first_and_later, address)
+    ready, first, later = in_new_process(_first_and_later, address)
+    yield Row("a new client's connect and lookup", "ms", ready * 1e3, None, None, ready * 1e3)
     yield Row(
         "a new client's first text", "ms", first * 1e3, "its later ones", later * 1e3, first / later, None, 1.2
     )

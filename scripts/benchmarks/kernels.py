@@ -1,11 +1,12 @@
 """Kernels on the GPU, beside PyTorch."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks.measure import Row, check, cuda_torch, interleaved
+from benchmarks.measure import Row, between_pinned_copies, check, cuda_torch, interleaved
 
 # This many results stay alive in each eval, so that neither the round trip nor dead-node removal counts.
 RESULTS = 50
@@ -48,8 +49,7 @@ def compare(
 
 
 def _there_and_back(name: str, x: np.ndarray, repeats: int, target: float | None) -> Row:
-    torch = cuda_torch()
-    works = (lambda: (tb.asarray(x) + 1).numpy(), lambda: (torch.from_numpy(x).cuda() + 1).cpu().numpy())
+    works = (lambda: (tb.asarray(x) + 1).numpy(), partial(between_pinned_copies(lambda x: x + 1, x), x))
     for work in works:
         check(work(), x + 1)
     ours, peer = interleaved(*works, repeats=repeats)
@@ -64,6 +64,10 @@ def run(address: str) -> Iterator[Row]:
         yield compare(client, "add 2^26, speed", lambda xp, a, b: a + b, [a, b], 0.85)
         yield compare(client, "sum 2^26, speed", lambda xp, a: xp.sum(a), [a], 0.70)
         yield compare(client, "GELU as plain ops 2^26, speed", gelu, [8 * a - 4], 5)
+        fused = cuda_torch().compile(partial(gelu, cuda_torch()))
+        yield compare(
+            client, "the same beside torch.compile, speed", gelu, [8 * a - 4], None, lambda xp, x: fused(x)
+        )
         yield _there_and_back("64 MiB up, add, down, speed", a[: 2**24], 1, 0.25)
         yield _there_and_back("16 floats up, add, down, speed", a[:16], 200, None)
 

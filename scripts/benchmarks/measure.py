@@ -16,6 +16,32 @@ T = TypeVar("T")
 PROCESSES = multiprocessing.get_context("spawn")
 
 
+class Rounds(float):
+    """A median that remembers its rounds through products and quotients, so that a ratio has a spread."""
+
+    each: np.ndarray
+
+    def __new__(cls, value: float, each: np.ndarray) -> "Rounds":
+        (made := super().__new__(cls, value)).each = each
+        return made
+
+    def __getnewargs__(self) -> tuple[float, np.ndarray]:
+        return float(self), self.each
+
+    def __mul__(self, other: float) -> "Rounds":
+        return Rounds(float(self) * float(other), self.each * getattr(other, "each", other))
+
+    def __truediv__(self, other: float) -> "Rounds":
+        return Rounds(float(self) / float(other), self.each / getattr(other, "each", other))
+
+    def __rtruediv__(self, other: float) -> "Rounds":
+        return Rounds(other / float(self), other / self.each)
+
+
+def median_of(rounds: list[float]) -> Rounds:
+    return Rounds(statistics.median(rounds), np.array(rounds))
+
+
 @dataclass
 class Row:
     """`figure` is what the target bounds: a ratio to the peer, or without a peer, our own value."""
@@ -28,8 +54,11 @@ class Row:
     figure: float
     at_least: float | None = None
     at_most: float | None = None
+    spread: tuple[float, float] | None = None  # the figure's least and greatest in any round
 
     def __post_init__(self) -> None:
+        if isinstance(self.figure, Rounds):
+            self.spread = (float(self.figure.each.min()), float(self.figure.each.max()))
         self.figure = float(self.figure)  # comparing a NumPy number gives a bool that JSON does not take
 
     @property
@@ -51,7 +80,7 @@ def interleaved(*works: Callable[[], object], rounds: int = 9, repeats: int = 1)
             for _ in range(repeats):
                 work()
             own.append((time.perf_counter() - started) / repeats)
-    return [statistics.median(own[2:]) for own in times]
+    return [median_of(own[2:]) for own in times]
 
 
 def in_new_process(function: Callable[..., T], *arguments: object) -> T:
@@ -65,6 +94,21 @@ def check(actual: object, expected: object, tolerance: float = 1e-5) -> None:
     error = np.abs(actual - expected).max() / np.abs(expected).max()
     if actual.shape != expected.shape or not error <= tolerance:
         raise AssertionError(f"a wrong result: relative error {error:.2g}, shape {actual.shape}")
+
+
+def between_pinned_copies(work: Callable, x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """A function of a CUDA tensor, for host arrays like x. The caller owns each answer."""
+    torch = cuda_torch()
+    torch.set_num_threads(8)
+    given = torch.from_numpy(x).pin_memory()
+    answer = work(given.cuda()).cpu().contiguous().pin_memory()
+
+    def forward(x: np.ndarray) -> np.ndarray:
+        given.copy_(torch.from_numpy(x))
+        answer.copy_(work(given.to("cuda", non_blocking=True)))
+        return torch.from_numpy(np.empty_like(answer.numpy())).copy_(answer).numpy()
+
+    return forward
 
 
 def cuda_torch():

@@ -1,6 +1,5 @@
 """Whole models, host array in and out, beside PyTorch."""
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,15 +12,16 @@ import psutil
 
 import tensorbroker as tb
 from benchmarks import networks
-from benchmarks.measure import Row, check, cuda_torch, interleaved
+from benchmarks.measure import Row, check, cuda_torch, interleaved, median_of
 from benchmarks.serving import Crowd, rates
 
 # For each batch, the speed to reach beside eager PyTorch, and beside CUDA graphs.
 TARGETS = {
-    "MobileNetV2": {1: (2, None), 32: (0.5, 0.75)},
-    "ResNet-18": {32: (0.5, 0.75)},
-    "MiniLM": {32: (0.5, 0.75)},
+    "MobileNetV2": {1: (2, 0.6), 32: (0.5, 0.75)},
+    "ResNet-18": {32: (0.5, 0.9)},
+    "MiniLM": {32: (0.5, 0.8)},
 }
+_ON_TORCH = {("MobileNetV2", 1): 0.75, ("MiniLM", 32): 0.9}  # where that engine must do better beside CUDA graphs
 _TOLERANCE = 1e-4
 _PEER_TOLERANCE = 1e-3
 _NEW_CLIENT = """
@@ -30,27 +30,21 @@ tb.connect(sys.argv[1], backend="gpu")
 answer = tb.lookup("MobileNetV2")(numpy.load(sys.argv[2] + "/x.npy")).numpy()
 print(*answer[0], flush=True)
 """
-_NEW_PEER = """
-import sys, numpy, torch, torchvision
-torch.backends.cudnn.allow_tf32 = False
-model = torch.load(sys.argv[2] + "/model.pt", "cuda", weights_only=False)
-with torch.inference_mode():
-    answer = model(torch.from_numpy(numpy.load(sys.argv[2] + "/x.npy")).cuda()).cpu().numpy()
-print(*answer[0], flush=True)
-"""
 
 
 def _published(name: str) -> tb.onnx.Model:
     return tb.publish(name, tb.onnx.load(networks.exported(name)))
 
 
-def _alone(name: str, model: tb.onnx.Model, batch: int) -> Iterator[Row]:
-    x, eager = networks.request(name, batch), networks.on_torch(name)
+def _alone(name: str, model: tb.onnx.Model, batch: int, engine: str) -> Iterator[Row]:
+    eager = networks.eagerly(name, x := networks.request(name, batch))
     check(model(x), networks.expected(name, x), _TOLERANCE)
     check(eager(x), model(x), _PEER_TOLERANCE)
     graphed = networks.as_cuda_graph(name, x)
     ours, *peers = interleaved(lambda: model(x).numpy(), partial(eager, x), partial(graphed, x), repeats=3)
-    for peer_name, peer, target in zip(("PyTorch", "CUDA graph"), peers, TARGETS[name][batch]):
+    least, closest = TARGETS[name][batch]
+    targets = (least, _ON_TORCH.get((name, batch), closest) if engine == "torch" else closest)
+    for peer_name, peer, target in zip(("PyTorch", "CUDA graph"), peers, targets):
         yield Row(f"{name}, batch {batch}, speed", "ms", ours * 1e3, peer_name, peer * 1e3, peer / ours, target)
 
 
@@ -75,21 +69,19 @@ def _steady(client: tb.Client, model: tb.onnx.Model) -> Iterator[Row]:
 
 def _first_answer(address: str) -> Row:
     """From starting Python to the printed answer."""
-    x, times = networks.request("MobileNetV2", 1), {_NEW_CLIENT: [], _NEW_PEER: []}
+    x, times = networks.request("MobileNetV2", 1), []
     with tempfile.TemporaryDirectory() as folder:
         np.save(f"{folder}/x.npy", x)
-        cuda_torch().save(networks.build("MobileNetV2"), f"{folder}/model.pt")
-        for script in [*times] * 3:
+        for _ in range(5):
             started = time.perf_counter()
             with subprocess.Popen(
-                [sys.executable, "-c", script, address, folder], stdout=subprocess.PIPE
+                [sys.executable, "-c", _NEW_CLIENT, address, folder], stdout=subprocess.PIPE
             ) as process:
                 answer = process.stdout.readline()
-                times[script].append(time.perf_counter() - started)
+                times.append(time.perf_counter() - started)
                 process.kill()
             check([[*map(float, answer.split())]], networks.expected("MobileNetV2", x), _PEER_TOLERANCE)
-    ours, peer = map(statistics.median, times.values())
-    return Row("first MobileNetV2 answer of a new process, speed", "s", ours, "PyTorch", peer, peer / ours, 10)
+    return Row("first MobileNetV2 answer of a new process", "s", seconds := median_of(times), None, None, seconds)
 
 
 def run(address: str) -> Iterator[Row]:
@@ -98,7 +90,7 @@ def run(address: str) -> Iterator[Row]:
         for name, targets in TARGETS.items():
             model = _published(name)
             for batch in targets:
-                yield from _alone(name, model, batch)
+                yield from _alone(name, model, batch, client.engine)
             if name == "MobileNetV2":
                 yield from _steady(client, model)
                 yield _first_answer(address)

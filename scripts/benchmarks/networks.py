@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from benchmarks.measure import cuda_torch
+from benchmarks.measure import between_pinned_copies, cuda_torch
 
 Model = Callable[[np.ndarray], np.ndarray]
 _VOCABULARY, _TOKENS = 30522, 128
@@ -112,6 +112,10 @@ def on_torch(name: str) -> Model:
     return forward
 
 
+def eagerly(name: str, x: np.ndarray) -> Model:
+    return between_pinned_copies(cuda_torch().no_grad()(_on_cuda(name)), x)
+
+
 def at_precision(name: str, x: np.ndarray, precision: str) -> Model:
     """As a CUDA graph between pinned copies, with images in the layout that tensor cores like."""
     torch, dtype = cuda_torch(), "float16" if precision == "float16" else "float32"
@@ -144,12 +148,12 @@ def as_cuda_graph(name: str, x: np.ndarray) -> Model:
     with torch.no_grad(), torch.cuda.graph(graph):
         result = module(given)
 
-    def forward(x: np.ndarray) -> np.ndarray:
-        given.copy_(torch.from_numpy(x))
+    def replay(x):
+        given.copy_(x)
         graph.replay()
-        return result.cpu().numpy()
+        return result
 
-    return forward
+    return between_pinned_copies(replay, x)
 
 
 def on_pool(address: str, name: str) -> Model:

@@ -1,6 +1,5 @@
 """Many clients, one model: throughput and GPU memory, beside the two ways to do it with PyTorch."""
 
-import statistics
 import subprocess
 import tempfile
 import time
@@ -13,7 +12,7 @@ import numpy as np
 
 import tensorbroker as tb
 from benchmarks import perceptron
-from benchmarks.measure import PROCESSES, Row, check, cuda_torch
+from benchmarks.measure import PROCESSES, Row, check, cuda_torch, median_of
 
 _ROUNDS = 5
 _SECONDS = 0.6
@@ -84,7 +83,7 @@ class Crowd:
 
 def rates(clients: int, *crowds: Crowd, rounds: int = _ROUNDS) -> list[float]:
     measured = [[crowd.rate(clients) for crowd in crowds] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*measured)]
+    return [median_of(list(column)) for column in zip(*measured)]
 
 
 def gpu_mebibytes() -> int:

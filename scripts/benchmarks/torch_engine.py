@@ -8,7 +8,7 @@ import numpy as np
 
 import tensorbroker as tb
 from benchmarks import networks, sentences
-from benchmarks.measure import Row, Skipped, check, cuda_torch, interleaved
+from benchmarks.measure import Row, Skipped, between_pinned_copies, check, cuda_torch, interleaved
 from benchmarks.serving import Crowd, gpu_mebibytes
 from tensorbroker_protocol.linux import usable_cores
 
@@ -25,17 +25,14 @@ _WORKS: dict[str, tuple[Callable[..., Any], str, int, float]] = {
 
 def _array_rows(name: str, cupy: Any) -> Iterator[Row]:
     torch, (work, dtype, count, tolerance) = cuda_torch(), _WORKS[name]
-    torch.set_num_threads(8)
     host = (np.random.default_rng(0).random((count // _SIDE, _SIDE), "float32") - 0.5).astype(dtype)
     tb.eval(x := tb.asarray(host))
     check(work(tb, x), work(np, host.astype("float64")), tolerance)
-    given = torch.from_numpy(host).pin_memory()
-    answer = work(torch, given.cuda()).cpu().contiguous().pin_memory()
 
-    def between_pinned_copies(xp: Any) -> np.ndarray:
-        given.copy_(torch.from_numpy(host))
-        answer.copy_(torch.as_tensor(work(xp, xp.asarray(given.to("cuda", non_blocking=True))), device="cuda"))
-        return torch.from_numpy(np.empty_like(answer.numpy())).copy_(answer).numpy()
+    def on_host(xp: Any) -> Callable[[], object]:
+        return partial(
+            between_pinned_copies(lambda x: torch.as_tensor(work(xp, xp.asarray(x)), device="cuda"), host), host
+        )
 
     def repeated(xp: Any, given: Any) -> object:
         return [work(xp, given) for _ in range(_RESULTS)], torch.cuda.synchronize()
@@ -45,9 +42,8 @@ def _array_rows(name: str, cupy: Any) -> Iterator[Row]:
         peer, peer_name = min(zip(others, ("PyTorch", "CuPy")))
         return Row(f"{name}, {label}", "ms", ours, peer_name, peer, peer / ours, 0.8)
 
-    peers = [partial(between_pinned_copies, xp) for xp in (torch, cupy)]
-    yield row("host to host", 1, lambda: work(tb, tb.asarray(host)).numpy(), *peers)
-    peers = [partial(repeated, xp, xp.asarray(given.cuda())) for xp in (torch, cupy)]
+    yield row("host to host", 1, lambda: work(tb, tb.asarray(host)).numpy(), on_host(torch), on_host(cupy))
+    peers = [partial(repeated, xp, xp.asarray(torch.from_numpy(host).cuda())) for xp in (torch, cupy)]
     yield row("on the card", _RESULTS, lambda: tb.eval([work(tb, x) for _ in range(_RESULTS)]), *peers)
 
 

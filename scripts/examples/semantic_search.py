@@ -5,7 +5,6 @@ import functools
 import multiprocessing
 
 import numpy as np
-import onnxruntime
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -63,6 +62,8 @@ def main():
             vectors.append(vector)
     tb.unpublish("minilm")
     tb.unpublish("search index")
+
+    import onnxruntime  # only to check the answers
 
     session = onnxruntime.InferenceSession(path)
     expected = [direction(np, session.run(None, tokens(sentence))[0]) for sentence in DOCUMENTS + queries]

@@ -165,3 +165,11 @@ def test_a_model_that_is_no_decoder_is_told_all_that_it_lacks(cpu):
     model = tb.onnx.load(parsed("m (float[n] x) => (float[n] y) { y = Relu(x) }"))
     with pytest.raises(tb.Unsupported, match=r"input_ids.*logits.*past_key_values.*inputs x.*optimum-cli"):
         tb.generate(model, PROMPT)
+
+
+def test_a_text_needs_no_trace_after_a_lookup(cpu, monkeypatch):
+    tb.publish("decoder", tb.onnx.load(source := decoder()))
+    model = tb.lookup("decoder")
+    monkeypatch.setattr("tensorbroker.onnx._model.run", None)
+    assert list(tb.generate(model, PROMPT, 4)) == greedy(source, PROMPT, 4)
+    tb.unpublish("decoder")

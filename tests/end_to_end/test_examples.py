@@ -21,8 +21,18 @@ from support.models import EXAMPLES, example
 from support.pools import status, until
 
 
-def test_the_demo_classifies_digits_as_numpy_does():
-    environment = os.environ | {"PYTHON": sys.executable}
+@pytest.mark.network
+def test_the_demo_embeds_sentences():
+    printed = subprocess.check_output(
+        [EXAMPLES.parent / "demo"], text=True, env=os.environ | {"PYTHON": sys.executable}
+    )
+    assert "4 client processes on 1 worker" in printed
+    assert float(re.search(r"differ by at most (\S+)", printed)[1]) < 1e-4
+    assert "Simple is better than complex.\n  Complex is better than complicated." in printed
+
+
+def test_without_the_hub_the_demo_classifies_digits_as_numpy_does(tmp_path):
+    environment = os.environ | {"PYTHON": sys.executable, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     printed = subprocess.check_output([EXAMPLES.parent / "demo"], text=True, env=environment)
     assert "4 client processes on 1 worker" in printed
     assert "agrees on 1000 of 1000" in printed

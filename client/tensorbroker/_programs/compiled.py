@@ -64,11 +64,7 @@ class Compiled:
     def call(self, function: Callable[..., Any], positional: Any, named: Any) -> Any:
         if (tracing.active or tape.active) and (tracing.current() is not None or tape.is_recording()):
             return _inlined(function, positional, named)
-        leaves: Any = positional
-        nesting = None
-        if named or not _ARRAYS.issuperset(map(type, positional)):
-            nesting = trees.flatten((positional, named), leaves := [])
-        key = (nesting, *map(_signature, leaves))
+        key, leaves = _keyed(positional, named)
         if self._traces.by_value:
             key = _with_values(key, leaves, self._traces.by_value)
         try:
@@ -85,6 +81,10 @@ class Compiled:
         except _NotDerived:
             pass
         return self._run(self._traces.plainly(key, partial(self._trace, function, positional, named)), key, leaves)
+
+    def trace_ahead(self, function: Callable[..., Any], positional: Any, named: Any) -> None:
+        """Make the trace that such a call will need."""
+        self._traces.find(_keyed(positional, named)[0], partial(self._trace, function, positional, named))
 
     def _trace(
         self, function: Callable[..., Any], positional: Any, named: Any, key: Key, scope: Symbols | None
@@ -184,6 +184,14 @@ def _is_setting(leaf: Any) -> bool:
 def _with_values(key: Key, leaves: Sequence[Any], positions: frozenset[int]) -> Key:
     parts = zip(key[1:], leaves)
     return key[0], *((s, x.tobytes()) if n in positions and _is_setting(x) else s for n, (s, x) in enumerate(parts))
+
+
+def _keyed(positional: Any, named: Any) -> tuple[Key, Sequence[Any]]:
+    leaves: Any = positional
+    nesting = None
+    if named or not _ARRAYS.issuperset(map(type, positional)):
+        nesting = trees.flatten((positional, named), leaves := [])
+    return (nesting, *map(_signature, leaves)), leaves
 
 
 def _signature(leaf: Any) -> Any:

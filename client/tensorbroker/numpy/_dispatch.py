@@ -1,4 +1,4 @@
-"""Where a call of a NumPy function runs: here if it is small, else on the worker, and else in NumPy with a warning."""
+"""Where a call runs: here if it is small, else on the worker, and else in NumPy with a warning."""
 
 import inspect
 from collections.abc import Callable

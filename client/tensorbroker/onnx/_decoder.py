@@ -106,6 +106,9 @@ class Decoder:
         )
         return Step(outputs, best, _appends.call(_appended, (cache, rows), {}))
 
+    def trace_ahead(self, inputs: Sequence[Any], cache: Any, last_only: bool) -> None:
+        self._compiled.trace_ahead(self._traced, (*inputs, cache), {"last_only": True} if last_only else {})
+
     def empty(self, shape: Sequence[Any], dtype: Any) -> Any:
         batch, heads, _, depth = shape
         return np.zeros((1, len(self.ports.past), batch, heads, depth), dtype)

@@ -185,7 +185,7 @@ def matmul_blocks(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """A block's depth is taken in the order (place in a byte, byte), in which neighbours are neighbours in memory."""
+    """A block's depth goes by the place in a byte and then by the byte, so that neighbours lie side by side."""
     blocks, each = -(-K // block_size), 8 // bits
     if zeros is not None and zeros.dtype == "uint8":
         zeros = _unpacked(xp, xp.reshape(zeros, (N, -1)), bits, blocks)
@@ -213,7 +213,7 @@ def gather_blocks(
     quantize_axis: int = 1,
     packed: int = 1,
 ) -> Value:
-    """`packed` is the importer's: it is 0 where x has a narrow type of its own, and is not bytes that hold several."""
+    """The importer sets `packed` to 0 where x has a narrow type, and is not bytes of several numbers each."""
     axis, rank = quantize_axis % x.ndim, x.ndim
     picks_first = axis != gather_axis % rank
     if picks_first:
