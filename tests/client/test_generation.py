@@ -31,6 +31,7 @@ def test_a_stream_needs_no_plan_or_buffer_for_each_token(wgsl):
 
 
 @pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.long_on_torch
 def test_an_own_loop_may_branch_and_take_several_tokens(client, grouped):
     model = tb.onnx.load(source := decoder(grouped))
 

@@ -67,10 +67,10 @@ def test_a_wrong_input_is_named(cpu):
 
 
 def test_a_refusal_names_all_that_is_missing(cpu):
-    body = 'a = Col2Im(x, x, x) b = own.Secret(a) c = Cast<to=16>(b) y = Pad<mode="new">(c, x)'
+    body = 'a = TfIdfVectorizer(x) b = own.Secret(a) c = Cast<to=14>(b) y = Pad<mode="new">(c, x)'
     with pytest.raises(tb.Unsupported) as caught:
         tb.onnx.load(parsed(f"g (float[] x) => (float[] y) {{ {body} }}", 18))
-    for missing in ("the op Col2Im", "the op own.Secret", "the dtype bfloat16", "Pad with mode='new'"):
+    for missing in ("the op TfIdfVectorizer", "the op own.Secret", "the dtype complex64", "Pad with mode='new'"):
         assert missing in str(caught.value)
     for opset in (5, 99):
         with pytest.raises(tb.Unsupported, match=f"Add of opset {opset}"):
@@ -171,8 +171,8 @@ def test_a_stored_model_of_format_1_opens():
     text = f'{{"format":1,"graph":{{"Graph":[[{port}],[],{constants},[{node}]]}}}}'
     expected = Node("Clip", 6, "", ("x",), ("x",), {"min": 0.5})
     assert from_json(text.encode()) == Graph((Port("x", "float32", ("N", 2)),), (), {"w": "0", "c": 7}, (expected,))
-    with pytest.raises(tb.Unsupported, match="format 4"):
-        from_json(b'{"format":4}')
+    with pytest.raises(tb.Unsupported, match="format 5"):
+        from_json(b'{"format":5}')
     assert to_json(from_json(text.encode())) == text.encode()
 
 

@@ -50,9 +50,8 @@ def test_published_weights_take_their_own_size_on_the_device(engine, backend, se
 def test_wgpu_widens_inside_the_product(wgsl):
     for dtype in ("float16", "bfloat16", "int8", "int4"):
         model, before = tb.onnx.load(quantised(dtype)[0]), wgsl.stats().dispatches
-        with tb.profile() as profile:
-            model(sample((1, SIDE))).numpy()
-        assert wgsl.stats().dispatches - before <= 2, profile  # a product, and the sum of its parts
+        model(sample((1, SIDE))).numpy()
+        assert wgsl.stats().dispatches - before <= 2  # a product, and the sum of its parts
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int8", "uint8", "int16", "uint16"])

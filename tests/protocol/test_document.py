@@ -30,7 +30,12 @@ FOR_WORKERS = {"Register", "Grant", "Granted", "Revoke", "Alive", "Drain"}
 FOR_HOSTS = {"Join", "Joined", "Start", "Started", "Kill", "Exited", "Present"}
 CONSTANTS = "INLINE_BYTES CHUNK_BYTES CREDIT_BYTES MESSAGE_COST PROGRAM_SLOTS PACKET_BYTES ANSWER_PACKET_BYTES"
 KINDS = {"bool": dtypes.BOOL, "integers": dtypes.INTEGERS, "floats": dtypes.REAL_FLOATS, "complex": dtypes.COMPLEX}
-RESULTS = {"same": "the same", "bool": "`bool`", "real": "the same, or its real part's"}
+RESULTS = {
+    "same": "the same",
+    "bool": "`bool`",
+    "real": "the same, or its real part's",
+    "float32": "gives `float32`",
+}
 
 
 def type_name(annotation):

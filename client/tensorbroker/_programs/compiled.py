@@ -119,7 +119,7 @@ class Compiled:
         for place, origin in on_host:
             if type(origin) is Argument:
                 inputs[place] = session.host_copy(leaves[origin.position], key[1 + origin.position])
-            elif type(origin) is HostData:
+            elif isinstance(origin, HostData):
                 inputs[place] = self._constant(session, origin)
             elif isinstance(origin, Drawn | Computed):
                 array = origin.draw() if isinstance(origin, Drawn) else _guarded(origin.at, bound.values)

@@ -14,9 +14,10 @@ from tensorbroker.onnx._ops.table import UNPACK, Ints, Value, op
 def narrowed(xp: Any, x: Value, to: int, saturate: int = 0) -> Value:
     """The nearest value of that type, in the dtype that holds it. Integers wrap."""
     kind = NARROW[to]
-    x = xp.astype(
-        xp.round(x) if x.dtype.kind == "f" and not kind.digits else x, "float32" if kind.digits else "int32"
-    )
+    if x.dtype.kind == "f" and not kind.digits:
+        # ONNX leaves a float that is out of range undefined, and its reference gives 0.
+        x = xp.where((x > kind.least - 1) & (x < kind.largest + 1), x, 0)
+    x = xp.astype(x, "float32" if kind.digits else "int32")
     if not kind.digits:
         return xp.astype(((x - int(kind.least)) & (2**kind.bits - 1)) + int(kind.least), kind.held_as)
     size = abs(x)
