@@ -34,7 +34,7 @@ RESULTS = {
     "same": "the same",
     "bool": "`bool`",
     "real": "the same, or its real part's",
-    "float32": "gives `float32`",
+    "float32": "`float32`",
 }
 
 

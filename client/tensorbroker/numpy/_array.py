@@ -265,6 +265,10 @@ def _has_own_rules(value: Any) -> bool:
     return hasattr(value, "__array_ufunc__") and not isinstance(value, ndarray | np.ndarray)
 
 
+def _is_few(a: Array, b: Array, name: str, limit: int) -> bool:
+    return a.size * b.size < limit or (name != "matmul" and np.broadcast(a, b).size < limit)
+
+
 def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[ndarray, Any], Any]:
     plain, made = getattr(operator, f"__{symbol}__"), ndarray._made
 
@@ -272,7 +276,7 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
         # This path is most of what small work costs.
         if (a := self._small()) is not None:
             b = other if type(other) in SCALARS else other._small() if type(other) is ndarray else None
-            if b is not None and (b is other or a.shape == b.shape or a.size * b.size < self._owner.local_limit):
+            if b is not None and (b is other or a.shape == b.shape or _is_few(a, b, name, self._owner.local_limit)):
                 return made(plain(b, a) if is_reflected else plain(a, b), self._owner)
         if name in _FLOAT_OPS and self.ndim and (dtype := self.dtype).kind == "f":
             is_number = type(other) is float or type(other) is dtype.type
