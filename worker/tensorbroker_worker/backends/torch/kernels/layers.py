@@ -30,7 +30,10 @@ def softmax(step: Step, x: Tensor) -> Tensor:
 
 
 def gelu(step: Step, x: Tensor) -> Tensor:
-    return functional.gelu(x, approximate="tanh" if step.attrs.tanh else "none")
+    if step.attrs.tanh:
+        return functional.gelu(x, approximate="tanh")
+    # On some processors, PyTorch's own has an erf that is too rough for negative numbers.
+    return (x * math.sqrt(0.5)).erf_().add_(1).mul_(0.5).mul_(x)
 
 
 def pack(step: Step, w: Tensor) -> Tensor:
