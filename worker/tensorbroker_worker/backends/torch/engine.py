@@ -46,7 +46,7 @@ class Buffer:
         del self.tensor
 
     def part(self, first: int, count: int) -> Tensor:
-        return self.tensor.as_strided((count,), (1,), self.tensor.storage_offset() + first)
+        return self.tensor.view(-1)[first : first + count]
 
 
 class Engine(Device):
@@ -84,13 +84,12 @@ class Engine(Device):
 
     def stack(self, spec: Spec, rows: Sequence[tuple[Buffer, Spec]]) -> Buffer:
         whole, step = self.empty(spec.size, spec.dtype).zero_(), spec.size // len(rows)
-        places = [whole.narrow(0, number * step, own.size) for number, (_, own) in enumerate(rows)]
-        torch._foreach_copy_(places, [row.part(0, own.size) for row, own in rows])
+        for number, (row, own) in enumerate(rows):
+            whole[number * step :][: own.size] = row.part(0, own.size)
         return Buffer(self, whole)
 
     def split(self, whole: Buffer, rows: Sequence[tuple[int, Spec]]) -> list[Buffer]:
-        parts = [self.empty(spec.size, spec.dtype) for _, spec in rows]
-        torch._foreach_copy_(parts, [whole.part(first, spec.size) for first, spec in rows])
+        parts = [self.empty(spec.size, spec.dtype).copy_(whole.part(first, spec.size)) for first, spec in rows]
         return [Buffer(self, part) for part in parts]
 
     def write(self, whole: Buffer, first: int, source: Buffer, spec: Spec) -> None:
