@@ -3,6 +3,7 @@
 import http.client
 import os
 import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import pytest
 import tensorbroker as tb
 from support.arrays import close
 from support.models import parsed
-from support.pools import end, run_python, status, until
+from support.pools import run_python, status, until
 
 TEXT = """m (float[n, 2] x, int64[?] k, float[2] w) => (float[n, 2] y, float[?, 2] z) {
     y = Mul(x, w)
@@ -140,7 +141,9 @@ def test_gunicorn_workers_with_patched_sessions_share_the_weights(serve, tmp_pat
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-m", "gunicorn", *flags, "-w2", f"--bind=fd://{listener.fileno()}", "app:app"]
         settings = os.environ | {"TENSORBROKER_ADDRESS": pool.address}
-        server = subprocess.Popen(command, cwd=tmp_path, env=settings, pass_fds=[listener.fileno()])
+        server = subprocess.Popen(
+            command, cwd=tmp_path, env=settings, pass_fds=[listener.fileno()], start_new_session=True
+        )
         port, answers = listener.getsockname()[1], set()
 
     def ask(_):
@@ -153,4 +156,6 @@ def test_gunicorn_workers_with_patched_sessions_share_the_weights(serve, tmp_pat
         assert {value for _, value in answers} == {7}
         until(lambda: sum(worker.usage.published_bytes for worker in status(pool.address).workers) == w.nbytes)
     finally:
-        end(server)
+        # A process forked after onnxruntime's import hangs in that library as it exits.
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
