@@ -195,11 +195,9 @@ def _keyed(positional: Any, named: Any) -> tuple[Key, Sequence[Any]]:
 
 
 def _signature(leaf: Any) -> Any:
-    if type(leaf) is Tensor:
-        return leaf._node.spec if leaf._base is None else Spec(NAMES[leaf.dtype], leaf.shape)
-    if type(leaf) is np.ndarray and leaf.dtype in NAMES:
-        return Spec(NAMES[leaf.dtype], leaf.shape)
-    if isinstance(leaf, Tensor):
+    if type(leaf) is Tensor and leaf._base is None:
+        return leaf._node.spec
+    if (type(leaf) is np.ndarray and leaf.dtype in NAMES) or isinstance(leaf, Tensor):
         return Spec(NAMES[leaf.dtype], leaf.shape)
     if isinstance(leaf, np.ndarray):
         return Spec(dtypes.host_array(leaf)[1], leaf.shape)

@@ -58,6 +58,11 @@ def convert(value: Any) -> Any:
     return result
 
 
+def inexact(x: Any) -> Any:
+    """Integers and booleans count as float64."""
+    return x if x.dtype.kind in "fc" else x.astype(float)
+
+
 def holds_tensors(value: Any) -> bool:
     return type(value) in (list, tuple) and _first(value) is not None
 

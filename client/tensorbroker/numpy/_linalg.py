@@ -15,6 +15,7 @@ from tensorbroker.numpy._dispatch import (
     Given,
     composed,
     convert,
+    inexact,
     mapped,
     on_tensors,
     reduced,
@@ -29,9 +30,9 @@ _ONE = np.eye(1)  # for the classes of NumPy's results
 real = np.linalg
 
 
-def _inexact(x: Any) -> Any:
+def _decomposable(x: Any) -> Any:
     require(x.dtype != "float16")
-    return x if x.dtype.kind in "fc" else x.astype(float)
+    return inexact(x)
 
 
 def _decomposed(function: Callable[..., Any], *matrices: Any, is_square: bool = True, **named: Any) -> Any:
@@ -41,7 +42,7 @@ def _decomposed(function: Callable[..., Any], *matrices: Any, is_square: bool = 
     if is_square and shape[-1] != shape[-2]:
         raise real.LinAlgError("Last 2 dimensions of the array must be square")
     require(math.prod(shape))
-    result = on_tensors(function, *map(_inexact, matrices), **named)
+    result = on_tensors(function, *map(_decomposable, matrices), **named)
     if not is_recording():
         evaluate(result)
     return mapped(result, scalar)
@@ -111,7 +112,7 @@ def matrix_power(a: Given, n: int) -> Any:
 @composed(real.lstsq)
 def lstsq(a: Given, b: Given, rcond: Any = None) -> Any:
     require(a.ndim == 2 and b.ndim in (1, 2) and len(a) == len(b) and a.size and b.size)
-    dtype = np.result_type(_inexact(a).dtype, _inexact(b).dtype)
+    dtype = np.result_type(_decomposable(a).dtype, _decomposable(b).dtype)
     a, sides, epsilon = a.astype(dtype), b.reshape(len(b), -1).astype(dtype), np.finfo(dtype).eps
     left, values, right = svd(a, False)
     is_kept = values > values[:1] * (epsilon * max(a.shape) if rcond is None else epsilon if rcond < 0 else rcond)
@@ -125,7 +126,7 @@ def lstsq(a: Given, b: Given, rcond: Any = None) -> Any:
 def norm(x: Given, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     require(x.size and (len(axes) in (1, 2) or ord is axis is None))
-    x = x if x.dtype.kind in "fc" else x.astype(float)
+    x = inexact(x)
     if len(axes) != 2 or ord is None:
         require(not isinstance(ord, str))
         return reduced(linalg.vector_norm, x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
@@ -135,9 +136,7 @@ def norm(x: Given, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
 
 @composed(real.vector_norm)
 def vector_norm(x: Given, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    return reduced(
-        linalg.vector_norm, x if x.dtype.kind in "fc" else x.astype(float), axis=axis, keepdims=keepdims, ord=ord
-    )
+    return reduced(linalg.vector_norm, inexact(x), axis=axis, keepdims=keepdims, ord=ord)
 
 
 @composed(real.cond)

@@ -294,7 +294,7 @@ class Located(Tensor):
 
     def _sliced(self, key: Any) -> Any:
         result = self._shown(indexing.indexed(self._view, key))
-        if result.shape or any(item is Ellipsis for item in (key if type(key) is tuple else (key,))):
+        if result.shape or any(item is Ellipsis for item in _plain_key(key)):
             return result
         if is_recording():
             return self._holding(result._value())

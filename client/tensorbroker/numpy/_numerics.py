@@ -12,19 +12,16 @@ from tensorbroker.numpy._dispatch import (
     Given,
     composed,
     convert,
+    inexact,
     require,
     xp,
 )
 from tensorbroker.numpy._located import SCALARS, scalar
 
 
-def _inexact(x: Any) -> Any:
-    return x if x.dtype.kind in "fc" else x.astype(float)
-
-
 @composed(np.isclose, here=lambda a, b, *others, **named: np.broadcast(a, b).size)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    a, b = a if type(a) in SCALARS else convert(a), b * 1.0 if type(b) in SCALARS else _inexact(convert(b))
+    a, b = a if type(a) in SCALARS else convert(a), b * 1.0 if type(b) in SCALARS else inexact(convert(b))
     with np.errstate(invalid="ignore"):
         near = (xp.abs(a - b) <= atol + rtol * abs(b)) & xp.isfinite(b) | (a == b)
     return near | xp.isnan(a) & xp.isnan(b) if equal_nan else near
@@ -122,7 +119,7 @@ def gradient(f: Given, *varargs: Any, axis: Any = None, edge_order: int = 1) -> 
     )
     require(len(spacings) == len(axes) and edge_order in (1, 2) and all(f.shape[n] > edge_order for n in axes))
     results = [
-        _slopes(xp.moveaxis(_inexact(f), n, -1), spacing, edge_order, n) for n, spacing in zip(axes, spacings)
+        _slopes(xp.moveaxis(inexact(f), n, -1), spacing, edge_order, n) for n, spacing in zip(axes, spacings)
     ]
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -131,7 +128,7 @@ def _slopes(y: Any, spacing: Any, edge_order: int, axis: int) -> Any:
     """Of the parabola through each point and its neighbours."""
     if xp.ndim(spacing):
         require(xp.shape(spacing) == y.shape[-1:])
-        steps = diff(_inexact(convert(spacing)))
+        steps = diff(inexact(convert(spacing)))
         before, after, chords = steps[:-1], steps[1:], diff(y) / steps
         middle = (chords[..., :-1] * after + chords[..., 1:] * before) / (before + after)
         ends = [chords[..., :1], chords[..., -1:]]
