@@ -1,5 +1,7 @@
 """Narrow weights take their own size, and a large file passes through a client without staying."""
 
+from importlib import import_module
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -8,19 +10,22 @@ import safetensors.numpy
 
 import tensorbroker as tb
 from support.arrays import close, same, sample
-from support.models import parsed
+from support.models import parsed, reference
 from support.pools import run_python, until, usage
+from support.rig import Rig
+from tensorbroker_worker import selftest
+from tensorbroker_worker.scheduling.memory import Value
 
 SIDE = 512
 
 
-def quantised(dtype, side=SIDE):
+def quantised(dtype, side=SIDE, rows="n"):
     """A product with weights of this type, and those weights as float32."""
     rng = np.random.default_rng(0)
     w, scales = rng.integers(-2, 2, (side, side)).astype(dtype), rng.random((side // 32, side), "float32")
     is_float = "float" in np.dtype(dtype).name
     widening = "Cast<to = 1>(w)" if is_float else "DequantizeLinear<axis = 0, block_size = 32>(w, scales)"
-    text = f"m (float[n, {side}] x) => (float[n, {side}] y) {{ wide = {widening} y = MatMul(x, wide) }}"
+    text = f"m (float[{rows}, {side}] x) => (float[{rows}, {side}] y) {{ wide = {widening} y = MatMul(x, wide) }}"
     return parsed(text, 25, w=w, scales=scales), w.astype("float32") * (1 if is_float else scales.repeat(32, 0))
 
 
@@ -45,6 +50,52 @@ def test_published_weights_take_their_own_size_on_the_device(engine, backend, se
             least = before + side * side * bits // 8
             before = until(lambda: (now := getattr(usage(address, client.worker.pid), field)) >= least and now)  # noqa: B023
             assert before <= least + side * side // 7
+
+
+def in_blocks(bits, depth, columns, rows="n"):
+    """onnxruntime's MatMulNBits, with zero points."""
+    rng, blocks = np.random.default_rng(0), depth // 32
+    shapes = {"w": (columns, blocks, 4 * bits), "zeros": (columns, -(-blocks * bits // 8))}
+    weights = {name: rng.integers(256, size=shape, dtype="uint8") for name, shape in shapes.items()}
+    product = f"com.microsoft.MatMulNBits<K = {depth}, N = {columns}, block_size = 32, bits = {bits}>"
+    text = f"m (float[{rows}, {depth}] x) => (float[{rows}, {columns}] y) {{ y = {product}(x, w, scales, zeros) }}"
+    model = parsed(text, scales=rng.random(columns * blocks, "float32") / 2**bits, **weights)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return model
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "int4", "blocks"])
+def test_a_narrow_weight_is_never_widened_whole(pool, backend, dtype):
+    x = sample((2, 2080))  # as float32, its weight takes over 16 MiB
+    if dtype == "blocks":
+        (expected,) = reference(source := in_blocks(4, 2080, 2053), {"x": x})
+    else:
+        source, weights = quantised(dtype, 2080)
+        expected = x @ weights
+    with tb.connect(pool.address, backend=backend, memory_limit="15MiB", op_fallback=False):
+        model = tb.onnx.load(source)
+        close(model(x), expected, 1e-4, 1e-2)
+        close(model(x[1:]), expected[1:], 1e-4, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows"), [("float16", 1), ("bfloat16", 3), ("int8", 2), ("int4", 4), (4, 1), (8, 3)]
+)
+def test_a_cards_kernel_widens_as_it_multiplies(cpu, monkeypatch, dtype, rows):
+    pytest.importorskip("torch")
+    import_module("support.card_on_cpu").install(monkeypatch)
+    x, rig = sample((rows, SIDE)), Rig("torch", adapters=False)
+    if type(dtype) is int:
+        (expected,) = reference(source := in_blocks(dtype, SIDE, SIDE + 3, rows), {"x": x})
+    else:
+        source, weights = quantised(dtype, rows=rows)
+        expected = x @ weights
+    model = tb.onnx.load(source)
+    call = model(x)._node.payload
+    values = [Value(node.spec, tb.Tensor(node).numpy(), digest=node.origin and "weight") for node in call.inputs]
+    rig.memory.quota.limit = 3 * SIDE**2
+    actual = rig.lanes.complete(selftest.Bench(rig.memory, rig.lanes).compute(call.structure, values, call.scalars))
+    np.testing.assert_allclose(actual, expected, 1e-4, 1e-3)
 
 
 def test_wgpu_widens_inside_the_product(wgsl):

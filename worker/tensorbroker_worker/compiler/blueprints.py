@@ -77,9 +77,8 @@ def _draw(whole: Graph, recipe: Recipe, compiler: Compiler | None, views_stored:
         later = [stage.subgraph.inputs for stage in layout.stages[number + 1 :]] if spent else ()
         if spent or on_device:
             subgraph = writes.in_place(subgraph, spent.difference(*later))
-        code = (
-            compiler.generate(subgraph._replace(steady=steady)) if on_device and compiler is not None else subgraph
-        )
+        subgraph = subgraph._replace(steady=steady)
+        code = compiler.generate(subgraph) if on_device and compiler is not None else subgraph
         inputs, outputs = ({i: graph.nodes[i].spec for i in some} for some in (subgraph.inputs, subgraph.outputs))
         overwrites = {index: base for index in subgraph.reuses if (base := subgraph.memory_of(index)) in inputs}
         parts.append(Part(on_device, code, inputs, outputs, overwrites))

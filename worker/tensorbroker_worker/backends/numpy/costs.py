@@ -22,13 +22,16 @@ def cost(nodes: Sequence[Node], index: int) -> int:
     touched = node.spec.size + sum(nodes[operand].spec.size for operand in node.operands)
     if node.op == "matmul":
         return touched + node.spec.size * nodes[node.operands[0]].spec.shape[-1] // 16
+    if node.op == "panels":
+        rows = node.spec.size // node.spec.shape[-1]
+        return touched + int(node.attrs.rows * node.attrs.width * (2 * node.attrs.passes + 1 + rows // 16))
     if _is_lapack(node):
         return touched * (_HARD_COST + min(nodes[node.operands[0]].spec.shape[-2:]))
     return touched * (_HARD_COST if node.op in _HARD_OPS else 1)
 
 
 def needs_process(nodes: Sequence[Node], index: int) -> bool:
-    if nodes[index].op in ("matmul", "view"):
+    if nodes[index].op in ("matmul", "panels", "view"):
         return False
     if _is_lapack(nodes[index]):
         return cost(nodes, index) > _LOCKING_COST
@@ -52,6 +55,8 @@ def scratch(nodes: Sequence[Node], index: int) -> int:
     if node.op in TRANSFORMS:
         # A length with a large prime factor is padded to more than twice its size, in several arrays.
         extra += double * node.attrs.n * (2 if _is_smooth(node.attrs.n) else 9)
+    elif node.op == "panels":
+        extra += node.attrs.scratch + node.spec.nbytes
     elif _is_lapack(node):
         # NumPy computes in double precision. LAPACK gets one matrix at a time, and its workspace.
         matrices = max(1, node.spec.size // max(1, node.spec.shape[-1]) if node.op != "solve" else 1)

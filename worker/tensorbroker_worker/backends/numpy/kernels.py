@@ -13,7 +13,7 @@ from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends.numpy import special
-from tensorbroker_worker.backends.numpy.products import matmul
+from tensorbroker_worker.backends.numpy.products import ByPanels, matmul
 from tensorbroker_worker.backends.numpy.routines import routine
 from tensorbroker_worker.backends.numpy.short_reductions import is_short, reducer
 from tensorbroker_worker.backends.subgraph import index_error, negative_power_error
@@ -74,6 +74,8 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
             return partial(_find, getattr(np, node.attrs.kind), node.attrs.axes, node.spec)
         case "matmul":
             return matmul(node.spec, *operands)
+        case "panels":
+            return ByPanels(node, node.attrs.factors(partial(kernel, owns_first=False)))
         case "round" if dtype in INTEGERS:
             return np.positive  # np.round may return its operand, which a later op would then overwrite
         case "expm1" if dtype in COMPLEX:

@@ -3,7 +3,7 @@
 NumPy multiplies float16 and integers in plain loops, a hundred times slower than BLAS. Here they go through floats.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import product
 from math import prod
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker_protocol.dtypes import DTYPES, Array, Spec
+from tensorbroker_protocol.graph import Node
 from tensorbroker_worker.backends.numpy.pieces import InPieces, Pieces
 from tensorbroker_worker.backends.numpy.special import widened
 
@@ -109,3 +110,20 @@ class _Blocked(InPieces):
             result[(*batch, rows, columns)] = total
             yield
         return result
+
+
+class ByPanels(InPieces):
+    """It serves any number of rows."""
+
+    def __init__(self, node: Node, factors: Callable[..., Iterator[tuple[Array, Array]]]) -> None:
+        self._spec, self._by_depth, self._factors = node.spec, node.attrs.by_depth, factors
+
+    def pieces(self, *operands: Array, out: Array | None = None) -> Pieces:
+        (dtype, shape), end = self._spec, 0
+        result = np.zeros((*operands[0].shape[:-1], shape[-1]), dtype)
+        for a, b in self._factors(*operands):
+            end = b.shape[1] + (0 if self._by_depth else end)
+            multiply = matmul(Spec(dtype, (*a.shape[:-1], b.shape[1])), Spec(dtype, a.shape), Spec(dtype, b.shape))
+            result[..., end - b.shape[1] : end] += multiply(a, b)
+            yield
+        return result[(None,) * (len(shape) - result.ndim)]

@@ -18,6 +18,7 @@ from tensorbroker_worker.backends.numpy.chains import Chain, find_chains
 from tensorbroker_worker.backends.numpy.kernels import SIZED_OPS, Function, kernel, short_reducer
 from tensorbroker_worker.backends.numpy.pieces import InPieces, advance
 from tensorbroker_worker.backends.numpy.short_reductions import is_short
+from tensorbroker_worker.backends.panels import with_panels
 from tensorbroker_worker.backends.subgraph import NodeError, Subgraph
 
 # Work is counted in elements touched. A call costs about as much as this many.
@@ -61,6 +62,7 @@ class _Recipe(NamedTuple):
 
 class HostProgram(Executable):
     def __init__(self, subgraph: Subgraph) -> None:
+        subgraph = with_panels(subgraph)
         graph, kinds = subgraph.graph, subgraph.kinds  # nodes of one kind share a function
         self._no_buffers = [None] * len(subgraph.outputs)
         nodes = graph.nodes
@@ -103,7 +105,7 @@ class HostProgram(Executable):
                 self._writers[index] = function
             if (spare := _spare_operand(graph, index, function, dead)) is not None:
                 function, recipe = _overwriting(function, spare), recipe._replace(spare=spare)
-            key = index if kinds is None or index in chains else (kinds[index], *recipe[1:])
+            key = index if kinds is None or index in chains or node.op == "panels" else (kinds[index], *recipe[1:])
             if numbers.setdefault(key, len(numbers)) == len(self._functions):
                 if node.op in SIZED_OPS or index in chains or not node.spec.size:
                     self._sized[len(self._functions)] = recipe

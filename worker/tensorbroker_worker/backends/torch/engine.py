@@ -20,8 +20,7 @@ from tensorbroker_worker.backends.torch.compiler import costs
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
 from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Code, Step, Traits, bytes_of
 from tensorbroker_worker.backends.torch.forms import Forms
-from tensorbroker_worker.backends.torch.kernels import layers, products
-from tensorbroker_worker.backends.torch.kernels.structural import check_of, function_of
+from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, check_of, function_of
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes, viewer
 
 T = TypeVar("T")
@@ -171,7 +170,7 @@ class Program(Executable):
         for calls in self._slices:
             step, started = calls[0].step, perf_counter()
             work = partial(self.perform, calls, values, flags, job if job.traces else None)
-            if step.op in PRODUCTS and step.seconds > costs.PRODUCT_SECONDS and step.spec.size:
+            if step.op in (*PRODUCTS, "panels") and step.seconds > costs.PRODUCT_SECONDS and step.spec.size:
                 await self._in_blocks(job, calls[0], values)
                 job.note("kernel", _name(step), started)
             elif engine.is_long(step):
@@ -226,12 +225,12 @@ class Program(Executable):
     async def _in_blocks(self, job: JobControl, call: _Call, values: Values) -> None:
         step, spent = call.step, job.seconds
         operands = await self._engine.do(job, lambda: [view(values[base]) for base, view in call.viewers])
-        blocks = (products.in_blocks if step.op == "matmul" else layers.in_parts)(step, *operands)
+        blocks = blocks_of(step, self._engine.device)(*operands)
         try:
             while (result := await self._engine.do(job, blocks.__next__)) is None:
                 job.check_op_time(step.op, job.seconds - spent)
         except Timeout as error:
-            if len(operands) > PRODUCTS[step.op] and step.op == "matmul":
+            if step.op == "matmul" and len(operands) > PRODUCTS[step.op]:
                 raise  # with its bias, it is no one node
             raise NodeError(step.value, error) from None
         values[step.value] = result

@@ -12,6 +12,7 @@ from tensorbroker_protocol.control import OR_TORCH, Capabilities, Limit, Obstacl
 from tensorbroker_protocol.copying import copy_into
 from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
 from tensorbroker_protocol.graph import Graph, Node
+from tensorbroker_worker.backends.decoding import is_packed
 from tensorbroker_worker.backends.interface import (
     IDLE_SECONDS,
     Device,
@@ -23,7 +24,7 @@ from tensorbroker_worker.backends.interface import (
 )
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
-from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, WGSL_TYPES, device_bytes, is_packed
+from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, WGSL_TYPES, device_bytes
 from tensorbroker_worker.backends.wgpu.compiler import Code, Compiler, Traits, Trial
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Tiling
 from tensorbroker_worker.backends.wgpu.runtime import adapters, native, vulkan

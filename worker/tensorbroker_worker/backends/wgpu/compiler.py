@@ -10,8 +10,8 @@ from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.graph import Graph
 from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.sizes import format_size
+from tensorbroker_worker.backends.decoding import packed_inputs
 from tensorbroker_worker.backends.subgraph import OversizedView, Subgraph, index_error, negative_power_error
-from tensorbroker_worker.backends.wgpu.codegen.decoding import packed_inputs
 from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel
 from tensorbroker_worker.backends.wgpu.codegen.fusion import fuse
 from tensorbroker_worker.backends.wgpu.codegen.ordering import with_fewer_stalls

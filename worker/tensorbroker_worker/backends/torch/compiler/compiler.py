@@ -7,6 +7,7 @@ from tensorbroker_protocol.dtypes import COMPLEX
 from tensorbroker_protocol.graph import Graph
 from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_worker.backends.interface import BETTER_ON_HOST
+from tensorbroker_worker.backends.panels import with_panels
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.torch.compiler import costs, layers
 from tensorbroker_worker.backends.torch.compiler.fusion import fuse
@@ -43,6 +44,7 @@ class Compiler(NamedTuple):
         return None
 
     def generate(self, subgraph: Subgraph) -> Code:
+        subgraph = subgraph if self.traits.is_card else with_panels(subgraph)
         graph, lowered = subgraph.graph, Lowering(subgraph, self.traits)
         kept = {value for _, value, _ in lowered.outputs}
         steps = lowered.steps
@@ -50,7 +52,7 @@ class Compiler(NamedTuple):
             # What a write changes must have been read by then, so no reader may be put off past it.
             changed = {step.operands[0].base for step in steps if step.in_place}
             readers = {step.value for step in steps if any(x.base in changed for x in step.operands)}
-            steps = fuse(steps, kept | readers)
+            steps = fuse(steps, kept | readers, lowered.decoders)
         last_reader = {operand.base: number for number, step in enumerate(steps) for operand in step.operands}
         sizes: dict[int, int] = {}  # of the values that are alive
         timed, held, peak = [], 0, 0

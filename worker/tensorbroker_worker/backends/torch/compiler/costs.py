@@ -24,13 +24,19 @@ _COMPOSED = frozenset({"bitwise_right_shift", "floor_divide", "logaddexp", "pow"
 
 def seconds(step: Step, traits: Traits) -> float:
     touched = bytes_of(*step.spec) if not step.in_place else 0
-    touched += sum(bytes_of(x.dtype, x.view.shape) for x in step.operands[step.in_place or step.op == "gather" :])
+    for _, dtype, (shape, strides, _) in step.operands[step.in_place or step.op == "gather" :]:
+        # What a fused kernel reads again is in a register or a cache.
+        touched += bytes_of(dtype, [n for n, stride in zip(shape, strides) if stride or step.op != "fused"])
     passes = _PASSES if step.op in SEARCHES or step.op in TRANSFORMS or step.op == "scramble" else 1
     moving = _CALL_SECONDS + passes * touched / traits.bytes_per_second
     attrs = step.attrs.layer if type(step.attrs) is Planes else step.attrs
     if (op := "matmul" if step.op == "linear" else step.op) in PRODUCTS:
         count = operations(op, attrs, step.spec, [x.view.shape for x in step.operands])
         return moving + count / _flops(step.operands[0].dtype, attrs.precision, traits)
+    if op == "panels":
+        count, rows = int(attrs.rows * attrs.width), step.spec.size // step.spec.shape[-1]
+        widening = count * int(attrs.passes) * WIDTHS[step.spec.dtype] / traits.bytes_per_second
+        return moving + widening + 2 * count * rows / _flops(step.spec.dtype, "highest", traits)
     if op == "pool":
         return moving + bytes_of(*step.spec) * prod(attrs.kernel) / traits.bytes_per_second / _CACHED
     if step.op in DECOMPOSITIONS:
@@ -58,6 +64,8 @@ def scratch(step: Step) -> int:
             8 * (digits(step.spec.dtype) + 1) if step.spec.dtype in INTEGERS else 4 * (step.spec.dtype == "float16")
         )
         return flipped + sum(copied) * WIDTHS[operands[0].dtype] + widened * sum(sizes)
+    if op == "panels":
+        return flipped + int(step.attrs.scratch) + bytes_of(*step.spec)
     if op in ("convolve", "pool"):  # a padded copy, and a library's workspace or indices
         return 2 * bytes_of(operands[0].dtype, operands[0].view.shape) + 8 * step.spec.size
     if op == "attention":

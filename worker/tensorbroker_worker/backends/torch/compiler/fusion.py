@@ -21,16 +21,23 @@ class _Group:
     twin: tuple[int, str] | None = None
 
 
-def fuse(steps: Sequence[Step], stored: Collection[int]) -> list[Step]:
-    """A step joins the kernel that all of its readers are in, if they read each of its elements once, and alike."""
+def fuse(steps: Sequence[Step], stored: Collection[int], decoders: Collection[int]) -> list[Step]:
+    """A step joins the kernel that all of its readers are in, if they read each of its elements once, and alike.
+
+    A fold may read a decoder's elements more than once.
+    """
     wanted_by: dict[int, tuple[_Group, View] | None] = dict.fromkeys(stored)
     result: list[Step | _Group] = []
     for step in reversed(steps):
         group, operands = None, step.operands
-        if _fuses(step):
+        if step.op == "fold":
+            result.append(group := _Group(step, [step], len(operands)))
+        elif _fuses(step):
             group, view = wanted_by.get(step.value) or (None, View.of(()))
             has_room = group and len(group.members) < _MAX_OPS and group.leaves + len(operands) <= _MAX_LEAVES
-            if not (group and has_room and (operands := _spread(step, view))):
+            is_once = view.size == step.spec.size and not view.overlaps()
+            is_cheap = is_once or (group and group.root.op == "fold" and step.value in decoders)
+            if not (group and has_room and is_cheap and (operands := _spread(step, view))):
                 result.append(group := _Group(step))
                 operands = _spread(step, View.of(step.spec.shape))
             group.members.append(step._replace(operands=operands))
@@ -77,8 +84,6 @@ def _plain(view: View) -> View:
 
 def _spread(step: Step, view: View) -> tuple[Operand, ...]:
     """The operands, with an element for each of this view of the step. Empty if it cannot be computed so."""
-    if view.size != step.spec.size or view.overlaps():
-        return ()
     if step.op in ROW_OPS:
         length, (*outer, inner) = step.spec.shape[-1], _plain(view).strides or (0,)
         if (*view.shape[-1:], inner) != (length, length > 1) or any(n % length for n in (view.offset, *outer)):
@@ -86,7 +91,7 @@ def _spread(step: Step, view: View) -> tuple[Operand, ...]:
     operands = []
     for operand in step.operands:
         whole = operand.view.broadcast(step.spec.shape)
-        if (own := whole.reshaped(view.shape) if view.covers(view.size) else view.through(whole)) is None:
+        if (own := whole.reshaped(view.shape) if view.covers(whole.size) else view.through(whole)) is None:
             return ()
         operands.append(operand._replace(view=own))
     return tuple(operands)

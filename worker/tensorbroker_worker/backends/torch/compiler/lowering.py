@@ -8,8 +8,10 @@ from typing import Any
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops import OPS, PRODUCTS, Product, Target
+from tensorbroker_protocol.views import View
+from tensorbroker_worker.backends import decoding
 from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.backends.torch.compiler import layers
+from tensorbroker_worker.backends.torch.compiler import folding, layers
 from tensorbroker_worker.backends.torch.compiler.draft import Draft, order_of, turned, turned_back
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, Operand, Traits, whole
 
@@ -29,6 +31,8 @@ class Lowering:
         self._viewed: dict[int, int] = {}  # for a view that is not stored, what it shows
         self._members, self._readers = set(subgraph.members), Counter(subgraph.outputs)
         self._casts = {index for index in self._members - subgraph.saved if self._nodes[index].op == "cast"}
+        self.decoders = decoding.decoders(subgraph) if traits.is_card else set()
+        self._folds: set[int] = set()
         self._find_factors(subgraph)
         draft, outputs, claims = self._draft, set(subgraph.outputs), Counter(subgraph.outputs)
         for index in subgraph.members:
@@ -101,6 +105,9 @@ class Lowering:
     def _product(self, index: int) -> Operand:
         op, attrs, operands, spec = self._nodes[index]
         precision, draft = self._precision(index), self._draft
+        if op == "matmul" and (fold := self._fold(index, precision)):
+            self._folds.add(index)
+            return fold
         attrs, given = OPS[op].attrs(*attrs)._replace(precision=precision), [self._places[x] for x in operands]
         own = Spec(precision if precision in HALVES else spec.dtype, spec.shape)
         if own != spec and op != "convolve":  # which narrows and reorders in one pass
@@ -115,6 +122,20 @@ class Lowering:
             return result
         self._narrowed[index, precision] = result
         return draft.pointwise(None, "cast", Target(spec.dtype), [result], spec)
+
+    def _fold(self, index: int, precision: str) -> Operand | None:
+        _, _, (a, b), spec = self._nodes[index]
+        *batch, depth, columns = self._nodes[b].spec.shape
+        if b not in self.decoders or spec.dtype != "float32" or prod(batch) != 1 or columns < 2 or not depth:
+            return None
+        found = decoding.split(self._nodes, self.decoders, b)
+        if found is None or not 0 < spec.size <= folding.MOST_ROWS * columns:
+            return None
+        last, (shape, strides, offset), counts = found
+        if last in self._casts and self._nodes[self._nodes[last].operands[0]].spec.dtype == precision:
+            return None  # cuBLAS reads it as it is
+        weight = self._draft.viewed(self._places[last], View(shape[len(batch) :], strides[len(batch) :], offset))
+        return folding.folded(self._draft, index, self._places[a], weight, counts[-2], spec)
 
     def _matmul(self, index: int | None, attrs: Any, given: Sequence[Operand], spec: Spec) -> Operand:
         """Where all rows meet one matrix, they are taken in the order in which they are stored."""
@@ -150,6 +171,7 @@ class Lowering:
         for product, row in (operands, operands[::-1]) if is_sum else ():
             inner, shape = self._nodes[product], self._nodes[row].spec.shape
             is_product = inner.op == "matmul" and product in self._members and self._readers[product] == 1
+            is_product = is_product and product not in self._folds
             if is_product and self._precision(product) == dtype and inner.spec == spec and shape == spec.shape[-1:]:
                 factors = [self._narrow(x, dtype) for x in inner.operands]
                 if len(factors[1].view.shape) == 2:

@@ -29,12 +29,14 @@ class Kernel(NamedTuple):
 
 
 def fused(members: Sequence[Step], twin: tuple[int, str] | None) -> Step:
-    """The last member is the result, and all operands have its shape."""
+    """The last member is the result, and all operands have its shape. A fold's have one more axis, in front."""
     root, by_row = members[-1], [step.op for step in members if step.op in ROW_OPS]
+    folds = root.op == "fold"
     names = {step.value: f"v{number}" for number, step in enumerate(members)}
     leaves = list(dict.fromkeys(x for step in members for x in step.operands if x.base not in names))
     results = [root.spec.dtype, *([twin[1]] if twin else [])]
-    sizes, strides = _merged(root.spec.shape, [leaf.view for leaf in leaves], bool(by_row))
+    views = [View(shape[folds:], strides[folds:], offset) for _, _, (shape, strides, offset) in leaves]
+    sizes, strides = _merged(root.spec.shape, views, bool(by_row))
     lanes = 1 if sizes[-1] % _LANES else _LANES
     threads = root.spec.size // sizes[-1] * _TEAM if by_row else root.spec.size // lanes
     reach = max([root.spec.size, threads, *(leaf.view.bounds()[1] for leaf in leaves)])
@@ -70,12 +72,18 @@ const bool real[1] = {{true}};""")
         lines += [f"{index} i{axis} = rest % (unsigned {index}){size};", f"rest /= (unsigned {index}){size};"]
     lines.append(f"{index} i0 = rest;")
 
+    if folds:
+        lines.append(f"""
+float {names[root.value]}[COUNT] = {{}};
+_Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++) {{""")
     reads = {}
     for number, (leaf, (*outer, inner)) in enumerate(zip(leaves, strides)):
         kind, name = stored_type(leaf.dtype), f"x{number}"
         at = "".join(f" + i{axis} * {argument(stride)}" for axis, stride in enumerate(outer) if stride)
+        if turn := folds and leaf.view.strides[0]:
+            at += f" + k * {argument(turn)}"
         start = f"((const {kind}*)given.at[{len(results) + number}]{at})"
-        if inner == 1 and not any(stride % lanes for stride in (*outer, leaf.view.offset)):
+        if inner == 1 and not any(stride % lanes for stride in (turn, *outer, leaf.view.offset)):
             pack = f"Pack<{kind}, LANES>"
             lines.append(f"{pack} {name}[PACKS]; EACH(p, PACKS) {name}[p] = *(const {pack}*)({start} + column[p]);")
             reads[leaf] = loaded(leaf.dtype, f"{name}[n / LANES].at[n % LANES]")
@@ -86,6 +94,9 @@ const bool real[1] = {{true}};""")
     for step in members:
         dtype, name = step.spec.dtype, names[step.value]
         given = [f"{names[x.base]}[n]" if x.base in names else reads[x] for x in step.operands]
+        if step.op == "fold":
+            lines += [f"EACH(n, COUNT) {name}[n] += {given[0]} * {given[1]};", "}"]
+            break
         lines.append(f"{TYPES[dtype]} {name}[COUNT];")
         if step.op in ROW_OPS:
             lines.append(expressions.over_row(step, given[0], name))
@@ -103,7 +114,7 @@ EACH(p, PACKS) if (real[p]) {{
     words = len(results) + len(leaves) + len(numbers)
     kernel = Kernel(
         "\n".join([f'extern "C" __global__ void fused(Pack<long long, {words}> given) {{', *lines, "}"]),
-        ", ".join(by_row) or (members[0].op if len(members) == 1 else "elementwise"),
+        ", ".join(by_row) or (root.op if folds or len(members) == 1 else "elementwise"),
         threads,
         tuple(leaf.view.offset * WIDTHS[leaf.dtype] for leaf in leaves),
         tuple(numbers),

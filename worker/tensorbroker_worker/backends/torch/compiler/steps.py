@@ -32,7 +32,10 @@ class Operand(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`op` is the protocol's, "bias", "copy", "fused", "linear" or "pack". `value` is its node, or a new number."""
+    """`op` is the protocol's, "bias", "copy", "fold", "fused", "linear", "pack" or "panels".
+
+    `value` is its node, or a new number.
+    """
 
     value: int
     op: str

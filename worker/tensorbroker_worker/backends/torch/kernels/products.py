@@ -1,6 +1,6 @@
 """Matrix products. A card has no kernels for integers, so those go through float64, digit by digit."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from itertools import product
 from math import prod
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorbroker_protocol.dtypes import INTEGERS
+from tensorbroker_protocol.ops import Product
 from tensorbroker_protocol.views import broadcast_shapes
 from tensorbroker_worker.backends.torch.compiler.costs import DIGIT_BITS, block_of, digits
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, Step
@@ -38,6 +39,19 @@ def in_blocks(step: Step, a: Tensor, b: Tensor, bias: Tensor | None = None) -> G
             yield None
         result[(*cuts,)] = total
     yield result if bias is None else result.add_(bias)
+
+
+def by_panels(
+    step: Step, factors: Callable[..., Iterator[tuple[Tensor, Tensor]]], *operands: Tensor
+) -> Generator[Tensor | None]:
+    """Yields None after each panel, and at last the result."""
+    plain, end = step._replace(attrs=Product()), 0
+    result = operands[0].new_zeros((*operands[0].shape[:-1], step.spec.shape[-1]))
+    for a, b in factors(*operands):
+        end = b.shape[1] + (0 if step.attrs.by_depth else end)
+        result[..., end - b.shape[1] : end] += _product(plain, a, b, result.dtype).to(result.dtype)
+        yield None
+    yield result
 
 
 def _product(step: Step, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

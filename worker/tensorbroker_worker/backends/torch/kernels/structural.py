@@ -1,15 +1,17 @@
 """The function of each step. One that can meet a bad value goes on with a harmless one, and has a check."""
 
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from math import prod
 
 import torch
 from torch import Tensor
 
-from tensorbroker_protocol.dtypes import SIGNED
+from tensorbroker_protocol.dtypes import SIGNED, Spec
+from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
 from tensorbroker_worker.backends.subgraph import index_error, negative_power_error
-from tensorbroker_worker.backends.torch.compiler.steps import Step
+from tensorbroker_worker.backends.torch.compiler.steps import Step, whole
 from tensorbroker_worker.backends.torch.kernels import layers, products, routines
 from tensorbroker_worker.backends.torch.kernels.elementwise import cast, elementwise
 from tensorbroker_worker.backends.torch.kernels.tensors import (
@@ -20,6 +22,7 @@ from tensorbroker_worker.backends.torch.kernels.tensors import (
     forwards,
     signed_order,
     sort_keys,
+    viewer,
 )
 
 
@@ -56,11 +59,28 @@ def function_of(step: Step, device: torch.device) -> Function:
             return partial(_reduce, step.attrs.kind, step.attrs.axes, dtype)
         case "matmul":
             return partial(products.matmul, step)
+        case "panels":
+            blocks = blocks_of(step, device)
+            return lambda *operands: next(result for result in blocks(*operands) if result is not None)
         case op if op in layers.FUNCTIONS:
             return partial(layers.FUNCTIONS[op], step)
         case op if op in ROUTINES:
             return partial(routines.transform if op in TRANSFORMS else routines.decompose, step)
     return elementwise(step.op, dtype, device.type == "cpu")
+
+
+def blocks_of(step: Step, device: torch.device) -> Callable[..., Generator[Tensor | None]]:
+    """A long product's function, which yields None after each block, and at last the result."""
+
+    def decoder(node: Node, given: Sequence[Spec]) -> Function:
+        if node.op == "view":
+            show = viewer(node.attrs)
+            return lambda x: show(x.contiguous())
+        return function_of(Step(0, node.op, node.attrs, tuple([whole(0, x) for x in given]), node.spec), device)
+
+    if step.op == "panels":
+        return partial(products.by_panels, step, step.attrs.factors(decoder))
+    return partial(products.in_blocks if step.op == "matmul" else layers.in_parts, step)
 
 
 def check_of(step: Step) -> tuple[Function, Exception] | None:

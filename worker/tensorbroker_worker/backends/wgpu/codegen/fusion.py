@@ -12,8 +12,8 @@ from tensorbroker_protocol.dtypes import Shape
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.views import View
+from tensorbroker_worker.backends import decoding
 from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.backends.wgpu.codegen import decoding
 from tensorbroker_worker.backends.wgpu.codegen.expression import (
     Anchor,
     Apply,

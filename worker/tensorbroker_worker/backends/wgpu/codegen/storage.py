@@ -29,14 +29,6 @@ HELD_AS: dict[str, np.dtype[Any]] = {
 }
 
 
-_PACKED_ELEMENTS = 2**10
-
-
-def is_packed(spec: Spec) -> bool:
-    """Once it is published."""
-    return ITEMSIZE[spec.dtype] < 4 and spec.size >= _PACKED_ELEMENTS and spec.dtype != "bool"
-
-
 def unpacked(dtype: str, word: str, index: str) -> str:
     """The element with this index, from the word that it lies in."""
     bits = 8 * ITEMSIZE[dtype]

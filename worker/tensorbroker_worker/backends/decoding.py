@@ -3,13 +3,19 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from tensorbroker_protocol.dtypes import ITEMSIZE, Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.backends.wgpu.codegen.storage import is_packed
 
 _MAX_OPS = 16
+_PACKED_ELEMENTS = 2**10
+
+
+def is_packed(spec: Spec) -> bool:
+    """Once it is published."""
+    return ITEMSIZE[spec.dtype] < 4 and spec.size >= _PACKED_ELEMENTS and spec.dtype != "bool"
 
 
 def packed_inputs(subgraph: Subgraph) -> frozenset[int]:
