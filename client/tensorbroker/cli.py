@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("top", pools.watch, "watch who uses a running pool, and how much"),
         ("stop", pools.stop, "let a pool finish its accepted work, and stop it"),
         ("run", models.run, "run an ONNX model on inputs from files"),
-        ("publish", models.publish, "publish ONNX models to a running pool"),
+        ("publish", models.publish, "publish ONNX models to a pool"),
     ):
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(action=action)

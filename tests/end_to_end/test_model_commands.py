@@ -79,6 +79,13 @@ def test_serve_publishes_its_models_before_it_says_that_it_is_serving(serve, tmp
         same(tb.lookup("scale")(2.0), sample(20) * 2)
 
 
+@pytest.mark.network
+def test_serve_takes_a_model_from_the_hub(serve):
+    address = serve("--no-gpu", "--model", "encoder=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx").address
+    with tb.connect(address, backend="cpu"):
+        assert tb.lookup("encoder").outputs[0].shape[-1] == 384
+
+
 def test_serve_does_not_start_with_a_bad_model(folder, tmp_path):
     (tmp_path / "m.onnx").write_text("junk")
     for model, cause in ((f"m={tmp_path}/m.onnx", "not an ONNX model"), ("m=none", "no file"), ("m", "NAME=FILE")):

@@ -15,6 +15,8 @@ def parse(text: str) -> str:
     name, _, path = text.partition("=")
     if not (name and path):
         raise ValueError(f"{text!r} is not NAME=FILE")
+    if path.startswith("hf://"):
+        return text
     if not Path(path).expanduser().is_file():
         raise ValueError(f"there is no file {path}")
     return f"{name}={Path(path).expanduser().absolute()}"
