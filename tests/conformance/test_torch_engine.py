@@ -9,6 +9,7 @@ import pytest
 import tensorbroker as tb
 from support.arrays import close, same, sample
 from support.catalogue import CALLS, operand, results_of
+from support.pools import until, usage
 from tensorbroker_protocol.dtypes import INTEGERS
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 
@@ -96,6 +97,27 @@ def test_a_long_product_runs_in_blocks(client, dtype):
     a, b = sample((130, 1), dtype), sample((1, 131), dtype, seed=1)
     ends = (tb.arange(depth) % (depth - 1) == 0).astype(dtype)
     same((tb.asarray(a) * ends) @ tb.broadcast_to(tb.asarray(b), (depth, 131)), 2 * a @ b)
+
+
+def test_images_of_many_sizes_share_a_weights_few_layouts(serve, backend):
+    address, w = serve().address, sample((64, 64, 3, 3))
+    with tb.connect(address, backend=backend) as client:
+        shared = tb.publish("filters", w)
+        for side in range(8, 38):
+            same(tb.nn.conv2d(tb.ones((1, 64, side, side)), shared)[0, :, 1, 2], w.sum((1, 2, 3)))
+        asked = usage(address, client.worker.pid).requests
+        until(lambda: client.stats() and usage(address, client.worker.pid).requests > asked)
+        assert backend == "gpu" or 0 < usage(address, client.worker.pid).pooled_bytes <= 6 * w.nbytes
+
+
+def test_a_row_is_taken_over_only_by_a_layer_that_has_no_other_reader(client):
+    x, weights = sample((5, 64)), tb.publish("linear", {"w": (w := sample((64, 64), seed=1)), "b": w[0]})
+    product = tb.asarray(x) @ weights["w"]
+    tb.eval(shifted := product + weights["b"], turned := (tb.asarray(w) @ weights["w"]).T + weights["b"], product)
+    same(shifted - product, np.broadcast_to(w[0], x.shape))
+    same(turned, (w @ w).T + w[0])
+    same(weights["b"] + tb.asarray(x) @ weights["w"] + weights["b"], x @ w + 2 * w[0])
+    tb.unpublish("linear")
 
 
 def test_a_tensor_of_more_than_two_billion_elements(client):

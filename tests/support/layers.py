@@ -45,5 +45,9 @@ LAYERS = {
     "line": lambda x, w, line: nn.avg_pool1d(nn.conv1d(x[:, :, 0], w[:, :4, 0], groups=2), 2),
     "average": lambda x, w, line: nn.avg_pool2d(x.mT, 3, 2, padding=2) + 1,
     "softmax": lambda x, w, line: nn.softmax(x * 3).mT + nn.log_softmax(x.mT, 1) + nn.log_softmax(x.mT),
+    "not a row": lambda x, w, line: (
+        nn.conv2d(x, w, padding=1) + x[0, 0, 0] + nn.layer_norm(x) * line[0, :8, None, None]
+    ),
+    "shifted": lambda x, w, line: nn.rms_norm(_tokens(x), line[0, :8]) + line[1, 3:11],
     "groups": lambda x, w, line: nn.gelu(nn.group_norm(x, 2), approximate="tanh"),
 }

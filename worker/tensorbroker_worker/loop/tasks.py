@@ -58,6 +58,8 @@ class Tasks:
         self._delegates = ThreadPoolExecutor(helpers.COUNT)
         # The allocator keeps memory for each thread, so commands that took turns among many would seem to leak.
         self._commander = ThreadPoolExecutor(1)
+        # OpenMP gives each calling thread a team of its own, and an idle team spins on the next one's cores.
+        self._computer = ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",))
         self._finished: deque[tuple[Signal[Any], Any, Exception | None]] = deque()
         self.wake_descriptor, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
@@ -84,6 +86,10 @@ class Tasks:
     def in_thread(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
         """For work that releases the interpreter: copies, NumPy and waiting."""
         return self._submit(self._threads, function, arguments)
+
+    def compute(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
+        """On the one thread that runs the host's slices."""
+        return self._submit(self._computer, function, arguments)
 
     def think(self, function: Callable[..., T], *arguments: Any) -> Signal[T]:
         """Run long work in Python on the one thread that is kept for it."""

@@ -156,7 +156,7 @@ class Job:
         self.lanes.host_busy = True
         started = perf_counter()
         try:
-            return await self.lanes.tasks.in_thread(function, *arguments)
+            return await self.lanes.tasks.compute(function, *arguments)
         finally:
             self.lanes.host_busy = False
             self.charge(perf_counter() - started)

@@ -1,7 +1,7 @@
 """What the CPU and a card have in common: buffers, and a program as calls that run in slices."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +20,7 @@ from tensorbroker_worker.backends.torch.compiler import costs
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
 from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Code, Step, Traits, bytes_of
 from tensorbroker_worker.backends.torch.forms import Forms
+from tensorbroker_worker.backends.torch.kernels.layers import layout_of
 from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, check_of, function_of
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes, viewer
 
@@ -108,6 +109,12 @@ class _Call(NamedTuple):
     check: Function | None
 
 
+class _Form(NamedTuple):
+    step: Step
+    position: int  # of its weight among the inputs
+    key: Hashable
+
+
 class Program(Executable):
     def __init__(self, engine: Engine, code: Code, fused: Callable[[Step], Function] | None = None) -> None:
         self.code, self.peak_bytes, self.dispatches = code, code.peak_bytes, len(code.steps)
@@ -122,13 +129,7 @@ class Program(Executable):
             {x.value for x in code.forms if x.op == "pack"},
         )
         self._forms = [
-            (
-                step,
-                positions[base],
-                (step.op, step.attrs, step.spec, view),
-                viewer(view),
-                function_of(step, engine.device),
-            )
+            _Form(step, positions[base], (step.op, step.attrs, step.spec, view))
             for step in code.forms
             for base, _, view in step.operands
         ]
@@ -152,9 +153,13 @@ class Program(Executable):
     async def weights(self, job: JobControl, inputs: Sequence[Any]) -> Values:
         """The other forms of its steady inputs. They are kept if there is room."""
         engine, values = self._engine, Values()
-        for step, position, key, view, function in self._forms:
+        for number, (step, position, key) in enumerate(self._forms):
             if (form := engine.forms.get(buffer := inputs[position], key)) is None:
-                form = await engine.do(job, partial(_formed, function, view, buffer.tensor))
+                form = await engine.do(job, partial(_formed, step, buffer.tensor))
+                if step.op == "pack" and step.attrs is not None:
+                    # A convolution's layout depends on its images' size, and many sizes share each one.
+                    key = (step.operands[0].view, await engine.do(job, partial(layout_of, form)))
+                    self._forms[number] = _Form(step, position, key)
                 if engine.used_bytes + engine.forms.size + (size := bytes_of(*step.spec)) <= engine.memory_limit:
                     form = engine.forms.keep(buffer, key, form, size)
             values[step.value] = form
@@ -162,7 +167,7 @@ class Program(Executable):
 
     def keeps_weights(self, inputs: Sequence[Any], values: Values) -> bool:
         forms = self._engine.forms
-        return all(forms.get(inputs[at], key) is values[step.value] for step, at, key, _, _ in self._forms)
+        return all(forms.get(inputs[at], key) is values[step.value] for step, at, key in self._forms)
 
     async def compute(self, job: JobControl, values: Values) -> list[Tensor]:
         """Add the outputs to `values`. Returns a flag for each of `faults`."""
@@ -238,8 +243,8 @@ class Program(Executable):
             del values[value]
 
 
-def _formed(function: Function, view: Function, weight: Tensor) -> Tensor:
-    form = function(view(weight))
+def _formed(step: Step, weight: Tensor) -> Tensor:
+    form = function_of(step, weight.device)(viewer(step.operands[0].view)(weight))
     return form if form.is_mkldnn else form.contiguous()
 
 

@@ -10,6 +10,7 @@ from tensorbroker_worker.backends.interface import BETTER_ON_HOST
 from tensorbroker_worker.backends.panels import with_panels
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.torch.compiler import costs, layers
+from tensorbroker_worker.backends.torch.compiler.affine import absorb
 from tensorbroker_worker.backends.torch.compiler.fusion import fuse
 from tensorbroker_worker.backends.torch.compiler.lowering import Lowering
 from tensorbroker_worker.backends.torch.compiler.steps import Code, Step, Traits, bytes_of, whole
@@ -48,11 +49,10 @@ class Compiler(NamedTuple):
         graph, lowered = subgraph.graph, Lowering(subgraph, self.traits)
         kept = {value for _, value, _ in lowered.outputs}
         steps = lowered.steps
-        if self.traits.is_card:
-            # What a write changes must have been read by then, so no reader may be put off past it.
-            changed = {step.operands[0].base for step in steps if step.in_place}
-            readers = {step.value for step in steps if any(x.base in changed for x in step.operands)}
-            steps = fuse(steps, kept | readers, lowered.decoders)
+        # What a write changes must have been read by then, so no reader may be put off past it.
+        changed = {step.operands[0].base for step in steps if step.in_place}
+        stored = kept | {step.value for step in steps if any(x.base in changed for x in step.operands)}
+        steps = fuse(steps, stored, lowered.decoders) if self.traits.is_card else absorb(steps, stored)
         last_reader = {operand.base: number for number, step in enumerate(steps) for operand in step.operands}
         sizes: dict[int, int] = {}  # of the values that are alive
         timed, held, peak = [], 0, 0

@@ -74,7 +74,7 @@ def over_planes(
         traits.packs and any(w.base in draft.steady and not w.view.overlaps() for w in weights),
     )
     if planes.packed:
-        weights = [draft.derived("pack", attrs, w, Spec(dtype, w.view.shape)) for w in weights]
+        weights = [draft.derived("pack", (attrs, x.view.shape), w, Spec(dtype, w.view.shape)) for w in weights]
     else:
         weights = [draft.dense(w, dtype, order) for w in weights]
     stored = Spec(dtype, tuple([as_planes(spec.shape)[axis] for axis in order]))

@@ -1,6 +1,8 @@
 """Layers, on the operands that `compiler/layers.py` has laid out."""
 
+import ctypes
 import math
+import zlib
 from collections.abc import Generator
 from itertools import product
 from typing import Any
@@ -10,19 +12,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from tensorbroker_protocol.dtypes import identity
-from tensorbroker_protocol.layers import spans
 from tensorbroker_worker.backends.torch.compiler.costs import part_of
 from tensorbroker_worker.backends.torch.compiler.steps import Step
-from tensorbroker_worker.backends.torch.kernels.tensors import HELD
+from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function
 
 # The kernels multiply a mask by log2(e), which would make the least float -inf, and so hide a key for good.
 _LEAST_BIAS = -1e38
-_USUAL_SIDE = 28
 
 
-def normalise(step: Step, x: Tensor) -> Tensor:
-    function = functional.layer_norm if step.attrs.centred else functional.rms_norm
-    return function(x, x.shape[-1:], eps=step.attrs.epsilon)
+def normalise(step: Step, x: Tensor, *rows: Tensor) -> Tensor:
+    function: Function = functional.layer_norm if step.attrs.centred else functional.rms_norm
+    return function(x, x.shape[-1:], *rows, eps=step.attrs.epsilon)
 
 
 def softmax(step: Step, x: Tensor) -> Tensor:
@@ -38,30 +38,38 @@ def gelu(step: Step, x: Tensor) -> Tensor:
 
 def pack(step: Step, w: Tensor) -> Tensor:
     """A weight in oneDNN's layout. These functions are private to PyTorch, whose own compiler calls them."""
-    if (attrs := step.attrs) is None:
+    if step.attrs is None:
         return torch.ops.mkldnn._reorder_linear_weight(w.T.contiguous(), None)
-    image = [1, w.shape[1] * attrs.groups, *(span + _USUAL_SIDE for span in spans(w.shape[2:], attrs.gaps))]
+    attrs, (*outer, height, width) = step.attrs
+    padding = attrs.before
+    if attrs.before != attrs.after:
+        height, width = map(sum, zip(attrs.before, (height, width), attrs.after))
+        padding = (0, 0)
     return torch.ops.mkldnn._reorder_convolution_weight(
-        w.contiguous(), attrs.before, attrs.steps, attrs.gaps, attrs.groups, image
+        w.contiguous(), padding, attrs.steps, attrs.gaps, attrs.groups, [*outer, height, width]
     )
 
 
-def linear(step: Step, x: Tensor, packed: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), packed, None, "none", [], "")
+def layout_of(packed: Tensor) -> int:
+    """Tells one weight's layouts apart by their bytes. Mistaking one for another would only cost time."""
+    content = (ctypes.c_char * torch.ops.mkldnn._nbytes(packed)).from_address(torch.ops.mkldnn.data_ptr(packed))
+    return zlib.crc32(content)
 
 
-def convolve(step: Step, x: Tensor, w: Tensor) -> Tensor:
+def linear(step: Step, x: Tensor, packed: Tensor, row: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), packed, row, "none", [], "")
+
+
+def convolve(step: Step, x: Tensor, w: Tensor, row: Tensor | None = None) -> Tensor:
     attrs, channels_last, packed = step.attrs
     x, padding = _padded(_dense(x, channels_last), attrs, 0, attrs.before == attrs.after)
     if packed:
         settings: Any = (padding, attrs.steps, attrs.gaps, attrs.groups, "none", [], "")
-        result = torch.ops.mkldnn._convolution_pointwise.default(x, w, None, *settings)
+        result = torch.ops.mkldnn._convolution_pointwise.default(x, w, row, *settings)
     else:
         # The setting is the process's. Only one thread at a time starts a card's convolutions.
         torch.backends.cudnn.allow_tf32 = attrs.precision == "tf32"
-        result = functional.conv2d(
-            x, _dense(w, channels_last), None, attrs.steps, padding, attrs.gaps, attrs.groups
-        )
+        result = functional.conv2d(x, _dense(w, channels_last), row, attrs.steps, padding, attrs.gaps, attrs.groups)
     return result.permute(0, 2, 3, 1) if channels_last else result
 
 

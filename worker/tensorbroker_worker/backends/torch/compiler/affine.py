@@ -1,0 +1,38 @@
+"""On the CPU, where nothing fuses: a layer's kernel takes over the row that then scales or shifts its result."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from tensorbroker_protocol.views import View
+from tensorbroker_worker.backends.torch.compiler.steps import Operand, Step
+
+# By a step's op and its number of operands, the op whose row it can take as one more.
+_TAKES = {("linear", 2): "add", ("convolve", 2): "add", ("normalise", 1): "multiply", ("normalise", 2): "add"}
+
+
+def absorb(steps: Sequence[Step], stored: Collection[int]) -> list[Step]:
+    readers = Counter([*stored, *(x.base for step in steps for x in step.operands)])
+    made: dict[int, Step] = {}
+    for step in steps:
+        for x, other in (step.operands, step.operands[::-1]) if step.op in ("add", "multiply") else ():
+            layer = made.get(x.base)
+            if layer and readers[x.base] == 1 and (row := _row(layer, step, x, other)):
+                step = made.pop(x.base)._replace(value=step.value, operands=(*layer.operands, row))
+                break
+        made[step.value] = step
+    return list(made.values())
+
+
+def _row(layer: Step, step: Step, x: Operand, other: Operand) -> Operand | None:
+    """The other operand as one row, if that is what the step applies to each of the layer's, in their order."""
+    if _TAKES.get((layer.op, len(layer.operands))) != step.op or not (size := layer.spec.size):
+        return None
+    if layer.op == "normalise" and step.op == "add" and not layer.attrs.centred:
+        return None
+    if step.spec.size != size or not x.view.covers(size):
+        return None
+    length = layer.spec.shape[-1]
+    rows = other.view.broadcast(step.spec.shape).reshaped((size // length, length))
+    if rows is None or rows.strides[1] != 1 or (rows.strides[0] and size > length):
+        return None
+    return other._replace(view=View((length,), (1,), rows.offset))
