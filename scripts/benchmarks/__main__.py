@@ -6,10 +6,12 @@ It fails if a group does, or a target is missed.
 import argparse
 import dataclasses
 import json
+import os
 import platform
 import traceback
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import tensorbroker as tb
 from benchmarks import (
@@ -60,6 +62,7 @@ GROUPS = {
     "tuning": tuning.run,
     "scaling": scaling.run,
     "crowd": crowd.run,
+    "spinning": transport.run_spinning,
     "cpu-numpy": npbench.run_on_cpu,
     "numpy": npbench.run_on_gpu,
     "torch-numpy": npbench.run_on_gpu,
@@ -71,9 +74,14 @@ GROUPS = {
     "torch-arrays": torch_engine.run_arrays,
     "torch-float32": models.run,
     "torch-models": torch_engine.run_models,
+    "torch-serving": serving.run,
     "torch-traffic": traffic.run_in_float16,
     "torch-memory": torch_engine.run_memory,
     "torch-cpu": torch_engine.run_on_cpu,
+}
+CURVES = {
+    **dict.fromkeys(("serving", "torch-serving"), "A perceptron"),
+    **dict.fromkeys(("traffic", "torch-traffic"), "MiniLM on sentences of natural length"),
 }
 
 
@@ -92,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)} (default: all)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows there too")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the serving group's throughput there")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help=f"draw the last of {', '.join(CURVES)} there")
     options = parser.parse_args()
     if unknown := set(options.groups) - GROUPS.keys():
         parser.error(f"no such group: {', '.join(unknown)}")
@@ -103,7 +111,9 @@ def main() -> None:
             skipped[group] = "PyTorch is not installed"
             print(f"{group}: skipped: {skipped[group]}")
             continue
-        with tb.LocalPool(engine="torch" if group.startswith("torch-") else None) as pool:
+        # The pools that a group starts for itself take the engine too.
+        engine, first = {"TENSORBROKER_ENGINE": "torch"} if group.startswith("torch-") else {}, len(rows)
+        with mock.patch.dict(os.environ, engine), tb.LocalPool() as pool:
             if "gpu" not in machine:
                 machine["gpu"] = tb.backends(pool.address)[0].adapter
                 print(", ".join(f"{name}: {value}" for name, value in machine.items()))
@@ -121,8 +131,9 @@ def main() -> None:
         if options.json:
             table = [dataclasses.asdict(row) | {"met": row.met} for row in rows]
             options.json.write_text(json.dumps({"machine": machine, "rows": table, "skipped": skipped}, indent=2))
-        if options.plot and group == "serving" and group not in (*skipped, *failed):
-            plot.draw(rows, f"A perceptron on one {machine['gpu']}", options.plot)
+        if options.plot and group in CURVES and group not in (*skipped, *failed):
+            curves = [row for row in rows[first:] if row.unit == "requests/s"]
+            plot.draw(curves, f"{CURVES[group]}, {machine['gpu']}", options.plot)
     problems = [f"failed: {group}" for group in failed] + [f"missed: {row.work}" for row in rows if not row.met]
     if problems:
         raise SystemExit("\n".join(problems))

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,32 +12,34 @@ import numpy as np
 
 import tensorbroker as tb
 from benchmarks import decoders
-from benchmarks.measure import PROCESSES, Row, cuda_torch, in_new_process, interleaved
+from benchmarks.measure import Row, cuda_torch, in_new_process, interleaved
+from benchmarks.senders import Script, Senders, rates
 
-_TOKENS, _CLIENTS, _SECONDS = 64, 12, 4
+_TOKENS, _CLIENTS, _SECONDS = 64, 12, 2
 _SIDE = 4096
 
 
-def _stream(start: Callable[[], decoders.Generate], number: int, warm_seconds: float, barrier, rates) -> None:
-    generate, seeds = start(), count(1000 * number)
-    for seconds in (0, warm_seconds, _SECONDS):
-        barrier.wait()
-        tokens, started = 0, time.perf_counter()
-        while not tokens or time.perf_counter() < started + seconds:
-            tokens += len(list(generate(decoders.prompt(next(seeds)), _TOKENS)))
-    rates.put(tokens / (time.perf_counter() - started))
+def _writer(start: Callable[[], decoders.Generate]) -> Callable[[np.ndarray], np.ndarray]:
+    return partial(_text, start())
 
 
-def _crowd(start: Callable[[], decoders.Generate], warm_seconds: float) -> float:
-    barrier, rates = PROCESSES.Barrier(_CLIENTS), PROCESSES.Queue()
-    for number in range(_CLIENTS):
-        PROCESSES.Process(target=_stream, args=(start, number, warm_seconds, barrier, rates), daemon=True).start()
-    return sum(rates.get(timeout=180) for _ in range(_CLIENTS))
+def _text(generate: decoders.Generate, prompt: np.ndarray) -> np.ndarray:
+    """Its length and its start. Somewhere in all texts two logits tie, and rounding decides between them."""
+    tokens = list(generate(prompt.tolist(), _TOKENS))
+    return np.array([len(tokens), *tokens[:4]])
 
 
-@cache
-def _crowd_of_transformers() -> float:
-    return _crowd(decoders.on_transformers, 0)
+def _crowds(address: str, peer: decoders.Generate) -> list[float]:
+    prompts = [np.array(decoders.prompt(seed)) for seed in range(2 * _CLIENTS)]
+    cases = {seed: (prompt, _text(peer, prompt)) for seed, prompt in enumerate(prompts)}
+
+    def crowd(start: Callable[[], decoders.Generate]) -> Senders:
+        orders = [np.roll(list(cases), 2 * number).tolist() for number in range(_CLIENTS)]
+        return Senders([Script(partial(_writer, start), cases, order, 0) for order in orders])
+
+    with crowd(partial(decoders.on_pool, address)) as ours, crowd(decoders.on_transformers) as theirs:
+        ours.run(6 * _SECONDS)
+        return [texts * _TOKENS for texts in rates(ours, theirs, seconds=_SECONDS)]
 
 
 def _first_and_later(address: str) -> tuple[float, float, float]:
@@ -70,7 +72,7 @@ def run(address: str) -> Iterator[Row]:
     late, early = np.median(steps[990:1010]), np.median(steps[3:18])
     yield Row("token 1,000", "ms", late, "token 10", early, late / early, None, 1.5)
 
-    ours, peer = _crowd(partial(decoders.on_pool, address), 3 * _SECONDS), _crowd_of_transformers()
+    ours, peer = _crowds(address, sides[1])
     yield Row("12 streams", "tokens/s", ours, "12 processes of transformers", peer, ours / peer, 2 + 2 * on_torch)
 
     ready, first, later = in_new_process(_first_and_later, address)
@@ -109,18 +111,18 @@ def _loaded(address: str, path: Path) -> tuple[float, int]:
 
     def on_device() -> int:
         time.sleep(1.5)  # a worker reports each second
-        return sum(worker.usage.device_bytes for worker in link.ask(GetStatus(), 10).workers if worker.usage)
+        used = [worker.usage for worker in link.ask(GetStatus(), 10).workers if worker.usage]
+        return sum(usage.device_bytes or usage.published_bytes for usage in used)  # NumPy has no device
 
     link, resident = BrokerLink(address, may_start=False), psutil.Process().memory_info().rss
-    with tb.connect(address, backend="gpu"):
+    with tb.connect(address):
         before, model = on_device(), tb.onnx.load(path)
         model(np.ones((1, _SIDE), "float32")).numpy()
         return (psutil.Process().memory_info().rss - resident) / 2**20, on_device() - before
 
 
 def run_weights(address: str) -> Iterator[Row]:
-    tb.connect(address, backend="gpu").close()
-    with TemporaryDirectory() as folder:
+    with tb.connect(address), TemporaryDirectory() as folder:
         (grown, wide), (_, narrow) = (
             in_new_process(_loaded, address, _products(Path(folder, "model.onnx"), 16, in_4_bits))
             for in_4_bits in (False, True)

@@ -71,11 +71,13 @@ class Skipped(Exception):
     """This machine lacks something that a benchmark needs."""
 
 
-def interleaved(*works: Callable[[], object], rounds: int = 9, repeats: int = 1) -> list[float]:
+def interleaved(*works: Callable[[], object], rounds: int = 9, repeats: int = 1, pause: float = 0) -> list[float]:
     """The median seconds of each. They take turns, so a change in the machine's load meets them all."""
     times: list[list[float]] = [[] for _ in works]
     for _ in range(2 + rounds):
         for work, own in zip(works, times):
+            if pause:
+                time.sleep(pause)
             started = time.perf_counter()
             for _ in range(repeats):
                 work()

@@ -13,7 +13,7 @@ import psutil
 import tensorbroker as tb
 from benchmarks import networks
 from benchmarks.measure import Row, check, cuda_torch, interleaved, median_of
-from benchmarks.serving import Crowd, rates
+from benchmarks.senders import Senders, rates, repeating
 
 # For each batch, the speed to reach beside eager PyTorch, and beside CUDA graphs.
 TARGETS = {
@@ -104,10 +104,12 @@ def run_shared(address: str) -> Iterator[Row]:
             x = networks.request(name, 12)
             requests = list(zip(x[:, None], networks.expected(name, x)[:, None]))
             with (
-                Crowd(partial(networks.on_pool, address, name), requests, _TOLERANCE) as ours,
-                Crowd(partial(networks.on_torch, name), requests, _PEER_TOLERANCE, meanwhile=ours) as separate,
+                Senders(repeating(partial(networks.on_pool, address, name), requests, _TOLERANCE)) as ours,
+                Senders(repeating(partial(networks.on_torch, name), requests, _PEER_TOLERANCE)) as separate,
             ):
-                mine, peer = rates(12, ours, separate)
+                ours.run(10)
+                separate.run(1)
+                mine, peer = rates(ours, separate, seconds=0.6)
             yield Row(
                 f"{name}, 12 clients", "requests/s", mine, "12 PyTorch processes", peer, mine / peer, at_least=3
             )

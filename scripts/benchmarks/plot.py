@@ -1,4 +1,4 @@
-"""Throughput against the number of clients, from the rows of the `serving` group."""
+"""Throughput against the number of clients, from the rows of a group that has such a curve."""
 
 import re
 from collections import defaultdict
@@ -13,7 +13,7 @@ def draw(rows: Iterable[Row], title: str, path: Path) -> None:
 
     lines: dict[str, dict[int, float]] = defaultdict(dict)
     for row in rows:
-        if match := re.fullmatch(r"perceptron, (\d+) clients?", row.work):
+        if match := re.fullmatch(r"[^,]+, (\d+) clients?", row.work):
             lines["tensorbroker"][int(match[1])] = row.ours
             lines[row.peer_name][int(match[1])] = row.peer
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")

@@ -3,14 +3,16 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from benchmarks.measure import PROCESSES, check
+from benchmarks.measure import PROCESSES, Row, check, median_of
 from tensorbroker._client import Client, default_session
+
+CLIENTS = (1, 2, 4, 8, 12, 24, 48)
 
 
 class Script(NamedTuple):
@@ -21,6 +23,13 @@ class Script(NamedTuple):
     order: Sequence[int]
     tolerance: float = 1e-4
     in_flight: int = 0
+
+
+def repeating(
+    make_model: Callable, requests: Iterable[tuple[np.ndarray, np.ndarray]], tolerance: float = 1e-5
+) -> list[Script]:
+    """One process for each request, which comes with its right answer."""
+    return [Script(make_model, {0: request}, [0], tolerance) for request in requests]
 
 
 def _send(script: Script, pipe: Connection) -> None:
@@ -73,22 +82,24 @@ class Senders:
             pipe.recv()
         self._starting = False
 
-    def run(self, seconds: float) -> np.ndarray:
+    def run(self, seconds: float, clients: int | None = None) -> np.ndarray:
         """When each request was sent and answered, from the start. The last answer to each case is checked."""
         self.ready()
         start = time.monotonic() + 0.05
-        return np.concatenate(self._ask((start, start + seconds)))
+        return np.concatenate(self._ask((start, start + seconds), clients))
 
-    def rate(self, seconds: float) -> float:
-        return int(np.sum(self.run(seconds)[:, 1] <= seconds)) / seconds
+    def rate(self, seconds: float, clients: int | None = None) -> float:
+        """A request that ends late counts for the part of its time that was within the round."""
+        sent, answered = self.run(seconds, clients).T
+        return float(np.minimum(1, (seconds - sent) / (answered - sent)).sum()) / seconds
 
     def stats(self) -> list[Any]:
         return self._ask("stats")
 
-    def _ask(self, order: object) -> list[Any]:
-        for pipe in self._pipes:
+    def _ask(self, order: object, clients: int | None = None) -> list[Any]:
+        for pipe in self._pipes[:clients]:
             pipe.send(order)
-        return [pipe.recv() for pipe in self._pipes]
+        return [pipe.recv() for pipe in self._pipes[:clients]]
 
     def __enter__(self) -> Self:
         return self
@@ -97,3 +108,20 @@ class Senders:
         for process in self._processes:
             process.kill()
             process.join()
+
+
+def rates(*crowds: Senders, seconds: float, clients: int | None = None, rounds: int = 5) -> list[float]:
+    """Each one's median. They take turns, after a round that is not counted."""
+    measured = [[crowd.rate(seconds, clients) for crowd in crowds] for _ in range(1 + rounds)]
+    return [median_of(list(column)) for column in zip(*measured[1:])]
+
+
+def curve(
+    name: str, ours: Senders, theirs: Senders, peer_name: str, most: int, targets: Mapping[int, float]
+) -> Iterator[Row]:
+    """A row for each number of clients. One that has no target is only for the plot, and takes one round."""
+    for clients in CLIENTS[: CLIENTS.index(most) + 1]:
+        seconds, rounds = (1, 5) if clients in targets else (0.5, 1)
+        mine, peer = rates(ours, theirs, seconds=seconds, clients=clients, rounds=rounds)
+        work = f"{name}, {clients} client{'s' * (clients > 1)}"
+        yield Row(work, "requests/s", mine, peer_name, peer, mine / peer, targets.get(clients))

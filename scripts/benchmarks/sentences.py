@@ -13,7 +13,7 @@ Model = Callable[[np.ndarray], np.ndarray]
 WIDTH, HEADS, LAYERS = 384, 12, 6
 SHORTEST, LONGEST = 4, 128
 _SERVER_LENGTHS = (16, 24, 32, 48, 64, 96, 128)
-_SERVER_BATCHES = (1, 2, 4, 6, 8, 12)
+_SERVER_BATCHES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48)
 
 
 @cache

@@ -9,7 +9,8 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks import networks, sentences
 from benchmarks.measure import Row, Skipped, between_pinned_copies, check, cuda_torch, interleaved
-from benchmarks.serving import Crowd, gpu_mebibytes
+from benchmarks.senders import Senders, repeating
+from benchmarks.serving import gpu_mebibytes
 from tensorbroker_protocol.linux import usable_cores
 
 _SIDE, _RESULTS = 4096, 10
@@ -85,11 +86,11 @@ def run_memory(address: str) -> Iterator[Row]:
     # A pool of its own, so that its context counts.
     with tb.LocalPool(engine="torch", cpu_workers=0) as pool, tb.connect(pool.address, backend="gpu"):
         tb.publish("BERT-base", tb.onnx.load(networks.exported("BERT-base")))
-        with Crowd(partial(networks.on_pool, pool.address, "BERT-base"), requests, 1e-4) as crowd:
-            crowd.rate(12, 8)
+        with Senders(repeating(partial(networks.on_pool, pool.address, "BERT-base"), requests, 1e-4)) as crowd:
+            crowd.run(8)
             ours = gpu_mebibytes() - before
-        with Crowd(partial(networks.on_torch, "BERT-base"), requests, 1e-2) as crowd:
-            crowd.rate(12, 1)
+        with Senders(repeating(partial(networks.on_torch, "BERT-base"), requests, 1e-2)) as crowd:
+            crowd.run(1)
             peer = gpu_mebibytes() - before - ours
     yield Row(
         "GPU memory, 12 clients of BERT-base", "MiB", ours, "12 PyTorch processes", peer, ours / peer, None, 0.2
@@ -103,9 +104,9 @@ def _cpu_row(name: str, content: bytes, inputs: dict[str, np.ndarray]) -> Row:
     options.intra_op_num_threads = usable_cores()
     session, model = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"]), tb.onnx.load(content)
     check(model(inputs), session.run(None, inputs)[0], 1e-4)
-    # Each side's threads spin for a while after its last call, so a round is long.
+    # Each side's threads spin for a while after its last call, and would take the other's cores.
     ours, peer = interleaved(
-        lambda: model(inputs).numpy(), partial(session.run, None, inputs), repeats=20, rounds=5
+        lambda: model(inputs).numpy(), partial(session.run, None, inputs), repeats=30, pause=0.3
     )
     return Row(f"{name}, speed", "ms", ours * 1e3, "onnxruntime", peer * 1e3, peer / ours, 0.6)
 

@@ -14,11 +14,10 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks import sentences
 from benchmarks.measure import PROCESSES, Row, check, cuda_torch
-from benchmarks.senders import Script, Senders
+from benchmarks.senders import Script, Senders, curve, rates
 
-_CLIENTS, _IN_FLIGHT = 12, 32
+_CLIENTS, _MOST, _IN_FLIGHT = 12, 48, 32
 _COLD_SECONDS, _RESTART_SECONDS = 20, 8
-_ROUNDS, _SECONDS = 3, 1.5
 # The traffic leaves these lengths out, and has one token fewer in their place.
 _UNSEEN = (11, 19, 27, 38, 45, 59, 75, 91, 110)
 
@@ -34,10 +33,10 @@ def _awaited(address: str) -> Callable:
 
 
 @contextlib.contextmanager
-def _new_pool() -> Iterator[tuple[str, tb.onnx.Model, Senders]]:
+def _new_pool(clients: int) -> Iterator[tuple[str, tb.onnx.Model, Senders]]:
     with tb.LocalPool(cpu_workers=0) as pool, tb.connect(pool.address, backend="gpu"):
         model = tb.publish("sentences", tb.onnx.load(sentences.graph()))
-        with Senders(scripts(partial(sentences.on_pool, pool.address))) as ours:
+        with Senders(scripts(partial(sentences.on_pool, pool.address), clients)) as ours:
             yield pool.address, model, ours
 
 
@@ -68,11 +67,6 @@ def unseen_length(model: tb.onnx.Model, unseen: tuple[int, ...], target: float, 
     )
 
 
-def _medians(*crowds: Senders) -> list[float]:
-    measured = [[crowd.rate(_SECONDS) for crowd in crowds] for _ in range(_ROUNDS)]
-    return [statistics.median(column) for column in zip(*measured)]
-
-
 @contextlib.contextmanager
 def _peers(folder: str, dtype: str, tolerance: float) -> Iterator[tuple[Senders, Senders]]:
     """Processes of PyTorch, and the padding server's clients."""
@@ -83,7 +77,7 @@ def _peers(folder: str, dtype: str, tolerance: float) -> Iterator[tuple[Senders,
     try:
         with (
             Senders(scripts(partial(sentences.on_torch, weights, dtype), tolerance=tolerance)) as separate,
-            Senders(scripts(partial(sentences.on_server, address), tolerance=tolerance)) as served,
+            Senders(scripts(partial(sentences.on_server, address), _MOST, tolerance=tolerance)) as served,
         ):
             separate.run(2)
             served.run(1)
@@ -96,34 +90,31 @@ def run_in_float16(address: str) -> Iterator[Row]:
     cuda_torch()
     with tb.connect(address, backend="gpu"), tempfile.TemporaryDirectory() as folder:
         tb.publish("sentences", tb.onnx.load(sentences.graph(), precision="float16"))
-        with Senders(scripts(partial(sentences.on_pool, address), tolerance=1e-2)) as ours:
-            ours.run(_COLD_SECONDS)
+        with Senders(scripts(partial(sentences.on_pool, address), _MOST, tolerance=1e-2)) as ours:
+            ours.run(_COLD_SECONDS, _CLIENTS)
             with _peers(folder, "float16", 2e-2) as peers:
-                mine, processes, padded = _medians(ours, *peers)
-    work = f"sentences in float16, {_CLIENTS} clients"
-    yield Row(work, "requests/s", mine, f"{_CLIENTS} PyTorch processes", processes, mine / processes, 6)
-    yield Row(work, "requests/s", mine, "a padding server", padded, mine / padded, 0.7)
+                yield from _curves("sentences in float16", ours, *peers, 6, {_CLIENTS: 0.7, _MOST: 0.8})
+
+
+def _curves(
+    name: str, ours: Senders, separate: Senders, served: Senders, times: float, targets: dict[int, float]
+) -> Iterator[Row]:
+    yield from curve(name, ours, separate, "a PyTorch process each", _CLIENTS, {_CLIENTS: times})
+    for clients in (_MOST // 2, _MOST):
+        ours.run(_RESTART_SECONDS, clients)  # larger batches have plans of their own
+    yield from curve(name, ours, served, "a padding server", _MOST, targets)
 
 
 def _beside_peers(address: str, ours: Senders, folder: str) -> Iterator[Row]:
     with (
-        _peers(folder, "float32", 1e-3) as peers,
+        _peers(folder, "float32", 1e-3) as (separate, served),
         Senders(scripts(partial(_awaited, address), 1, in_flight=_IN_FLIGHT)) as awaiting,
     ):
-        awaiting.run(8)
-        mine, one, processes, padded = _medians(ours, awaiting, *peers)
-    work, peer = f"sentences, {_CLIENTS} clients", f"{_CLIENTS} PyTorch processes"
-    yield Row(work, "requests/s", mine, peer, processes, mine / processes, 3)
-    yield Row(work, "requests/s", mine, "a padding server", padded, mine / padded, 0.8)
-    yield Row(
-        f"sentences, one process with {_IN_FLIGHT} in flight",
-        "requests/s",
-        one,
-        peer,
-        processes,
-        one / processes,
-        2,
-    )
+        yield from _curves("sentences", ours, separate, served, 3, {_CLIENTS: 0.8, _MOST: 0.9})
+        awaiting.run(4)
+        one, processes = rates(awaiting, separate, seconds=1)
+    work = f"sentences, one process with {_IN_FLIGHT} in flight"
+    yield Row(work, "requests/s", one, f"{_CLIENTS} PyTorch processes", processes, one / processes, 2)
 
 
 def run(address: str) -> Iterator[Row]:
@@ -133,17 +124,18 @@ def run(address: str) -> Iterator[Row]:
         tempfile.TemporaryDirectory() as home,
         mock.patch.dict(os.environ, TENSORBROKER_HOME=home, __GL_SHADER_DISK_CACHE_PATH=home),
     ):
-        with _new_pool() as (address, model, ours):
-            cold = ours.run(_COLD_SECONDS)
-            steady = ours.run(5)
+        with _new_pool(_MOST) as (address, model, ours):
+            cold = ours.run(_COLD_SECONDS, _CLIENTS)
+            steady = ours.run(5, _CLIENTS)
             median, p99 = np.percentile(steady[:, 1] - steady[:, 0], [50, 99]) * 1e3
             yield Row("sentences, p99", "ms", p99, "the median", median, p99 / median, at_most=4)
             rows = list(_beside_peers(address, ours, home))
             yield from rows
             yield unseen_length(model, _UNSEEN, 2, "sentences, a length not seen, time")
-        with _new_pool() as (_, _, ours):
+        with _new_pool(_CLIENTS) as (_, _, ours):
             restarted = ours.run(_RESTART_SECONDS)
-    rate = 0.8 * max(len(steady) / 5, rows[0].ours)
+    rate = 0.8 * max(len(steady) / 5, *(row.ours for row in rows if row.work == f"sentences, {_CLIENTS} clients"))
     for name, times, target in (("from a cold pool", cold, 15), ("after a restart", restarted, 5)):
-        seconds = _seconds_to_reach(rate, times)
+        seconds, p99 = _seconds_to_reach(rate, times), np.percentile(times[:, 1] - times[:, 0], 99) * 1e3
+        yield Row(f"sentences, p99 {name}", "ms", p99, None, None, p99)
         yield Row(f"sentences, 80% of the rate {name}", "s", seconds, None, None, seconds, at_most=target)

@@ -1,16 +1,21 @@
 """What a request costs, on a CPU worker, where no device hides it."""
 
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
+from contextlib import ExitStack
+from unittest import mock
 
 import numpy as np
+import psutil
 import zmq
 
 import tensorbroker as tb
 from benchmarks.kernels import gelu
-from benchmarks.measure import PROCESSES, Row, check, interleaved
+from benchmarks.measure import PROCESSES, Row, check, interleaved, median_of
 
 _LIGHT_CLIENT = """
 import sys, tensorbroker as tb
@@ -73,3 +78,31 @@ def run(address: str) -> Iterator[Row]:
     resident = subprocess.check_output([sys.executable, "-W", "ignore", "-c", _LIGHT_CLIENT, address])
     mebibytes = int(resident) / 1024
     yield Row("a connected client's RAM", "MiB", mebibytes, None, None, mebibytes, at_most=45)
+
+
+def _timed(client: tb.Client, pause: float) -> tuple[float, float]:
+    """For each request: the microseconds that it took, and those of the client's and the worker's processors."""
+    x, times, processes = np.ones(2**12, "float32"), [], (psutil.Process(), psutil.Process(client.worker.pid))
+    before, end = sum(sum(process.cpu_times()[:2]) for process in processes), time.perf_counter() + 2
+    while (started := time.perf_counter()) < end:
+        answer = (tb.asarray(x, device=client.device) + 1).numpy()
+        times.append(time.perf_counter() - started)
+        time.sleep(pause)
+    used = sum(sum(process.cpu_times()[:2]) for process in processes) - before
+    check(answer, x + 1)
+    return float(np.median(times)) * 1e6, used / len(times) * 1e6
+
+
+def run_spinning(address: str) -> Iterator[Row]:
+    """On a GPU if there is one."""
+    with ExitStack() as stack:
+        clients = []
+        for setting in ("on", "off"):
+            with mock.patch.dict(os.environ, TENSORBROKER_SPIN=setting):
+                pool = stack.enter_context(tb.LocalPool())
+                clients.append(stack.enter_context(tb.connect(pool.address, backend="auto")))
+        for name, pause in (("back to back", 0), ("2 ms apart", 0.002)):
+            measured = np.array([[_timed(client, pause) for client in clients] for _ in range(6)])[1:]
+            for column, what in enumerate(("time", "processor time")):
+                on, off = (median_of(measured[:, side, column].tolist()) for side in (0, 1))
+                yield Row(f"{clients[0].backend}, requests {name}, {what}", "us", on, "no spinning", off, on / off)

@@ -46,7 +46,7 @@ class Buffer:
         del self.tensor
 
     def part(self, first: int, count: int) -> Tensor:
-        return self.tensor.view(-1)[first : first + count]
+        return self.tensor.as_strided((count,), (1,), self.tensor.storage_offset() + first)
 
 
 class Engine(Device):
@@ -85,7 +85,7 @@ class Engine(Device):
     def stack(self, spec: Spec, rows: Sequence[tuple[Buffer, Spec]]) -> Buffer:
         whole, step = self.empty(spec.size, spec.dtype).zero_(), spec.size // len(rows)
         for number, (row, own) in enumerate(rows):
-            whole[number * step :][: own.size] = row.part(0, own.size)
+            whole.narrow(0, number * step, size := own.size).copy_(row.part(0, size))
         return Buffer(self, whole)
 
     def split(self, whole: Buffer, rows: Sequence[tuple[int, Spec]]) -> list[Buffer]:
@@ -93,7 +93,7 @@ class Engine(Device):
         return [Buffer(self, part) for part in parts]
 
     def write(self, whole: Buffer, first: int, source: Buffer, spec: Spec) -> None:
-        whole.part(first, spec.size).copy_(source.part(0, spec.size))
+        whole.part(first, size := spec.size).copy_(source.part(0, size))
 
     def usage(self) -> DeviceUsage:
         return DeviceUsage(self.used_bytes, self.forms.size)
