@@ -8,11 +8,13 @@ import numpy as np
 from tensorbroker._graph import trees
 from tensorbroker._tensor.tensor import Tensor
 
+_PLAIN = frozenset({Tensor, np.ndarray})
 
-def has_arrays(tree: Any) -> bool:
-    if Tensor._array_class is None:
+
+def has_arrays(*positional: Any, **named: Any) -> bool:
+    if Tensor._array_class is None or (not named and _PLAIN.issuperset(map(type, positional))):
         return False
-    trees.flatten(tree, leaves := list[Any]())
+    trees.flatten((positional, named), leaves := list[Any]())
     return Tensor._array_class in map(type, leaves)
 
 

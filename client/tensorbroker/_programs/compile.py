@@ -44,7 +44,7 @@ def compile(
     @functools.wraps(function)
     def compiled(*positional: Any, **named: Any) -> Any:
         try:
-            if has_arrays((positional, named)):
+            if has_arrays(*positional, **named):
                 return as_arrays(call_on_arrays(on_arrays, *scalars_as_data((positional, named))))
             return call(function, positional, named)
         except tracing.NeedsValue as need:

@@ -21,11 +21,15 @@ class Sender:
         self._staging = connection.staging
         self._last_sent = 0
 
-    def queue(self, node: Node) -> None:
+    def queue(self, node: Node, at_once: bool) -> None:
+        def queue(worker: WorkerState) -> None:
+            worker.provide(self._staging.stage(worker, [node], deadline), deadline)
+            if at_once and worker.channel.has_credit():
+                self._connection.release(worker)  # a write needs no copy if its old value is freed with it
+                worker.channel.flush(deadline)
+
         deadline = self._connection.deadline()
-        self._connection.locked(
-            lambda worker: worker.provide(self._staging.stage(worker, [node], deadline), deadline), deadline
-        )
+        self._connection.locked(queue, deadline)
 
     def send_early(self, nodes: Sequence[Node]) -> None:
         def send(worker: WorkerState) -> None:

@@ -58,7 +58,7 @@ class Session:
             if (recorder := self.connection.recorder) is not None:
                 recorder.add("client", f"copy {compute.label(spec)}", started)
             self._sender.send_early(self._sender.backlog.uploaded(spec.nbytes, self.held))
-            self.settle(node)
+            self.settle(node, at_once=False)
         return node
 
     def host_copy(self, array: Array, spec: Spec) -> Node:
@@ -76,12 +76,15 @@ class Session:
         handle = when_free(connection.lock, connection.deadline(), connection.staging.published, spec, blob)
         return Node(SOURCE, spec, self, handle)
 
-    def settle(self, node: Node) -> None:
-        """Send a node's work without waiting for it, unless the client is eager."""
+    def settle(self, node: Node, at_once: bool = True) -> None:
+        """Send a node's work without waiting for it, unless the client is eager.
+
+        If it goes `at_once`, the worker computes while the program records what follows.
+        """
         if self._eager:
             self.wait([node])
         else:
-            self._sender.queue(node)
+            self._sender.queue(node, at_once)
             self.background.nudge()
             self._snapshots.consider()
 

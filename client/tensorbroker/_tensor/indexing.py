@@ -1,5 +1,6 @@
 """Basic indexing, as a change to a view."""
 
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,9 @@ def is_advanced(key: Any) -> bool:
 def indexed(view: View, key: Any) -> View:
     """The view that integers, slices, None and an ellipsis select."""
     items = key if isinstance(key, tuple) else (key,)
-    ellipses = sum(item is Ellipsis for item in items)
-    consumed = sum(item is not None for item in items) - ellipses
+    kinds = list(map(type, items))
+    ellipses = kinds.count(EllipsisType)
+    consumed = len(items) - kinds.count(NoneType) - ellipses
     if ellipses > 1:
         raise IndexError("an index can have only one ellipsis")
     if consumed > len(view.shape):
@@ -31,7 +33,7 @@ def indexed(view: View, key: Any) -> View:
     shape: list[int] = []
     strides: list[int] = []
     offset, axis = view.offset, 0
-    for item in items if ellipses else (*items, Ellipsis):
+    for item in items if ellipses or consumed == len(view.shape) else (*items, Ellipsis):
         if item is None:
             shape.append(1)
             strides.append(0)
@@ -54,7 +56,7 @@ def indexed(view: View, key: Any) -> View:
 
 def _span(item: slice, size: int) -> tuple[int, int, int]:
     """A slice's first position, count and step. `slice.indices` would turn symbols into numbers."""
-    if Size not in map(type, (size, item.start, item.stop)):
+    if Size not in (type(size), type(item.start), type(item.stop)):
         chosen = range(*item.indices(size))
         return chosen.start, len(chosen), chosen.step
     step = slice(None, None, item.step).indices(0)[2]

@@ -65,6 +65,10 @@ class Storage:
         if self._base is not None or not self._viewers:
             self._empty()
 
+    def _unread(self) -> None:
+        """Give a new view the rest of its state."""
+        self._disposed, self._last_read = False, None
+
     def _replace(self, node: Node) -> None:
         # The temporary takes over the old node, and lets go of it as any tensor would.
         temporary = Storage(node)
@@ -133,7 +137,7 @@ def show(result: S, base: Storage, view: View, frozen: str | None) -> S:
     """Make a blank object a view."""
     base._viewers += 1
     result._base, result._view, result._frozen = base, view, frozen
-    result._disposed, result._last_read = False, None
+    result._unread()
     if scopes.active:
         scopes.adopt(result)
     return result

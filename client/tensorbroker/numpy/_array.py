@@ -27,6 +27,7 @@ _COMPARISONS = {
     "eq": "equal",
     "ne": "not_equal",
 }
+_NumPyArray = np.ndarray
 _FLOAT_OPS = frozenset({"add", "subtract", "multiply", "divide"})
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
 # Each is the function of that name.
@@ -40,6 +41,7 @@ _ON_A_COPY = ("byteswap", "dump", "dumps", "getfield", "tobytes", "tofile")
 class ndarray(Located):
     """NumPy's array, on a worker. It is a `tb.Tensor` too."""
 
+    __slots__ = ()
     _functions: ClassVar[Any]
     __array_priority__ = 101
 
@@ -75,7 +77,7 @@ class ndarray(Located):
         return self._functions.divmod(other, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
-        is_scaling = len(inputs) == 2 and type(inputs[0]) in SCALARS and method == "__call__" and not named
+        is_scaling = not named and len(inputs) == 2 and type(inputs[0]) in SCALARS and method == "__call__"
         if is_scaling and ufunc.nout == 1 and (data := self._small()) is not None:  # as in `x[0] * x`
             return self._made(ufunc(inputs[0], data), self._owner)
         if any(map(_has_own_rules, (*inputs, *named.get("out", ())))):
@@ -232,7 +234,8 @@ class ndarray(Located):
         new = self._functions.zeros(shape[0] if len(shape) == 1 else shape, self.dtype)
         count = min(new.size, self.size)
         new.ravel()[:count] = self.ravel()[:count]
-        self.__dict__ = dict(vars(new), _base=new._base, _view=new._view, _cell=new._cell, _host=new._host)
+        self._base, self._view, self._frozen = new._base, new._view, None
+        self._unread()
 
 
 class flatiter:
@@ -275,9 +278,10 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
     def method(self: ndarray, other: Any) -> Any:
         # This path is most of what small work costs.
         if (a := self._small()) is not None:
-            b = other if type(other) in SCALARS else other._small() if type(other) is ndarray else None
+            b = other._small() if type(other) is ndarray else other if type(other) in SCALARS else None
             if b is not None and (b is other or a.shape == b.shape or _is_few(a, b, name, self._owner.local_limit)):
-                return made(plain(b, a) if is_reflected else plain(a, b), self._owner)
+                result = plain(b, a) if is_reflected else plain(a, b)
+                return made(result, self._owner) if type(result) is _NumPyArray else result
         if name in _FLOAT_OPS and self.ndim and (dtype := self.dtype).kind == "f":
             is_number = type(other) is float or type(other) is dtype.type
             if is_number or (type(other) is ndarray and other.dtype == dtype):  # which need no promotion

@@ -11,6 +11,7 @@ from tensorbroker._graph.origins import HostData
 from tensorbroker._tensor import scopes
 from tensorbroker._tensor.storage import Storage, session_of
 from tensorbroker_protocol.dtypes import NAMES, Array, Spec
+from tensorbroker_protocol.views import View
 
 OP_SECONDS, TRIP_SECONDS = 4e-5, 2e-4
 _BYTES_PER_SECOND = 1e9
@@ -18,13 +19,14 @@ _BYTES_PER_SECOND = 1e9
 
 class Cell(Storage):
     _base, _frozen, _disposed, _viewers = None, None, False, 0
-    host: Array | None = None
-    held: Storage | None = None  # unless the value here is newer
     rent = 0.0
+    whole: View | None = None  # the very view by which an op's result shows all of it
     _lender: HostData | None = None  # whose array `host` is, if that must not be written to
 
     def __init__(self, owner: Any, spec: Spec) -> None:
         self.owner, self.spec = owner, spec
+        self.host: Array | None = None
+        self.held: Storage | None = None  # unless the value here is newer
 
     def __del__(self) -> None:
         """`held` holds the node."""

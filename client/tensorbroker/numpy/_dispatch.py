@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,7 @@ Several = Annotated[Any, "a sequence of arrays"]
 
 COMPOSED: dict[Any, Callable[..., Any]] = {}  # by NumPy's function
 NO_VALUE = np._NoValue
+_NOWHERE = 2**30
 _PLAIN = SCALARS | {type(None), str}
 taking = ndarray._taking
 
@@ -110,19 +111,24 @@ def run_here(real: Callable[..., Any], positional: Any, named: Any, size: Callab
         values.append(value)
     if not (limit := (owner := owner or owner_for(None)).local_limit) or is_recording():
         return NO_VALUE
-    positional, named = (
-        (values[: len(positional)], dict(zip(named, values[len(positional) :]))) if named else (values, named)
-    )
-    if size is not None and size(*positional, **named) >= limit:
-        return NO_VALUE
-    if type(result := real(*positional, **named)) in SCALARS:
+    if named:
+        positional, named = values[: len(positional)], dict(zip(named, values[len(positional) :]))
+        is_large = size is not None and size(*positional, **named) >= limit
+        result = NO_VALUE if is_large else real(*positional, **named)
+    else:
+        result = NO_VALUE if size is not None and size(*values) >= limit else real(*values)
+    if type(result) in SCALARS or result is NO_VALUE:
         return result
+    return (
+        _adopted(values, owner, result)
+        if type(result) is np.ndarray
+        else mapped(result, partial(_adopted, values, owner))
+    )
 
-    def adopted(x: Any) -> Any:
-        is_fresh = type(x) is np.ndarray and x.base is None and x.dtype in NAMES and id(x) not in map(id, values)
-        return ndarray._made(x, owner) if is_fresh else from_host(x, owner)
 
-    return mapped(result, adopted)
+def _adopted(given: list[Any], owner: Any, x: Any) -> Any:
+    is_fresh = type(x) is np.ndarray and x.base is None and x.dtype in NAMES and id(x) not in map(id, given)
+    return ndarray._made(x, owner) if is_fresh else from_host(x, owner)
 
 
 @cache
@@ -186,23 +192,28 @@ def store(out: Any, result: Any, casting: Any = "same_kind") -> Any:
     return out
 
 
+def _writes(named: Any) -> bool:
+    return named.get("out") is not None or bool(named.get("overwrite_input")) or named.get("copy") is False
+
+
 def composed(
     *reals: Any, here: bool | Callable[..., Any] = True
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Declares the worker's form of these functions. `out` is seen to here, and the rest of their arguments by
-    NumPy.
+    """Declares the worker's form of these functions. It sees to `out`, and leaves other arguments to NumPy.
 
     `here` is False for one that gives a view or writes, and the result's size for one whose result may be large.
     """
 
+    size = here if callable(here) else None
+
     def declare(body: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(body)
         kinds = {name: p.annotation for name, p in signature.parameters.items() if p.annotation in (Given, Several)}
-        place = [*signature.parameters, "out"].index("out") if "out" in signature.parameters else None
+        place = [*signature.parameters].index("out") if "out" in signature.parameters else _NOWHERE
         required = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in signature.parameters.values())
 
         def on_worker(positional: Any, named: Any) -> Any:
-            if not (kinds or named or place) and len(positional) == required:
+            if not (kinds or named) and place == _NOWHERE and len(positional) == required:
                 return body(*positional)
             try:
                 bound = signature.bind(*positional, **{name: x for name, x in named.items() if x is not NO_VALUE})
@@ -220,9 +231,9 @@ def composed(
 
         def wrapper(real: Any) -> Callable[..., Any]:
             def function(*positional: Any, **named: Any) -> Any:
-                out = positional[place] if place is not None and len(positional) > place else named.get("out")
-                if here and out is None and not named.get("overwrite_input") and named.get("copy") is not False:
-                    result = run_here(real, positional, named, None if here is True else here)
+                writes = len(positional) > place and positional[place] is not None
+                if here and not (writes or (named and _writes(named))):
+                    result = run_here(real, positional, named, size)
                     if result is not NO_VALUE:
                         return result
                 try:

@@ -26,7 +26,7 @@ from tensorbroker_protocol.views import View
 SCALARS = frozenset({bool, int, float, complex, *(dtype.type for dtype in NAMES)})
 _BASIC = frozenset({int, slice, type(None), type(...), *(dtype.type for dtype in NAMES if dtype.kind in "iu")})
 _tracing, _taping, _new = tracing.active, tape.active, object.__new__
-_is_basic, _NumPyArray = _BASIC.issuperset, np.ndarray
+_NumPyArray = np.ndarray
 # For an array that has yet to look at its base, and for one whose base is no cell.
 _UNSEEN, _FOREIGN = Cell.here(np.empty(0), None), Cell(None, Spec("bool", ()))
 
@@ -42,13 +42,18 @@ class Located(Tensor):
     One that NumPy has just made here gets its cell, and its index map, only when it needs them.
     """
 
+    __slots__ = ("__dict__", "_cell", "_data", "_host", "_owner")
     _disposed, _last_read = False, None
-    _frozen: str | None = None
-    _cell: Cell | None = _UNSEEN
-    _host: Array | None = None  # the cell's, when `_data` was made
-    _data: Array | None = None
+    _cell: Cell | None
+    _host: Array | None  # the cell's, when `_data` was made
+    _data: Array | None
+    _owner: Any
 
     __del__ = staticmethod(tuple)  # type: ignore[assignment]  # a cell counts no views, and this does nothing fastest
+
+    def _unread(self) -> None:
+        self._cell, self._host, self._data, self._last_read = _UNSEEN, None, None, None
+        self._owner = base.owner if type(base := self._base) is Cell else base._node.owner
 
     @classmethod
     def _of(cls, x: Tensor) -> Self:
@@ -68,7 +73,9 @@ class Located(Tensor):
 
     @classmethod
     def _holding(cls, node: Node) -> Self:
-        return storage.show(_new(cls), Cell.there(node), View.of(node.spec.shape), None)
+        cell = Cell.there(node)
+        cell.whole = View.of(node.spec.shape)
+        return storage.show(_new(cls), cell, cell.whole, None)
 
     @classmethod
     def _made(cls, array: Any, owner: Any) -> Any:
@@ -76,7 +83,7 @@ class Located(Tensor):
         if type(array) is not _NumPyArray:
             return array
         result = _new(cls)
-        result._cell = None
+        result._cell = result._host = result._frozen = None
         result._data = array
         result._owner = owner
         return result
@@ -94,11 +101,6 @@ class Located(Tensor):
         assert self._data is not None and self._host is not None
         return view_within(self._data, self._host)
 
-    @cached_property
-    def _owner(self) -> Any:
-        base = base_of(self)
-        return base.owner if type(base) is Cell else base._node.owner
-
     @property
     def shape(self) -> Shape:
         return view_of(self).shape if self._data is None else self._data.shape
@@ -107,7 +109,8 @@ class Located(Tensor):
     def shape(self, shape: Any) -> None:
         if (view := self._view.reshaped(self.reshape(shape).shape)) is None:
             raise AttributeError("this view cannot take that shape in place: use .reshape()")
-        self._view, self._cell, self._host, self._data, self._last_read = view, _UNSEEN, None, None, None
+        self._view = view
+        self._unread()
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -194,7 +197,7 @@ class Located(Tensor):
         ):
             piece: Node = self._owner.upload(data, Spec(NAMES[data.dtype], data.shape))
             return piece
-        return _moving.read(base_node(self), self._view)
+        return base_node(self) if cell and cell.whole is self._view else _moving.read(base_node(self), self._view)
 
     def _tensor(self) -> Tensor:
         return Tensor(self._value())
@@ -221,37 +224,44 @@ class Located(Tensor):
     # Loops over elements spend their time in the next two, so each sees to its usual case before it calls anything.
 
     def __getitem__(self, key: Any) -> Any:
-        if not (_is_basic(map(type, key)) if type(key) is tuple else type(key) in _BASIC):
-            return self._picked(key)
+        for item in key if type(key) is tuple else (key,):
+            if type(item) not in _BASIC:
+                return self._picked(key)
         cell, data = self._cell, self._data
         if cell is None or data is None or cell.host is not self._host or _tracing or _taping:
             self._base  # noqa: B018
             if (data := self._here()) is None or is_recording():
                 return self._sliced(key)
-        return self._part(part) if type(part := data[key]) is _NumPyArray else part
-
-    def _part(self, part: Array) -> Self:
-        """Of a NumPy view of the value that is here."""
+        if type(part := data[key]) is not _NumPyArray:
+            return part
         result = _new(type(self))
         result._cell = self._cell
         result._host = self._host
         result._data = part
         result._owner = self._owner
-        if self._frozen:
-            result._frozen = self._frozen
+        result._frozen = self._frozen
+        return result
+
+    def _part(self, part: Array) -> Self:
+        """Of a NumPy view of the value that is here."""
+        result: Self = self[...]
+        result._data = part
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
         cell, limit, given = self._cell, self._owner.local_limit, value
         if type(value) not in SCALARS:
             given = value._small() if type(value) is type(self) else small_value(value, limit)
-        is_basic = _is_basic(map(type, key)) if type(key) is tuple else type(key) in _BASIC
-        if is_basic and given is not None and (cell is None or cell.held is None):
-            is_ready = cell is None or cell.host is self._host
-            data = self._data if is_ready and not (self._frozen or _tracing or _taping) else self._mine()
-            if data is not None and (data.size < limit or data[key].size < limit):
-                data[key] = given
-                return
+        for item in key if type(key) is tuple else (key,):
+            if type(item) not in _BASIC:
+                break
+        else:
+            if given is not None and (cell is None or cell.held is None):
+                is_ready = cell is None or cell.host is self._host
+                data = self._data if is_ready and not (self._frozen or _tracing or _taping) else self._mine()
+                if data is not None and (data.size < limit or data[key].size < limit):
+                    data[key] = given
+                    return
         key = _plain_key(key)
         if not indexing.is_advanced(key):
             self._shown(indexing.indexed(self._view, key))._fill(value, given)

@@ -40,7 +40,7 @@ def viewing(real: Any) -> Callable[..., Any]:
     """NumPy makes its views of the value if that is here, and else of a stand-in. Those say what ours are."""
 
     def function(x: Any, /, *others: Any, **named: Any) -> Any:
-        x = convert(x)
+        x = x if type(x) is ndarray else convert(x)
         x._base  # noqa: B018
         data = x._here()
         is_own = data is not None and data.flags.writeable and not is_recording()
@@ -52,7 +52,8 @@ def viewing(real: Any) -> Callable[..., Any]:
             result._frozen = x._frozen or (None if view.flags.writeable else "a read-only view")
             return result
 
-        return mapped(real(shown, *others, **named), ours)
+        found = real(shown, *others, **named)
+        return ours(found) if type(found) is np.ndarray else mapped(found, ours)
 
     return composed(real, here=False)(function)
 

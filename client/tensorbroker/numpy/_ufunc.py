@@ -19,6 +19,7 @@ from tensorbroker.numpy._dispatch import (
     Elsewhere,
     convert,
     in_numpy,
+    mapped,
     name_of,
     on_tensors,
     owner_of,
@@ -80,17 +81,14 @@ class ufunc:
 
     def __call__(self, *operands: Any, **named: Any) -> Any:
         real = self._real
-        if (
-            not named
-            and len(operands) == real.nin
-            and self._formula is not None
-            and _USUAL.issuperset(map(type, operands))
-        ):
-            if (
-                result := run_here(real, operands, named, self._size if len(operands) > 1 else None)
-            ) is not NO_VALUE:
+        if not named and len(operands) == real.nin and self._formula and _USUAL.issuperset(map(type, operands)):
+            if (result := run_here(real, operands, named, self._size if real.nin > 1 else None)) is not NO_VALUE:
                 return result
-        elif any(hasattr(x, "__array_ufunc__") and not isinstance(x, Tensor | np.ndarray) for x in operands):
+            try:
+                return mapped(self._on_worker(operands, None, "same_kind"), scalar)
+            except Elsewhere:
+                return in_numpy(real)(*operands)
+        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, Tensor | np.ndarray) for x in operands):
             return real(*operands, **named)
         out = operands[real.nin :] or named.pop("out", None)
         outs = out if type(out) is tuple else (out,) * real.nout
