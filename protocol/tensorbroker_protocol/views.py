@@ -17,12 +17,10 @@ class View(NamedTuple):
     @staticmethod
     def of(shape: Shape) -> "View":
         """The view that shows a base of this shape as it is."""
-        strides = []
-        step = 1
-        for size in reversed(shape):
-            strides.append(step)
-            step *= size
-        return View(shape, tuple(reversed(strides)), 0)
+        strides: tuple[int, ...] = (1,) if shape else ()
+        for size in shape[:0:-1]:
+            strides = (strides[0] * size, *strides)
+        return View(shape, strides, 0)
 
     @property
     def size(self) -> int:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks.measure import Row, Skipped
+from benchmarks.measure import Rounds, Row, Skipped, median_of
 
-_LIMIT_SECONDS, _ENOUGH_SECONDS, _ROUNDS = 20, 0.5, 3
+_LIMIT_SECONDS, _ROUNDS = 20, 5
 
 
 class Program:
@@ -34,31 +34,35 @@ class Program:
         return names[name]
 
     def run(self, xp: Any, wait: Callable[[list[Any]], object]) -> tuple[float, list[Any]]:
-        """The best seconds of a few runs, each on fresh copies that are in place already, and the results."""
-        function, times = self._function("_numpy.py", xp.__name__, self._info["func_name"]), list[float]()
-        while len(times) < 2 or (len(times) <= _ROUNDS and sum(times) < _ENOUGH_SECONDS):
-            given = self._data | {name: xp.array(self._data[name]) for name in self._info["array_args"]}
-            wait([given[name] for name in self._info["array_args"]])
-            started = time.perf_counter()
-            found = function(*map(given.get, self._info["input_args"]))
-            results = [
-                *(found if type(found) is tuple else [] if found is None else [found]),
-                *map(given.get, self._info["output_args"]),
-            ]
-            wait([*results, *given.values()])
-            times.append(time.perf_counter() - started)
-        self.slowest = max(times)
-        return min(times), results
+        """Its seconds and its results, on fresh copies that are in place already."""
+        function = self._function("_numpy.py", xp.__name__, self._info["func_name"])
+        given = self._data | {name: xp.array(self._data[name]) for name in self._info["array_args"]}
+        wait([given[name] for name in self._info["array_args"]])
+        started = time.perf_counter()
+        found = function(*map(given.get, self._info["input_args"]))
+        results = [
+            *(found if type(found) is tuple else [] if found is None else [found]),
+            *map(given.get, self._info["output_args"]),
+        ]
+        wait([*results, *given.values()])
+        return time.perf_counter() - started, results
 
-    def on_pool(self, expected: list[Any]) -> float:
+    def first_on_pool(self, expected: list[Any]) -> float:
         """Checked by NPBench's own rule."""
-        seconds, results = self.run(
-            tb.numpy, lambda values: tb.eval([x for x in values if isinstance(x, tb.Tensor)])
-        )
+        seconds, results = self.run(tb.numpy, _evaluate)
         for ours, theirs in zip(map(np.asarray, results), map(np.asarray, expected), strict=True):
             if not (np.allclose(ours, theirs) or np.linalg.norm(ours - theirs) < 1e-5 * np.linalg.norm(theirs)):
                 raise AssertionError("a wrong result")
         return seconds
+
+    def beside(self, xp: Any, wait: Callable[[list[Any]], object]) -> list[float]:
+        """Our median seconds, and the peer's, in turns."""
+        rounds = [[self.run(*side)[0] for side in ((tb.numpy, _evaluate), (xp, wait))] for _ in range(_ROUNDS)]
+        return [median_of(list(column)) for column in zip(*rounds)]
+
+
+def _evaluate(values: list[Any]) -> None:
+    tb.eval([x for x in values if isinstance(x, tb.Tensor)])
 
 
 def programs(preset: str) -> Iterator[Program]:
@@ -74,17 +78,17 @@ def _small(address: str, backend: str) -> Iterator[Row]:
     ratios, right = [], 0
     with tb.connect(address, backend=backend), warnings.catch_warnings(action="ignore"):
         for program in programs("S"):
-            peer, expected = program.run(np, len)
             try:
-                ours = program.on_pool(expected)
+                first = program.first_on_pool(program.run(np, len)[1])
+                ours, peer = program.beside(np, len)
             except Exception as error:
                 print(f"{program.name}: {type(error).__name__}: {error}")
                 continue
             ratios.append(ours / peer)
-            right += program.slowest < _LIMIT_SECONDS
+            right += first < _LIMIT_SECONDS
             yield Row(f"{backend}, {program.name}", "ms", ours * 1e3, "NumPy", peer * 1e3, ours / peer)
     yield Row(f"{backend}, right within {_LIMIT_SECONDS} s", "programs", right, None, None, right, 54)
-    median = statistics.median(ratios)
+    median = Rounds(statistics.median(ratios), np.median([ratio.each for ratio in ratios], 0))
     yield Row(
         f"{backend}, median time beside NumPy",
         "times",
@@ -110,13 +114,14 @@ def run_large(address: str) -> Iterator[Row]:
         import cupy
     except ImportError:
         raise Skipped("CuPy is not installed") from None
-    speeds = []
+    speeds, on_card = [], (cupy, lambda _: cupy.cuda.runtime.deviceSynchronize())
     with tb.connect(address, backend="gpu"):
         for program in programs("L"):
             host, expected = program.run(np, len)
-            peer, _ = program.run(cupy, lambda _: cupy.cuda.runtime.deviceSynchronize())
-            if peer < host:
-                speeds.append(peer / (ours := program.on_pool(expected)))
+            if min(program.run(*on_card)[0] for _ in range(2)) < host:
+                program.first_on_pool(expected)
+                ours, peer = program.beside(*on_card)
+                speeds.append(peer / ours)
                 yield Row(f"{program.name}, speed", "ms", ours * 1e3, "CuPy", peer * 1e3, peer / ours, 0.3)
             cupy.get_default_memory_pool().free_all_blocks()
     mean = statistics.geometric_mean(speeds)

@@ -24,6 +24,17 @@ def trips(client, work):
     return client.stats().round_trips - before
 
 
+def test_a_mask_is_counted_once_for_each_of_its_values(cpu):
+    x, expected = tnp.asarray(HOST) + 1, HOST + 1
+    mask, found = x > 1.5, []
+    assert trips(cpu, lambda: x.__setitem__(mask, x[mask] * x[mask])) == 1
+    expected[HOST > 0.5] **= 2
+    mask[:6000] = False
+    assert trips(cpu, lambda: found.extend([x[mask], x[mask]])) == 1
+    close(found[0], expected[6000:])
+    close(x[:8000][mask[:8000]], expected[6000:8000])
+
+
 def test_numpys_own_functions_leave_an_array_on_the_worker(cpu):
     x, found = tnp.asarray(HOST) + 1, []
     assert not trips(cpu, lambda: found.extend([np.sin(x), HOST * x, np.stack([x, HOST]), tb.asarray(HOST) - x]))

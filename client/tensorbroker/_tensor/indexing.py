@@ -8,10 +8,15 @@ import numpy as np
 from tensorbroker_protocol.symbols import Size, index
 from tensorbroker_protocol.views import View
 
+_BASIC = frozenset({int, slice, NoneType, EllipsisType})
+_SEQUENCES = (list, tuple, range, bool, np.bool_)
+
 
 def is_array(item: Any) -> bool:
     """Is this item of a key a mask or an array of integers?"""
-    if isinstance(item, list | tuple | range | bool | np.bool_):
+    if type(item) in _BASIC:
+        return False
+    if isinstance(item, _SEQUENCES):
         return True
     return hasattr(item, "shape") and not isinstance(item, np.generic)
 

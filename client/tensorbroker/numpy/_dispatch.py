@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import cache, lru_cache, partial, wraps
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
@@ -210,20 +210,27 @@ def composed(
         signature = inspect.signature(body)
         kinds = {name: p.annotation for name, p in signature.parameters.items() if p.annotation in (Given, Several)}
         place = [*signature.parameters].index("out") if "out" in signature.parameters else _NOWHERE
-        required = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in signature.parameters.values())
 
-        def on_worker(positional: Any, named: Any) -> Any:
-            if not (kinds or named) and place == _NOWHERE and len(positional) == required:
-                return body(*positional)
+        @lru_cache(64)
+        def places(count: int, *names: str) -> dict[str, Any]:
+            """Of each parameter's argument: its position or its name."""
             try:
-                bound = signature.bind(*positional, **{name: x for name, x in named.items() if x is not NO_VALUE})
+                return signature.bind(*range(count), **dict(zip(names, names))).arguments
             except TypeError:
                 raise Elsewhere from None
-            for name, kind in kinds.items():
-                if (value := bound.arguments.get(name)) is not None:
-                    bound.arguments[name] = convert(value) if kind == Given else list(map(convert, value))
-            result = body(*bound.args, **bound.kwargs)
-            if (out := bound.arguments.get("out")) is None:
+
+        def on_worker(positional: Any, named: Any) -> Any:
+            positional, named = [*positional], {name: x for name, x in named.items() if x is not NO_VALUE}
+            out = None
+            for name, at in places(len(positional), *named).items():
+                if name in kinds or name == "out":
+                    arguments = positional if type(at) is int else named
+                    if name == "out":
+                        out = arguments[at]
+                    elif (value := arguments[at]) is not None:
+                        arguments[at] = convert(value) if kinds[name] == Given else list(map(convert, value))
+            result = body(*positional, **named)
+            if out is None:
                 return result
             if out.shape != result.shape:
                 raise ValueError(f"out has shape {out.shape}, and the result {result.shape}")
