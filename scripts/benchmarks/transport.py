@@ -72,8 +72,10 @@ def run(address: str) -> Iterator[Row]:
         yield from _beside_echo(np.arange(16, dtype="float32"))
         large = np.random.default_rng(0).random(2**24, "float32")
         check(tb.asarray(large) + 1, large + 1)
-        ours, peer = interleaved(lambda: (tb.asarray(large) + 1).numpy(), lambda: large + 1)
-        yield Row("64 MiB up, add, down, time", "ms", ours * 1e3, "NumPy x + 1", peer * 1e3, ours / peer, at_most=6)
+        reads = [lambda flag=flag: (tb.asarray(large) + 1).numpy(writeable=flag) for flag in (True, False)]
+        *times, peer = (seconds * 1e3 for seconds in interleaved(*reads, lambda: large + 1))
+        for name, ours in zip(("64 MiB up, add, down, time", "the same, not writeable"), times):
+            yield Row(name, "ms", ours, "NumPy x + 1", peer, ours / peer, at_most=6)
         yield _gelu(8 * large - 4)
     resident = subprocess.check_output([sys.executable, "-W", "ignore", "-c", _LIGHT_CLIENT, address])
     mebibytes = int(resident) / 1024

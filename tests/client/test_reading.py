@@ -31,6 +31,22 @@ def test_a_second_read_is_from_the_cache_and_each_caller_owns_its_array(client, 
     assert (x.numpy() == 3).all()
 
 
+@pytest.mark.parametrize("size", [4, 2**18])
+@pytest.mark.parametrize("xp", [tb, tb.numpy])
+def test_an_array_that_is_not_writeable_keeps_its_values(cpu, xp, size):
+    x = xp.ones(size) + 1
+    read = [x.numpy(writeable=False), asyncio.run(x.numpy_async(writeable=False)), x[::2].numpy(writeable=False)]
+    assert size == 4 or np.shares_memory(*read[:2])
+    for number in range(5):  # each would take the memory of an earlier result
+        x[:] = number
+        assert (x.numpy() == number).all()
+    cpu.close()
+    for array in read:
+        assert array.size >= size // 2 and (array == 2).all()
+        with pytest.raises(ValueError, match="WRITEABLE"):
+            array.flags.writeable = True
+
+
 def test_asarray_has_its_copy_before_it_returns(client):
     ones = np.ones(262_144, "float32")
     with frozen(client.worker.pid):

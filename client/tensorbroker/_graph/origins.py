@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,12 @@ class HostData:
 
     def copy(self) -> Array:
         return copy_of(self.array)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """`np.asarray` of this is no copy, cannot be written to, and keeps this alive."""
+        interface: dict[str, Any] = self.array.__array_interface__
+        return interface | {"data": (interface["data"][0], True)}
 
     def piece(self, start: int, size: int) -> Array:
         """Some of its bytes, to be sent."""

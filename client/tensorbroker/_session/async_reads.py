@@ -20,9 +20,10 @@ class AsyncRead:
     whatever has to be tried again. The collector takes the answer.
     """
 
-    def __init__(self, session: Session, node: Node, timeout: float | None) -> None:
+    def __init__(self, session: Session, node: Node, timeout: float | None, writeable: bool) -> None:
         self._session = session
         self._node = node
+        self._writeable = writeable
         self._outcome: Array | Exception | None = None
         self._waiter: Future[None] | None = None
         self._deadline = Deadline(session.connection.deadline(timeout).seconds)
@@ -79,7 +80,7 @@ class AsyncRead:
 
     def _finish(self) -> None:
         try:
-            self._end(self._session.read(self._node, self._deadline, self._asked))
+            self._end(self._session.read(self._node, self._deadline, self._asked, self._writeable))
         except Exception as error:
             self._end(error)
 

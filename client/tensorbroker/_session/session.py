@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from time import perf_counter
 
+import numpy as np
+
 from tensorbroker._graph import ops
 from tensorbroker._graph.nodes import SOURCE, Call, Node
 from tensorbroker._graph.origins import Blob, private_copy
@@ -101,11 +103,12 @@ class Session:
         self._snapshots.consider()
         return nodes
 
-    def read(self, node: Node, deadline: Deadline, asked: Asked | None = None) -> Array:
-        """The value, as an array that the caller owns."""
+    def read(self, node: Node, deadline: Deadline, asked: Asked | None = None, writeable: bool = True) -> Array:
         data = self.reader.read(node, deadline, asked)
         if not data.fetched:
             self._snapshots.consider()
+        if not writeable:
+            return np.asarray(data)
         if (recorder := self.connection.recorder) is None:
             return data.copy()
         started = perf_counter()

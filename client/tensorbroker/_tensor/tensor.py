@@ -154,16 +154,21 @@ class Tensor(Storage):
 
     # Reading.
 
-    def numpy(self, *, timeout: float | None = None) -> Array:
-        """The value, as an array that the caller owns. A second read does not ask the worker again."""
+    def numpy(self, *, timeout: float | None = None, writeable: bool = True) -> Array:
+        """The value, as an array that the caller owns. A second read does not ask the worker again.
+
+        One that need not be `writeable` takes no copy.
+        """
         node = node_to_read(self)
         session = session_of(node)
-        return session.read(node, session.connection.deadline(None if timeout is None else parse_positive(timeout)))
+        deadline = session.connection.deadline(None if timeout is None else parse_positive(timeout))
+        return session.read(node, deadline, None, writeable)
 
-    def numpy_async(self, *, timeout: float | None = None) -> Coroutine[Any, Any, Array]:
+    def numpy_async(self, *, timeout: float | None = None, writeable: bool = True) -> Coroutine[Any, Any, Array]:
         """Like `numpy`, to be awaited. The read starts now, and is of the value as it is now."""
         node = node_to_read(self)
-        return AsyncRead(session_of(node), node, None if timeout is None else parse_positive(timeout)).result()
+        seconds = None if timeout is None else parse_positive(timeout)
+        return AsyncRead(session_of(node), node, seconds, writeable).result()
 
     def item(self) -> Any:
         if self.size != 1:

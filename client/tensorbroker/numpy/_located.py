@@ -10,6 +10,7 @@ import numpy as np
 from tensorbroker._client import Device
 from tensorbroker._graph import tape, tracing
 from tensorbroker._graph.nodes import Node
+from tensorbroker._graph.origins import HostData
 from tensorbroker._session.reader import known_value
 from tensorbroker._tensor import indexing, storage
 from tensorbroker._tensor.operands import operand
@@ -202,7 +203,11 @@ class Located(Tensor):
     def _tensor(self) -> Tensor:
         return Tensor(self._value())
 
-    def numpy(self, *, timeout: float | None = None) -> Array:
+    def numpy(self, *, timeout: float | None = None, writeable: bool = True) -> Array:
+        if not writeable:
+            if self._here() is None or (self._cell and self._cell.held):
+                return super().numpy(timeout=timeout, writeable=False)
+            return np.asarray(HostData(self.numpy()))  # a value that is only here may yet be written to
         if (
             (data := self._here()) is None
             and (cell := self._cell)
