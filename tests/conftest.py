@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -32,6 +33,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    gc.freeze()  # or each full collection would visit all of PyTorch, SciPy and the rest
     for item in items if config.getoption("--long") else ():
         item.add_marker(pytest.mark.timeout(3600))
 
@@ -147,11 +149,13 @@ def cuda(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def serve(folder):
+def serve(folder, request):
     """Starts `tensorbroker serve` with the given flags, for tests that harm or configure their pool."""
     started = []
 
     def start(*flags, **options):
+        if "backend" in request.fixturenames and request.getfixturevalue("backend") == "cpu":
+            flags += ("--no-gpu",)  # looking for one is most of a start
         started.append(ServedPool(folder, *flags, **options))
         return started[-1]
 

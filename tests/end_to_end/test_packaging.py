@@ -17,7 +17,7 @@ pytestmark = pytest.mark.network
 
 @pytest.fixture
 def run(tmp_path):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     shutil.copytree(ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "__pycache__"))
     return lambda *command: subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 

@@ -57,8 +57,8 @@ def chain(client, steps):
     return x
 
 
-def test_a_heavier_client_finishes_the_same_work_first(serve, backend):
-    address, finished = serve().address, []
+def test_a_heavier_client_finishes_the_same_work_first(pool, backend):
+    address, finished = pool.address, []
     with tb.connect(address, backend=backend, weight=10) as heavy, tb.connect(address, backend=backend) as light:
         tb.eval(chain(heavy, 200), chain(light, 100))  # so that neither is held up by planning
         # The light client has less to do, so it would win with an equal share.
@@ -68,8 +68,8 @@ def test_a_heavier_client_finishes_the_same_work_first(serve, backend):
     assert finished == ["heavy", "light"]
 
 
-def test_a_small_request_overtakes_a_long_one(serve, backend):
-    address = serve().address
+def test_a_small_request_overtakes_a_long_one(pool, backend):
+    address = pool.address
     with tb.connect(address, backend=backend) as flood, tb.connect(address, backend=backend, host_threshold=0):
         tb.eval(chain(flood, 2), tb.ones(5000) + 1)
         long, short, finished = chain(flood, 250), [tb.ones(5000) + n for n in range(10)], []
@@ -84,8 +84,8 @@ def test_a_small_request_overtakes_a_long_one(serve, backend):
 
 
 @pytest.mark.parametrize("how", ["timeout", "Ctrl-C"])
-def test_giving_up_drops_queued_work_and_leaves_the_client_usable(serve, wgsl_backend, how):
-    with tb.connect(serve().address, backend=wgsl_backend, host_threshold=0) as client:
+def test_giving_up_drops_queued_work_and_leaves_the_client_usable(pool, wgsl_backend, how):
+    with tb.connect(pool.address, backend=wgsl_backend, host_threshold=0) as client:
         x = chain(client, 200)
         with frozen(client.worker.pid), pytest.raises(tb.Timeout if how == "timeout" else KeyboardInterrupt):
             if how == "Ctrl-C":
