@@ -113,6 +113,19 @@ def between_pinned_copies(work: Callable, x: np.ndarray) -> Callable[[np.ndarray
     return forward
 
 
+def through_pinned_cache(work: Callable) -> Callable[[np.ndarray], np.ndarray]:
+    """The same for arrays of any size. A copy to the host that does not block lands in pinned memory."""
+    torch = cuda_torch()
+
+    @torch.inference_mode()
+    def forward(x: np.ndarray) -> np.ndarray:
+        answer = work(torch.from_numpy(x).pin_memory().to("cuda", non_blocking=True)).to("cpu", non_blocking=True)
+        torch.cuda.synchronize()
+        return answer.numpy()
+
+    return forward
+
+
 def cuda_torch():
     try:
         import torch

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from benchmarks.measure import between_pinned_copies, cuda_torch
+from benchmarks.measure import between_pinned_copies, cuda_torch, through_pinned_cache
 
 Model = Callable[[np.ndarray], np.ndarray]
 _VOCABULARY, _TOKENS = 30522, 128
@@ -103,13 +103,8 @@ def _on_cuda(name: str):
 
 
 def on_torch(name: str) -> Model:
-    torch, module = cuda_torch(), _on_cuda(name)
-
-    def forward(x: np.ndarray) -> np.ndarray:
-        with torch.inference_mode():
-            return module(torch.from_numpy(x).cuda()).cpu().numpy()
-
-    return forward
+    cuda_torch().set_num_threads(1)
+    return through_pinned_cache(_on_cuda(name))
 
 
 def eagerly(name: str, x: np.ndarray) -> Model:

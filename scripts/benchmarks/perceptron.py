@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from benchmarks.measure import through_pinned_cache
+
 WIDTH = 2048
 Model = Callable[[np.ndarray], np.ndarray]
 
@@ -47,14 +49,12 @@ def on_torch() -> Model:
     torch.set_num_threads(1)
     layers = list(torch.from_numpy(weights()).cuda())
 
-    def forward(x: np.ndarray) -> np.ndarray:
-        with torch.inference_mode():
-            hidden = torch.from_numpy(x).cuda()
-            for layer in layers:
-                hidden = torch.relu(hidden @ layer)
-            return hidden.cpu().numpy()
+    def forward(x):
+        for layer in layers:
+            x = torch.relu(x @ layer)
+        return x
 
-    return forward
+    return through_pinned_cache(forward)
 
 
 def on_server(address: str) -> Model:

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
-from benchmarks.measure import cuda_torch
+from benchmarks.measure import cuda_torch, through_pinned_cache
 
 Model = Callable[[np.ndarray], np.ndarray]
 
@@ -115,8 +115,7 @@ def _encoder(path: str, dtype: str):
 
 
 def on_torch(path: str, dtype: str = "float32") -> Model:
-    torch, forward = cuda_torch(), _encoder(path, dtype)
-    return lambda ids: forward(torch.from_numpy(ids).cuda(), False).cpu().numpy()
+    return through_pinned_cache(partial(_encoder(path, dtype), padded=False))
 
 
 def on_server(address: str) -> Model:
