@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -71,18 +72,24 @@ class Skipped(Exception):
     """This machine lacks something that a benchmark needs."""
 
 
+def in_turns(*sides: Callable[[], float], rounds: int, uncounted: int = 0) -> list[float]:
+    """The median of what each measures. They take turns, so a change in the machine's load meets them all."""
+    measured = [[side() for side in sides] for _ in range(uncounted + rounds)]
+    return [median_of(list(column)) for column in zip(*measured[uncounted:])]
+
+
 def interleaved(*works: Callable[[], object], rounds: int = 9, repeats: int = 1, pause: float = 0) -> list[float]:
-    """The median seconds of each. They take turns, so a change in the machine's load meets them all."""
-    times: list[list[float]] = [[] for _ in works]
-    for _ in range(2 + rounds):
-        for work, own in zip(works, times):
-            if pause:
-                time.sleep(pause)
-            started = time.perf_counter()
-            for _ in range(repeats):
-                work()
-            own.append((time.perf_counter() - started) / repeats)
-    return [median_of(own[2:]) for own in times]
+    """The median seconds of each, in turns."""
+
+    def seconds(work: Callable[[], object]) -> float:
+        if pause:
+            time.sleep(pause)
+        started = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        return (time.perf_counter() - started) / repeats
+
+    return in_turns(*[partial(seconds, work) for work in works], rounds=rounds, uncounted=2)
 
 
 def in_new_process(function: Callable[..., T], *arguments: object) -> T:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks.measure import Rounds, Row, Skipped, median_of
+from benchmarks.measure import Rounds, Row, Skipped, in_turns
 
 _LIMIT_SECONDS, _ROUNDS = 20, 5
 
@@ -57,8 +57,7 @@ class Program:
 
     def beside(self, xp: Any, wait: Callable[[list[Any]], object]) -> list[float]:
         """Our median seconds, and the peer's, in turns."""
-        rounds = [[self.run(*side)[0] for side in ((tb.numpy, _evaluate), (xp, wait))] for _ in range(_ROUNDS)]
-        return [median_of(list(column)) for column in zip(*rounds)]
+        return in_turns(lambda: self.run(tb.numpy, _evaluate)[0], lambda: self.run(xp, wait)[0], rounds=_ROUNDS)
 
 
 def _evaluate(values: list[Any]) -> None:

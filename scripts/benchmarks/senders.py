@@ -4,12 +4,13 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from benchmarks.measure import PROCESSES, Row, check, median_of
+from benchmarks.measure import PROCESSES, Row, check, in_turns
 from tensorbroker._client import Client, default_session
 
 CLIENTS = (1, 2, 4, 8, 12, 24, 48)
@@ -112,8 +113,7 @@ class Senders:
 
 def rates(*crowds: Senders, seconds: float, clients: int | None = None, rounds: int = 5) -> list[float]:
     """Each one's median. They take turns, after a round that is not counted."""
-    measured = [[crowd.rate(seconds, clients) for crowd in crowds] for _ in range(1 + rounds)]
-    return [median_of(list(column)) for column in zip(*measured[1:])]
+    return in_turns(*[partial(crowd.rate, seconds, clients) for crowd in crowds], rounds=rounds, uncounted=1)
 
 
 def curve(
