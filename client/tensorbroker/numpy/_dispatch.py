@@ -93,9 +93,9 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def run_here(real: Callable[..., Any], positional: Any, named: Any, size: Callable[..., int] | None = None) -> Any:
-    """NumPy's result, if all arguments are small and here.
+    """NumPy's result, if all arguments are small and here, and else NO_VALUE.
 
-    Else NO_VALUE. `size` is that of a result which may be larger.
+    `size` is that of a result which may be larger.
     """
     owner: Any = None
     values = []
@@ -115,15 +115,13 @@ def run_here(real: Callable[..., Any], positional: Any, named: Any, size: Callab
         positional, named = values[: len(positional)], dict(zip(named, values[len(positional) :]))
         is_large = size is not None and size(*positional, **named) >= limit
         result = NO_VALUE if is_large else real(*positional, **named)
-    else:
+    else:  # passing no keywords on would still add a few percent to a small op
         result = NO_VALUE if size is not None and size(*values) >= limit else real(*values)
     if type(result) in SCALARS or result is NO_VALUE:
         return result
-    return (
-        _adopted(values, owner, result)
-        if type(result) is np.ndarray
-        else mapped(result, partial(_adopted, values, owner))
-    )
+    if type(result) is np.ndarray:
+        return _adopted(values, owner, result)
+    return mapped(result, partial(_adopted, values, owner))
 
 
 def _adopted(given: list[Any], owner: Any, x: Any) -> Any:
