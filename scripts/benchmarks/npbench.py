@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import tensorbroker as tb
 from benchmarks.measure import Rounds, Row, Skipped, in_turns
 
 _LIMIT_SECONDS, _ROUNDS = 20, 5
+_ATTEMPTS, _SETUP_SECONDS = 3, 1.5
 
 
 class Program:
@@ -108,6 +111,25 @@ def run_on_gpu(address: str) -> Iterator[Row]:
     return _small(address, "gpu")
 
 
+def _ends_within(seconds: float, work: Callable[[], tuple[float, Any]]) -> bool:
+    """CuPy takes minutes for some loops over scalars, so a run is cut short. The kernels that it compiled are kept."""
+
+    def stop(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, stop)
+    for _ in range(_ATTEMPTS):
+        signal.setitimer(signal.ITIMER_REAL, seconds + _SETUP_SECONDS)
+        try:
+            if work()[0] < seconds:
+                return True
+        except TimeoutError:
+            pass
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    return False
+
+
 def run_large(address: str) -> Iterator[Row]:
     try:
         import cupy
@@ -117,7 +139,7 @@ def run_large(address: str) -> Iterator[Row]:
     with tb.connect(address, backend="gpu"):
         for program in programs("L"):
             host, expected = program.run(np, len)
-            if min(program.run(*on_card)[0] for _ in range(2)) < host:
+            if _ends_within(host, partial(program.run, *on_card)):
                 program.first_on_pool(expected)
                 ours, peer = program.beside(*on_card)
                 speeds.append(peer / ours)
