@@ -109,10 +109,15 @@ def test_all_names_are_there_and_the_docs_say_where_each_runs(request):
             assert [name for name in names if f".{name}(" not in tried] == []
             rows.append(f"| `{real.__name__}` | {' '.join(there)} | {' '.join(rest)} |")
     assert len(composed_names(np)) >= 250
-    before, _, _ = PAGE.read_text().partition(rows[0])
+    before, table = PAGE.read_text().split(rows[0])
+    version = "for NumPy {}.{}.".format(*np.__version__.split("."))
     if request.config.getoption("--write-docs"):
-        PAGE.write_text(before + "\n".join(rows) + "\n")
-    assert PAGE.read_text() == before + "\n".join(rows) + "\n"
+        before, table = re.sub(r"for NumPy \d+\.\d+\.", version, before), "\n".join(["", *rows[1:], ""])
+        PAGE.write_text(before + rows[0] + table)
+    # Another release of NumPy has some other names.
+    one_sided = set() if version in before else set(table.split()) ^ set(" ".join(rows[1:]).split())
+    documented, found = ([w for w in text.split() if w not in one_sided] for text in (table, " ".join(rows[1:])))
+    assert documented == found
 
 
 @pytest.mark.parametrize("host_threshold", [0, 5, 1000])

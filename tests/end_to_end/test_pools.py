@@ -95,7 +95,7 @@ def test_a_local_pool_leaves_nothing(wgsl_backend):
     with tb.LocalPool(cpu_workers=2) as pool, tb.connect(pool.address, backend=wgsl_backend):
         tb.publish("left", np.ones(3))
         processes = family(status(pool.address).pid)
-    assert all(map(is_gone, processes))
+    until(lambda: all(map(is_gone, processes)))  # the kernel ends a worker's helpers a moment after the worker
     assert not Path(pool.address.removeprefix("ipc://")).parent.exists()
 
 
