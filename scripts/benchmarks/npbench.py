@@ -40,7 +40,8 @@ class Program:
         """Its seconds and its results, on fresh copies that are in place already."""
         function = self._function("_numpy.py", xp.__name__, self._info["func_name"])
         given = self._data | {name: xp.array(self._data[name]) for name in self._info["array_args"]}
-        wait([given[name] for name in self._info["array_args"]])
+        # An array reaches the card at its first use.
+        wait([x for name in self._info["array_args"] for x in (given[name], given[name].sum())])
         started = time.perf_counter()
         found = function(*map(given.get, self._info["input_args"]))
         results = [
@@ -112,7 +113,7 @@ def run_on_gpu(address: str) -> Iterator[Row]:
 
 
 def _ends_within(seconds: float, work: Callable[[], tuple[float, Any]]) -> bool:
-    """CuPy takes minutes for some loops over scalars, so a run is cut short. The kernels that it compiled are kept."""
+    """CuPy takes minutes for some loops over scalars, so a run is cut short. It keeps the kernels that it made."""
 
     def stop(*_: object) -> None:
         raise TimeoutError
