@@ -14,6 +14,7 @@ from tensorbroker_worker.serving.session import Session
 from tensorbroker_worker.serving.slots import Slot
 from tensorbroker_worker.serving.work import CallWork
 
+_FEW = 8  # of a run's inputs, one in so many
 _spec = attrgetter("spec")
 
 
@@ -34,11 +35,11 @@ class Operands:
             raise ProtocolError("a run's inputs or scalars do not match its program")
         call = CallWork()
         call.caller, call.binding, call.scalars, call.footprint = session, binding, step.scalars, binding.footprint
-        # A served model names the same hundreds of published tensors every time.
-        if step.inputs != slot.ids:
+        if not _repeat(session, slot, step.inputs, call):
             self._look_up(session, slot, binding, step.inputs, call)
-        else:
-            call.inputs = slot.inputs.copy()
+        for position in slot.program.varying if slot.held else ():
+            if position not in slot.program.growing and _grows(call.inputs[position]):
+                slot.program.note_growing(position)
         if slot.watched:
             call.watched = slot.watched
         key = (slot.digests, step.merge, step.scalars if step.merge else None, wanted)
@@ -93,11 +94,31 @@ class Operands:
             slot.watched = slot.held + [n for n, value in enumerate(inputs) if _may_leave_host(session, value)]
         call.inputs = inputs
         call.held = [inputs[position] for position in slot.held]
-        for position in slot.program.varying if slot.held else ():
-            if inputs[position] is not None and position not in slot.program.growing and _grows(inputs[position]):
-                slot.program.note_growing(position)
-        repeats = not (slot.held or any(digests[position] for position in slot.program.varying))
-        slot.ids, slot.inputs = (ids, inputs.copy()) if repeats else (None, [])
+        slot.ids, slot.inputs = None, []
+        if len(slot.held) <= len(ids) // _FEW and not any(digests[position] for position in slot.program.varying):
+            slot.ids, slot.inputs = _without(ids, slot.held), _without(inputs, slot.held)
+
+
+def _repeat(session: Session, slot: Slot, ids: Sequence[int], call: CallWork) -> bool:
+    """A served model names the same hundreds of published tensors every time, beside a few of the client's own."""
+    if slot.ids is None or _without(ids, slot.held) != slot.ids:
+        return False
+    inputs, tensors = slot.inputs.copy(), session.tensors
+    for position in slot.held:
+        inputs[position] = value = tensors.by_id.get(ids[position])
+        if value is None or value.digest or tensors.arriving or value.spec != call.binding.inputs[position]:
+            return False
+    call.inputs = inputs
+    if slot.held:
+        call.held = [inputs[position] for position in slot.held]
+    return True
+
+
+def _without(items: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    others = list(items)
+    for position in positions:
+        others[position] = None
+    return others
 
 
 def missing(binding: Binding, position: int) -> ProtocolError:
@@ -105,7 +126,9 @@ def missing(binding: Binding, position: int) -> ProtocolError:
     return ProtocolError(f"a run's input of {spec} does not come with {spec.nbytes} bytes")
 
 
-def _grows(value: Value) -> bool:
+def _grows(value: Value | None) -> bool:
+    if value is None:
+        return False
     return value.room is not None or (value.producer is not None and value.producer.route.program.appends)
 
 

@@ -1,6 +1,5 @@
 """The programs that one client has defined, by the numbers that it gave them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from tensorbroker_protocol.cache import Cache
@@ -18,7 +17,8 @@ class Slot:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.route_key: Any = None
-        self.ids: Sequence[int] | None = None  # if `inputs` holds for any run that names these
+        # If set, `inputs` holds for any run that names these. Both have None in the places that are `held`.
+        self.ids: list[int | None] | None = None
         self.inputs: list[Any] = []
         self.digests: tuple[str | None, ...] = ()
         self.enclosed: list[int] = []
