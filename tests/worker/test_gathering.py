@@ -24,7 +24,7 @@ def test_a_crowds_calls_wait_for_all_of_it():
 def test_a_crowd_that_keeps_the_device_busy_goes_in_halves():
     gathering = busy(12)
     for _ in range(20):
-        gathering.went(NOW, 0.0005, 0.001, kernels=4)
+        gathering.went(NOW, 0.0005, 0.001, loop_seconds=0.0006)
     assert not gathering.is_due(5, NOW, NOW)
     assert gathering.is_due(6, NOW, NOW)
 
@@ -32,7 +32,7 @@ def test_a_crowd_that_keeps_the_device_busy_goes_in_halves():
 def test_a_crowd_stays_whole_where_a_second_batch_costs_more_than_it_hides():
     gathering = busy(12)
     for _ in range(20):
-        gathering.went(NOW, 0.001, 0.001, kernels=80)
+        gathering.went(NOW, 0.001, 0.001, loop_seconds=0.00175)
     assert not gathering.is_due(6, NOW, NOW + 0.001)
     gathering.came_back(back := NOW + 0.0012)
     assert not gathering.is_due(6, NOW, back)

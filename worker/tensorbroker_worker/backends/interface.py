@@ -25,6 +25,7 @@ LINGER_SECONDS = 0.001
 IDLE_SECONDS = 30
 # The device could run the node, so this is no fallback.
 BETTER_ON_HOST = Obstacle("", "")
+_RUN_SECONDS, _ENCODING_SECONDS = 0.00055, 1.5e-5
 
 
 class Setup(NamedTuple):
@@ -77,7 +78,7 @@ class Wanted(NamedTuple):
 
     fetch: Collection[int] = ()  # they are about to be read, so they may come back as arrays
     keep: Collection[int] | None = None  # if given, no other needs a buffer once it has an array
-    into: Mapping[int, Array] = {}  # the host may compute them there
+    into: Mapping[int, Array] = {}  # they may be put there
 
 
 class Results(NamedTuple):
@@ -100,6 +101,11 @@ class Executable(ABC):
     def seconds(self) -> float | None:
         """What a run is expected to take, if earlier ones have told."""
         return None
+
+    @property
+    def loop_seconds(self) -> float:
+        """Roughly what a run costs the worker's loop, at any size of batch."""
+        return _RUN_SECONDS + self.dispatches * _ENCODING_SECONDS
 
     @abstractmethod
     async def run(self, job: JobControl, inputs: Sequence[Any], scalars: bytes, wanted: Wanted) -> Results:
@@ -147,6 +153,7 @@ class Device(Backend):
 
     is_gpu: bool
     has_host_speed = False  # so that padding costs what it does in NumPy
+    has_tensor_cores = False  # so that a product of lower precision is many times as fast
     tuned_work = float("inf")  # a product of this many operations is tuned, which is slow
     relieve: Callable[[int], None]  # asks the worker to release this many bytes of buffers
 

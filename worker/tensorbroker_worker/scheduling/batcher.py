@@ -121,7 +121,7 @@ class Batcher:
             if (crowd := route.gathering.crowd) > 2:
                 once, each = plan.binding.seconds
                 whole = seconds * (once + crowd * each) / (once + plan.shape.callers * each)
-                route.gathering.went(now, seconds, whole, plan.kernels)
+                route.gathering.went(now, seconds, whole, plan.loop_seconds())
             job.on_submission = partial(self._resume, route)
         else:
             self._resume(route)

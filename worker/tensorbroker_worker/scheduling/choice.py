@@ -151,7 +151,7 @@ def _as_many_as_pay(route: Route, calls: list[Call], bucket: Binding) -> tuple[l
         return shapes.most_callers(copied + results)
 
     own = private(calls)
-    discount = _GROWING_DISCOUNTS[route.program.speed is costs.DEVICE]
+    discount = _GROWING_DISCOUNTS[route.program.speed is not costs.HOST]
     if len(calls) <= (room := most(own)):
         return calls, own
     if calls[0].held:

@@ -8,9 +8,6 @@ coming. One or two callers are no crowd, and never wait.
 from collections.abc import Hashable
 
 _WINDOW_SECONDS = 0.005
-# A crowd goes in halves, one answered while the other is computed, if its time on the device is more than a
-# second batch would cost the loop. That cost is mostly in encoding each kernel.
-_BATCH_SECONDS, _KERNEL_SECONDS = 0.00055, 1.5e-5
 _BATCHES_AVERAGED = 8
 LULL_SECONDS = 0.00025
 MAX_WAIT_SECONDS = 0.001
@@ -35,9 +32,13 @@ class Gathering:
             self.crowd = max(self.crowd, company + 1)
         self._last_arrival = now
 
-    def went(self, now: float, seconds: float, crowd_seconds: float, kernels: int) -> None:
-        """A batch has gone, which takes so long. `crowd_seconds` is what the whole crowd would take."""
-        length = min(crowd_seconds / (_BATCH_SECONDS + kernels * _KERNEL_SECONDS), _BATCHES_AVERAGED)
+    def went(self, now: float, seconds: float, crowd_seconds: float, loop_seconds: float) -> None:
+        """A batch has gone, which takes so long. `crowd_seconds` is what the whole crowd would take.
+
+        If that is more than a second batch costs the loop, the crowd goes in halves: one is answered while the
+        other is computed.
+        """
+        length = min(crowd_seconds / loop_seconds, _BATCHES_AVERAGED)
         self._length += (length - self._length) / _BATCHES_AVERAGED
         # Parts that have fallen out of step would otherwise never meet again.
         self._return = now + 2 * seconds if self._length <= 1 else 0.0

@@ -59,13 +59,16 @@ class Plan:
         self.scalars = b""  # after the program's own
         self.origins: Sequence[int] = ()  # for each of its nodes, the program's, if it is exact and for one caller
         self.fallbacks: tuple[Obstacle, ...] = ()
-        self.peak_bytes = self.kernels = 0
+        self.peak_bytes = 0
         self.code_bytes = 0  # of the kernels that were compiled for it, which it keeps alive
 
     def seconds(self) -> float:
         """What a run is expected to take. A device has learned that from earlier ones."""
         learned = self.stages[-1].program.seconds
         return shapes.seconds(self.shape, self.binding) if learned is None else learned
+
+    def loop_seconds(self) -> float:
+        return sum([stage.program.loop_seconds for stage in self.stages])
 
     def resized(self, binding: Binding) -> "Plan":
         """This plan at other sizes. It must be one exact stage on the host."""
@@ -221,7 +224,6 @@ class Plans:
             else:
                 made = await self._host.build(job, code._replace(kinds=kinds))
             plan.code_bytes += made.code_bytes
-            plan.kernels += made.dispatches
             sources = tuple(map(places.__getitem__, inputs))
             taken = {node: places[base] for node, base in overwrites.items()}
             plan.stages.append(
@@ -252,7 +254,8 @@ def _forget(plan: Plan) -> None:
 
 def _work(binding: Binding) -> Any:
     """As a product counts it: a GPU computes this much in the time that it takes to move a byte."""
-    return binding.outline.work.flops + 16 * binding.outline.work.weight_bytes
+    work = binding.outline.work
+    return work.flops + work.narrow_flops + 16 * work.weight_bytes
 
 
 def _size_class(binding: Binding) -> Hashable:

@@ -191,8 +191,10 @@ class Program:
 class Programs:
     def __init__(self, memory: Memory) -> None:
         self._tasks = memory.tasks
-        self._has_device = memory.device is not None
-        self._speed = costs.HOST if memory.device is None or memory.device.has_host_speed else costs.DEVICE
+        self._has_device = (device := memory.device) is not None
+        self._speed = costs.HOST
+        if device is not None and not device.has_host_speed:
+            self._speed = costs.TENSOR_CORES if device.has_tensor_cores else costs.DEVICE
         # A program lasts while a session has it in a slot, or one of its plans is cached.
         self._known: weakref.WeakValueDictionary[bytes, Program] = weakref.WeakValueDictionary()
 

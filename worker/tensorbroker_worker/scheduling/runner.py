@@ -53,15 +53,14 @@ class Runner:
                     if plan.packed:
                         await self._pack(plan, calls, values, made)
                     scalars = first.scalars + plan.scalars
+                    wanted = _NOTHING_MORE
+                    if exact and first.into:
+                        wanted = Wanted(into={n: first.into[p] for p, n, _ in plan.results if p in first.into})
                     for stage in plan.stages:
                         if stage.on_device:
-                            outputs = await self._on_device(job, plan, stage, calls, values, scalars, mapped)
+                            asked = _wanted(plan, stage, calls, wanted)
+                            outputs = await self._on_device(job, stage, values, scalars, asked, mapped)
                         else:
-                            wanted = _NOTHING_MORE
-                            if exact and first.into:
-                                wanted = Wanted(
-                                    into={n: first.into[p] for p, n, _ in plan.results if p in first.into}
-                                )
                             outputs = await self._on_host(job, stage, values, scalars, wanted)
                         values += outputs
                         made += outputs
@@ -150,24 +149,17 @@ class Runner:
     async def _on_device(
         self,
         job: Job,
-        plan: Plan,
         stage: Stage,
-        calls: Sequence[Call],
         values: list[Any],
         scalars: bytes,
+        wanted: Wanted,
         mapped: list[Callable[[], None]],
     ) -> list[Value]:
         inputs = [
             (x.buffer or await self._to_device(job, x)) if type(x) is Value else x if type(x) is list else [x]
             for x in map(values.__getitem__, stage.sources)
         ]
-        fetch, keep = plan.wanted_nodes, None
-        if any(map(_keeps, calls)):
-            read = {position for call in calls for position in call.fetch}
-            fetch = tuple([node for position, node, _ in plan.results if position in read])
-        elif stage is plan.stages[-1] and not stage.overwrites:
-            keep = ()
-        arrays, buffers, release = await stage.program.run(job, inputs, scalars, Wanted(fetch, keep))
+        arrays, buffers, release = await stage.program.run(job, inputs, scalars, wanted)
         if release is not None:
             mapped.append(release)
         for node in stage.overwrites.keys() & stage.nodes if stage.overwrites else ():
@@ -243,6 +235,16 @@ class Runner:
                 self._memory.discard(part)
             raise
         return kept
+
+
+def _wanted(plan: Plan, stage: Stage, calls: Sequence[Call], on_host: Wanted) -> Wanted:
+    """Of a stage on the device."""
+    if any(map(_keeps, calls)):
+        read = {position for call in calls for position in call.fetch}
+        return Wanted(tuple([node for position, node, _ in plan.results if position in read]))
+    if stage is plan.stages[-1] and not stage.overwrites:
+        return Wanted(plan.wanted_nodes, (), on_host.into)
+    return Wanted(plan.wanted_nodes)
 
 
 def _bytes_of(row: Any) -> Any:

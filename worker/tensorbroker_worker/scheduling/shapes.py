@@ -70,7 +70,8 @@ def company(bindings: Sequence[Binding]) -> tuple[list[int], Binding | None]:
     total, largest = sum(map(len, members.values())), buckets[-1]
     once, each = largest.seconds
     wasted = batch_size(total) * each - sum([len(members[b.sizes]) * b.seconds[1] for b in buckets])
-    if wasted <= once and all(map(largest.covers, buckets)):
+    is_chain = all(map(Binding.covers, buckets[1:], buckets))  # as the buckets of one varying size are
+    if wasted <= once and (is_chain or all(map(largest.covers, buckets))):
         return sorted(chain(*members.values())), largest
     # For the first so many buckets: their least time, where their last run starts, and its bucket.
     best: list[tuple[float, int, Binding]] = [(0.0, 0, first)]
@@ -78,7 +79,7 @@ def company(bindings: Sequence[Binding]) -> tuple[list[int], Binding | None]:
         options, count = [], 0
         whole: Binding | None = last
         for start in range(end, -1, -1):
-            if whole is None or (whole := buckets[start].join(whole)) is None:
+            if whole is None or (not is_chain and (whole := buckets[start].join(whole)) is None):
                 break
             count += len(members[buckets[start].sizes])
             once, each = whole.seconds

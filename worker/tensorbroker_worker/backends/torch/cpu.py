@@ -16,7 +16,7 @@ from tensorbroker_worker.backends.rows import joined
 from tensorbroker_worker.backends.subgraph import SMALL_NODES
 from tensorbroker_worker.backends.torch.compiler.steps import Code, Step, Traits
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine, Program
-from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes
+from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes, part
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Cpu(Engine):
         return Buffer(self, await self.copy_of(spec.dtype, raw_bytes(array)))
 
     async def download(self, buffer: Buffer, into: Array, first: int) -> None:
-        await self._copy(raw_bytes(into), as_bytes(buffer.part(first, into.size)).numpy())
+        await self._copy(raw_bytes(into), as_bytes(part(buffer.tensor, first, into.size)).numpy())
 
     async def copy_of(self, dtype: str, data: Array) -> Tensor:
         """The bytes may be a client's, which it can change or take back."""

@@ -22,7 +22,7 @@ from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Code, Step
 from tensorbroker_worker.backends.torch.forms import Forms
 from tensorbroker_worker.backends.torch.kernels.layers import layout_of
 from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, check_of, function_of
-from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes, viewer
+from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes, part, viewer
 
 T = TypeVar("T")
 Values = dict[int, Tensor]
@@ -44,9 +44,6 @@ class Buffer:
         self._engine.used_bytes -= self.size
         self._engine.forms.forget(self)
         del self.tensor
-
-    def part(self, first: int, count: int) -> Tensor:
-        return self.tensor.as_strided((count,), (1,), self.tensor.storage_offset() + first)
 
 
 class Engine(Device):
@@ -79,21 +76,31 @@ class Engine(Device):
     def empty(self, count: int, dtype: str) -> Tensor:
         return torch.empty(count, dtype=HELD[dtype], device=self.device)
 
+    def buffer_to_fill(self, spec: Spec) -> Buffer:
+        return Buffer(self, self.empty(spec.size, spec.dtype))
+
     def compiler(self) -> Compiler:
         return Compiler(self.traits)
 
+    def copy(self, target: Tensor, first: int, source: Tensor, start: int, count: int) -> None:
+        """So many elements, from number `start` of one contiguous tensor to number `first` of another."""
+        part(target, first, count).copy_(part(source, start, count))
+
     def stack(self, spec: Spec, rows: Sequence[tuple[Buffer, Spec]]) -> Buffer:
-        whole, step = self.empty(spec.size, spec.dtype).zero_(), spec.size // len(rows)
+        whole, step = self.buffer_to_fill(spec), spec.size // len(rows)
+        whole.tensor.zero_()
         for number, (row, own) in enumerate(rows):
-            whole.narrow(0, number * step, size := own.size).copy_(row.part(0, size))
-        return Buffer(self, whole)
+            self.copy(whole.tensor, number * step, row.tensor, 0, own.size)
+        return whole
 
     def split(self, whole: Buffer, rows: Sequence[tuple[int, Spec]]) -> list[Buffer]:
-        parts = [self.empty(spec.size, spec.dtype).copy_(whole.part(first, spec.size)) for first, spec in rows]
-        return [Buffer(self, part) for part in parts]
+        parts = [self.empty(spec.size, spec.dtype) for _, spec in rows]
+        for own, (start, spec) in zip(parts, rows):
+            self.copy(own, 0, whole.tensor, start, spec.size)
+        return [Buffer(self, own) for own in parts]
 
     def write(self, whole: Buffer, first: int, source: Buffer, spec: Spec) -> None:
-        whole.part(first, size := spec.size).copy_(source.part(0, size))
+        self.copy(whole.tensor, first, source.tensor, 0, spec.size)
 
     def usage(self) -> DeviceUsage:
         return DeviceUsage(self.used_bytes, self.forms.size)

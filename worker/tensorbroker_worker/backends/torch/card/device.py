@@ -1,9 +1,11 @@
 """A CUDA card. One thread starts kernels, and the loop starts copies, graphs and short repeats, on one stream."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +16,10 @@ from tensorbroker_protocol.sizes import format_size
 from tensorbroker_worker.backends.interface import IDLE_SECONDS, DeviceUsage, JobControl, Lane, Setup
 from tensorbroker_worker.backends.torch.card import kernels
 from tensorbroker_worker.backends.torch.card.graphs import Graphs
-from tensorbroker_worker.backends.torch.card.locking import Locks
+from tensorbroker_worker.backends.torch.card.locking import LEAST_BYTES, Locks
 from tensorbroker_worker.backends.torch.card.queue import Queue
+from tensorbroker_worker.backends.torch.card.spares import Spares
+from tensorbroker_worker.backends.torch.card.staging import Block, Staging
 from tensorbroker_worker.backends.torch.compiler.costs import DECOMPOSITIONS
 from tensorbroker_worker.backends.torch.compiler.steps import Step, Traits
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine
@@ -27,17 +31,8 @@ T = TypeVar("T")
 _CHUNK_BYTES = 2**23
 # Beside the memory limit: the graphs' port, and the workspaces of cuBLAS.
 _OWN_BYTES = 2**29
+_SPARED_PART = 16
 _FAST_DOUBLES = ((7, 0), (8, 0), (9, 0), (10, 0))
-
-
-def pinned(size: int) -> Tensor:
-    """PyTorch reuses it once the copies that it was in have ended."""
-    return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-
-
-def staged(data: Array) -> Tensor:
-    copy_into((staging := pinned(data.size)).numpy(), data)
-    return staging
 
 
 class CardDevice(Engine):
@@ -56,9 +51,11 @@ class CardDevice(Engine):
         )
         super().__init__(setup, device, card.name, traits, card.total_memory * 9 // 10)
         torch.cuda.set_per_process_memory_fraction(min(1.0, (self.memory_limit + _OWN_BYTES) / card.total_memory))
+        self.has_tensor_cores = card.major >= 7
         self.stream = torch.cuda.current_stream()
         self.queue, self.graphs = Queue(self.stream), Graphs(device)
-        self.locks = Locks(self.tasks)
+        self.locks, self.staging = Locks(self.tasks), Staging(self.queue)
+        self._spares = Spares(self.memory_limit // _SPARED_PART)
         self._spare_streams: list[torch.cuda.Stream] = []
         self._trimmed_since = 0.0
         self._commands = 0  # that their thread has yet to finish
@@ -135,9 +132,11 @@ class CardDevice(Engine):
         except torch.OutOfMemoryError:
             raise self.lack_of_memory(size) from None
 
+    def buffer_to_fill(self, spec: Spec) -> Buffer:
+        return self._spares.buffer(self, spec)
+
     def make_room(self, size: int) -> None:
-        self.graphs.clear()
-        self.forms.clear()
+        self._forget()
         self.relieve(size)
 
     def lack_of_memory(self, size: int) -> OutOfMemory:
@@ -147,47 +146,82 @@ class CardDevice(Engine):
             f"{format_size(self.memory_limit)} has no room for that. Drop some tensors, or work in smaller pieces."
         )
 
+    def copy(self, target: Tensor, first: int, source: Tensor, start: int, count: int) -> None:
+        width = target.element_size()
+        self.queue.copy(target.data_ptr() + first * width, source.data_ptr() + start * width, count * width)
+
+    def send(self, target: int, pieces: Sequence[Any], starts: Sequence[int]) -> bool:
+        """Start copying buffers to these offsets from an address. True if one is read from a client's memory."""
+        staged, locked = [], []
+        for start, piece in zip(starts, pieces):
+            if len(piece) < LEAST_BYTES or (address := self.locks.address(np.frombuffer(piece, "uint8"))) is None:
+                staged.append((start, piece))
+            else:
+                locked.append((target + start, address, len(piece)))
+        if staged:
+            block = self.staging.take(end := staged[-1][0] + len(staged[-1][1]))
+            for start, piece in staged:
+                if len(piece) < LEAST_BYTES:
+                    block.array.data[start : start + len(piece)] = piece
+                else:
+                    copy_into(block.array[start : start + len(piece)], np.frombuffer(piece, "uint8"))
+            self.queue.copy(target, block.address, end)
+            self.staging.give_back(block)
+        for copy in locked:
+            self.queue.copy(*copy)
+        return bool(locked)
+
     async def upload(self, spec: Spec, array: Array) -> Buffer:
         result, source = self.empty(spec.size, spec.dtype), raw_bytes(array)
-        target, earlier, locked = as_bytes(result), None, self.locks.tensor(source)
+        target, earlier, locked = result.data_ptr(), None, self.locks.address(source)
         for start in range(0, source.size, _CHUNK_BYTES):
-            piece = slice(start, start + _CHUNK_BYTES)
-            target[piece].copy_(staged(source[piece]) if locked is None else locked[piece], non_blocking=True)
+            piece = source[start : start + _CHUNK_BYTES]
+            if locked is None:
+                copy_into((block := self.staging.take(piece.size)).array[: piece.size], piece)
+                self.queue.copy(target + start, block.address, piece.size)
+                self.staging.give_back(block)
+            else:
+                self.queue.copy(target + start, locked + start, piece.size)
             if earlier is not None:
                 await earlier
             earlier = self.queue.track()
         if locked is not None and earlier is not None:
             await earlier
         if spec.dtype == "bool":
-            target.clamp_(max=1)
+            as_bytes(result).clamp_(max=1)
         return Buffer(self, result)
 
     async def download(self, buffer: Buffer, into: Array, first: int) -> None:
-        source, target = as_bytes(buffer.part(first, into.size)), raw_bytes(into)
-        locked = self.locks.tensor(target)
-
-        def fetch(start: int) -> tuple[Tensor, Signal[None]]:
-            piece = source[start : start + _CHUNK_BYTES]
-            place = pinned(len(piece)) if locked is None else locked[start : start + _CHUNK_BYTES]
-            return place.copy_(piece, non_blocking=True), self.queue.track()
-
-        coming = fetch(0)
+        tensor, target = buffer.tensor, raw_bytes(into)
+        locked, coming = self.locks.address(target), deque[tuple[Array, Block | None, Signal[None]]]()
         for start in range(0, target.size, _CHUNK_BYTES):
-            staging, done = coming
-            if start + _CHUNK_BYTES < target.size:
-                coming = fetch(start + _CHUNK_BYTES)
-            await done
-            if locked is None:
-                copy_into(target[start : start + _CHUNK_BYTES], staging.numpy())
+            piece = target[start : start + _CHUNK_BYTES]
+            block = None if locked else self.staging.take(piece.size)
+            place = block.address if block else piece.ctypes.data
+            self.queue.copy(place, tensor.data_ptr() + first * into.itemsize + start, piece.size)
+            coming.append((piece, block, self.queue.track()))
+            if len(coming) > 1:
+                await self._land(*coming.popleft())
+        if coming:
+            await self._land(*coming.popleft())
+
+    async def _land(self, target: Array, block: Block | None, done: Signal[None]) -> None:
+        await done
+        if block is not None:
+            copy_into(target, block.array[: target.size])
+            self.staging.give_back(block)
 
     def usage(self) -> DeviceUsage:
-        return DeviceUsage(
-            self.used_bytes, torch.cuda.memory_reserved() - torch.cuda.memory_allocated() + self.forms.size
-        )
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return DeviceUsage(self.used_bytes, cached + self.forms.size + self._spares.size)
 
-    def trim(self) -> None:
+    def _forget(self) -> None:
         self.graphs.clear()
         self.forms.clear()
+        self._spares.by_address.clear()
+
+    def trim(self) -> None:
+        self._forget()
         self.tasks.in_order(torch.cuda.empty_cache)  # which must not come during a capture
 
     def tick(self, now: float) -> None:

@@ -17,7 +17,7 @@ from tensorbroker_worker.backends.torch.kernels.tensors import fused_arguments
 _unused: deque[Any] = deque()
 
 
-def _result(outcome: tuple[Any, ...]) -> Any:
+def checked(outcome: tuple[Any, ...]) -> Any:
     if outcome[0]:
         raise RuntimeError(f"CUDA failed with {outcome[0].name}")
     return outcome[-1]
@@ -30,25 +30,25 @@ class Module:
         self._function = None
         # A product and a sum round apart, as NumPy's do.
         options = [b"--gpu-architecture=sm_%d%d" % capability, b"--fmad=false", b"--std=c++17"]
-        program = _result(nvrtc.nvrtcCreateProgram((PRELUDE + text).encode(), b"fused.cu", 0, [], []))
+        program = checked(nvrtc.nvrtcCreateProgram((PRELUDE + text).encode(), b"fused.cu", 0, [], []))
         try:
             if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
-                nvrtc.nvrtcGetProgramLog(program, log := bytearray(_result(nvrtc.nvrtcGetProgramLogSize(program))))
+                nvrtc.nvrtcGetProgramLog(program, log := bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program))))
                 raise RuntimeError(f"a kernel does not compile: {log.decode()}")
-            self._image = bytearray(_result(nvrtc.nvrtcGetCUBINSize(program)))
-            _result(nvrtc.nvrtcGetCUBIN(program, self._image))
+            self._image = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+            checked(nvrtc.nvrtcGetCUBIN(program, self._image))
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
     def launch(self, step: Step, *bases: Tensor) -> Tensor | list[Tensor]:
         if self._function is None:
-            module = _result(driver.cuModuleLoadData(self._image))
+            module = checked(driver.cuModuleLoadData(self._image))
             weakref.finalize(self, _unused.append, module)
-            self._function = _result(driver.cuModuleGetFunction(module, b"fused"))
+            self._function = checked(driver.cuModuleGetFunction(module, b"fused"))
         kernel, (result, given) = step.attrs, fused_arguments(step, bases)
         arguments = ctypes.c_void_p(ctypes.addressof(given))
         grid, stream = (-(-kernel.threads // THREADS), 1, 1), torch.cuda.current_stream().cuda_stream
-        _result(
+        checked(
             driver.cuLaunchKernel(self._function, *grid, THREADS, 1, 1, 0, stream, ctypes.addressof(arguments), 0)
         )
         return result
@@ -59,4 +59,4 @@ def unload_unused() -> None:
     if count := len(_unused):
         torch.cuda.current_stream().synchronize()
         for _ in range(count):
-            _result(driver.cuModuleUnload(_unused.popleft()))
+            checked(driver.cuModuleUnload(_unused.popleft()))

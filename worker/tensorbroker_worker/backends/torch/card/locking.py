@@ -7,14 +7,13 @@ from weakref import WeakSet
 import numpy as np
 import torch
 from cuda.bindings import driver
-from torch import Tensor
 
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.linux import host_memory
 from tensorbroker_protocol.mapped import mapping_of
 from tensorbroker_worker.loop.tasks import Tasks
 
-_LEAST_BYTES = 2**20
+LEAST_BYTES = 2**20
 _IDLE_SECONDS = 5
 
 
@@ -28,13 +27,13 @@ class Locks:
         self._tried: WeakSet[mmap.mmap] = WeakSet()
         self._last_used: dict[mmap.mmap, float] = {}  # of those that are locked, which must stay mapped
 
-    def tensor(self, data: Array) -> Tensor | None:
-        """These bytes, if they are locked. A copy must end before they are the client's again."""
-        if data.size < _LEAST_BYTES or (segment := mapping_of(data)) is None:
+    def address(self, data: Array) -> int | None:
+        """Of these bytes, if they are locked. A copy must end before they are the client's again."""
+        if data.size < LEAST_BYTES or (segment := mapping_of(data)) is None:
             return None
         if segment in self._last_used:
             self._last_used[segment] = monotonic()
-            return torch.frombuffer(segment, dtype=torch.uint8)[data.ctypes.data - _address(segment) :][: data.size]
+            return data.ctypes.data
         if segment in self._seen and segment not in self._tried and len(segment) <= self._room:
             self._tried.add(segment)
             self._tasks.start(self._lock(segment))

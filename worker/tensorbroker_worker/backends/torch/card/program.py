@@ -1,27 +1,26 @@
 """A program on a card. Its first runs start each kernel, and later ones replay a graph."""
 
 import logging
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import partial
 from itertools import accumulate
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.copying import copy_into
+from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
 from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted, cache_budget
 from tensorbroker_worker.backends.rows import joined
-from tensorbroker_worker.backends.torch.card.device import CardDevice, pinned
+from tensorbroker_worker.backends.torch.card.device import CardDevice
 from tensorbroker_worker.backends.torch.card.graphs import PORT_BYTES, Replays
 from tensorbroker_worker.backends.torch.card.kernels import Module
 from tensorbroker_worker.backends.torch.compiler.steps import Code
 from tensorbroker_worker.backends.torch.engine import Buffer, Program, Values
-from tensorbroker_worker.backends.torch.kernels.tensors import HELD, as_bytes, from_bytes
+from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes
 from tensorbroker_worker.loop.tasks import Signal, finish_all
 
 log = logging.getLogger(__name__)
@@ -29,9 +28,10 @@ log = logging.getLogger(__name__)
 _ALIGNMENT = 256
 _MODULE_BYTES = 2**17
 _PACKED_BYTES = PORT_BYTES // 2  # of the inputs that go up in one copy
-_READ_BYTES = 2**22  # of the outputs that come back with the run
+_READ_BYTES = 2**23  # of the outputs that come back with the run
 # A graph cannot be cut into slices. A longer program gains little from one.
 _GRAPH_SECONDS = 0.02
+_REPLAY_SECONDS = 0.0003
 
 
 class Card(CardDevice):
@@ -62,11 +62,6 @@ def _starts(sizes: Sequence[int]) -> list[int]:
     return [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
 
 
-def _send(target: Tensor, sources: Sequence[tuple[int, Tensor]]) -> None:
-    for start, source in sources:
-        target[start : start + source.numel()].copy_(source, non_blocking=True)
-
-
 class CardProgram(Program):
     lane = Lane.DEVICE
 
@@ -89,6 +84,10 @@ class CardProgram(Program):
     @property
     def seconds(self) -> float:
         return self._seconds
+
+    @property
+    def loop_seconds(self) -> float:
+        return _REPLAY_SECONDS if self.replays.graphs else super().loop_seconds
 
     async def run(self, job: JobControl, inputs: Sequence[Any], scalars: bytes, wanted: Wanted) -> Results:
         card, uploaded = self._card, list[Buffer]()
@@ -114,75 +113,77 @@ class CardProgram(Program):
     async def _run(
         self, job: JobControl, inputs: Sequence[Any], brought: list[int], scalars: bytes, wanted: Wanted
     ) -> Results:
-        card, code, started, graph = self._card, self.code, perf_counter(), None
-        pieces = [scalars, *(joined(self._inputs[position][1], inputs[position]) for position in brought)]
+        card, started, graph = self._card, perf_counter(), None
+        pieces = [scalars, *[joined(self._inputs[position][1], inputs[position]) for position in brought]]
         starts = _starts(list(map(len, pieces)))
-        sources = self._sources(pieces, starts)
         if not job.traces and (graph := self.replays.graphs.get(key := _key(inputs))) is not None:
             await job.turn(Lane.DEVICE)
             graph = self.replays.graphs.get(key)  # it goes when its weights' forms do
         if graph is not None:
-            began = card.queue.mark()
-            _send(card.graphs.port, sources)
+            borrows, began = card.send(card.graphs.port.data_ptr(), pieces, starts), card.queue.mark()
             graph.replay()
             self.replays.note_replay()
             job.dispatches += self.dispatches
             outputs = self._exits
         else:
             began, weights = None, await self.weights(job, inputs)
-            _send(packed := card.empty(starts[-1], "uint8"), sources)
+            borrows = card.send((packed := card.empty(starts[-1], "uint8")).data_ptr(), pieces, starts)
             resident = [None if type(given) is list else given.tensor for given in inputs]
             flags = await self.compute(job, values := self._values(resident, packed, starts) | weights)
             outputs = self._outputs(values, flags)
             if not job.traces and self.keeps_weights(inputs, weights) and self.replays.is_due(key := _key(inputs)):
                 self.replays.is_open = False
                 card.tasks.start(self._capture(key, resident, weights, starts))
-        read = self._read(wanted.fetch)
-        copies = {n: pinned(len(outputs[n])).copy_(outputs[n], non_blocking=True) for n in read}
-        kept: list[Tensor | None] = []
-        for number, (node, _, spec) in enumerate(code.outputs):
-            if wanted.keep is not None and node not in wanted.keep and (number in read or node not in wanted.fetch):
-                kept.append(None)
-            else:
-                kept.append((outputs[number] if graph is None else outputs[number].clone()).view(HELD[spec.dtype]))
-        done = card.queue.track(None, began, partial(self._charge, job))
-        job.submitted()
-        if job.traces:
-            job.note("dispatch", f"{self.dispatches} kernels", started)
-        if copies or len(sources) > 1:
-            await done
-        if self.faults:
-            self.raise_fault(copies[len(code.outputs)].numpy())
-        arrays = [
-            spec.over(copies[n].numpy()) if n in copies else None for n, (_, _, spec) in enumerate(code.outputs)
-        ]
-        return Results(arrays, self.buffers(inputs, kept), copies.clear)
-
-    def _sources(self, pieces: Sequence[Any], starts: Sequence[int]) -> list[tuple[int, Tensor]]:
-        """What to copy where. All that is not locked is staged in the first."""
-        staged, locked = [], []
-        for start, piece in zip(starts, pieces):
-            if (tensor := self._card.locks.tensor(data := np.frombuffer(piece, "uint8"))) is None:
-                staged.append((start, data))
-            else:
-                locked.append((start, tensor))
-        array = (staging := pinned(max(start + data.size for start, data in staged))).numpy()
-        for start, data in staged:
-            copy_into(array[start : start + data.size], data)
-        return [(0, staging), *locked]
+        arrays, release = self._read(outputs, wanted)
+        try:
+            kept = self._kept(outputs, arrays, wanted)
+            done = card.queue.track(None, began, partial(self._charge, job))
+            job.submitted()
+            if job.traces:
+                job.note("dispatch", f"{self.dispatches} kernels", started)
+            if arrays or borrows:
+                await done
+            if self.faults:
+                self.raise_fault(arrays[len(outputs) - 1])
+        except BaseException:
+            release()
+            raise
+        return Results(list(map(arrays.get, range(len(kept)))), self.buffers(inputs, kept), release)
 
     def _charge(self, job: JobControl, seconds: float) -> None:
         job.charge(seconds)
         self._seconds += (seconds - self._seconds) / 4
 
-    def _read(self, fetch: Collection[int]) -> list[int]:
-        """The numbers of the outputs that come back at once. The flags are one more."""
-        numbers, room = [len(self.code.outputs)] if self.faults else [], _READ_BYTES
+    def _read(self, outputs: Sequence[Tensor], wanted: Wanted) -> tuple[dict[int, Array], Callable[[], None]]:
+        """Start copying those that come back with the run. Returns their arrays by number, and what frees them."""
+        card, arrays, room = self._card, {}, _READ_BYTES
+        staged = [(len(outputs) - 1, Spec("bool", (len(self.faults),)))] if self.faults else []
         for number, (node, _, spec) in enumerate(self.code.outputs):
-            if node in fetch and spec.nbytes <= room:
-                numbers.append(number)
+            if node in wanted.into and (address := card.locks.address(raw_bytes(wanted.into[node]))):
+                card.queue.copy(address, outputs[number].data_ptr(), spec.nbytes)
+                arrays[number] = wanted.into[node]
+            elif node in wanted.fetch and spec.nbytes <= room:
+                staged.append((number, spec))
                 room -= spec.nbytes
-        return numbers
+        starts = _starts(sizes := [spec.nbytes for _, spec in staged])
+        block = card.staging.take(starts[-1])
+        for (number, spec), start, size in zip(staged, starts, sizes):
+            card.queue.copy(block.address + start, outputs[number].data_ptr(), size)
+            arrays[number] = spec.over(block.array[start:])
+        return arrays, partial(card.staging.give_back, block)
+
+    def _kept(self, outputs: Sequence[Tensor], read: Container[int], wanted: Wanted) -> list[Tensor | None]:
+        card, kept = self._card, list[Tensor | None]()
+        for number, (node, _, spec) in enumerate(self.code.outputs):
+            if wanted.keep is not None and node not in wanted.keep and (number in read or node not in wanted.fetch):
+                kept.append(None)
+            elif outputs is self._exits:
+                own = card.empty(spec.size, spec.dtype)
+                card.queue.copy(own.data_ptr(), outputs[number].data_ptr(), spec.nbytes)
+                kept.append(own)
+            else:
+                kept.append(outputs[number])
+        return kept
 
     def _values(self, resident: Sequence[Tensor | None], packed: Tensor, starts: Sequence[int]) -> Values:
         """The inputs that are not resident follow the scalars in `packed`."""
@@ -195,7 +196,7 @@ class CardProgram(Program):
 
     def _outputs(self, values: Values, flags: list[Tensor]) -> list[Tensor]:
         tensors = [values[value] for _, value, _ in self.code.outputs]
-        return list(map(as_bytes, [*tensors, torch.stack(flags)] if flags else tensors))
+        return [*tensors, torch.stack(flags)] if flags else tensors
 
     async def _capture(
         self, key: Hashable, resident: Sequence[Tensor | None], weights: Values, starts: Sequence[int]
@@ -204,7 +205,7 @@ class CardProgram(Program):
             values = self._values(resident, graphs.port, starts) | weights
             self.perform(self.calls, values, flags := list[Tensor]())
             for target, output in zip(self._exits, self._outputs(values, flags)):
-                target.copy_(output)
+                target.copy_(as_bytes(output))
 
         graphs = self._card.graphs
         try:

@@ -30,6 +30,10 @@ def as_bytes(x: Tensor) -> Tensor:
     return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
 
 
+def part(x: Tensor, first: int, count: int) -> Tensor:
+    return x.as_strided((count,), (1,), x.storage_offset() + first)
+
+
 def copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
