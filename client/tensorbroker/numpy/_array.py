@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tensorbroker._graph import ops
+from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.complex_parts import part
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of, stand_in
@@ -272,6 +273,16 @@ def _is_few(a: Array, b: Array, name: str, limit: int) -> bool:
     return a.size * b.size < limit or (name != "matmul" and np.broadcast(a, b).size < limit)
 
 
+def _unpromoted(x: ndarray, other: Any) -> tuple[Node, Node] | None:
+    """The operands of arithmetic on floats of one dtype, which is most of what a loop records."""
+    if x.ndim and (dtype := x.dtype).kind == "f":
+        if type(other) is float or type(other) is dtype.type:
+            return x._value(), ops.scalar(float(other), NAMES[dtype])
+        if type(other) is ndarray and other.dtype == dtype:
+            return x._value(), other._value()
+    return None
+
+
 def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[ndarray, Any], Any]:
     plain, made = getattr(operator, f"__{symbol}__"), ndarray._made
 
@@ -282,11 +293,8 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
             if b is not None and (b is other or a.shape == b.shape or _is_few(a, b, name, self._owner.local_limit)):
                 result = plain(b, a) if is_reflected else plain(a, b)
                 return made(result, self._owner) if type(result) is _NumPyArray else result
-        if name in _FLOAT_OPS and self.ndim and (dtype := self.dtype).kind == "f":
-            is_number = type(other) is float or type(other) is dtype.type
-            if is_number or (type(other) is ndarray and other.dtype == dtype):  # which need no promotion
-                pair = [self._value(), ops.scalar(float(other), NAMES[dtype]) if is_number else other._value()]
-                return self._holding(ops.apply(name, (), *(pair[::-1] if is_reflected else pair)))
+        if name in _FLOAT_OPS and (pair := _unpromoted(self, other)):
+            return self._holding(ops.apply(name, (), *(pair[::-1] if is_reflected else pair)))
         if _has_own_rules(other):
             return NotImplemented
         if symbol == "pow" and type(other) is int and other == 2 and not is_reflected:
@@ -306,6 +314,10 @@ def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
             if b is not None and (is_free or (a := self._mine()) is not None):
                 plain(a, b)
                 return self
+        fits = self.size >= self._owner.local_limit and (type(other) is not ndarray or other.shape == self.shape)
+        if name in _FLOAT_OPS and fits and (pair := _unpromoted(self, other)):
+            self._put(ops.apply(name, (), *pair))
+            return self
         return getattr(self._functions, name)(self, other, out=self)
 
     return method

@@ -292,10 +292,12 @@ class Located(Tensor):
         if is_small and given is not None and (data := self._mine()) is not None:
             data[...] = given
             return
+        self._put(_node_for(value, self.dtype, storage.writable(self).owner), is_small)
+
+    def _put(self, node: Node, is_small: bool = False) -> None:
+        """Write on the worker."""
         old, base = storage.writable(self), self._base
-        node = _node_for(value, self.dtype, old.owner)
-        spread = storage.spread_over(node, self.shape)
-        if (new := _moving.written(old, self._view, storage.restrided(node, spread, old.owner))) is None:
+        if (new := _moving.written(old, self._view, node)) is None:
             storage.write(self, node)
         else:
             base._replace(new)

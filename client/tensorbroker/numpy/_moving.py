@@ -1,8 +1,11 @@
 """Slices that move through an array, as a loop's do. They go by index, so that a new offset needs no new plan."""
 
+from functools import partial, reduce
+from weakref import WeakValueDictionary
+
 from tensorbroker._graph import ops, tape, tracing
-from tensorbroker._graph.nodes import Node
-from tensorbroker._tensor.storage import restrided
+from tensorbroker._graph.nodes import Node, Owner
+from tensorbroker._tensor.storage import restrided, spread_over
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.views import View
@@ -11,6 +14,7 @@ from tensorbroker_protocol.views import View
 _STILL_ROWS, _STILL_OTHERS = 3, 27
 _MAX_INDICES = 2**13
 _offsets: Cache[object, set[int]] = Cache(1024)
+_patterns: WeakValueDictionary[object, Node] = WeakValueDictionary()
 
 
 def read(base: Node, view: View) -> Node:
@@ -20,9 +24,10 @@ def read(base: Node, view: View) -> Node:
 
 
 def written(base: Node, view: View, value: Node) -> Node | None:
-    """The base after a write of a value of the view's shape. None unless the view moves."""
+    """The base after a write of a value that broadcasts to the view's shape. None unless the view moves."""
     if (picks := _picks(base, view)) is None:
         return None
+    value = restrided(value, spread_over(value, view.shape), base.owner)
     rows = restrided(value, View.of((picks[1].spec.size, picks[0].spec.shape[1])), base.owner)
     return restrided(ops.apply("scatter", (), *picks, rows), View.of(base.spec.shape))
 
@@ -45,11 +50,22 @@ def _picks(base: Node, view: View) -> tuple[Node, Node] | None:
         return None
     if view.size // width > _MAX_INDICES:
         return None
-    index, outer = (
-        restrided(ops.scalar(view.offset // width, "int64"), View.of((1,)), base.owner),
-        runs[: len(runs) - (width > 1)],
-    )
-    for axis, (count, stride) in enumerate(outer):
-        steps = ops.apply("iota", Spec("int64", (count, *(1,) * (len(outer) - 1 - axis))), owner=base.owner)
-        index = ops.apply("add", (), index, ops.apply("multiply", (), steps, ops.scalar(stride // width, "int64")))
-    return restrided(base, View.of((size // width, width))), restrided(index, View.of((view.size // width,)))
+    first, outer = ops.scalar(view.offset // width, "int64"), runs[: len(runs) - (width > 1)]
+    if outer:
+        index = ops.apply("add", (), _pattern(base.owner, *[(n, stride // width) for n, stride in outer]), first)
+    else:
+        index = ops.apply("view", View.of((1,)), first, owner=base.owner)
+    return restrided(base, View.of((size // width, width))), index
+
+
+def _pattern(owner: Owner, *runs: tuple[int, int]) -> Node:
+    """The indices of a slice at offset 0. All slices that are sent together share them."""
+    if (known := _patterns.get((id(owner), runs))) is not None and known.serial:
+        return known
+    terms = []
+    for axis, (count, stride) in enumerate(runs):
+        steps = ops.apply("iota", Spec("int64", (count, *(1,) * (len(runs) - 1 - axis))), owner=owner)
+        terms.append(ops.apply("multiply", (), steps, ops.scalar(stride, "int64")))
+    total = reduce(partial(ops.apply, "add", ()), terms)
+    _patterns[id(owner), runs] = pattern = restrided(total, View.of((total.spec.size,)))
+    return pattern

@@ -111,10 +111,11 @@ def _gather(shape: tuple[int, ...], x: Tensor, indices: Tensor) -> Tensor:
 def _scatter(in_place: bool, base: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     """PyTorch writes in any order, so each repeat of an index is given the last one's update."""
     rows = (indices.long() % base.shape[-2]).contiguous()
-    ordered, order = rows.sort(stable=True)
-    last = order.gather(-1, torch.searchsorted(ordered, rows, right=True) - 1)
-    winners = updates.gather(-2, last[..., None].expand(updates.shape))
-    return (base if in_place else copy(base)).scatter_(-2, rows[..., None].expand(updates.shape), winners)
+    if rows.shape[-1] > 1:
+        ordered, order = rows.sort(stable=True)
+        last = order.gather(-1, torch.searchsorted(ordered, rows, right=True) - 1)
+        updates = updates.gather(-2, last[..., None].expand(updates.shape))
+    return (base if in_place else copy(base)).scatter_(-2, rows[..., None].expand(updates.shape), updates)
 
 
 def _scan(axis: int, adds: bool, x: Tensor) -> Tensor:
