@@ -14,6 +14,8 @@ from tensorbroker_protocol.linux import usable_cores
 
 _PIECE_BYTES = 2**19
 _MAX_HELPERS = min(8, usable_cores()) - 1
+# Threads that worked side by side in a new array would each fault in, and clear, the same huge page.
+_MAX_PIECES = 16
 _IDLE_SECONDS = 1
 
 
@@ -51,7 +53,7 @@ def copy_all(pairs: Iterable[tuple[Array, Array]]) -> None:
     size = 0
     for target, source in pairs:
         size += target.nbytes
-        step = -(-target.size // max(1, target.nbytes // _PIECE_BYTES)) or 1
+        step = -(-target.size // max(1, min(_MAX_PIECES, target.nbytes // _PIECE_BYTES))) or 1
         pieces += [(target[at : at + step], source[at : at + step]) for at in range(0, target.size, step)]
     errors: list[BaseException] = []
 
