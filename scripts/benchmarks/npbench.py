@@ -18,6 +18,7 @@ from benchmarks.measure import Rounds, Row, Skipped, in_turns
 
 _LIMIT_SECONDS, _ROUNDS = 20, 5
 _ATTEMPTS, _SETUP_SECONDS = 3, 1.5
+Wait = Callable[[list[Any]], object]
 
 
 class Program:
@@ -27,6 +28,8 @@ class Program:
             description.parents[1] / "npbench/benchmarks" / self._info["relative_path"] / self._info["module_name"]
         )
         self._data = dict(self._info["parameters"][preset])
+        self._written = set(self._info["array_args"])  # until a run in NumPy has told
+        self._unwritten: dict[tuple[str, Any], Any] = {}
         if start := self._info.get("init"):
             made = self._function(".py", "numpy", start["func_name"])(*map(self._data.get, start["input_args"]))
             self._data |= zip(start["output_args"], made if len(start["output_args"]) > 1 else [made])
@@ -36,20 +39,28 @@ class Program:
         exec(compile(text, self.name, "exec"), names := {})
         return names[name]
 
-    def run(self, xp: Any, wait: Callable[[list[Any]], object]) -> tuple[float, list[Any]]:
-        """Its seconds and its results, on fresh copies that are in place already."""
+    def _placed(self, name: str, xp: Any, wait: Wait) -> Any:
+        if (array := self._unwritten.get((name, xp))) is None:
+            wait([array := xp.array(self._data[name]), array.sum()])  # it reaches the card at its first use
+        if name not in self._written:
+            self._unwritten[name, xp] = array
+        return array
+
+    def run(self, xp: Any, wait: Wait) -> tuple[float, list[Any]]:
+        """Its seconds and its results, on arrays that are in place already. Those that it writes to are fresh."""
         function = self._function("_numpy.py", xp.__name__, self._info["func_name"])
-        given = self._data | {name: xp.array(self._data[name]) for name in self._info["array_args"]}
-        # An array reaches the card at its first use.
-        wait([x for name in self._info["array_args"] for x in (given[name], given[name].sum())])
-        started = time.perf_counter()
+        arrays = {name: self._placed(name, xp, wait) for name in self._info["array_args"]}
+        given, started = self._data | arrays, time.perf_counter()
         found = function(*map(given.get, self._info["input_args"]))
         results = [
             *(found if type(found) is tuple else [] if found is None else [found]),
             *map(given.get, self._info["output_args"]),
         ]
         wait([*results, *given.values()])
-        return time.perf_counter() - started, results
+        seconds = time.perf_counter() - started
+        if xp is np:
+            self._written = {name for name in arrays if not np.array_equal(arrays[name], self._data[name])}
+        return seconds, results
 
     def first_on_pool(self, expected: list[Any]) -> float:
         """Checked by NPBench's own rule."""
@@ -59,7 +70,7 @@ class Program:
                 raise AssertionError("a wrong result")
         return seconds
 
-    def beside(self, xp: Any, wait: Callable[[list[Any]], object]) -> list[float]:
+    def beside(self, xp: Any, wait: Wait) -> list[float]:
         """Our median seconds, and the peer's, in turns."""
         return in_turns(lambda: self.run(tb.numpy, _evaluate)[0], lambda: self.run(xp, wait)[0], rounds=_ROUNDS)
 
@@ -145,6 +156,7 @@ def run_large(address: str) -> Iterator[Row]:
                 ours, peer = program.beside(*on_card)
                 speeds.append(peer / ours)
                 yield Row(f"{program.name}, speed", "ms", ours * 1e3, "CuPy", peer * 1e3, peer / ours, 0.3)
+            del program
             cupy.get_default_memory_pool().free_all_blocks()
     mean = statistics.geometric_mean(speeds)
     yield Row(f"geometric mean of {len(speeds)} beside CuPy", "times", mean, None, None, mean, 1)

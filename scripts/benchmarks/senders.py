@@ -33,7 +33,8 @@ def repeating(
     return [Script(make_model, {0: request}, [0], tolerance) for request in requests]
 
 
-def _send(script: Script, pipe: Connection) -> None:
+def _send(pipe: Connection) -> None:
+    script: Script = pipe.recv()
     model, order = script.make_model(), itertools.cycle(script.order)
     pipe.send(None)
     while span := pipe.recv():
@@ -71,12 +72,15 @@ class Senders:
     def __init__(self, scripts: Sequence[Script]) -> None:
         """They start in the background, until `ready` or `run` waits for them."""
         self._pipes, self._processes, self._starting = [], [], True
-        for script in scripts:
+        for _ in scripts:
             ours, theirs = PROCESSES.Pipe()
             self._pipes.append(ours)
-            self._processes.append(PROCESSES.Process(target=_send, args=(script, theirs)))
+            self._processes.append(PROCESSES.Process(target=_send, args=(theirs,)))
             self._processes[-1].start()
             theirs.close()
+        # Only now, since a large script is not sent until its process has started.
+        for pipe, script in zip(self._pipes, scripts):
+            pipe.send(script)
 
     def ready(self) -> None:
         for pipe in self._pipes if self._starting else ():
