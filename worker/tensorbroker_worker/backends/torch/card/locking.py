@@ -13,7 +13,7 @@ from tensorbroker_protocol.linux import host_memory
 from tensorbroker_protocol.mapped import mapping_of
 from tensorbroker_worker.loop.tasks import Tasks
 
-LEAST_BYTES = 2**20
+LEAST_BYTES = 2**18
 _IDLE_SECONDS = 5
 
 

@@ -31,7 +31,7 @@ _PACKED_BYTES = PORT_BYTES // 2  # of the inputs that go up in one copy
 _READ_BYTES = 2**23  # of the outputs that come back with the run
 # A graph cannot be cut into slices. A longer program gains little from one.
 _GRAPH_SECONDS = 0.02
-_REPLAY_SECONDS = 0.0003
+_REPLAY_SECONDS = 0.0006
 
 
 class Card(CardDevice):
