@@ -49,8 +49,9 @@ class Spec(NamedTuple):
             raise TypeError(f"unknown dtype {self.dtype!r:.40}")
         if len(self.shape) > MAX_RANK:
             raise ValueError(f"a tensor has at most {MAX_RANK} axes, not {len(self.shape)}")
-        if any(size < 0 for size in self.shape):  # not by `min`, whose comparisons would each guard a symbol
-            raise ValueError(f"shape {self.shape} has a negative size")
+        for size in self.shape:  # not by `min`, whose comparisons would each guard a symbol
+            if size < 0:
+                raise ValueError(f"shape {self.shape} has a negative size")
         if prod(filter(None, self.shape)) > MAX_ELEMENTS:
             raise ValueError(f"shape {self.shape} is too large: a tensor has at most 2**48 elements")
         return self

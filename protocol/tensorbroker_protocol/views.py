@@ -47,8 +47,13 @@ class View(NamedTuple):
 
     def bounds(self) -> tuple[int, int]:
         """The first and last element of the base that a non-empty view touches."""
-        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides)]
-        return self.offset + sum(s for s in spans if s < 0), self.offset + sum(s for s in spans if s > 0)
+        low = high = self.offset
+        for size, stride in zip(self.shape, self.strides):
+            if (span := (size - 1) * stride) < 0:
+                low += span
+            elif span > 0:
+                high += span
+        return low, high
 
     def runs(self) -> list[tuple[int, int]]:
         """(size, stride) of each axis, with neighbours merged where they step evenly."""

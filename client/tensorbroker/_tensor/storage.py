@@ -191,12 +191,18 @@ def write(x: Storage, value: Node) -> None:
     old, view = writable(x), view_of(x)
     if value.owner is not None and value.owner is not old.owner:
         raise ops.mixed(old.owner, value.owner)
-    spread = spread_over(value, view.shape)
-    if view.covers(old.spec.size) and (whole := spread.reshaped(old.spec.shape)) is not None:
+    if view.covers(old.spec.size) and (whole := spread_over(value, view.shape).reshaped(old.spec.shape)):
         new = restrided(value, whole, old.owner)
     else:
-        new = ops.apply("assign", view, old, restrided(value, spread, old.owner))
+        new = ops.apply("assign", view, old, spread(value, view.shape, old.owner))
     base_of(x)._replace(new)
+
+
+def spread(value: Node, shape: tuple[int, ...], owner: Owner) -> Node:
+    """A value as it is assigned to elements of this shape."""
+    if not tracing.active and value.spec.shape == shape and value.op != "scalar":
+        return value
+    return restrided(value, spread_over(value, shape), owner)
 
 
 def spread_over(value: Node, shape: tuple[int, ...]) -> View:

@@ -62,13 +62,13 @@ def write(x: Tensor, key: Any, value: Node) -> None:
     owner, mask = storage.writable(x).owner, arrays[0][0]
     if len(arrays) == 1 and mask.dtype == bool and (value.spec.size == 1 or len(value.spec.shape) <= len(after)):
         # The same value goes everywhere, so there is no need to wait for a count.
-        filler = Tensor(storage.restrided(value, storage.spread_over(value, after), owner))
+        filler = Tensor(storage.spread(value, after, owner))
         storage.write(target, storage.node_of(where(mask.reshape(mask.shape + (1,) * len(after)), filler, target)))
         return
     joined = selection.joined()
     size = joined.shape[len(before)]
     picks = as_indices(x, selection.picks(), size)
-    updates = Tensor(storage.restrided(value, storage.spread_over(value, (*before, *picks.shape, *after)), owner))
+    updates = Tensor(storage.spread(value, (*before, *picks.shape, *after), owner))
     if updates.size:
         rows = reshape(joined, (*before, size, prod(after)))
         scattered = scatter(rows, reshape(picks, -1), reshape(updates, (*before, picks.size, prod(after))))

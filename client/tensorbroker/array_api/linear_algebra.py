@@ -5,11 +5,12 @@ from math import prod
 from typing import Any
 
 from tensorbroker._graph import dtypes, ops
-from tensorbroker._tensor.storage import cast, dtype_of, node_of
+from tensorbroker._tensor.storage import cast, dtype_of, node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api.manipulation import moveaxis, reshape
+from tensorbroker_protocol.views import View
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
@@ -22,10 +23,11 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     working = "int32" if dtype == "bool" else dtype
     rows, columns = a if len(left) > 1 else a[None, :], b if len(right) > 1 else b[:, None]
     product = ops.apply("matmul", (), cast(node_of(rows), working), cast(node_of(columns), working))
-    result = Tensor(cast(product, dtype))
-    if len(left) == 1:
-        result = result[..., 0, :]
-    return result[..., 0] if len(right) == 1 else result
+    product = cast(product, dtype)
+    if len(left) == 1 or len(right) == 1:
+        *batch, height, width = product.spec.shape
+        product = restrided(product, View.of((*batch, *[height][: len(left) - 1], *[width][: len(right) - 1])))
+    return Tensor(product)
 
 
 def matrix_transpose(x: Tensor, /) -> Tensor:

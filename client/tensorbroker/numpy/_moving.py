@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 from tensorbroker._graph import ops, tape, tracing
 from tensorbroker._graph.nodes import Node, Owner
-from tensorbroker._tensor.storage import restrided, spread_over
+from tensorbroker._tensor.storage import restrided, spread
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.views import View
@@ -27,7 +27,7 @@ def written(base: Node, view: View, value: Node) -> Node | None:
     """The base after a write of a value that broadcasts to the view's shape. None unless the view moves."""
     if (picks := _picks(base, view)) is None:
         return None
-    value = restrided(value, spread_over(value, view.shape), base.owner)
+    value = spread(value, view.shape, base.owner)
     rows = restrided(value, View.of((picks[1].spec.size, picks[0].spec.shape[1])), base.owner)
     return restrided(ops.apply("scatter", (), *picks, rows), View.of(base.spec.shape))
 

@@ -152,7 +152,7 @@ class ufunc:
         require(self._real.signature or not loop[0].startswith("complex") or self.__name__.startswith("logical"))
         found = formula(*[Tensor(x if x.owner else restrided(x, View.of(()), owner)) for x in nodes])
         results = [
-            taking(x.astype(kind))
+            taking(x if x._base is None and x.dtype == kind else x.astype(kind))
             for x, kind in zip(found if type(found) is tuple else (found,), loop[len(values) :])
         ]
         return results[0] if len(results) == 1 else tuple(results)
