@@ -21,7 +21,7 @@ PACKET_BYTES = 9 * 2**14  # the longest message on a shortcut
 ANSWER_PACKET_BYTES = INLINE_BYTES + 2**10
 PROGRAM_SLOTS = 256
 MAX_SPANS = 100_000
-ENCLOSED = 0  # in place of an input's id: its bytes come with the request
+ENCLOSED = 0  # in place of an input's id: its bytes come with the run or the fetch
 SHARED = -1  # in place of an input's id: its bytes are in a segment that the request names
 UNWANTED = 0  # in place of an output's id: do not compute it
 
@@ -77,6 +77,7 @@ class Run(Record):
     outputs: tuple[int, ...]
     merge: bool
     sizes: tuple[int, ...] = ()
+    enclosed: tuple[bytes, ...] = ()
 
 
 class Free(Record):

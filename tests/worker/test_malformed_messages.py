@@ -38,6 +38,7 @@ MESSAGES = {
     "names 2 outputs": encode([NEGATE, PAIR, Run(0, b"", (1,), (2, 3), False), Wait(1)]),
     "but its program takes": encode([NEGATE, PAIR.replace(dtype="int32"), Run(0, b"", (1,), (2,), True), Wait(1)]),
     "does not come with 8 bytes": encode([NEGATE, Fetch(1, 0, b"", (0,), (b"x",), True)]),
+    "a run's input of Spec": encode([NEGATE, Run(0, b"", (0,), (2,), True, (), (b"x",)), Wait(1)]),
     "cannot map": encode([PAIR.replace(data=None, segment=SegmentRef(os.getpid(), 1, "x")), Read(1, 1)]),
     "is not a digest": encode([Attach(1, "float32", (2,), "../names"), Read(1, 1)]),
 }

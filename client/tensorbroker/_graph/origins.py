@@ -78,6 +78,7 @@ class Origin:
     run: "Run | None" = None
     confirmed: bool = False  # a read has succeeded, so `data` can answer the next
     failure: Failure | None = None  # it must not be tried again
+    is_enclosed: bool = False  # one run alone reads `data`, and brings it along
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -33,8 +33,10 @@ class Staging:
     def published(self, spec: Spec, blob: Blob) -> Handle:
         return self._handle(Origin(next(self._ids), spec, blob=blob))
 
-    def stage(self, worker: WorkerState, targets: Sequence[Node], deadline: Deadline) -> list[Origin]:
-        """Queue the pending work behind the targets."""
+    def stage(
+        self, worker: WorkerState, targets: Sequence[Node], deadline: Deadline, room: int = 0
+    ) -> list[Origin]:
+        """Queue the pending work behind the targets. If they are a run's, it may enclose `room` bytes."""
         for start in range(0, len(targets), _NODES_PER_RUN):
             while unsent := [node for node in targets[start : start + _NODES_PER_RUN] if node.serial]:
                 call, outputs = self.bundle(unsent)
@@ -45,6 +47,10 @@ class Staging:
                 self.queue(worker, node.payload, deadline, [node])
             if isinstance(data := node.payload, HostData):
                 self.new_bytes += data.array.nbytes
+                if data.array.nbytes < room and not node.tensors and node.readers <= 0:
+                    room -= data.array.nbytes
+                    origins.append(Origin(next(self._ids), node.spec, data, is_enclosed=True))
+                    continue
                 node.become(self._handle(Origin(next(self._ids), node.spec, data, confirmed=data.fetched)))
             assert type(node.payload) is Handle
             origins.append(node.payload.origin)
@@ -70,7 +76,7 @@ class Staging:
         """Queue a call's run unless it has been made, and have these of its outputs stand for their results."""
         run = None
         if call.results is None:
-            inputs = self.stage(worker, call.inputs, deadline)
+            inputs = self.stage(worker, call.inputs, deadline, compute.INLINE_BYTES if call.merge else 0)
             origins = [Origin(next(self._ids), spec) for spec in call.specs]
             ids = tuple([origin.id for origin in origins])
             run = Run(call.structure, call.scalars, inputs, ids, call.merge, call.sizes, call.explain)

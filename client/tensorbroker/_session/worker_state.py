@@ -125,14 +125,21 @@ class WorkerState:
 
     def _queue_run(self, run: Run, outputs: tuple[int, ...]) -> None:
         slot, sizes = self.slot(run.structure, run.sizes)
-        inputs = tuple([origin.id for origin in run.inputs])
-        self.channel.add(compute.Run(slot, run.scalars, inputs, outputs, run.merge, sizes), len(run.scalars))
+        ids, enclosed = [origin.id for origin in run.inputs], []
+        for position, origin in enumerate(run.inputs):
+            if origin.is_enclosed and origin.data is not None and origin.id not in self.resident:
+                ids[position] = compute.ENCLOSED
+                enclosed.append(origin.data.array.tobytes())
+        step = compute.Run(slot, run.scalars, tuple(ids), outputs, run.merge, sizes, tuple(enclosed))
+        self.channel.add(step, len(run.scalars) + sum(map(len, enclosed)))
         for tensor in outputs:
             if tensor != compute.UNWANTED:
                 self.resident[tensor] = None
 
     def _send(self, origin: Origin, deadline: Deadline) -> None:
         channel, data = self.channel, origin.data
+        if origin.is_enclosed and channel.unordered:  # a run of release 0.1 encloses nothing
+            return
         dtype, shape = origin.spec
         shared = None
         if origin.blob is not None:

@@ -83,6 +83,10 @@ class Call:
     scalars: bytes
     arrival: float
 
+    def needs(self, position: int) -> bool:
+        """Can anything still read this output, which it keeps?"""
+        return True
+
     def finish(self, results: Mapping[int, Value]) -> None:
         """With a value for each wanted output, by position. Those that could not be computed hold a failure."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker_protocol.compute import label
-from tensorbroker_protocol.dtypes import DTYPES, Spec, raw_bytes
+from tensorbroker_protocol.dtypes import DTYPES, raw_bytes
 from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_worker.backends.interface import Buffer, Wanted
 from tensorbroker_worker.backends.rows import Rows, joined
@@ -226,10 +226,13 @@ class Runner:
         kept: dict[int, dict[int, Value]] = {row: {} for row, call in enumerate(calls) if call.keeps}
         try:
             for position, value in zip(plan.family.wanted, results):
-                step = value.spec.size // plan.shape.callers
-                rows: list[tuple[int, Spec]] = [(row * step, calls[row].binding.outputs[position]) for row in kept]
-                for own, part in zip(kept.values(), self._memory.split(value, rows)):
-                    own[position] = part
+                step, parts = value.spec.size // plan.shape.callers, {}
+                for row, own in kept.items():
+                    own[position] = Value(spec := calls[row].binding.outputs[position])
+                    if calls[row].needs(position):
+                        parts[row] = (row * step, spec)
+                for row, part in zip(parts, self._memory.split(value, list(parts.values())) if parts else ()):
+                    kept[row][position] = part
         except MemoryError:
             for part in [part for own in kept.values() for part in own.values()]:
                 self._memory.discard(part)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorbroker_protocol import compute
 from tensorbroker_protocol.errors import ProtocolError
+from tensorbroker_protocol.shared_memory import SegmentRef
 from tensorbroker_worker.scheduling.calls import Route
 from tensorbroker_worker.scheduling.memory import KEEP_HOST_BYTES, Value
 from tensorbroker_worker.scheduling.programs import Binding
@@ -54,16 +55,23 @@ class Operands:
         call.route = slot.route
         return call
 
-    def bring(self, session: Session, slot: Slot, step: compute.Fetch, call: CallWork) -> None:
+    def bring(
+        self,
+        session: Session,
+        slot: Slot,
+        call: CallWork,
+        enclosed: Sequence[bytes],
+        shared: Sequence[SegmentRef] = (),
+    ) -> None:
         """Raises OSError for a segment that cannot be mapped."""
         inputs, sizes = call.inputs, call.binding.input_bytes
-        if len(step.enclosed) < len(slot.enclosed) or len(step.shared) < len(slot.shared):
-            raise missing(call.binding, [*slot.enclosed[len(step.enclosed) :], *slot.shared[len(step.shared) :]][0])
-        for position, data in zip(slot.enclosed, step.enclosed):
+        if len(enclosed) < len(slot.enclosed) or len(shared) < len(slot.shared):
+            raise _missing(call.binding, [*slot.enclosed[len(enclosed) :], *slot.shared[len(shared) :]][0])
+        for position, data in zip(slot.enclosed, enclosed):
             if len(data) != sizes[position]:
-                raise missing(call.binding, position)
+                raise _missing(call.binding, position)
             inputs[position] = data
-        for position, ref in zip(slot.shared, step.shared) if slot.shared else ():
+        for position, ref in zip(slot.shared, shared) if slot.shared else ():
             inputs[position] = memoryview(session.mappings.of(ref, sizes[position]))[: sizes[position]]
             call.brought_bytes += sizes[position]
             call.footprint += sizes[position]
@@ -84,7 +92,7 @@ class Operands:
                     inputs[position] = None
                     (enclosed if tensor == compute.ENCLOSED else shared).append(position)
                 elif tensor < 0:
-                    raise missing(binding, position)
+                    raise _missing(binding, position)
                 elif (value := session.tensors.get(tensor)).spec != spec and value.failure is None:
                     raise ProtocolError(f"a run's input is {value.spec}, but its program takes {spec}")
         digests = tuple([value and value.digest for value in inputs])
@@ -121,7 +129,7 @@ def _without(items: Sequence[Any], positions: Sequence[int]) -> list[Any]:
     return others
 
 
-def missing(binding: Binding, position: int) -> ProtocolError:
+def _missing(binding: Binding, position: int) -> ProtocolError:
     spec = binding.inputs[position]
     return ProtocolError(f"a run's input of {spec} does not come with {spec.nbytes} bytes")
 

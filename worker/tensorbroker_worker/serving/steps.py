@@ -20,7 +20,7 @@ from tensorbroker_worker.scheduling.lanes import Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.serving.mappings import unmapped
-from tensorbroker_worker.serving.operands import Operands, missing
+from tensorbroker_worker.serving.operands import Operands
 from tensorbroker_worker.serving.published import Published
 from tensorbroker_worker.serving.requests import Requests
 from tensorbroker_worker.serving.session import Session
@@ -198,7 +198,7 @@ class Steps:
         call = self._operands.call(session, slot, binding, step, slot.program.all_outputs)
         call.message = session.replies.messages.popleft()
         try:
-            self._operands.bring(session, slot, step, call)
+            self._operands.bring(session, slot, call, step.enclosed, step.shared)
             if step.target is not None:
                 if len(binding.outputs) != 1:
                     raise ProtocolError(f"a fetch into a segment takes one output, not {len(binding.outputs)}")
@@ -225,8 +225,8 @@ class Steps:
             slot.program.all_outputs if all(step.outputs) else tuple([n for n, x in enumerate(step.outputs) if x])
         )
         call = self._operands.call(session, slot, binding, step, wanted)
-        if brought := slot.enclosed or slot.shared:
-            raise missing(binding, brought[0])
+        if slot.enclosed or slot.shared:
+            self._operands.bring(session, slot, call, step.enclosed)
         call.name, call.keeps, call.message = "Run", True, session.replies.messages[0]
         call.message.open += 1
         for later in islice(session.steps, _LOOKAHEAD):

@@ -51,6 +51,9 @@ class CallWork(Call, Work):
     def operands(self) -> Sequence[Any]:
         return self.inputs
 
+    def needs(self, position: int) -> bool:
+        return self.made[position].references > 1
+
     def finish(self, results: Mapping[int, Value]) -> None:
         self.owner.end(self, results)
 
