@@ -3,13 +3,13 @@
 import math
 import operator
 from typing import Any, Literal
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from tensorbroker._graph import dtypes, ops, tracing
 from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor import large_integers
 from tensorbroker._tensor.operands import gathered
-from tensorbroker._tensor.storage import base_node, cast, restrided, view_of
+from tensorbroker._tensor.storage import base_node, cast, node_of, restrided, view_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
@@ -19,8 +19,9 @@ from tensorbroker.array_api.statistical import cumulative_sum
 from tensorbroker_protocol.ops import Side
 from tensorbroker_protocol.views import View
 
-# A mask often serves several times, as in `z[mask] = z[mask] + c[mask]`, and each count is a round trip.
-_totals: WeakKeyDictionary[Node, dict[View, int]] = WeakKeyDictionary()
+# A mask often serves several times, as in `z[mask] = z[mask] + c[mask]`, and each count is a round trip. Uses that
+# are sent together share the positions too.
+_found: WeakKeyDictionary[Node, dict[View | None, tuple[int, ref[Node]]]] = WeakKeyDictionary()
 
 
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
@@ -62,13 +63,17 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
 
 def flat_nonzero(x: Tensor) -> Tensor:
     """The nth such element is where the running count reaches n."""
+    known = _found.setdefault(base_node(x), {}) if x.size and not tracing.active else {}
+    key = view_of(x) if not tracing.active else None
+    total, earlier = known.get(key, (None, None))
+    if earlier and (node := earlier()) and node.serial:
+        return Tensor(node)
     counts = cumulative_sum(x.astype(bool, copy=False).ravel(), dtype="int32" if x.size < 2**31 else "int64")
-    if x.size and not tracing.active:
-        known, view = _totals.setdefault(base_node(x), {}), view_of(x)
-        total = known[view] if view in known else known.setdefault(view, int(counts[-1]))
-    else:
+    if total is None:
         total = int(counts[-1]) if x.size else 0
-    return searchsorted(counts, arange(total, dtype=counts.dtype, device=x.device), side="right")
+    node = node_of(searchsorted(counts, arange(total, dtype=counts.dtype, device=x.device), side="right"))
+    known[key] = (total, ref(node))
+    return Tensor(node)
 
 
 def searchsorted(x1: Tensor, x2: Any, /, *, side: Literal["left", "right"] = "left", sorter: Any = None) -> Tensor:
