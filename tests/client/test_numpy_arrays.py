@@ -35,6 +35,17 @@ def test_a_mask_is_counted_once_for_each_of_its_values(cpu):
     close(x[:8000][mask[:8000]], expected[6000:8000])
 
 
+@pytest.mark.parametrize("count", [1, 127, 128])
+def test_many_weights_in_few_bins_add_up_and_a_nan_stays_in_its_own(cpu, count):
+    rng = np.random.default_rng(count)
+    bins, weights = rng.integers(count, size=20_011), rng.random(20_011) * 10.0 ** rng.integers(-9, 9, 20_011)
+    weights[0] = np.nan if count > 1 else 0
+    same(tnp.bincount(tnp.asarray(bins)), np.bincount(bins))
+    close(tnp.bincount(tnp.asarray(bins), weights), np.bincount(bins, weights), 1e-12, 0)
+    ours, theirs = (xp.histogram(xp.asarray(bins), count, (1, 99), weights=bins)[0] for xp in (tnp, np))
+    same(ours, theirs)
+
+
 def test_numpys_own_functions_leave_an_array_on_the_worker(cpu):
     x, found = tnp.asarray(HOST) + 1, []
     assert not trips(cpu, lambda: found.extend([np.sin(x), HOST * x, np.stack([x, HOST]), tb.asarray(HOST) - x]))

@@ -14,6 +14,8 @@ from tensorbroker.numpy._dispatch import (
     xp,
 )
 
+_LEAST_RUN = 8
+
 
 @composed(np.bincount, here=lambda x, weights=None, minlength=0: max(minlength, np.max(x, initial=0)))
 def bincount(x: Given, /, weights: Given = None, minlength: int = 0) -> Any:
@@ -26,10 +28,25 @@ def bincount(x: Given, /, weights: Given = None, minlength: int = 0) -> Any:
 
 def _totals(bins: Any, weights: Any, count: int) -> Any:
     """What falls in the bin `count` is left out."""
+    bins = bins.astype(np.min_scalar_type(-count - 1))  # narrow keys sort faster
     if weights is None:
-        return xp.diff(xp.searchsorted(xp.sort(bins), xp.arange(count + 1)))
+        return xp.diff(xp.searchsorted(xp.sort(bins), xp.arange(count + 1, dtype=bins.dtype)))
+    if (width := math.isqrt(bins.size // (count + 1))) >= _LEAST_RUN:
+        bins, weights = _runs_added(bins, weights, count, width)
     xp.add.at(totals := xp.zeros(count + 1, weights.dtype), bins, weights)
     return totals[:count].copy()
+
+
+def _runs_added(bins: Any, weights: Any, count: int, width: int) -> tuple[Any, Any]:
+    """Far fewer, with the same totals. Sorted into rows, all but `count` rows lie in one bin, and are summed."""
+    order, end = xp.argsort(bins), bins.size // width * width
+    bins, weights = bins[order], weights[order]
+    places, rows = (x[:end].reshape(-1, width) for x in (bins, weights))
+    mixed, pure = xp.split(xp.argsort((places[:, 0] == places[:, -1]).astype("int8")), [count])
+    return (
+        xp.concatenate([places[mixed].ravel(), places[:, 0][pure], bins[end:]]),
+        xp.concatenate([rows[mixed].ravel(), rows.sum(1, rows.dtype)[pure], weights[end:]]),
+    )
 
 
 @composed(np.histogram_bin_edges)
