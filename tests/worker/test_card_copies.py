@@ -1,0 +1,57 @@
+"""The torch engine's copies and graphs: on a card if there is one, and else on a stand-in whose copies end late."""
+
+import asyncio
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+from support.arrays import same
+from support.decoders import decoder, greedy
+from support.pools import ServedPool, until, with_startup
+
+torch = pytest.importorskip("torch")
+STAND_IN = (
+    f"sys.path.append({str(Path(__file__).parents[1])!r}); from support.cuda_on_cpu import install; install()"
+)
+
+
+def mixed_traffic():
+    """Of sizes that are enclosed, staged, locked, and too large to come back with their run."""
+    step, rng = tb.compile(lambda x: x * 2 + 1), np.random.default_rng(0)
+    for size in (5, 2**15, 2**17, 2**21 + 1):
+        for _ in range(5):
+            inputs = rng.integers(100, size=(3, size), dtype="int32")
+            for result, x in zip([step(x) for x in inputs], inputs):
+                same(result, x * 2 + 1)
+
+
+def streams(client):
+    model, prompts = tb.onnx.load(source := decoder()), ([5, 17, 3], [9, 9], [60, 41, 2, 8])
+    expected = [greedy(source, prompt, 12) for prompt in prompts]
+
+    async def text(prompt):
+        return [token async for token in tb.generate_async(model, prompt, 12)]
+
+    async def together():
+        return await asyncio.gather(*map(text, prompts))
+
+    def is_merged():
+        assert asyncio.run(together()) == expected
+        return client.stats().merged_calls > 40
+
+    until(is_merged, 120)
+
+
+def test_no_memory_is_read_or_reused_before_its_copy_has_ended(folder):
+    env = {} if torch.cuda.is_available() else with_startup(folder, "tensorbroker_worker", STAND_IN)
+    pool = ServedPool(folder, "--engine", "torch", "--cpu-workers", "0", env=env)
+    try:
+        with tb.connect(pool.address, backend="gpu", host_threshold=0, recover=False) as client:
+            mixed_traffic()
+            with pytest.raises(IndexError):
+                tb.arange(3)[tb.arange(5)].numpy()
+            streams(client)
+    finally:
+        pool.close()
