@@ -39,7 +39,7 @@ def streams(client):
 
     def is_merged():
         assert asyncio.run(together()) == expected
-        return client.stats().merged_calls > 40
+        return client.stats().merged_calls > 150
 
     until(is_merged, 120)
 
