@@ -27,43 +27,44 @@ def is_advanced(key: Any) -> bool:
 
 def indexed(view: View, key: Any) -> View:
     """The view that integers, slices, None and an ellipsis select."""
-    items = key if isinstance(key, tuple) else (key,)
-    kinds = list(map(type, items))
-    ellipses = kinds.count(EllipsisType)
-    consumed = len(items) - kinds.count(NoneType) - ellipses
+    items, (sizes, steps, offset) = key if isinstance(key, tuple) else (key,), view
+    ellipses, consumed = 0, len(items)
+    for item in items:
+        if item is None or item is Ellipsis:
+            ellipses, consumed = ellipses + (item is Ellipsis), consumed - 1
     if ellipses > 1:
         raise IndexError("an index can have only one ellipsis")
-    if consumed > len(view.shape):
-        raise IndexError(f"too many indices: the tensor has {len(view.shape)} axes, and {consumed} are indexed")
+    if consumed > len(sizes):
+        raise IndexError(f"too many indices: the tensor has {len(sizes)} axes, and {consumed} are indexed")
     shape: list[int] = []
     strides: list[int] = []
-    offset, axis = view.offset, 0
-    for item in items if ellipses or consumed == len(view.shape) else (*items, Ellipsis):
-        if item is None:
+    axis = 0
+    for item in items:
+        if type(item) is slice:
+            start, count, step = _span(item, sizes[axis])
+            shape.append(count)
+            strides.append(steps[axis] * step if step != 1 and count > 1 else steps[axis])
+            offset += start * steps[axis]
+            axis += 1
+        elif item is None:
             shape.append(1)
             strides.append(0)
         elif item is Ellipsis:
-            skipped = len(view.shape) - consumed
-            shape += view.shape[axis : axis + skipped]
-            strides += view.strides[axis : axis + skipped]
-            axis += skipped
-        elif isinstance(item, slice):
-            start, count, step = _span(item, view.shape[axis])
-            shape.append(count)
-            strides.append(view.strides[axis] * (step if step != 1 and count > 1 else 1))
-            offset += start * view.strides[axis]
-            axis += 1
+            end = axis + len(sizes) - consumed
+            shape += sizes[axis:end]
+            strides += steps[axis:end]
+            axis = end
         else:
-            offset += _position(item, axis, view.shape[axis]) * view.strides[axis]
+            offset += _position(item, axis, sizes[axis]) * steps[axis]
             axis += 1
-    return View(tuple(shape), tuple(strides), offset)
+    return View(tuple(shape) + sizes[axis:], tuple(strides) + steps[axis:], offset)
 
 
 def _span(item: slice, size: int) -> tuple[int, int, int]:
     """A slice's first position, count and step. `slice.indices` would turn symbols into numbers."""
-    if Size not in (type(size), type(item.start), type(item.stop)):
-        chosen = range(*item.indices(size))
-        return chosen.start, len(chosen), chosen.step
+    if type(size) is int and type(item.start) is not Size and type(item.stop) is not Size:
+        start, stop, step = item.indices(size)
+        return start, stop - start if step == 1 and stop > start else len(range(start, stop, step)), step
     step = slice(None, None, item.step).indices(0)[2]
     low, high = (0, size) if step > 0 else (-1, size - 1)
 

@@ -117,7 +117,7 @@ class Located(Tensor):
     def dtype(self) -> np.dtype[Any]:
         if self._data is not None:
             return self._data.dtype
-        return DTYPES[spec_of(base_of(self)).dtype]
+        return DTYPES[base.spec.dtype if type(base := self._base) is Cell else storage.dtype_of(self)]
 
     @property
     def size(self) -> int:
@@ -141,10 +141,10 @@ class Located(Tensor):
         cell = self._cell
         if cell is None or cell.host is self._host:
             return self._data
-        (shape, strides, offset), base, dtype = self._view, self._base, self.dtype
-        self._cell = cell = base if type(base) is Cell else _FOREIGN
-        self._host, self._data = cell.host, None
+        self._cell = cell = base if type(base := self._base) is Cell else _FOREIGN
+        view, self._host, self._data = self._view, cell.host, None
         if cell.host is not None and not tracing.current():
+            (shape, strides, offset), dtype = view, cell.host.dtype
             steps = [stride * dtype.itemsize for stride in strides]
             self._data = (
                 np.ndarray(shape, dtype, cell.host, offset * dtype.itemsize, steps)
@@ -163,12 +163,9 @@ class Located(Tensor):
         if (data := self._data if cell is None or cell.host is self._host else self._here()) is not None:
             return data if data.size < self._owner.local_limit else None
         cell = self._cell
-        if (
-            self.size < self._owner.local_limit
-            and cell is not None
-            and cell is not _FOREIGN
-            and cell.pay(OP_SECONDS)
-        ):
+        if cell is None or cell is _FOREIGN or prod(self._view.shape) >= self._owner.local_limit:
+            return None
+        if cell.pay(OP_SECONDS):
             cell.fetch()
         return self._here()
 
