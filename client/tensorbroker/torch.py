@@ -28,8 +28,8 @@ def load(
     """A model that does what the module does in evaluation mode, and can be published.
 
     `example_inputs` are one array or tensor, a tuple of them, or a dict by the names of `forward`'s arguments.
-    Every size is fixed at theirs, unless `dynamic_shapes` frees it, as in `torch.export.export`: `({0: "batch"},)`,
-    say.
+    Every size is fixed at theirs, unless `dynamic_shapes` frees it. That is as in `torch.export.export`, such as
+    `({0: "batch"},)`.
     """
     precision = checked_precision(precision)
     try:

@@ -12,11 +12,10 @@ from tensorbroker.onnx._model import Blueprint, Model
 def load(
     source: str | os.PathLike[str] | bytes | Any, *, device: Device | None = None, precision: str = "highest"
 ) -> Model:
-    """A model from a path, hf://OWNER/REPO/FILE, bytes or an onnx.ModelProto. Raises Unsupported, naming all it
-    lacks.
+    """A model from a path, hf://OWNER/REPO/FILE, bytes or an onnx.ModelProto.
 
     Its weights go to the pool, where all processes that load the same model share one copy. `precision` is as
-    in `tb.compile`, and is published with the model.
+    in `tb.compile`, and is published with the model. Raises Unsupported, naming all that the pool lacks.
     """
     return with_proto(source, device, precision)[0]
 

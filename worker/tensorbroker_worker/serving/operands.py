@@ -135,9 +135,7 @@ def _missing(binding: Binding, position: int) -> ProtocolError:
 
 
 def _grows(value: Value | None) -> bool:
-    if value is None:
-        return False
-    return value.room is not None or (value.producer is not None and value.producer.route.program.appends)
+    return bool(value and (value.room or (value.producer and value.producer.route.program.appends)))
 
 
 def _may_leave_host(session: Session, value: Value | None) -> bool:

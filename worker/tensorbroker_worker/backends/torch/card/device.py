@@ -148,6 +148,8 @@ class CardDevice(Engine):
 
     def copy(self, target: Tensor, first: int, source: Tensor, start: int, count: int) -> None:
         width = target.element_size()
+        # The driver would copy past their ends, into other clients' tensors.
+        assert first + count <= target.numel() and start + count <= source.numel()
         self.queue.copy(target.data_ptr() + first * width, source.data_ptr() + start * width, count * width)
 
     def send(self, target: int, pieces: Sequence[Any], starts: Sequence[int]) -> bool:
