@@ -161,17 +161,21 @@ class CardDevice(Engine):
             else:
                 locked.append((target + start, address, len(piece)))
         if staged:
-            block = self.staging.take(end := staged[-1][0] + len(staged[-1][1]))
-            for start, piece in staged:
-                if len(piece) < LEAST_BYTES:
-                    block.array.data[start : start + len(piece)] = piece
-                else:
-                    copy_into(block.array[start : start + len(piece)], np.frombuffer(piece, "uint8"))
-            self.queue.copy(target, block.address, end)
-            self.staging.give_back(block)
+            self._send_staged(target, staged)
         for copy in locked:
             self.queue.copy(*copy)
         return bool(locked)
+
+    def _send_staged(self, target: int, pieces: Sequence[tuple[int, Any]]) -> None:
+        """In one copy, through one block. Each buffer comes with its offset, in rising order."""
+        block = self.staging.take(end := pieces[-1][0] + len(pieces[-1][1]))
+        for start, piece in pieces:
+            if len(piece) < LEAST_BYTES:
+                block.array.data[start : start + len(piece)] = piece
+            else:
+                copy_into(block.array[start : start + len(piece)], np.frombuffer(piece, "uint8"))
+        self.queue.copy(target, block.address, end)
+        self.staging.give_back(block)
 
     async def upload(self, spec: Spec, array: Array) -> Buffer:
         result, source = self.empty(spec.size, spec.dtype), raw_bytes(array)
@@ -179,9 +183,7 @@ class CardDevice(Engine):
         for start in range(0, source.size, _CHUNK_BYTES):
             piece = source[start : start + _CHUNK_BYTES]
             if locked is None:
-                copy_into((block := self.staging.take(piece.size)).array[: piece.size], piece)
-                self.queue.copy(target + start, block.address, piece.size)
-                self.staging.give_back(block)
+                self._send_staged(target + start, [(0, piece.data)])
             else:
                 self.queue.copy(target + start, locked + start, piece.size)
             if earlier is not None:

@@ -20,11 +20,15 @@ Charge = Callable[[float], None]
 class Queue:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self.slices = 0  # in flight, or being started on a thread
-        self.started = self.ended = 0  # tickets
+        self.ended = 0  # tickets
         self._stream, self._handle = stream, driver.CUstream(stream.cuda_stream)
         self._spare_events: list[torch.Event] = []
         self._tickets: deque[tuple[torch.Event, Signal[None], torch.Event | None, Charge | None]] = deque()
         self.since = 0.0  # when the card began what it is doing now, or last ended anything
+
+    @property
+    def started(self) -> int:
+        return self.ended + len(self._tickets)
 
     def mark(self) -> torch.Event:
         """Any thread may call this."""
@@ -47,7 +51,6 @@ class Queue:
         if not self._tickets:
             self.since = perf_counter()
         self.slices += start is not None
-        self.started += 1
         self._tickets.append((end or self.mark(), signal := Signal[None](), start, charge))
         return signal
 
