@@ -47,7 +47,7 @@ class Staging:
                 self.queue(worker, node.payload, deadline, [node])
             if isinstance(data := node.payload, HostData):
                 self.new_bytes += data.array.nbytes
-                if data.array.nbytes < room and not node.tensors and node.readers <= 0:
+                if data.array.nbytes < room and _is_passing(node):
                     room -= data.array.nbytes
                     origins.append(Origin(next(self._ids), node.spec, data, is_enclosed=True))
                     continue
@@ -98,7 +98,7 @@ class Staging:
             if type(payload := node.payload) is Handle and (tensor := payload.origin.id) in resident:
                 ids.append(tensor)
                 continue
-            passing = payload if isinstance(payload, HostData) and not node.tensors and node.readers <= 0 else None
+            passing = payload if isinstance(payload, HostData) and _is_passing(node) else None
             if passing and passing.array.nbytes <= room:
                 ids.append(compute.ENCLOSED)
                 data.append(passing.array.tobytes())
@@ -137,3 +137,8 @@ class Staging:
         handle = Handle(origin, self.drop)
         self.live[origin.id] = origin
         return handle
+
+
+def _is_passing(node: Node) -> bool:
+    """Does nothing hold or read it, but the call that is being sent?"""
+    return not node.tensors and node.readers <= 0

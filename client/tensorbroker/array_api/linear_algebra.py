@@ -26,7 +26,8 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     product = cast(product, dtype)
     if len(left) == 1 or len(right) == 1:
         *batch, height, width = product.spec.shape
-        product = restrided(product, View.of((*batch, *[height][: len(left) - 1], *[width][: len(right) - 1])))
+        kept = [size for size, factor in ((height, left), (width, right)) if len(factor) > 1]
+        product = restrided(product, View.of((*batch, *kept)))
     return Tensor(product)
 
 

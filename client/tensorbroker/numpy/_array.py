@@ -191,6 +191,8 @@ class ndarray(Located):
     ) -> Any:
         if not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(f"cannot cast {self.dtype} to {np.dtype(dtype)} according to the rule {casting!r}")
+        if not copy and order == "K" and self.dtype == dtype:
+            return self
         return self._functions.array(self, dtype, copy=copy or None, order=order)
 
     def copy(self, order: str = "C") -> Any:

@@ -224,7 +224,7 @@ class ufunc:
         kind, probe = _REDUCTIONS[self.__name__], np.ones((1,) * x.ndim, x.dtype)
         name = name_of(self._real.reduce(probe, axis, dtype, where=where is True or np.array(True), **start).dtype)
         require(kind in ("sum", "prod") or not name.startswith("complex"))
-        x = x if x.dtype == name else x.astype(name)
+        x = x.astype(name, copy=False)
         if where is not True:
             x = xp.where(xp.broadcast_to(where, x.shape), x, x.dtype.type(identity(kind, name)))
         result = taking(reduce(kind, x._tensor(), axis if x.ndim else None, keepdims))
