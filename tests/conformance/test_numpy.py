@@ -114,10 +114,11 @@ def test_all_names_are_there_and_the_docs_say_where_each_runs(request):
     if request.config.getoption("--write-docs"):
         before, table = re.sub(r"for NumPy \d+\.\d+\.", version, before), "\n".join(["", *rows[1:], ""])
         PAGE.write_text(before + rows[0] + table)
-    # Another release of NumPy has some other names.
-    one_sided = set() if version in before else set(table.split()) ^ set(" ".join(rows[1:]).split())
-    documented, found = ([w for w in text.split() if w not in one_sided] for text in (table, " ".join(rows[1:])))
-    assert documented == found
+    if version in before:
+        assert PAGE.read_text() == before + "\n".join(rows) + "\n"
+    else:  # another release of NumPy has some other names
+        documented, found = table.split(), " ".join(rows[1:]).split()
+        assert [word for word in documented if word in found] == [word for word in found if word in documented]
 
 
 @pytest.mark.parametrize("host_threshold", [0, 5, 1000])

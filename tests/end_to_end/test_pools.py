@@ -94,7 +94,9 @@ def test_a_client_that_finds_the_default_pool_gone_starts_another(folder):
 def test_a_local_pool_leaves_nothing(wgsl_backend):
     with tb.LocalPool(cpu_workers=2) as pool, tb.connect(pool.address, backend=wgsl_backend):
         tb.publish("left", np.ones(3))
-        processes = family(status(pool.address).pid)
+        processes = family(broker := status(pool.address).pid)
+        workers = [child.pid for child in psutil.Process(broker).children()]
+    assert all(map(is_gone, [broker, *workers]))
     until(lambda: all(map(is_gone, processes)))  # the kernel ends a worker's helpers a moment after the worker
     assert not Path(pool.address.removeprefix("ipc://")).parent.exists()
 
