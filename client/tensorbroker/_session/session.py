@@ -55,7 +55,7 @@ class Session:
 
     def upload(self, array: Array, spec: Spec) -> Node:
         started = perf_counter()
-        node = self.host_copy(array, spec)
+        node = self.host_copy(array, spec.checked())
         if spec.nbytes >= SHARED_BYTES or self._eager:
             if (recorder := self.connection.recorder) is not None:
                 recorder.add("client", f"copy {compute.label(spec)}", started)
