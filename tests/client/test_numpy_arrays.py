@@ -8,6 +8,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.sparse
 import scipy.stats
 
 import tensorbroker as tb
@@ -97,6 +98,49 @@ def test_other_libraries_take_these_arrays(cpu):
     for twin in (copy.deepcopy(x), pickle.loads(pickle.dumps(x))):
         assert type(twin) is tnp.ndarray
         same(twin, HOST * 2)
+
+
+@pytest.mark.parametrize("count", [6, 6000])
+def test_other_libraries_take_masks_and_share_operations(cpu, count):
+    import pandas
+    import xarray
+
+    host = np.arange(count) * 1.0
+    x, series = tnp.asarray(host) + 0, pandas.Series(host[::-1])
+    for picked in (series[x > 2], series.loc[x > 2], series.iloc[x > 2], xarray.DataArray(host[::-1])[x > 2]):
+        np.testing.assert_array_equal(picked, host[::-1][3:])
+    with pytest.warns(tb.FallbackWarning):
+        for larger in (tnp.maximum(series, x), np.maximum(x, series)):
+            pandas.testing.assert_series_equal(larger, np.maximum(series, host))
+        same(x @ scipy.sparse.eye_array(count), host)
+
+
+def test_a_pandas_column_keeps_its_meaning_when_no_work_stays_here(pool):
+    import pandas
+
+    with tb.connect(pool.address, backend="cpu", host_threshold=0):
+        assert tnp.mean(pandas.Series([1, np.nan, 3])) == 2
+
+
+def test_an_array_of_objects_holds_the_very_objects(cpu):
+    things = [{"a": 1}, [1, 2], (3,)]
+    assert list(map(id, tnp.array(things, dtype=object))) == list(map(id, things))
+
+
+def test_what_would_be_lost_or_read_past_the_end_is_refused(cpu):
+    x = tnp.arange(4.0)
+    with pytest.raises(ValueError, match="read-only"):
+        tnp.nditer(x, op_flags=["readwrite"])
+    with pytest.raises(ValueError, match="outside"):
+        tnp.lib.stride_tricks.as_strided(x, (3,), (16,))
+    with pytest.raises(ValueError, match="whole elements"):
+        tnp.lib.stride_tricks.as_strided(x, (2,), (4,))
+    with pytest.raises(TypeError, match="cannot be subclassed"):
+        type("Named", (tnp.ndarray,), {})
+    for module in (tb, tnp):
+        with pytest.raises(ValueError, match="at most 32 axes"):
+            module.asarray(np.ones((5000,) + (1,) * 32))
+    same(x + tb.ones(4), np.arange(1.0, 5))
 
 
 def test_compile_grad_and_publish_keep_numpys_rules(cpu):
@@ -195,7 +239,8 @@ def test_the_rest_of_random(cpu):
     with pytest.raises(ValueError, match="scale"):
         rng.normal(0, -1, 5000)
     tnp.random.seed(4)
-    same(tnp.random.rand(2, 3), np.random.RandomState(4).rand(2, 3))
+    same(tnp.random.rand(2, 3), (stream := np.random.RandomState(4)).rand(2, 3))
+    assert scipy.stats.uniform.rvs() == stream.rand()
     noisy = tb.compile(lambda x: x + rng.normal(size=3))
     assert not tnp.array_equal(noisy(tnp.zeros(3)), noisy(tnp.zeros(3)))
 

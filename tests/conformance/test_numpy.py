@@ -9,8 +9,9 @@ import pytest
 
 import tensorbroker as tb
 import tensorbroker.numpy as tnp
-from support.numpy_calls import arrays, calls
+from support.numpy_calls import RARE, Respelt, arrays, by_name, by_position, calls, each, with_arrays
 from tensorbroker.numpy._dispatch import COMPOSED
+from tensorbroker_protocol.dtypes import NAMES
 
 DTYPES = ["float64", "int32", "float32", "bool", "complex128", "uint8"]
 ERRORS = (np.linalg.LinAlgError, IndexError, ValueError, TypeError, ArithmeticError)
@@ -32,7 +33,8 @@ def outcome(module, call, given):
 def plain(value, module):
     if isinstance(value, list | tuple):
         return [plain(item, module) for item in value]
-    assert not isinstance(value, np.ndarray | tb.Tensor) or type(value) is module.ndarray
+    if isinstance(value, tb.Tensor) or (isinstance(value, np.ndarray) and value.dtype in NAMES):
+        assert type(value) is module.ndarray
     return np.asarray(value) if isinstance(value, tb.Tensor) else value
 
 
@@ -48,13 +50,15 @@ def assert_alike(ours, theirs):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
-def differences(chosen, seed, dtype):
+def differences(chosen, seed, dtype, modules=(tnp, np), may_fall_back=False):
     given, found = arrays(seed, dtype), []
     for call in chosen:
         try:
-            (*ours, fell_back), (*theirs, _) = outcome(tnp, call, given), outcome(np, call, given)
+            (*ours, fell_back), (*theirs, _) = (outcome(module, call, given) for module in modules)
             assert_alike(ours, theirs)
-            assert not (fell_back and dtype == "float64" and not isinstance(theirs[0], type)), "it fell back"
+            assert may_fall_back or not fell_back or dtype != "float64" or isinstance(theirs[0], type), (
+                "it fell back"
+            )
         except Exception as error:
             found.append(f"{call} of {dtype}: {type(error).__name__} {' '.join(str(error).split())[:200]}")
     return found
@@ -65,6 +69,25 @@ def test_every_composed_function_does_what_numpys_does(pool, host_threshold, lon
     with tb.connect(pool.address, backend="cpu", host_threshold=host_threshold):
         kinds = DTYPES * 4 if long else DTYPES[: 2 if host_threshold else None]
         wrong = [text for seed, dtype in enumerate(kinds) for text in differences(calls(), seed, dtype)]
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("host_threshold", [0, 3, 1000], ids=["on the worker", "mixed", "here"])
+def test_rare_dtypes_and_arguments_give_what_numpy_gives(pool, host_threshold):
+    with tb.connect(pool.address, backend="cpu", host_threshold=host_threshold):
+        wrong = differences(each(RARE), 0, "float64", may_fall_back=True)
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("host_threshold", [0, 1000], ids=["on the worker", "here"])
+def test_arguments_may_be_given_by_name_by_position_or_as_arrays(pool, host_threshold):
+    given, wrong = arrays(0, "float64"), []
+    with tb.connect(pool.address, backend="cpu", host_threshold=host_threshold):
+        for respellings in ([by_name] * 2, [by_position] * 2, [with_arrays(tnp), with_arrays(np)]):
+            modules = [Respelt(module, np, respell) for module, respell in zip((tnp, np), respellings)]
+            taken = [call for call in calls() if not isinstance(outcome(modules[1], call, given)[0], type)]
+            assert len(taken) > 300
+            wrong += differences(taken, 0, "float64", modules, may_fall_back=True)
     assert not wrong, "\n".join(wrong)
 
 

@@ -1,5 +1,8 @@
 """Calls of each function that tensorbroker.numpy composes. They are evaluated with either module as `np`."""
 
+import functools
+import inspect
+
 import numpy as np
 
 # x, y: (m, n); z: (k, m, n); v, w: (n,); s: (n, n); all of the dtype under test. p is (n, n) and positive definite.
@@ -61,6 +64,21 @@ linalg.vector_norm(x) | linalg.matrix_norm(p, ord=2) | linalg.cond(p) | linalg.m
 linalg.trace(z) | linalg.matmul(p, u) | linalg.matrix_transpose(z) | linalg.outer(u, v) | linalg.tensordot(p, p) | linalg.vecdot(p, u)
 fft.fft(x) | fft.ifft(x, 3, 0) | fft.rfft(i) | fft.irfft(u) | fft.hfft(u) | fft.ihfft(u) | fft.fft2(z) | fft.ifft2(x, norm="ortho") | fft.rfft2(p)
 fft.irfft2(p) | fft.fftn(z) | fft.ifftn(z, axes=[0]) | fft.rfftn(p) | fft.irfftn(p) | fft.fftshift(x) | fft.ifftshift(x, 0) | fft.fftfreq(n, 0.5) | fft.rfftfreq(n)
+split(v, [1, 3]) | take(x, [0, 9], 1, None, "clip") | vander(u, 3, True) | indices(k for k in (2, 3)) | size(x, np.array(1))
+nanvar(g, 1, out=np.zeros(len(g))) | var(x, correction=1) | median([[4, np.inf], [-np.inf, 1]], 1) | nanmedian([4, np.nan, np.inf])
+interp([0.5, 1.5, 2.5, np.nan], [0, 1, 2, 3], [-np.inf, -np.inf, 0, np.inf]) | real(1) | imag(1j) | fft.fftn(z, (2, 3), (0, 1))
+einsum("ii->i", s).fill(1) | einsum("ji", x)[0].fill(1) | einsum("i...->...", z) | linalg.outer(x, v) | linalg.cross(p[:, :2], p[:, :2])
+fft.fft(u, out=u) | lib.stride_tricks.as_strided(x[:, ::2], (2, 2), x[:, ::2].strides[::-1]) | lib.stride_tricks.as_strided(v, (2, 2)).fill(1)
+"""
+# These run in NumPy, at least when they are large.
+RARE = """
+np.zeros(2, "S3") | np.zeros_like(x, str) | np.ones(2, "U3") | np.empty(2, object) | np.eye(2, dtype="S3") | np.zeros(1, "U1,i4")
+np.array(["a"], "T") | np.concatenate([i], dtype="U2", casting="unsafe") | np.zeros_like(np.array(["a"])) | np.var(u, dtype=complex)
+x.astype(">f4").tobytes() | np.arange(3, dtype=">i2").tobytes() | np.frombuffer(b"abcd", ">i2").tobytes() | np.add(np.ones(n, ">f4"), u)
+np.arange(0, 1, np.inf) | np.nanstd(x[:0], 0) | np.nanmax(g[:1, 1] + 0j) | np.pad(x, {1: (1, 2)}) | np.pad(u[0, ...], 1)
+np.fft.rfftn(p, (2, 3), (0, 0)) | np.interp(0.5, u, u * 1j) | i.byteswap(True) | i.setfield(1, "int8") | i.astype("int8", casting="same_value")
+x == "a" | np.ma.masked_greater(u, 1).sum() | (u + np.ma.masked_greater(u, 1)).sum() | (p * np.matrix(p)).sum()
+np.polynomial.polynomial.polyval(u, p) | np.testing.assert_equal({0: x}, {0: x.copy()}) | list(map(float, np.nditer(u)))
 """
 EXPRESSIONS = """
 x / 2 | x * 2.5 | 2 ** u | x ** 2 | -u | abs(x) | x @ v | x == y | ~b | i // 2 | i % 2 << 1 | divmod(u, 2) | x + np.float32(1) | x + [1] | x + g
@@ -68,14 +86,67 @@ x.T.copy() | x.flatten("F") | x.astype(float) | x.sum(0) | x.mean(1, keepdims=Tr
 x.reshape(-1).sort() | x.fill(1) | x.flat[1:3] | x.T.flat.__setitem__(slice(None, None, 2), 1) | x.strides | x[::-1].base.shape | x.tobytes()
 x[b] | x[0, i] | x[1, -1] | x[..., None, ::-2] | x[i[0] % 2] | x[9] | x.__setitem__(b, 1) | x.__setitem__((0, i), u[0]) | x[1:].__iadd__(x[:-1])
 x.real.fill(0) | i.__iadd__(0.5) | list(v) | 1 in v | bool(x) | {u.sum(): 1} | range(i.max()) | repr(i) | str(b) | x.copy().resize(2, 2)
+(next(f := x.flat), f.index, f.coords, f.copy()) | (setattr(x.flags, "writeable", False), x.fill(1)) | x.flags["C"] | bytes(x.data)
 """
 
 
-def calls():
-    def each(text):
-        return [call for line in text.strip().splitlines() for call in line.split(" | ")]
+def each(text):
+    return [call for line in text.strip().splitlines() for call in line.split(" | ")]
 
+
+def calls():
     return [f"np.{call}" for call in each(CALLS)] + each(EXPRESSIONS)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+class Respelt:
+    """A module whose functions are called as `respell` rewrites their bound arguments."""
+
+    def __init__(self, module, real, respell):
+        self._module, self._real, self._respell = module, real, respell
+
+    def __getattr__(self, name):
+        found, real = getattr(self._module, name), getattr(self._real, name)
+        if inspect.ismodule(real):
+            return Respelt(found, real, self._respell)
+        if not callable(real) or isinstance(real, type | np.ufunc):
+            return found
+
+        def function(*positional, **named):
+            try:
+                bound = _signature(real).bind(*positional, **named)
+            except (TypeError, ValueError):  # some are written in C, and have none that is true
+                return found(*positional, **named)
+            positional, named = self._respell(bound)
+            return found(*positional, **named)
+
+        return function
+
+
+def by_name(bound):
+    kinds = {name: parameter.kind.name for name, parameter in bound.signature.parameters.items()}
+    if "VAR_POSITIONAL" in kinds.values():
+        return bound.args, bound.kwargs
+    bound.apply_defaults()
+    named = {name: x for name, x in bound.arguments.items() if kinds[name] == "POSITIONAL_OR_KEYWORD"}
+    return [x for name, x in bound.arguments.items() if kinds[name] == "POSITIONAL_ONLY"], named | bound.kwargs
+
+
+def by_position(bound):
+    bound.apply_defaults()
+    count = next((n for n, x in enumerate(bound.args) if x is np._NoValue), len(bound.args))
+    return bound.args[:count], dict([*bound.arguments.items()][count : len(bound.args)]) | bound.kwargs
+
+
+def with_arrays(module):
+    """Each sequence of integers becomes an array."""
+
+    def array(x):
+        return module.array(x) if type(x) in (list, tuple) and set(map(type, x)) == {int} else x
+
+    return lambda bound: ([*map(array, bound.args)], {name: array(x) for name, x in bound.kwargs.items()})
 
 
 def arrays(seed, dtype):

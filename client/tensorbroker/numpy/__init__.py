@@ -6,14 +6,16 @@ import typing as _typing
 
 import numpy as _real
 
-from tensorbroker.numpy import _array, _creation, _dispatch, _names, _ufunc
+from tensorbroker.numpy import _array, _attributes, _creation, _dispatch, _names, _ufunc
 
 __version__, __array_api_version__ = _real.__version__, _real.__array_api_version__
 __array_namespace_info__ = _real.__array_namespace_info__
 _counterpart = _names.counterpart
 _OWN = {
     "ndarray": _array.ndarray,
-    "flatiter": _array.flatiter,
+    "flatiter": _attributes.flatiter,
+    "lib": _names.Submodule(_real.lib),
+    "nditer": _names.nditer,
     "ufunc": _ufunc.ufunc,
     "mgrid": _creation.Grid(sparse=False),
     "ogrid": _creation.Grid(sparse=True),
@@ -30,4 +32,5 @@ def __getattr__(name: str) -> _typing.Any:
     """NumPy's other modules, such as `testing`, which it imports at their first use."""
     if name.startswith("__"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_real, name)
+    found = getattr(_real, name)
+    return _names.Submodule(found) if name in ("polynomial", "testing") else found

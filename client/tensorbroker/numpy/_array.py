@@ -1,7 +1,7 @@
 """ndarray's operators, methods and protocols. They call the functions through `ndarray._functions`."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -11,7 +11,8 @@ from tensorbroker._graph import ops
 from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.complex_parts import part
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of, stand_in
+from tensorbroker.numpy._attributes import Flags, flatiter
+from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of
 from tensorbroker_protocol.dtypes import NAMES, Array
 from tensorbroker_protocol.views import View
 
@@ -36,7 +37,8 @@ _METHODS = """
     all any argmax argmin argpartition argsort choose conj conjugate cumprod cumsum diagonal dot max mean min
     nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
 """
-_ON_A_COPY = ("byteswap", "dump", "dumps", "getfield", "tobytes", "tofile")
+_ON_A_COPY = ("dump", "dumps", "tobytes", "tofile")
+_IN_NUMPY = ("byteswap", "getfield", "setfield")
 
 
 class ndarray(Located):
@@ -45,6 +47,8 @@ class ndarray(Located):
     __slots__ = ()
     _functions: ClassVar[Any]
     __array_priority__ = 101
+    # pandas unwraps an object of this type by `to_numpy`. It would otherwise take a mask for positions 0 and 1.
+    _typ = "npy_extension"
 
     def __new__(cls, shape: Any, dtype: Any = float, *others: Any, **named: Any) -> "ndarray":
         result: ndarray = (
@@ -56,6 +60,9 @@ class ndarray(Located):
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         """`__new__` has made it."""
+
+    def __init_subclass__(cls) -> None:
+        raise TypeError("tensorbroker.numpy.ndarray cannot be subclassed: hold an array in an attribute instead")
 
     def __class_getitem__(cls, parameters: Any) -> Any:
         return cls
@@ -81,7 +88,7 @@ class ndarray(Located):
         is_scaling = not named and len(inputs) == 2 and type(inputs[0]) in SCALARS and method == "__call__"
         if is_scaling and ufunc.nout == 1 and (data := self._small()) is not None:  # as in `x[0] * x`
             return self._made(ufunc(inputs[0], data), self._owner)
-        if any(map(_has_own_rules, (*inputs, *named.get("out", ())))):
+        if any(map(takes_ufuncs, (*inputs, *named.get("out", ())))):
             return NotImplemented
         return getattr(self._functions._counterpart(ufunc), method)(*inputs, **named)
 
@@ -149,13 +156,17 @@ class ndarray(Located):
         self.imag[...] = value
 
     @property
+    def data(self) -> memoryview:
+        """Of a read-only copy."""
+        return self.numpy(writeable=False).data
+
+    @property
     def strides(self) -> tuple[int, ...]:
         return tuple([stride * self.itemsize for stride in self._view.strides])
 
     @property
     def flags(self) -> Any:
-        """A copy, so set them with `setflags`."""
-        return stand_in(self)[0].flags
+        return Flags(self)
 
     @property
     def base(self) -> "ndarray | None":
@@ -163,12 +174,16 @@ class ndarray(Located):
         return None if whole._view == self._view else whole
 
     @property
-    def flat(self) -> "flatiter":
+    def flat(self) -> flatiter:
         return flatiter(self)
 
     @flat.setter
     def flat(self, value: Any) -> None:
         self.flat[:] = value
+
+    def to_numpy(self) -> Array:
+        """`numpy`, by the name that pandas, xarray and matplotlib ask for."""
+        return self.numpy()
 
     def setflags(self, write: bool | None = None, align: Any = None, uic: Any = None) -> None:
         ours = "a read-only array"
@@ -189,6 +204,8 @@ class ndarray(Located):
     def astype(
         self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
     ) -> Any:
+        if casting == "same_value":
+            return self._functions._counterpart(np.ndarray.astype)(self, dtype, order, casting, subok, copy)
         if not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(f"cannot cast {self.dtype} to {np.dtype(dtype)} according to the rule {casting!r}")
         if not copy and order == "K" and self.dtype == dtype:
@@ -202,9 +219,10 @@ class ndarray(Located):
 
     def view(self, dtype: Any = None, type: Any = None) -> Any:
         """With another dtype, it is a read-only copy."""
-        if dtype is None or dtype is ndarray or dtype == self.dtype:
+        given = [x for x in (dtype, type) if x is not None and x is not ndarray]
+        if all(x == self.dtype for x in given):
             return self[...]
-        result = self._functions._counterpart(np.ndarray.view)(self, dtype)
+        result = self._functions._counterpart(np.ndarray.view)(self, *given)
         result.setflags(write=False)
         return result
 
@@ -241,34 +259,19 @@ class ndarray(Located):
         self._unread()
 
 
-class flatiter:
-    """`x.flat`."""
-
-    def __init__(self, base: ndarray) -> None:
-        self.base = base
-
-    def __len__(self) -> int:
-        return self.base.size
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.base.ravel())
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return np.asarray(self.base.ravel(), dtype)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.base.ravel()[key].copy()
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        flat, functions = self.base.ravel(), self.base._functions
-        flat[key] = functions.resize(value, flat[key].shape) if functions.size(value) > 1 else value
-        if flat._base is not self.base._base:
-            self.base[...] = flat.reshape(self.base.shape)
-
-
 def _has_own_rules(value: Any) -> bool:
     """As xarray's and pandas' objects have, which must keep their labels."""
     return hasattr(value, "__array_ufunc__") and not isinstance(value, ndarray | np.ndarray)
+
+
+def takes_ufuncs(value: Any) -> bool:
+    """pandas does not, if one of our arrays is among the operands."""
+    return _has_own_rules(value) and not hasattr(value, "__pandas_priority__")
+
+
+def outranks_arrays(value: Any) -> bool:
+    """As a masked array or a sparse matrix does, whose meaning its bare elements lack."""
+    return not isinstance(value, Tensor | type) and getattr(value, "__array_priority__", 0) > 0
 
 
 def _is_few(a: Array, b: Array, name: str, limit: int) -> bool:
@@ -299,6 +302,8 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
             return self._holding(ops.apply(name, (), *(pair[::-1] if is_reflected else pair)))
         if _has_own_rules(other):
             return NotImplemented
+        if type(other) in (str, bytes) or outranks_arrays(other):
+            return self._functions._counterpart(plain)(*((other, self) if is_reflected else (self, other)))
         if symbol == "pow" and type(other) is int and other == 2 and not is_reflected:
             return self._functions.square(self)
         return getattr(self._functions, name)(*((other, self) if is_reflected else (self, other)))
@@ -332,11 +337,16 @@ def _add_methods() -> None:
     def on_a_copy(name: str) -> Callable[..., Any]:
         return lambda self, *positional, **named: getattr(self.numpy(), name)(*positional, **named)
 
+    def in_numpy(name: str) -> Callable[..., Any]:
+        real = getattr(np.ndarray, name)
+        return lambda self, *positional, **named: self._functions._counterpart(real)(self, *positional, **named)
+
     methods = {f"__{symbol}__": _binary(name, symbol) for symbol, name in (_OPERATORS | _COMPARISONS).items()}
     for symbol, name in _OPERATORS.items():
         methods |= {f"__r{symbol}__": _binary(name, symbol, True), f"__i{symbol}__": _in_place(name, symbol)}
     methods |= {f"__{symbol}__": function(name) for symbol, name in _UNARY.items()}
     methods |= {name: function(name) for name in _METHODS.split()} | {name: on_a_copy(name) for name in _ON_A_COPY}
+    methods |= {name: in_numpy(name) for name in _IN_NUMPY}
     for name, method in methods.items():
         setattr(ndarray, name, method)
 

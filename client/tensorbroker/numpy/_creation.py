@@ -12,7 +12,7 @@ from tensorbroker._client import Device
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import _namespace as tb
-from tensorbroker.numpy._array import ndarray
+from tensorbroker.numpy._array import ndarray, outranks_arrays
 from tensorbroker.numpy._dispatch import (
     NO_VALUE,
     Given,
@@ -29,10 +29,7 @@ from tensorbroker.numpy._dispatch import (
     xp,
 )
 from tensorbroker.numpy._located import SCALARS
-
-
-def _count(shape: Any, *others: Any, **named: Any) -> int:
-    return int(math.prod(shape) if np.iterable(shape) else shape)
+from tensorbroker_protocol.dtypes import NAMES
 
 
 def _is_fortran(order: Any, like: Any = None) -> bool:
@@ -129,6 +126,13 @@ def full(
     return taking(tb.full(sizes, np.full((), fill_value, name)[()], dtype=name, device=Device(owner)))
 
 
+def _model(a: Any, dtype: Any) -> Any:
+    """What a new array is to be like."""
+    a = a if isinstance(a, Tensor | np.ndarray) else convert(a)
+    require(not outranks_arrays(a) and (dtype is not None or a.dtype in NAMES))
+    return a
+
+
 @composed(np.full_like, here=False)
 def full_like(
     a: Any,
@@ -140,7 +144,7 @@ def full_like(
     *,
     device: Any = None,
 ) -> Any:
-    a = a if isinstance(a, Tensor | np.ndarray) else convert(a)
+    a = _model(a, dtype)
     order = "F" if _is_fortran(order, a) else "C"
     return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, order, like=a)
 
@@ -149,7 +153,9 @@ def _add_filled(value: int, plain: Any, alike: Any) -> None:
     composed(plain, here=False)(
         lambda shape, dtype=None, order="C", *, device=None, like=None: full(shape, value, np.dtype(dtype), order)
     )
-    composed(alike, here=False)(lambda a, *others, **named: full_like(a, value, *others, **named))
+    composed(alike, here=False)(
+        lambda a, dtype=None, *others, **named: full_like(_model(a, dtype), value, dtype, *others, **named)
+    )
 
 
 _add_filled(0, np.zeros, np.zeros_like)
@@ -184,6 +190,7 @@ def arange(
     require(all(isinstance(x, Real) for x in (start, stop, step)) and step)
     if dtype is None and all(isinstance(x, int) for x in (start, stop, step)):
         return taking(tb.arange(start, stop, step))
+    require(_length(start, stop, step) > 1)
     first = np.array([start, start + step]).astype(np.arange(start, stop * 0 + start, step, dtype=dtype).dtype)
     require(first.dtype.kind in "iuf")
     return taking(tb.arange(_length(start, stop, step))).astype(first.dtype) * np.diff(first)[0] + first[0]
@@ -268,9 +275,9 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
     return tuple([x.copy() if copy else x for x in (grids if sparse else xp.broadcast_arrays(*grids))])
 
 
-@composed(np.indices, here=_count)
+@composed(np.indices, here=False)
 def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
-    require(len(dimensions))
+    require(dimensions := tuple(dimensions))
     grids = meshgrid(*(arange(size, dtype=dtype) for size in dimensions), sparse=sparse, indexing="ij")
     return grids if sparse else xp.stack(grids)
 
@@ -280,7 +287,7 @@ composed(np.fromfunction, here=False)(
 )
 
 
-@composed(np.vander, here=lambda x, N=None, **named: np.size(x) * (N or np.size(x)))
+@composed(np.vander, here=lambda x, N=None, increasing=False: np.size(x) * (N or np.size(x)))
 def vander(x: Given, N: int | None = None, increasing: bool = False) -> Any:
     require(x.ndim == 1 and N != 0 and x.size)
     powers = xp.cumprod(

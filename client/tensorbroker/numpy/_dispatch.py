@@ -1,7 +1,8 @@
 """Where a call runs: here if it is small, else on the worker, and else in NumPy with a warning."""
 
 import inspect
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial, wraps
 from typing import Annotated, Any, TypeVar
 
@@ -10,7 +11,7 @@ import numpy as np
 from tensorbroker._session.fallbacks import warn_of_fallback
 from tensorbroker._tensor.operands import owner_for
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.numpy._array import ndarray
+from tensorbroker.numpy._array import ndarray, outranks_arrays
 from tensorbroker.numpy._located import SCALARS, is_recording, scalar, small_value
 from tensorbroker_protocol.dtypes import NAMES, Spec
 
@@ -22,6 +23,7 @@ Several = Annotated[Any, "a sequence of arrays"]
 COMPOSED: dict[Any, Callable[..., Any]] = {}  # by NumPy's function
 NO_VALUE = np._NoValue
 _NOWHERE = 2**30
+_SETTINGS = frozenset({"axes", "axis", "mode", "ord", "s"})  # an array may stand for their numbers
 _PLAIN = SCALARS | {type(None), str}
 taking = ndarray._taking
 
@@ -37,11 +39,11 @@ def require(condition: object) -> None:
 
 def from_host(array: Any, owner: Any) -> Any:
     """A copy of a NumPy array. One of a dtype that no worker has, or of a class of its own, stays as it is."""
-    if type(array) is not np.ndarray or (dtype := array.dtype.newbyteorder("=")) not in NAMES:
+    if type(array) is not np.ndarray or array.dtype not in NAMES:
         return array
     if array.size < owner.local_limit:
-        return ndarray._made(np.array(array, dtype, order="C"), owner)
-    return taking(Tensor(owner.upload(array, Spec(NAMES[dtype], array.shape))))
+        return ndarray._made(np.array(array, order="C"), owner)
+    return taking(Tensor(owner.upload(array, Spec(NAMES[array.dtype], array.shape))))
 
 
 def on_host(value: Any) -> Any:
@@ -54,8 +56,10 @@ def convert(value: Any) -> Any:
         return ndarray._of(value)
     if holds_tensors(value):
         return COMPOSED[np.stack](value)
-    require(not isinstance(value, np.ma.MaskedArray))
-    require(isinstance(result := from_host(np.asarray(value), owner_for(None)), ndarray))
+    require(not outranks_arrays(value))
+    array = np.asarray(value)
+    native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    require(isinstance(result := from_host(native, owner_for(None)), ndarray))
     return result
 
 
@@ -85,14 +89,21 @@ def _first(value: Any) -> Tensor | None:
 
 
 def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """A container in which nothing changes stays itself, as an array of objects must hold it."""
     if type(value) in (list, tuple):
-        return type(value)([mapped(item, function) for item in value])
+        items = [mapped(item, function) for item in value]
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
+    if type(value) is dict:
+        new = mapped(old := [*value.values()], function)
+        return value if new is old else dict(zip(value, new))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*[mapped(item, function) for item in value])
     return function(value)
 
 
-def run_here(real: Callable[..., Any], positional: Any, named: Any, size: Callable[..., int] | None = None) -> Any:
+def run_here(
+    real: Callable[..., Any], positional: Any, named: Any, size: Callable[..., float] | None = None
+) -> Any:
     """NumPy's result, if all arguments are small and here, and else NO_VALUE.
 
     `size` is that of a result which may be larger.
@@ -172,7 +183,7 @@ def label(real: Any) -> str:
     prefix = (
         f"numpy.{owner.__name__}" if isinstance(owner, np.ufunc) else getattr(real, "__module__", None) or "numpy"
     )
-    return f"{prefix}.{real.__name__}"
+    return f"{prefix.lstrip('_')}.{real.__name__}"
 
 
 def named_as(real: Any, function: F) -> F:
@@ -194,10 +205,24 @@ def _writes(named: Any) -> bool:
     return named.get("out") is not None or bool(named.get("overwrite_input")) or named.get("copy") is False
 
 
+@cache
+def _parameters(real: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(real).parameters
+    except ValueError:  # before NumPy 2.4, those in C have none
+        return {}
+
+
+def _is_default(real: Any, name: str, value: Any) -> bool:
+    default = getattr(_parameters(real).get(name), "default", NO_VALUE)
+    return type(value) is type(default) and value == default
+
+
 def composed(
     *reals: Any, here: bool | Callable[..., Any] = True
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Declares the worker's form of these functions. It sees to `out`, and leaves other arguments to NumPy.
+    """Declares the worker's form of these functions. It sees to `out`, and leaves to NumPy any argument that the
+    form lacks, and any `dtype` that the worker lacks.
 
     `here` is False for one that gives a view or writes, and the result's size for one whose result may be large.
     """
@@ -207,6 +232,7 @@ def composed(
     def declare(body: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(body)
         kinds = {name: p.annotation for name, p in signature.parameters.items() if p.annotation in (Given, Several)}
+        examined = {*kinds, *_SETTINGS, "dtype", "out"}
         place = [*signature.parameters].index("out") if "out" in signature.parameters else _NOWHERE
 
         @lru_cache(64)
@@ -217,22 +243,30 @@ def composed(
             except TypeError:
                 raise Elsewhere from None
 
-        def on_worker(positional: Any, named: Any) -> Any:
-            positional, named = [*positional], {name: x for name, x in named.items() if x is not NO_VALUE}
-            out = None
+        def on_worker(real: Any, positional: Any, named: Any) -> Any:
+            positional, out = [*positional], None
+            named = {
+                name: x
+                for name, x in named.items()
+                if x is not NO_VALUE and (name in signature.parameters or not _is_default(real, name, x))
+            }
             for name, at in places(len(positional), *named).items():
-                if name in kinds or name == "out":
-                    arguments = positional if type(at) is int else named
-                    if name == "out":
-                        out = arguments[at]
-                    elif (value := arguments[at]) is not None:
-                        arguments[at] = convert(value) if kinds[name] == Given else list(map(convert, value))
+                arguments = positional if type(at) is int else named
+                if name not in examined or (value := arguments[at]) is None:
+                    continue
+                if name in kinds:
+                    arguments[at] = convert(value) if kinds[name] == Given else list(map(convert, value))
+                elif name == "out":
+                    require(isinstance(out := value, Tensor | np.ndarray))
+                elif name == "dtype":
+                    name_of(value)
+                elif isinstance(value, Tensor | np.ndarray):
+                    arguments[at] = tuple(value.tolist()) if value.ndim else value.item()
             result = body(*positional, **named)
             if out is None:
                 return result
-            if out.shape != result.shape:
-                raise ValueError(f"out has shape {out.shape}, and the result {result.shape}")
-            return store(out, result, "unsafe")
+            require(out.shape == result.shape and np.can_cast(result.dtype, out.dtype, "same_kind"))
+            return store(out, result)
 
         def wrapper(real: Any) -> Callable[..., Any]:
             def function(*positional: Any, **named: Any) -> Any:
@@ -242,7 +276,7 @@ def composed(
                     if result is not NO_VALUE:
                         return result
                 try:
-                    return on_worker(positional, named)
+                    return on_worker(real, positional, named)
                 except Elsewhere:
                     return in_numpy(real)(*positional, **named)
 

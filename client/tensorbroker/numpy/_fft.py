@@ -12,6 +12,7 @@ from tensorbroker.numpy._dispatch import (
     composed,
     convert,
     on_tensors,
+    require,
     xp,
 )
 
@@ -30,6 +31,7 @@ def _add_rows() -> None:
     def several(function: Callable[..., Any], usual: Any) -> Callable[..., Any]:
         def body(a: Given, s: Any = None, axes: Any = usual, norm: Any = None, out: Any = None) -> Any:
             axes = range(-len(s), 0) if axes is None and s is not None else axes
+            require(axes is None or len(set(axes)) == len(axes))
             return on_tensors(function, _inexact(a), s=s, axes=axes, norm=norm or "backward")
 
         return body

@@ -139,6 +139,18 @@ def vector_norm(x: Given, /, *, axis: Any = None, keepdims: bool = False, ord: A
     return reduced(linalg.vector_norm, inexact(x), axis=axis, keepdims=keepdims, ord=ord)
 
 
+@composed(real.cross)
+def cross(x1: Given, x2: Given, /, *, axis: int = -1) -> Any:
+    require(x1.shape[axis] == x2.shape[axis] == 3)
+    return xp.cross(x1, x2, axis=axis)
+
+
+@composed(real.outer, here=False)
+def outer(x1: Given, x2: Given, /) -> Any:
+    require(x1.ndim == x2.ndim == 1)
+    return xp.outer(x1, x2)
+
+
 @composed(real.cond)
 def cond(x: Given, p: Any = None) -> Any:
     require(p in (None, 2))
@@ -148,10 +160,9 @@ def cond(x: Given, p: Any = None) -> Any:
 
 composed(real.matrix_norm)(lambda x, /, *, keepdims=False, ord="fro": norm(x, ord, (-2, -1), keepdims))
 composed(real.multi_dot, here=False)(lambda arrays, *, out=None: reduce(xp.dot, arrays))
-composed(real.cross)(lambda x1, x2, /, *, axis=-1: xp.cross(x1, x2, axis=axis))
 composed(real.diagonal, here=False)(lambda x, /, *, offset=0: xp.diagonal(x, offset, -2, -1))
 composed(real.trace)(lambda x, /, *, offset=0, dtype=None: xp.trace(x, offset, -2, -1, dtype))
-for _name in ("matmul", "matrix_transpose", "outer", "tensordot", "vecdot"):
+for _name in ("matmul", "matrix_transpose", "tensordot", "vecdot"):
     composed(getattr(real, _name), here=False)(
         lambda *given, _name=_name, **named: getattr(xp, _name)(*given, **named)
     )

@@ -43,17 +43,17 @@ class Located(Tensor):
     One that NumPy has just made here gets its cell, and its index map, only when it needs them.
     """
 
-    __slots__ = ("__dict__", "_cell", "_data", "_host", "_owner")
+    __slots__ = ("__dict__", "_cell", "_host", "_local", "_owner")
     _disposed, _last_read = False, None
     _cell: Cell | None
-    _host: Array | None  # the cell's, when `_data` was made
-    _data: Array | None
+    _host: Array | None  # the cell's, when `_local` was made
+    _local: Array | None  # not `_data`, which `numpy.ma` would take for the value
     _owner: Any
 
     __del__ = staticmethod(tuple)  # type: ignore[assignment]  # a cell counts no views, and this does nothing fastest
 
     def _unread(self) -> None:
-        self._cell, self._host, self._data, self._last_read = _UNSEEN, None, None, None
+        self._cell, self._host, self._local, self._last_read = _UNSEEN, None, None, None
         self._owner = base.owner if type(base := self._base) is Cell else base._node.owner
 
     @classmethod
@@ -85,26 +85,26 @@ class Located(Tensor):
             return array
         result = _new(cls)
         result._cell = result._host = result._frozen = None
-        result._data = array
+        result._local = array
         result._owner = owner
         return result
 
     @cached_property
     def _base(self) -> Storage:  # type: ignore[override]
         if self._cell is None:
-            self._data = self._host = np.asarray(self._data, order="C")
-            self._cell = Cell.here(self._data, self._owner)
+            self._local = self._host = np.asarray(self._local, order="C")
+            self._cell = Cell.here(self._local, self._owner)
         return self._cell
 
     @cached_property
     def _view(self) -> View:  # type: ignore[override]
         self._base  # noqa: B018
-        assert self._data is not None and self._host is not None
-        return view_within(self._data, self._host)
+        assert self._local is not None and self._host is not None
+        return view_within(self._local, self._host)
 
     @property
     def shape(self) -> Shape:
-        return view_of(self).shape if self._data is None else self._data.shape
+        return view_of(self).shape if self._local is None else self._local.shape
 
     @shape.setter
     def shape(self, shape: Any) -> None:
@@ -115,13 +115,13 @@ class Located(Tensor):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        if self._data is not None:
-            return self._data.dtype
+        if self._local is not None:
+            return self._local.dtype
         return DTYPES[base.spec.dtype if type(base := self._base) is Cell else storage.dtype_of(self)]
 
     @property
     def size(self) -> int:
-        return prod(self.shape) if self._data is None else self._data.size
+        return prod(self.shape) if self._local is None else self._local.size
 
     @property
     def itemsize(self) -> int:
@@ -134,33 +134,33 @@ class Located(Tensor):
     def dispose(self) -> None:
         if not self._disposed:
             super().dispose()
-            self._cell, self._host, self._data = _FOREIGN, None, None
+            self._cell, self._host, self._local = _FOREIGN, None, None
 
     def _here(self) -> Array | None:
         """Its value, if this process has it."""
         cell = self._cell
         if cell is None or cell.host is self._host:
-            return self._data
+            return self._local
         self._cell = cell = base if type(base := self._base) is Cell else _FOREIGN
-        view, self._host, self._data = self._view, cell.host, None
+        view, self._host, self._local = self._view, cell.host, None
         if cell.host is not None and not tracing.current():
             (shape, strides, offset), dtype = view, cell.host.dtype
             steps = [stride * dtype.itemsize for stride in strides]
-            self._data = (
+            self._local = (
                 np.ndarray(shape, dtype, cell.host, offset * dtype.itemsize, steps)
                 if all(shape)
                 else np.empty(shape, dtype)
             )
         elif cell.host is not None:
             self._host = None
-        return self._data
+        return self._local
 
     def _small(self) -> Array | None:
         """Its value, if work on it is for this process."""
         if (_tracing or _taping) and is_recording():
             return None
         cell = self._cell
-        if (data := self._data if cell is None or cell.host is self._host else self._here()) is not None:
+        if (data := self._local if cell is None or cell.host is self._host else self._here()) is not None:
             return data if data.size < self._owner.local_limit else None
         cell = self._cell
         if cell is None or cell is _FOREIGN or prod(self._view.shape) >= self._owner.local_limit:
@@ -229,7 +229,7 @@ class Located(Tensor):
         for item in key if type(key) is tuple else (key,):
             if type(item) not in _BASIC:
                 return self._picked(key)
-        cell, data = self._cell, self._data
+        cell, data = self._cell, self._local
         if cell is None or data is None or cell.host is not self._host or _tracing or _taping:
             self._base  # noqa: B018
             if (data := self._here()) is None or is_recording():
@@ -239,7 +239,7 @@ class Located(Tensor):
         result = _new(type(self))
         result._cell = self._cell
         result._host = self._host
-        result._data = part
+        result._local = part
         result._owner = self._owner
         result._frozen = self._frozen
         return result
@@ -247,7 +247,7 @@ class Located(Tensor):
     def _part(self, part: Array) -> Self:
         """Of a NumPy view of the value that is here."""
         result: Self = self[...]
-        result._data = part
+        result._local = part
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -260,7 +260,7 @@ class Located(Tensor):
         else:
             if given is not None and (cell is None or cell.held is None):
                 is_ready = cell is None or cell.host is self._host
-                data = self._data if is_ready and not (self._frozen or _tracing or _taping) else self._mine()
+                data = self._local if is_ready and not (self._frozen or _tracing or _taping) else self._mine()
                 if data is not None and (data.size < limit or data[key].size < limit):
                     data[key] = given
                     return

@@ -1,10 +1,12 @@
 """What stands under each of NumPy's names."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy import (  # noqa: F401
     _creation,
     _fft,
@@ -17,6 +19,7 @@ from tensorbroker.numpy import (  # noqa: F401
     _statistics,
 )
 from tensorbroker.numpy._dispatch import counterpart as _function
+from tensorbroker.numpy._dispatch import mapped, named_as, on_host
 from tensorbroker.numpy._formulas import UFUNCS
 from tensorbroker.numpy._ufunc import ufunc
 
@@ -33,9 +36,41 @@ def counterpart(real: Any) -> Any:
     return UFUNCS.get(real) or (_function(real) if not isinstance(real, np.ufunc) else ufunc(real, None))
 
 
+def _shown(real: Any, name: str) -> Any:
+    return real if not callable(real) or isinstance(real, type) or name in _KEPT else counterpart(real)
+
+
 def members(module: ModuleType) -> dict[str, Any]:
     found = {name: getattr(module, name) for name in module.__all__ if name in vars(module) and name[0] != "_"}
-    return {
-        name: x if not callable(x) or isinstance(x, type) or name in _KEPT else counterpart(x)
-        for name, x in found.items()
-    }
+    return {name: _shown(x, name) for name, x in found.items()}
+
+
+class Submodule:
+    """One of NumPy's modules whose functions ask `isinstance(x, numpy.ndarray)`, and so would misread ours."""
+
+    def __init__(self, real: ModuleType) -> None:
+        self._real = real
+
+    def __dir__(self) -> list[str]:
+        return dir(self._real)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(self._real, name)
+        if isinstance(found, ModuleType):
+            return Submodule(found)
+        return _on_copies(found) if name.startswith("assert_") else _shown(found, name)
+
+
+def _on_copies(real: Callable[..., Any]) -> Callable[..., Any]:
+    return named_as(real, lambda *positional, **named: real(*mapped(positional, on_host), **named))
+
+
+def nditer(op: Any, *others: Any, **named: Any) -> Any:
+    """NumPy's, over copies. They are read-only, so that it refuses a write which would be lost."""
+
+    def frozen(x: Any) -> Any:
+        return x.numpy(writeable=False) if isinstance(x, Tensor) else x
+
+    return np.nditer(mapped(op, frozen), *others, **named)

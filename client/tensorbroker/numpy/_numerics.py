@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy._dispatch import (
     COMPOSED,
     Given,
@@ -70,9 +71,10 @@ def rounded(a: Given, decimals: int = 0, out: Any = None) -> Any:
 
 
 @composed(np.nan_to_num)
-def nan_to_num(x: Given, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    result = x.copy() if copy else x
-    for part in {"f": [result], "c": [result.real, result.imag]}.get(x.dtype.kind, ()):
+def nan_to_num(x: Any, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    require(copy or isinstance(x, Tensor))
+    result = convert(x).copy() if copy else convert(x)
+    for part in {"f": [result], "c": [result.real, result.imag]}.get(result.dtype.kind, ()):
         top = np.finfo(part.dtype).max
         ends = xp.where(part > 0, top if posinf is None else posinf, -top if neginf is None else neginf)
         part[...] = xp.where(xp.isnan(part), nan, xp.where(xp.isinf(part), ends, part))
@@ -162,11 +164,14 @@ def unwrap(p: Given, discont: Any = None, axis: int = -1, *, period: Any = 2 * m
 
 @composed(np.interp)
 def interp(x: Given, xp_: Given, fp: Given, /, left: Any = None, right: Any = None) -> Any:
-    require(xp_.ndim == 1 and xp_.shape == fp.shape and len(fp) > 1)
-    x, points, values = x.astype(float), xp_.astype(float), fp.astype(complex if fp.dtype.kind == "c" else float)
+    require(xp_.ndim == 1 and xp_.shape == fp.shape and len(fp) > 1 and fp.dtype.kind != "c")
+    x, points, values = x.astype(float), xp_.astype(float), fp.astype(float)
     at = xp.clip(xp.searchsorted(points, x, "right") - 1, 0, len(points) - 2)
-    low, base = points[at], values[at]
-    between = xp.where(x == low, base, (values[at + 1] - base) / (points[at + 1] - low) * (x - low) + base)
+    low, high, base, top = points[at], points[at + 1], values[at], values[at + 1]
+    slope = (top - base) / (high - low)
+    between = slope * (x - low) + base
+    between = xp.where(xp.isnan(between), slope * (x - high) + top, between)  # an infinity may spoil one end only
+    between = xp.where((x == low) | (base == top) & (x == x), base, between)
     first, last = (values[n : n + 1 or None].reshape(()) for n in (0, -1))
     inside = xp.where(x == points[-1:].reshape(()), last, between)
     outside = xp.where(

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from tensorbroker.numpy._dispatch import (
     xp,
 )
 from tensorbroker.numpy._located import scalar
+from tensorbroker.numpy._shapes import viewing
 
 
 def _outer_size(a: Any, b: Any, *others: Any, **named: Any) -> int:
@@ -55,9 +57,21 @@ def kron(a: Given, b: Given) -> Any:
     return product.reshape(list(map(operator.mul, a.shape, b.shape)))
 
 
-@composed(np.einsum, here=lambda *operands, **named: math.prod(np.size(x) for x in operands[1:]))
+def _adds_nothing(subscripts: Any) -> bool:
+    """Of one operand's. Its result is then a view."""
+    given, arrow, kept = str(subscripts).replace(" ", "").replace("...", ".").partition("->")
+    return set(given) == set(kept) if arrow else len(set(given)) == len(given)
+
+
+def _einsum_size(subscripts: Any, *operands: Any, **named: Any) -> float:
+    return math.inf if len(operands) == 1 and _adds_nothing(subscripts) else math.prod(map(np.size, operands))
+
+
+@composed(np.einsum, here=_einsum_size)
 def einsum(subscripts: Any, /, *operands: Any, optimize: Any = False, dtype: Any = None) -> Any:
     arrays = [xp.asarray(convert(x), dtype) for x in operands] if isinstance(subscripts, str) else []
+    if len(arrays) == 1 and arrays[0].ndim and _adds_nothing(subscripts):
+        return viewing(partial(np.einsum, subscripts))(*arrays)
     require(any(x.dtype != bool for x in arrays))
     return scalar(
         xp.asarray(on_tensors(tb.einsum, subscripts, *arrays), np.result_type(*(x.dtype for x in arrays)))

@@ -64,6 +64,7 @@ def _add_rows() -> None:
 
     def ignoring_extreme(name: str, fill: float) -> Callable[..., Any]:
         def function(a: Given, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+            require(a.dtype.kind != "c")
             result = extreme(name)(_replaced(a, fill), axis, None, keepdims)
             return (
                 scalar(xp.where(xp.all(xp.isnan(a), axis, keepdims=keepdims), np.nan, result))
@@ -126,6 +127,11 @@ def mean(
     )
 
 
+def _ddof(ddof: Any, correction: Any) -> Any:
+    require(correction is NO_VALUE or not ddof)
+    return ddof if correction is NO_VALUE else correction
+
+
 @composed(np.var)
 def var(
     a: Given,
@@ -136,13 +142,13 @@ def var(
     keepdims: bool = False,
     *,
     where: Any = True,
-    correction: Any = None,
+    correction: Any = NO_VALUE,
 ) -> Any:
-    require(correction is None or not ddof)
-    working, result = _dtypes(a, dtype)
+    ddof, (working, result) = _ddof(ddof, correction), _dtypes(a, dtype)
+    require(dtype is None or result.kind == "f")
     deviations = a - mean(a, axis, working, keepdims=True, where=where)
     squares = xp.square(abs(deviations) if deviations.dtype.kind == "c" else deviations)
-    freedom = _count(a, axis, keepdims, where) - (correction or ddof)
+    freedom = _count(a, axis, keepdims, where) - ddof
     freedom = max(freedom, 0) if where is True else xp.maximum(freedom, 0)
     return (xp.sum(squares, axis, keepdims=keepdims, where=where) / freedom).astype(np.finfo(result).dtype)
 
@@ -164,13 +170,12 @@ def nanvar(
     keepdims: bool = False,
     *,
     where: Any = True,
-    correction: Any = None,
+    correction: Any = NO_VALUE,
 ) -> Any:
-    result = var(
-        a, axis, dtype, None, ddof, keepdims, where=(counted := ~xp.isnan(a) & where), correction=correction
-    )
+    ddof, counted = _ddof(ddof, correction), ~xp.isnan(a) & where
+    result = var(a, axis, dtype, None, ddof, keepdims, where=counted)
     return (
-        scalar(xp.where(_count(a, axis, keepdims, counted) > (correction or ddof), result, np.nan))
+        scalar(xp.where(_count(a, axis, keepdims, counted) > ddof, result, np.nan))
         if a.dtype.kind in "fc"
         else result
     )
@@ -209,12 +214,8 @@ def average(
 
 
 def _quantiles(a: Any, q: Any, axis: Any, method: str, keepdims: bool, skips_nan: bool, dtype: Any) -> Any:
-    require(
-        a.size
-        and a.ndim
-        and a.dtype.kind in "iuf"
-        and method in ("linear", "lower", "higher", "nearest", "midpoint")
-    )
+    """The method "median" is "midpoint", but for infinities, between which NumPy's quantiles give NaN."""
+    require(a.size and a.ndim and a.dtype.kind in "iuf")
     axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
     kept = [size for n, size in enumerate(a.shape) if n not in axes]
     rows = xp.sort(xp.moveaxis(a, axes, range(-len(axes), 0)).reshape(math.prod(kept), -1))
@@ -222,10 +223,13 @@ def _quantiles(a: Any, q: Any, axis: Any, method: str, keepdims: bool, skips_nan
     places = np.ravel(q).astype(float)[None] * last
     rounding = {"higher": xp.ceil, "nearest": xp.rint}.get(method, xp.floor)
     result = xp.take_along_axis(rows, rounding(places).astype(int), -1).astype(dtype)
-    if method in ("linear", "midpoint"):
+    if method in ("linear", "midpoint", "median"):
         above, part = xp.take_along_axis(rows, xp.ceil(places).astype(int), -1).astype(dtype), places % 1
-        part = (xp.sign(part) / 2 if method == "midpoint" else convert(part)).astype(dtype)
-        between = xp.where(part < 0.5, result + (above - result) * part, above - (above - result) * (1 - part))
+        if method == "median":
+            between = result / 2 + above / 2
+        else:
+            part = (xp.sign(part) / 2 if method == "midpoint" else convert(part)).astype(dtype)
+            between = xp.where(part < 0.5, result + (above - result) * part, above - (above - result) * (1 - part))
         result = xp.where(above == result, result, between)
     if a.dtype.kind == "f" and not skips_nan:
         result = xp.where(xp.isnan(rows[:, -1:]), np.nan, result)
@@ -246,6 +250,7 @@ def _add_quantiles(real: Any, whole: int) -> None:
         method: str = "linear",
         keepdims: bool = False,
     ) -> Any:
+        require(method in ("linear", "lower", "higher", "nearest", "midpoint"))
         q = q if type(q) in SCALARS else np.asarray(q)
         dtype = real(np.ones(2, a.dtype), q, method=method).dtype  # which checks q too
         return _quantiles(a, np.divide(q, whole), axis, method, keepdims, "nan" in real.__name__, dtype)
@@ -257,7 +262,7 @@ def _add_median(real: Any) -> None:
     def function(
         a: Given, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False
     ) -> Any:
-        return _quantiles(a, 0.5, axis, "midpoint", keepdims, "nan" in real.__name__, _dtypes(a, None)[1])
+        return _quantiles(a, 0.5, axis, "median", keepdims, "nan" in real.__name__, _dtypes(a, None)[1])
 
     composed(real)(function)
 

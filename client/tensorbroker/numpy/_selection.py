@@ -96,7 +96,7 @@ def _moved(indices: Any, size: int, mode: str) -> Any:
 
 @composed(
     np.take,
-    here=lambda a, indices, axis=None, **named: (
+    here=lambda a, indices, axis=None, *others, **named: (
         np.size(indices) * (1 if axis is None else np.size(a) // max(1, np.size(a, axis)))
     ),
 )

@@ -19,11 +19,12 @@ from tensorbroker.numpy._dispatch import (
     convert,
     mapped,
     named_as,
+    on_host,
     on_tensors,
     require,
     xp,
 )
-from tensorbroker.numpy._located import SCALARS, is_recording, scalar, stand_in, view_within
+from tensorbroker.numpy._located import SCALARS, is_recording, spec_of, stand_in, view_within
 from tensorbroker_protocol.views import View
 
 _FACTS = """
@@ -52,22 +53,20 @@ def viewing(real: Any) -> Callable[..., Any]:
             result._frozen = x._frozen or (None if view.flags.writeable else "a read-only view")
             return result
 
-        found = real(shown, *others, **named)
+        found = real(shown, *mapped(others, on_host), **{name: mapped(x, on_host) for name, x in named.items()})
         return ours(found) if type(found) is np.ndarray else mapped(found, ours)
 
-    return composed(real, here=False)(function)
+    return function
 
 
 def _add_rows() -> None:
     def each(view: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *arys: view(*arys) if len(arys) == 1 else tuple(map(view, arys))
 
-    for name in _VIEWS.split():
-        viewing(getattr(np, name))
+    for real in (*(getattr(np, name) for name in _VIEWS.split()), np.lib.stride_tricks.sliding_window_view):
+        composed(real, here=False)(viewing(real))
     for real in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
-        view = viewing(real)
-        del COMPOSED[real]
-        composed(real, here=False)(each(view))
+        composed(real, here=False)(each(viewing(real)))
     for name in _FACTS.split():
         COMPOSED[getattr(np, name)] = _of_shapes_and_dtypes(getattr(np, name))
 
@@ -77,17 +76,36 @@ def _of_shapes_and_dtypes(real: Any) -> Callable[..., Any]:
         return np.broadcast_to(x.dtype.type(0), x.shape) if isinstance(x, Tensor) else x
 
     def function(*positional: Any, **named: Any) -> Any:
-        result = real(*mapped(positional, blank), **{name: blank(x) for name, x in named.items()})
+        arrays = len(positional) if real in (np.common_type, np.result_type) else 1
+        result = real(
+            *mapped(positional[:arrays], blank),
+            *map(on_host, positional[arrays:]),
+            **{name: on_host(x) if name in ("axis", "k") else blank(x) for name, x in named.items()},
+        )
         return mapped(result, lambda x: convert(x) if type(x) is np.ndarray else x)
 
     return named_as(real, function)
 
 
 _add_rows()
-viewing(np.lib.stride_tricks.sliding_window_view)
-composed(np.real, here=False)(lambda val: scalar(convert(val).real) if type(val) in SCALARS else convert(val).real)
-composed(np.imag, here=False)(lambda val: scalar(convert(val).imag) if type(val) in SCALARS else convert(val).imag)
+composed(np.real, here=False)(lambda val: (val if type(val) in SCALARS else convert(val)).real)
+composed(np.imag, here=False)(lambda val: (val if type(val) in SCALARS else convert(val)).imag)
 composed(np.isfortran, here=False)(lambda a: a.flags.fnc)
+
+
+@composed(np.lib.stride_tricks.as_strided, here=False)
+def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True) -> Any:
+    require(isinstance(x, ndarray))
+    sizes = x.shape if shape is None else arguments.shape(shape)
+    steps = x.strides if strides is None else arguments.integers(strides)
+    if strides is None and x.flags.c_contiguous:
+        steps = tuple([step * x.itemsize for step in View.of(sizes).strides])
+    if len(steps) != len(sizes) or any(step % x.itemsize for step in steps):
+        raise ValueError(f"shape {sizes} needs a stride for each axis, in whole elements, not {steps}")
+    view = View(sizes, tuple([step // x.itemsize for step in steps]), x._view.offset)
+    if view.size and not 0 <= view.bounds()[0] <= view.bounds()[1] < spec_of(x._base).size:
+        raise ValueError(f"shape {sizes} with strides {steps} reaches outside the array's memory")
+    return x._shown(view, None if writeable else "a read-only view")
 
 
 def _add_sharing(real: Any) -> None:
@@ -206,12 +224,14 @@ def roll(a: Given, shift: Any, axis: Any = None) -> Any:
     return on_tensors(tb.roll, a, shift, axis=axis)
 
 
-@composed(
-    np.pad,
-    here=lambda array, pad_width, *others, **named: math.prod(n + 2 * np.max(pad_width) for n in np.shape(array)),
-)
+def _padded_size(array: Any, pad_width: Any, *others: Any, **named: Any) -> int:
+    widths = pad_width.values() if type(pad_width) is dict else [pad_width]
+    return math.prod(size + 2 * max(map(np.max, widths), default=0) for size in np.shape(array))
+
+
+@composed(np.pad, here=_padded_size)
 def pad(array: Given, pad_width: Any, mode: Any = "constant", **named: Any) -> Any:
-    require(type(pad_width) is not dict and array.size and np.asarray(pad_width).dtype.kind == "i")
+    require(type(pad_width) is not dict and array.ndim and array.size and np.asarray(pad_width).dtype.kind == "i")
     widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
     if (
         mode == "constant"

@@ -137,7 +137,7 @@ def cov(
     return (rows @ rows.T.conj() / max(rows.shape[1] - (not bias if ddof is None else ddof), 0)).squeeze()
 
 
-@composed(np.corrcoef, here=_pairs)
+@composed(np.corrcoef, here=lambda x, *others, **named: _pairs(x, *others, **named))
 def corrcoef(x: Given, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
     if not (c := cov(x, y, rowvar, dtype=dtype)).ndim:
         return c / c

@@ -13,7 +13,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _namespace as tb
 from tensorbroker.array_api._reduce import reduce
 from tensorbroker.array_api._scattering import scatter_combining
-from tensorbroker.numpy._array import ndarray
+from tensorbroker.numpy._array import ndarray, takes_ufuncs
 from tensorbroker.numpy._dispatch import (
     NO_VALUE,
     Elsewhere,
@@ -88,7 +88,7 @@ class ufunc:
                 return mapped(self._on_worker(operands, None, "same_kind"), scalar)
             except Elsewhere:
                 return in_numpy(real)(*operands)
-        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, Tensor | np.ndarray) for x in operands):
+        if any(map(takes_ufuncs, operands)):
             return real(*operands, **named)
         out = operands[real.nin :] or named.pop("out", None)
         outs = out if type(out) is tuple else (out,) * real.nout

@@ -162,8 +162,9 @@ def default_rng(seed: Any = None) -> Generator:
 
 
 def seed(seed: Any = None) -> None:
-    """Restart the stream of this module's own functions."""
-    _shared._real.seed(seed)
+    """Restart the stream of this module's own functions, and NumPy's, from which other libraries draw."""
+    np.random.seed(on_host(seed))
+    _shared._real = np.random.RandomState() if seed is None else np.random.mtrand._rand
     (_unseeded.add if seed is None else _unseeded.discard)(_shared)
 
 
