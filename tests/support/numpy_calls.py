@@ -79,6 +79,7 @@ np.arange(0, 1, np.inf) | np.nanstd(x[:0], 0) | np.nanmax(g[:1, 1] + 0j) | np.pa
 np.fft.rfftn(p, (2, 3), (0, 0)) | np.interp(0.5, u, u * 1j) | i.byteswap(True) | i.setfield(1, "int8") | i.astype("int8", casting="same_value")
 x == "a" | np.ma.masked_greater(u, 1).sum() | (u + np.ma.masked_greater(u, 1)).sum() | (p * np.matrix(p)).sum()
 np.polynomial.polynomial.polyval(u, p) | np.testing.assert_equal({0: x}, {0: x.copy()}) | list(map(float, np.nditer(u)))
+u.__setitem__(..., i.astype(object))
 """
 EXPRESSIONS = """
 x / 2 | x * 2.5 | 2 ** u | x ** 2 | -u | abs(x) | x @ v | x == y | ~b | i // 2 | i % 2 << 1 | divmod(u, 2) | x + np.float32(1) | x + [1] | x + g
@@ -87,6 +88,7 @@ x.reshape(-1).sort() | x.fill(1) | x.flat[1:3] | x.T.flat.__setitem__(slice(None
 x[b] | x[0, i] | x[1, -1] | x[..., None, ::-2] | x[i[0] % 2] | x[9] | x.__setitem__(b, 1) | x.__setitem__((0, i), u[0]) | x[1:].__iadd__(x[:-1])
 x.real.fill(0) | i.__iadd__(0.5) | list(v) | 1 in v | bool(x) | {u.sum(): 1} | range(i.max()) | repr(i) | str(b) | x.copy().resize(2, 2)
 (next(f := x.flat), f.index, f.coords, f.copy()) | (setattr(x.flags, "writeable", False), x.fill(1)) | x.flags["C"] | bytes(x.data)
+b.conj() | x.conjugate() | s.__imatmul__(v[:, None]) | u.__setitem__(0, "1.5") | np.hanning(np.uint8(5))
 """
 
 

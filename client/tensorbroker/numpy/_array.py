@@ -34,7 +34,7 @@ _FLOAT_OPS = frozenset({"add", "subtract", "multiply", "divide"})
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
 # Each is the function of that name.
 _METHODS = """
-    all any argmax argmin argpartition argsort choose conj conjugate cumprod cumsum diagonal dot max mean min
+    all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot max mean min
     nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
 """
 _ON_A_COPY = ("dump", "dumps", "tobytes", "tofile")
@@ -240,6 +240,11 @@ class ndarray(Located):
 
     def compress(self, condition: Any, axis: Any = None, out: Any = None) -> Any:
         return self._functions.compress(condition, self, axis, out)
+
+    def conjugate(self, *out: Any) -> Any:
+        return self._functions.conjugate(self, *out) if out or self.dtype.kind == "c" else self
+
+    conj = conjugate
 
     def fill(self, value: Any) -> None:
         self[...] = value

@@ -298,7 +298,7 @@ def vander(x: Given, N: int | None = None, increasing: bool = False) -> Any:
 
 def _add_window(real: Any, formula: Callable[[Any], Any]) -> None:
     def window(M: Any) -> Any:
-        require(M > 1)
+        require((M := float(M)) > 1)
         return formula(arange(1 - M, M, 2) / (M - 1))
 
     composed(real, here=lambda M: M)(window)

@@ -390,4 +390,6 @@ def _tensor_key(key: tuple[Any, ...]) -> tuple[Any, ...]:
 def _node_for(value: Any, dtype: np.dtype[Any], owner: Any) -> Any:
     if isinstance(value, np.generic):
         value = np.asarray(value).astype(dtype).item()
+    elif isinstance(value, np.ndarray | str) and np.asarray(value).dtype.kind not in "biufc":
+        value = np.asarray(value, dtype)
     return operand(value._tensor() if isinstance(value, Located) else value, NAMES[dtype], owner)

@@ -116,6 +116,7 @@ class ufunc:
                 result = xp.where(
                     where, *((result, result.dtype.type(0)) if out is None else (result.astype(out.dtype), out))
                 )
+            require(out is None or not self._real.signature or out.shape == result.shape)
             if out is not None and result.ndim > out.ndim:
                 raise ValueError(f"out has shape {out.shape}, and the result {result.shape}")
             finished.append(scalar(result) if out is None else store(out, result, casting))
