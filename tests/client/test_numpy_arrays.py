@@ -1,12 +1,14 @@
 """tensorbroker.numpy among other libraries, and what its small work costs."""
 
 import copy
+import inspect
 import io
 import multiprocessing
 import pickle
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.optimize
 import scipy.sparse
 import scipy.stats
@@ -113,6 +115,9 @@ def test_other_libraries_take_masks_and_share_operations(cpu, count):
         for larger in (tnp.maximum(series, x), np.maximum(x, series)):
             pandas.testing.assert_series_equal(larger, np.maximum(series, host))
         same(x @ scipy.sparse.eye_array(count), host)
+    np.testing.assert_array_equal(scipy.linalg.circulant((x + 1)[:5]), scipy.linalg.circulant(host[:5] + 1))
+    ours, theirs = (np.lib.stride_tricks.as_strided(a, (2, 2), a.strides * 2) for a in (x[::-2], host[::-2]))
+    np.testing.assert_array_equal(ours, theirs)
 
 
 def test_a_pandas_column_keeps_its_meaning_when_no_work_stays_here(pool):
@@ -243,6 +248,18 @@ def test_the_rest_of_random(cpu):
     assert scipy.stats.uniform.rvs() == stream.rand()
     noisy = tb.compile(lambda x: x + rng.normal(size=3))
     assert not tnp.array_equal(noisy(tnp.zeros(3)), noisy(tnp.zeros(3)))
+
+
+@pytest.mark.parametrize("kind", ["default_rng", "RandomState"])
+def test_other_libraries_draw_from_these_generators_and_their_copies(cpu, kind):
+    ours, theirs = (getattr(module.random, kind)(5) for module in (tnp, np))
+    for _ in range(2):
+        drawn = [scipy.stats.random_correlation.rvs([0.5, 1.5], random_state=x) for x in (ours, theirs)]
+        np.testing.assert_array_equal(*drawn)
+        same(ours.multivariate_normal([0], [[1]], 3), theirs.multivariate_normal([0], [[1]], 3))
+        ours = pickle.loads(pickle.dumps(copy.deepcopy(ours)))
+    assert type(ours.random(2)) is tnp.ndarray
+    assert inspect.signature(ours.normal) == inspect.signature(theirs.normal)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

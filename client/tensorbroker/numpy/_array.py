@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from itertools import chain
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -39,6 +40,9 @@ _METHODS = """
 """
 _ON_A_COPY = ("dump", "dumps", "tobytes", "tofile")
 _IN_NUMPY = ("byteswap", "getfield", "setfield")
+_measured: WeakValueDictionary[int, Any] = (
+    WeakValueDictionary()
+)  # each base whose strides were asked for, by its id
 
 
 class ndarray(Located):
@@ -83,6 +87,15 @@ class ndarray(Located):
 
     def __rdivmod__(self, other: Any) -> Any:
         return self._functions.divmod(other, self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Whoever has asked for strides may give them to NumPy's `as_strided`, so the copy must have them too."""
+        if copy is not None or self._cell is None or id(self._base) not in _measured or not self.size:
+            return super().__array__(dtype, copy)
+        whole = self._shown(View.of((spec_of(self._base).size,))).numpy()
+        shown = np.ndarray(self.shape, self.dtype, whole, self._view.offset * self.itemsize, self._strides())
+        shown.flags.writeable = not self._view.overlaps()
+        return np.asarray(shown, dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
         is_scaling = not named and len(inputs) == 2 and type(inputs[0]) in SCALARS and method == "__call__"
@@ -162,6 +175,10 @@ class ndarray(Located):
 
     @property
     def strides(self) -> tuple[int, ...]:
+        _measured[id(self._base)] = self._base
+        return self._strides()
+
+    def _strides(self) -> tuple[int, ...]:
         return tuple([stride * self.itemsize for stride in self._view.strides])
 
     @property

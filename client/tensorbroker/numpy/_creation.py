@@ -36,7 +36,7 @@ def _is_fortran(order: Any, like: Any = None) -> bool:
     if order not in (None, *"CFAKcfak"):
         raise ValueError(f"order must be one of 'C', 'F', 'A' or 'K', not {order!r}")
     if (order or "K") in "AKak" and isinstance(like, ndarray | np.ndarray) and like.ndim > 1:
-        return bool(like.strides[0] < like.strides[-1] and like.flags.fnc)
+        return bool(like.flags.fnc)
     return order in ("F", "f")
 
 

@@ -97,7 +97,7 @@ composed(np.isfortran, here=False)(lambda a: a.flags.fnc)
 def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True) -> Any:
     require(isinstance(x, ndarray))
     sizes = x.shape if shape is None else arguments.shape(shape)
-    steps = x.strides if strides is None else arguments.integers(strides)
+    steps = x._strides() if strides is None else arguments.integers(strides)
     if strides is None and x.flags.c_contiguous:
         steps = tuple([step * x.itemsize for step in View.of(sizes).strides])
     if len(steps) != len(sizes) or any(step % x.itemsize for step in steps):
@@ -143,7 +143,7 @@ def reshape(a: Given, /, shape: Any, order: Any = "C", *, copy: Any = None) -> A
 @composed(np.ravel, here=False)
 def ravel(a: Given, order: Any = "C") -> Any:
     if order == "K":
-        a, order = a.transpose(sorted(range(a.ndim), key=lambda axis: -abs(a.strides[axis]))), "C"
+        a, order = a.transpose(sorted(range(a.ndim), key=lambda axis: -abs(a._view.strides[axis]))), "C"
     flat = reshape(a, -1, order)
     return flat if flat.size < 2 or flat._view.strides == (1,) else flat.copy()
 

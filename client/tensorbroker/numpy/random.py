@@ -5,7 +5,9 @@ Large draws of the common distributions are made on the worker, and all others b
 
 import math
 import os
+import sys
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 from weakref import WeakSet
 
@@ -20,6 +22,8 @@ from tensorbroker_protocol.errors import Unsupported
 
 # Which numbers a seed gives depends on this, so it is no setting.
 _LARGE = 2**12
+# These give what they draw to compiled code, and write to it there, so they get NumPy's arrays.
+_HOST_LIBRARIES = frozenset({"pandas", "scipy", "sklearn"})
 
 
 class _Source:
@@ -64,20 +68,27 @@ _FORMULAS: dict[str, tuple[int, Callable[..., Any]]] = {
 }
 
 
+def _method(real: Callable[..., Any], own: Callable[..., Any] | None) -> Callable[..., Any]:
+    @wraps(real)
+    def method(self: Any, *positional: Any, **named: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in _HOST_LIBRARIES:
+            return real(self._real, *positional, **named)
+        return own(self, *positional, **named) if own else self._draw(real.__name__, positional, named)
+
+    return method
+
+
 class _Drawing:
-    """One of NumPy's generators. It also gives the keys for the worker's draws."""
+    """A generator of NumPy's class, so that other libraries take it.
 
-    def __init__(self, real: Any) -> None:
-        self._real = real
+    `_real` draws, from the same bits, since NumPy's methods call one another and need its own arrays. It also gives
+    the keys for the worker's draws.
+    """
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        found = getattr(self._real, name)
-        return (lambda *positional, **named: self._draw(name, positional, named)) if callable(found) else found
+    _real: Any
 
-    def __dir__(self) -> list[str]:
-        return dir(self._real)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (type(self), self._real)
 
     def shuffle(self, x: Any, *others: Any, **named: Any) -> None:
         if isinstance(x, Tensor):
@@ -127,17 +138,24 @@ class _Drawing:
         return from_host(result, owner_of(())) if type(result) is np.ndarray else result
 
 
-class Generator(_Drawing):
-    def __init__(self, bit_generator: Any) -> None:
-        super().__init__(np.random.Generator(bit_generator))
+def _restored(kind: Any, real: Any) -> Any:
+    (made := kind(real._bit_generator))._real = real
+    return made
 
-    def spawn(self, n_children: int) -> list["Generator"]:
+
+class Generator(_Drawing, np.random.Generator):
+    def __init__(self, bit_generator: Any) -> None:
+        super().__init__(bit_generator)
+        self._real = np.random.Generator(bit_generator)
+
+    def spawn(self, n_children: int) -> list[Any]:
         return list(map(Generator, self._real.bit_generator.spawn(n_children)))
 
 
-class RandomState(_Drawing):
+class RandomState(_Drawing, np.random.RandomState):
     def __init__(self, seed: Any = None) -> None:
-        super().__init__(np.random.RandomState(seed))
+        self._real = np.random.RandomState(on_host(seed))
+        super().__init__(self._real._bit_generator)
 
     def rand(self, *shape: int) -> Any:
         return self.random_sample(shape or None)
@@ -149,6 +167,16 @@ class RandomState(_Drawing):
         return self.random_sample(size)
 
     sample = ranf
+
+
+def _add_methods() -> None:
+    for ours, theirs in ((Generator, np.random.Generator), (RandomState, np.random.RandomState)):
+        for name, real in vars(theirs).items():
+            if name[0] != "_" and callable(real):
+                setattr(ours, name, _method(real, None if (own := getattr(ours, name)) is real else own))
+
+
+_add_methods()
 
 
 def default_rng(seed: Any = None) -> Generator:
@@ -173,11 +201,11 @@ def _part_from_parent() -> None:
         if isinstance(generator, RandomState):
             generator._real.seed()
         else:
-            generator._real = np.random.default_rng()
+            Generator.__init__(generator, np.random.PCG64())
 
 
 _shared = RandomState()
-_unseeded: WeakSet[_Drawing] = WeakSet([_shared])
+_unseeded: WeakSet[Generator | RandomState] = WeakSet([_shared])
 os.register_at_fork(after_in_child=_part_from_parent)
 __all__ = list(np.random.__all__)
 for _name in set(__all__) - {"Generator", "RandomState", "default_rng", "seed"}:
