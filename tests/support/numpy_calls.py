@@ -89,6 +89,7 @@ x[b] | x[0, i] | x[1, -1] | x[..., None, ::-2] | x[i[0] % 2] | x[9] | x.__setite
 x.real.fill(0) | i.__iadd__(0.5) | list(v) | 1 in v | bool(x) | {u.sum(): 1} | range(i.max()) | repr(i) | str(b) | x.copy().resize(2, 2)
 (next(f := x.flat), f.index, f.coords, f.copy()) | (setattr(x.flags, "writeable", False), x.fill(1)) | x.flags["C"] | bytes(x.data)
 b.conj() | x.conjugate() | s.__imatmul__(v[:, None]) | u.__setitem__(0, "1.5") | np.hanning(np.uint8(5))
+np.sum(np.full(4, 2**62), out=np.zeros(())) | np.nancumsum(np.full(4, 2**62), out=np.zeros(4))
 """
 
 

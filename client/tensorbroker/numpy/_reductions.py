@@ -24,7 +24,7 @@ def _add_rows() -> None:
     def total(name: str) -> Callable[..., Any]:
         return lambda a, axis=None, dtype=None, out=None, keepdims=False, initial=NO_VALUE, where=True: getattr(
             xp, name
-        ).reduce(a, axis, dtype, None, keepdims, initial, where)
+        ).reduce(a, axis, dtype, out, keepdims, initial, where)
 
     def extreme(name: str) -> Callable[..., Any]:
         return lambda a, axis=None, out=None, keepdims=False, initial=NO_VALUE, where=True: getattr(
@@ -33,7 +33,7 @@ def _add_rows() -> None:
 
     def running(name: str) -> Callable[..., Any]:
         return lambda a, axis=None, dtype=None, out=None: getattr(xp, name).accumulate(
-            xp.ravel(a) if axis is None else xp.atleast_1d(a), axis or 0, dtype
+            xp.ravel(a) if axis is None else xp.atleast_1d(a), axis or 0, dtype, out
         )
 
     def standard(name: str, first: int) -> Callable[..., Any]:
@@ -59,7 +59,7 @@ def _add_rows() -> None:
 
     def ignoring(body: Callable[..., Any], fill: float) -> Callable[..., Any]:
         return lambda a, axis=None, dtype=None, out=None, *others, **named: body(
-            _replaced(convert(a), fill), axis, dtype, None, *others, **named
+            _replaced(convert(a), fill), axis, dtype, out, *others, **named
         )
 
     def ignoring_extreme(name: str, fill: float) -> Callable[..., Any]:
