@@ -40,9 +40,8 @@ _METHODS = """
 """
 _ON_A_COPY = ("dump", "dumps", "tobytes", "tofile")
 _IN_NUMPY = ("byteswap", "getfield", "setfield")
-_measured: WeakValueDictionary[int, Any] = (
-    WeakValueDictionary()
-)  # each base whose strides were asked for, by its id
+# Each base whose strides were asked for, by its id.
+_measured: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class ndarray(Located):

@@ -221,9 +221,9 @@ def _is_default(real: Any, name: str, value: Any) -> bool:
 def composed(
     *reals: Any, here: bool | Callable[..., Any] = True
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Declares the worker's form of these functions. It sees to `out`, and leaves to NumPy any argument that the
-    form lacks, and any `dtype` that the worker lacks.
+    """Declares the worker's form of these functions.
 
+    It sees to `out`, and leaves to NumPy any argument that the form lacks, and any `dtype` that the worker lacks.
     `here` is False for one that gives a view or writes, and the result's size for one whose result may be large.
     """
 
