@@ -14,13 +14,13 @@ _counterpart = _names.counterpart
 _OWN = {
     "ndarray": _array.ndarray,
     "flatiter": _attributes.flatiter,
-    "lib": _names.Submodule(_real.lib),
     "nditer": _names.nditer,
     "ufunc": _ufunc.ufunc,
     "mgrid": _creation.Grid(sparse=False),
     "ogrid": _creation.Grid(sparse=True),
     "r_": _creation.Joiner(_real.r_, _dispatch.xp.concatenate),
     "c_": _creation.Joiner(_real.c_, _dispatch.xp.column_stack),
+    **{name: _names.Submodule(f"numpy.{name}") for name in ("lib", "polynomial", "testing")},
     **{name: _importlib.import_module(f"{__name__}.{name}") for name in ("fft", "linalg", "random")},
 }
 _array.ndarray._functions = _sys.modules[__name__]
@@ -29,8 +29,7 @@ globals().update(_names.members(_real) | _OWN)
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """NumPy's other modules, such as `testing`, which it imports at their first use."""
+    """NumPy's other modules, such as `ma`, which it imports at their first use."""
     if name.startswith("__"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    found = getattr(_real, name)
-    return _names.Submodule(found) if name in ("polynomial", "testing") else found
+    return getattr(_real, name)

@@ -1,6 +1,7 @@
 """What stands under each of NumPy's names."""
 
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -48,18 +49,18 @@ def members(module: ModuleType) -> dict[str, Any]:
 class Submodule:
     """One of NumPy's modules whose functions ask `isinstance(x, numpy.ndarray)`, and so would misread ours."""
 
-    def __init__(self, real: ModuleType) -> None:
-        self._real = real
+    def __init__(self, name: str) -> None:
+        self._name = name
 
     def __dir__(self) -> list[str]:
-        return dir(self._real)
+        return dir(import_module(self._name))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        found = getattr(self._real, name)
+        found = getattr(import_module(self._name), name)
         if isinstance(found, ModuleType):
-            return Submodule(found)
+            return Submodule(found.__name__)
         return _on_copies(found) if name.startswith("assert_") else _shown(found, name)
 
 
