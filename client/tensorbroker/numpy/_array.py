@@ -13,7 +13,7 @@ from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.complex_parts import part
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy._attributes import Flags, flatiter
-from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of
+from tensorbroker.numpy._located import SCALARS, Located, is_recording, part_of, spec_of
 from tensorbroker_protocol.dtypes import NAMES, Array
 from tensorbroker_protocol.views import View
 
@@ -92,7 +92,7 @@ class ndarray(Located):
         if copy is not None or self._cell is None or id(self._base) not in _measured or not self.size:
             return super().__array__(dtype, copy)
         whole = self._shown(View.of((spec_of(self._base).size,))).numpy()
-        shown = np.ndarray(self.shape, self.dtype, whole, self._view.offset * self.itemsize, self._strides())
+        shown = part_of(whole, self._view)
         shown.flags.writeable = not self._view.overlaps()
         return np.asarray(shown, dtype)
 
@@ -175,9 +175,6 @@ class ndarray(Located):
     @property
     def strides(self) -> tuple[int, ...]:
         _measured[id(self._base)] = self._base
-        return self._strides()
-
-    def _strides(self) -> tuple[int, ...]:
         return tuple([stride * self.itemsize for stride in self._view.strides])
 
     @property

@@ -36,7 +36,8 @@ def _is_fortran(order: Any, like: Any = None) -> bool:
     if order not in (None, *"CFAKcfak"):
         raise ValueError(f"order must be one of 'C', 'F', 'A' or 'K', not {order!r}")
     if (order or "K") in "AKak" and isinstance(like, ndarray | np.ndarray) and like.ndim > 1:
-        return bool(like.flags.fnc)
+        steps = like._view.strides if isinstance(like, ndarray) else like.strides
+        return bool(steps[0] < steps[-1] and like.flags.fnc)  # our flags take microseconds
     return order in ("F", "f")
 
 

@@ -160,7 +160,7 @@ def in_numpy(real: Callable[..., Any]) -> Callable[..., Any]:
             known = [ours for ours, array, _ in read if array is x] + [array for array in hosted if array is x]
             return known[0] if known else from_host(x, owner) if type(x) is np.ndarray else x
 
-        result = real(*mapped(positional, there), **{name: mapped(x, there) for name, x in named.items()})
+        result = real(*mapped(positional, there), **mapped(named, there))
         if read or (type(result) is np.ndarray and result.dtype in NAMES):
             warn_of_fallback(
                 f"{label(real)} ran in NumPy, in this process, since the worker lacks it for these arguments"
@@ -263,7 +263,7 @@ def composed(
                 elif isinstance(value, Tensor | np.ndarray):
                     arguments[at] = tuple(value.tolist()) if value.ndim else value.item()
             result = body(*positional, **named)
-            if out is None:
+            if out is None or result is out:
                 return result
             require(out.shape == result.shape and np.can_cast(result.dtype, out.dtype, "same_kind"))
             return store(out, result)

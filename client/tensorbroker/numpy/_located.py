@@ -144,13 +144,7 @@ class Located(Tensor):
         self._cell = cell = base if type(base := self._base) is Cell else _FOREIGN
         view, self._host, self._local = self._view, cell.host, None
         if cell.host is not None and not tracing.current():
-            (shape, strides, offset), dtype = view, cell.host.dtype
-            steps = [stride * dtype.itemsize for stride in strides]
-            self._local = (
-                np.ndarray(shape, dtype, cell.host, offset * dtype.itemsize, steps)
-                if all(shape)
-                else np.empty(shape, dtype)
-            )
+            self._local = part_of(cell.host, view)
         elif cell.host is not None:
             self._host = None
         return self._local
@@ -345,10 +339,18 @@ def spec_of(base: Storage) -> Spec:
 
 def stand_in(x: Located) -> tuple[Array, Array]:
     """A NumPy view that is laid out as x is, and its base, whose bytes are never touched."""
-    (shape, strides, offset), whole = x._view, np.empty(spec_of(x._base).size, "uint8")
-    shown = np.ndarray(shape, "uint8", whole, offset, strides) if all(shape) else np.empty(shape, "uint8")
+    whole = np.empty(spec_of(x._base).size, "uint8")
+    shown = part_of(whole, x._view)
     shown.flags.writeable = x._frozen is None
     return shown, whole
+
+
+def part_of(whole: Array, view: View) -> Array:
+    """The inverse of `view_within`."""
+    (shape, strides, offset), size = view, whole.itemsize
+    if not all(shape):
+        return np.empty(shape, whole.dtype)
+    return np.ndarray(shape, whole.dtype, whole, offset * size, [stride * size for stride in strides])
 
 
 def view_within(part: Array, whole: Array) -> View:

@@ -37,13 +37,13 @@ def counterpart(real: Any) -> Any:
     return UFUNCS.get(real) or (_function(real) if not isinstance(real, np.ufunc) else ufunc(real, None))
 
 
-def _shown(real: Any, name: str) -> Any:
+def _member(real: Any, name: str) -> Any:
     return real if not callable(real) or isinstance(real, type) or name in _KEPT else counterpart(real)
 
 
 def members(module: ModuleType) -> dict[str, Any]:
     found = {name: getattr(module, name) for name in module.__all__ if name in vars(module) and name[0] != "_"}
-    return {name: _shown(x, name) for name, x in found.items()}
+    return {name: _member(x, name) for name, x in found.items()}
 
 
 class Submodule:
@@ -61,7 +61,7 @@ class Submodule:
         found = getattr(import_module(self._name), name)
         if isinstance(found, ModuleType):
             return Submodule(found.__name__)
-        return _on_copies(found) if name.startswith("assert_") else _shown(found, name)
+        return _on_copies(found) if name.startswith("assert_") else _member(found, name)
 
 
 def _on_copies(real: Callable[..., Any]) -> Callable[..., Any]:

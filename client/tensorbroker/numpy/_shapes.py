@@ -24,7 +24,7 @@ from tensorbroker.numpy._dispatch import (
     require,
     xp,
 )
-from tensorbroker.numpy._located import SCALARS, is_recording, spec_of, stand_in, view_within
+from tensorbroker.numpy._located import SCALARS, is_recording, part_of, spec_of, stand_in, view_within
 from tensorbroker_protocol.views import View
 
 _FACTS = """
@@ -53,7 +53,7 @@ def viewing(real: Any) -> Callable[..., Any]:
             result._frozen = x._frozen or (None if view.flags.writeable else "a read-only view")
             return result
 
-        found = real(shown, *mapped(others, on_host), **{name: mapped(x, on_host) for name, x in named.items()})
+        found = real(shown, *map(on_host, others), **{name: on_host(x) for name, x in named.items()})
         return ours(found) if type(found) is np.ndarray else mapped(found, ours)
 
     return function
@@ -97,13 +97,14 @@ composed(np.isfortran, here=False)(lambda a: a.flags.fnc)
 def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True) -> Any:
     require(isinstance(x, ndarray))
     sizes = x.shape if shape is None else arguments.shape(shape)
-    steps = x._strides() if strides is None else arguments.integers(strides)
-    if strides is None and x.flags.c_contiguous:
-        steps = tuple([step * x.itemsize for step in View.of(sizes).strides])
+    if strides is None:
+        strides = [step * x.itemsize for step in (View.of(sizes) if x.flags.c_contiguous else x._view).strides]
+    steps = arguments.integers(strides)
     if len(steps) != len(sizes) or any(step % x.itemsize for step in steps):
         raise ValueError(f"shape {sizes} needs a stride for each axis, in whole elements, not {steps}")
     view = View(sizes, tuple([step // x.itemsize for step in steps]), x._view.offset)
-    if view.size and not 0 <= view.bounds()[0] <= view.bounds()[1] < spec_of(x._base).size:
+    first, last = view.bounds()
+    if view.size and (first < 0 or last >= spec_of(x._base).size):
         raise ValueError(f"shape {sizes} with strides {steps} reaches outside the array's memory")
     return x._shown(view, None if writeable else "a read-only view")
 
@@ -113,8 +114,7 @@ def _add_sharing(real: Any) -> None:
         if not (isinstance(a, ndarray) and isinstance(b, ndarray)):
             return not (isinstance(a, Tensor) or isinstance(b, Tensor)) and real(a, b, *others, **named)
         first, whole = stand_in(a)
-        shape, strides, offset = b._view
-        return a._base is b._base and all(shape) and real(first, np.ndarray(shape, "uint8", whole, offset, strides))
+        return a._base is b._base and all(b.shape) and real(first, part_of(whole, b._view))
 
     composed(real, here=False)(shares)
 
