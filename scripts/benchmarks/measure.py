@@ -78,12 +78,16 @@ def in_turns(*sides: Callable[[], float], rounds: int, uncounted: int = 0) -> li
     return [median_of(list(column)) for column in zip(*measured[uncounted:])]
 
 
-def interleaved(*works: Callable[[], object], rounds: int = 9, repeats: int = 1, pause: float = 0) -> list[float]:
-    """The median seconds of each, in turns."""
+def interleaved(
+    *works: Callable[[], object], rounds: int = 9, repeats: int = 1, pause: float = 0, warm_up: int = 0
+) -> list[float]:
+    """The median seconds of each, in turns. A turn starts with `warm_up` calls that do not count."""
 
     def seconds(work: Callable[[], object]) -> float:
         if pause:
             time.sleep(pause)
+        for _ in range(warm_up):
+            work()
         started = time.perf_counter()
         for _ in range(repeats):
             work()

@@ -41,11 +41,15 @@ def _alone(name: str, model: tb.onnx.Model, batch: int, engine: str) -> Iterator
     check(model(x), networks.expected(name, x), _TOLERANCE)
     check(eager(x), model(x), _PEER_TOLERANCE)
     graphed = networks.as_cuda_graph(name, x)
-    ours, *peers = interleaved(lambda: model(x).numpy(), partial(eager, x), partial(graphed, x), repeats=3)
+    works = (lambda: model(x).numpy(), partial(eager, x), partial(graphed, x))
+    ours, *peers = interleaved(*works, repeats=5, warm_up=2)
     least, closest = TARGETS[name][batch]
     targets = (least, _ON_TORCH.get((name, batch), closest) if engine == "torch" else closest)
     for peer_name, peer, target in zip(("PyTorch", "CUDA graph"), peers, targets):
         yield Row(f"{name}, batch {batch}, speed", "ms", ours * 1e3, peer_name, peer * 1e3, peer / ours, target)
+    if batch == 1:
+        ours, peer = interleaved(*works[::2], rounds=25, pause=0.02)
+        yield Row(f"{name}, after a pause, speed", "ms", ours * 1e3, "CUDA graph", peer * 1e3, peer / ours)
 
 
 def _steady(client: tb.Client, model: tb.onnx.Model) -> Iterator[Row]:

@@ -7,7 +7,8 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import count
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,16 @@ import tensorbroker as tb
 from benchmarks.measure import Rounds, Row, Skipped, in_turns
 
 _LIMIT_SECONDS, _ROUNDS = 20, 5
-_ATTEMPTS, _SETUP_SECONDS = 3, 1.5
+_ATTEMPTS, _COMPILING_SECONDS = 3, 1.5
 Wait = Callable[[list[Any]], object]
+
+
+class _Cut(BaseException):
+    pass
+
+
+def _cut(*_: object) -> None:
+    raise _Cut
 
 
 class Program:
@@ -28,7 +37,7 @@ class Program:
             description.parents[1] / "npbench/benchmarks" / self._info["relative_path"] / self._info["module_name"]
         )
         self._data = dict(self._info["parameters"][preset])
-        self._written = set(self._info["array_args"])  # until a run in NumPy has told
+        self._written = set(self._info["array_args"])  # until a peer's run has told
         self._unwritten: dict[tuple[str, Any], Any] = {}
         if start := self._info.get("init"):
             made = self._function(".py", "numpy", start["func_name"])(*map(self._data.get, start["input_args"]))
@@ -46,21 +55,28 @@ class Program:
             self._unwritten[name, xp] = array
         return array
 
-    def run(self, xp: Any, wait: Wait) -> tuple[float, list[Any]]:
-        """Its seconds and its results, on arrays that are in place already. Those that it writes to are fresh."""
+    def run(self, xp: Any, wait: Wait, limit: float = 0) -> tuple[float, list[Any]]:
+        """Its seconds, and what it returns or writes. Its arrays are in place already, and fresh if it writes to them.
+
+        A run that is cut short at `limit` seconds counts as endless.
+        """
         function = self._function("_numpy.py", xp.__name__, self._info["func_name"])
         arrays = {name: self._placed(name, xp, wait) for name in self._info["array_args"]}
+        signal.signal(signal.SIGALRM, _cut)
+        signal.setitimer(signal.ITIMER_REAL, limit)
         given, started = self._data | arrays, time.perf_counter()
-        found = function(*map(given.get, self._info["input_args"]))
-        results = [
-            *(found if type(found) is tuple else [] if found is None else [found]),
-            *map(given.get, self._info["output_args"]),
-        ]
-        wait([*results, *given.values()])
-        seconds = time.perf_counter() - started
-        if xp is np:
-            self._written = {name for name in arrays if not np.array_equal(arrays[name], self._data[name])}
-        return seconds, results
+        try:
+            found = function(*map(given.get, self._info["input_args"]))
+            results = [*(found if type(found) is tuple else [] if found is None else [found])]
+            wait([*results, *given.values()])
+            seconds = time.perf_counter() - started
+        except _Cut:
+            return inf, []
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        if xp is not tb.numpy:
+            self._written = {x for x in self._written if not xp.array_equal(arrays[x], xp.asarray(self._data[x]))}
+        return seconds, [*results, *[arrays[name] for name in arrays if name in self._written]]
 
     def first_on_pool(self, expected: list[Any]) -> float:
         """Checked by NPBench's own rule."""
@@ -123,23 +139,14 @@ def run_on_gpu(address: str) -> Iterator[Row]:
     return _small(address, "gpu")
 
 
-def _ends_within(seconds: float, work: Callable[[], tuple[float, Any]]) -> bool:
-    """CuPy takes minutes for some loops over scalars, so a run is cut short. It keeps the kernels that it made."""
-
-    def stop(*_: object) -> None:
-        raise TimeoutError
-
-    signal.signal(signal.SIGALRM, stop)
-    for _ in range(_ATTEMPTS):
-        signal.setitimer(signal.ITIMER_REAL, seconds + _SETUP_SECONDS)
-        try:
-            if work()[0] < seconds:
-                return True
-        except TimeoutError:
-            pass
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-    return False
+def _beats_numpy(program: Program, xp: Any, wait: Wait) -> bool:
+    """The slower of the two may take minutes, so runs are cut short. CuPy keeps the kernels that such a run made."""
+    for limit in (0.25 * 4**number for number in count()):
+        bound = min(limit, host := program.run(np, len, limit)[0])
+        if any(program.run(xp, wait, bound + _COMPILING_SECONDS)[0] < bound for _ in range(_ATTEMPTS)):
+            return True
+        if host < inf:
+            return False
 
 
 def run_large(address: str) -> Iterator[Row]:
@@ -150,9 +157,8 @@ def run_large(address: str) -> Iterator[Row]:
     speeds, on_card = [], (cupy, lambda _: cupy.cuda.runtime.deviceSynchronize())
     with tb.connect(address, backend="gpu"):
         for program in programs("L"):
-            host, expected = program.run(np, len)
-            if _ends_within(host, partial(program.run, *on_card)):
-                program.first_on_pool(expected)
+            if _beats_numpy(program, *on_card):
+                program.first_on_pool(list(map(cupy.asnumpy, program.run(*on_card)[1])))
                 ours, peer = program.beside(*on_card)
                 speeds.append(peer / ours)
                 yield Row(f"{program.name}, speed", "ms", ours * 1e3, "CuPy", peer * 1e3, peer / ours, 0.3)

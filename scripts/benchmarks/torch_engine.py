@@ -64,7 +64,7 @@ def _model_row(name: str, precision: str) -> Row:
     # Rounding grows through layers of seeded weights, so the peer's own error is the measure.
     allowed = 3 * np.abs(graphed(x) - expected).max() / np.abs(expected).max()
     check(graphed(x), expected, 0.2)
-    ours, peer = interleaved(lambda: model(x).numpy(), partial(graphed, x), repeats=3)
+    ours, peer = interleaved(lambda: model(x).numpy(), partial(graphed, x), repeats=5, warm_up=2)
     check(model(x), expected, allowed)
     return Row(
         f"{name}, batch 32, {precision}, speed", "ms", ours * 1e3, "CUDA graph", peer * 1e3, peer / ours, 0.8
