@@ -19,8 +19,10 @@ template <class T> T across(T x, int distance) { return x; }
 struct { unsigned x; } blockIdx, threadIdx;
 #define __uint_as_float(x) __builtin_bit_cast(float, x)
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
-static inline float pow(float x, float y) { return __builtin_powf(x, y); }
-static inline double pow(double x, double y) { return __builtin_pow(x, y); }
+#define BOTH(name) \\
+  template <class... T> float name(float x, T... y) { return __builtin_##name##f(x, y...); } \\
+  template <class... T> double name(double x, T... y) { return __builtin_##name(x, y...); }
+BOTH(atan2) BOTH(fma) BOTH(hypot) BOTH(pow)
 """ + "".join(
     f"template <class T> T {name}(T x) {{ return __builtin_{name}(x); }}\n"
     for name in f"{_FUNCTIONS} sin sinh sqrt tan tanh trunc".split()

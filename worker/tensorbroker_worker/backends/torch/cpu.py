@@ -14,7 +14,7 @@ from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted
 from tensorbroker_worker.backends.rows import joined
 from tensorbroker_worker.backends.subgraph import SMALL_NODES
-from tensorbroker_worker.backends.torch.compiler.steps import Code, Step, Traits
+from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine, Program
 from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes, part
 
@@ -83,7 +83,7 @@ class CpuProgram(Program):
                 scalars,
                 self.scalars_in(torch.from_numpy(np.frombuffer(scalars, "uint8").copy())),
             )
-        values = self._last_scalars[1] | await self.weights(job, inputs)
+        values = self._last_scalars[1] | self.lowered_flags() | await self.weights(job, inputs)
         for (index, spec), given in zip(code.inputs.items(), inputs):
             if type(given) is Buffer:
                 values[index] = given.tensor
@@ -91,13 +91,14 @@ class CpuProgram(Program):
                 values[index] = await cpu.copy_of(spec.dtype, np.frombuffer(joined(spec, given), "uint8"))
         if self.lane is Lane.INLINE:
             await job.turn(Lane.INLINE)
-            started, flags = perf_counter(), list[Tensor]()
-            self.perform(self.calls, values, flags, job if job.traces else None)
+            started = perf_counter()
+            self.perform(self.calls, values, job if job.traces else None)
             job.charge(perf_counter() - started)
             job.dispatches += self.dispatches
         else:
-            flags = await self.compute(job, values)
-        self.raise_fault(flags)
+            await self.compute(job, values)
+        if code.faults:
+            self.raise_fault(values[FLAGS].numpy())
         arrays = [
             spec.over(as_bytes(values[value]).numpy()) if node in wanted.fetch else None
             for node, value, spec in code.outputs

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from tensorbroker_protocol.compute import label
 from tensorbroker_protocol.control import Capabilities, Limit
-from tensorbroker_protocol.dtypes import ALL, Spec
+from tensorbroker_protocol.dtypes import ALL, Array, Spec
 from tensorbroker_protocol.errors import Timeout
 from tensorbroker_protocol.ops import PRODUCTS
 from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executable, JobControl, Setup
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.compiler import costs
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
-from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Code, Step, Traits, bytes_of
+from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, WIDTHS, Code, Step, Traits, bytes_of
 from tensorbroker_worker.backends.torch.forms import Forms
 from tensorbroker_worker.backends.torch.kernels.layers import layout_of
-from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, check_of, function_of
+from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, function_of
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes, part, viewer
 
 T = TypeVar("T")
@@ -113,7 +113,6 @@ class _Call(NamedTuple):
     step: Step
     function: Function
     viewers: Sequence[tuple[int, Function]]
-    check: Function | None
 
 
 class _Form(NamedTuple):
@@ -126,7 +125,6 @@ class Program(Executable):
     def __init__(self, engine: Engine, code: Code, fused: Callable[[Step], Function] | None = None) -> None:
         self.code, self.peak_bytes, self.dispatches = code, code.peak_bytes, len(code.steps)
         self.estimate = sum(step.seconds for step in code.steps)
-        self.faults: list[tuple[int, Exception]] = []  # what each flag means
         self.calls: list[_Call] = []
         self._engine = engine
         self._slices: list[list[_Call]] = []
@@ -143,12 +141,10 @@ class Program(Executable):
         filled = float("inf")
         for step in code.steps:
             if fused is not None and step.op == "fused":
-                call = _Call(step, fused(step), [(x.base, _itself) for x in step.operands], None)
+                call = _Call(step, fused(step), [(x.base, _itself) for x in step.operands])
             else:
                 viewers = [(x.base, _itself if x.base in packed else viewer(x.view)) for x in step.operands]
-                check = check_of(step)
-                call = _Call(step, function_of(step, engine.device), viewers, check and check[0])
-                self.faults += [(step.value, check[1])] if check else []
+                call = _Call(step, function_of(step, engine.device), viewers)
             seconds = float("inf") if engine.is_long(step) else step.seconds
             filled += seconds
             if filled > _SLICE_SECONDS:
@@ -176,12 +172,12 @@ class Program(Executable):
         forms = self._engine.forms
         return all(forms.get(inputs[at], key) is values[step.value] for step, at, key in self._forms)
 
-    async def compute(self, job: JobControl, values: Values) -> list[Tensor]:
-        """Add the outputs to `values`. Returns a flag for each of `faults`."""
-        engine, flags = self._engine, list[Tensor]()
+    async def compute(self, job: JobControl, values: Values) -> None:
+        """Add the outputs to `values`."""
+        engine = self._engine
         for calls in self._slices:
             step, started = calls[0].step, perf_counter()
-            work = partial(self.perform, calls, values, flags, job if job.traces else None)
+            work = partial(self.perform, calls, values, job if job.traces else None)
             if step.op in (*PRODUCTS, "panels") and step.seconds > costs.PRODUCT_SECONDS and step.spec.size:
                 await self._in_blocks(job, calls[0], values)
                 job.note("kernel", _name(step), started)
@@ -195,16 +191,11 @@ class Program(Executable):
                 await engine.do(job, work, self._has_run and len(calls) <= _QUICK_CALLS)
             job.dispatches += len(calls)
         self._has_run = True
-        return flags
 
-    def perform(
-        self, calls: Sequence[_Call], values: Values, flags: list[Tensor], traced: JobControl | None = None
-    ) -> None:
-        for step, function, viewers, check in calls:
+    def perform(self, calls: Sequence[_Call], values: Values, traced: JobControl | None = None) -> None:
+        for step, function, viewers in calls:
             started = perf_counter()
             operands = [view(values[base]) for base, view in viewers]
-            if check is not None:
-                flags.append(check(operands[1]))
             try:
                 result = function(*operands)
             except ValueError as error:
@@ -222,6 +213,10 @@ class Program(Executable):
         places = self.code.scalars.items()
         return {index: from_bytes(data[at : at + WIDTHS[dtype]], dtype) for index, (dtype, at) in places}
 
+    def lowered_flags(self) -> Values:
+        count = len(self.code.faults)
+        return {FLAGS: torch.zeros(count, dtype=torch.bool, device=self._engine.device)} if count else {}
+
     def buffers(self, inputs: Sequence[Any], tensors: Sequence[Tensor | None]) -> list[Buffer | None]:
         overwrites = self.code.overwrites
         return [
@@ -229,10 +224,9 @@ class Program(Executable):
             for (node, _, _), own in zip(self.code.outputs, tensors)
         ]
 
-    def raise_fault(self, flags: Any) -> None:
-        for (node, error), is_set in zip(self.faults, flags):
-            if is_set:
-                raise NodeError(node, error)
+    def raise_fault(self, flags: Array) -> None:
+        if flags.any():
+            raise NodeError(*self.code.faults[int(flags.argmax())])
 
     async def _in_blocks(self, job: JobControl, call: _Call, values: Values) -> None:
         step, spent = call.step, job.seconds

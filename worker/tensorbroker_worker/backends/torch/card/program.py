@@ -18,7 +18,7 @@ from tensorbroker_worker.backends.rows import joined
 from tensorbroker_worker.backends.torch.card.device import CardDevice
 from tensorbroker_worker.backends.torch.card.graphs import PORT_BYTES, Replays
 from tensorbroker_worker.backends.torch.card.kernels import Module
-from tensorbroker_worker.backends.torch.compiler.steps import Code
+from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code
 from tensorbroker_worker.backends.torch.engine import Buffer, Program, Values
 from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes
 from tensorbroker_worker.loop.tasks import Signal, finish_all
@@ -69,16 +69,15 @@ class CardProgram(Program):
         super().__init__(card, code, lambda step: partial(modules[step.attrs.text].launch, step))
         self._card, self._inputs = card, list(code.inputs.items())
         self._seconds = self.estimate
-        sizes = [*(spec.nbytes for _, _, spec in code.outputs), len(self.faults)]
+        sizes = [*(spec.nbytes * (node not in code.overwrites) for node, _, spec in code.outputs), len(code.faults)]
         *starts, end = _starts(sizes)
         self.replays = Replays()
         self.replays.is_open = not (
-            code.overwrites
-            or end > PORT_BYTES - _PACKED_BYTES
+            end > PORT_BYTES - _PACKED_BYTES
             or self.estimate > _GRAPH_SECONDS
             or any(step.op in ROUTINES for step in code.steps)
         )
-        # Where a graph leaves the outputs, and then the flags.
+        # Where a graph leaves the outputs, and then the flags. A write in place stays where it is.
         self._exits = [card.graphs.port[_PACKED_BYTES + start :][:size] for start, size in zip(starts, sizes)]
 
     @property
@@ -124,13 +123,16 @@ class CardProgram(Program):
             graph.replay()
             self.replays.note_replay()
             job.dispatches += self.dispatches
-            outputs = self._exits
+            outputs = list(self._exits)
+            for number, (node, _, _) in enumerate(self.code.outputs if self.code.overwrites else ()):
+                if (position := self.code.overwrites.get(node)) is not None:
+                    outputs[number] = inputs[position].tensor
         else:
             began, weights = None, await self.weights(job, inputs)
             borrows = card.send((packed := card.empty(starts[-1], "uint8")).data_ptr(), pieces, starts)
             resident = [None if type(given) is list else given.tensor for given in inputs]
-            flags = await self.compute(job, values := self._values(resident, packed, starts) | weights)
-            outputs = self._outputs(values, flags)
+            await self.compute(job, values := self._values(resident, packed, starts) | weights)
+            outputs = self._outputs(values)
             if not job.traces and self.keeps_weights(inputs, weights) and self.replays.is_due(key := _key(inputs)):
                 self.replays.is_open = False
                 card.tasks.start(self._capture(key, resident, weights, starts))
@@ -143,7 +145,7 @@ class CardProgram(Program):
                 job.note("dispatch", f"{self.dispatches} kernels", started)
             if arrays or borrows:
                 await done
-            if self.faults:
+            if self.code.faults:
                 self.raise_fault(arrays[len(outputs) - 1])
         except BaseException:
             release()
@@ -157,7 +159,7 @@ class CardProgram(Program):
     def _read(self, outputs: Sequence[Tensor], wanted: Wanted) -> tuple[dict[int, Array], Callable[[], None]]:
         """Start copying those that come back with the run. Returns their arrays by number, and what frees them."""
         card, arrays, room = self._card, {}, _READ_BYTES
-        staged = [(len(outputs) - 1, Spec("bool", (len(self.faults),)))] if self.faults else []
+        staged = [(len(outputs) - 1, Spec("bool", (len(self.code.faults),)))] if self.code.faults else []
         for number, (node, _, spec) in enumerate(self.code.outputs):
             if node in wanted.into and (address := card.locks.address(raw_bytes(wanted.into[node]))):
                 card.queue.copy(address, outputs[number].data_ptr(), spec.nbytes)
@@ -177,7 +179,7 @@ class CardProgram(Program):
         for number, (node, _, spec) in enumerate(self.code.outputs):
             if wanted.keep is not None and node not in wanted.keep and (number in read or node not in wanted.fetch):
                 kept.append(None)
-            elif outputs is self._exits:
+            elif outputs[number] is self._exits[number]:
                 own = card.empty(spec.size, spec.dtype)
                 card.queue.copy(own.data_ptr(), outputs[number].data_ptr(), spec.nbytes)
                 kept.append(own)
@@ -187,25 +189,26 @@ class CardProgram(Program):
 
     def _values(self, resident: Sequence[Tensor | None], packed: Tensor, starts: Sequence[int]) -> Values:
         """The inputs that are not resident follow the scalars in `packed`."""
-        values, places = self.scalars_in(packed), iter(starts[1:])
+        values, places = self.scalars_in(packed) | self.lowered_flags(), iter(starts[1:])
         for (index, spec), tensor in zip(self._inputs, resident):
             values[index] = (
                 from_bytes(packed[next(places) :][: spec.nbytes], spec.dtype) if tensor is None else tensor
             )
         return values
 
-    def _outputs(self, values: Values, flags: list[Tensor]) -> list[Tensor]:
+    def _outputs(self, values: Values) -> list[Tensor]:
         tensors = [values[value] for _, value, _ in self.code.outputs]
-        return [*tensors, torch.stack(flags)] if flags else tensors
+        return [*tensors, values[FLAGS]] if self.code.faults else tensors
 
     async def _capture(
         self, key: Hashable, resident: Sequence[Tensor | None], weights: Values, starts: Sequence[int]
     ) -> None:
         def work() -> None:
             values = self._values(resident, graphs.port, starts) | weights
-            self.perform(self.calls, values, flags := list[Tensor]())
-            for target, output in zip(self._exits, self._outputs(values, flags)):
-                target.copy_(as_bytes(output))
+            self.perform(self.calls, values)
+            for target, output in zip(self._exits, self._outputs(values)):
+                if len(target):
+                    target.copy_(as_bytes(output))
 
         graphs = self._card.graphs
         try:

@@ -13,7 +13,7 @@ from tensorbroker_worker.backends.torch.compiler import costs, layers
 from tensorbroker_worker.backends.torch.compiler.affine import absorb
 from tensorbroker_worker.backends.torch.compiler.fusion import fuse
 from tensorbroker_worker.backends.torch.compiler.lowering import Lowering
-from tensorbroker_worker.backends.torch.compiler.steps import Code, Step, Traits, bytes_of, whole
+from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits, bytes_of, whole
 
 _MAX_AXES = 24
 _CACHED_ELEMENTS = 2**18
@@ -47,7 +47,7 @@ class Compiler(NamedTuple):
     def generate(self, subgraph: Subgraph) -> Code:
         subgraph = subgraph if self.traits.is_card else with_panels(subgraph)
         graph, lowered = subgraph.graph, Lowering(subgraph, self.traits)
-        kept = {value for _, value, _ in lowered.outputs}
+        kept = {FLAGS, *(value for _, value, _ in lowered.outputs)}
         steps = lowered.steps
         # What a write changes must have been read by then, so no reader may be put off past it.
         changed = {step.operands[0].base for step in steps if step.in_place}
@@ -83,4 +83,5 @@ class Compiler(NamedTuple):
             lowered.outputs,
             {i: positions[base] for i in subgraph.outputs if (base := subgraph.memory_of(i)) in positions},
             peak,
+            lowered.faults,
         )

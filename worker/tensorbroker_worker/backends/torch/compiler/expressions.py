@@ -1,6 +1,6 @@
 """The elementwise ops that fuse on a card, as CUDA C. Floats of 16 bits are computed as float, and then rounded."""
 
-from tensorbroker_protocol.dtypes import INTEGERS, SIGNED
+from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, SIGNED
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, WIDTHS, Step
 
 TYPES = {
@@ -8,7 +8,7 @@ TYPES = {
     **{f"uint{bits}": f"unsigned {name}" for bits, name in ((8, "char"), (16, "short"), (32, "int"))},
     **{"int64": "long long", "uint64": "unsigned long long", "bool": "bool"},
     **dict.fromkeys(("float32", *HALVES), "float"),
-    "float64": "double",
+    **{"float64": "double", "complex64": "Complex<float>", "complex128": "Complex<double>"},
 }
 
 PRELUDE = r"""
@@ -17,6 +17,12 @@ typedef unsigned long long Wide;
 struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
 template <class T, int N> struct alignas(sizeof(T) * N > 16 ? 16 : sizeof(T) * N) Pack { T at[N]; };
+template <class T> struct Complex {
+  T re, im;
+  Complex() = default;
+  __device__ Complex(T re, T im = 0) : re(re), im(im) {}
+  template <class U> __device__ Complex(Complex<U> x) : re(x.re), im(x.im) {}
+};
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 #ifdef __CUDACC__
 #define TEAM 32
@@ -37,6 +43,15 @@ DEVICE bfloat16 to_bfloat16(float x) {
   unsigned bits = __float_as_uint(x);
   return bfloat16{(unsigned short)(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
+// It rounds as NumPy's does on a processor that can fuse a product and a sum.
+template <class T> DEVICE Complex<T> times(Complex<T> a, Complex<T> b) {
+  return {fma(a.re, b.re, -(a.im * b.im)), fma(a.re, b.im, a.im * b.re)};
+}
+DEVICE long long check(long long x, const bool* flag, long long least, long long most) {
+  if (x >= least && x <= most) return x < 0 ? x - least : x;
+  *(bool*)flag = true;
+  return 0;
+}
 DEVICE Wide scramble(Wide key, Wide counter) {
   const int turns[8] = {13, 15, 26, 6, 17, 29, 16, 24};
   unsigned keys[3] = {(unsigned)key, (unsigned)(key >> 32), (unsigned)(key ^ key >> 32) ^ 0x1BD11BDA};
@@ -52,10 +67,10 @@ DEVICE Wide scramble(Wide key, Wide counter) {
 """
 
 _COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">"}
+_MOVES = {**dict.fromkeys(("cast", "copy", "positive"), "{0}"), "where": "{0} ? {1} : {2}"}
 _ANY = {
+    **_MOVES,
     **{name: f"{{0}} {sign} {{1}}" for name, sign in (_COMPARISONS | {"greater_equal": ">="}).items()},
-    **dict.fromkeys(("cast", "copy", "positive"), "{0}"),
-    "where": "{0} ? {1} : {2}",
     "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
     "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
 }
@@ -82,12 +97,26 @@ _ON_FLOATS = {
     **_ARITHMETIC,
     **{name: f"{name}({{0}})" for name in (*_LIBRARY.split(), "trunc")},
     "abs": "fabs({0})",
+    "atan2": "atan2({0}, {1})",
     "round": "rint({0})",
     "negative": "-{0}",
     "divide": "{0} / {1}",
     "reciprocal": "1 / {0}",
     "isnan": "{0} != {0}",
     "pow": "{1} == 2 ? {0} * {0} : {1} == 3 && sizeof({0}) == 4 ? {0} * {0} * {0} : pow({0}, {1})",
+}
+_ON_COMPLEX = {
+    **_MOVES,
+    # Two values are the arguments of the result's constructor.
+    "add": "{0}.re + {1}.re, {0}.im + {1}.im",
+    "subtract": "{0}.re - {1}.re, {0}.im - {1}.im",
+    "negative": "-{0}.re, -{0}.im",
+    "conj": "{0}.re, -{0}.im",
+    "multiply": "times({0}, {1})",
+    "square": "times({0}, {0})",
+    "abs": "hypot({0}.re, {0}.im)",
+    "real": "{0}.re",
+    "imag": "{0}.im",
 }
 
 # Over the elements `{x}` that a thread has of a row, of which some are not `real`.
@@ -121,6 +150,12 @@ def template(step: Step) -> str | None:
     if not all(dtype in TYPES for dtype in dtypes) or (dtypes[0] in HALVES and dtypes[-1] == "float64"):
         return None
     dtype = dtypes[-1]
+    if step.op == "check":
+        return "check({0}, {1}, {2}, {3})"
+    if step.op == "pick":
+        return loaded(dtypes[0], "({0})[{1} * {2}]")
+    if dtype in COMPLEX:
+        return None if step.op == "cast" and dtypes[0] not in COMPLEX else _ON_COMPLEX.get(step.op)
     text = (_ON_BOOL if dtype == "bool" else _ON_INTEGERS if dtype in INTEGERS else _ON_FLOATS).get(step.op)
     if text is not None and step.op == "bitwise_right_shift":
         return text.replace("{0}", "(long long){0}" if dtype in SIGNED else "(Wide){0}")

@@ -1,4 +1,4 @@
-"""Joins chains of elementwise steps, and the norms and softmaxes among them, into one kernel each."""
+"""Joins chains of elementwise steps, and the gathers, norms and softmaxes among them, into one kernel each."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -24,11 +24,12 @@ class _Group:
 def fuse(steps: Sequence[Step], stored: Collection[int], decoders: Collection[int]) -> list[Step]:
     """A step joins the kernel that all of its readers are in, if they read each of its elements once, and alike.
 
-    A fold may read a decoder's elements more than once.
+    A fold may read a decoder's elements more than once, and a gather its indices.
     """
     wanted_by: dict[int, tuple[_Group, View] | None] = dict.fromkeys(stored)
     result: list[Step | _Group] = []
     for step in reversed(steps):
+        step = _as_pick(step) if step.op == "gather" and _fits(step) else step
         group, operands = None, step.operands
         if step.op == "fold":
             result.append(group := _Group(step, [step], len(operands)))
@@ -36,7 +37,7 @@ def fuse(steps: Sequence[Step], stored: Collection[int], decoders: Collection[in
             group, view = wanted_by.get(step.value) or (None, View.of(()))
             has_room = group and len(group.members) < _MAX_OPS and group.leaves + len(operands) <= _MAX_LEAVES
             is_once = view.size == step.spec.size and not view.overlaps()
-            is_cheap = is_once or (group and group.root.op == "fold" and step.value in decoders)
+            is_cheap = is_once or _is_index(step) or (group and group.root.op == "fold" and step.value in decoders)
             if not (group and has_room and is_cheap and (operands := _spread(step, view))):
                 result.append(group := _Group(step))
                 operands = _spread(step, View.of(step.spec.shape))
@@ -47,6 +48,8 @@ def fuse(steps: Sequence[Step], stored: Collection[int], decoders: Collection[in
         for base, _, view in operands:
             use = None if group is None else (group, _plain(view))
             wanted_by[base] = use if wanted_by.get(base, use) == use else None
+        if step.op == "pick":
+            wanted_by[operands[0].base] = None
     kept = _with_twins(result[::-1])
     return [fused(x.members[::-1], x.twin) if isinstance(x, _Group) else x for x in kept]
 
@@ -72,8 +75,25 @@ def _with_twins(items: Sequence[Step | _Group]) -> list[Step | _Group]:
     return kept
 
 
+def _as_pick(step: Step) -> Step:
+    """A gather as an elementwise op: each element is so many strides beyond that of the table's first row."""
+    table, rows = step.operands
+    first = table._replace(view=table.view.sliced(-2, 0, 1))
+    column = rows._replace(view=View((*rows.view.shape, 1), (*rows.view.strides, 0), rows.view.offset))
+    return step._replace(op="pick", attrs=(table.view.strides[-2],), operands=(first, column))
+
+
+def _is_index(step: Step) -> bool:
+    """A check, or indices plus an offset."""
+    return step.op == "check" or (step.op, step.spec.dtype, step.operands[-1].view.shape) == ("add", "int64", ())
+
+
+def _fits(step: Step) -> bool:
+    return step.spec.size > 0 and sum(size > 1 for size in step.spec.shape) <= _MAX_AXES
+
+
 def _fuses(step: Step) -> bool:
-    if not step.spec.size or sum(size > 1 for size in step.spec.shape) > _MAX_AXES:
+    if not _fits(step):
         return False
     return step.spec.shape[-1] <= LONGEST_ROW if step.op in ROW_OPS else expressions.template(step) is not None
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.dtypes import SIGNED, Spec, identity
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops import OPS, PRODUCTS, Product, Target
 from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends import decoding
-from tensorbroker_worker.backends.subgraph import Subgraph
+from tensorbroker_worker.backends.subgraph import Subgraph, index_error, negative_power_error
 from tensorbroker_worker.backends.torch.compiler import folding, layers
 from tensorbroker_worker.backends.torch.compiler.draft import Draft, order_of, turned, turned_back
-from tensorbroker_worker.backends.torch.compiler.steps import HALVES, Operand, Traits, whole
+from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, HALVES, Bounds, Operand, Traits, whole
 
 # A factor is narrowed before it is viewed, where its maker's kernel can do that, unless it is a small part.
 _SMALL_PART = 4
@@ -33,6 +33,7 @@ class Lowering:
         self._casts = {index for index in self._members - subgraph.saved if self._nodes[index].op == "cast"}
         self.decoders = decoding.decoders(subgraph) if traits.is_card else set()
         self._folds: set[int] = set()
+        self.faults: list[tuple[int, Exception]] = []
         self._find_factors(subgraph)
         draft, outputs, claims = self._draft, set(subgraph.outputs), Counter(subgraph.outputs)
         for index in subgraph.members:
@@ -83,8 +84,14 @@ class Lowering:
         node = self._nodes[place.base]
         return node.op != "scalar" and place.view.covers(node.spec.size)
 
-    def _computed(self, index: int, given: Sequence[Operand], in_place: bool) -> Operand:
+    def _computed(self, index: int, given: list[Operand], in_place: bool) -> Operand:
         op, attrs, _, spec = self._nodes[index]
+        if op in ("gather", "scatter") and spec.size:
+            length = given[0].view.shape[-2]
+            given[1] = self._checked(index, given[1], "int64", Bounds(-length, length - 1), index_error(length))
+        if op == "pow" and spec.dtype in SIGNED and spec.size:
+            bounds = Bounds(0, identity("min", spec.dtype))
+            given[1] = self._checked(index, given[1], spec.dtype, bounds, negative_power_error())
         if op == "scalar":
             return whole(index, spec)
         if op in PRODUCTS:
@@ -94,6 +101,12 @@ class Lowering:
         if op in _POINTWISE:
             return self._draft.pointwise(index, op, attrs, given, spec)
         return self._draft.add(index, op, attrs, given, spec, in_place)
+
+    def _checked(self, index: int, x: Operand, dtype: str, bounds: Bounds, error: Exception) -> Operand:
+        """A bad index would trip an assert on a card, which spoils the context for every client."""
+        flag = Operand(FLAGS, "bool", View((), (), len(self.faults)))
+        self.faults.append((index, error))
+        return self._draft.add(None, "check", bounds, [x, flag], Spec(dtype, x.view.shape))
 
     def _precision(self, index: int) -> str:
         op, attrs, _, spec = self._nodes[index]

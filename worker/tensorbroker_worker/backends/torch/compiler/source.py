@@ -7,6 +7,7 @@ which is a warp, holds each row.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorbroker_protocol.dtypes import COMPLEX
 from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
 from tensorbroker_worker.backends.torch.compiler.expressions import TYPES, loaded, stored_type, to_store
@@ -43,9 +44,9 @@ def fused(members: Sequence[Step], twin: tuple[int, str] | None) -> Step:
     index = "int" if reach < 2**31 - THREADS * _LANES else "long long"
     numbers: list[int] = []
 
-    def argument(number: int) -> str:
+    def argument(number: int, kind: str = index) -> str:
         numbers.append(number)
-        return f"({index})given.at[{len(results) + len(leaves) + len(numbers) - 1}]"
+        return f"({kind})given.at[{len(results) + len(leaves) + len(numbers) - 1}]"
 
     packs = f"{-(-sizes[-1] // (lanes * _TEAM)) * _TEAM} / TEAM" if by_row else 1
     lines = [f"const int LANES = {lanes}, PACKS = {packs}, COUNT = LANES * PACKS;"]
@@ -76,20 +77,26 @@ const bool real[1] = {{true}};""")
         lines.append(f"""
 float {names[root.value]}[COUNT] = {{}};
 _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++) {{""")
-    reads = {}
+    reads, places = {}, {}
+    tables = {step.operands[0] for step in members if step.op == "pick"}
     for number, (leaf, (*outer, inner)) in enumerate(zip(leaves, strides)):
         kind, name = stored_type(leaf.dtype), f"x{number}"
         at = "".join(f" + i{axis} * {argument(stride)}" for axis, stride in enumerate(outer) if stride)
         if turn := folds and leaf.view.strides[0]:
             at += f" + k * {argument(turn)}"
         start = f"((const {kind}*)given.at[{len(results) + number}]{at})"
-        if inner == 1 and not any(stride % lanes for stride in (turn, *outer, leaf.view.offset)):
+        if (
+            inner == 1
+            and leaf not in tables
+            and not any(stride % lanes for stride in (turn, *outer, leaf.view.offset))
+        ):
             pack = f"Pack<{kind}, LANES>"
             lines.append(f"{pack} {name}[PACKS]; EACH(p, PACKS) {name}[p] = *(const {pack}*)({start} + column[p]);")
             reads[leaf] = loaded(leaf.dtype, f"{name}[n / LANES].at[n % LANES]")
         else:
             lines.append(f"const {kind}* {name} = {start};")
             element = f"(column[n / LANES] + n % LANES) * {argument(inner)}" if inner else 0
+            places[leaf] = f"{name} + {element}"
             reads[leaf] = loaded(leaf.dtype, f"{name}[{element}]")
     for step in members:
         dtype, name = step.spec.dtype, names[step.value]
@@ -97,11 +104,16 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
         if step.op == "fold":
             lines += [f"EACH(n, COUNT) {name}[n] += {given[0]} * {given[1]};", "}"]
             break
+        if step.op in ("check", "pick"):
+            by_address = int(step.op == "check")  # its flag, or its table
+            given[by_address] = places[step.operands[by_address]]
+            given += [argument(number, "long long") for number in step.attrs]
         lines.append(f"{TYPES[dtype]} {name}[COUNT];")
         if step.op in ROW_OPS:
             lines.append(expressions.over_row(step, given[0], name))
         else:
-            value = f"({TYPES[dtype]})({(expressions.template(step) or '').format(*given)})"
+            kind = TYPES[dtype] if dtype in COMPLEX else f"({TYPES[dtype]})"
+            value = f"{kind}({(expressions.template(step) or '').format(*given)})"
             lines.append(f"EACH(n, COUNT) {name}[n] = {loaded(dtype, to_store(dtype, value))};")
     for number, dtype in enumerate(results):
         pack = f"Pack<{stored_type(dtype)}, LANES>"

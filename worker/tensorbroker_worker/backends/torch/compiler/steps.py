@@ -10,6 +10,7 @@ from tensorbroker_protocol.views import View
 WIDTHS = ITEMSIZE | {"bfloat16": 2}
 HALVES = ("float16", "bfloat16")
 ROW_OPS = ("normalise", "softmax")
+FLAGS = -1  # the value that has a bool for each of a program's faults
 
 
 class Traits(NamedTuple):
@@ -32,7 +33,7 @@ class Operand(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`op` is the protocol's, "bias", "copy", "fold", "fused", "linear", "pack" or "panels".
+    """`op` is the protocol's, "bias", "check", "copy", "fold", "fused", "linear", "pack", "panels" or "pick".
 
     `value` is its node, or a new number.
     """
@@ -46,6 +47,16 @@ class Step(NamedTuple):
     twin: tuple[int, str] | None = None  # a second value, which is the result in another dtype
     seconds: float = 0.0
     dead: tuple[int, ...] = ()  # the values that nothing reads afterwards
+
+
+class Bounds(NamedTuple):
+    """The attributes of a check, whose operands are integers and a flag.
+
+    It counts a negative one from the end. For one that is out of bounds, it sets the flag and gives a harmless one.
+    """
+
+    least: int
+    most: int
 
 
 class Planes(NamedTuple):
@@ -64,6 +75,7 @@ class Code(NamedTuple):
     outputs: Sequence[tuple[int, int, Spec]]  # each one's node, stored value and spec
     overwrites: Mapping[int, int]  # the outputs that take over an input's memory, and that input's position
     peak_bytes: int
+    faults: Sequence[tuple[int, Exception]]  # for each flag, its node and what it means
 
 
 def bytes_of(dtype: str, shape: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-"""The function of each step. One that can meet a bad value goes on with a harmless one, and has a check."""
+"""The function of each step."""
 
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
@@ -7,10 +7,9 @@ from math import prod
 import torch
 from torch import Tensor
 
-from tensorbroker_protocol.dtypes import SIGNED, Spec
+from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
-from tensorbroker_worker.backends.subgraph import index_error, negative_power_error
 from tensorbroker_worker.backends.torch.compiler.steps import Step, whole
 from tensorbroker_worker.backends.torch.kernels import layers, products, routines
 from tensorbroker_worker.backends.torch.kernels.elementwise import cast, elementwise
@@ -38,6 +37,8 @@ def function_of(step: Step, device: torch.device) -> Function:
             return copy
         case "cast":
             return partial(cast, dtype, step.spec.dtype)
+        case "check":
+            return partial(_check, held, *step.attrs)
         case "assign":
             return partial(_assign, *forwards(step.attrs), step.in_place)
         case "concat":
@@ -83,16 +84,10 @@ def blocks_of(step: Step, device: torch.device) -> Callable[..., Generator[Tenso
     return partial(products.in_blocks if step.op == "matmul" else layers.in_parts, step)
 
 
-def check_of(step: Step) -> tuple[Function, Exception] | None:
-    """A function of the second operand that is true if that is bad, and what that means."""
-    if not step.spec.size:
-        return None
-    if step.op in ("gather", "scatter"):
-        length = step.operands[0].view.shape[-2]
-        return lambda indices: (indices.long().clamp(-length, length - 1) != indices).any(), index_error(length)
-    if step.op == "pow" and step.spec.dtype in SIGNED:
-        return lambda exponent: (exponent < 0).any(), negative_power_error()
-    return None
+def _check(dtype: torch.dtype, least: int, most: int, x: Tensor, flag: Tensor) -> Tensor:
+    inside = x.to(dtype).clamp(least, most)
+    flag.copy_((inside != x).any())
+    return inside.remainder_(most + 1) if least else inside
 
 
 def _assign(show: Function, reversed_axes: list[int], in_place: bool, base: Tensor, value: Tensor) -> Tensor:
@@ -101,16 +96,14 @@ def _assign(show: Function, reversed_axes: list[int], in_place: bool, base: Tens
     return result
 
 
-def _gather(shape: tuple[int, ...], x: Tensor, indices: Tensor) -> Tensor:
-    rows = indices.long() % x.shape[-2]
+def _gather(shape: tuple[int, ...], x: Tensor, rows: Tensor) -> Tensor:
     if prod(x.shape[:-2]) == 1:
         return x.reshape(x.shape[-2:]).index_select(0, rows.reshape(-1))
     return x.expand(*shape[:-2], -1, -1).gather(-2, rows[..., None].expand(shape))
 
 
-def _scatter(in_place: bool, base: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def _scatter(in_place: bool, base: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     """PyTorch writes in any order, so each repeat of an index is given the last one's update."""
-    rows = (indices.long() % base.shape[-2]).contiguous()
     if rows.shape[-1] > 1:
         ordered, order = rows.sort(stable=True)
         last = order.gather(-1, torch.searchsorted(ordered, rows, right=True) - 1)
