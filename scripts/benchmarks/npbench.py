@@ -18,7 +18,8 @@ import tensorbroker as tb
 from benchmarks.measure import Rounds, Row, Skipped, in_turns
 
 _LIMIT_SECONDS, _ROUNDS = 20, 5
-_ATTEMPTS, _COMPILING_SECONDS = 3, 1.5
+_ATTEMPTS, _COMPILING_SECONDS, _CUT_AGAIN_SECONDS = 3, 1.5, 0.001
+_SOURCE = "<NPBench>"
 Wait = Callable[[list[Any]], object]
 
 
@@ -26,8 +27,10 @@ class _Cut(BaseException):
     pass
 
 
-def _cut(*_: object) -> None:
-    raise _Cut
+def _cut(number: int, frame: Any) -> None:
+    """Only in the program's own lines, since a library may be halfway through an import."""
+    if frame.f_code.co_filename == _SOURCE:
+        raise _Cut
 
 
 class Program:
@@ -45,7 +48,7 @@ class Program:
 
     def _function(self, suffix: str, module: str, name: str) -> Callable[..., Any]:
         text = Path(f"{self._stem}{suffix}").read_text().replace("import numpy as np", f"import {module} as np")
-        exec(compile(text, self.name, "exec"), names := {})
+        exec(compile(text, _SOURCE, "exec"), names := {})
         return names[name]
 
     def _placed(self, name: str, xp: Any, wait: Wait) -> Any:
@@ -56,14 +59,14 @@ class Program:
         return array
 
     def run(self, xp: Any, wait: Wait, limit: float = 0) -> tuple[float, list[Any]]:
-        """Its seconds, and what it returns or writes. Its arrays are in place already, and fresh if it writes to them.
+        """Its seconds, and what it returns or writes. Its arrays are in place, and fresh if it writes to them.
 
         A run that is cut short at `limit` seconds counts as endless.
         """
         function = self._function("_numpy.py", xp.__name__, self._info["func_name"])
         arrays = {name: self._placed(name, xp, wait) for name in self._info["array_args"]}
         signal.signal(signal.SIGALRM, _cut)
-        signal.setitimer(signal.ITIMER_REAL, limit)
+        signal.setitimer(signal.ITIMER_REAL, limit, _CUT_AGAIN_SECONDS)
         given, started = self._data | arrays, time.perf_counter()
         try:
             found = function(*map(given.get, self._info["input_args"]))
@@ -79,7 +82,7 @@ class Program:
         return seconds, [*results, *[arrays[name] for name in arrays if name in self._written]]
 
     def first_on_pool(self, expected: list[Any]) -> float:
-        """Checked by NPBench's own rule."""
+        """Checked by NPBench's own rule, with the strictest of its tolerances."""
         seconds, results = self.run(tb.numpy, _evaluate)
         for ours, theirs in zip(map(np.asarray, results), map(np.asarray, expected), strict=True):
             if not (np.allclose(ours, theirs) or np.linalg.norm(ours - theirs) < 1e-5 * np.linalg.norm(theirs)):
@@ -140,7 +143,7 @@ def run_on_gpu(address: str) -> Iterator[Row]:
 
 
 def _beats_numpy(program: Program, xp: Any, wait: Wait) -> bool:
-    """The slower of the two may take minutes, so runs are cut short. CuPy keeps the kernels that such a run made."""
+    """The slower of the two may take minutes, so runs are cut short. CuPy keeps the kernels that they made."""
     for limit in (0.25 * 4**number for number in count()):
         bound = min(limit, host := program.run(np, len, limit)[0])
         if any(program.run(xp, wait, bound + _COMPILING_SECONDS)[0] < bound for _ in range(_ATTEMPTS)):

@@ -30,12 +30,59 @@ def trips(client, work):
 def test_a_mask_is_counted_once_for_each_of_its_values(cpu):
     x, expected = tnp.asarray(HOST) + 1, HOST + 1
     mask, found = x > 1.5, []
-    assert trips(cpu, lambda: x.__setitem__(mask, x[mask] * x[mask])) == 1
+    assert trips(cpu, lambda: x.__setitem__(mask, x[mask][::1] * x[mask])) == 1
     expected[HOST > 0.5] **= 2
     mask[:6000] = False
-    assert trips(cpu, lambda: found.extend([x[mask], x[mask]])) == 1
+    assert trips(cpu, lambda: found.extend([x[mask].ravel(), x[mask].ravel()])) == 1
     close(found[0], expected[6000:])
     close(x[:8000][mask[:8000]], expected[6000:8000])
+
+
+@pytest.mark.parametrize(
+    ("statement", "count"),
+    [
+        ("x[m] = x[m] ** 2 + np.sin(y[m])", 0),
+        ("x[x > 0] = 1 / x[x > 0]", 0),
+        ("x[m] += 2; x[m] *= y[m]; k[m] = x[m] * 9", 0),
+        ("y = x[m]; x[...] = 0; m[...] = False; y -= 1", 0),
+        ("y = np.array([x[m].sum(), x[m].mean(), (k[m] > 1).any(), k[m].mean()])", 4),
+        ("y = np.array([x[x > 9].sum(), (x[x > 9] < 0).all()])", 2),
+        ("x[x > 0] = y[x > 0.0001][:1]", 1),
+        ("x[x > 0] = y[x[::-1] > 0]", 2),
+        ("y = x[m] + y[m[::-1]]", 2),
+        ("y = x[m]; y[0] = 5; y += 1; x[m] = y", 1),
+        ("y = k[k > 0] ** k[k > 0]", 2),
+    ],
+)
+def test_a_mask_is_counted_only_where_the_count_matters(cpu, statement, count):
+    host = np.sin(np.arange(10_000.0)).reshape(50, 200)
+    given = {"x": host, "y": host[::-1] + 3, "k": (host * 4).astype(int), "m": host > 0.5}
+    ours, theirs = ({"np": xp} | {name: xp.array(a) * (a == a) for name, a in given.items()} for xp in (tnp, np))
+    assert trips(cpu, lambda: exec(statement, ours)) == count
+    exec(statement, theirs)
+    for name in given:
+        close(ours[name], theirs[name], 1e-12, 1e-12)
+
+
+def test_what_a_mask_picked_keeps_few_whole_arrays_alive_and_serves_in_a_trace(cpu):
+    parts = [(x := tnp.asarray(HOST) + n)[x > n + 0.99] for n in range(30)]
+    del x
+    assert cpu.memory().bytes < 8 * HOST.nbytes
+    close(tb.compile(lambda y: y + parts[0])(parts[1]), 2 * HOST[HOST > 0.99] + 1)
+    integers = tnp.arange(10_000)[tnp.asarray(HOST) + 0 > 0.5]
+    with pytest.raises(TypeError, match="same_kind"):
+        integers += 0.5
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int64"])
+@pytest.mark.parametrize("bins", [1, 7, 1000, np.linspace(-3, 900, 302), np.arange(30.0) ** 2], ids=np.size)
+def test_a_value_beside_an_edge_falls_in_numpys_bin(cpu, dtype, bins):
+    edges = np.histogram_bin_edges(np.array([0, 1000], dtype), bins)
+    near = np.concatenate([edges, np.nextafter(edges, -np.inf), np.nextafter(edges, np.inf), [0, 1000]])
+    values = np.resize(near.clip(0, 1000).astype(dtype), 9000)
+    same(tnp.histogram(tnp.asarray(values), bins)[0], np.histogram(values, bins)[0])
+    spoilt = np.concatenate([values, [np.nan, np.inf, -np.inf]])
+    same(*[xp.histogram(xp.asarray(spoilt), bins, (3, 800))[0] for xp in (tnp, np)])
 
 
 @pytest.mark.parametrize("count", [1, 127, 128])

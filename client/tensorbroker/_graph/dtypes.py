@@ -15,6 +15,7 @@ Number = bool | int | float | complex
 NUMBER_TYPES = frozenset({bool, int, float, complex})
 DEFAULTS: dict[type, str] = {bool: "bool", int: "int64", float: "float32", complex: "complex64"}
 _NARROWED = {"float64": "float32", "complex128": "complex64"}
+_LIMITS = {name: (np.iinfo(name).min, np.iinfo(name).max) for name in INTEGERS}
 
 
 def name_of(dtype: Any) -> str:
@@ -109,5 +110,5 @@ def precise(dtype: str) -> str:
 def fits(number: Number, dtype: str) -> bool:
     if dtype not in INTEGERS or not isinstance(number, int):
         return True
-    limits = np.iinfo(dtype)
-    return limits.min <= number <= limits.max
+    least, most = _LIMITS[dtype]
+    return least <= number <= most

@@ -41,10 +41,15 @@ def indexed(view: View, key: Any) -> View:
     axis = 0
     for item in items:
         if type(item) is slice:
-            start, count, step = _span(item, sizes[axis])
+            size, stride = sizes[axis], steps[axis]
+            if type(size) is int and type(item.start) is not Size and type(item.stop) is not Size:
+                start, stop, step = item.indices(size)
+                count = stop - start if step == 1 and stop > start else len(range(start, stop, step))
+            else:
+                start, count, step = _span(item, size)
             shape.append(count)
-            strides.append(steps[axis] * step if step != 1 and count > 1 else steps[axis])
-            offset += start * steps[axis]
+            strides.append(stride * step if step != 1 and count > 1 else stride)
+            offset += start * stride
             axis += 1
         elif item is None:
             shape.append(1)
@@ -62,9 +67,6 @@ def indexed(view: View, key: Any) -> View:
 
 def _span(item: slice, size: int) -> tuple[int, int, int]:
     """A slice's first position, count and step. `slice.indices` would turn symbols into numbers."""
-    if type(size) is int and type(item.start) is not Size and type(item.stop) is not Size:
-        start, stop, step = item.indices(size)
-        return start, stop - start if step == 1 and stop > start else len(range(start, stop, step)), step
     step = slice(None, None, item.step).indices(0)[2]
     low, high = (0, size) if step > 0 else (-1, size - 1)
 

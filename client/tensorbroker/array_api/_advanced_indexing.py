@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorbroker._graph import tracing
 from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor import indexing, storage
 from tensorbroker._tensor.tensor import Tensor
@@ -92,6 +93,10 @@ def _as_array(item: Any) -> Any:
 
 def _select(x: Tensor, key: Any) -> _Selection:
     items = [_as_array(i) if indexing.is_array(i) else i for i in (key if isinstance(key, tuple) else (key,))]
+    if len(items) == 1 and indexing.is_array(only := items[0]) and not tracing.active:
+        shape = only.shape if only.dtype == bool else x.shape[:1]
+        if shape and shape == x.shape[: len(shape)]:
+            return _Selection(x, (), x.shape[len(shape) :], [(only, prod(shape))])
     basic: list[Any] = []
     spans = []  # each array, with its first place and its count of places in `basic`
     for item in items:

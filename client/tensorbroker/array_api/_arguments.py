@@ -28,8 +28,8 @@ def tensors(values: Iterable[Any]) -> list[Tensor]:
 
 
 def integers(value: Any) -> tuple[int, ...]:
-    many = isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0
-    return tuple([index(item) for item in (value if many else (value,))])
+    many = type(value) is not int and hasattr(value, "__iter__") and getattr(value, "ndim", 1) != 0
+    return tuple(map(index, value)) if many else (index(value),)
 
 
 def shape(value: Any) -> Shape:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from tensorbroker._graph import dtypes, ops
+from tensorbroker._graph import dtypes, ops, tracing
 from tensorbroker._tensor.storage import cast, dtype_of, node_of, view_of, viewed
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
@@ -17,6 +17,8 @@ _PIECES_PER_NODE = 1024
 
 def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     x, sizes = arguments.tensor(x), arguments.integers(shape)
+    if not (copy or tracing.active) and (sizes == x.shape or (sizes == (-1,) and x.ndim == 1)):
+        return viewed(x, view_of(x))
     known = prod(size for size in sizes if size != -1)
     resolved = tuple([x.size // known if size == -1 and known else size for size in sizes])
     if sizes.count(-1) > 1 or any(size < 0 for size in resolved) or prod(resolved) != x.size:

@@ -14,6 +14,7 @@ from tensorbroker._tensor.complex_parts import part
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy._attributes import Flags, flatiter
 from tensorbroker.numpy._located import SCALARS, Located, is_recording, part_of, spec_of
+from tensorbroker.numpy._selected import Selected, parts_of
 from tensorbroker_protocol.dtypes import NAMES, Array
 from tensorbroker_protocol.views import View
 
@@ -226,6 +227,8 @@ class ndarray(Located):
         return self._functions.array(self, dtype, copy=copy or None, order=order)
 
     def copy(self, order: str = "C") -> Any:
+        if order == "C" and self._small() is None:
+            return self._holding(self._value())
         return self._functions.array(self, order=order)
 
     __copy__ = copy
@@ -298,7 +301,7 @@ def _is_few(a: Array, b: Array, name: str, limit: int) -> bool:
 
 def _unpromoted(x: ndarray, other: Any) -> tuple[Node, Node] | None:
     """The operands of arithmetic on floats of one dtype, which is most of what a loop records."""
-    if x.ndim and (dtype := x.dtype).kind == "f":
+    if type(x._cell) is not Selected and x.shape and (dtype := x.dtype).kind == "f":
         if type(other) is float or type(other) is dtype.type:
             return x._value(), ops.scalar(float(other), NAMES[dtype])
         if type(other) is ndarray and other.dtype == dtype:
@@ -339,6 +342,9 @@ def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
             if b is not None and (is_free or (a := self._mine()) is not None):
                 plain(a, b)
                 return self
+        if (old := parts_of(self)) and (new := parts_of(getattr(self._functions, name)(self, other))):
+            self._functions.copyto(old[0], new[0])
+            return self
         fits = self.size >= self._owner.local_limit and (type(other) is not ndarray or other.shape == self.shape)
         if name in _FLOAT_OPS and fits and (pair := _unpromoted(self, other)):
             self._put(ops.apply(name, (), *pair))

@@ -20,16 +20,15 @@ _BYTES_PER_SECOND = 1e9
 class Cell(Storage):
     _base, _frozen, _disposed, _viewers = None, None, False, 0
     rent = 0.0
+    host: Array | None = None
+    held: Storage | None = None  # unless the value here is newer
     whole: View | None = None  # the very view by which an op's result shows all of it
     _lender: HostData | None = None  # whose array `host` is, if that must not be written to
 
     def __init__(self, owner: Any, spec: Spec) -> None:
         self.owner, self.spec = owner, spec
-        self.host: Array | None = None
-        self.held: Storage | None = None  # unless the value here is newer
 
-    def __del__(self) -> None:
-        """`held` holds the node."""
+    __del__ = staticmethod(tuple)  # type: ignore[assignment]  # `held` holds the node, and this does nothing fastest
 
     @staticmethod
     def here(array: Array, owner: Any) -> "Cell":
@@ -40,10 +39,11 @@ class Cell(Storage):
     @staticmethod
     def there(node: Node) -> "Cell":
         cell = Cell(node.owner, node.spec)
-        cell._replace(node)
-        data = node.payload if (origin := node.origin) is None else origin.data
-        if isinstance(data, HostData) and node.owner.local_limit:
-            cell.host, cell._lender = data.array, data
+        cell._hold(node)
+        if not node.serial:
+            data = node.payload if (origin := node.origin) is None else origin.data
+            if isinstance(data, HostData) and node.owner.local_limit:
+                cell.host, cell._lender = data.array, data
         return cell
 
     @property

@@ -1,7 +1,7 @@
 """An array, as far as where its value is: reading, writing and indexing it, here or on the worker."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, Self
 
@@ -12,13 +12,15 @@ from tensorbroker._graph import tape, tracing
 from tensorbroker._graph.nodes import Node
 from tensorbroker._graph.origins import HostData
 from tensorbroker._session.reader import known_value
-from tensorbroker._tensor import indexing, storage
+from tensorbroker._tensor import indexing, scopes, storage
 from tensorbroker._tensor.operands import operand
 from tensorbroker._tensor.storage import Storage, base_node, base_of, view_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _advanced_indexing
+from tensorbroker.array_api.searching import where
 from tensorbroker.numpy import _moving
 from tensorbroker.numpy._cell import OP_SECONDS, TRIP_SECONDS, Cell
+from tensorbroker.numpy._selected import Selected, alike, has_room, parts_of
 from tensorbroker_protocol.copying import copy_of
 from tensorbroker_protocol.dtypes import DTYPES, NAMES, Array, Shape, Spec
 from tensorbroker_protocol.values import parse_positive
@@ -28,8 +30,8 @@ SCALARS = frozenset({bool, int, float, complex, *(dtype.type for dtype in NAMES)
 _BASIC = frozenset({int, slice, type(None), type(...), *(dtype.type for dtype in NAMES if dtype.kind in "iu")})
 _tracing, _taping, _new = tracing.active, tape.active, object.__new__
 _NumPyArray = np.ndarray
-# For an array that has yet to look at its base, and for one whose base is no cell.
-_UNSEEN, _FOREIGN = Cell.here(np.empty(0), None), Cell(None, Spec("bool", ()))
+_FOREIGN = Cell(None, Spec("bool", ()))  # for an array whose base is no cell
+_whole = lru_cache(1024)(View.of)  # not in a trace, since hashing a symbol would fix it
 
 
 def is_recording() -> bool:
@@ -53,8 +55,22 @@ class Located(Tensor):
     __del__ = staticmethod(tuple)  # type: ignore[assignment]  # a cell counts no views, and this does nothing fastest
 
     def _unread(self) -> None:
-        self._cell, self._host, self._local, self._last_read = _UNSEEN, None, None, None
-        self._owner = base.owner if type(base := self._base) is Cell else base._node.owner
+        self._host = self._local = self._last_read = None
+        base = self._base
+        self._cell, self._owner = (base, base.owner) if type(base) is Cell else (_FOREIGN, base._node.owner)
+
+    @classmethod
+    def _over(cls, cell: Cell, view: View, frozen: str | None) -> Self:
+        """`storage.show`, for what each op and slice makes."""
+        result = _new(cls)
+        result._base = result._cell = cell
+        result._view = view
+        result._frozen = frozen
+        result._owner = cell.owner
+        result._host = result._local = None
+        if scopes.active:
+            scopes.adopt(result)
+        return result
 
     @classmethod
     def _of(cls, x: Tensor) -> Self:
@@ -70,13 +86,21 @@ class Located(Tensor):
         base = base_of(x)
         if type(base) is not Tensor:
             return cls._of(x)
-        return storage.show(_new(cls), Cell.there(base_node(x)), view_of(x), x._frozen)
+        if x is base:
+            return cls._holding(base_node(x), x._frozen)
+        return cls._over(Cell.there(base_node(x)), x._view, x._frozen)
 
     @classmethod
-    def _holding(cls, node: Node) -> Self:
+    def _holding(cls, node: Node, frozen: str | None = None) -> Self:
         cell = Cell.there(node)
-        cell.whole = View.of(node.spec.shape)
-        return storage.show(_new(cls), cell, cell.whole, None)
+        cell.whole = view = (View.of if _tracing else _whole)(node.spec.shape)
+        return cls._over(cell, view, frozen)
+
+    @classmethod
+    def _selecting(cls, elements: Self, mask: Self) -> Self:
+        result = cls._over(Selected(elements, mask), mask._view, None)
+        del result._view
+        return result
 
     @classmethod
     def _made(cls, array: Any, owner: Any) -> Any:
@@ -98,13 +122,16 @@ class Located(Tensor):
 
     @cached_property
     def _view(self) -> View:  # type: ignore[override]
-        self._base  # noqa: B018
+        if isinstance(cell := self._base, Cell) and self._local is None and cell.whole:
+            return cell.whole  # of what a mask has picked
         assert self._local is not None and self._host is not None
         return view_within(self._local, self._host)
 
     @property
     def shape(self) -> Shape:
-        return view_of(self).shape if self._local is None else self._local.shape
+        if self._local is not None:
+            return self._local.shape
+        return (view_of(self) if self._cell is _FOREIGN else self._view).shape
 
     @shape.setter
     def shape(self, shape: Any) -> None:
@@ -141,7 +168,6 @@ class Located(Tensor):
         cell = self._cell
         if cell is None or cell.host is self._host:
             return self._local
-        self._cell = cell = base if type(base := self._base) is Cell else _FOREIGN
         view, self._host, self._local = self._view, cell.host, None
         if cell.host is not None and not tracing.current():
             self._local = part_of(cell.host, view)
@@ -156,8 +182,7 @@ class Located(Tensor):
         cell = self._cell
         if (data := self._local if cell is None or cell.host is self._host else self._here()) is not None:
             return data if data.size < self._owner.local_limit else None
-        cell = self._cell
-        if cell is None or cell is _FOREIGN or prod(self._view.shape) >= self._owner.local_limit:
+        if type(cell) is not Cell or cell is _FOREIGN or prod(self._view.shape) >= self._owner.local_limit:
             return None
         if cell.pay(OP_SECONDS):
             cell.fetch()
@@ -175,11 +200,15 @@ class Located(Tensor):
     def _shown(self, view: View, frozen: str | None = None) -> Self:
         if self._disposed:
             raise storage.disposed()
-        return storage.show(_new(type(self)), self._base, view, frozen or self._frozen)
+        if type(base := self._base) is Cell:
+            return self._over(base, view, frozen or self._frozen)
+        return storage.show(_new(type(self)), base, view, frozen or self._frozen)
 
     def _value(self) -> Node:
         """For an op on the worker."""
-        data, cell = self._here(), self._cell
+        if (cell := self._cell) and (held := cell.held) and not _tracing:
+            return held._node if cell.whole is self._view else _moving.read(held._node, self._view)
+        data = self._here()
         if (
             data is not None
             and cell
@@ -225,7 +254,10 @@ class Located(Tensor):
                 return self._picked(key)
         cell, data = self._cell, self._local
         if cell is None or data is None or cell.host is not self._host or _tracing or _taping:
-            self._base  # noqa: B018
+            if cell is None:
+                self._base  # noqa: B018
+            elif cell.host is None:
+                return self._sliced(key)
             if (data := self._here()) is None or is_recording():
                 return self._sliced(key)
         if type(part := data[key]) is not _NumPyArray:
@@ -258,13 +290,17 @@ class Located(Tensor):
                 if data is not None and (data.size < limit or data[key].size < limit):
                     data[key] = given
                     return
-        key = _plain_key(key)
-        if not indexing.is_advanced(key):
+            self._shown(indexing.indexed(self._view, key))._fill(value, given)
+            return
+        if not indexing.is_advanced(key := _plain_key(key)):
             self._shown(indexing.indexed(self._view, key))._fill(value, given)
         elif (
             given is not None and (local := self._small_key(key)) is not None and (data := self._mine()) is not None
         ):
             data[local] = given
+        elif (parts := parts_of(value)) and (mask := self._as_mask(key)) and alike(mask, parts[1]._value()):
+            chosen = Tensor(_node_for(parts[0], self.dtype, self._owner))
+            self._put(base_node(where(Tensor(mask), chosen, self._tensor())))
         else:
             node = _node_for(value, self.dtype, storage.writable(self).owner)
             _advanced_indexing.write(self._plain(), _tensor_key(key), node)
@@ -279,7 +315,7 @@ class Located(Tensor):
             and not self._frozen
         ):
             return  # as after `x[key] += y`
-        is_small = not is_recording() and self.size < self._owner.local_limit
+        is_small = not is_recording() and prod(self._view.shape) < self._owner.local_limit
         if is_small and given is not None and (data := self._mine()) is not None:
             data[...] = given
             return
@@ -302,7 +338,7 @@ class Located(Tensor):
 
     def _sliced(self, key: Any) -> Any:
         result = self._shown(indexing.indexed(self._view, key))
-        if result.shape or any(item is Ellipsis for item in _plain_key(key)):
+        if result._view.shape or any(item is Ellipsis for item in _plain_key(key)):
             return result
         if is_recording():
             return self._holding(result._value())
@@ -315,7 +351,16 @@ class Located(Tensor):
             return self._sliced(key)
         if (local := self._small_key(key)) is not None and (data := self._here()) is not None:
             return self._made(data[local], self._owner)
+        if has_room() and not scopes.active and (mask := self._as_mask(key)):
+            return self._selecting(self._holding(self._value()), self._holding(mask))
         return scalar(self._taking(_advanced_indexing.read(self._plain(), _tensor_key(key))))
+
+    def _as_mask(self, key: tuple[Any, ...]) -> Node | None:
+        """If the key is a mask of its shape, which is only on the worker."""
+        if len(key) > 1 or not isinstance(mask := key[0], Located) or is_recording():
+            return None
+        fits = mask.dtype == bool and mask.shape == self.shape != () and mask._owner is self._owner
+        return mask._value() if fits and mask._here() is None else None
 
     def _small_key(self, key: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """With NumPy's arrays, if they are here and pick few elements."""
@@ -390,8 +435,10 @@ def _tensor_key(key: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _node_for(value: Any, dtype: np.dtype[Any], owner: Any) -> Any:
+    if isinstance(value, Located):
+        return storage.cast(value._value(), NAMES[dtype])
     if isinstance(value, np.generic):
         value = np.asarray(value).astype(dtype).item()
     elif isinstance(value, np.ndarray | str) and np.asarray(value).dtype.kind not in "biufc":
         value = np.asarray(value, dtype)
-    return operand(value._tensor() if isinstance(value, Located) else value, NAMES[dtype], owner)
+    return operand(value, NAMES[dtype], owner)

@@ -1,71 +1,95 @@
 """Slices that move through an array, as a loop's do. They go by index, so that a new offset needs no new plan."""
 
-from functools import partial, reduce
-from weakref import WeakValueDictionary
+from functools import lru_cache, partial, reduce
+from math import gcd, prod
+from weakref import ref
 
 from tensorbroker._graph import ops, tape, tracing
 from tensorbroker._graph.nodes import Node, Owner
 from tensorbroker._tensor.storage import restrided, spread
-from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.dtypes import Shape, Spec
 from tensorbroker_protocol.views import View
 
 # A stencil has several offsets, which come again and again. Whole rows lose little by their indices.
 _STILL_ROWS, _STILL_OTHERS = 3, 27
 _MAX_INDICES = 2**13
-_offsets: Cache[object, set[int]] = Cache(1024)
-_patterns: WeakValueDictionary[object, Node] = WeakValueDictionary()
+
+
+class _Rows:
+    """A base as rows of one width, and a slice as some of them."""
+
+    def __init__(self, base: Shape, view: View, width: int) -> None:
+        runs = view.runs()
+        self.width, self.count = width, view.size // width
+        self._runs = [(size, stride // width) for size, stride in runs[: len(runs) - (width > 1)]] or [(1, 0)]
+        self.table, self.base = View.of((prod(base) // width, width)), View.of(base)
+        self.picked, self.slice = View.of((self.count, width)), View.of(view.shape)
+        self._pattern: ref[Node] | None = None
+
+    def indices(self, offset: int, owner: Owner) -> Node:
+        """All slices that are sent together share those of offset 0."""
+        pattern = self._pattern() if self._pattern else None
+        if pattern is None or not pattern.serial or pattern.owner is not owner:
+            terms = []
+            for axis, (count, stride) in enumerate(self._runs):
+                steps = ops.apply("iota", Spec("int64", (count, *(1,) * (len(self._runs) - 1 - axis))), owner=owner)
+                terms.append(ops.apply("multiply", (), steps, ops.scalar(stride, "int64")))
+            pattern = restrided(reduce(partial(ops.apply, "add", ()), terms), View.of((self.count,)))
+            self._pattern = ref(pattern)
+        return ops.apply("add", (), pattern, ops.scalar(offset // self.width, "int64"))
+
+
+class _Track:
+    """The slices of one shape and strides, in bases of one shape."""
+
+    def __init__(self, base: Spec, shape: Shape, strides: tuple[int, ...]) -> None:
+        self._base, self._view = base.shape, View(shape, strides, 0)
+        self._offsets: set[int] = set()
+        self._rows: dict[bool, _Rows] = {}
+        self._width = self._patience = 0
+
+    def rows(self, offset: int) -> _Rows | None:
+        """None unless the slice moves."""
+        seen = len(self._offsets)
+        if seen > _STILL_ROWS and not self._width:
+            self._examine()
+        if seen <= max(_STILL_ROWS, self._patience):
+            self._offsets.add(offset)
+            return None
+        if (rows := self._rows.get(is_aligned := not offset % self._width)) is None:
+            rows = self._rows[is_aligned] = _Rows(self._base, self._view, self._width if is_aligned else 1)
+        return rows if rows.count <= _MAX_INDICES else None
+
+    def _examine(self) -> None:
+        *outer, (width, stride) = self._view.runs() or [(1, 1)]
+        is_even = stride == 1 and gcd(prod(self._base), *(step for _, step in outer)) % width == 0
+        self._patience = 0 if is_even and not outer else _STILL_OTHERS
+        self._width = width if is_even else 1
+
+
+@lru_cache(1024)
+def _track(base: Spec, shape: Shape, strides: tuple[int, ...]) -> _Track | None:
+    is_part = 0 < 2 * prod(shape) <= base.size and not View(shape, strides, 0).repeats()
+    return _Track(base, shape, strides) if is_part else None
+
+
+def _rows(base: Node, view: View) -> _Rows | None:
+    if tracing.active or tape.active or (track := _track(base.spec, view.shape, view.strides)) is None:
+        return None
+    return track.rows(view.offset)
 
 
 def read(base: Node, view: View) -> Node:
-    if (picks := _picks(base, view)) is None:
+    if (rows := _rows(base, view)) is None:
         return restrided(base, view)
-    return restrided(ops.apply("gather", (), *picks), View.of(view.shape))
+    indices = rows.indices(view.offset, base.owner)
+    return restrided(ops.apply("gather", (), restrided(base, rows.table), indices), rows.slice)
 
 
 def written(base: Node, view: View, value: Node) -> Node | None:
     """The base after a write of a value that broadcasts to the view's shape. None unless the view moves."""
-    if (picks := _picks(base, view)) is None:
+    if (rows := _rows(base, view)) is None:
         return None
-    value = spread(value, view.shape, base.owner)
-    rows = restrided(value, View.of((picks[1].spec.size, picks[0].spec.shape[1])), base.owner)
-    return restrided(ops.apply("scatter", (), *picks, rows), View.of(base.spec.shape))
-
-
-def _picks(base: Node, view: View) -> tuple[Node, Node] | None:
-    """The base as rows, and the indices of the view's."""
-    size = base.spec.size
-    if tracing.active or tape.active or not 0 < 2 * view.size <= size or view.repeats():
-        return None
-    seen = _offsets.get(key := (base.spec, view[:2])) or _offsets.put(key, set())
-    if len(seen) <= _STILL_ROWS:
-        seen.add(view.offset)
-        return None
-    runs = view.runs()
-    width = runs[-1][0] if runs and runs[-1][1] == 1 else 1
-    if any(number % width for number in (size, view.offset, *(stride for _, stride in runs[:-1]))):
-        width = 1
-    if len(seen) <= _STILL_OTHERS and width != view.size:
-        seen.add(view.offset)
-        return None
-    if view.size // width > _MAX_INDICES:
-        return None
-    first, outer = ops.scalar(view.offset // width, "int64"), runs[: len(runs) - (width > 1)]
-    if outer:
-        index = ops.apply("add", (), _pattern(base.owner, *[(n, stride // width) for n, stride in outer]), first)
-    else:
-        index = ops.apply("view", View.of((1,)), first, owner=base.owner)
-    return restrided(base, View.of((size // width, width))), index
-
-
-def _pattern(owner: Owner, *runs: tuple[int, int]) -> Node:
-    """The indices of a slice at offset 0. All slices that are sent together share them."""
-    if (known := _patterns.get((id(owner), runs))) is not None and known.serial:
-        return known
-    terms = []
-    for axis, (count, stride) in enumerate(runs):
-        steps = ops.apply("iota", Spec("int64", (count, *(1,) * (len(runs) - 1 - axis))), owner=owner)
-        terms.append(ops.apply("multiply", (), steps, ops.scalar(stride, "int64")))
-    total = reduce(partial(ops.apply, "add", ()), terms)
-    _patterns[id(owner), runs] = pattern = restrided(total, View.of((total.spec.size,)))
-    return pattern
+    indices = rows.indices(view.offset, base.owner)
+    updates = restrided(spread(value, view.shape, base.owner), rows.picked, base.owner)
+    return restrided(ops.apply("scatter", (), restrided(base, rows.table), indices, updates), rows.base)

@@ -18,6 +18,7 @@ from tensorbroker.numpy._dispatch import (
     xp,
 )
 from tensorbroker.numpy._located import SCALARS, is_recording, scalar
+from tensorbroker.numpy._selected import parts_of
 
 
 def _add_rows() -> None:
@@ -121,10 +122,13 @@ def _dtypes(a: Any, dtype: Any) -> tuple[Any, Any]:
 def mean(
     a: Given, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> Any:
+    if axis is None and where is True and not keepdims:
+        a, where = parts_of(a) or (a, where)
     working, result = _dtypes(a, dtype)
-    return (xp.sum(a, axis, working, keepdims=keepdims, where=where) / _count(a, axis, keepdims, where)).astype(
-        result
-    )
+    waits = where is not True and not keepdims  # so that the total and the count are read together
+    total = xp.sum(a, axis, working, keepdims=keepdims or waits, where=where)
+    means = (total / _count(a, axis, keepdims or waits, where)).astype(result)
+    return scalar(xp.squeeze(means, axis)) if waits else means
 
 
 def _ddof(ddof: Any, correction: Any) -> Any:

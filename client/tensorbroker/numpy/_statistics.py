@@ -13,8 +13,10 @@ from tensorbroker.numpy._dispatch import (
     require,
     xp,
 )
+from tensorbroker.numpy._located import is_recording
 
 _LEAST_RUN = 8
+_MOST_EVEN_EDGES = 2**20
 
 
 @composed(np.bincount, here=lambda x, weights=None, minlength=0: max(minlength, np.max(x, initial=0)))
@@ -52,28 +54,49 @@ def _runs_added(bins: Any, weights: Any, count: int, width: int) -> tuple[Any, A
 @composed(np.histogram_bin_edges)
 def bin_edges(a: Given, bins: Any = 10, range: Any = None, weights: Any = None) -> Any:
     require(not isinstance(bins, str) and a.size and a.dtype.kind in "iuf")
-    ends = np.array([a.min(), a.max()] if range is None and not xp.ndim(bins) else [0], a.dtype)
+    ends = np.zeros(1, a.dtype)
+    if range is None and not xp.ndim(bins):
+        ends = xp.stack([a.min(keepdims=True), a.max(keepdims=True)]).numpy()
     return convert(np.histogram_bin_edges(ends, np.asarray(bins), range))
 
 
 def _bins(a: Any, edges: Any) -> tuple[Any, Any]:
     """Each value's, and whether it has one. The last edge belongs to the last bin."""
-    places = xp.searchsorted(edges, a, "right") - 1 - (a == edges[-1])
-    return places, (places >= 0) & (places < len(edges) - 1)
+    first, last, count = edges[0], edges[-1], len(edges) - 1
+    inside = (a >= first) & (a <= last)
+    if not _are_even(edges):
+        return xp.searchsorted(edges, a, "right") - 1 - (a == last), inside
+    # A search takes far longer than finding the nearest edge, and then its side.
+    nearest = xp.where(inside, _steps(a, first, last, count) + 0.5, 0).astype("int32")
+    return xp.minimum(nearest - (a < edges[nearest]), count - 1), inside
+
+
+def _steps(a: Any, first: Any, last: Any, count: int) -> Any:
+    return (a - first) * (count / (last - first))
+
+
+def _are_even(edges: Any) -> bool:
+    if edges.dtype not in ("float32", "float64") or not 1 < len(edges) <= _MOST_EVEN_EDGES or is_recording():
+        return False
+    with np.errstate(all="ignore"):
+        steps = _steps(host := edges.numpy(), host[0], host[-1], len(host) - 1)
+        return bool((abs(steps - np.arange(len(host))) < 0.25).all())
 
 
 @composed(np.histogram)
 def histogram(a: Given, bins: Any = 10, range: Any = None, density: Any = None, weights: Given = None) -> Any:
     require(weights is None or (weights.shape == a.shape and weights.dtype.kind != "b"))
     edges = bin_edges(a, bins, range)
-    if weights is None:
+    if weights is None and not _are_even(edges):
         ordered = xp.sort(a, None)
         counts = xp.diff(
             xp.concatenate([xp.searchsorted(ordered, edges[:-1]), xp.searchsorted(ordered, edges[-1:], "right")])
         )
     else:
         places, inside = _bins(a.ravel(), edges)
-        counts = _totals(xp.where(inside, places, len(edges) - 1), weights.ravel(), len(edges) - 1)
+        counts = _totals(
+            xp.where(inside, places, len(edges) - 1), None if weights is None else weights.ravel(), len(edges) - 1
+        )
     return counts / xp.diff(edges).astype(float) / counts.sum() if density else counts, edges
 
 

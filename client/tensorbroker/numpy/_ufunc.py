@@ -29,7 +29,8 @@ from tensorbroker.numpy._dispatch import (
     taking,
     xp,
 )
-from tensorbroker.numpy._located import SCALARS, scalar
+from tensorbroker.numpy._located import SCALARS, is_recording, scalar
+from tensorbroker.numpy._selected import alike, parts_of
 from tensorbroker_protocol.dtypes import NAMES, identity
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.symbols import VARYING
@@ -50,9 +51,11 @@ _WEAK = (int, float, complex)
 
 @lru_cache(4096)
 def _loop(real: Any, kinds: tuple[Any, ...], dtype: Any, casting: Any) -> tuple[str, ...]:
-    """The dtypes of the operands and the results, as NumPy resolves them."""
+    """The dtypes of the operands and the results, as NumPy resolves them. Raises Elsewhere."""
     fixed = {} if dtype is None else {"signature": (*(None,) * real.nin, *(dtype,) * real.nout)}
-    return tuple(map(name_of, real.resolve_dtypes((*kinds, *(None,) * real.nout), casting=casting, **fixed)))
+    loop = tuple(map(name_of, real.resolve_dtypes((*kinds, *(None,) * real.nout), casting=casting, **fixed)))
+    require(len(set(loop[: real.nin])) == 1 or real is np.ldexp)
+    return loop
 
 
 def _size(*operands: Any, **named: Any) -> int:
@@ -85,7 +88,10 @@ class ufunc:
             if (result := run_here(real, operands, named, self._size if real.nin > 1 else None)) is not NO_VALUE:
                 return result
             try:
-                return mapped(self._on_worker(operands, None, "same_kind"), scalar)
+                if (result := self._on_selected(operands)) is not None:
+                    return result
+                result = self._on_worker(operands, None, "same_kind")
+                return scalar(result) if real.nout == 1 else mapped(result, scalar)
             except Elsewhere:
                 return in_numpy(real)(*operands)
         if any(map(takes_ufuncs, operands)):
@@ -100,6 +106,23 @@ class ufunc:
             else:
                 return results[0] if real.nout == 1 else results
         return in_numpy(real)(*operands[: real.nin], **named, **({} if out is None else {"out": out}))
+
+    def _on_selected(self, operands: Any) -> Any:
+        """None unless all arrays among them were picked by one mask, which has not been counted."""
+        given, mask = [], None
+        for x in operands:
+            if type(x) is not ndarray:
+                given.append(x)
+            elif (parts := parts_of(x)) and (mask is None or alike(mask._value(), parts[1]._value())):
+                given.append(parts[0])
+                mask = parts[1]
+            else:
+                return None
+        # An exponent that was not picked might be refused.
+        can_fail = self._formula == "pow" and type(operands[1]) is ndarray
+        if mask is None or can_fail or self._real.signature or self._real.nout > 1 or is_recording():
+            return None
+        return ndarray._selecting(self._on_worker(given, None, "same_kind"), mask)
 
     def _results(
         self, operands: Any, outs: Any, where: Any = True, order: Any = "K", subok: bool = True, **named: Any
@@ -123,27 +146,24 @@ class ufunc:
         return tuple(finished)
 
     def _on_worker(self, operands: Any, dtype: Any, casting: Any) -> Any:
-        values = [x if type(x) in SCALARS or type(x) in VARYING else convert(x) for x in operands]
-        kinds: Any = tuple(
-            [
-                x.__class__ if x.__class__ in _WEAK else np.dtype(bool) if type(x) is bool else x.dtype
-                for x in values
-            ]
-        )
-        loop, owner, formula = _loop(self._real, kinds, dtype, casting), owner_of(values), self._formula
-        require(len(set(loop[: len(values)])) == 1 or self.__name__ == "ldexp")
-        require(all(getattr(x, "ndim", 0) >= least for x, least in zip(values, _LEAST_AXES.get(self.__name__, ()))))
-        nodes = []
-        for value, kind in zip(values, loop):
-            if isinstance(value, Tensor):
-                nodes.append(cast(value._value(), kind))  # type: ignore[attr-defined]
+        kinds: list[Any] = []
+        values, nodes, owner = [], [], None
+        for x in operands:
+            values.append(x := x if type(x) in _USUAL or type(x) in VARYING else convert(x))
+            kinds.append(x.__class__ if x.__class__ in _WEAK else np.dtype(bool) if type(x) is bool else x.dtype)
+        loop, formula = _loop(self._real, tuple(kinds), dtype, casting), self._formula
+        for x, least in zip(values, _LEAST_AXES.get(self.__name__, ())):
+            require(getattr(x, "ndim", 0) >= least)
+        for x, kind in zip(values, loop):
+            if type(x) is ndarray:
+                nodes.append(cast(x._value(), kind))
+                owner = nodes[-1].owner
             else:
-                require(type(value) is not int or loop[-1] != "bool" or dtypes.fits(value, kind))
+                require(type(x) is not int or loop[-1] != "bool" or dtypes.fits(x, kind))
                 nodes.append(
-                    ops.scalar(
-                        np.asarray(value).astype(kind).item() if isinstance(value, np.generic) else value, kind
-                    )
+                    ops.scalar(np.asarray(x).astype(kind).item() if isinstance(x, np.generic) else x, kind)
                 )
+        owner = owner or owner_of(())
         if formula == "pow" and loop[0] not in ("float16", "bool"):
             formula, nodes = _power(values[1], nodes, loop[0])
         if type(formula) is str:
@@ -168,6 +188,8 @@ class ufunc:
         initial: Any = NO_VALUE,
         where: Any = True,
     ) -> Any:
+        if self._real.identity is not None and axis is None and where is True and not keepdims:
+            array, where = parts_of(array) or (array, where)
         named = {"axis": axis, "dtype": dtype, "keepdims": keepdims, "where": where} | (
             {} if initial is NO_VALUE else {"initial": initial}
         )
@@ -222,7 +244,7 @@ class ufunc:
         require(self.__name__ in _REDUCTIONS and x.size and initial is not None)
         # NumPy raises its own errors for the arguments, on one element.
         start = {} if initial is NO_VALUE else {"initial": initial}
-        kind, probe = _REDUCTIONS[self.__name__], np.ones((1,) * x.ndim, x.dtype)
+        kind, probe = _REDUCTIONS[self.__name__], np.array(1, x.dtype, ndmin=x.ndim)
         name = name_of(self._real.reduce(probe, axis, dtype, where=where is True or np.array(True), **start).dtype)
         require(kind in ("sum", "prod") or not name.startswith("complex"))
         x = x.astype(name, copy=False)
