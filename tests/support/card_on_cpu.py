@@ -54,7 +54,9 @@ def built(text):
 
 def launch(step, *bases):
     result, given = fused_arguments(step, bases)
-    built(step.attrs.text)(ctypes.c_long(-(-step.attrs.threads // THREADS)), given)
+    built(step.attrs.text)(
+        ctypes.c_long(-(-step.attrs.threads // THREADS)), ctypes.c_void_p(given.buffer_info()[0])
+    )
     return result
 
 

@@ -103,4 +103,6 @@ def install():
     probe._has_cuda = lambda: True
     device.torch = staging.torch = Torch()
     graphs.Graphs.capture = lambda self, function: SimpleNamespace(replay=function)
-    program.Module = lambda text, capability: SimpleNamespace(launch=card_on_cpu.launch)
+    program.Module = lambda text, capability: SimpleNamespace(
+        launch=lambda graphs, *given: card_on_cpu.launch(*given)
+    )

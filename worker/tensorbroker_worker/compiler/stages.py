@@ -10,6 +10,7 @@ from tensorbroker_worker.backends.subgraph import Subgraph
 
 # These cost nothing to repeat, so each stage that reads one has its own, and a broadcast is never moved.
 _REPEATED = frozenset({"scalar", "iota", "view"})
+_COUNTING = _REPEATED | {"add", "multiply"}
 
 FindObstacle = Callable[[Graph, int], Obstacle | None]
 
@@ -40,6 +41,8 @@ def lay_out(
     largest: dict[int, int] = {}
     roots: dict[int, list[int]] = {}
     fallbacks = {}
+    repeated: set[int] = set()
+    counting: set[int] = set()  # made of no input. Indices from the host would each take an upload
     wanted = set(outputs)
     for index in sorted(live):
         node = nodes[index]
@@ -49,7 +52,10 @@ def lay_out(
         after = max((ready[operand] for operand in node.operands), default=0)
         size = max([largest[index], *(largest[operand] for operand in node.operands)])
         near = all(hosted[operand] for operand in node.operands)
-        if node.op in _REPEATED and index not in wanted:
+        if node.spec.dtype == "int64" and node.op in _COUNTING and counting.issuperset(node.operands):
+            counting.update([index] if size < threshold and not (obstacle and obstacle(graph, index)) else [])
+        if (node.op in _REPEATED or index in counting) and index not in wanted:
+            repeated.add(index)
             ready[index], hosted[index], largest[index] = after, near, size
             continue
         host = obstacle is None or (near and size < threshold)
@@ -60,10 +66,10 @@ def lay_out(
         hosted[index] = host
         ready[index] = after + (after % 2 == host)
         roots.setdefault(ready[index], []).append(index)
-    return Layout(_stages(graph, roots, wanted), fallbacks)
+    return Layout(_stages(graph, roots, wanted, repeated), fallbacks)
 
 
-def _stages(graph: Graph, roots: dict[int, list[int]], outputs: set[int]) -> list[Stage]:
+def _stages(graph: Graph, roots: dict[int, list[int]], outputs: set[int], repeated: set[int]) -> list[Stage]:
     stages = []
     needed = set(outputs)
     for number in sorted(roots, reverse=True):
@@ -74,7 +80,7 @@ def _stages(graph: Graph, roots: dict[int, list[int]], outputs: set[int]) -> lis
             for operand in graph.nodes[unvisited.pop()].operands:
                 if operand in members:
                     continue
-                if graph.nodes[operand].op in _REPEATED and operand not in outputs:
+                if operand in repeated:
                     members.add(operand)
                     unvisited.append(operand)
                 else:

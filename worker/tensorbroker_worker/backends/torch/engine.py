@@ -18,7 +18,7 @@ from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executab
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.compiler import costs
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
-from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, WIDTHS, Code, Step, Traits, bytes_of
+from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits, bytes_of
 from tensorbroker_worker.backends.torch.forms import Forms
 from tensorbroker_worker.backends.torch.kernels.layers import layout_of
 from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, function_of
@@ -210,8 +210,7 @@ class Program(Executable):
                 traced.note("kernel", _name(step), started)
 
     def scalars_in(self, data: Tensor) -> Values:
-        places = self.code.scalars.items()
-        return {index: from_bytes(data[at : at + WIDTHS[dtype]], dtype) for index, (dtype, at) in places}
+        return {value: from_bytes(data[place], dtype) for value, (dtype, place) in self.code.scalars.items()}
 
     def lowered_flags(self) -> Values:
         count = len(self.code.faults)

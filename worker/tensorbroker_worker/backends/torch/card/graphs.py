@@ -15,12 +15,14 @@ _PER_PROGRAM = 16
 _FREE_CAPTURES = 4
 _REPLAYS_PER_CAPTURE = 8
 _REMEMBERED = 64
+_STEPS_PER_WAIT = 128  # a long program's capture holds up every client, so it must have come more often
 
 
 class Replays:
     """One program's graphs, by the addresses of the inputs that they read in place."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: int) -> None:
+        self._patience = 2 + steps // _STEPS_PER_WAIT
         self.graphs: Cache[Hashable, torch.cuda.CUDAGraph] = Cache(_PER_PROGRAM)
         self.is_open = True  # false during a capture, and for good if one has failed
         self._seen: Cache[Hashable, int] = Cache(_REMEMBERED)
@@ -31,7 +33,10 @@ class Replays:
 
     def is_due(self, key: Hashable) -> bool:
         """Count a run without a graph. A program whose inputs keep moving waits ever longer."""
-        if self._seen.put(key, (self._seen.get(key) or 0) + 1) < 2 << int(self._captures) // _FREE_CAPTURES:
+        if (
+            self._seen.put(key, (self._seen.get(key) or 0) + 1)
+            < self._patience << int(self._captures) // _FREE_CAPTURES
+        ):
             return False
         self._seen.discard(key)
         self._captures += self.is_open
@@ -42,6 +47,7 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.port = torch.empty(PORT_BYTES, dtype=torch.uint8, device=device)
         self.stream = torch.cuda.Stream(device)  # the default one cannot be captured
+        self.launching = torch.cuda.current_stream().cuda_stream  # asking PyTorch takes as long as a launch
         self.programs: WeakSet[Replays] = WeakSet()
         self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts only while some graph has it
 
@@ -59,8 +65,10 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self.stream):
             graph.capture_begin(pool=pool, capture_error_mode="relaxed")
+            main, self.launching = self.launching, self.stream.cuda_stream
             try:
                 function()
             finally:
+                self.launching = main
                 graph.capture_end()
         return graph

@@ -1,7 +1,7 @@
 """Fused kernels, compiled by NVRTC and started through CUDA's driver."""
 
-import ctypes
 import weakref
+from array import array
 from collections import deque
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
+from tensorbroker_worker.backends.torch.card.graphs import Graphs
 from tensorbroker_worker.backends.torch.compiler.expressions import PRELUDE
 from tensorbroker_worker.backends.torch.compiler.source import THREADS
 from tensorbroker_worker.backends.torch.compiler.steps import Step
@@ -40,17 +41,14 @@ class Module:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    def launch(self, step: Step, *bases: Tensor) -> Tensor | list[Tensor]:
+    def launch(self, graphs: Graphs, step: Step, *bases: Tensor) -> Tensor | list[Tensor]:
         if self._function is None:
             module = checked(driver.cuModuleLoadData(self._image))
             weakref.finalize(self, _unused.append, module)
             self._function = checked(driver.cuModuleGetFunction(module, b"fused"))
-        kernel, (result, given) = step.attrs, fused_arguments(step, bases)
-        arguments = ctypes.c_void_p(ctypes.addressof(given))
-        grid, stream = (-(-kernel.threads // THREADS), 1, 1), torch.cuda.current_stream().cuda_stream
-        checked(
-            driver.cuLaunchKernel(self._function, *grid, THREADS, 1, 1, 0, stream, ctypes.addressof(arguments), 0)
-        )
+        result, given = fused_arguments(step, bases)
+        arguments, sizes = array("q", given.buffer_info()), (-(-step.attrs.threads // THREADS), 1, 1, THREADS, 1, 1)
+        checked(driver.cuLaunchKernel(self._function, *sizes, 0, graphs.launching, arguments.buffer_info()[0], 0))
         return result
 
 

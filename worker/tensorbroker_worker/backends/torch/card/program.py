@@ -66,12 +66,12 @@ class CardProgram(Program):
     lane = Lane.DEVICE
 
     def __init__(self, card: Card, code: Code, modules: dict[str, Module]) -> None:
-        super().__init__(card, code, lambda step: partial(modules[step.attrs.text].launch, step))
+        super().__init__(card, code, lambda step: partial(modules[step.attrs.text].launch, card.graphs, step))
         self._card, self._inputs = card, list(code.inputs.items())
         self._seconds = self.estimate
         sizes = [*(spec.nbytes * (node not in code.overwrites) for node, _, spec in code.outputs), len(code.faults)]
         *starts, end = _starts(sizes)
-        self.replays = Replays()
+        self.replays = Replays(len(code.steps))
         self.replays.is_open = not (
             end > PORT_BYTES - _PACKED_BYTES
             or self.estimate > _GRAPH_SECONDS

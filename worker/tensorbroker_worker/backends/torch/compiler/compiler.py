@@ -73,11 +73,7 @@ class Compiler(NamedTuple):
         positions = {index: position for position, index in enumerate(subgraph.inputs)}
         return Code(
             {index: graph.nodes[index].spec for index in subgraph.inputs},
-            {
-                i: (graph.nodes[i].spec.dtype, graph.scalar_offsets[i])
-                for i in subgraph.members
-                if i in graph.scalar_offsets
-            },
+            lowered.scalars,
             lowered.forms,
             timed,
             lowered.outputs,

@@ -1,11 +1,12 @@
-"""Joins chains of elementwise steps, and the gathers, norms and softmaxes among them, into one kernel each."""
+"""Joins chains of elementwise steps, with their gathers, writes, norms and softmaxes, into one kernel each."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
-from tensorbroker_worker.backends.torch.compiler.source import LONGEST_ROW, fused
+from tensorbroker_worker.backends.torch.compiler.source import BY_ADDRESS, LONGEST_ROW, fused
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, ROW_OPS, Operand, Step
 
 _MAX_OPS = 96
@@ -29,12 +30,12 @@ def fuse(steps: Sequence[Step], stored: Collection[int], decoders: Collection[in
     wanted_by: dict[int, tuple[_Group, View] | None] = dict.fromkeys(stored)
     result: list[Step | _Group] = []
     for step in reversed(steps):
-        step = _as_pick(step) if step.op == "gather" and _fits(step) else step
+        step = _elementwise(step)
         group, operands = None, step.operands
         if step.op == "fold":
             result.append(group := _Group(step, [step], len(operands)))
         elif _fuses(step):
-            group, view = wanted_by.get(step.value) or (None, View.of(()))
+            group, view = (step.op != "put" and wanted_by.get(step.value)) or (None, View.of(()))
             has_room = group and len(group.members) < _MAX_OPS and group.leaves + len(operands) <= _MAX_LEAVES
             is_once = view.size == step.spec.size and not view.overlaps()
             is_cheap = is_once or _is_index(step) or (group and group.root.op == "fold" and step.value in decoders)
@@ -48,15 +49,18 @@ def fuse(steps: Sequence[Step], stored: Collection[int], decoders: Collection[in
         for base, _, view in operands:
             use = None if group is None else (group, _plain(view))
             wanted_by[base] = use if wanted_by.get(base, use) == use else None
-        if step.op == "pick":
-            wanted_by[operands[0].base] = None
+        if step.op in BY_ADDRESS:
+            wanted_by[operands[BY_ADDRESS[step.op]].base] = None
     kept = _with_twins(result[::-1])
     return [fused(x.members[::-1], x.twin) if isinstance(x, _Group) else x for x in kept]
 
 
 def _with_twins(items: Sequence[Step | _Group]) -> list[Step | _Group]:
     """A kernel whose result is wanted both wide and narrow writes both."""
-    makers, kept = {item.root.value: item for item in items if isinstance(item, _Group)}, []
+    makers, kept = (
+        {item.root.value: item for item in items if isinstance(item, _Group) and not item.root.in_place},
+        [],
+    )
     for item in items:
         if isinstance(item, _Group) and len(item.members) == 1 and item.root.op == "cast" and not item.twin:
             (x,), dtype = item.root.operands, item.root.spec.dtype
@@ -75,8 +79,16 @@ def _with_twins(items: Sequence[Step | _Group]) -> list[Step | _Group]:
     return kept
 
 
-def _as_pick(step: Step) -> Step:
-    """A gather as an elementwise op: each element is so many strides beyond that of the table's first row."""
+def _elementwise(step: Step) -> Step:
+    """A write is a put of each element, whose attribute is its base's spec.
+
+    A gather is a pick of each, so many strides beyond that of the table's first row.
+    """
+    if step.op == "assign" and _fits(spec := Spec(step.spec.dtype, step.attrs.shape)):
+        base, value = step.operands
+        return step._replace(op="put", attrs=step.spec, operands=(base._replace(view=step.attrs), value), spec=spec)
+    if step.op != "gather" or not _fits(step.spec):
+        return step
     table, rows = step.operands
     first = table._replace(view=table.view.sliced(-2, 0, 1))
     column = rows._replace(view=View((*rows.view.shape, 1), (*rows.view.strides, 0), rows.view.offset))
@@ -88,14 +100,16 @@ def _is_index(step: Step) -> bool:
     return step.op == "check" or (step.op, step.spec.dtype, step.operands[-1].view.shape) == ("add", "int64", ())
 
 
-def _fits(step: Step) -> bool:
-    return step.spec.size > 0 and sum(size > 1 for size in step.spec.shape) <= _MAX_AXES
+def _fits(spec: Spec) -> bool:
+    return spec.size > 0 and sum(size > 1 for size in spec.shape) <= _MAX_AXES
 
 
 def _fuses(step: Step) -> bool:
-    if not _fits(step):
+    if not _fits(step.spec):
         return False
-    return step.spec.shape[-1] <= LONGEST_ROW if step.op in ROW_OPS else expressions.template(step) is not None
+    if step.op in ROW_OPS:
+        return step.spec.shape[-1] <= LONGEST_ROW
+    return step.op == "put" or expressions.template(step) is not None
 
 
 def _plain(view: View) -> View:

@@ -13,7 +13,7 @@ from tensorbroker_worker.backends import decoding
 from tensorbroker_worker.backends.subgraph import Subgraph, index_error, negative_power_error
 from tensorbroker_worker.backends.torch.compiler import folding, layers
 from tensorbroker_worker.backends.torch.compiler.draft import Draft, order_of, turned, turned_back
-from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, HALVES, Bounds, Operand, Traits, whole
+from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, HALVES, WIDTHS, Bounds, Operand, Traits, whole
 
 # A factor is narrowed before it is viewed, where its maker's kernel can do that, unless it is a small part.
 _SMALL_PART = 4
@@ -34,6 +34,8 @@ class Lowering:
         self.decoders = decoding.decoders(subgraph) if traits.is_card else set()
         self._folds: set[int] = set()
         self.faults: list[tuple[int, Exception]] = []
+        self.scalars: dict[int, tuple[str, slice]] = {}
+        self._graph = subgraph.graph
         self._find_factors(subgraph)
         draft, outputs, claims = self._draft, set(subgraph.outputs), Counter(subgraph.outputs)
         for index in subgraph.members:
@@ -79,10 +81,9 @@ class Lowering:
 
     def _is_spare(self, place: Operand, subgraph: Subgraph) -> bool:
         """Is it a reshape of a temporary, whose memory an output can have?"""
-        if place.base >= len(self._nodes) or place.base in subgraph.reuses or place.base in subgraph.inputs:
+        if place.base not in self._members or place.base in subgraph.reuses:
             return False
-        node = self._nodes[place.base]
-        return node.op != "scalar" and place.view.covers(node.spec.size)
+        return place.view.covers(self._nodes[place.base].spec.size)
 
     def _computed(self, index: int, given: list[Operand], in_place: bool) -> Operand:
         op, attrs, _, spec = self._nodes[index]
@@ -93,7 +94,9 @@ class Lowering:
             bounds = Bounds(0, identity("min", spec.dtype))
             given[1] = self._checked(index, given[1], spec.dtype, bounds, negative_power_error())
         if op == "scalar":
-            return whole(index, spec)
+            return self._scalar(spec.dtype, self._graph.scalar_offsets[index])
+        if op in ("assign", "scatter") and not in_place:
+            given[0], in_place = self._draft.add(None, "copy", (), given[:1], spec), True
         if op in PRODUCTS:
             return self._product(index)
         if op == "pool":
@@ -101,6 +104,16 @@ class Lowering:
         if op in _POINTWISE:
             return self._draft.pointwise(index, op, attrs, given, spec)
         return self._draft.add(index, op, attrs, given, spec, in_place)
+
+    def _scalar(self, dtype: str, start: int) -> Operand:
+        """Those of one dtype are elements of one value, which spares each run a call for each."""
+        (position, first), end = divmod(start, width := WIDTHS[dtype]), self._graph.scalar_bytes
+        place = (dtype, slice(first, end - (end - first) % width))
+        value = next(
+            (value for value, known in self.scalars.items() if known == place), FLAGS - 1 - len(self.scalars)
+        )
+        self.scalars[value] = place
+        return Operand(value, dtype, View((), (), position))
 
     def _checked(self, index: int, x: Operand, dtype: str, bounds: Bounds, error: Exception) -> Operand:
         """A bad index would trip an assert on a card, which spoils the context for every client."""

@@ -15,6 +15,7 @@ from tensorbroker_worker.backends.torch.compiler.steps import ROW_OPS, WIDTHS, S
 
 THREADS = 128
 LONGEST_ROW = 2048
+BY_ADDRESS = {"check": 1, "pick": 0, "put": 0}  # the operand whose address each takes
 _TEAM = 32
 _LANES = 4  # elements in a pack, where rows are multiples of it
 
@@ -34,11 +35,12 @@ def fused(members: Sequence[Step], twin: tuple[int, str] | None) -> Step:
     root, by_row = members[-1], [step.op for step in members if step.op in ROW_OPS]
     folds = root.op == "fold"
     names = {step.value: f"v{number}" for number, step in enumerate(members)}
-    leaves = list(dict.fromkeys(x for step in members for x in step.operands if x.base not in names))
-    results = [root.spec.dtype, *([twin[1]] if twin else [])]
+    read = [x for step in members for x in step.operands if x.base not in names]
+    leaves = list(dict.fromkeys([*root.operands[: root.in_place], *read]))
+    results = [] if root.in_place else [root.spec.dtype, *([twin[1]] if twin else [])]
     views = [View(shape[folds:], strides[folds:], offset) for _, _, (shape, strides, offset) in leaves]
     sizes, strides = _merged(root.spec.shape, views, bool(by_row))
-    lanes = 1 if sizes[-1] % _LANES else _LANES
+    lanes = 1 if sizes[-1] % _LANES or root.in_place else _LANES
     threads = root.spec.size // sizes[-1] * _TEAM if by_row else root.spec.size // lanes
     reach = max([root.spec.size, threads, *(leaf.view.bounds()[1] for leaf in leaves)])
     index = "int" if reach < 2**31 - THREADS * _LANES else "long long"
@@ -78,7 +80,7 @@ const bool real[1] = {{true}};""")
 float {names[root.value]}[COUNT] = {{}};
 _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++) {{""")
     reads, places = {}, {}
-    tables = {step.operands[0] for step in members if step.op == "pick"}
+    addressed = {step.operands[BY_ADDRESS[step.op]] for step in members if step.op in BY_ADDRESS}
     for number, (leaf, (*outer, inner)) in enumerate(zip(leaves, strides)):
         kind, name = stored_type(leaf.dtype), f"x{number}"
         at = "".join(f" + i{axis} * {argument(stride)}" for axis, stride in enumerate(outer) if stride)
@@ -87,7 +89,7 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
         start = f"((const {kind}*)given.at[{len(results) + number}]{at})"
         if (
             inner == 1
-            and leaf not in tables
+            and leaf not in addressed
             and not any(stride % lanes for stride in (turn, *outer, leaf.view.offset))
         ):
             pack = f"Pack<{kind}, LANES>"
@@ -104,9 +106,12 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
         if step.op == "fold":
             lines += [f"EACH(n, COUNT) {name}[n] += {given[0]} * {given[1]};", "}"]
             break
-        if step.op in ("check", "pick"):
-            by_address = int(step.op == "check")  # its flag, or its table
-            given[by_address] = places[step.operands[by_address]]
+        if step.op == "put":
+            target = f"*({stored_type(dtype)}*)({places[step.operands[0]]})"
+            lines.append(f"EACH(n, COUNT) if (real[n / LANES]) {target} = {to_store(dtype, given[1])};")
+            break
+        if step.op in BY_ADDRESS:
+            given[BY_ADDRESS[step.op]] = places[step.operands[BY_ADDRESS[step.op]]]
             given += [argument(number, "long long") for number in step.attrs]
         lines.append(f"{TYPES[dtype]} {name}[COUNT];")
         if step.op in ROW_OPS:
@@ -131,7 +136,9 @@ EACH(p, PACKS) if (real[p]) {{
         tuple(leaf.view.offset * WIDTHS[leaf.dtype] for leaf in leaves),
         tuple(numbers),
     )
-    return Step(root.value, "fused", kernel, tuple(leaves), root.spec, twin=twin)
+    return Step(
+        root.value, "fused", kernel, tuple(leaves), root.attrs if root.in_place else root.spec, root.in_place, twin
+    )
 
 
 def _merged(shape: tuple[int, ...], views: Sequence[View], by_row: bool) -> tuple[list[int], list[list[int]]]:

@@ -33,7 +33,7 @@ class Operand(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`op` is the protocol's, "bias", "check", "copy", "fold", "fused", "linear", "pack", "panels" or "pick".
+    """`op` is the protocol's, or bias, check, copy, fold, fused, linear, pack, panels, pick or put.
 
     `value` is its node, or a new number.
     """
@@ -69,7 +69,7 @@ class Planes(NamedTuple):
 
 class Code(NamedTuple):
     inputs: Mapping[int, Spec]
-    scalars: Mapping[int, tuple[str, int]]  # each one's dtype, and where it lies in a run's scalars
+    scalars: Mapping[int, tuple[str, slice]]  # each value is these bytes of a run's scalars, in this dtype
     forms: Sequence[Step]  # each makes another form of a steady input, which is kept beside it
     steps: Sequence[Step]
     outputs: Sequence[tuple[int, int, Spec]]  # each one's node, stored value and spec

@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.dtypes import SIGNED, Spec
 from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
 from tensorbroker_worker.backends.torch.compiler.steps import Step, whole
@@ -40,15 +40,17 @@ def function_of(step: Step, device: torch.device) -> Function:
         case "check":
             return partial(_check, held, *step.attrs)
         case "assign":
-            return partial(_assign, *forwards(step.attrs), step.in_place)
+            return partial(_assign, *forwards(step.attrs))
         case "concat":
             return lambda *pieces: torch.cat(pieces, step.attrs.axis)
         case "gather":
             return partial(_gather, step.spec.shape)
         case "scatter":
-            return partial(_scatter, step.in_place)
+            return _scatter
         case "scan":
             return partial(_scan, step.attrs.axis, step.attrs.kind == "sum")
+        case "sort" if dtype in SIGNED:
+            return lambda x: x.sort().values
         case "sort":
             return lambda x: x.gather(-1, sort_keys(x, dtype).argsort(stable=True))
         case "argsort":
@@ -90,10 +92,9 @@ def _check(dtype: torch.dtype, least: int, most: int, x: Tensor, flag: Tensor) -
     return inside.remainder_(most + 1) if least else inside
 
 
-def _assign(show: Function, reversed_axes: list[int], in_place: bool, base: Tensor, value: Tensor) -> Tensor:
-    result = base if in_place else copy(base)
-    show(result).copy_(value.flip(reversed_axes) if reversed_axes else value)
-    return result
+def _assign(show: Function, reversed_axes: list[int], base: Tensor, value: Tensor) -> Tensor:
+    show(base).copy_(value.flip(reversed_axes) if reversed_axes else value)
+    return base
 
 
 def _gather(shape: tuple[int, ...], x: Tensor, rows: Tensor) -> Tensor:
@@ -102,13 +103,13 @@ def _gather(shape: tuple[int, ...], x: Tensor, rows: Tensor) -> Tensor:
     return x.expand(*shape[:-2], -1, -1).gather(-2, rows[..., None].expand(shape))
 
 
-def _scatter(in_place: bool, base: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+def _scatter(base: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     """PyTorch writes in any order, so each repeat of an index is given the last one's update."""
     if rows.shape[-1] > 1:
         ordered, order = rows.sort(stable=True)
         last = order.gather(-1, torch.searchsorted(ordered, rows, right=True) - 1)
         updates = updates.gather(-2, last[..., None].expand(updates.shape))
-    return (base if in_place else copy(base)).scatter_(-2, rows[..., None].expand(updates.shape), updates)
+    return base.scatter_(-2, rows[..., None].expand(updates.shape), updates)
 
 
 def _scan(axis: int, adds: bool, x: Tensor) -> Tensor:

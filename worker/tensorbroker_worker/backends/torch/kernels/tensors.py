@@ -1,9 +1,8 @@
 """How values are held. PyTorch has few kernels for unsigned words, so those are held as signed ones."""
 
-import ctypes
+from array import array
 from collections.abc import Callable, Sequence
 from operator import add
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,10 +67,10 @@ def sort_keys(x: Tensor, dtype: str) -> Tensor:
     return signed_order(x) if dtype in WORDS else x.view(torch.uint8) if dtype == "bool" else x
 
 
-def fused_arguments(step: Step, bases: Sequence[Tensor]) -> tuple[Tensor | list[Tensor], Any]:
-    """A fused step's new result, with its twin if it has one, and the array that its kernel takes."""
-    dtypes = [step.spec.dtype, *(step.twin or ())[1:]]
+def fused_arguments(step: Step, bases: Sequence[Tensor]) -> tuple[Tensor | list[Tensor], "array[int]"]:
+    """A fused step's result, with its twin if it has one, and the array that its kernel takes."""
+    dtypes = [] if step.in_place else [step.spec.dtype, *(step.twin or ())[1:]]
     results = [bases[0].new_empty(step.spec.size, dtype=HELD[dtype]) for dtype in dtypes]
     operands = map(add, map(Tensor.data_ptr, bases), step.attrs.offsets)
     words = [*map(Tensor.data_ptr, results), *operands, *step.attrs.numbers, 0]  # the struct may end in padding
-    return results if step.twin else results[0], (ctypes.c_longlong * len(words))(*words)
+    return results if step.twin else (results or bases)[0], array("q", words)
