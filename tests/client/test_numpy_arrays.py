@@ -51,6 +51,7 @@ def test_a_mask_is_counted_once_for_each_of_its_values(cpu):
         ("x[x > 0] = y[x[::-1] > 0]", 2),
         ("y = x[m] + y[m[::-1]]", 2),
         ("y = x[m]; y[0] = 5; y += 1; x[m] = y", 1),
+        ("m = x > 0.5; y = np.concatenate([x[m], x[~m], x[np.logical_not(m)]])", 1),
         ("y = k[k > 0] ** k[k > 0]", 2),
     ],
 )

@@ -163,6 +163,13 @@ def node_of(x: Storage) -> Node:
     return base_node(x) if x._disposed or tracing.active else x._node
 
 
+def node_in_shape(x: Storage, shape: tuple[int, ...]) -> Node:
+    """The tensor's value, in a shape of the same size."""
+    if (view := view_of(x).reshaped(shape)) is None:
+        return restrided(node_of(x), View.of(shape))
+    return restrided(base_node(x), view)
+
+
 def node_to_read(x: Storage) -> Node:
     """A view keeps its last read beside the base's node, for as long as that is the base's value."""
     source = base_node(x)

@@ -66,14 +66,13 @@ def write(x: Tensor, key: Any, value: Node) -> None:
         filler = Tensor(storage.spread(value, after, owner))
         storage.write(target, storage.node_of(where(mask.reshape(mask.shape + (1,) * len(after)), filler, target)))
         return
-    joined = selection.joined()
-    size = joined.shape[len(before)]
+    size = prod([size for _, size in arrays])
     picks = as_indices(x, selection.picks(), size)
     updates = Tensor(storage.spread(value, (*before, *picks.shape, *after), owner))
     if updates.size:
-        rows = reshape(joined, (*before, size, prod(after)))
-        scattered = scatter(rows, reshape(picks, -1), reshape(updates, (*before, picks.size, prod(after))))
-        storage.write(target, storage.node_of(reshape(scattered, target.shape)))
+        rows = Tensor(storage.node_in_shape(target, (*before, size, prod(after))))
+        updates = Tensor(storage.node_in_shape(updates, (*before, picks.size, prod(after))))
+        storage.write(target, storage.node_in_shape(scatter(rows, reshape(picks, -1), updates), target.shape))
 
 
 def _positions(array: Any) -> Any:

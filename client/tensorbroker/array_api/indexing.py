@@ -4,12 +4,13 @@ from math import prod
 from typing import Any
 
 from tensorbroker._graph import dtypes, ops
-from tensorbroker._tensor.storage import dtype_of, node_of
+from tensorbroker._tensor.storage import dtype_of, node_in_shape, node_of, viewed
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.elementwise import minimum
 from tensorbroker.array_api.manipulation import moveaxis, reshape
 from tensorbroker_protocol.dtypes import INTEGERS, Array
+from tensorbroker_protocol.views import View
 
 
 def take(x: Tensor, indices: Any, /, *, axis: int | None = None) -> Tensor:
@@ -20,8 +21,8 @@ def take(x: Tensor, indices: Any, /, *, axis: int | None = None) -> Tensor:
     axis = arguments.axis(axis, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     picks = as_indices(x, indices, size)
-    taken = gather(reshape(x, (*before, size, prod(after))), reshape(picks, -1))
-    return reshape(taken, (*before, *picks.shape, *after))
+    table, flat = node_in_shape(x, (*before, size, prod(after))), node_in_shape(picks, (picks.size,))
+    return viewed(Tensor(ops.apply("gather", (), table, flat)), View.of((*before, *picks.shape, *after)))
 
 
 def take_along_axis(x: Tensor, indices: Any, /, *, axis: int = -1) -> Tensor:
@@ -53,9 +54,9 @@ def as_indices(x: Tensor, indices: Any, size: int) -> Tensor:
             indices = indices.astype("int64")
         elif dtype in INTEGERS:
             check_range(indices, size)
-    picks = arguments.tensors([x, indices])[1]
+    picks = indices if isinstance(indices, Tensor) else arguments.tensors([x, indices])[1]
     if dtype_of(picks) not in INTEGERS:
         raise TypeError(f"indices must be integers, not {picks.dtype}")
     if dtype_of(picks) == "uint64":
         picks = minimum(picks, size)  # a huge one must not wrap to a valid negative index
-    return picks if dtype_of(picks) == "int32" else picks.astype("int64", copy=False)
+    return picks if dtype_of(picks) in ("int32", "int64") else picks.astype("int64")

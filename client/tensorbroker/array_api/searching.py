@@ -14,13 +14,14 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._reduce import reduce
-from tensorbroker.array_api.creation import arange, full
+from tensorbroker.array_api.creation import full
 from tensorbroker.array_api.statistical import cumulative_sum
+from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.ops import Side
 from tensorbroker_protocol.views import View
 
 # A mask often serves several times, as in `z[mask] = z[mask] + c[mask]`, and each count is a round trip. Uses that
-# are sent together share the positions too.
+# are sent together share the positions too, and `~mask` needs no count of its own.
 _found: WeakKeyDictionary[Node, dict[View | None, tuple[int, ref[Node]]]] = WeakKeyDictionary()
 
 
@@ -68,10 +69,15 @@ def flat_nonzero(x: Tensor) -> Tensor:
     total, earlier = known.get(key, (None, None))
     if earlier and (node := earlier()) and node.serial:
         return Tensor(node)
+    if total is None and key is not None and (mask := base_node(x)).op == "bitwise_invert" and x.dtype == bool:
+        others = _found.get(mask.operands[0], {}).get(key)
+        total = None if others is None else x.size - others[0]
     counts = cumulative_sum(x.astype(bool, copy=False).ravel(), dtype="int32" if x.size < 2**31 else "int64")
     if total is None:
         total = int(counts[-1]) if x.size else 0
-    node = node_of(searchsorted(counts, arange(total, dtype=counts.dtype, device=x.device), side="right"))
+    table = node_of(counts)
+    ranks = ops.apply("iota", Spec(table.spec.dtype, (total,)), owner=table.owner)
+    node = ops.apply("searchsorted", Side(True), table, ranks)
     known[key] = (total, ref(node))
     return Tensor(node)
 
