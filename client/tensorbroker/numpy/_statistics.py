@@ -31,23 +31,30 @@ def bincount(x: Given, /, weights: Given = None, minlength: int = 0) -> Any:
 def _totals(bins: Any, weights: Any, count: int) -> Any:
     """What falls in the bin `count` is left out."""
     bins = bins.astype(np.min_scalar_type(-count - 1))  # narrow keys sort faster
+    labels, width = (
+        xp.arange(count + 1, dtype=bins.dtype),
+        min(math.isqrt(bins.size) + 1, bins.size // (8 * count + 8)),
+    )
     if weights is None:
-        return xp.diff(xp.searchsorted(xp.sort(bins), xp.arange(count + 1, dtype=bins.dtype)))
-    if (width := math.isqrt(bins.size // (count + 1))) >= _LEAST_RUN:
-        bins, weights = _runs_added(bins, weights, count, width)
-    xp.add.at(totals := xp.zeros(count + 1, weights.dtype), bins, weights)
-    return totals[:count].copy()
+        return xp.diff(xp.searchsorted(xp.sort(bins), labels))
+    if width < _LEAST_RUN:
+        xp.add.at(totals := xp.zeros(count + 1, weights.dtype), bins, weights)
+        return totals[:count].copy()
+    bounds = xp.searchsorted(bins[order := xp.argsort(bins)], labels)[:, None]
+    return _sums_between(weights[order], bounds[:-1], bounds[1:], width)
 
 
-def _runs_added(bins: Any, weights: Any, count: int, width: int) -> tuple[Any, Any]:
-    """Far fewer, with the same totals. Sorted into rows, all but `count` rows lie in one bin, and are summed."""
-    order, end = xp.argsort(bins), bins.size // width * width
-    bins, weights = bins[order], weights[order]
-    places, rows = (x[:end].reshape(-1, width) for x in (bins, weights))
-    mixed, pure = xp.split(xp.argsort((places[:, 0] == places[:, -1]).astype("int8")), [count])
-    return (
-        xp.concatenate([places[mixed].ravel(), places[:, 0][pure], bins[end:]]),
-        xp.concatenate([rows[mixed].ravel(), rows.sum(1, rows.dtype)[pure], weights[end:]]),
+def _sums_between(x: Any, starts: Any, ends: Any, width: int) -> Any:
+    """Of each stretch of x. Cut into rows, it has two ragged ends, and whole rows whose sums are a shorter x."""
+    first = -(-starts // width)
+    last, columns = xp.maximum(ends // width, first), xp.arange(width)
+    places = xp.stack([starts, last * width]) + columns
+    is_inside = places < xp.stack([xp.minimum(first * width, ends), ends])
+    totals = xp.where(is_inside, x[xp.minimum(places, len(x) - 1)], 0).sum((0, 2), x.dtype)
+    if len(x) < width:
+        return totals
+    return totals + _sums_between(
+        x[: len(x) // width * width].reshape(-1, width).sum(1, x.dtype), first, last, width
     )
 
 

@@ -247,7 +247,7 @@ class ufunc:
         kind, probe = _REDUCTIONS[self.__name__], np.array(1, x.dtype, ndmin=x.ndim)
         name = name_of(self._real.reduce(probe, axis, dtype, where=where is True or np.array(True), **start).dtype)
         require(kind in ("sum", "prod") or not name.startswith("complex"))
-        x = x.astype(name, copy=False)
+        x = x if x.dtype == name else x.astype(name)
         if where is not True:
             x = xp.where(xp.broadcast_to(where, x.shape), x, x.dtype.type(identity(kind, name)))
         result = taking(reduce(kind, x._tensor(), axis if x.ndim else None, keepdims))
