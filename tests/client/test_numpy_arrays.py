@@ -46,6 +46,7 @@ def test_a_mask_is_counted_once_for_each_of_its_values(cpu):
         ("x[m] += 2; x[m] *= y[m]; k[m] = x[m] * 9", 0),
         ("y = x[m]; x[...] = 0; m[...] = False; y -= 1", 0),
         ("y = np.array([x[m].sum(), x[m].mean(), (k[m] > 1).any(), k[m].mean()])", 4),
+        ("y = np.array([(x[m] > 0.7).mean(), (x[m] * 1j).mean(), np.mean(k[m], dtype=complex)])", 3),
         ("y = np.array([x[x > 9].sum(), (x[x > 9] < 0).all()])", 2),
         ("x[x > 0] = y[x > 0.0001][:1]", 1),
         ("x[x > 0] = y[x[::-1] > 0]", 2),

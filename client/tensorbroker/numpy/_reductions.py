@@ -122,13 +122,18 @@ def _dtypes(a: Any, dtype: Any) -> tuple[Any, Any]:
 def mean(
     a: Given, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> Any:
-    if axis is None and where is True and not keepdims:
-        a, where = parts_of(a) or (a, where)
+    if (parts := parts_of(a)) and axis is None and where is True and not keepdims:
+        return reduced(_mean_where, *parts, *_dtypes(parts[0], dtype))
     working, result = _dtypes(a, dtype)
-    waits = where is not True and not keepdims  # so that the total and the count are read together
-    total = xp.sum(a, axis, working, keepdims=keepdims or waits, where=where)
-    means = (total / _count(a, axis, keepdims or waits, where)).astype(result)
-    return scalar(xp.squeeze(means, axis)) if waits else means
+    return (xp.sum(a, axis, working, keepdims=keepdims, where=where) / _count(a, axis, keepdims, where)).astype(
+        result
+    )
+
+
+def _mean_where(x: Any, mask: Any, working: Any, result: Any) -> Any:
+    """Of tensors, in one round trip."""
+    total = tb.sum(tb.where(mask, x, x.dtype.type(0)), dtype=working)
+    return (total / tb.count_nonzero(mask).astype(working)).astype(result)
 
 
 def _ddof(ddof: Any, correction: Any) -> Any:
