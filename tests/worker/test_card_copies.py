@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from support.arrays import same
+import tensorbroker.numpy as tnp
+from support.arrays import close, same
 from support.decoders import decoder, greedy
 from support.pools import ServedPool, until, with_startup
 
@@ -44,14 +45,38 @@ def streams(client):
     until(is_merged, 120)
 
 
+def loop(xp, wait):
+    """Its slices move, and its writes are in place, so its later turns replay a graph that changes its input."""
+    x, z = xp.arange(2.0**14).reshape(128, 128) % 7, xp.ones((128, 128), "complex64")
+    for n in range(1, 60):
+        x[n] = x[n - 1] * 0.5 + x[n + 1]
+        x[::-2, 5] += x[1::2, 6]
+        z[3:6] = (z[4:7].conj() * (0.5 - 0.25j) - abs(z[:3]) + x[:3] / 1000)[::-1]
+        wait(x, z)
+    return x, z
+
+
+def bad_indices():
+    """A replay forgets the fault of the run before it."""
+    pick, table = tb.compile(lambda x, rows: x[rows] * 2), tb.reshape(tb.arange(12), (4, 3))
+    for last in (3, -4, 0, 4, 1, -5, 2**40, 2):
+        rows = np.array([1, last])
+        if -4 <= last < 4:
+            same(pick(table, rows), np.arange(12).reshape(4, 3)[rows] * 2)
+        else:
+            with pytest.raises(IndexError):
+                pick(table, rows).numpy()
+
+
 def test_no_memory_is_read_or_reused_before_its_copy_has_ended(folder):
     env = {} if torch.cuda.is_available() else with_startup(folder, "tensorbroker_worker", STAND_IN)
     pool = ServedPool(folder, "--engine", "torch", "--cpu-workers", "0", env=env)
     try:
         with tb.connect(pool.address, backend="gpu", host_threshold=0, recover=False) as client:
             mixed_traffic()
-            with pytest.raises(IndexError):
-                tb.arange(3)[tb.arange(5)].numpy()
+            bad_indices()
+            for pair in zip(loop(tnp, tb.eval), loop(np, lambda *arrays: None)):
+                close(*pair)
             streams(client)
     finally:
         pool.close()

@@ -13,7 +13,8 @@ from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.complex_parts import part
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy._attributes import Flags, flatiter
-from tensorbroker.numpy._located import SCALARS, Located, is_recording, part_of, spec_of
+from tensorbroker.numpy._host_views import part_of
+from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of
 from tensorbroker.numpy._selected import Selected, parts_of
 from tensorbroker_protocol.dtypes import NAMES, Array
 from tensorbroker_protocol.views import View

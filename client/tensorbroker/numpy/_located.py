@@ -20,6 +20,7 @@ from tensorbroker.array_api import _advanced_indexing
 from tensorbroker.array_api.searching import where
 from tensorbroker.numpy import _moving
 from tensorbroker.numpy._cell import OP_SECONDS, TRIP_SECONDS, Cell
+from tensorbroker.numpy._host_views import part_of, view_within
 from tensorbroker.numpy._selected import Selected, alike, has_room, parts_of
 from tensorbroker_protocol.copying import copy_of
 from tensorbroker_protocol.dtypes import DTYPES, NAMES, Array, Shape, Spec
@@ -388,20 +389,6 @@ def stand_in(x: Located) -> tuple[Array, Array]:
     shown = part_of(whole, x._view)
     shown.flags.writeable = x._frozen is None
     return shown, whole
-
-
-def part_of(whole: Array, view: View) -> Array:
-    """The inverse of `view_within`."""
-    (shape, strides, offset), size = view, whole.itemsize
-    if not all(shape):
-        return np.empty(shape, whole.dtype)
-    return np.ndarray(shape, whole.dtype, whole, offset * size, [stride * size for stride in strides])
-
-
-def view_within(part: Array, whole: Array) -> View:
-    start = part.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
-    size = part.itemsize
-    return View(part.shape, tuple([stride // size for stride in part.strides]), start // size if part.size else 0)
 
 
 def scalar(x: Any) -> Any:

@@ -24,7 +24,8 @@ from tensorbroker.numpy._dispatch import (
     require,
     xp,
 )
-from tensorbroker.numpy._located import SCALARS, is_recording, part_of, spec_of, stand_in, view_within
+from tensorbroker.numpy._host_views import part_of, view_within
+from tensorbroker.numpy._located import SCALARS, is_recording, spec_of, stand_in
 from tensorbroker_protocol.views import View
 
 _FACTS = """

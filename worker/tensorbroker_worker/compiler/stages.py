@@ -42,7 +42,7 @@ def lay_out(
     roots: dict[int, list[int]] = {}
     fallbacks = {}
     repeated: set[int] = set()
-    counting: set[int] = set()  # made of no input. Indices from the host would each take an upload
+    counting: set[int] = set()  # a loop's few indices, which would each take an upload from the host
     wanted = set(outputs)
     for index in sorted(live):
         node = nodes[index]
@@ -52,8 +52,9 @@ def lay_out(
         after = max((ready[operand] for operand in node.operands), default=0)
         size = max([largest[index], *(largest[operand] for operand in node.operands)])
         near = all(hosted[operand] for operand in node.operands)
-        if node.spec.dtype == "int64" and node.op in _COUNTING and counting.issuperset(node.operands):
-            counting.update([index] if size < threshold and not (obstacle and obstacle(graph, index)) else [])
+        counts = node.spec.dtype == "int64" and node.op in _COUNTING and counting.issuperset(node.operands)
+        if counts and size < threshold and not (obstacle and obstacle(graph, index)):
+            counting.add(index)
         if (node.op in _REPEATED or index in counting) and index not in wanted:
             repeated.add(index)
             ready[index], hosted[index], largest[index] = after, near, size

@@ -212,7 +212,7 @@ class Program(Executable):
     def scalars_in(self, data: Tensor) -> Values:
         return {value: from_bytes(data[place], dtype) for value, (dtype, place) in self.code.scalars.items()}
 
-    def lowered_flags(self) -> Values:
+    def new_flags(self) -> Values:
         count = len(self.code.faults)
         return {FLAGS: torch.zeros(count, dtype=torch.bool, device=self._engine.device)} if count else {}
 

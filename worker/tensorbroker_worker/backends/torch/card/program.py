@@ -189,7 +189,7 @@ class CardProgram(Program):
 
     def _values(self, resident: Sequence[Tensor | None], packed: Tensor, starts: Sequence[int]) -> Values:
         """The inputs that are not resident follow the scalars in `packed`."""
-        values, places = self.scalars_in(packed) | self.lowered_flags(), iter(starts[1:])
+        values, places = self.scalars_in(packed) | self.new_flags(), iter(starts[1:])
         for (index, spec), tensor in zip(self._inputs, resident):
             values[index] = (
                 from_bytes(packed[next(places) :][: spec.nbytes], spec.dtype) if tensor is None else tensor
