@@ -28,7 +28,7 @@ class View(NamedTuple):
 
     def covers(self, base_size: int) -> bool:
         """Does the view show the whole base in order, as a reshape does?"""
-        if prod(self.shape) != base_size:
+        if self.size != base_size:
             return False
         return base_size == 0 or (self.offset == 0 and self.runs() in ([], [(base_size, 1)]))
 

@@ -50,7 +50,7 @@ def axes(value: Axes | None, rank: int) -> tuple[int, ...]:
     """None means all of them."""
     if value is None:
         return tuple(range(rank))
-    positions = tuple([axis(item, rank) for item in (value if type(value) is tuple else integers(value))])
+    positions = tuple([axis(item, rank) for item in integers(value)])
     if len(set(positions)) != len(positions):
         raise ValueError(f"an axis is repeated in {value}")
     return positions

@@ -22,7 +22,7 @@ def take(x: Tensor, indices: Any, /, *, axis: int | None = None) -> Tensor:
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     picks = as_indices(x, indices, size)
     table, flat = node_in_shape(x, (*before, size, prod(after))), node_in_shape(picks, (picks.size,))
-    return viewed(Tensor(ops.apply("gather", (), table, flat)), View.of((*before, *picks.shape, *after)))
+    return viewed(gather(Tensor(table), Tensor(flat)), View.of((*before, *picks.shape, *after)))
 
 
 def take_along_axis(x: Tensor, indices: Any, /, *, axis: int = -1) -> Tensor:

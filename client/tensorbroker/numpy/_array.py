@@ -343,7 +343,8 @@ def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
             if b is not None and (is_free or (a := self._mine()) is not None):
                 plain(a, b)
                 return self
-        if (old := parts_of(self)) and (new := parts_of(getattr(self._functions, name)(self, other))):
+        old = parts_of(self) if type(other) in SCALARS or parts_of(other) else None
+        if old and (new := parts_of(getattr(self._functions, name)(self, other))):
             self._functions.copyto(old[0], new[0])
             return self
         fits = self.size >= self._owner.local_limit and (type(other) is not ndarray or other.shape == self.shape)

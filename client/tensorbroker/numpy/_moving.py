@@ -1,6 +1,6 @@
 """Slices that move through an array, as a loop's do. They go by index, so that a new offset needs no new plan."""
 
-from functools import lru_cache, partial, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from math import gcd, prod
 from weakref import ref
 
@@ -46,25 +46,23 @@ class _Track:
         self._base, self._view = base.shape, View(shape, strides, 0)
         self._offsets: set[int] = set()
         self._rows: dict[bool, _Rows] = {}
-        self._width = self._patience = 0
 
     def rows(self, offset: int) -> _Rows | None:
         """None unless the slice moves."""
         seen = len(self._offsets)
-        if seen > _STILL_ROWS and not self._width:
-            self._examine()
-        if seen <= max(_STILL_ROWS, self._patience):
+        if seen <= _STILL_ROWS or (seen <= _STILL_OTHERS and self._width != self._view.size):
             self._offsets.add(offset)
             return None
         if (rows := self._rows.get(is_aligned := not offset % self._width)) is None:
             rows = self._rows[is_aligned] = _Rows(self._base, self._view, self._width if is_aligned else 1)
         return rows if rows.count <= _MAX_INDICES else None
 
-    def _examine(self) -> None:
+    @cached_property
+    def _width(self) -> int:
+        """Of the rows that the slice is made of, at an offset that is a multiple of it."""
         *outer, (width, stride) = self._view.runs() or [(1, 1)]
         is_even = stride == 1 and gcd(prod(self._base), *(step for _, step in outer)) % width == 0
-        self._patience = 0 if is_even and not outer else _STILL_OTHERS
-        self._width = width if is_even else 1
+        return width if is_even else 1
 
 
 @lru_cache(1024)

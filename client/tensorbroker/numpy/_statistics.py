@@ -31,13 +31,10 @@ def bincount(x: Given, /, weights: Given = None, minlength: int = 0) -> Any:
 def _totals(bins: Any, weights: Any, count: int) -> Any:
     """What falls in the bin `count` is left out."""
     bins = bins.astype(np.min_scalar_type(-count - 1))  # narrow keys sort faster
-    labels, width = (
-        xp.arange(count + 1, dtype=bins.dtype),
-        min(math.isqrt(bins.size) + 1, bins.size // (8 * count + 8)),
-    )
+    labels = xp.arange(count + 1, dtype=bins.dtype)
     if weights is None:
         return xp.diff(xp.searchsorted(xp.sort(bins), labels))
-    if width < _LEAST_RUN:
+    if (width := min(math.isqrt(bins.size) + 1, bins.size // (8 * count + 8))) < _LEAST_RUN:
         xp.add.at(totals := xp.zeros(count + 1, weights.dtype), bins, weights)
         return totals[:count].copy()
     bounds = xp.searchsorted(bins[order := xp.argsort(bins)], labels)[:, None]
