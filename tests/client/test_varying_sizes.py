@@ -30,6 +30,17 @@ def test_a_function_is_traced_once_more_at_its_second_size(client):
     assert client.stats().exact_sizes == {}
 
 
+def test_small_ops_beside_a_layer_on_the_device_keep_their_own_functions(pool, backend):
+    def small(xp, s):
+        return -xp.cos(xp.sin(xp.sin(xp.tanh(abs(xp.sin(s))))))
+
+    with tb.connect(pool.address, backend=backend):
+        both = tb.compile(lambda x, s: (tb.nn.attention(x, x, x), small(tb, s)))
+        for n in (40, 41, 42):
+            tb.eval(results := both(sample((n, 64)), sample(n)))
+            close(results[1], small(np, sample(n)))
+
+
 def test_several_axes_vary(cpu):
     outer, traces = counted(lambda x, y: x.sum(axis=1)[:, None] * y.T[-1])
     for n, m, k in [(3, 4, 5), (6, 7, 8), (9, 2, 4), (5, 5, 5), (2, 30, 3)]:

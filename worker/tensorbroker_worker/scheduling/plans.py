@@ -12,7 +12,7 @@ from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Error
 from tensorbroker_worker.backends.interface import Executable, cache_budget
 from tensorbroker_worker.backends.subgraph import NodeError
-from tensorbroker_worker.compiler.blueprints import Blueprint, Recipe, draw
+from tensorbroker_worker.compiler.blueprints import Blueprint, Part, Recipe, draw
 from tensorbroker_worker.loop import helpers
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling import shapes
@@ -169,11 +169,7 @@ class Plans:
         self._made.put(identity, True)
         family.plans[shape] = plan
         family.stand_ins.clear()
-        if (
-            binding.variant
-            and shape == Shape(shape.sizes)
-            and [stage.on_device for stage in plan.stages] == [False]
-        ):
+        if binding.variant and _is_one_host_stage(shape, plan.stages):
             family.on_host[_size_class(binding)] = plan
         return self._cache.put(plan, plan, max(_LEAST_BYTES, _NODE_BYTES * len(program.nodes) + plan.code_bytes))
 
@@ -217,7 +213,7 @@ class Plans:
         places = {node: place for place, node in enumerate(blueprint.inputs)}
         plan.packed = [(place, spec) for place, spec in enumerate(blueprint.inputs.values()) if place in packed]
         held = sum(spec.nbytes for _, spec in plan.packed)
-        kinds = binding.variant.kinds if binding.variant and shape == Shape(shape.sizes) else None
+        kinds = binding.variant.kinds if binding.variant and _is_one_host_stage(shape, blueprint.parts) else None
         for on_device, code, inputs, outputs, overwrites in blueprint.parts:
             if on_device and device is not None:
                 made = await device.build(job, code)
@@ -245,6 +241,14 @@ class Plans:
 
 def _key(route: Route, wanted: tuple[int, ...], far: tuple[int, ...]) -> Hashable:
     return wanted, far, route.private, route.terms.host_threshold, route.terms.op_fallback, route.merge
+
+
+def _is_one_host_stage(shape: Shape, stages: Sequence[Stage | Part]) -> bool:
+    """Only such a plan, exact and for one caller, has its nodes numbered as its variant's are.
+
+    A variant has every layer expanded, whereas a plan keeps the layers that the device has a kernel for.
+    """
+    return shape == Shape(shape.sizes) and [x.on_device for x in stages] == [False]
 
 
 def _forget(plan: Plan) -> None:
