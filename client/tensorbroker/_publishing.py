@@ -18,24 +18,30 @@ from tensorbroker_protocol import objects
 _BFLOAT16 = ("tensorbroker.bfloat16",)  # ends the path of a tensor that is stored as such bits
 
 
-def publish(name: str, value: Any, *, device: Device | None = None) -> Any:
+def publish(name: str, value: Any, *, shared: bool = False, device: Device | None = None) -> Any:
     """Store a tensor, a dict of tensors or an ONNX model under a name, and return what `lookup` would.
 
     Host arrays are taken too, and dicts may nest. The object outlives this process. Publishing a name again
     replaces it at once for later lookups, and those who looked it up before keep the version that they have.
+
+    In a pool with keys, only this client's key and operators see the name, unless it is `shared`. What an
+    operator publishes is always shared.
     """
     _check(name)
+    if not isinstance(shared, bool):
+        raise TypeError(f"shared is True or False, not {shared!r:.80}")
     session = session_for(device)
     session.recent.forget(name)
     if callable(value):
         from tensorbroker.onnx._model import Model
 
         if isinstance(value, Model):
-            tensors = put(session, [*_leaves(value._weights, ()), (GRAPH_PATH, value._blueprint.content)], name)
+            leaves = [*_leaves(value._weights, ()), (GRAPH_PATH, value._blueprint.content)]
+            tensors = put(session, leaves, name, shared)
             del tensors[GRAPH_PATH]
             return Model(value._blueprint, _nested(tensors), Device(session))
-    shared = _nested(put(session, _leaves(value, ()), name))
-    return as_arrays(shared) if has_arrays(value) else shared
+    stored = _nested(put(session, _leaves(value, ()), name, shared))
+    return as_arrays(stored) if has_arrays(value) else stored
 
 
 def lookup(name: str, *, device: Device | None = None) -> Any:

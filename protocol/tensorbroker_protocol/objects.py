@@ -62,8 +62,11 @@ class Doubt(Record):
 
 
 class Name(Record):
+    """In a pool with keys, a client's name is private unless it is `shared`."""
+
     name: str
     entries: tuple[Entry, ...]
+    shared: bool = False
 
 
 class MayName(Record):
@@ -71,6 +74,7 @@ class MayName(Record):
 
     name: str
     entries: tuple[Entry, ...]
+    shared: bool = False
 
 
 class Unname(Record):

@@ -31,7 +31,9 @@ def hold(session: Session, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
     }
 
 
-def put(session: Session, leaves: Iterable[tuple[Path, Any]], name: str | None) -> dict[Path, Tensor]:
+def put(
+    session: Session, leaves: Iterable[tuple[Path, Any]], name: str | None, shared: bool = False
+) -> dict[Path, Tensor]:
     store, entries, blobs = session.connection.store, [], []
     # One tensor at a time, so that a large model is never in this process twice.
     leaves = list(leaves)
@@ -45,7 +47,7 @@ def put(session: Session, leaves: Iterable[tuple[Path, Any]], name: str | None) 
     def put_and_name(link: objects.StoreLink) -> None:
         missing = set(store.hold(link))
         if missing and name is not None:
-            link.ask(objects.MayName(name, tuple(entries)))
+            link.ask(objects.MayName(name, tuple(entries), shared))
         sizes = {e.digest: Spec(e.dtype, e.shape).nbytes for e in entries if e.digest in missing}
         with progress(f"publishing {name or 'weights'}", sum(sizes.values())) as advance:
             for blob, leaf in blobs:
@@ -54,7 +56,7 @@ def put(session: Session, leaves: Iterable[tuple[Path, Any]], name: str | None) 
                     drop_pages(leaf)
                     advance(sizes.pop(blob.digest))
         if name is not None:
-            link.ask(objects.Name(name, tuple(entries)))
+            link.ask(objects.Name(name, tuple(entries), shared))
 
     with_store(session, put_and_name)
     return handles(session, entries)
