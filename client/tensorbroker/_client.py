@@ -17,7 +17,10 @@ _KeySource = str | os.PathLike[str] | None
 
 @dataclass(frozen=True)
 class Backend:
-    """`reason` and `remedy` are None if it is available. `features` are the dtypes that it runs natively."""
+    """`reason` says why it is not available, and `passed_over` why a better engine does not serve it.
+
+    `remedy` goes with either. `features` are the dtypes that it runs natively.
+    """
 
     name: str
     available: bool
@@ -27,6 +30,7 @@ class Backend:
     features: tuple[str, ...]
     limits: dict[str, int]
     engine: str | None = None
+    passed_over: str | None = None
 
 
 @dataclass(frozen=True)
@@ -240,12 +244,15 @@ def backends(address: str | None = None, *, key: _KeySource = None, server_key: 
         rows = link.ask(control.ListBackends(), FIRST_CONTACT_SECONDS).backends
     finally:
         link.close()
-    return [
-        Backend(name, True, None, None, offer.adapter, offer.features, dict(offer.limits), _engine(name, offer))
-        if offer is not None
-        else Backend(name, False, obstacle.reason, obstacle.remedy, None, (), {})
-        for name, offer, obstacle in rows
-    ]
+    return [_backend(*row) for row in rows]
+
+
+def _backend(name: str, offer: control.Capabilities | None, obstacle: control.Obstacle | None) -> Backend:
+    reason, remedy = obstacle or (None, None)
+    if offer is None:
+        return Backend(name, False, reason, remedy, None, (), {})
+    limits = dict(offer.limits)
+    return Backend(name, True, None, remedy, offer.adapter, offer.features, limits, _engine(name, offer), reason)
 
 
 def _engine(backend: str, offer: control.Capabilities) -> str:

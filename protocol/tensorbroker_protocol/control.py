@@ -36,7 +36,11 @@ class Obstacle(Record):
 
 
 class Adapter(Record):
-    """`position` is its place in the probe's list. `hidden` says why it is used only if it is asked for."""
+    """`position` is its place in the probe's list. `hidden` says why it is used only if it is asked for.
+
+    `fallback` is the position of the same card under another engine, which serves if this one cannot start.
+    `passed_over` says why a better engine that is installed does not have it.
+    """
 
     position: int
     name: str
@@ -46,6 +50,8 @@ class Adapter(Record):
     engine: str = "wgpu"
     vendor: int = 0
     integrated: bool = False
+    fallback: int | None = None
+    passed_over: Obstacle | None = None
 
     @property
     def identity(self) -> str:

@@ -61,7 +61,9 @@ def serve(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tensorbroker_worker")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("probe").add_argument("--engine", choices=control.ENGINE_CHOICES, default="auto")
+    probing = commands.add_parser("probe")
+    probing.add_argument("--engine", choices=control.ENGINE_CHOICES, default="auto")
+    probing.add_argument("--timeout", type=float, default=probe.TIMEOUT)
     serving = commands.add_parser("serve")
     serving.add_argument("--broker", required=True)
     serving.add_argument("--store", required=True)
@@ -84,11 +86,13 @@ def main() -> None:
     sys.setswitchinterval(0.0002)
     try:
         if options.command == "probe":
-            probe.main(options.engine)
+            probe.main(options.engine, options.timeout)
         else:
             serve(options)
-    except BaseException:
+    except BaseException as error:
         logging.exception("stopped by an error")
+        # The broker takes the last line as the cause, and CUDA's errors end in lines of general advice.
+        print(registry.summary(error), file=sys.stderr, flush=True)
         os._exit(1)
     # Threads may still be inside NumPy or the driver, and a normal exit would wait for them.
     os._exit(0)

@@ -9,6 +9,7 @@ from tensorbroker_protocol.control import Obstacle, Survey
 from tensorbroker_protocol.cuda import NVIDIA
 from tensorbroker_worker.backends import registry
 
+TIMEOUT = 60.0
 _NO_DRIVER = Obstacle(
     "NVIDIA's driver, libcuda.so.1, is not installed",
     "The torch engine needs an NVIDIA card. For another, start the pool with --engine auto.",
@@ -50,7 +51,7 @@ def _both(first: Obstacle | None, second: Obstacle | None) -> Obstacle | None:
     return Obstacle(f"{first.reason}, and {second.reason}", f"{first.remedy} {second.remedy}")
 
 
-def main(engine: str) -> None:
+def main(engine: str, timeout: float) -> None:
     # Drivers print to standard output, so the result keeps a descriptor of its own.
     with os.fdopen(os.dup(1), "wb") as result:
         os.dup2(2, 1)

@@ -60,7 +60,8 @@ def availability(workers: Collection[Worker], survey: Survey | None) -> tuple[Av
         own = [worker for worker in workers if worker.backend == backend]
         ready = next((worker for worker in own if worker.state == "ready"), None)
         if ready is not None:
-            rows.append(Availability(backend, ready.capabilities, None))
+            passed_over = next((worker.passed_over for worker in own if worker.passed_over), None)
+            rows.append(Availability(backend, ready.capabilities, passed_over))
         elif any(worker.coming for worker in own):
             return None
         else:

@@ -145,6 +145,7 @@ class Pool:
         worker = self.workers[name] = Worker(name, backend, host=host)
         if adapter is not None:
             worker.adapter, worker.adapter_name = adapter.position, adapter.name
+            worker.fallback, worker.passed_over = adapter.fallback, adapter.passed_over
         if backend != "software" or host is not None or self._software_wanted:
             self._schedule(worker)
         return worker

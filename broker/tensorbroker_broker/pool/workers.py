@@ -20,6 +20,8 @@ class Worker:
     backend: str
     adapter: int | None = None
     adapter_name: str = "NumPy"
+    fallback: int | None = None  # the adapter to take if its own has never started
+    passed_over: Obstacle | None = None  # why a better engine does not serve
     host: bytes | None = None  # the peer that runs it, unless the broker does
     founding: bool = True  # it has been there since the pool's start
     # dormant: not wanted yet. waiting: dead, and due to start again.
@@ -73,7 +75,14 @@ class Worker:
             self.failed_starts += 1
             delay = min(_MAX_FAILED_START_DELAY, _doubling(self.failed_starts + 1) * 2)
             # It may have been killed, so it gets a second try before its clients are sent elsewhere.
-            if self.failed_starts > 1 or (hung and self.capabilities is None):
+            has_failed = self.failed_starts > 1 or (hung and self.capabilities is None)
+            if has_failed and self.capabilities is None and self.fallback is not None:
+                self.adapter, self.fallback, self.failed_starts, delay = self.fallback, None, 0, 0.0
+                self.passed_over = Obstacle(
+                    f"PyTorch failed its self-test on {self.adapter_name}, where its worker {how}",
+                    "Mend that and start the pool again, or skip the attempt with --engine wgpu.",
+                )
+            elif has_failed:
                 self.obstacle = Obstacle(
                     f"the worker for {self.adapter_name} {how}",
                     "Check the host's free memory, and that NumPy works in the pool's Python."

@@ -117,7 +117,8 @@ class Supervisor:
         return {child.errors: child for child in self._children() if child.errors is not None}
 
     def probe(self) -> None:
-        self._probe = Child(["probe", "--engine", self._engine], {}, capture=True)
+        arguments = ["probe", "--engine", self._engine, "--timeout", str(self._probe_timeout)]
+        self._probe = Child(arguments, {}, capture=True)
         self._probe_ticks, self._probes = 0, self._probes + 1
 
     def await_survey(self) -> Survey:

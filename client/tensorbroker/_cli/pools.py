@@ -30,6 +30,7 @@ def list_backends(options: argparse.Namespace) -> None:
             lines = [
                 f"available: {row.adapter}",
                 f"engine: {row.engine}",
+                *([f"passed over: {row.passed_over}", f"remedy: {row.remedy}"] if row.passed_over else []),
                 f"features: {' '.join(row.features)}",
                 f"limits: {limits}",
             ]

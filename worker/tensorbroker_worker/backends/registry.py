@@ -19,6 +19,12 @@ def survey(engine: str) -> Survey:
     return found.replace(adapters=tuple(adapter.replace(engine=engine) for adapter in found.adapters))
 
 
+def summary(error: BaseException) -> str:
+    """One line, which can stand in a sentence."""
+    first = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {first:.300}".removesuffix(": ")
+
+
 def start(engine: str, setup: Setup) -> Backend:
     backend: Backend = import_module(f"{__package__}.{engine}.backend").start(setup)
     return backend
