@@ -11,6 +11,7 @@ from tensorbroker._generation import trace_ahead
 from tensorbroker._graph.dtypes import bfloat16_bits
 from tensorbroker._programs.arrays import as_arrays, has_arrays
 from tensorbroker._programs.publishing import GRAPH_PATH, Path, handles, put, with_store
+from tensorbroker._programs.weights import Weights
 from tensorbroker._tensor.storage import bits_of, widened
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol import objects
@@ -128,7 +129,7 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def _nested(tensors: dict[Path, Tensor]) -> Any:
-    root: dict[str, Any] = {}
+    root = Weights()
     for path, tensor in tensors.items():
         if path[-1:] == _BFLOAT16 and tensor.dtype == "uint16":
             path, tensor = path[:-1], widened(tensor)
@@ -136,6 +137,6 @@ def _nested(tensors: dict[Path, Tensor]) -> Any:
             return tensor
         branch = root
         for key in path[:-1]:
-            branch = branch.setdefault(key, {})
+            branch = branch.setdefault(key, Weights())
         branch[path[-1]] = tensor
     return root
