@@ -20,7 +20,9 @@ from tensorbroker_broker.pool import devices, events
 from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.pool.state import Pool
 from tensorbroker_broker.server import Server
+from tensorbroker_broker.store import location
 from tensorbroker_broker.store.limits import StoreLimits
+from tensorbroker_broker.store.location import Location
 from tensorbroker_broker.store.server import ObjectStore
 from tensorbroker_broker.supervision import startup_models
 from tensorbroker_broker.supervision.supervisor import Network, Site, Supervisor
@@ -44,7 +46,7 @@ class _Doors(NamedTuple):
     broker: sockets.Socket
     store: sockets.Socket
     store_address: str  # as a lease gives it
-    store_folder: Path
+    store_location: Location
     site: Site
     access: Access | None
     are_ours: Callable[[], bool] = lambda: True  # false once their folder has been deleted
@@ -95,10 +97,11 @@ def _open_locally(given: str, options: argparse.Namespace, stack: contextlib.Exi
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), 2)
         stack.callback(lambda: _remove_if_empty(log) if lock.held() else None)
     socket = stack.enter_context(sockets.listen(address))
-    folder = places.home() / "objects" if address == places.default_address() else places.beside(address, "objects")
+    # A program's private pool ends with its folder, and its store is meant to.
+    kept = location.of_local_pool(address) if options.owner is None else Location(places.beside(address, "objects"))
     store = f"ipc://{places.beside(address, 'store')}"
     site = Site(address, store, places.socket_path(address), None)
-    return _Doors(address, socket, sockets.listen(store), store, folder, site, None, lock.held)
+    return _Doors(address, socket, sockets.listen(store), store, kept, site, None, lock.held)
 
 
 def _open_on_network(given: str, options: argparse.Namespace, stack: contextlib.ExitStack) -> _Doors:
@@ -119,8 +122,8 @@ def _open_on_network(given: str, options: argparse.Namespace, stack: contextlib.
     store_at = Tcp(wanted.host, sockets.port_of(store))
     network = Network(any_port, Tcp(ANY_HOST), options.ports, access.own_workers if access else None)
     site = Site(str(address.from_here()), str(store_at.from_here()), files, network)
-    folder = places.home() / f"objects-{address.port}"
-    return _Doors(str(address), socket, store, str(store_at._replace(host=ANY_HOST)), folder, site, access)
+    kept = location.of_network_pool(address.port)
+    return _Doors(str(address), socket, store, str(store_at._replace(host=ANY_HOST)), kept, site, access)
 
 
 def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Server, _Doors]:
@@ -141,9 +144,9 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
         join_grace=_JOIN_GRACE_SECONDS if remote else 0.0,
     )
     pool = Pool(policy, os.getpid(), doors.store_address, time.monotonic())
-    folder = (options.store or doors.store_folder).absolute()
+    kept = Location(options.store.absolute()) if options.store else doors.store_location
     limits = StoreLimits(options.store_limit, options.key_store_limit)
-    store = ObjectStore(doors.store, folder, pool.members.by_identity, doors.access, limits, doors.are_ours)
+    store = ObjectStore(doors.store, kept, pool.members.by_identity, doors.access, limits, doors.are_ours)
     stack.callback(store.close)
     supervisor = Supervisor(options.memory_limit, options.start_timeout, options.op_timeout, options.engine)
     supervisor.site = doors.site
@@ -167,7 +170,9 @@ def _start_web(
     from tensorbroker_broker.web.pages import Pages
     from tensorbroker_broker.web.server import WebServer
 
-    web = WebServer(options.http, options.http_name or (), Pages(address, server.status(), time.monotonic()))
+    web = WebServer(
+        options.http, options.http_name or (), Pages(address, server.status(public=True), time.monotonic())
+    )
     stack.callback(web.close)
     return web
 
@@ -213,7 +218,9 @@ def main() -> None:
 
         def each_second() -> None:
             if web is not None:
-                web.pages.show(server.status(), time.monotonic(), publisher is not None and not publisher.succeeded)
+                web.pages.show(
+                    server.status(public=True), time.monotonic(), publisher is not None and not publisher.succeeded
+                )
 
         server.serve(each_second)
         if publisher is not None and publisher.failed:

@@ -117,7 +117,10 @@ class Access:
 
     def caller(self, frame: zmq.Frame) -> Caller:
         """A revoked key's connection lives on, so each message is checked."""
-        caller = self._callers.get(key_of(frame))
+        return self.owner_of(key_of(frame))
+
+    def owner_of(self, key: bytes) -> Caller:
+        caller = self._callers.get(key)
         if caller is None:
             raise AuthError("this key has been taken off the pool's allow-list")
         return caller

@@ -70,9 +70,12 @@ class Server:
     def post(self, event: events.Event) -> None:
         self._events.append(event)
 
-    def status(self) -> Status:
-        uptime = time.monotonic() - self._started_at
-        return self._pool.status().replace(published=self._store.published, uptime_seconds=uptime)
+    def status(self, public: bool = False) -> Status:
+        """A `public` one is for readers who show no key, and has no private name."""
+        uptime, listing = time.monotonic() - self._started_at, self._store.listing
+        return self._pool.status().replace(
+            published=listing.public if public else listing.full, uptime_seconds=uptime
+        )
 
     def serve(self, each_second: Callable[[], None]) -> None:
         next_tick = time.monotonic() + 1

@@ -1,4 +1,4 @@
-"""Named, read-only tensors and models that all of a pool's clients share.
+"""Named, read-only tensors and models that a pool's clients share.
 
 The ONNX importer is loaded only for a model.
 """
@@ -28,7 +28,7 @@ def publish(name: str, value: Any, *, shared: bool = False, device: Device | Non
     In a pool with keys, only this client's key and operators see the name, unless it is `shared`. What an
     operator publishes is always shared.
     """
-    _check(name)
+    _check(name, objects.MAX_NAME_LENGTH)
     if not isinstance(shared, bool):
         raise TypeError(f"shared is True or False, not {shared!r:.80}")
     session = session_for(device)
@@ -90,7 +90,7 @@ async def lookup_async(name: str, *, device: Device | None = None) -> Any:
 
 
 def published(*, device: Device | None = None) -> list[str]:
-    """The pool's published names, in order."""
+    """The published names that this client can look up, in order."""
     return list(with_store(session_for(device), lambda store: store.ask(objects.ListNames()).names))
 
 
@@ -102,10 +102,10 @@ def unpublish(name: str, *, device: Device | None = None) -> None:
     with_store(session, lambda store: store.ask(objects.Unname(name)))
 
 
-def _check(name: str) -> None:
+def _check(name: str, longest: int = objects.MAX_FULL_NAME_LENGTH) -> None:
     if not isinstance(name, str):
         raise TypeError(f"a published name is a string, not {type(name).__name__}")
-    objects.check_name(name)
+    objects.check_name(name, longest)
 
 
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:

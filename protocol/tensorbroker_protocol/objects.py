@@ -8,13 +8,14 @@ from typing import Any
 from tensorbroker_protocol.codec import Codec, pack
 from tensorbroker_protocol.compute import CHUNK_BYTES
 from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
-from tensorbroker_protocol.errors import Failure, ProtocolError, Timeout
+from tensorbroker_protocol.errors import Error, Failure, ProtocolError, Timeout
 from tensorbroker_protocol.keys import Keys
 from tensorbroker_protocol.records import Record
 from tensorbroker_protocol.sockets import Link
 
 MAX_NAMES = 10_000
 MAX_NAME_LENGTH = 256
+MAX_FULL_NAME_LENGTH = 64 + 1 + MAX_NAME_LENGTH  # an operator finds a key's private name as KEY:NAME
 CLAIM_BYTES = 16
 _ANSWER_SECONDS = 120
 
@@ -90,6 +91,13 @@ class Lookup(Record):
     claim: bytes = b""
 
 
+class MayRead(Record):
+    """A worker asks this for a client's key. Answered by Missing, with the digests that the key has no right to."""
+
+    key: bytes
+    digests: tuple[str, ...]
+
+
 class ListNames(Record):
     pass
 
@@ -106,13 +114,20 @@ class Outcome(Record):
     failure: Failure | None = None
 
 
-TO_STORE = Codec({1: Hold, 2: Put, 3: Get, 4: Name, 5: Unname, 6: Lookup, 7: ListNames, 8: Doubt, 9: MayName})
+TO_STORE = Codec(
+    {1: Hold, 2: Put, 3: Get, 4: Name, 5: Unname, 6: Lookup, 7: ListNames, 8: Doubt, 9: MayName, 10: MayRead}
+)
 FROM_STORE = Codec({1: Missing, 2: Names, 3: Outcome, 4: Name})
 
 
-def check_name(name: str) -> None:
-    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+def check_name(name: str, longest: int = MAX_NAME_LENGTH) -> None:
+    if not 0 < len(name) <= longest or not name.isprintable():
         raise ValueError(f"a published name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}")
+
+
+def absent(digest: str) -> KeyError:
+    """Content that is another key's gives this too, so that no one learns that it is there."""
+    return KeyError(f"published tensor {digest[:12]} is no longer in the pool: look it up or publish it again")
 
 
 def digest_of(spec: Spec, array: Array) -> str:
@@ -161,7 +176,8 @@ class StoreLink:
         try:
             self._fill(digest, spec, into)
         except ValueError:
-            self.ask(Doubt(digest))
+            with contextlib.suppress(Error):  # as from a store that is read-only
+                self.ask(Doubt(digest))
             raise
 
     def _fill(self, digest: str, spec: Spec, into: Array) -> None:

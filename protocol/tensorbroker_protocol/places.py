@@ -24,9 +24,13 @@ def require_posix() -> None:
 
 
 def home() -> Path:
-    """The folder of this user's default pool."""
+    """The folder of the sockets of this user's default pool. One that the user has chosen has its store too."""
     chosen = os.environ.get("TENSORBROKER_HOME")
     return Path(chosen).expanduser().absolute() if chosen else _own_folder(tempfile.gettempdir())
+
+
+def home_is_chosen() -> bool:
+    return bool(os.environ.get("TENSORBROKER_HOME"))
 
 
 def _own_folder(parent: str) -> Path:
@@ -55,7 +59,7 @@ def prepare_home() -> None:
                 f"cannot create the pool's folder {path}: {error.strerror}. "
                 "Set TENSORBROKER_HOME to a folder that you can write to."
             ) from None
-        if path == root and os.environ.get("TENSORBROKER_HOME"):
+        if path == root and home_is_chosen():
             continue
         status = path.lstat()
         if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o077:
@@ -73,7 +77,7 @@ def network_files() -> Path:
 
 def cache_folder() -> Path:
     """For what can be measured again, such as kernel tuning."""
-    if os.environ.get("TENSORBROKER_HOME"):
+    if home_is_chosen():
         return home() / "cache"
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tensorbroker"
 

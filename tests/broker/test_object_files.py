@@ -1,5 +1,6 @@
 """The format of published objects on disk."""
 
+import contextlib
 import json
 import struct
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from tensorbroker_broker.store.files import ObjectFiles
+from tensorbroker_broker.store.names import Names, Object
 from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.objects import Entry, digest_of
@@ -21,19 +23,19 @@ def test_a_store_of_format_1_opens(tmp_path):
     (tmp_path / f"{DIGEST}.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + b"\1\0\2\0")
     (tmp_path / "names.msgpack").write_bytes(msgpack.packb([1, [["model", [[["w"], "int16", [2], DIGEST]]]]]))
     files = ObjectFiles(tmp_path)
-    assert files.names() == {"model": (Entry(("w",), "int16", (2,), DIGEST),)}
+    assert list(files.names()) == [Object("model", (Entry(("w",), "int16", (2,), DIGEST),), "", private=False)]
     assert digest_of(Spec("int16", (2,)), files.read(DIGEST, 0, 100).view("int16")) == DIGEST
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(msgpack.packb([2, "new"]), "has format 2"), (b"\x92\x01", "damaged"), (b"", "damaged")]
+    ("content", "cause"), [(msgpack.packb([3, "new"]), "has format 3"), (b"\x92\x01", "damaged"), (b"", "damaged")]
 )
 def test_a_store_that_cannot_be_read_is_refused_and_left_whole(tmp_path, content, cause):
     before = {"names.msgpack": content, f"{DIGEST}.safetensors": b"kept"}
     for name, data in before.items():
         (tmp_path / name).write_bytes(data)
     files = ObjectFiles(tmp_path)
-    for use in (files.names, lambda: files.set_name("a", ()), lambda: files.sweep(())):
+    for use in (files.names, lambda: files.change(lambda _: Names()), lambda: files.sweep(())):
         with pytest.raises(Error, match=cause):
             use()
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
@@ -44,7 +46,7 @@ def test_a_sweep_keeps_what_is_named_or_held_and_what_is_not_ours(tmp_path):
     named, held, loose = (letter * 64 for letter in "abc")
     for digest in (named, held, loose):
         files.write(digest, Spec("uint8", (1,)), np.zeros(1, "uint8"))
-    files.set_name("name", (Entry((), "uint8", (1,), named),))
+    files.change(lambda _: Names([Object("name", (Entry((), "uint8", (1,), named),), "alice", private=True)]))
     (tmp_path / "mine.safetensors").touch()
     files.sweep({held})
     assert {path.stem for path in tmp_path.glob("*.safetensors")} == {named, held, "mine"}
@@ -56,3 +58,18 @@ def test_doubted_content_is_deleted_only_if_it_is_damaged(tmp_path):
         files.write(DIGEST, spec, np.uint8(content))
         files.drop_if_damaged(DIGEST)
         assert files.has(DIGEST) == kept
+
+
+def test_no_flipped_bit_of_the_catalogue_changes_a_name_or_who_sees_it(tmp_path):
+    listed = [Object("model", (Entry(("w",), "int16", (2,), DIGEST),), "alice", private=True)]
+    with contextlib.closing(ObjectFiles(tmp_path)) as files:
+        files.change(lambda _: Names(listed))
+    whole = (path := tmp_path / "names.msgpack").read_bytes()
+    # The second byte is the format, and a store of another format is refused.
+    for position in (0, *range(2, len(whole))):
+        damaged = bytearray(whole)
+        damaged[position] ^= 1
+        path.write_bytes(damaged)
+        with contextlib.closing(ObjectFiles(tmp_path)) as files:
+            assert list(files.names()) == listed
+        assert path.read_bytes() == whole

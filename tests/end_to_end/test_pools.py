@@ -53,7 +53,7 @@ def test_processes_that_just_import_the_library_share_one_pool_which_then_ends(f
 def test_a_folder_too_long_for_a_socket_serves_as_any_other(folder, monkeypatch, variable):
     monkeypatch.delenv("TENSORBROKER_HOME")
     (long := Path(folder, "é" * 65)).mkdir()
-    env = {variable: str(long), "TENSORBROKER_BACKEND": "cpu"}
+    env = {variable: str(long), "TENSORBROKER_BACKEND": "cpu", "XDG_DATA_HOME": f"{long}/data"}
     run_python("tb.publish('kept', tb.ones(3))", env=env)
     assert command("stop", env=env).returncode == 0
     assert any(long.rglob("names.msgpack"))

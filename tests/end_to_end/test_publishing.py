@@ -1,11 +1,17 @@
+import itertools
+import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import tensorbroker as tb
 from support.arrays import same, sample
-from support.pools import command, output_of, run_python, start_python, until, usage
+from support.models import parsed
+from support.network import ready_at
+from support.pools import COMMAND, command, end, output_of, run_python, start_python, until, usage
+from tensorbroker_protocol import objects
 
 
 def stored(folder):
@@ -98,3 +104,78 @@ def test_damaged_content_is_reported_and_publishing_again_mends_it(serve, folder
         with pytest.raises(ValueError, match=r"damaged.*publish it again"):
             w.numpy()
         same(tb.publish("w", np.ones(100, "float32")), np.ones(100, "float32"))
+
+
+def flip(path, position):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1
+    path.write_bytes(content)
+
+
+def test_publishing_again_mends_damage_that_no_one_has_met(serve, folder):
+    with tb.connect(serve("--no-gpu").address, backend="cpu"):
+        for size, position in enumerate((0, 7, 12, 40, 90, -1), 100):
+            before = set(stored(folder))
+            tb.publish(f"w{size}", value := sample(size))
+            (path,) = set(stored(folder)) - before
+            flip(path, position)
+            same(tb.publish(f"w{size}", value), value)
+
+
+def test_starting_with_a_model_or_loading_it_mends_its_graph_and_weights(serve, folder):
+    weights, x = sample((64, 64)), np.eye(64, dtype="float32")
+    onnx.save(parsed("g (float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=weights), f"{folder}/m.onnx")
+    for flags in (["--model", f"m={folder}/m.onnx"], ["--model", f"m={folder}/m.onnx"], []):
+        serving = [*COMMAND, "serve", "--no-gpu", "--address", f"ipc://{folder}/pool", *flags]
+        with subprocess.Popen(serving, stdout=subprocess.PIPE, text=True) as pool:
+            try:
+                with tb.connect(ready_at(pool), backend="cpu"):
+                    same((tb.lookup("m") if flags else tb.onnx.load(f"{folder}/m.onnx"))(x), weights)
+            finally:
+                end(pool)
+        assert len(stored(folder)) == 2
+        for path in stored(folder):
+            flip(path, -1)
+
+
+@pytest.mark.parametrize("pieces", [1, 3], ids=["within a tensor", "after a tensor"])
+def test_an_interrupted_publishing_takes_no_room_from_the_next(serve, monkeypatch, pieces):
+    def interrupted(link, request, frame=None, usual=objects.StoreLink._exchange):
+        if isinstance(request, objects.Put) and next(sent) == pieces:
+            raise KeyboardInterrupt
+        return usual(link, request, frame)
+
+    def model(seed):
+        return {name: np.full(10 * 2**20, seed + n, "uint8") for n, name in enumerate("ab")}
+
+    sent = itertools.count()
+    monkeypatch.setattr(objects.StoreLink, "_exchange", interrupted)
+    with tb.connect(serve("--no-gpu", "--store-limit", "25MiB").address, backend="cpu"):
+        # An interactive session keeps the traceback.
+        with pytest.raises(KeyboardInterrupt) as _kept:
+            tb.publish("m", model(0))
+        assert int(tb.publish("m", model(2))["b"].max()) == 3
+
+
+def test_an_interrupted_client_on_another_host_gives_up_what_it_had_sent(serve, folder):
+    code = """
+    from tensorbroker_protocol import linux, objects
+    linux.create_witness = lambda name: None
+    def put(*arguments, usual=objects.StoreLink.put):
+        usual(*arguments)
+        print()
+        input()
+        raise KeyboardInterrupt
+    objects.StoreLink.put = put
+    with tb.connect(sys.argv[1], backend="cpu"):
+        try:
+            tb.publish("m", {"a": np.arange(3), "b": np.arange(4)})
+        except KeyboardInterrupt:
+            pass
+    """
+    client = start_python(code, serve("--no-gpu").address)
+    client.stdout.readline()
+    assert len(stored(folder)) == 1
+    print(file=client.stdin, flush=True)
+    output_of(client)
+    until(lambda: not stored(folder))

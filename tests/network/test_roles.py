@@ -101,9 +101,9 @@ def test_only_a_worker_that_the_broker_asked_for_can_register(team):
     assert [worker.name for worker in team.status().workers] == ["cpu0"]
 
 
-def test_a_name_belongs_to_the_key_that_published_it(team):
+def test_a_shared_name_belongs_to_the_key_that_published_it(team):
     with team.connect("alice"):
-        tb.publish("mine", np.int32([1]))
+        tb.publish("mine", np.int32([1]), shared=True)
     with team.connect("bob"):
         stored = set(team.folder.glob("objects/*"))
         for deed in (lambda: tb.publish("mine", np.int32([2])), lambda: tb.unpublish("mine")):
@@ -114,7 +114,7 @@ def test_a_name_belongs_to_the_key_that_published_it(team):
         with pytest.raises(tb.AuthError, match="published by alice"):
             tb.publish("mine", {})
     with team.connect("alice"):
-        same(tb.publish("mine", np.int32([3])), np.int32([3]))
+        same(tb.publish("mine", np.int32([3]), shared=True), np.int32([3]))
     with team.connect("root"):
         tb.unpublish("mine")
 
@@ -173,7 +173,7 @@ def test_edits_to_the_allow_list_take_hold_while_the_pool_runs(folder, capfd):
     with Team(folder) as team:
         broker = team.serve()
         with team.connect("alice") as alice, team.connect("bob") as bob:
-            tb.publish("kept", np.int32([1]), device=bob.device)
+            tb.publish("kept", np.int32([1]), shared=True, device=bob.device)
             Path(folder, "allowed").write_text("klient alice\n")
             until(lambda: "the last good allow-list stays in force" in capfd.readouterr().err or time.sleep(0.2))
             team.allow({"bob": "client", "stranger": "client", "root": "operator"})

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorbroker_broker.pool.members import Identity
-from tensorbroker_broker.store.files import read_versioned
+from tensorbroker_broker.store.catalogue import read_versioned
 from tensorbroker_protocol import codec, linux
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.objects import CLAIM_BYTES
@@ -32,12 +32,18 @@ class _Stored(Record):
 
 @dataclass
 class _Hold:
-    """A `witnessed` one lasts exactly as long as some process of this host has its witness."""
+    """A `witnessed` one lasts exactly as long as some process of this host has its witness.
+
+    Holding content gives its key the right to read it. So what the key has no right to yet is only `wanted`,
+    until the key has sent it whole.
+    """
 
     witnessed: bool
     owner: str
     renewed: float
     digests: set[str] = field(default_factory=set)
+    wanted: set[str] = field(default_factory=set)
+    saved: bool = True
 
 
 class Holds:
@@ -50,32 +56,56 @@ class Holds:
         self._unclaimed: dict[Identity, _Hold] = {}
 
     def load(self) -> None:
+        """Take up the files that an earlier pool has left, or that another one has written since."""
         for path in self._folder.glob("*-*.msgpack"):
             # One that a crash has cut short is as good as none.
             with contextlib.suppress(OSError, ProtocolError):
-                stored = read_versioned(path, FORMAT, _Stored)
-                hold = _Hold(stored.witnessed, stored.owner, path.stat().st_mtime, set(stored.digests))
-                self._holds.setdefault(path.name, hold)
+                stored, renewed = read_versioned(path, {FORMAT: _Stored}), path.stat().st_mtime
+                hold = self._holds.setdefault(path.name, _Hold(stored.witnessed, stored.owner, renewed))
+                if hold.saved:
+                    hold.digests, hold.renewed = set(stored.digests), max(renewed, hold.renewed)
 
     def digests(self, owner: str | None = None) -> set[str]:
-        holds = [*self._holds.values(), *self._unclaimed.values()]
-        return set().union(*(hold.digests for hold in holds if owner in (None, hold.owner)))
+        return set().union(*(hold.digests for hold in self._all() if owner in (None, hold.owner)))
+
+    def digests_of_others(self, owner: str) -> set[str]:
+        return set().union(*(hold.digests for hold in self._all() if hold.owner != owner))
+
+    def has(self, digest: str) -> bool:
+        return any(digest in hold.digests for hold in self._all())
 
     def add(self, client: Identity, claim: bytes, owner: str, digests: Collection[str]) -> None:
         if not (held := self._hold(client, claim, owner).digests).issuperset(digests):
             held.update(digests)
-            self._save(client, claim)
+            if claim:
+                self._save(self._latest[client])
 
-    def replace(self, client: Identity, claim: bytes, owner: str, digests: Collection[str]) -> bool:
+    def replace(
+        self, client: Identity, claim: bytes, owner: str, digests: Collection[str], wanted: Collection[str] = ()
+    ) -> bool:
         """True if that lets go of any."""
         hold = self._hold(client, claim, owner)
-        before, hold.digests = hold.digests, set(digests)
-        if before != hold.digests:
-            self._save(client, claim)
+        before, hold.digests, hold.wanted = hold.digests, set(digests), set(wanted)
+        if claim and before != hold.digests:
+            self._save(self._latest[client])
         return not before <= hold.digests
 
-    def review(self) -> bool:
-        """End the holds of clients that are gone. True if there were any."""
+    def received(self, owner: str, digest: str) -> None:
+        """The key has sent this content whole, so those of its clients that wanted it now hold it."""
+        for name, hold in [*self._holds.items(), *(("", hold) for hold in self._unclaimed.values())]:
+            if hold.owner == owner and digest in hold.wanted:
+                hold.wanted.remove(digest)
+                hold.digests.add(digest)
+                hold.saved = False
+                # A model has hundreds of tensors, so the file waits for the last one, or for the next review.
+                if name and not hold.wanted:
+                    self._save(name)
+
+    def review(self, deletes: bool = True) -> bool:
+        """End the holds of clients that are gone. True if there were any.
+
+        Their files must stay while another pool uses the store, since it may see witnesses that this one cannot.
+        """
         gone = [client for client in self._unclaimed if client not in self._leased]
         for client in gone:
             del self._unclaimed[client]
@@ -89,9 +119,16 @@ class Holds:
                     (self._folder / name).touch()
         for name in ended:
             del self._holds[name]
-            with contextlib.suppress(OSError):
-                (self._folder / name).unlink()
+            if deletes:
+                with contextlib.suppress(OSError):
+                    (self._folder / f"{name}.partial").unlink(missing_ok=True)
+                    (self._folder / name).unlink()
+        for name in [name for name, hold in self._holds.items() if not hold.saved]:
+            self._save(name)
         return bool(gone or ended)
+
+    def _all(self) -> list[_Hold]:
+        return [*self._holds.values(), *self._unclaimed.values()]
 
     def _hold(self, client: Identity, claim: bytes, owner: str) -> _Hold:
         if not claim:
@@ -103,20 +140,20 @@ class Holds:
             self._holds[name] = _Hold(linux.is_witnessed(claim.hex()), owner, time.time())
         return self._holds[name]
 
-    def _save(self, client: Identity, claim: bytes) -> None:
-        if not claim:
-            return
-        path, hold = self._folder / self._latest[client], self._holds[self._latest[client]]
+    def _save(self, name: str) -> None:
+        hold = self._holds[name]
+        hold.saved = False
         # A store that is full or read-only still serves, and the hold then lasts as long as the pool.
         with contextlib.suppress(OSError):
             self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            partial = self._folder / "partial"
+            partial = self._folder / f"{name}.partial"
             partial.write_bytes(codec.pack(_Stored(FORMAT, hold.witnessed, tuple(hold.digests), hold.owner)))
-            partial.replace(path)
+            partial.replace(self._folder / name)
+            hold.saved = True
 
 
 def _has_ended(name: str, hold: _Hold, now: float) -> bool:
     if hold.witnessed:
         return not linux.is_witnessed(name.removesuffix(".msgpack").rpartition("-")[2])
-    return not hold.digests or now - hold.renewed > UNSEEN_SECONDS
+    return not (hold.digests or hold.wanted) or now - hold.renewed > UNSEEN_SECONDS

@@ -5,9 +5,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Container, Iterable
 from math import inf, prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +14,16 @@ import zmq
 
 from tensorbroker_broker.access import Access, Caller
 from tensorbroker_broker.pool.members import Identity
+from tensorbroker_broker.store import moving
 from tensorbroker_broker.store.files import ObjectFiles
 from tensorbroker_broker.store.holds import Holds
 from tensorbroker_broker.store.limits import StoreLimits
+from tensorbroker_broker.store.location import Location
+from tensorbroker_broker.store.names import SHARED, Names, Object
 from tensorbroker_protocol import objects, sockets
 from tensorbroker_protocol.compute import CHUNK_BYTES
 from tensorbroker_protocol.dtypes import ITEMSIZE, Spec
-from tensorbroker_protocol.errors import AuthError, Error, Failure, ProtocolError
+from tensorbroker_protocol.errors import Error, Failure, ProtocolError
 from tensorbroker_protocol.status import PublishedStatus
 
 log = logging.getLogger(__name__)
@@ -35,32 +37,40 @@ _POLL_MS = 500
 class _Arriving(NamedTuple):
     heard: float
     data: bytearray
-    size: int
-    owner: str
+
+
+class Listing(NamedTuple):
+    """The published objects as an operator sees them, and with the private names left out."""
+
+    full: tuple[PublishedStatus, ...] = ()
+    public: tuple[PublishedStatus, ...] = ()
 
 
 class ObjectStore:
     def __init__(
         self,
         socket: sockets.Socket,
-        folder: Path,
+        location: Location,
         clients: Container[Identity],
         access: Access | None,
         limits: StoreLimits,
         has_address: Callable[[], bool],
     ) -> None:
         """`clients` are those with a lease, which the broker's loop keeps up to date."""
-        self.published: tuple[PublishedStatus, ...] = ()  # replaced whole, so any thread may read it
+        self.listing = Listing()  # replaced whole, so any thread may read it
+        self._listed: Names | None = None
         self._access = access
         self._limits = limits
         self._has_address = has_address
-        self._files = ObjectFiles(folder)
+        self._location = location
+        self._files = ObjectFiles(location.folder, location.shareable)
         self._socket = socket
-        self._holds = Holds(folder / "holds", clients)
+        self._holds = Holds(location.folder / "holds", clients)
         self._arriving: dict[bytes, _Arriving] = {}
         self._sizes: dict[str, int] = {}
+        self._is_open = False
         self._sweep_due = True
-        self._sweep_after = time.monotonic() + (_GRACE_SECONDS if folder.exists() else 0)
+        self._sweep_after = inf
         self._next_review = 0.0
         self._stop, self._stopper = os.pipe()
         self._thread = threading.Thread(target=self._serve, name="store", daemon=True)
@@ -71,13 +81,9 @@ class ObjectStore:
         self._thread.join()
 
     def _serve(self) -> None:
-        try:
-            self._holds.load()
-        except (Error, OSError) as error:
-            log.warning("nothing will be deleted from the store: %s", error)
-            self._sweep_after = inf
-        # Whoever first needs a store that cannot be read is told why.
+        # Whoever first needs a store that cannot be moved or read is told why.
         with contextlib.suppress(Error, OSError):
+            self._open()
             self._list_published()
         watched = [(self._socket, sockets.POLLIN), (self._stop, sockets.POLLIN)]
         while self._stop not in (ready := [item for item, _ in sockets.poll(watched, _POLL_MS)]):
@@ -91,19 +97,39 @@ class ObjectStore:
         self._socket.close(0)
         self._files.close()
 
+    def _open(self) -> None:
+        if self._location.former is not None:
+            moving.move(self._location.former, self._files)
+        self._sweep_after = time.monotonic() + (_GRACE_SECONDS if self._files.folder.exists() else 0)
+        self._is_open = True
+        try:
+            self._holds.load()
+        except (Error, OSError) as error:
+            log.warning("nothing will be deleted from the store: %s", error)
+            self._sweep_after = inf
+
     def _answer(self, peer: bytes, header: zmq.Frame, frame: zmq.Frame | None, excess: bool) -> tuple[Any, Any]:
         try:
             if excess:
                 raise ProtocolError(sockets.TOO_MANY_FRAMES)
             if self._is_displaced():
-                raise Error("this pool's folder has been deleted, and its store with it: connect again")
+                raise Error("this pool's folder has been deleted, and it has no store now: connect again")
             caller = Caller() if self._access is None else self._access.caller(header)
+            if not self._is_open:
+                self._open()
             match objects.TO_STORE.decode(header.bytes):
                 case [objects.Get(digest, offset)] if offset >= 0:
+                    if self._withheld([digest], caller):
+                        raise objects.absent(digest)
                     return objects.Outcome(), self._files.read(digest, offset, CHUNK_BYTES)
                 case [objects.Doubt(digest)]:
-                    self._files.drop_if_damaged(digest)
+                    if not self._withheld([digest], caller):
+                        self._files.drop_if_damaged(digest)
                     return objects.Outcome(), None
+                case [objects.MayRead(key, digests)]:
+                    caller.require("worker", "ask what another key may read")
+                    reader = Caller() if self._access is None else self._access.owner_of(key)
+                    return objects.Missing(tuple(self._withheld(digests, reader))), None
                 case [request]:
                     caller.require("client", "publish or look up")
                     if isinstance(request, objects.Put) and frame is not None:
@@ -114,7 +140,8 @@ class ObjectStore:
         except Error as error:
             return objects.Outcome(Failure.of(error)), None
         except OSError as error:
-            return objects.Outcome(Failure("Error", f"the pool cannot use its store: {error}")), None
+            remedy = "Mend that, or give the pool another folder with --store or TENSORBROKER_HOME."
+            return objects.Outcome(Failure("Error", f"the pool cannot use its store: {error}. {remedy}")), None
         except Exception as error:
             if not isinstance(error, KeyError | ValueError | TypeError):
                 log.exception("the store failed")
@@ -124,106 +151,92 @@ class ObjectStore:
         files = self._files
         match request:
             case objects.ListNames():
-                return objects.Names(tuple(sorted(files.names())))
+                return objects.Names(tuple(files.names().seen_by(caller)))
             case objects.Lookup(client, name, known, claim):
-                entries = self._entries(name)
-                self._holds.add((caller.key, client), claim, caller.name, [entry.digest for entry in entries])
-                if not known or known != objects.version_of(entries):
-                    return objects.Name(name, entries)
+                found = files.names().find(name, caller)
+                self._holds.add((caller.key, client), claim, caller.name, [entry.digest for entry in found.entries])
+                if not known or known != objects.version_of(found.entries):
+                    return objects.Name(name, found.entries, not found.private)
             case objects.Hold(client, digests, claim):
-                missing = tuple(digest for digest in digests if not files.has(digest))
-                self._sweep_due |= self._holds.replace((caller.key, client), claim, caller.name, digests)
+                if digests and not files.is_taken():
+                    files.names()  # from now on, no other pool deletes content
+                withheld = self._withheld(digests, caller)
+                missing = tuple(digest for digest in digests if not files.has(digest) or digest in withheld)
+                held = set(digests) - withheld
+                self._sweep_due |= self._holds.replace((caller.key, client), claim, caller.name, held, withheld)
                 return objects.Missing(missing)
-            case objects.MayName(name, entries):
-                self._check_naming(name, entries, caller)
+            case objects.MayName():
+                self._check_naming(request, caller)
             case objects.Name(name, entries):
-                self._check_naming(name, entries, caller)
+                self._check_naming(request, caller)
+                withheld = self._withheld([entry.digest for entry in entries], caller)
                 for entry in entries:
                     Spec(entry.dtype, entry.shape).checked()
-                    if not files.has(entry.digest):
+                    if not files.has(entry.digest) or entry.digest in withheld:
                         raise ProtocolError(f"{name!r} names a tensor that the store does not have")
-                if (replaced := files.names().get(name)) != entries:
-                    files.set_name(name, entries, caller.name)
-                    self._sweep_due |= replaced is not None
-                    self._list_published()
+                self._change(lambda names: names.with_name(request, caller))
             case objects.Unname(name):
-                self._entries(name)
-                self._check_owner(name, caller)
-                files.set_name(name, None)
-                self._list_published()
-                self._sweep_due = True
+                self._change(lambda names: names.without_name(name, caller))
             case _:
                 raise ProtocolError(f"a malformed {type(request).__name__}")
         return objects.Outcome()
 
+    def _withheld(self, digests: Iterable[str], caller: Caller) -> set[str]:
+        """Knowing a digest gives no right to its content. A name that the key sees does, and so does its hold."""
+        if caller.acts_as("operator") or caller.acts_as("worker"):
+            return set()
+        named = self._files.names().digests
+        unnamed = set(digests) - named[SHARED] - named.get(caller.name, set())
+        return unnamed and unnamed - self._holds.digests(caller.name)
+
+    def _change(self, changed: Callable[[Names], Names]) -> None:
+        self._sweep_due |= self._files.change(changed)
+        self._list_published()
+
     def _list_published(self) -> None:
-        # A damaged catalogue may hold any dtype and shape, which is for a lookup to report.
-        self.published = tuple(
-            PublishedStatus(name, min(2**63, abs(sum(prod(e.shape) * ITEMSIZE.get(e.dtype, 0) for e in entries))))
-            for name, entries in sorted(self._files.names().items())
-        )
-
-    def _check_naming(self, name: str, entries: tuple[objects.Entry, ...], caller: Caller) -> None:
-        objects.check_name(name)
-        names = self._files.names()
-        if name not in names and len(names) >= objects.MAX_NAMES:
-            raise Error(f"the pool has reached its limit of {objects.MAX_NAMES} published names. Unpublish some.")
-        # Publishing what is there already changes nothing, so anyone may.
-        if names.get(name, entries) != entries:
-            self._check_owner(name, caller)
-        if any(self._limits) and names.get(name) != entries:
-            sizes = {entry.digest: Spec(entry.dtype, entry.shape).checked().nbytes for entry in entries}
-            self._check_room(sizes, caller.name)
-
-    def _check_room(self, sizes: dict[str, int], owner: str) -> None:
-        """For these tensors, some of which may be there already."""
-        names = self._files.names()
-        named = {entry.digest for entries in names.values() for entry in entries}
-        own = {entry.digest for name in self._files.names_of(owner) for entry in names.get(name, ())}
-        own |= self._holds.digests(owner) - named
-        whole = [*self._sizes_of((named | self._holds.digests()) - sizes.keys())]
-        whole += [item.size for item in self._arriving.values()]
-        keys = [*self._sizes_of(own - sizes.keys())]
-        keys += [item.size for item in self._arriving.values() if item.owner == owner]
-        self._limits.check(sum(sizes.values()), owner, sum(whole), sum(keys))
-
-    def _sizes_of(self, digests: Collection[str]) -> Iterator[int]:
-        for digest in digests:
-            self._sizes[digest] = self._sizes.get(digest) or self._files.size(digest)
-            yield self._sizes[digest]
-
-    def _check_owner(self, name: str, caller: Caller) -> None:
-        owner = self._files.owner(name)
-        if owner != caller.name and not caller.acts_as("operator"):
-            raise AuthError(
-                f"{name!r} was published by {owner or 'the pool'}, so only that key or an operator's can replace "
-                "or remove it. Choose another name."
+        if (names := self._files.names()) is not self._listed:
+            rows = [(name, item, _bytes_of(item)) for name, item in names.seen_by(Caller()).items()]
+            public = [(f"(private to {item.owner})" if item.private else name, size) for name, item, size in rows]
+            self._listed = names
+            self.listing = Listing(
+                tuple(PublishedStatus(name, size) for name, _, size in rows),
+                tuple(PublishedStatus(*row) for row in sorted(public)),
             )
 
-    def _entries(self, name: str) -> tuple[objects.Entry, ...]:
+    def _check_naming(self, request: objects.Name | objects.MayName, caller: Caller) -> None:
         names = self._files.names()
-        if name not in names:
-            known = ", ".join(map(repr, sorted(names)[:20])) or "nothing"
-            raise KeyError(f"nothing is published as {name!r}. The pool has {known}.")
-        return names[name]
+        if names.with_name(request, caller) is not names and any(self._limits):
+            self._check_room({e.digest: Spec(e.dtype, e.shape).checked().nbytes for e in request.entries}, caller)
+
+    def _check_room(self, sizes: dict[str, int], caller: Caller) -> None:
+        self._limits.check(sizes, caller, self._files.names(), self._holds, self._size_of)
+
+    def _size_of(self, digest: str) -> int:
+        self._sizes[digest] = self._sizes.get(digest) or self._files.size(digest)
+        return self._sizes[digest]
 
     def _put(self, peer: bytes, put: objects.Put, piece: memoryview, caller: Caller) -> None:
         data = self._arriving.pop(peer).data if peer in self._arriving else bytearray()
-        if self._files.has(put.digest):
+        if self._files.has(put.digest) and not self._withheld([put.digest], caller):
             return
         spec = Spec(put.dtype, put.shape).checked()
         if put.offset != len(data) or len(data) + len(piece) > spec.nbytes:
             raise ProtocolError("the pieces of a published tensor do not add up")
-        if any(self._limits) and not data:
-            self._check_room({put.digest: spec.nbytes}, caller.name)
+        # An upload reserves no room, since it may be given up. So the room is checked again at its end.
+        is_last = len(data) + len(piece) == spec.nbytes
+        if any(self._limits) and (is_last or not data):
+            self._check_room({put.digest: spec.nbytes}, caller)
         data += piece
-        if len(data) < spec.nbytes:
-            self._arriving[peer] = _Arriving(time.monotonic(), data, spec.nbytes, caller.name)
+        if not is_last:
+            self._arriving[peer] = _Arriving(time.monotonic(), data)
             return
         content = np.frombuffer(data, np.uint8)
         if objects.digest_of(spec, content) != put.digest:
             raise ValueError("the tensor changed while it was being published")
+        # It is written even if another key has stored it, which a quicker answer would give away.
         self._files.write(put.digest, spec, content)
+        self._holds.received(caller.name, put.digest)
+        self._sweep_due |= not self._holds.has(put.digest)
 
     def _is_displaced(self) -> bool:
         """Once its sockets are deleted, another pool may start at its address, and the store is then that one's."""
@@ -235,12 +248,29 @@ class ObjectStore:
             if now >= self._next_review and not self._is_displaced():
                 self._next_review = now + _POLL_MS / 1000
                 self._arriving = {p: a for p, a in self._arriving.items() if now - a.heard < _ABANDONED_SECONDS}
-                self._sweep_due |= self._holds.review()
-            if self._sweep_due and now >= self._sweep_after and not self._is_displaced():
-                self._sweep_due = False
-                self._sizes.clear()
-                self._list_published()  # at the start, the last pool may still have had the store
+                self._sweep_due |= self._holds.review(deletes=not self._location.shareable)
                 if self._files.is_taken():
-                    self._files.sweep(self._holds.digests())
+                    with contextlib.suppress(Error):  # which each request reports
+                        self._list_published()
+            if self._sweep_due and now >= self._sweep_after and not self._is_displaced():
+                self._sweep(now)
         except (Error, OSError) as error:
             log.warning("%s", error)
+
+    def _sweep(self, now: float) -> None:
+        self._sweep_due = False
+        self._sizes.clear()
+        self._list_published()  # at the start, the last pool may still have had the store
+        with self._files.alone() as alone:
+            if alone:
+                if self._location.shareable:
+                    self._holds.load()
+                    self._holds.review()
+                self._files.sweep(self._holds.digests())
+            elif self._files.is_taken():
+                self._sweep_due, self._sweep_after = True, now + _POLL_MS / 1000
+
+
+def _bytes_of(item: Object) -> int:
+    # A damaged catalogue may hold any dtype and shape, which is for a lookup to report.
+    return min(2**63, abs(sum(prod(entry.shape) * ITEMSIZE.get(entry.dtype, 0) for entry in item.entries)))

@@ -34,32 +34,40 @@ def hold(session: Session, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
 def put(
     session: Session, leaves: Iterable[tuple[Path, Any]], name: str | None, shared: bool = False
 ) -> dict[Path, Tensor]:
-    store, entries, blobs = session.connection.store, [], []
+    store, entries, leaves = session.connection.store, [], list(leaves)
     # One tensor at a time, so that a large model is never in this process twice.
-    leaves = list(leaves)
     with progress(f"reading {name or 'weights'}", sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves)) as advance:
         for path, leaf in leaves:
             entries.append(entry(path, leaf))
-            blobs.append((store.blob(entries[-1].digest), leaf))
             drop_pages(leaf)
             advance(getattr(leaf, "nbytes", 0))
 
     def put_and_name(link: objects.StoreLink) -> None:
         missing = set(store.hold(link))
+        # The store deletes what it finds damaged, which is then sent like the rest.
+        if present := {item.digest for item in entries} - missing:
+            for digest in present:
+                link.ask(objects.Doubt(digest))
+            missing = set(store.hold(link))
         if missing and name is not None:
             link.ask(objects.MayName(name, tuple(entries), shared))
         sizes = {e.digest: Spec(e.dtype, e.shape).nbytes for e in entries if e.digest in missing}
         with progress(f"publishing {name or 'weights'}", sum(sizes.values())) as advance:
-            for blob, leaf in blobs:
-                if blob.digest in sizes:
-                    link.put(blob.digest, *_contiguous(leaf))
+            for item, (_, leaf) in zip(entries, leaves):
+                if item.digest in sizes:
+                    link.put(item.digest, *_contiguous(leaf))
                     drop_pages(leaf)
-                    advance(sizes.pop(blob.digest))
+                    advance(sizes.pop(item.digest))
         if name is not None:
             link.ask(objects.Name(name, tuple(entries), shared))
 
-    with_store(session, put_and_name)
-    return handles(session, entries)
+    blobs = [store.blob(item.digest) for item in entries]
+    try:
+        with_store(session, put_and_name)
+        return handles(session, entries)
+    finally:
+        # A traceback keeps this frame, and must not keep half of a model in the store.
+        blobs.clear()
 
 
 def handles(session: Session, entries: Iterable[objects.Entry]) -> dict[Path, Tensor]:

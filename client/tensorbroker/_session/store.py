@@ -107,8 +107,11 @@ class StoreClient:
 
         def let_go() -> None:
             claim, self._claim = self._claim, None
-            if self._link is not None and claim is not None and not claim.shared:
-                self._link.leave(objects.Hold(self._client, (), claim.name))
+            if claim is not None and not claim.shared:
+                # A request that failed or was interrupted has left no link.
+                with contextlib.suppress(OSError):
+                    self._link = self._link or objects.StoreLink(self.address, self._keys)
+                    self._link.leave(objects.Hold(self._client, (), claim.name))
             self._close_link()
 
         if_free(self._lock, 1, let_go)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Cancelled
 from tensorbroker_protocol.keys import Keys
-from tensorbroker_protocol.objects import StoreLink
+from tensorbroker_protocol.objects import MayRead, Missing, StoreLink
 from tensorbroker_worker.loop.tasks import Signal, finish_all
 from tensorbroker_worker.scheduling.memory import Memory, Value, canonical
 
@@ -39,6 +39,10 @@ class Published:
         self._users[value] += 1
         self._idle_ticks.pop(value, None)
         return value
+
+    async def withheld(self, key: bytes, digests: Collection[str]) -> Collection[str]:
+        """Those that the key has no right to. A copy that is here must not serve whoever knows its digest."""
+        return await self._memory.tasks.in_thread(self._ask_withheld, key, tuple(digests))
 
     def release(self, value: Value) -> None:
         self._users[value] -= 1
@@ -108,9 +112,19 @@ class Published:
 
     def _fetch(self, digest: str, spec: Spec) -> Array:
         array = np.empty(spec.shape, spec.dtype)
+        with self._store() as link:
+            link.get(digest, spec, array)
+        return array
+
+    def _ask_withheld(self, key: bytes, digests: tuple[str, ...]) -> set[str]:
+        with self._store() as link:
+            answer: Missing = link.ask(MayRead(key, digests))
+        return set(answer.digests)
+
+    @contextlib.contextmanager
+    def _store(self) -> Iterator[StoreLink]:
         try:
             with StoreLink(self._address, self._keys) as link:
-                link.get(digest, spec, array)
+                yield link
         except ConnectionError:
             raise Cancelled("the pool's store went away while a published tensor was fetched") from None
-        return array

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol import compute
+from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.control import Terms
 from tensorbroker_worker.loop.tracing import Trace
 from tensorbroker_worker.scheduling.calls import Caller
@@ -18,6 +19,8 @@ from tensorbroker_worker.serving.replies import Replies, Send
 from tensorbroker_worker.serving.slots import Slots
 from tensorbroker_worker.serving.tensors import Tensors
 from tensorbroker_worker.serving.work import Work
+
+_READABLE_DIGESTS = 2**14
 
 
 class Services(NamedTuple):
@@ -44,6 +47,7 @@ class Session(Caller):
         self.steps: deque[Any] = deque()  # that have come, and have not been taken
         self.unordered = self.closed = self.blocked = self.advancing = self.woken = False
         self.replies = Replies(send)
+        self.readable: Cache[str, bool] = Cache(_READABLE_DIGESTS)  # what the store has let its key attach
         self.slots = Slots()
         self.mappings = Mappings(remote)
         self.order = Order(self.quota, memory.quota)

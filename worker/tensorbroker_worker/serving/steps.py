@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker_protocol import compute
+from tensorbroker_protocol import compute, objects
 from tensorbroker_protocol.dtypes import Spec, raw_bytes
 from tensorbroker_protocol.errors import Error, Failure, ProtocolError
 from tensorbroker_worker.loop.tracing import Trace
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 _UNKNOWN = Spec("bool", ())
 # How far past a run to look for a read of its output.
 _LOOKAHEAD = 4
+_ATTACHED_AT_ONCE = 1024
 _SPANNED = (compute.Upload, compute.Free, compute.Define, compute.Attach)
 
 Waiting = Coroutine[Any, Any, None] | None  # a step that returns one holds up the steps after it
@@ -303,8 +304,29 @@ class Steps:
         session.steps.appendleft(step)
         return self._define(session, compute.Define(step.slot, session.slots.structures[step.slot]))
 
-    def _attach(self, session: Session, step: compute.Attach) -> None:
-        session.tensors.put(step.id, self._published.acquire(step.digest, Spec(step.dtype, step.shape).checked()))
+    def _attach(self, session: Session, step: compute.Attach) -> Waiting:
+        spec = Spec(step.dtype, step.shape).checked()
+        if session.account is not None and not session.readable.get(step.digest):
+            return self._attach_if_readable(session, session.account.principal.key, step, spec)
+        session.tensors.put(step.id, self._published.acquire(step.digest, spec))
+        return None
+
+    async def _attach_if_readable(self, session: Session, key: bytes, step: compute.Attach, spec: Spec) -> None:
+        # A model's weights come in a row, and one question covers them.
+        waiting = (later for later in islice(session.steps, _ATTACHED_AT_ONCE) if type(later) is compute.Attach)
+        digests = {step.digest, *(later.digest for later in waiting)}
+        failure = Failure.of(objects.absent(step.digest))
+        try:
+            for digest in digests.difference(await self._published.withheld(key, digests)):
+                session.readable.put(digest, True)
+        except Error as error:
+            failure = Failure.of(error)
+        if session.closed:
+            return
+        if step.digest in session.readable:
+            session.tensors.put(step.id, self._published.acquire(step.digest, spec))
+        else:
+            session.tensors.put(step.id, Value(spec, failure=failure))
 
     def _rare_step(self, session: Session, step: Any) -> None:
         match step:
