@@ -132,6 +132,6 @@ def test_with_keys_it_computes_and_shares_tensors_with_our_client(folder):
         with contextlib.closing(PlainClient(keys)) as plain, team.connect("bob"):
             plain.open(team.address, "cpu")
             assert add_one(plain) == (2, 3, 4)
-            plain.publish("theirs", "int16", [2], pack("<2h", -5, 300))
-            tb.publish("ours", tb.lookup("theirs") * 2)
+            plain.publish("theirs", "int16", [2], pack("<2h", -5, 300), shared=True)
+            tb.publish("ours", tb.lookup("theirs") * 2, shared=True)
             assert unpack("<2h", plain.ask([plain.attach(5, "ours")], READ, 5)) == (-10, 600)

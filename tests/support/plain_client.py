@@ -81,12 +81,12 @@ class PlainClient:
         for start in range(0, len(data), CHUNK_BYTES):
             self.ask([[CHUNK, [tensor]]], WAIT, frames=[data[start : start + CHUNK_BYTES]])
 
-    def publish(self, name, dtype, shape, data):
+    def publish(self, name, dtype, shape, data, shared=False):
         digest = hashlib.sha256(msgpack.packb([dtype, shape]) + data).hexdigest()
         if self._tell_store(HOLD, [self._identity, [digest]])[0]:
             for start in range(0, max(1, len(data)), CHUNK_BYTES):
                 self._tell_store(PUT, [digest, dtype, shape, start], [data[start : start + CHUNK_BYTES]])
-        self._tell_store(NAME, [name, [[[], dtype, shape, digest]]])
+        self._tell_store(NAME, [name, [[[], dtype, shape, digest]], shared])
 
     def attach(self, tensor, name):
         """The step that gives an id to the lone tensor that is published under a name."""
