@@ -112,7 +112,7 @@ def main() -> None:
             print(f"{group}: skipped: {skipped[group]}")
             continue
         # The pools that a group starts for itself take the engine too.
-        engine, first = {"TENSORBROKER_ENGINE": "torch"} if group.startswith("torch-") else {}, len(rows)
+        engine, first = {"TENSORBROKER_ENGINE": "torch" if group.startswith("torch-") else "wgpu"}, len(rows)
         with mock.patch.dict(os.environ, engine), tb.LocalPool() as pool:
             if "gpu" not in machine:
                 machine["gpu"] = tb.backends(pool.address)[0].adapter

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import tensorbroker as tb
+from support.cards import AS_CARD
 from support.pools import command, kill, run_python, status, with_startup
 from tensorbroker_broker.pool.devices import narrowed
 from tensorbroker_protocol.control import Adapter, Survey
@@ -25,15 +26,22 @@ def test_a_gpu_id_means_the_card_that_cuda_shows_for_it(cuda, monkeypatch):
     assert uuid_of(0) == SECOND
 
 
+def test_a_mig_instance_is_a_card_of_its_own(cuda):
+    cuda(FIRST, SECOND)
+    assert uuid_of(f"MIG-{SECOND}") == SECOND
+    instance = Adapter(0, "H100 MIG 1g.10gb", False, SECOND, engine="torch")
+    assert narrowed([f"MIG-{SECOND}"], Survey((instance,), None)).adapters == (instance,)
+
+
 def test_a_whole_uuid_needs_no_driver():
     assert uuid_of(f"GPU-{FIRST.upper()}") == FIRST
 
 
 @pytest.mark.parametrize(
     ("given", "reason"),
-    [(2, "cuInit failed with CUDA_ERROR_NO_DEVICE"), ("0,1", "2 cards"), (f"MIG-{FIRST}", "MIG")],
+    [(2, "cuInit failed with CUDA_ERROR_NO_DEVICE"), ("0,1", "2 cards"), ("MIG-1234", "NO_DEVICE")],
 )
-def test_an_id_that_names_no_one_whole_card_is_refused(cuda, given, reason):
+def test_an_id_that_names_no_one_card_is_refused(cuda, given, reason):
     cuda(FIRST, SECOND)
     with pytest.raises(LookupError, match=reason):
         uuid_of(given)
@@ -90,12 +98,8 @@ def test_a_card_that_is_left_alone_comes_with_the_reason(monkeypatch):
     assert taken(host) == "only is left alone, since CUDA_VISIBLE_DEVICES is ''"
 
 
-# Makes the software adapter pass for a card.
-AS_CARD = "from tensorbroker_worker.backends.wgpu.runtime import native; native.is_software = lambda adapter: False"
-
-
 def test_each_kind_of_pool_takes_the_devices_that_it_is_given(folder, monkeypatch, wgsl_backend):
-    card = survey().adapters[0]
+    card = survey("wgpu").adapters[0]
     monkeypatch.setenv("PYTHONPATH", with_startup(folder, "probe", AS_CARD)["PYTHONPATH"])
     with tb.LocalPool(devices=[card.uuid]) as pool, tb.connect(pool.address, backend="gpu") as client:
         assert client.worker.adapter == card.name

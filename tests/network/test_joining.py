@@ -47,7 +47,7 @@ def test_a_joined_worker_is_replaced_when_it_dies_sticks_or_loses_its_broker(tea
 
 
 def test_a_card_is_chosen_by_its_uuid_and_runs_kernels(team, wgsl_backend):
-    card = next(a for a in probe.survey().adapters if a.software == (wgsl_backend == "software"))
+    card = next(a for a in probe.survey("wgpu").adapters if a.software == (wgsl_backend == "software"))
     team.serve("--cpu-workers", "0")
     ready_at(team.join("--device", f"GPU-{card.uuid.upper()}"))
     with team.connect("alice", backend=wgsl_backend, host_threshold=0) as client:

@@ -41,7 +41,7 @@ def test_pools_on_a_cluster_of_several_nodes(cuda, folder, wgsl_backend):
     # Ray's GPU 1 is the adapter that this machine really has, and GPU 0 is one that Vulkan does not know.
     cuda(
         "ffe1c2d3-0000-4000-8000-00000000000a",
-        next(a.uuid for a in survey().adapters if a.software == (wgsl_backend == "software")),
+        next(a.uuid for a in survey("wgpu").adapters if a.software == (wgsl_backend == "software")),
     )
     own = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder, "HOME": folder, "TMPDIR": folder}
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "CUDA_"))}

@@ -6,13 +6,19 @@
 static const char *visible[8];
 static int count;
 
+static int starts(const char *card, const char *id) {
+    for (; *id; id++)
+        if (*id != '-' && *id != *card++) return 0;
+    return 1;
+}
+
 int cuInit(unsigned flags) {
-    char *cards[8], *ids = strdup(getenv("CUDA_VISIBLE_DEVICES")), *all = strdup(getenv("FAKE_CARDS"));
-    int total = 0;
+    char *cards[8], *ids = strdup(getenv("CUDA_VISIBLE_DEVICES") ?: "0,1,2,3"), *all = strdup(getenv("FAKE_CARDS"));
+    int total = count = 0;
     for (char *card = strtok(all, ","); card; card = strtok(NULL, ",")) cards[total++] = card;
     for (char *id = strtok(ids, ","); id; id = strtok(NULL, ","))
         for (int i = 0; i < total; i++)
-            if (strncmp(id, "GPU-", 4) ? atoi(id) == i : !strncmp(id + 4, cards[i], strlen(id + 4)))
+            if (strncmp(id, "GPU-", 4) && strncmp(id, "MIG-", 4) ? atoi(id) == i : starts(cards[i], id + 4))
                 visible[count++] = cards[i];
     return count ? 0 : 100;
 }

@@ -1,12 +1,13 @@
 """A stand-in for CUDA in a worker's process, so that the torch engine's card can be tested without one.
 
 Kernels run at once, but a copy to the host lands only when a later event has ended. By then, what was copied from
-the host must not have changed.
+the host must not have changed. Each thread starts on card 0, as in CUDA, and memory runs out as on a MIG instance.
 """
 
 import contextlib
 import ctypes
 import sys
+import threading
 import time
 from collections import deque
 from types import SimpleNamespace
@@ -16,9 +17,10 @@ import torch
 from support import card_on_cpu
 
 _DELAY_SECONDS = 0.003
-_CARD = SimpleNamespace(
-    name="stand-in", uuid="1" * 32, major=9, minor=0, multi_processor_count=132, total_memory=2**32
-)
+_CARD = SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=2**32)
+_LARGEST_BYTES = 2**27
+_NO_MEMORY = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830'
+_thread = threading.local()
 _locked, _in_flight = {}, deque()
 
 
@@ -80,27 +82,51 @@ def nothing(*arguments):
     return (0,)
 
 
-def install():
+def _set_device(device):
+    _thread.has_card = True
+
+
+def _on_stream(stream):
+    assert getattr(_thread, "has_card", False), "this thread would open a context on card 0"
+    return contextlib.nullcontext()
+
+
+def _allocating(function):
+    def allocate(*arguments, **options):
+        if (result := function(*arguments, **options)).nbytes > _LARGEST_BYTES:
+            raise RuntimeError(_NO_MEMORY)
+        return result
+
+    return allocate
+
+
+def install(*cards):
+    """`cards` are their UUIDs."""
     driver = SimpleNamespace(
         CUstream=int, cuMemcpyAsync=_copy, cuMemHostRegister=_lock, cuMemHostUnregister=_locked.pop
     )
     vars(driver).update(cuCtxGetCurrent=lambda: (0, 1), cuCtxSetCurrent=nothing)
-    sys.modules["cuda.bindings"] = SimpleNamespace(driver=driver, nvrtc=None)
+    nvrtc = SimpleNamespace(nvrtcGetSupportedArchs=lambda: (0, [75, 80, 90]))
+    sys.modules["cuda.bindings"] = SimpleNamespace(driver=driver, nvrtc=nvrtc)
     stream = SimpleNamespace(cuda_stream=0, synchronize=nothing, query=nothing, wait_stream=nothing)
     vars(torch.cuda).update(
-        dict.fromkeys(["set_device", "set_per_process_memory_fraction", "empty_cache", "is_available"], nothing),
-        **dict.fromkeys(["current_stream", "Stream"], lambda *device: stream),
+        dict.fromkeys(["init", "set_per_process_memory_fraction", "empty_cache"], nothing),
+        **dict.fromkeys(["current_stream", "Stream"], lambda *device, **options: stream),
         **dict.fromkeys(["memory_reserved", "memory_allocated"], int),
-        device_count=lambda: 1,
+        get_arch_list=lambda: ["sm_80", "sm_90"],
         get_device_properties=lambda device: _CARD,
-        stream=contextlib.nullcontext,
+        set_device=_set_device,
+        stream=_on_stream,
     )
-    torch.version.cuda, torch.Event = "13.0", Event
+    torch.version.cuda, torch.Event, torch.Tensor.record_stream = "13.0", Event, nothing
+    torch.backends.cudnn.version, torch.empty = nothing, _allocating(torch.empty)
 
-    from tensorbroker_worker import probe
-    from tensorbroker_worker.backends.torch.card import device, graphs, program, staging
+    from tensorbroker_protocol import cuda
+    from tensorbroker_worker.backends.torch.card import device, graphs, program, speeds, staging
+    from tensorbroker_worker.backends.torch.compiler.steps import Traits
 
-    probe._has_cuda = lambda: True
+    cuda.has_driver, cuda.visible_cards = lambda: True, lambda: list(cards or ["1" * 32])
+    speeds.measure = lambda device, has_bfloat16: Traits(True, 2e12, 4e13, 4e13, 3e14, 6e14, has_bfloat16)
     device.torch = staging.torch = Torch()
     graphs.Graphs.capture = lambda self, function: SimpleNamespace(replay=function)
     program.Module = lambda text, capability: SimpleNamespace(

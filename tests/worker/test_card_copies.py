@@ -1,7 +1,6 @@
 """The torch engine's copies and graphs: on a card if there is one, and else on a stand-in whose copies end late."""
 
 import asyncio
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,13 +8,12 @@ import pytest
 import tensorbroker as tb
 import tensorbroker.numpy as tnp
 from support.arrays import close, same
+from support.cards import stand_in_card
 from support.decoders import decoder, greedy
 from support.pools import ServedPool, until, with_startup
 
 torch = pytest.importorskip("torch")
-STAND_IN = (
-    f"sys.path.append({str(Path(__file__).parents[1])!r}); from support.cuda_on_cpu import install; install()"
-)
+STAND_IN = stand_in_card()
 
 
 def mixed_traffic():
@@ -80,3 +78,15 @@ def test_no_memory_is_read_or_reused_before_its_copy_has_ended(folder):
             streams(client)
     finally:
         pool.close()
+
+
+def test_every_thread_keeps_to_its_card_and_a_mig_instance_runs_out_of_memory_as_others_do(serve, folder):
+    env = with_startup(folder, "tensorbroker_worker", STAND_IN)
+    address = serve("--cpu-workers", "0", "--engine", "auto", env=env).address
+    with tb.connect(address, backend="gpu", host_threshold=0, recover=False) as client:
+        assert (client.engine, client.worker.adapter) == ("torch", "stand-in")
+        close(tb.linalg.inv(tb.asarray(np.diag([2.0, 4.0]))), np.diag([0.5, 0.25]))
+        for large in (lambda: tb.arange(2**25, dtype="int64") * 3, lambda: tb.asarray(np.ones(2**25)) + 1):
+            with pytest.raises(tb.OutOfMemory, match="more on the GPU"):
+                large().max().numpy()
+        same(tb.arange(3) * 3, np.arange(3) * 3)

@@ -14,17 +14,21 @@ def choose(devices: Sequence[str] | None, survey: Survey) -> tuple[tuple[Adapter
     wanted = [part.strip().lower() for device in devices for part in device.split(",")]
     chosen = []
     for device in (device for device in wanted if device != "cpu"):
-        # NVIDIA's tools put "GPU-" before the UUID.
-        uuid = device.removeprefix("gpu-").replace("-", "")
+        # NVIDIA's tools put "GPU-" or "MIG-" before the UUID.
+        uuid = device.removeprefix("gpu-").removeprefix("mig-").replace("-", "")
         fitting = [
             a
             for a in survey.adapters
             if (a.software if device == "software" else uuid == (a.uuid.replace("-", "") or None))
         ]
         if not fitting:
-            found = ", ".join(f"{a.uuid or 'no UUID'} ({a.name})" for a in survey.adapters)
-            present = f"This host has {found}." if survey.obstacle is None else "{}. {}".format(*survey.obstacle)
-            raise BackendUnavailable(f"--device {device} names no adapter. Give a UUID, cpu or software. {present}")
+            fallbacks = {a.fallback for a in survey.adapters}
+            found = [f"{a.uuid or 'no UUID'} ({a.name})" for a in survey.adapters if a.position not in fallbacks]
+            present = [f"This host has {', '.join(found)}."] if found else []
+            present += ["{}. {}".format(*survey.obstacle)] if survey.obstacle else []
+            raise BackendUnavailable(
+                f"--device {device} names no adapter. Give a UUID, cpu or software. {' '.join(present)}"
+            )
         chosen.append(fitting[0])
     return tuple(dict.fromkeys(chosen)), wanted.count("cpu")
 

@@ -13,8 +13,9 @@ def survey(engine: str) -> Survey:
     try:
         module = import_module(f"{__package__}.{engine}.backend")
     except Exception as error:
-        package = '"tensorbroker[torch]"' if engine == "torch" else engine
-        return Survey((), Obstacle(f"{engine} cannot be loaded: {error}", f"Reinstall it: pip install {package}."))
+        package = '"tensorbroker[torch]"' if engine == "torch" else "tensorbroker"
+        remedy = f"Reinstall it: pip uninstall {engine}, and then pip install {package}."
+        return Survey((), Obstacle(f"{engine} cannot be loaded ({summary(error)})", remedy))
     found: Survey = module.survey()
     return found.replace(adapters=tuple(adapter.replace(engine=engine) for adapter in found.adapters))
 

@@ -16,6 +16,7 @@ from tensorbroker_worker.backends.rows import joined
 from tensorbroker_worker.backends.subgraph import SMALL_NODES
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine, Program
+from tensorbroker_worker.backends.torch.kernels import onednn
 from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes, part
 
 T = TypeVar("T")
@@ -30,8 +31,8 @@ class Cpu(Engine):
 
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(cores := min(torch.get_num_threads(), linux.usable_cores()))
-        packs = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        traits = Traits(False, 5e9 * cores**0.5, 6e10 * cores, 3e10 * cores, packs=packs)
+        flops = 6e10 * cores  # narrower factors are widened to float32
+        traits = Traits(False, 5e9 * cores**0.5, flops, flops / 2, flops, flops, packs=onednn.is_usable())
         super().__init__(
             setup, torch.device("cpu"), f"PyTorch {torch.__version__}", traits, linux.host_memory() // 2
         )

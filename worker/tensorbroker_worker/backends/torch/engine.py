@@ -20,7 +20,7 @@ from tensorbroker_worker.backends.torch.compiler import costs
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits, bytes_of
 from tensorbroker_worker.backends.torch.forms import Forms
-from tensorbroker_worker.backends.torch.kernels.layers import layout_of
+from tensorbroker_worker.backends.torch.kernels.onednn import layout_of
 from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, function_of
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes, part, viewer
 

@@ -14,14 +14,15 @@ from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
 from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_protocol.sizes import format_size
 from tensorbroker_worker.backends.interface import IDLE_SECONDS, DeviceUsage, JobControl, Lane, Setup
-from tensorbroker_worker.backends.torch.card import kernels
+from tensorbroker_worker.backends.torch.card import kernels, speeds
+from tensorbroker_worker.backends.torch.card.errors import is_lack_of_memory
 from tensorbroker_worker.backends.torch.card.graphs import Graphs
 from tensorbroker_worker.backends.torch.card.locking import LEAST_BYTES, Locks
 from tensorbroker_worker.backends.torch.card.queue import Queue
 from tensorbroker_worker.backends.torch.card.spares import Spares
 from tensorbroker_worker.backends.torch.card.staging import Block, Staging
 from tensorbroker_worker.backends.torch.compiler.costs import DECOMPOSITIONS
-from tensorbroker_worker.backends.torch.compiler.steps import Step, Traits
+from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine
 from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes
 from tensorbroker_worker.loop.tasks import Signal
@@ -32,7 +33,6 @@ _CHUNK_BYTES = 2**23
 # Beside the memory limit: the graphs' port, and the workspaces of cuBLAS.
 _OWN_BYTES = 2**29
 _SPARED_PART = 16
-_FAST_DOUBLES = ((7, 0), (8, 0), (9, 0), (10, 0))
 
 
 class CardDevice(Engine):
@@ -44,14 +44,12 @@ class CardDevice(Engine):
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.enable_cudnn_sdp(False)  # which compiles a kernel for each shape
         card = torch.cuda.get_device_properties(device)
-        self.capability = (card.major, card.minor)
-        flops, is_large = card.multi_processor_count * 3e11, self.capability in _FAST_DOUBLES
-        traits = Traits(
-            True, flops / (15 if is_large else 40), flops, flops if is_large else flops / 50, card.major >= 8
-        )
+        self.capability = card.major * 10 + card.minor
+        traits = speeds.measure(device, has_bfloat16=card.major >= 8)
+        torch.cuda.empty_cache()
         super().__init__(setup, device, card.name, traits, card.total_memory * 9 // 10)
         torch.cuda.set_per_process_memory_fraction(min(1.0, (self.memory_limit + _OWN_BYTES) / card.total_memory))
-        self.has_tensor_cores = card.major >= 7
+        self.has_tensor_cores = traits.half_flops > 2 * traits.float32_flops
         self.stream = torch.cuda.current_stream()
         self.queue, self.graphs = Queue(self.stream), Graphs(device)
         self.locks, self.staging = Locks(self.tasks), Staging(self.queue)
@@ -100,6 +98,7 @@ class CardDevice(Engine):
         stream = self._spare_streams.pop() if self._spare_streams else torch.cuda.Stream(self.device)
 
         def beside() -> T:
+            torch.cuda.set_device(self.device)  # or this thread would open a context on card 0
             with torch.cuda.stream(stream):
                 stream.wait_stream(self.stream)
                 try:
@@ -123,14 +122,16 @@ class CardDevice(Engine):
         torch.cuda.current_stream().synchronize()
 
     def empty(self, count: int, dtype: str) -> Tensor:
-        try:
-            return super().empty(count, dtype)
-        except torch.OutOfMemoryError:
-            self.make_room(size := Spec(dtype, (count,)).nbytes)
-        try:
-            return super().empty(count, dtype)
-        except torch.OutOfMemoryError:
-            raise self.lack_of_memory(size) from None
+        for is_last in (False, True):
+            try:
+                return super().empty(count, dtype)
+            except RuntimeError as error:
+                if not is_lack_of_memory(error):
+                    raise
+            size = Spec(dtype, (count,)).nbytes
+            if not is_last:
+                self.make_room(size)
+        raise self.lack_of_memory(size)
 
     def buffer_to_fill(self, spec: Spec) -> Buffer:
         return self._spares.buffer(self, spec)

@@ -44,20 +44,31 @@ class Replays:
 class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.port = torch.empty(PORT_BYTES, dtype=torch.uint8, device=device)
-        self.stream = torch.cuda.Stream(device)  # the default one cannot be captured
+        # The default stream cannot be captured. PyTorch hands out the same few for each priority, over and over.
+        self.stream = torch.cuda.Stream(device, priority=-1)
         self.launching = torch.cuda.current_stream().cuda_stream  # asking PyTorch takes as long as a launch
         self.programs: WeakSet[Replays] = WeakSet()
         self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts only while some graph has it
 
     def capture(self, function: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """On the thread that starts kernels. Other threads go on using the card."""
-        first = self._first = self._first or self._captured(self.port[:1].zero_, None)
+        first = self._first = self._first or self._start_pool()
         return self._captured(function, first.pool())
 
     def clear(self) -> None:
         self._first = None
         for replays in self.programs:
             replays.graphs.clear()
+
+    def _start_pool(self) -> torch.cuda.CUDAGraph:
+        """A graph keeps the address of the stream's cuBLAS workspace, which must so last as long as the graph does.
+
+        Newer PyTorch frees that workspace whenever any graph is dropped (pytorch/pytorch#193402). Dropping one now
+        makes the next capture take a new one from this pool, where freed memory serves only as other graphs'
+        temporaries. Older PyTorch never frees it.
+        """
+        self._captured(self.port[:1].zero_, None).reset()
+        return self._captured(self.port[:1].zero_, None)
 
     def _captured(self, function: Callable[[], object], pool: object) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

@@ -3,12 +3,14 @@
 import weakref
 from array import array
 from collections import deque
+from functools import cache
 from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
+from tensorbroker_worker.backends.torch.card.errors import checked
 from tensorbroker_worker.backends.torch.card.graphs import Graphs
 from tensorbroker_worker.backends.torch.compiler.expressions import PRELUDE
 from tensorbroker_worker.backends.torch.compiler.source import THREADS
@@ -18,26 +20,32 @@ from tensorbroker_worker.backends.torch.kernels.tensors import fused_arguments
 _unused: deque[Any] = deque()
 
 
-def checked(outcome: tuple[Any, ...]) -> Any:
-    if outcome[0]:
-        raise RuntimeError(f"CUDA failed with {outcome[0].name}")
-    return outcome[-1]
+@cache
+def architectures() -> list[int]:
+    """Those that NVRTC compiles for, such as 90 for sm_90."""
+    return list(checked(nvrtc.nvrtcGetSupportedArchs()))
 
 
 class Module:
     """Any thread may make one. It is loaded by the thread that first starts it, which has the card's context."""
 
-    def __init__(self, text: str, capability: tuple[int, int]) -> None:
+    def __init__(self, text: str, capability: int) -> None:
         self._function = None
+        # A card that is newer than NVRTC gets PTX, which its driver compiles.
+        known = max(number for number in architectures() if number <= capability)
+        if known == capability:
+            target, size_of, get = b"sm_%d" % known, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+        else:
+            target, size_of, get = b"compute_%d" % known, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
         # A product and a sum round apart, as NumPy's do.
-        options = [b"--gpu-architecture=sm_%d%d" % capability, b"--fmad=false", b"--std=c++17"]
+        options = [b"--gpu-architecture=" + target, b"--fmad=false", b"--std=c++17"]
         program = checked(nvrtc.nvrtcCreateProgram((PRELUDE + text).encode(), b"fused.cu", 0, [], []))
         try:
             if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
                 nvrtc.nvrtcGetProgramLog(program, log := bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program))))
                 raise RuntimeError(f"a kernel does not compile: {log.decode()}")
-            self._image = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
-            checked(nvrtc.nvrtcGetCUBIN(program, self._image))
+            self._image = bytearray(checked(size_of(program)))
+            checked(get(program, self._image))
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 

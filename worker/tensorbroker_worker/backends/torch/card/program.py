@@ -7,7 +7,6 @@ from itertools import accumulate
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tensorbroker_protocol.cache import Cache
@@ -16,6 +15,7 @@ from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted, cache_budget
 from tensorbroker_worker.backends.rows import joined
 from tensorbroker_worker.backends.torch.card.device import CardDevice
+from tensorbroker_worker.backends.torch.card.errors import is_lack_of_memory
 from tensorbroker_worker.backends.torch.card.graphs import PORT_BYTES, Replays
 from tensorbroker_worker.backends.torch.card.kernels import Module
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code
@@ -102,7 +102,9 @@ class CardProgram(Program):
             for _ in range(1 if self.code.overwrites else 2):
                 try:
                     return await self._run(job, inputs, brought, scalars, wanted)
-                except torch.OutOfMemoryError:
+                except RuntimeError as error:
+                    if not is_lack_of_memory(error):
+                        raise
                     card.make_room(self.peak_bytes)
             raise card.lack_of_memory(self.peak_bytes)
         finally:
@@ -213,9 +215,8 @@ class CardProgram(Program):
         graphs = self._card.graphs
         try:
             self.replays.graphs.put(key, await self._card.command(graphs.capture, work))
-        except torch.OutOfMemoryError:
-            pass  # it may fit later
-        except Exception:
-            log.exception("a graph could not be captured")
-            return
+        except Exception as error:
+            if not is_lack_of_memory(error):  # it may fit later
+                log.exception("a graph could not be captured")
+                return
         self.replays.is_open = True

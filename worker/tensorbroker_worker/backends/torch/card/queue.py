@@ -8,7 +8,7 @@ import torch
 from cuda.bindings import driver
 
 from tensorbroker_worker.backends.interface import LINGER_SECONDS, SLICES_IN_FLIGHT
-from tensorbroker_worker.backends.torch.card.kernels import checked
+from tensorbroker_worker.backends.torch.card.errors import checked
 from tensorbroker_worker.loop.tasks import Signal
 
 # A sleep lasts a millisecond or more, which only a longer wait than this can spare.

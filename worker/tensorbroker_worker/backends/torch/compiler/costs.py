@@ -14,7 +14,6 @@ PRODUCT_SECONDS = 0.008  # a longer product runs in blocks
 
 _CALL_SECONDS = 4e-6
 _PASSES = 20  # of a sort, a transform or a hash
-_TENSOR_CORES = 8
 _CACHED = 4  # how much faster it is to read an element again
 _TILE, _DEEP = 128, 16
 _DECOMPOSITION_SLOWNESS = 30
@@ -124,8 +123,10 @@ def digits(dtype: str) -> int:
 def _flops(dtype: str, precision: str, traits: Traits) -> float:
     if dtype in INTEGERS:
         return traits.float64_flops / sum(range(digits(dtype) + 1))
-    if traits.is_card and (WIDTHS[dtype] == 2 or precision == "tf32"):
-        return traits.float32_flops * _TENSOR_CORES
+    if WIDTHS[dtype] == 2:
+        return traits.half_flops
+    if precision == "tf32":
+        return traits.tf32_flops
     flops = traits.float64_flops if dtype in ("float64", "complex128") else traits.float32_flops
     return flops / 4 if dtype in COMPLEX else flops
 

@@ -20,6 +20,8 @@ class Traits(NamedTuple):
     bytes_per_second: float
     float32_flops: float
     float64_flops: float
+    tf32_flops: float
+    half_flops: float
     has_bfloat16: bool = False
     packs: bool = False  # has it oneDNN, whose kernels want weights in layouts of their own?
 

@@ -1,8 +1,6 @@
 """Layers, on the operands that `compiler/layers.py` has laid out."""
 
-import ctypes
 import math
-import zlib
 from collections.abc import Generator
 from itertools import product
 from typing import Any
@@ -14,6 +12,7 @@ from torch.nn import functional
 from tensorbroker_protocol.dtypes import identity
 from tensorbroker_worker.backends.torch.compiler.costs import part_of
 from tensorbroker_worker.backends.torch.compiler.steps import Step
+from tensorbroker_worker.backends.torch.kernels import onednn
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function
 
 # The kernels multiply a mask by log2(e), which would make the least float -inf, and so hide a key for good.
@@ -37,35 +36,26 @@ def gelu(step: Step, x: Tensor) -> Tensor:
 
 
 def pack(step: Step, w: Tensor) -> Tensor:
-    """A weight in oneDNN's layout. These functions are private to PyTorch, whose own compiler calls them."""
+    """A weight in oneDNN's layout."""
     if step.attrs is None:
-        return torch.ops.mkldnn._reorder_linear_weight(w.T.contiguous(), None)
+        return onednn.pack_matrix(w)
     attrs, (*outer, height, width) = step.attrs
     padding = attrs.before
     if attrs.before != attrs.after:
         height, width = map(sum, zip(attrs.before, (height, width), attrs.after))
         padding = (0, 0)
-    return torch.ops.mkldnn._reorder_convolution_weight(
-        w.contiguous(), padding, attrs.steps, attrs.gaps, attrs.groups, [*outer, height, width]
-    )
-
-
-def layout_of(packed: Tensor) -> int:
-    """Tells one weight's layouts apart by their bytes. Mistaking one for another would only cost time."""
-    content = (ctypes.c_char * torch.ops.mkldnn._nbytes(packed)).from_address(torch.ops.mkldnn.data_ptr(packed))
-    return zlib.crc32(content)
+    return onednn.pack_filters(w, [*outer, height, width], attrs.steps, padding, attrs.gaps, attrs.groups)
 
 
 def linear(step: Step, x: Tensor, packed: Tensor, row: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), packed, row, "none", [], "")
+    return onednn.linear(x, packed, row)
 
 
 def convolve(step: Step, x: Tensor, w: Tensor, row: Tensor | None = None) -> Tensor:
     attrs, channels_last, packed = step.attrs
     x, padding = _padded(_dense(x, channels_last), attrs, 0, attrs.before == attrs.after)
     if packed:
-        settings: Any = (padding, attrs.steps, attrs.gaps, attrs.groups, "none", [], "")
-        result = torch.ops.mkldnn._convolution_pointwise.default(x, w, row, *settings)
+        result = onednn.convolve(x, w, row, attrs.steps, padding, attrs.gaps, attrs.groups)
     else:
         # The setting is the process's. Only one thread at a time starts a card's convolutions.
         torch.backends.cudnn.allow_tf32 = attrs.precision == "tf32"

@@ -1,0 +1,63 @@
+"""oneDNN's kernels for weights in its own layouts. They are private to PyTorch, whose own compiler calls them."""
+
+import ctypes
+import logging
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+log = logging.getLogger(__name__)
+
+Sizes = Sequence[int]
+
+
+def pack_matrix(w: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(w.T.contiguous(), None)
+
+
+def pack_filters(w: Tensor, images: Sizes, steps: Sizes, padding: Sizes, gaps: Sizes, groups: int) -> Tensor:
+    return torch.ops.mkldnn._reorder_convolution_weight(w.contiguous(), padding, steps, gaps, groups, images)
+
+
+def layout_of(packed: Tensor) -> int:
+    """Tells one weight's layouts apart by their bytes. Mistaking one for another would only cost time."""
+    content = (ctypes.c_char * torch.ops.mkldnn._nbytes(packed)).from_address(torch.ops.mkldnn.data_ptr(packed))
+    return zlib.crc32(content)
+
+
+def linear(x: Tensor, packed: Tensor, row: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), packed, row, "none", [], "")
+
+
+def convolve(
+    x: Tensor, packed: Tensor, row: Tensor | None, steps: Sizes, padding: Sizes, gaps: Sizes, groups: int
+) -> Tensor:
+    return torch.ops.mkldnn._convolution_pointwise.default(
+        x, packed, row, padding, steps, gaps, groups, "none", [], ""
+    )
+
+
+def is_usable() -> bool:
+    """Any release may change these functions, so they are used only if they agree with the public ones."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return False
+    # Small whole numbers add up exactly, in any order. No two settings are alike, so a swap of them shows.
+    numbers, settings = torch.arange(4 * 9 * 11) % 7 - 3.0, ((2, 1), (1, 3), (1, 2), 2)
+    x, row = numbers.view(1, 9, 11, 4).permute(0, 3, 1, 2), numbers[:6]
+    matrix, filters = numbers[:66].view(11, 6), numbers[:72].view(6, 2, 2, 3)
+    try:
+        packed = pack_filters(filters, x.shape, *settings)
+        layout_of(packed)
+        if not convolve(x, packed, row, *settings).equal(functional.conv2d(x, filters, row, *settings)):
+            raise ArithmeticError("a convolution came out wrong")
+        if not linear(x, pack_matrix(matrix), row).equal(x @ matrix + row):
+            raise ArithmeticError("a product came out wrong")
+    except Exception as error:
+        log.warning(
+            "layers run slower, since PyTorch %s has changed its oneDNN calls: %s", torch.__version__, error
+        )
+        return False
+    return True
