@@ -16,6 +16,7 @@ from unittest import mock
 import tensorbroker as tb
 from benchmarks import (
     actors,
+    batching,
     checks,
     crowd,
     dtypes,
@@ -56,6 +57,7 @@ GROUPS = {
     "dtypes": dtypes.run,
     "neighbours": neighbours.run_on_gpu,
     "cpu-neighbours": neighbours.run_on_cpu,
+    "cpu-batching": batching.run,
     "checks": checks.run,
     "sharing": sharing.run,
     "recovery": sharing.run_recovery,
@@ -78,6 +80,7 @@ GROUPS = {
     "torch-traffic": traffic.run_in_float16,
     "torch-memory": torch_engine.run_memory,
     "torch-cpu": torch_engine.run_on_cpu,
+    "torch-cpu-batching": batching.run,
 }
 CURVES = {
     **dict.fromkeys(("serving", "torch-serving"), "A perceptron"),

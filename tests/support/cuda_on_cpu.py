@@ -93,7 +93,7 @@ def _on_stream(stream):
 
 def _allocating(function):
     def allocate(*arguments, **options):
-        if (result := function(*arguments, **options)).nbytes > _LARGEST_BYTES:
+        if getattr(result := function(*arguments, **options), "nbytes", 0) > _LARGEST_BYTES:
             raise RuntimeError(_NO_MEMORY)
         return result
 
@@ -130,5 +130,5 @@ def install(*cards):
     device.torch = staging.torch = Torch()
     graphs.Graphs.capture = lambda self, function: SimpleNamespace(replay=function)
     program.Module = lambda text, capability: SimpleNamespace(
-        launch=lambda graphs, *given: card_on_cpu.launch(*given)
+        launch=_allocating(lambda graphs, *given: card_on_cpu.launch(*given))
     )

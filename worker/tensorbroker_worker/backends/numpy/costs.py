@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from tensorbroker_protocol.dtypes import COMPLEX
+from tensorbroker_protocol.dtypes import COMPLEX, FLOATS
 from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
+from tensorbroker_worker.backends.numpy.sums import LONGEST_RUN
 
 _HARD_COST = 20  # for each element, of an op that makes many passes
 _HARD_OPS = frozenset({"argsort", "erf", "scramble", "searchsorted", "sort", *TRANSFORMS})
@@ -62,6 +63,8 @@ def scratch(nodes: Sequence[Node], index: int) -> int:
         matrices = max(1, node.spec.size // max(1, node.spec.shape[-1]) if node.op != "solve" else 1)
         size = node.spec.size + sum(spec.size for spec in operands)
         extra += double * (size + size // matrices) + node.spec.nbytes
+    elif node.op == "reduce" and node.attrs.kind == "sum" and node.spec.dtype in FLOATS:
+        extra += node.spec.nbytes * (operands[0].size // max(1, node.spec.size) // LONGEST_RUN).bit_length()
     elif node.op in _COPYING_OPS or (node.op == "reduce" and node.attrs.kind.startswith("arg")):
         copied = node.operands[:1] if node.op == "gather" else node.operands
         extra += sum(nodes[x].spec.nbytes for x in copied if nodes[x].spec.size > _stored(nodes, x))

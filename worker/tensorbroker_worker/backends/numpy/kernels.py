@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import COMPLEX, DTYPES, INTEGERS, ITEMSIZE, Array, Shape, Spec
+from tensorbroker_protocol.dtypes import COMPLEX, DTYPES, FLOATS, INTEGERS, ITEMSIZE, Array, Shape, Spec
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.graph import Node
 from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_protocol.views import View
-from tensorbroker_worker.backends.numpy import special
+from tensorbroker_worker.backends.numpy import special, sums
 from tensorbroker_worker.backends.numpy.products import ByPanels, matmul
 from tensorbroker_worker.backends.numpy.routines import routine
 from tensorbroker_worker.backends.numpy.short_reductions import is_short, reducer
@@ -68,6 +68,11 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
             return routine(node)
         case "reduce" if is_short(node, operands[0]):
             return short_reducer(node, operands[0])
+        case "reduce" if node.attrs.kind == "sum" and dtype in FLOATS and _is_long(node, operands[0]):
+            return partial(sums.total, node.attrs.axes)
+        case "reduce" if node.attrs.kind == "prod" and dtype == "float16":
+            # As NumPy does along a contiguous axis. Along others it would round after each factor.
+            return lambda x: np.multiply.reduce(x, node.attrs.axes, "float32").astype(dtype)
         case "reduce" if node.attrs.kind in _REDUCERS:
             return partial(_REDUCERS[node.attrs.kind].reduce, axis=node.attrs.axes, dtype=dtype)
         case "reduce":
@@ -89,6 +94,11 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
 
 def short_reducer(node: Node, operand: Spec) -> Function:
     return reducer(_REDUCERS[node.attrs.kind], node, operand)
+
+
+def _is_long(node: Node, operand: Spec) -> bool:
+    """NumPy adds float16 in float32 only along a contiguous axis, so for that any length is."""
+    return operand.dtype == "float16" or operand.size > sums.LONGEST_RUN * node.spec.size
 
 
 def _cast(dtype: np.dtype[Any], reads_imaginary: bool, x: Array) -> Array:

@@ -12,8 +12,10 @@ import numpy as np
 
 from tensorbroker_protocol.dtypes import DTYPES, Array, Spec
 from tensorbroker_protocol.graph import Node
+from tensorbroker_worker.backends.blocks import axis_to_cut, factor_sizes
 from tensorbroker_worker.backends.numpy.pieces import InPieces, Pieces
 from tensorbroker_worker.backends.numpy.special import widened
+from tensorbroker_worker.backends.numpy.sums import LONGEST_RUN
 
 # Of a block, in float32: its multiplications, and the elements of each of its three matrices.
 _BLOCK_STEPS = 2**32
@@ -33,21 +35,30 @@ def matmul(result: Spec, a: Spec, b: Spec) -> Callable[..., Any]:
     sizes, converts = [*result.shape, depth], dtype.kind in "iu" or dtype == "float16"
     if converts and prod(sizes) >= _LEAST_STEPS and depth >= _LEAST_DEPTH:
         if dtype == "float16":
-            return _Blocked(result, _halved(sizes, _BLOCK_STEPS, _CONVERTED_ELEMENTS), _of_halves)
-        block = _halved([*result.shape, min(depth, _INTEGER_DEPTH)], _BLOCK_STEPS // 8, _CONVERTED_ELEMENTS)
+            return _Blocked(result, _halved(a, b, sizes, _BLOCK_STEPS, _CONVERTED_ELEMENTS), _of_halves)
+        block = _halved(a, b, [*result.shape, min(depth, _INTEGER_DEPTH)], _BLOCK_STEPS // 8, _CONVERTED_ELEMENTS)
         return _Blocked(result, block, _of_integers)
     slowness = max(1, dtype.itemsize // 4) * (2 if dtype.kind == "c" else 1)
     if prod(sizes) * slowness > _BLOCK_STEPS or max(a.size, b.size) > _BLOCK_ELEMENTS:
-        return _Blocked(result, _halved(sizes, _BLOCK_STEPS // slowness, _BLOCK_ELEMENTS), _of_floats)
-    return _of_floats if len(a.shape) > 2 else np.matmul
+        return _Blocked(result, _halved(a, b, sizes, _BLOCK_STEPS // slowness, _BLOCK_ELEMENTS), _of_floats)
+    return _of_floats if len(a.shape) > 2 or depth > LONGEST_RUN else np.matmul
 
 
 def _of_floats(a: Array, b: Array) -> Array:
-    if prod(b.shape[:-2]) != 1 or b.ndim > a.ndim:
-        return np.matmul(a, b)  # type: ignore[no-any-return]
+    if a.ndim == 2 or b.ndim > a.ndim or prod(b.shape[:-2]) != 1:
+        return np.matmul(_for_blas(a), _for_blas(b))  # type: ignore[no-any-return]
     # One BLAS call for the whole batch, where NumPy would make one for each matrix.
-    flat: Array = a.reshape(prod(a.shape[:-1]), a.shape[-1]) @ b.reshape(b.shape[-2:])
+    flat: Array = _for_blas(a.reshape(prod(a.shape[:-1]), a.shape[-1])) @ _for_blas(b.reshape(b.shape[-2:]))
     return flat.reshape(*a.shape[:-1], b.shape[-1])
+
+
+def _for_blas(x: Array) -> Array:
+    """For other layouts NumPy has a plain loop, which is slow, and whose error grows with the depth."""
+    if x.flags.forc:
+        return x
+    steps = sorted([(stride, size) for stride, size in zip(x.strides[-2:], x.shape[-2:]) if size > 1])
+    is_dense = not steps or (steps[0][0] == x.itemsize and (len(steps) == 1 or steps[1][0] >= prod(steps[0])))
+    return x if is_dense else np.ascontiguousarray(x)
 
 
 def _of_halves(a: Array, b: Array) -> Array:
@@ -79,12 +90,11 @@ def _digits(x: Array, most: int) -> list[tuple[int, Array]]:
     return [(shift, digit.astype("float64")) for shift, digit in digits]
 
 
-def _halved(sizes: list[int], steps: int, elements: int) -> list[int]:
+def _halved(a: Spec, b: Spec, sizes: list[int], steps: int, elements: int) -> list[int]:
     """A block of a product's batch axes, rows, columns and depth."""
     block = [max(1, size) for size in sizes]
-    while prod(block) > steps or prod(block) // min(block[-3:]) > elements:
-        batch = [axis for axis, size in enumerate(block[:-3]) if size > 1]
-        axis = batch[0] if batch else block.index(max(block))
+    while prod(block) > steps or max(prod(block[:-1]), *factor_sizes(block, a.shape, b.shape)) > elements:
+        axis = axis_to_cut(block, a.shape, b.shape)
         block[axis] = -(-block[axis] // 2)
     return block
 

@@ -5,6 +5,7 @@ from math import prod
 from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, REAL_FLOATS
 from tensorbroker_protocol.ops import PRODUCTS, operations
 from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
+from tensorbroker_worker.backends.blocks import axis_to_cut
 from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Operand, Planes, Step, Traits, bytes_of
 
 DECOMPOSITIONS = ROUTINES.difference(TRANSFORMS)
@@ -56,7 +57,9 @@ def scratch(step: Step) -> int:
         return flipped + 16 * size
     if op == "matmul":
         *batch, rows, columns, depth = block_of(step)
-        sizes = [prod(batch) * size for size in (rows * depth, depth * columns, rows * columns)]
+        # A batch of second factors is spread over all of the result's, as the first factors always are.
+        matrices = prod(batch) if prod(operands[1].view.shape[:-2]) > 1 else 1
+        sizes = [prod(batch) * rows * depth, matrices * depth * columns, prod(batch) * rows * columns]
         copied = [size for x, size in zip(operands[:2], sizes) if _is_copied(x, step.spec.shape[:-2])]
         copied += [4 * sizes[-1]] if step.seconds > PRODUCT_SECONDS else []
         widened = (
@@ -75,7 +78,8 @@ def scratch(step: Step) -> int:
         is_plain = step.attrs.kind == "sum" or (
             step.attrs.kind in ("max", "min") and step.spec.dtype in REAL_FLOATS
         )
-        return flipped + (0 if is_plain else 2 * bytes_of(operands[0].dtype, operands[0].view.shape))
+        copies = 3 if step.spec.dtype == "float16" else 2  # one of them in float32
+        return flipped + (0 if is_plain else copies * bytes_of(operands[0].dtype, operands[0].view.shape))
     if op == "scan" and step.spec.dtype in ("bool", "float16"):
         return flipped + 8 * size
     return flipped + (4 * bytes_of(*step.spec) if op in _COMPOSED else 0)
@@ -85,11 +89,12 @@ def block_of(step: Step) -> list[int]:
     """Of a product: its batch axes, rows, columns and depth."""
     block = [*step.spec.shape, step.operands[0].view.shape[-1] or 1]
     most = max(1.0, prod(block) * PRODUCT_SECONDS / step.seconds)
+    a, b = (x.view.shape for x in step.operands[:2])
+    if prod(b[:-2]) > 1:
+        a = b = step.spec.shape  # the kernel then takes one pair of matrices for each of the result's
     while prod(block) > most:
         # Cutting the depth adds passes over the result, so it comes last.
-        sides = [*block[:-1], block[-1] / _DEEP if block[-1] > 1 else 0]
-        axis = next((axis for axis, size in enumerate(block[:-3]) if size > 1), sides.index(max(sides)))
-        axis = axis if block[axis] > 1 else -1
+        axis = axis_to_cut(block, a, b, _DEEP)
         unit = _TILE if block[axis] > 4 * _TILE else 1
         block[axis] = -(-block[axis] // (2 * unit)) * unit
     return block

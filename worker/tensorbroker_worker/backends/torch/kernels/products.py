@@ -15,9 +15,12 @@ from tensorbroker_worker.backends.torch.compiler.steps import HALVES, Step
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD
 
 _EXACT_DEPTH = 2**20
+_THIN, _LONGEST_RUN = 4, 256
 
 
 def matmul(step: Step, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is not None and _is_thin(a, prod(a.shape[:-1]), b):
+        return _product(step, a, b, a.dtype).add_(bias).to(a.dtype)
     if bias is not None:
         return torch.addmm(bias, a.reshape(prod(a.shape[:-1]), len(b)), b)
     return _product(step, a, b, dtype := HELD[step.spec.dtype]).to(dtype)
@@ -74,12 +77,28 @@ def _of_floats(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if prod(b.shape[:-2]) == 1:
-        a, b = a.reshape(prod(batch) * rows, depth), b.reshape(depth, columns)
-        result = torch.mm(a, b) if dtype == a.dtype else torch.mm(a, b, out_dtype=dtype)
+        a, b, multiply = a.reshape(prod(batch) * rows, depth), b.reshape(depth, columns), torch.mm
     else:
         a, b = (x.expand(*batch, -1, -1).reshape(prod(batch), *x.shape[-2:]) for x in (a, b))
-        result = torch.bmm(a, b) if dtype == a.dtype else torch.bmm(a, b, out_dtype=dtype)
+        multiply = torch.bmm
+    if _is_thin(a, a.shape[-2], b):
+        multiply = _in_runs
+    result = multiply(a, b) if dtype == a.dtype else multiply(a, b, out_dtype=dtype)
     return result.view(*batch, rows, columns)
+
+
+def _is_thin(a: Tensor, rows: int, b: Tensor) -> bool:
+    return bool(a.is_cpu) and min(rows, b.shape[-1]) <= _THIN and a.shape[-1] > 4 * _LONGEST_RUN
+
+
+def _in_runs(a: Tensor, b: Tensor) -> Tensor:
+    """The CPU's kernels for a thin product keep one running total, whose error grows with the depth."""
+    if a.shape[-2] > b.shape[-1]:
+        return _in_runs(b.mT, a.mT).mT.contiguous()  # which is several times as fast
+    count, rest = divmod(a.shape[-1], _LONGEST_RUN)
+    left = a[..., rest:].unflatten(-1, (count, _LONGEST_RUN)).transpose(-2, -3)
+    total = (left @ b[..., rest:, :].unflatten(-2, (count, _LONGEST_RUN))).sum(-3)
+    return total.add_(a[..., :rest] @ b[..., :rest, :]) if rest else total
 
 
 def _of_integers(a: Tensor, b: Tensor, count: int) -> Tensor:

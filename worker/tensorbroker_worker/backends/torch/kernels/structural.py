@@ -130,6 +130,7 @@ def _reduce(kind: str, axes: tuple[int, ...], dtype: str, x: Tensor) -> Tensor:
         result = x.amax(axes) if kind == "max" else x.amin(axes)
         return signed_order(result) if is_ordered_wrongly else result
     rows = x.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
-    return (
-        rows.prod(-1, dtype=x.dtype) if kind == "prod" else rows.argmax(-1) if kind == "argmax" else rows.argmin(-1)
-    )
+    if kind == "prod":
+        # On the CPU, PyTorch would round to float16 after each factor.
+        return rows.prod(-1, dtype=torch.float32 if dtype == "float16" else x.dtype).to(x.dtype)
+    return rows.argmax(-1) if kind == "argmax" else rows.argmin(-1)
