@@ -45,14 +45,47 @@ need_python() {
     fi
 }
 
-# The tests run real WGSL, which without a GPU takes Mesa's software driver.
-need_adapter() {
-    "$PYTHON" -c 'from tensorbroker_worker.probe import survey; exit(not survey().adapters)' 2>/dev/null ||
-        apt_install mesa-vulkan-drivers libvulkan1
+has_adapter() {
+    "$PYTHON" -c 'from tensorbroker_worker.probe import survey; exit(not survey("wgpu").adapters)' 2>/dev/null
 }
 
-# The dashboard is tested in a real browser.
-need_browser() {
-    type -P "${CHROMIUM:-chromium}" >/dev/null || type -P chromium-browser >/dev/null ||
-        type -P google-chrome >/dev/null || apt_install chromium
+has_program() {
+    local name
+    for name; do type -P "$name" >/dev/null && return; done
+    return 1
+}
+
+# The tests run real WGSL, which without a GPU takes Mesa's software driver.
+need_adapter() {
+    has_adapter || apt_install mesa-vulkan-drivers libvulkan1
+}
+
+# The adapter, and the programs that the tests start, in one run of apt.
+need_test_programs() {
+    local needed=() wanted=()
+    has_adapter || needed+=(mesa-vulkan-drivers libvulkan1)
+    has_program "${CHROMIUM:-chromium}" chromium-browser google-chrome || needed+=(chromium)
+    has_program c++ || needed+=(g++)  # which builds the stand-ins for CUDA
+    has_program git || needed+=(git)
+    # Hosts are made of network namespaces. Where there can be none, those tests are skipped.
+    has_program ip || wanted+=(iproute2)
+    if [ ${#needed[@]} != 0 ]; then
+        apt_install "${needed[@]}" ${wanted[@]+"${wanted[@]}"}
+    elif [ ${#wanted[@]} != 0 ]; then
+        apt_install "${wanted[@]}" || echo "The tests that need ${wanted[*]} will be skipped." >&2
+    fi
+}
+
+# PyPI's build for Linux brings gigabytes of CUDA, so a machine with no NVIDIA card takes the build for the CPU:
+# from pip's own sources if they have it, and else from PyTorch's. A PYTHON of your own is left as it is.
+need_torch() {
+    local torch=torch==2.13.0
+    [ "$PYTHON" = "$PWD/.venv/bin/python" ] || return 0
+    "$PYTHON" -c 'from importlib.util import find_spec; exit(not find_spec("torch"))' && return
+    echo "Installing PyTorch into .venv ..." >&2
+    if [ "$(uname)" != Linux ] || nvidia-smi --list-gpus >/dev/null 2>&1; then
+        pip_install "$torch"
+    else
+        pip_install "$torch+cpu" 2>/dev/null || pip_install --index-url https://download.pytorch.org/whl/cpu "$torch"
+    fi
 }

@@ -140,6 +140,20 @@ def test_the_example_in_the_docs(cluster):
     until(lambda: not leftovers())
 
 
+def test_another_makers_cards_are_left_out_and_never_taken_for_nvidias(cluster, folder, monkeypatch):
+    # Ray finds Intel's cards through this package. Its GPU 1 is then not CUDA's, which this node has too.
+    Path(folder, "dpctl.py").write_text("class SyclContext:\n device_count = 1\n def __init__(self, kind): pass")
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+        intel = add_node(cluster, gpus="1", num_cpus=0)
+    with pytest.warns(tb.FallbackWarning, match="leaves out the Intel GPUs on 127"), start_pool() as pool:
+        assert [worker["backend"] for worker in status(pool)["workers"]] == ["cpu"]
+    with pytest.raises(tb.BackendUnavailable, match=r"not started 1 of 1 GPU.* leaves out the Intel GPUs"):
+        start_pool(gpu_workers=1, cpu_workers=0, timeout=3)
+    destroy(cluster, intel)
+    until(lambda: not leftovers())
+
+
 def test_a_worker_takes_the_card_that_ray_assigned_and_no_other(cluster):
     first = add_node(cluster, gpus="1", num_cpus=0)
     with start_pool(cpu_workers=0) as pool:

@@ -1,12 +1,14 @@
 """Pools whose workers Ray places and restarts. Only `start_pool` loads Ray."""
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 from tensorbroker import _client
 from tensorbroker._transport.launch import engine_flags
+from tensorbroker_protocol.errors import FallbackWarning
 from tensorbroker_protocol.sizes import parse_size
 from tensorbroker_protocol.values import named, parse_count, parse_positive
 
@@ -63,7 +65,7 @@ def start_pool(
 ) -> RayPool:
     """Start a pool on this process's Ray cluster. It ends with `close()`, or with this process.
 
-    gpu_workers=None: one for each GPU that the cluster has now. Each reserves its card.
+    gpu_workers=None: one for each NVIDIA GPU that the cluster has now. Each reserves its card.
     cpu_workers=1: each reserves one CPU.
     memory_limit=None: for each worker, in bytes or as "8GiB".
     store=None: a folder on this node that keeps published objects after the pool has ended.
@@ -82,13 +84,17 @@ def start_pool(
         from tensorbroker.ray import _cluster
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"{error}: a pool on Ray needs `pip install tensorbroker[ray]`") from None
+    gpus = _cluster.Gpus(0, {}) if gpu_workers == 0 else _cluster.find_gpus(seconds)
     if gpu_workers is None:
-        gpu_workers = _cluster.count_gpus()
+        gpu_workers = gpus.nvidia
+        if gpus.others:
+            remedy = "To use them, make a pool with `tensorbroker serve` and `tensorbroker worker`."
+            warnings.warn(gpus.caveat + remedy, FallbackWarning, stacklevel=2)
     if not gpu_workers + cpu_workers:
         raise ValueError("the pool would have no worker: there are no GPU workers, and cpu_workers is 0")
     cluster = _cluster.Cluster(folder)
     try:
-        cluster.lend(gpu_workers, cpu_workers, flags, seconds)
+        cluster.lend(gpu_workers, cpu_workers, flags, seconds, gpus)
     except BaseException:
         cluster.stop()
         raise

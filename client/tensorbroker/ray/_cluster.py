@@ -7,24 +7,44 @@ import tempfile
 import time
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from tensorbroker._transport.local_pool import Keeper
-from tensorbroker.ray._lender import Lender
+from tensorbroker.ray._lender import Lender, other_makers_gpus
 from tensorbroker_protocol import keys
 from tensorbroker_protocol.addresses import Tcp
 from tensorbroker_protocol.errors import BackendUnavailable
 
 _REPLY_SECONDS = 10
+_NODE_ID = "ray.io/node-id"
 # Ray ends an actor with its last handle, but a pool runs until it is closed.
 _running: set["Cluster"] = set()
 
 
-def count_gpus() -> int:
+class Gpus(NamedTuple):
+    nvidia: int
+    others: dict[str, str]  # by each node's id, what it has instead
+
+    @property
+    def caveat(self) -> str:
+        left = ", ".join(self.others.values())
+        return f"Only NVIDIA's cards can be lent through Ray, so the pool leaves out {left}. " if left else ""
+
+
+def find_gpus(seconds: float) -> Gpus:
+    """Ray counts the cards of AMD, Apple, Intel and others as GPUs too, and only a node knows whose it has."""
     _attach()
-    return int(ray.cluster_resources().get("GPU", 0))
+    nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")}
+
+    @ray.remote(num_cpus=0)  # type: ignore[untyped-decorator]
+    def ask(node: str) -> tuple[str, str | None]:
+        return node, other_makers_gpus()
+
+    answers, _ = _gather([ask.options(label_selector={_NODE_ID: node}).remote(node) for node in nodes], seconds)
+    others = {node: f"the {gpus} on {nodes[node]['NodeManagerAddress']}" for node, gpus in answers if gpus}
+    return Gpus(sum(int(nodes[node]["Resources"]["GPU"]) for node in nodes.keys() - others), others)
 
 
 def _attach() -> None:
@@ -81,14 +101,17 @@ class Cluster:
         self._actors: list[Any] = []
         _running.add(self)
 
-    def lend(self, gpu_workers: int, cpu_workers: int, flags: list[str], seconds: float) -> None:
+    def lend(self, gpu_workers: int, cpu_workers: int, flags: list[str], seconds: float, gpus: Gpus) -> None:
         """Return once every worker serves."""
         deadline = time.monotonic() + seconds
         arguments = [self.address, "--server-key", self.server_key, *flags]
         lender = ray.remote(max_restarts=-1, max_task_retries=-1, scheduling_strategy="SPREAD")(Lender)
+        nvidia = {_NODE_ID: f"!in({','.join(gpus.others)})"} if gpus.others else None
         for on_gpu in [True] * gpu_workers + [False] * cpu_workers:
             # A GPU worker reserves no CPU, so that a node whose cores are taken still lends its cards.
-            placed = lender.options(num_gpus=int(on_gpu), num_cpus=int(not on_gpu))
+            placed = lender.options(
+                num_gpus=int(on_gpu), num_cpus=int(not on_gpu), label_selector=nvidia if on_gpu else None
+            )
             self._actors.append(placed.remote(arguments, self._workers_key, on_gpu))
         _, late = _gather([actor.obstacle.remote(0) for actor in self._actors], seconds)
         if late:
@@ -96,6 +119,7 @@ class Cluster:
             raise BackendUnavailable(
                 f"Ray has not started {late} of {gpu_workers} GPU and {cpu_workers} CPU workers in {seconds:g} s, "
                 f"and has {free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs free. "
+                f"{gpus.caveat}"
                 "Ask for fewer with gpu_workers and cpu_workers, or give a longer timeout. "
                 f"Each node must also reach the broker at {self.address}."
             )

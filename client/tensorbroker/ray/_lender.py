@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable
 
 import ray
+from ray._private import accelerators
 
 from tensorbroker._transport.launch import broker_command, start_with_notices
 from tensorbroker_protocol import cuda
@@ -14,9 +15,18 @@ from tensorbroker_protocol.errors import BackendUnavailable
 from tensorbroker_protocol.notices import Notice
 
 
+def other_makers_gpus() -> str | None:
+    """Such as "AMD GPUs", if Ray's GPUs on this node are not NVIDIA's. No public function of Ray's tells."""
+    manager = accelerators.get_accelerator_manager_for_resource("GPU")
+    maker = manager.__name__.removesuffix("GPUAcceleratorManager")
+    return None if manager is accelerators.NvidiaGPUAcceleratorManager else f"{maker} GPUs"
+
+
 def _assigned_card(host: str) -> str:
     ids = ray.get_gpu_ids()
     try:
+        if (others := other_makers_gpus()) is not None:
+            raise LookupError(f"Ray numbers {others} there, and only NVIDIA's can be lent")
         if len(ids) != 1:
             raise LookupError("a worker takes exactly one")
         return cuda.uuid_of(ids[0])
@@ -30,6 +40,9 @@ class Lender:
         self._host = ray.util.get_node_ip_address()
         device = _assigned_card(self._host) if on_gpu else "cpu"
         command, environment = broker_command("tensorbroker_broker.joining")
+        if on_gpu:
+            # Ray can be told to leave this alone, and CUDA may show only the first of several MIG instances.
+            environment = {**environment, "CUDA_VISIBLE_DEVICES": str(ray.get_gpu_ids()[0])}
         # Through a pipe the key is on no disk, and in no command line for other users to read.
         own = ["--device", device, "--listen", self._host, "--key", "/dev/stdin", "--owner", str(os.getpid())]
         process, self._notices = start_with_notices(

@@ -1,0 +1,6 @@
+"""With this folder on PYTHONPATH, no process finds PyTorch, just as if it were not installed."""
+
+from importlib.machinery import PathFinder
+
+_find = PathFinder.find_spec
+PathFinder.find_spec = staticmethod(lambda name, *rest: None if name == "torch" else _find(name, *rest))
