@@ -16,6 +16,7 @@ from unittest import mock
 import tensorbroker as tb
 from benchmarks import (
     actors,
+    captures,
     batching,
     checks,
     crowd,
@@ -59,6 +60,7 @@ GROUPS = {
     "cpu-neighbours": neighbours.run_on_cpu,
     "cpu-batching": batching.run,
     "checks": checks.run,
+    "captures": captures.run,
     "sharing": sharing.run,
     "recovery": sharing.run_recovery,
     "tuning": tuning.run,

@@ -39,6 +39,7 @@ def _results(recording: Recording, sizes: Sequence[int], numbers: dict[Hashable,
     values, _ = recording.at(sizes)
     graph = parse_template(recording.structure).at([sizes[symbol] for symbol in recording.needed])
     keys: dict[int, Hashable] = {index: ("weight", n) for index, n in zip(graph.inputs, recording.weights)}
+    keys.update((graph.inputs[place], ("numbered", number)) for place, number in recording.numbered)
     draws = count()
     for place, origin in recording.sources:
         key: Hashable

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from tensorbroker._graph import tracing, trees
 from tensorbroker._graph.nodes import Node
 from tensorbroker._programs.arrays import as_arrays, has_arrays, scalars_as_data
-from tensorbroker._programs.compiled import Compiled, checked_precision
-from tensorbroker._programs.traces import Traces
+from tensorbroker._programs.captures.watch import Watching
+from tensorbroker._programs.compiled import checked_precision
 from tensorbroker._session.session import Session
 from tensorbroker._tensor.storage import base_node, session_of
 from tensorbroker._tensor.tensor import Tensor
@@ -23,8 +24,11 @@ def compile(
 
     Arguments are tensors or NumPy arrays, in any nesting of tuples, lists and dicts. Any other argument is
     a constant, and a new value of it means a new trace. When an axis comes with a second size, one more trace
-    serves all of its sizes. Tensors that the function captures are read at each call. The worker runs calls
-    that wait for the same program as one, whatever their sizes, unless `batch` is False.
+    serves all of its sizes. The worker runs calls that wait for the same program as one, whatever their sizes,
+    unless `batch` is False.
+
+    A call sees the present values of the globals, closures, attributes and items that the function reads. A tensor
+    may be written to, or replaced by one of the same shape and dtype. Any other change means a new trace.
 
     `precision` may be "tf32", "float16" or "bfloat16", to which an engine may then round the factors and results of
     float32 products, convolutions and attention. Sums, and every tensor's dtype, stay as they are.
@@ -36,12 +40,11 @@ def compile(
         return functools.partial(compile, batch=batch, precision=precision)
     if not callable(function):
         raise TypeError(f"tb.compile takes a function, not {type(function).__name__}")
-    call, call_on_arrays = (Compiled(Traces(), batch, precision).call for _ in range(2))
+    call, call_on_arrays = (Watching(batch, precision).call for _ in range(2))
+    on_arrays = functools.partial(_on_arrays, function)
 
-    def on_arrays(*positional: Any, **named: Any) -> Any:
-        return function(*as_arrays(positional), **as_arrays(named))
-
-    @functools.wraps(function)
+    # A copy of a callable object's attributes would keep their old values alive.
+    @functools.wraps(function, updated=("__dict__",) if isinstance(function, FunctionType) else ())
     def compiled(*positional: Any, **named: Any) -> Any:
         try:
             if has_arrays(*positional, **named):
@@ -51,6 +54,10 @@ def compile(
             raise (Unsupported(*need.args) if tracing.current() is None else need) from None
 
     return compiled
+
+
+def _on_arrays(function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+    return function(*as_arrays(positional), **as_arrays(named))
 
 
 def eval(*tensors: Any, timeout: float | None = None) -> None:

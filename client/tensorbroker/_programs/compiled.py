@@ -13,9 +13,9 @@ from tensorbroker._graph import dtypes, ops, tape, tracing, trees
 from tensorbroker._graph.nodes import Argument, Call, Captured, Drawn, Node
 from tensorbroker._graph.origins import HostData
 from tensorbroker._programs.recording import Computed, Output, Recording, Source
-from tensorbroker._programs.traces import Bound, Key, Traces
+from tensorbroker._programs.traces import Bound, Key, Trace, Traces
 from tensorbroker._session.session import Session
-from tensorbroker._tensor.storage import base_node, disposed, node_of, session_of
+from tensorbroker._tensor.storage import Storage, base_node, disposed, node_of, session_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments
 from tensorbroker_protocol import values
@@ -26,15 +26,23 @@ _ARRAYS = frozenset({Tensor, np.ndarray})
 _SETTING_ELEMENTS = 8
 
 Tables = Mapping[int, tuple[str, int]]
+Tensors = Sequence[weakref.ref[Storage]]
+Found = tuple[Bound, Tensors]  # a trace, and the tensors that it reads by their numbers
+Find = Callable[[Traces, Key, Trace], Bound]
 
 
 class _NotDerived(Exception):
     """A value that is worked out from sizes fails at these."""
 
 
-class Compiled:
-    """With a `home`, every call runs on that client. `weights` are published tensors that the function captures.
+class _Dropped(Exception):
+    """A tensor that the trace reads has just been replaced."""
 
+
+class Compiled:
+    """For a function that reads nothing that can change, such as a model's.
+
+    With a `home`, every call runs on that client. `weights` are published tensors that the function captures.
     `tables` has, for each argument that indexes a table, its name and the table's length.
     """
 
@@ -58,33 +66,40 @@ class Compiled:
         self._constants: weakref.WeakKeyDictionary[Session, weakref.WeakKeyDictionary[HostData, Node]]
         self._constants = weakref.WeakKeyDictionary()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _untraced, (self._batch, self._precision)
-
     def call(self, function: Callable[..., Any], positional: Any, named: Any) -> Any:
         if (tracing.active or tape.active) and (tracing.current() is not None or tape.is_recording()):
             return _inlined(function, positional, named)
         key, leaves = _keyed(positional, named)
         if self._traces.by_value:
             key = _with_values(key, leaves, self._traces.by_value)
-        try:
-            bound = self._traces.bound.get(key) or self._traces.find(
-                key, partial(self._trace, function, positional, named)
-            )
-        except tracing.NeedsValue as need:
-            if not (need.arguments and all(_is_setting(leaves[position]) for position in need.arguments)):
-                raise
-            self._traces.by_value |= need.arguments
-            return self.call(function, positional, named)
-        try:
-            return self._run(bound, key, leaves)
-        except _NotDerived:
-            pass
-        return self._run(self._traces.plainly(key, partial(self._trace, function, positional, named)), key, leaves)
+        found = self._known(function, key)
+        find: Find = Traces.find
+        while True:
+            try:
+                found = found or self._found(function, key, find, partial(self._trace, function, positional, named))
+            except tracing.NeedsValue as need:
+                if not (need.arguments and all(_is_setting(leaves[position]) for position in need.arguments)):
+                    raise
+                self._traces.by_value |= need.arguments
+                return self.call(function, positional, named)
+            try:
+                return self._run(*found, key, leaves)
+            except _NotDerived:
+                if find is Traces.plainly:
+                    raise
+                found, find = None, Traces.plainly
+            except _Dropped:
+                found = None
 
     def trace_ahead(self, function: Callable[..., Any], positional: Any, named: Any) -> None:
         """Make the trace that such a call will need."""
         self._traces.find(_keyed(positional, named)[0], partial(self._trace, function, positional, named))
+
+    def _known(self, function: Callable[..., Any], key: Key) -> Found | None:
+        return (bound := self._traces.bound.get(key)) and (bound, ())
+
+    def _found(self, function: Callable[..., Any], key: Key, find: Find, trace: Trace) -> Found:
+        return find(self._traces, key, trace), ()
 
     def _trace(
         self, function: Callable[..., Any], positional: Any, named: Any, key: Key, scope: Symbols | None
@@ -93,10 +108,16 @@ class Compiled:
         stand_ins = [spec if type(spec) is Spec else leaf for leaf, spec in zip(leaves, key[1:])]
         return Recording(function, nesting, stand_ins, self._weights, scope, self._precision)
 
-    def _run(self, bound: Bound, key: Key, leaves: Sequence[Any]) -> Any:
+    def _run(self, bound: Bound, tensors: Tensors, key: Key, leaves: Sequence[Any]) -> Any:
         recording, session, started = bound.recording, self._home, perf_counter()
         inputs: list[Any] = list(map(self._weight_nodes.__getitem__, recording.weights))
         on_host = []
+        for place, number in recording.numbered:
+            if (tensor := tensors[number]()) is None:
+                raise _Dropped
+            inputs[place] = node = tensor._node
+            if node.owner is not session or node.op == "disposed":
+                session = _session_with(node, session)
         for source in recording.sources:
             place, origin = source
             if type(origin) is Argument and isinstance(leaf := leaves[origin.position], Tensor):
@@ -107,12 +128,8 @@ class Compiled:
                 on_host.append(source)
                 continue
             inputs[place] = node
-            if node.op == "disposed":
-                raise disposed()
-            if node.owner is not session:
-                if session is not None:
-                    raise ops.mixed(session, node.owner)
-                session = session_of(node)
+            if node.owner is not session or node.op == "disposed":
+                session = _session_with(node, session)
         if session is None:
             given = [base_node(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
             session = session_of(given[0]) if given else default_session()
@@ -156,8 +173,13 @@ def checked_precision(precision: str) -> str:
     return values.named("precision", partial(values.parse_choice, PRECISIONS), precision)
 
 
-def _untraced(batch: bool, precision: str = "highest") -> Compiled:
-    return Compiled(Traces(), batch, precision)
+def _session_with(node: Node, session: Session | None) -> Session:
+    """The client of a call, given one more of its inputs."""
+    if node.op == "disposed":
+        raise disposed()
+    if session is not None and node.owner is not session:
+        raise ops.mixed(session, node.owner)
+    return session_of(node)
 
 
 def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensorbroker._graph import ops, tracing, trees
-from tensorbroker._graph.nodes import SOURCE, Argument, Captured, Derived, Drawn, Node, pending
+from tensorbroker._graph.nodes import SOURCE, Argument, Captured, Derived, Drawn, HoldsNode, Node, pending
 from tensorbroker._graph.origins import HostData
 from tensorbroker._graph.structure import Description, describe
 from tensorbroker._tensor.storage import node_of
@@ -100,7 +100,17 @@ class Recording:
             for place, node in enumerate(description.sources)
             if self.weights[place] < 0
         ]
+        self.numbered: list[tuple[int, int]] = []  # the place and the number of each tensor that a call is given
         self._steps = formulas.steps
+
+    def let_go(self, number_of: Callable[[HoldsNode], int | None]) -> None:
+        """Keep only the numbers of the captured tensors that have one."""
+        sources, self.sources = self.sources, []
+        for source in sources:
+            if type(source.origin) is Captured and (number := number_of(source.origin.tensor)) is not None:
+                self.numbered.append((source.place, number))
+            else:
+                self.sources.append(source)
 
     def at(self, sizes: Sequence[int]) -> tuple[list[int], list[Spec]]:
         """The values of its formulas, and its outputs' specs."""
