@@ -16,8 +16,8 @@ from unittest import mock
 import tensorbroker as tb
 from benchmarks import (
     actors,
-    captures,
     batching,
+    captures,
     checks,
     crowd,
     dtypes,

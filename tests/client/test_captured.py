@@ -149,6 +149,16 @@ CHANGES = {
         "class A:\n n = 1\n @classmethod\n def g(cls, x): return x * cls.n\nf = A.g",
         "A.n = 2",
     ),
+    "a metaclass": (
+        """
+        class Single(type):
+            made = {}
+            def __call__(cls): return cls.made.setdefault('it', Box(n=1))
+        class A(metaclass=Single): pass
+        f = lambda x: x * A().n
+        """,
+        "A().n = 2",
+    ),
     "super": (
         """
         class A(Box):
@@ -606,6 +616,35 @@ def test_functions_that_share_a_counter_settle(program, traces, statement):
             for x in (X, X.astype("int32")):
                 same(function(x), x + 1)
         assert turn < 3 or len(traces) == count
+
+
+def test_functions_that_each_set_a_mode_settle(program, traces):
+    names = program(
+        """
+        a = Box(mode=0)
+        def f(x, mode):
+            a.mode = mode
+            return x * a.mode
+        """
+    )
+    first, second = tb.compile(names["f"]), tb.compile(names["f"])
+    for turn in range(6):
+        count = len(traces)
+        same(first(X, 1) + second(X, 2), X * 3)
+        assert turn < 3 or len(traces) == count
+
+
+def test_a_value_that_it_tidies_is_never_taken_for_a_counter(cpu):
+    def scale(x):
+        cfg.dt = float(cfg.dt)
+        state[len(state)] = None
+        return x * cfg.dt * state["n"]
+
+    cfg, state, functions = SimpleNamespace(), {}, [tb.compile(scale), tb.compile(scale)]
+    for n in range(1, 12):
+        cfg.dt, state["n"] = (n + 1) // 2, n // 2
+        for function in functions:
+            same(function(X), X * ((n + 1) // 2) * (n // 2))
 
 
 def test_what_is_dropped_is_freed_without_another_call(cpu):

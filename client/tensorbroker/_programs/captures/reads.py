@@ -202,7 +202,7 @@ def _scanned(code: CodeType) -> _Code:
             if letter != "F":
                 (found.variables if letter == "G" else found.attributes).add(value)
             found.uses.append((value, ANY if steps[at].opname == "IMPORT_FROM" else use_at(at + 1)))
-            if value == "len" and (call := _ONE_ARGUMENT(text, at + 1)):
+            if (letter, value) == ("G", "len") and (call := _ONE_ARGUMENT(text, at + 1)):
                 measured.add(call.end() - 1)
             elif value in _BY_NAME and (call := _CONSTANT_ATTRIBUTE(text, at + 1)):
                 found.attributes.add(name := str(values[call.start(1)]))

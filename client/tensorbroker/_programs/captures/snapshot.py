@@ -223,9 +223,11 @@ class _Walk:
     def _items(self, place: _Place) -> None:
         path, variable, value, uses, _ = place
         kind, is_own = type(value), place.is_own or ITEMS in self._reads.stored
-        if (kind is Weights and self._published(place, is_own)) or f"{path} size" in self._ignored:
+        if kind is Weights and self._published(place, is_own):
             return
-        if kind in DICTS + SEQUENCES and uses <= _WRITING:
+        if f"{path} size" in self._ignored:
+            uses = frozenset(use for use in uses if use[0] == "[" and kind in DICTS)
+        if not uses or (kind in DICTS + SEQUENCES and uses <= _WRITING):
             return
         if kind in DICTS and all(sign == "[" for sign, _ in uses - _WRITING):
             return self._named(place._replace(is_own=is_own), {key for _, key in uses - _WRITING}, False)
@@ -296,6 +298,8 @@ class _Walk:
     def _class(self, place: _Place) -> None:
         if kinds.has_followed_code(kind := place.value):
             self._namespace(place, self._reads.opens(kind.__module__))
+            if kinds.has_followed_code(type(kind)):
+                self._follow(place, "type({})", type(kind))
             for number, base in enumerate(kind.__bases__):
                 if kinds.has_followed_code(base):
                     self._follow(place, f"{{}}.__bases__[{number}]", base)

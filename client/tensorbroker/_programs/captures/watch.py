@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tensorbroker._programs.captures.kinds import ATOMS
 from tensorbroker._programs.captures.reads import Reads
@@ -69,13 +69,13 @@ class _State(NamedTuple):
 
 
 class _Watch:
-    _last_to_trace = 0  # the id of a watch
+    _left_last: ClassVar[dict[str, Any]] = {}  # by the last trace of any function
 
     def __init__(self) -> None:
         self.state = _State(Traces(), Reads())
         self._locks: dict[int, threading.RLock] = {}
         self._left: dict[str, Any] = {}  # the facts of the function's own state, as its last trace left them
-        self._counters: set[str] = set()
+        self._counters: set[str] = set()  # the paths that are not watched
 
     def find(self, roots: Roots, key: Key, find: Find, trace: Trace) -> Found:
         # A forked child must not wait for a thread that it does not have.
@@ -111,30 +111,33 @@ class _Watch:
         changed = {path for path, fact in after.facts.items() if facts[path] != fact}
         changed.update(path for path, fact in after.passing.items() if passing[path] != fact)
         self._note_counters(changed & after.own, facts, after)
-
-        reached = {id(ref()): place for place, ref in enumerate(after.tensors) if ref() is not None}
-        numbers = {id(ref()): number for number, ref in enumerate(state.tensors)}
-        tensors = list(state.tensors)
-
-        def number_of(tensor: Any) -> int | None:
-            if id(tensor) in reached and id(tensor) not in numbers:
-                numbers[id(tensor)] = len(tensors)
-                tensors.append(after.tensors[reached[id(tensor)]])
-            return numbers.get(id(tensor))
-
-        recording.let_go(number_of)
-        places = [reached.get(id(ref()), -1) for ref in tensors]
+        tensors, places = _numbered(recording, state.tensors, after)
         lasts = state.snapshot and reads.is_whole and changed <= after.own and -1 not in places
         returns_objects = state.returns_objects or not _VALUES.issuperset(map(type, recording.results))
         self.state = _State(state.traces, reads, after if lasts else None, tensors, places, returns_objects)
         return recording
 
     def _note_counters(self, changed: set[str], before: dict[str, Any], after: Snapshot) -> None:
-        """Functions that move one counter would set off each other's traces for ever, so it is left alone."""
-        if _Watch._last_to_trace != id(self):
-            self._counters.update(
-                path
-                for path in changed & self._left.keys()
-                if self._left[path] not in (before[path], after.facts[path])
-            )
-        _Watch._last_to_trace, self._left = id(self), {path: after.facts[path] for path in changed}
+        """Functions whose traces all move one counter would set one another off for ever, so it is left alone."""
+        self._counters.update(
+            path
+            for path in changed & self._left.keys()
+            if before[path] != self._left[path] and before[path] in _Watch._left_last.values()
+        )
+        _Watch._left_last = self._left = {path: after.facts[path] for path in changed}
+
+
+def _numbered(recording: Recording, known: Tensors, now: Snapshot) -> tuple[Tensors, list[int]]:
+    """The known tensors and then the recording's, with the place of each in the snapshot, or -1 if it has left."""
+    places = {id(tensor): place for place, ref in enumerate(now.tensors) if (tensor := ref()) is not None}
+    numbers = {id(ref()): number for number, ref in enumerate(known)}
+    tensors = list(known)
+
+    def number_of(tensor: object) -> int | None:
+        if id(tensor) in places and id(tensor) not in numbers:
+            numbers[id(tensor)] = len(tensors)
+            tensors.append(now.tensors[places[id(tensor)]])
+        return numbers.get(id(tensor))
+
+    recording.let_go(number_of)
+    return tensors, [places.get(id(ref()), -1) for ref in tensors]
