@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import logging
 import os
-import re
 import shutil
 import sys
 import time
@@ -25,8 +24,9 @@ from tensorbroker_broker.store.limits import StoreLimits
 from tensorbroker_broker.store.location import Location
 from tensorbroker_broker.store.server import ObjectStore
 from tensorbroker_broker.supervision import startup_models
+from tensorbroker_broker.supervision.address import claim
 from tensorbroker_broker.supervision.supervisor import Network, Site, Supervisor
-from tensorbroker_protocol import addresses, keys, linux, places, sockets
+from tensorbroker_protocol import addresses, descriptors, keys, linux, places, sockets
 from tensorbroker_protocol.addresses import ANY_HOST, Tcp
 from tensorbroker_protocol.control import Obstacle, Survey
 from tensorbroker_protocol.errors import BackendUnavailable
@@ -43,40 +43,13 @@ class _Doors(NamedTuple):
     """A pool's two listening sockets, and what follows from their kind."""
 
     address: str
-    broker: sockets.Socket
+    broker: sockets.Router
     store: sockets.Socket
     store_address: str  # as a lease gives it
     store_location: Location
     site: Site
     access: Access | None
     are_ours: Callable[[], bool] = lambda: True  # false once their folder has been deleted
-
-
-def _remove_sockets(path: Path) -> None:
-    """Those of this pool's broker, store and workers, which a kill leaves behind."""
-    own = re.compile(re.escape(path.name) + r"(\.store|\.[0-9a-f]{8}(\.running)?)?")
-    with contextlib.suppress(FileNotFoundError):
-        for file in path.parent.iterdir():
-            if own.fullmatch(file.name) and (file.is_socket() or file.suffix == ".running"):
-                file.unlink(missing_ok=True)
-
-
-def _claim(address: str, stack: contextlib.ExitStack) -> places.FileLock:
-    """Take the address, which ZeroMQ would let a second broker steal."""
-    path = places.socket_path(address)
-    if address == places.default_address():
-        places.prepare_home()
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    lock = places.FileLock(places.beside(address, "lock"))
-    if not lock.acquire():
-        raise AddressTaken(f"a pool is already running at {address}. Stop it, or choose another --address.")
-    stack.callback(lock.release)
-    _remove_sockets(path)
-    for socket in (path, places.beside(address, "store")):
-        if os.path.lexists(socket):
-            raise BackendUnavailable(f"{socket} exists and is not a socket. Choose another --address.")
-    stack.callback(lambda: _remove_sockets(path) if lock.held() else None)
-    return lock
 
 
 def _remove_if_empty(path: Path) -> None:
@@ -91,7 +64,7 @@ def _open_locally(given: str, options: argparse.Namespace, stack: contextlib.Exi
         raise ValueError("--key, --allow and --ports are for a tcp:// address. Its folder guards an ipc:// pool.")
     if options.owner is not None:
         stack.callback(_remove_if_orphaned, places.socket_path(address).parent, options.owner)
-    lock = _claim(address, stack)
+    lock = claim(address, not options.detach and options.owner is None, stack)
     if options.detach:
         log = places.beside(address, "log")
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), 2)
@@ -138,6 +111,7 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
         client_memory_limit=options.client_memory_limit,
         max_weight=options.max_weight,
         max_clients=options.max_clients,
+        clients_by_descriptors=descriptors.most_clients(),
         start_timeout=options.start_timeout,
         stuck_timeout=options.stuck_timeout,
         idle_exit=10.0 if options.detach else None,
@@ -189,6 +163,8 @@ def main() -> None:
         os._exit(0)
     logging.basicConfig(format="tensorbroker: %(message)s")
     linux.raise_descriptor_limit()
+    # The threads that turn connections away must keep up with a burst of them, however busy the loop is.
+    sys.setswitchinterval(0.0002)
     launched = options.detach or options.owner is not None
     with contextlib.ExitStack() as stack:
         try:

@@ -33,6 +33,7 @@ _NEEDS: dict[type, tuple[str, str]] = {
     control.ListBackends: ("client", "list the backends"),
     control.GetStatus: ("operator", "see the pool's status"),
     control.Stop: ("operator", "stop the pool"),
+    control.GiveWay: ("operator", "stop the pool"),
 }
 
 
@@ -41,7 +42,7 @@ class Server:
 
     def __init__(
         self,
-        socket: sockets.Socket,
+        socket: sockets.Router,
         pool: Pool,
         supervisor: Supervisor,
         store: ObjectStore,
@@ -93,19 +94,18 @@ class Server:
             if self._pool.finished:
                 break
             self._wait(min(next_tick, self._pool.next_start(), self._departures.next_doubt()))
-        self._departures.close()
         if self._gate is not None:
             self._gate.close()
 
     def _wait(self, until: float) -> None:
         children = self._supervisor.error_pipes()
-        watched = [self._socket, self._departures.socket, self._signals.descriptor, *children]
+        watched = [self._socket, self._departures.descriptor, self._signals.descriptor, *children]
         watched += [self._gate.socket] if self._gate else []
         timeout = max(0, int((until - time.monotonic()) * 1000) + 1)
         for item, _ in sockets.poll([(item, sockets.POLLIN) for item in watched], timeout):
             if item is self._socket:
                 self._receive()
-            elif item is self._departures.socket:
+            elif item == self._departures.descriptor:
                 self._departures.collect(time.monotonic())
             elif self._gate is not None and item is self._gate.socket:
                 self._gate.answer()
@@ -166,6 +166,12 @@ class Server:
             case control.Stop():
                 self._tell(peer, control.Exiting(os.getpid()))
                 emit(events.StopWanted())
+            case control.GiveWay():
+                if self._pool.stopping_since is None:
+                    if not self._pool.policy.on_demand:
+                        raise Error("an operator started this pool")
+                    emit(events.StopWanted())
+                self._tell(peer, control.Exiting(os.getpid()))
             case control.Join() as join:
                 if not self._remote:
                     raise ProtocolError("workers can join only a pool that listens at a tcp:// address")
@@ -173,6 +179,7 @@ class Server:
                 emit(events.HostJoined(peer, join))
             case control.Register():
                 self._register(peer, request)
+                self._departures.watch(peer, header)
             case control.Exited(name, how, running):
                 worker = self._pool.workers.get(name)
                 if worker is not None and worker.host == peer and worker.running:
@@ -194,7 +201,8 @@ class Server:
 
     def _forget_worker(self, name: str) -> None:
         self._starting.pop(name, None)
-        self._worker_names.pop(self._worker_peers.pop(name, b""), None)
+        self._worker_names.pop(peer := self._worker_peers.pop(name, b""), None)
+        self._departures.forget(peer)
 
     def _handle_events(self) -> None:
         pool = self._pool

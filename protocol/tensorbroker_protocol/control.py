@@ -119,6 +119,10 @@ class Stop(Record):
     version: int = VERSION
 
 
+class GiveWay(Record):
+    """Stop, if a client started this pool on demand. An operator's pool wants its address."""
+
+
 # To clients and the command line.
 
 
@@ -126,7 +130,7 @@ class Lease(Record):
     """`fallback` says why "auto" got no GPU. `blamed`: this client's isolated work killed its last worker.
 
     `key` is the worker's public key; the store has the broker's. The host "*" in an address is the broker's.
-    `memory_limit` is the lower of the client's and its key's.
+    `memory_limit` is the lower of the client's and its key's. `by_operator`: no client started this pool on demand.
     """
 
     token: bytes
@@ -139,6 +143,7 @@ class Lease(Record):
     blamed: bool
     key: bytes | None = None
     memory_limit: int | None = None
+    by_operator: bool = False
 
 
 class Refused(Record):
@@ -259,6 +264,7 @@ _REQUESTS: dict[int, type] = {
     9: Join,
     10: Exited,
     11: Present,
+    12: GiveWay,
 }
 _OPENING_TAGS = [tag for tag, record in _REQUESTS.items() if record in (Hello, ListBackends, GetStatus, Stop, Join)]
 TO_BROKER = Codec(_REQUESTS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import signal
 import socket
@@ -16,6 +17,7 @@ _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4
+_MAP_FIXED = 0x10
 _MACOS_DESCRIPTORS = 10_240  # it refuses more, whatever its hard limit says
 _libc = ctypes.CDLL(None, use_errno=True) if _LINUX else None
 
@@ -37,6 +39,21 @@ def create_sealed_memory(name: str, size: int) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def map_memory(descriptor: int, size: int) -> mmap.mmap:
+    """A shared mapping that keeps no descriptor open. Raises OSError.
+
+    Before Python 3.13, `mmap` keeps a copy of the descriptor. So the file is mapped over an anonymous mapping.
+    """
+    assert _libc is not None
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    place, access = (ctypes.c_void_p(address), ctypes.c_size_t(size)), mmap.PROT_READ | mmap.PROT_WRITE
+    _libc.mmap.restype = ctypes.c_void_p
+    if _libc.mmap(*place, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, ctypes.c_long(0)) != address:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return mapping
 
 
 def is_memory(pid: int, descriptor: int, name: str) -> bool:
@@ -186,7 +203,7 @@ def raise_descriptor_limit() -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = min(hard, 2**16 if _LINUX else _MACOS_DESCRIPTORS)
+        wanted = min(hard, 2**17 if _LINUX else _MACOS_DESCRIPTORS)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 

@@ -2,9 +2,14 @@
 
 import mmap
 import os
+import weakref
 
-from tensorbroker_protocol import linux
+from tensorbroker_protocol import descriptors, linux
 from tensorbroker_protocol.records import Record
+
+# Linux allows a process 65,530 mappings, and a worker that has none left cannot even allocate memory.
+_MOST_MAPPED = 2**14
+_mapped: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 class SegmentRef(Record):
@@ -24,7 +29,9 @@ class Segment:
         self._pid = os.getpid()
         self._descriptor = linux.create_sealed_memory(self.name, size)
         try:
-            self.memory = mmap.mmap(self._descriptor, size)
+            if not descriptors.is_plentiful(self._descriptor):
+                raise OSError("half of this process's descriptors are in use, and the rest are left to its program")
+            self.memory = linux.map_memory(self._descriptor, size)
         except OSError:
             self.close()
             raise
@@ -47,8 +54,11 @@ class Segment:
 
 def map_segment(ref: SegmentRef) -> mmap.mmap:
     """The worker's end. Raises OSError."""
+    if len(_mapped) >= _MOST_MAPPED:
+        raise OSError(f"it has mapped {_MOST_MAPPED} segments already")
     descriptor = linux.open_sealed_memory(*ref)
     try:
-        return mmap.mmap(descriptor, os.fstat(descriptor).st_size)
+        _mapped.add(mapping := linux.map_memory(descriptor, os.fstat(descriptor).st_size))
     finally:
         os.close(descriptor)
+    return mapping

@@ -3,14 +3,15 @@
 import atexit
 import errno
 import os
-import struct
 from collections.abc import Callable
 from typing import Any
 
 import zmq
 import zmq.backend
 
+from tensorbroker_protocol import descriptors
 from tensorbroker_protocol.addresses import Tcp, is_tcp, parse_tcp
+from tensorbroker_protocol.connections import EVENT, Connections
 from tensorbroker_protocol.keys import Keys, public_of
 
 Socket = zmq.Socket[bytes]
@@ -21,7 +22,6 @@ SNDMORE = int(zmq.SNDMORE)
 POLLIN = int(zmq.POLLIN)
 TOO_MANY_FRAMES = "a message is a header and at most one raw frame"
 ZAP_DOMAIN = b"tensorbroker"
-_EVENT = struct.Struct("=Hi")
 _MAX_SOCKETS = 2**14  # a client takes nine, and ZeroMQ allows 1,023 unless told
 _CONNECT_MS = 4000
 _VANISHED_SECONDS = 60
@@ -46,6 +46,12 @@ class Closed(ConnectionError):
         return "the connection is closed"
 
 
+class Router(Socket):
+    """A listening socket. Its `connections` use its one monitor."""
+
+    connections: Connections
+
+
 def context() -> zmq.Context[Socket]:
     """This process's context. The one that a forked child inherits has no I/O thread, and is left alone."""
     pid = os.getpid()
@@ -56,15 +62,19 @@ def context() -> zmq.Context[Socket]:
     return _contexts[pid]
 
 
-def listen(address: str, secret: bytes | None = None, ports: range | None = None) -> Socket:
+def listen(address: str, secret: bytes | None = None, ports: range | None = None, limit: int = 0) -> Router:
     """A ROUTER that raises, rather than drops, when a peer is gone or has stopped reading.
 
     With a `secret`, it admits only those whom the process's Gate does. `ports` are those that "any port" may be.
+    It keeps up to `limit` connections, by default a broker's share of this process's descriptors.
     """
-    socket = context().socket(zmq.ROUTER)
+    socket, limit = context().socket(zmq.ROUTER, Router), limit or descriptors.most_connections()
+    assert isinstance(socket, Router)
+    socket.connections = Connections(socket, limit)
     socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
     socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
-    socket.setsockopt(zmq.BACKLOG, 1024)
+    # All that wait are accepted at once, before any can be turned away.
+    socket.setsockopt(zmq.BACKLOG, min(1024, limit // 2))
     socket.setsockopt(zmq.LINGER, 1000)
     if secret is not None:
         socket.setsockopt(zmq.CURVE_SERVER, 1)
@@ -153,7 +163,7 @@ class Monitor:
         while self.socket.poll(0):
             # A frame at a time, since an interrupt may have left the last event half read.
             if (frame := self.socket.recv(copy=False)).more:
-                events.append(_EVENT.unpack(frame.bytes))
+                events.append(EVENT.unpack(frame.bytes))
         return events
 
     def close(self) -> None:

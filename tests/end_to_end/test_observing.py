@@ -101,7 +101,7 @@ def test_the_dashboard_follows_a_pool_and_keeps_names_as_text(team):
         expect(page.locator("#clients")).to_have_text("No client is connected.")
         line = page.locator(".plot", has_text="Memory").locator(".line")
         with oddly_named_client(team.address, keys), team.connect("alice") as alice:
-            tb.publish(MARKUP, tb.ones(256))
+            tb.publish(MARKUP, tb.ones(256), shared=True)
             expect(page.locator("#published td")).to_have_text([MARKUP, "1 KiB"])
             row = page.locator("#clients tr", has_text="bob")
             expect(row).to_contain_text("1 MiB")

@@ -1,6 +1,9 @@
 """Pools start, stop and die without leaving a process or a file."""
 
+import contextlib
 import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +12,10 @@ import pytest
 
 import tensorbroker as tb
 from support.pools import (
+    COMMAND,
     command,
     command_json,
+    end,
     frozen,
     is_gone,
     kill,
@@ -89,6 +94,61 @@ def test_a_client_that_finds_the_default_pool_gone_starts_another(folder):
     client.stdin.write("\n")
     assert output_of(client) == "6.0"
     assert command("stop", env=env).returncode == 0
+
+
+@pytest.fixture
+def serve_by_default(folder, monkeypatch):
+    """Starts `tensorbroker serve` at the default address, with a limit by which its workers are known."""
+    monkeypatch.setenv("TENSORBROKER_HOME", folder)
+    monkeypatch.setenv("TENSORBROKER_DEVICE", "cpu")
+    with contextlib.ExitStack() as stack:
+
+        def start():
+            flags = ["serve", "--no-gpu", "--memory-limit", "77MiB"]
+            process = stack.enter_context(subprocess.Popen([*COMMAND, *flags], stdout=subprocess.PIPE, text=True))
+            stack.callback(end, process)
+            assert process.stdout.readline().startswith("serving at")
+            return process
+
+        yield start
+    command("stop")
+
+
+def memory_limit(client):
+    return dict(client._lease().capabilities.limits)["memory_bytes"]
+
+
+@pytest.mark.parametrize("how", ["terminate", "kill"])
+def test_a_client_waits_for_an_operators_pool_at_the_default_address(serve_by_default, how):
+    first = serve_by_default()
+    with tb.connect(backend="cpu") as client:
+        tb.eval(x := tb.ones(3) + 1)
+        getattr(first, how)()
+        first.wait()
+        with pytest.raises(tb.Timeout):
+            (x + 1).numpy(timeout=1)
+        assert "no pool answers" in command("status").stderr
+        serve_by_default()
+        assert (float(x.sum()), memory_limit(client)) == (6, 77 * 2**20)
+
+
+def test_a_client_starts_a_pool_once_the_operators_has_stayed_away(serve_by_default, monkeypatch):
+    monkeypatch.setattr("tensorbroker._transport.broker_link._OPERATOR_SECONDS", 0.2)
+    served = serve_by_default()
+    with tb.connect(backend="cpu") as client:
+        end(served)
+        assert float(tb.ones(3).sum()) == 3 and memory_limit(client) != 77 * 2**20
+
+
+def test_serve_takes_the_place_of_a_pool_that_a_client_started_but_of_no_other(serve_by_default):
+    with tb.connect(backend="cpu") as client, ThreadPoolExecutor(1) as thread:
+        x = tb.publish("w", np.ones(3)) + 1
+        starting = thread.submit(serve_by_default)
+        until(lambda: float(x.sum()) == 6 and starting.done())
+        assert status(None).pid == starting.result().pid
+        assert (float((x + tb.lookup("w")).sum()), memory_limit(client)) == (9, 77 * 2**20)
+        second = command("serve")
+        assert (second.returncode, "already running" in second.stderr) == (1, True)
 
 
 def test_a_local_pool_leaves_nothing(wgsl_backend):

@@ -148,6 +148,13 @@ def test_a_pool_deletes_nothing_that_the_clients_of_another_may_hold(temporary, 
         until(lambda: stored() == 0)
 
 
+def test_a_pool_that_ends_soon_after_its_start_leaves_only_what_is_named(temporary, data):
+    for size in (3, 4):
+        with serving():
+            tb.publish("w", np.arange(size))
+    assert len(list(data.rglob("*.safetensors"))) == 1
+
+
 def test_a_move_that_is_cut_short_at_any_step_is_finished_by_the_next(tmp_path, data, monkeypatch):
     class Crash(BaseException):
         pass

@@ -26,7 +26,7 @@ CODECS = {
     "to store": objects.TO_STORE,
     "from store": objects.FROM_STORE,
 }
-FOR_WORKERS = {"Register", "Grant", "Granted", "Revoke", "Alive", "Drain", "MayRead"}
+FOR_WORKERS = {"Register", "Grant", "Granted", "Revoke", "Alive", "Drain", "MayRead", "GiveWay"}
 FOR_HOSTS = {"Join", "Joined", "Start", "Started", "Kill", "Exited", "Present"}
 CONSTANTS = "INLINE_BYTES CHUNK_BYTES CREDIT_BYTES MESSAGE_COST PROGRAM_SLOTS PACKET_BYTES ANSWER_PACKET_BYTES"
 KINDS = {"bool": dtypes.BOOL, "integers": dtypes.INTEGERS, "floats": dtypes.REAL_FLOATS, "complex": dtypes.COMPLEX}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorbroker_protocol import addresses, control, keys, linux, sockets
+from tensorbroker_protocol import addresses, control, descriptors, keys, linux, sockets
 from tensorbroker_worker import probe, selftest
 from tensorbroker_worker.backends import registry
 from tensorbroker_worker.backends.interface import Device, Setup
@@ -39,7 +39,7 @@ def serve(options: argparse.Namespace) -> None:
     lanes.op_timeout = options.op_timeout
     # Each life has its own key, so nothing meant for a dead worker reaches a successor on the same port.
     secret = None if own_keys is None else keys.new_secret()
-    socket = sockets.listen(options.address, secret, options.ports)
+    socket = sockets.listen(options.address, secret, options.ports, descriptors.most_worker_connections())
     address = options.address
     if options.advertise is not None:
         address = str(options.advertise._replace(port=options.advertise.port or sockets.port_of(socket)))

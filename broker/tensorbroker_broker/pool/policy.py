@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import isfinite
+from math import inf, isfinite
 
-from tensorbroker_protocol import control
+from tensorbroker_protocol import control, descriptors
 from tensorbroker_protocol.errors import Failure
 
 MAX_WORKERS = 2000
@@ -19,12 +19,18 @@ class Policy:
     client_memory_limit: int | None = None
     max_weight: float = 100.0
     max_clients: int = 10_000
+    clients_by_descriptors: float = inf  # how many the limit on open files has room for
     start_timeout: float = 60.0
     stuck_timeout: float = 8.0
     stop_timeout: float = 30.0
     idle_exit: float | None = None
     # After a restart, other hosts get this long to join again before any client has to settle for less.
     join_grace: float = 0.0
+
+    @property
+    def on_demand(self) -> bool:
+        """Did a client start the pool?"""
+        return self.idle_exit is not None
 
     def grant(self, token: bytes, asked: control.Terms, principal: control.Principal | None) -> control.Grant:
         limits = [asked.memory_limit, self.client_memory_limit]
@@ -48,6 +54,12 @@ class Policy:
                 "BackendUnavailable",
                 f"the pool has reached its limit of {self.max_clients} clients. "
                 "Close some, or start it with a higher --max-clients.",
+            )
+        if other_clients >= self.clients_by_descriptors:
+            return Failure(
+                "BackendUnavailable",
+                f"the pool has {other_clients} clients, which is all that its limit on open files has room for. "
+                + descriptors.REMEDY,
             )
         return None
 

@@ -247,6 +247,7 @@ class Pool:
             blamed=member.blamed,
             key=worker.key,
             memory_limit=min(filter(None, limits), default=None),
+            by_operator=not self.policy.on_demand,
         )
         member.blamed = False
         self.members.waiting.pop(member.peer, None)

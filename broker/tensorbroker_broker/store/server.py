@@ -95,6 +95,10 @@ class ObjectStore:
             else:
                 self._tidy()
         self._socket.close(0)
+        # A default pool often ends within its time of grace, and nothing else clears the user's data folder.
+        if self._location.shareable and self._sweep_after < inf:
+            self._sweep_due, self._sweep_after = True, 0.0
+            self._tidy()
         self._files.close()
 
     def _open(self) -> None:

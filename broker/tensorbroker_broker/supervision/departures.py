@@ -1,6 +1,9 @@
 """Finds the peers that have gone without a goodbye."""
 
+import contextlib
 import heapq
+import os
+from collections import deque
 from collections.abc import Iterator
 from math import inf
 
@@ -13,13 +16,16 @@ _DOUBT_DELAYS = (0.005, 0.05, 0.5, 2.0)
 
 
 class Departures:
-    def __init__(self, watched: sockets.Socket) -> None:
-        self._monitor = sockets.Monitor(watched)
-        self.socket = self._monitor.socket
+    def __init__(self, watched: sockets.Router) -> None:
+        self.descriptor, self._wake = os.pipe()
+        os.set_blocking(self._wake, False)
+        self._ended: deque[int] = deque()
         self._descriptors: dict[bytes, int] = {}  # of each peer's connection
         self._peers: dict[int, set[bytes]] = {}  # a descriptor is reused at once, so it only says whom to try
         self._processes: dict[bytes, tuple[int, str]] = {}  # of the peers that this host can see
         self._doubts: list[tuple[float, bytes]] = []
+        watched.connections.is_known = lambda descriptor: bool(self._peers.get(descriptor))
+        watched.connections.on_end = self._note_end
 
     def watch(self, peer: bytes, message: zmq.Frame, pid: int = 0, process: str = "") -> None:
         self.forget(peer)
@@ -34,9 +40,10 @@ class Departures:
         self._processes.pop(peer, None)
 
     def collect(self, now: float) -> None:
-        """Call this when `socket` is readable."""
-        for _, descriptor in self._monitor.events():
-            for peer in self._peers.get(descriptor, ()):
+        """Call this when `descriptor` is readable."""
+        os.read(self.descriptor, 2**16)
+        while self._ended:
+            for peer in self._peers.get(self._ended.popleft(), ()):
                 for delay in _DOUBT_DELAYS:
                     heapq.heappush(self._doubts, (now + delay, peer))
 
@@ -53,5 +60,7 @@ class Departures:
         """A forked child keeps its dead parent's connection open, so the process itself is watched too."""
         return [peer for peer, (pid, key) in self._processes.items() if linux.process_key(pid) != key]
 
-    def close(self) -> None:
-        self._monitor.close()
+    def _note_end(self, descriptor: int) -> None:
+        self._ended.append(descriptor)
+        with contextlib.suppress(BlockingIOError):  # the loop has enough to wake it
+            os.write(self._wake, b"!")

@@ -11,7 +11,7 @@ from tensorbroker._session.options import Options
 from tensorbroker._transport.broker_link import FIRST_CONTACT_SECONDS
 from tensorbroker._transport.channel import Channel
 from tensorbroker._transport.deadline import Deadline
-from tensorbroker_protocol import addresses, control, linux, places
+from tensorbroker_protocol import addresses, control, descriptors, linux, places
 from tensorbroker_protocol.errors import BackendUnavailable, WorkerLost
 from tensorbroker_protocol.version import VERSION
 
@@ -37,6 +37,8 @@ class Leases:
         options, previous, pid = self._options, self.last, os.getpid()
         wish = (options.backend, options.require, options.terms)
         hello = control.Hello(VERSION, self.identity, pid, linux.process_key(pid), *wish, _program())
+        if previous is None:
+            descriptors.require_room_for_a_client()
         give_up = time.monotonic() + RETURN_SECONDS
         blamed = False
         while True:

@@ -52,7 +52,7 @@ class SegmentPool:
         self.closed_names: list[str] = []  # for the worker to unmap
         self.on_return = on_return
         self._idle: list[tuple[Segment, int, float]] = []
-        # A segment holds two descriptors, and most of the process's are left to the program.
+        # A segment holds a descriptor, and most of the process's are left to the program.
         self._room = min(1024, linux.descriptor_limit() // 8)
 
     def __bool__(self) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from math import inf
 from typing import Any
 
 from tensorbroker._transport.deadline import UNLIMITED, Deadline
@@ -16,6 +17,8 @@ from tensorbroker_protocol.notices import AddressTaken
 # A pool that was started just before its client may not listen yet.
 FIRST_CONTACT_SECONDS = 2.0
 _DEFAULT_POOL_SECONDS = 60.0
+# An operator's pool at the default address gets this long to come back, before a client starts one in its place.
+_OPERATOR_SECONDS = 15.0
 _SILENCE_SECONDS = 15.0
 _CHECK_SECONDS = 2.0  # a broker tells those who wait each second that it is alive
 
@@ -41,6 +44,7 @@ class BrokerLink:
         self._diagnosis = Diagnosis(self.address, self.keys)
         self._is_default = explicit is None
         self._starts = self._is_default and may_start
+        self._start_after = 0.0  # infinite while an operator's pool serves
         self.left_waiting = 0.0  # when a broker last went away while it had us wait
         self._timeout = timeout
         self._link: sockets.Link | None = None
@@ -59,6 +63,8 @@ class BrokerLink:
                 cause = ""
                 if isinstance(answer, control.Refused):
                     raise answer.failure.exception()
+                if isinstance(answer, control.Lease):
+                    self._start_after = inf if answer.by_operator else 0.0
                 if not isinstance(answer, control.Exiting) or isinstance(record, control.Stop):
                     return answer
             self.close()
@@ -67,7 +73,8 @@ class BrokerLink:
                     f"no pool answers at {self.address}{cause}. "
                     "Start one with `tensorbroker serve`, or check the address."
                 )
-            if not (self._starts and self._start_default_pool()):
+            self._start_after = min(self._start_after, time.monotonic() + _OPERATOR_SECONDS)
+            if not (self._starts and time.monotonic() >= self._start_after and self._start_default_pool()):
                 time.sleep(deadline.slice())
 
     def await_end(self, seconds: float) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -47,7 +48,7 @@ _NO_SESSION = compute.FROM_WORKER.encode([compute.Closed(Failure("WorkerLost", "
 
 class Server:
     def __init__(
-        self, memory: Memory, lanes: Lanes, published: Published, socket: sockets.Socket, blame_file: Path
+        self, memory: Memory, lanes: Lanes, published: Published, socket: sockets.Router, blame_file: Path
     ) -> None:
         self._memory = memory
         self._lanes = lanes
@@ -61,6 +62,9 @@ class Server:
         self._by_token: dict[bytes, Session] = {}
         self._sessions: WeakSet[Session] = WeakSet()  # with those that have ended, whose work may still run
         self._by_peer: dict[bytes, Session] = {}
+        self._descriptors: dict[bytes, int] = {}  # of each peer's connection
+        self._known: Counter[int] = Counter()  # a descriptor may be reused before its last session has ended
+        socket.connections.is_known = lambda descriptor: self._known[descriptor] > 0
         self._services = Services(memory, published, lanes.traces, self._send, self._steps.wake, self._remote)
         self._draining = False
         self._heard = 0.0  # when a client's last message came
@@ -182,6 +186,8 @@ class Server:
                 session.account.sessions -= 1
         for peer in session.peers:
             self._by_peer.pop(peer, None)
+            if peer in self._descriptors:
+                self._known[self._descriptors.pop(peer)] -= 1
         if self._shortcuts is not None:
             self._shortcuts.drop(session)
         self._steps.close(session)
@@ -237,7 +243,8 @@ class Server:
                 if len(session.peers) >= 2:
                     raise ProtocolError("this lease is already in use")
                 session.peers.append(peer)
-                self._by_peer[peer] = session
+                self._by_peer[peer], self._descriptors[peer] = session, int(header.get(zmq.SRCFD))
+                self._known[self._descriptors[peer]] += 1
                 if listens:
                     session.replies.listener, session.unordered = peer, unordered
                     mapped = probe is not None and not self._remote and _can_map(probe)

@@ -13,6 +13,7 @@ from tensorbroker_worker.serving.session import Session
 
 _PACKETS_PER_ROUND = 128
 _PACKETS_PER_CLIENT = 64
+_STRANGERS = 32
 _GREETING = compute.FROM_WORKER.encode([compute.Pong()])
 
 
@@ -72,6 +73,8 @@ class Shortcuts:
         except OSError:
             self._close(self._listener)  # out of descriptors: later clients do without
             return
+        if len(self._strangers) >= _STRANGERS:
+            self._close(self._strangers.pop(next(iter(self._strangers))))
         if linux.is_same_user(connection):
             connection.setblocking(False)
             self._strangers[connection.fileno()] = connection
