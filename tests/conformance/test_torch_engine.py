@@ -34,6 +34,24 @@ def test_elementwise_ops_of_the_wide_dtypes_run_there(client, dtype):
             np.testing.assert_allclose(actual, expected, tolerance, 1e-307, err_msg=row.name, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_complex_infinities_and_nans_are_numpys(client, dtype):
+    parts = [0, 1, -2.5, 800, -800, np.inf, -np.inf, np.nan]
+    values = np.array([*itertools.starmap(complex, itertools.product(parts, parts))], dtype)
+    for row in ELEMENTWISE.values():
+        if dtype in row.accepts and row.name != "where":
+            operands = np.meshgrid(*[values] * row.arity, sparse=True)
+            with np.errstate(all="ignore"):
+                expected = getattr(np, row.name)(*operands)
+            for _ in range(4):  # after which a card would replay a graph
+                actual = getattr(tb, row.name)(*map(tb.asarray, operands)).numpy()
+            odd = (
+                ~np.isfinite(expected) | ~np.isfinite(actual) | ~np.isfinite(np.broadcast_arrays(*operands)).all(0)
+            )
+            for part in (np.real, np.imag):
+                np.testing.assert_allclose(part(actual[odd]), part(expected[odd]), 1e-5, 1e-30, err_msg=row.name)
+
+
 def test_complex_sums_keep_their_parts_apart(client):
     a = np.array([complex(np.inf, 1), complex(2, -np.inf), 0])
     same(tb.asarray(a) + tb.asarray(a), a + a)

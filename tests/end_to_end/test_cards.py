@@ -133,7 +133,9 @@ def test_a_card_that_leaves_is_not_replaced_by_the_next_in_the_list(serve, folde
     another = f"vulkan.uuids = lambda ids: [{FIRST!r}] * len(ids)"
     code = f"{AS_CARD}; from tensorbroker_worker.backends.wgpu.runtime import vulkan\n"
     code += f"if 'tensorbroker_worker' in sys.orig_argv and os.path.exists({str(gone)!r}): {another}"
-    with tb.connect(serve(env=with_startup(folder, "tensorbroker_worker", code)).address) as client:
+    with tb.connect(
+        serve("--engine", "wgpu", env=with_startup(folder, "tensorbroker_worker", code)).address
+    ) as client:
         x = tb.ones(3) + 1
         tb.eval(x)
         assert client.backend == "gpu"

@@ -31,7 +31,7 @@ def surveyed(monkeypatch, choice, wgpu_has, torch_has):
     monkeypatch.setattr(probe.registry, "survey", surveys.get)
     monkeypatch.setattr(probe, "find_spec", lambda name: name)
     monkeypatch.setattr(probe.cuda, "has_driver", lambda: True)
-    monkeypatch.setattr(probe.cuda, "visible_cards", list)
+    monkeypatch.setattr(probe, "_ask_pytorch", lambda seconds: lambda: surveys["torch"])
     return probe.survey(choice)
 
 

@@ -183,7 +183,7 @@ def test_a_block_of_a_long_product_takes_a_slices_time_on_any_card(monkeypatch, 
         spec = Spec(dtype, (32768, 32768))
         step = Step(2, "matmul", Product(precision), (whole(0, spec), whole(1, spec)), spec)
         block = costs.block_of(step._replace(seconds=costs.seconds(step, traits)))
-        assert 0.3 < 2 * prod(block) / rates[dtype, precision] / costs.PRODUCT_SECONDS < 1.5
+        assert 0.25 < 2 * prod(block) / rates[dtype, precision] / costs.PRODUCT_SECONDS <= 1
 
 
 @pytest.mark.parametrize("change", [raising(AttributeError("no such op")), lambda x, packed, row: x[..., :6]])

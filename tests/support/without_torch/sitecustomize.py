@@ -3,4 +3,6 @@
 from importlib.machinery import PathFinder
 
 _find = PathFinder.find_spec
-PathFinder.find_spec = staticmethod(lambda name, *rest: None if name == "torch" else _find(name, *rest))
+PathFinder.find_spec = classmethod(
+    lambda cls, name, path=None, target=None: None if name == "torch" else _find(name, path, target)
+)

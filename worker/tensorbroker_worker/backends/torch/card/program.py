@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
+from tensorbroker_protocol.dtypes import COMPLEX, Array, Spec, raw_bytes
 from tensorbroker_protocol.routines import ROUTINES
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted, cache_budget
 from tensorbroker_worker.backends.rows import joined
@@ -18,7 +18,7 @@ from tensorbroker_worker.backends.torch.card.device import CardDevice
 from tensorbroker_worker.backends.torch.card.errors import is_lack_of_memory
 from tensorbroker_worker.backends.torch.card.graphs import PORT_BYTES, Replays
 from tensorbroker_worker.backends.torch.card.kernels import Module
-from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code
+from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, REDONE_ON_HOST, Code
 from tensorbroker_worker.backends.torch.engine import Buffer, Program, Values
 from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes
 from tensorbroker_worker.loop.tasks import Signal, finish_all
@@ -76,6 +76,7 @@ class CardProgram(Program):
             end > PORT_BYTES - _PACKED_BYTES
             or self.estimate > _GRAPH_SECONDS
             or any(step.op in ROUTINES for step in code.steps)
+            or any(step.op in REDONE_ON_HOST and step.spec.dtype in COMPLEX for step in code.steps)
         )
         # Where a graph leaves the outputs, and then the flags. A write in place stays where it is.
         self._exits = [card.graphs.port[_PACKED_BYTES + start :][:size] for start, size in zip(starts, sizes)]

@@ -1,7 +1,7 @@
 """A card's speeds, measured at its start. Cards of one architecture differ tenfold, most of all in tensor cores."""
 
 from collections.abc import Callable
-from math import log2
+from math import floor, log2
 
 import torch
 
@@ -34,7 +34,7 @@ def measure(device: torch.device, has_bfloat16: bool) -> Traits:
 
 
 def _rate(amount: int, work: Callable[[], object]) -> float:
-    """To a power of two, so that a card's next worker most likely cuts long products into the same blocks."""
+    """Down to a power of two, so that a card's next worker most likely cuts long products into the same blocks."""
     work()
     least = float("inf")
     for _ in range(_ROUNDS):
@@ -46,4 +46,4 @@ def _rate(amount: int, work: Callable[[], object]) -> float:
         end.record()
         end.synchronize()
         least = min(least, start.elapsed_time(end) / 1000 / _REPEATS)
-    return 2.0 ** round(log2(amount / least))
+    return 2.0 ** floor(log2(amount / least))

@@ -6,7 +6,15 @@ from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, REAL_FLOATS
 from tensorbroker_protocol.ops import PRODUCTS, operations
 from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
 from tensorbroker_worker.backends.blocks import axis_to_cut
-from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Operand, Planes, Step, Traits, bytes_of
+from tensorbroker_worker.backends.torch.compiler.steps import (
+    REDONE_ON_HOST,
+    WIDTHS,
+    Operand,
+    Planes,
+    Step,
+    Traits,
+    bytes_of,
+)
 
 DECOMPOSITIONS = ROUTINES.difference(TRANSFORMS)
 SEARCHES = frozenset({"argsort", "searchsorted", "sort"})
@@ -82,7 +90,8 @@ def scratch(step: Step) -> int:
         return flipped + (0 if is_plain else copies * bytes_of(operands[0].dtype, operands[0].view.shape))
     if op == "scan" and step.spec.dtype in ("bool", "float16"):
         return flipped + 8 * size
-    return flipped + (4 * bytes_of(*step.spec) if op in _COMPOSED else 0)
+    is_composed = op in _COMPOSED or (op in REDONE_ON_HOST and step.spec.dtype in COMPLEX)
+    return flipped + (4 * bytes_of(*step.spec) if is_composed else 0)
 
 
 def block_of(step: Step) -> list[int]:

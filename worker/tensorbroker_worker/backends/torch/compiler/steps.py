@@ -10,6 +10,10 @@ from tensorbroker_protocol.views import View
 WIDTHS = ITEMSIZE | {"bfloat16": 2}
 HALVES = ("float16", "bfloat16")
 ROW_OPS = ("normalise", "softmax")
+# PyTorch's complex infinities and NaNs differ from NumPy's in these, so the host redoes such elements.
+REDONE_ON_HOST = frozenset(
+    ["acosh", "asin", "asinh", "cos", "cosh", "log1p", "pow", "reciprocal", "sign", "sin", "sinh", "tan", "tanh"]
+)
 FLAGS = -1  # the value that has a bool for each of a program's faults
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorbroker_protocol.dtypes import COMPLEX, FLOATS, INTEGERS, REAL_FLOATS
+from tensorbroker_worker.backends.torch.compiler.steps import REDONE_ON_HOST
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD, TRUE, WORDS, Function, copy, signed_order
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -24,6 +25,8 @@ def elementwise(op: str, dtype: str, on_cpu: bool) -> Function:
     else:
         own = _ON_COMPLEX if dtype in COMPLEX else _ON_WORDS if dtype in WORDS else _ON_INTEGERS
     function = own.get(op) or getattr(torch, _RENAMED.get(op, op))
+    if dtype in COMPLEX and op in REDONE_ON_HOST:
+        return partial(_with_numpys_infinities, function, getattr(np, op))
     if op == "abs" and dtype == "bool":
         return copy
     if dtype == "float16" and op in ("floor_divide", "logaddexp", "pow", "remainder"):
@@ -54,6 +57,18 @@ def _float_remainder(a: Tensor, b: Tensor) -> Tensor:
 def _float_power(base: Tensor, exponent: Tensor) -> Tensor:
     number = exponent.item() if exponent.is_cpu and not exponent.ndim else None
     return base ** (number if number == 2 or (number == 3 and base.dtype == torch.float32) else exponent)
+
+
+def _with_numpys_infinities(function: Function, numpys: np.ufunc, *operands: Tensor) -> Tensor:
+    """It waits for a card, so no graph can hold it."""
+    odd = ~(result := function(*operands)).isfinite()
+    for x in operands:
+        odd |= ~x.isfinite()
+    if odd.any():
+        with np.errstate(all="ignore"):
+            redone = numpys(*[x.expand_as(odd)[odd].cpu().numpy() for x in operands])
+        result[odd] = torch.from_numpy(redone).to(result.device)
+    return result
 
 
 def _on_parts(function: Function, *operands: Tensor) -> Tensor:
