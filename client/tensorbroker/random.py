@@ -24,10 +24,11 @@ from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import elementwise
 from tensorbroker.array_api.indexing import take
 from tensorbroker.array_api.sorting import argsort
-from tensorbroker_protocol.dtypes import INTEGERS, REAL_FLOATS, Shape, Spec
+from tensorbroker_protocol.dtypes import INTEGERS, REAL_FLOATS, Array, Shape, Spec
 from tensorbroker_protocol.views import broadcast_shapes
 
 __all__ = ["integers", "normal", "permutation", "seed", "uniform"]
+Seed = int | Drawn | None  # tensorbroker.numpy gives a trace the source of each call's key
 
 
 class _Stream:
@@ -49,13 +50,17 @@ def seed(seed: int | None = None) -> None:
     _stream = _Stream(seed)
 
 
+def next_key() -> Array:
+    return np.array(_stream.key(), "uint64")
+
+
 def uniform(
     low: Any = 0.0,
     high: Any = 1.0,
     size: Any = None,
     *,
     dtype: Any = None,
-    seed: int | None = None,
+    seed: Seed = None,
     device: Device | None = None,
 ) -> Tensor:
     """Evenly between `low` and `high`. With the defaults, 1 never occurs."""
@@ -73,7 +78,7 @@ def normal(
     size: Any = None,
     *,
     dtype: Any = None,
-    seed: int | None = None,
+    seed: Seed = None,
     device: Device | None = None,
 ) -> Tensor:
     """By the Box-Muller transform. Backends agree to the rounding of their logarithms and cosines."""
@@ -94,7 +99,7 @@ def integers(
     size: Any = None,
     *,
     dtype: Any = None,
-    seed: int | None = None,
+    seed: Seed = None,
     device: Device | None = None,
 ) -> Tensor:
     """From `low` up to but not including `high`; with one bound, from 0. The bias is below (high - low) / 2**64."""
@@ -125,15 +130,15 @@ def _float_name(dtype: Any) -> str:
     return name
 
 
-def _bits(size: Any, parameters: tuple[Any, ...], seed: int | None, device: Device | None) -> Tensor:
+def _bits(size: Any, parameters: tuple[Any, ...], seed: Seed, device: Device | None) -> Tensor:
     """64 random bits for each element. Without a size, the shape is that of the parameters."""
     shapes = [np.shape(parameter) for parameter in parameters]
     shape: Shape = broadcast_shapes(*shapes) if size is None else arguments.shape(size)
     if broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"parameters of shapes {shapes} do not fit size {shape}")
     owner = operands.owner_for(device or next((p.device for p in parameters if isinstance(p, Tensor)), None))
-    if seed is None and isinstance(owner, Trace):
-        key = Node(SOURCE, Spec("uint64", ()), owner, Drawn(lambda: np.array(_stream.key(), "uint64")))
+    if isinstance(seed, Drawn) or (seed is None and isinstance(owner, Trace)):
+        key = Node(SOURCE, Spec("uint64", ()), owner, seed or Drawn(next_key))
     else:
         key = ops.scalar((_stream if seed is None else _Stream(seed)).key(), "uint64")
     counters = cast(ops.apply("iota", Spec("int64", shape), owner=owner), "uint64")

@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.dtypes import Array, raw_bytes
 from tensorbroker_protocol.linux import usable_cores
 
 _PIECE_BYTES = 2**19
@@ -95,3 +95,11 @@ def copy_of(source: Array) -> Array:
         return source.copy()
     copy_into(target := np.empty(source.shape, source.dtype), source)
     return target
+
+
+def same_bytes(first: Array, second: Array) -> bool:
+    """Of contiguous arrays of one size. It goes a piece at a time, to stop at the first difference."""
+    a, b = raw_bytes(first), raw_bytes(second)
+    return all(
+        (a[at : at + _PIECE_BYTES] == b[at : at + _PIECE_BYTES]).all() for at in range(0, a.size, _PIECE_BYTES)
+    )

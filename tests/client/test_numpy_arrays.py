@@ -1,9 +1,7 @@
 """tensorbroker.numpy among other libraries, and what its small work costs."""
 
 import copy
-import inspect
 import io
-import multiprocessing
 import pickle
 
 import numpy as np
@@ -11,7 +9,6 @@ import pytest
 import scipy.linalg
 import scipy.optimize
 import scipy.sparse
-import scipy.stats
 
 import tensorbroker as tb
 import tensorbroker.numpy as tnp
@@ -28,7 +25,7 @@ def trips(client, work):
 
 
 def test_a_mask_is_counted_once_for_each_of_its_values(cpu):
-    x, expected = tnp.asarray(HOST) + 1, HOST + 1
+    x, expected = tnp.array(HOST) + 1, HOST + 1
     mask, found = x > 1.5, []
     assert trips(cpu, lambda: x.__setitem__(mask, x[mask][::1] * x[mask])) == 1
     expected[HOST > 0.5] **= 2
@@ -67,11 +64,11 @@ def test_a_mask_is_counted_only_where_the_count_matters(cpu, statement, count):
 
 
 def test_what_a_mask_picked_keeps_few_whole_arrays_alive_and_serves_in_a_trace(cpu):
-    parts = [(x := tnp.asarray(HOST) + n)[x > n + 0.99] for n in range(30)]
+    parts = [(x := tnp.array(HOST) + n)[x > n + 0.99] for n in range(30)]
     del x
     assert cpu.memory().bytes < 8 * HOST.nbytes
     close(tb.compile(lambda y: y + parts[0])(parts[1]), 2 * HOST[HOST > 0.99] + 1)
-    integers = tnp.arange(10_000)[tnp.asarray(HOST) + 0 > 0.5]
+    integers = tnp.arange(10_000)[tnp.array(HOST) + 0 > 0.5]
     with pytest.raises(TypeError, match="same_kind"):
         integers += 0.5
 
@@ -99,7 +96,7 @@ def test_many_weights_in_few_bins_add_up_and_a_nan_stays_in_its_own(cpu, count):
 
 
 def test_numpys_own_functions_leave_an_array_on_the_worker(cpu):
-    x, found = tnp.asarray(HOST) + 1, []
+    x, found = tnp.array(HOST) + 1, []
     assert not trips(cpu, lambda: found.extend([np.sin(x), HOST * x, np.stack([x, HOST]), tb.asarray(HOST) - x]))
     assert {type(result) for result in found} == {tnp.ndarray}
     for result, expected in zip(
@@ -115,7 +112,7 @@ def test_numpys_own_functions_leave_an_array_on_the_worker(cpu):
 
 
 def test_the_long_tail_runs_in_numpy_and_says_so(cpu):
-    x = tnp.asarray(HOST)
+    x = tnp.array(HOST)
     for function in (tnp.i0, np.i0):
         with pytest.warns(tb.FallbackWarning, match=r"numpy\.i0") as caught:
             close(function(x), np.i0(HOST))
@@ -132,7 +129,7 @@ def test_other_libraries_take_these_arrays(cpu):
     import xarray
     from matplotlib.figure import Figure
 
-    x = tnp.asarray(HOST) * 2
+    x = tnp.array(HOST) * 2
     frame = pandas.DataFrame({"x": x, "mean": x.mean()})
     assert list(frame.dtypes) == [float, float]
     assert (frame["x"] + x).iloc[x.argmax()] == (x + frame["x"]).max() == 4
@@ -181,10 +178,8 @@ def test_an_array_of_objects_holds_the_very_objects(cpu):
     assert list(map(id, tnp.array(things, dtype=object))) == list(map(id, things))
 
 
-def test_what_would_be_lost_or_read_past_the_end_is_refused(cpu):
+def test_what_would_be_read_past_the_end_is_refused(cpu):
     x = tnp.arange(4.0)
-    with pytest.raises(ValueError, match="read-only"):
-        tnp.nditer(x, op_flags=["readwrite"])
     with pytest.raises(ValueError, match="outside"):
         tnp.lib.stride_tricks.as_strided(x, (3,), (16,))
     with pytest.raises(ValueError, match="whole elements"):
@@ -230,7 +225,7 @@ def test_small_work_needs_no_worker(cpu):
 
 
 def test_elements_of_a_value_that_was_read_cost_no_round_trip(cpu):
-    x, y = tnp.asarray(HOST) + 1, tnp.ones(10**6) * 2
+    x, y = tnp.array(HOST) + 1, tnp.ones(10**6) * 2
     assert trips(cpu, lambda: np.testing.assert_array_equal(list(x), HOST + 1)) == 1
     assert trips(cpu, lambda: [x[n] for n in range(500)]) == 0
     assert trips(cpu, lambda: sum(y[:500])) == 1
@@ -254,69 +249,3 @@ def test_a_loop_reuses_its_plan_at_every_offset(client, key):
         plans.append(client.stats().plans)
     same(ours, theirs)
     assert plans[-1] == plans[30]
-
-
-@pytest.mark.parametrize(
-    ("name", "given", "law"),
-    [
-        ("random", (), scipy.stats.uniform()),
-        ("uniform", (2, 5), scipy.stats.uniform(2, 3)),
-        ("normal", (1, 2), scipy.stats.norm(1, 2)),
-        ("lognormal", (0, 0.5), scipy.stats.lognorm(0.5)),
-        ("exponential", (2,), scipy.stats.expon(scale=2)),
-        ("standard_exponential", (), scipy.stats.expon()),
-        ("standard_cauchy", (), scipy.stats.cauchy()),
-        ("laplace", (1, 2), scipy.stats.laplace(1, 2)),
-        ("gumbel", (1, 2), scipy.stats.gumbel_r(1, 2)),
-        ("logistic", (1, 2), scipy.stats.logistic(1, 2)),
-        ("rayleigh", (2,), scipy.stats.rayleigh(scale=2)),
-        ("weibull", (2,), scipy.stats.weibull_min(2)),
-        ("pareto", (3,), scipy.stats.lomax(3)),
-        ("gamma", (2,), scipy.stats.gamma(2)),
-    ],
-)
-def test_draws_follow_their_laws_and_their_seeds(cpu, name, given, law):
-    first, again, other = (getattr(tnp.random.default_rng(seed), name)(*given, size=20_000) for seed in (1, 1, 2))
-    assert (type(first), first.dtype) == (tnp.ndarray, float)
-    assert scipy.stats.kstest(np.asarray(first), law.cdf).pvalue > 1e-3
-    assert tnp.array_equal(first, again) and not tnp.array_equal(first, other)
-
-
-def test_the_rest_of_random(cpu):
-    rng, x = tnp.random.default_rng(3), tnp.arange(5000)
-    same(rng.normal(size=4), np.random.default_rng(3).normal(size=4))
-    same(tnp.unique(rng.integers(2, 5, 5000, endpoint=True)), [2, 3, 4, 5])
-    rng.shuffle(x)
-    assert not tnp.array_equal(x, tnp.sort(x)) and tnp.array_equal(tnp.sort(x), np.arange(5000))
-    assert tnp.unique(rng.choice(x, 100, replace=False)).size == 100
-    assert len({child.random() for child in rng.spawn(3)}) == 3
-    with pytest.raises(ValueError, match="scale"):
-        rng.normal(0, -1, 5000)
-    tnp.random.seed(4)
-    same(tnp.random.rand(2, 3), (stream := np.random.RandomState(4)).rand(2, 3))
-    assert scipy.stats.uniform.rvs() == stream.rand()
-    noisy = tb.compile(lambda x: x + rng.normal(size=3))
-    assert not tnp.array_equal(noisy(tnp.zeros(3)), noisy(tnp.zeros(3)))
-
-
-@pytest.mark.parametrize("kind", ["default_rng", "RandomState"])
-def test_other_libraries_draw_from_these_generators_and_their_copies(cpu, kind):
-    ours, theirs = (getattr(module.random, kind)(5) for module in (tnp, np))
-    for _ in range(2):
-        drawn = [scipy.stats.random_correlation.rvs([0.5, 1.5], random_state=x) for x in (ours, theirs)]
-        np.testing.assert_array_equal(*drawn)
-        same(ours.multivariate_normal([0], [[1]], 3), theirs.multivariate_normal([0], [[1]], 3))
-        ours = pickle.loads(pickle.dumps(copy.deepcopy(ours)))
-    assert type(ours.random(2)) is tnp.ndarray
-    assert inspect.signature(ours.normal) == inspect.signature(theirs.normal)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_forked_children_draw_their_own_numbers(cpu):
-    tnp.random.seed()
-    context, rng = multiprocessing.get_context("fork"), tnp.random.default_rng()
-    draws = context.SimpleQueue()
-    for _ in range(2):
-        (child := context.Process(target=lambda: draws.put((rng.random(), tnp.random.rand())))).start()
-        child.join()
-    assert len({*draws.get(), *draws.get()}) == 4

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorbroker as tb
+import tensorbroker.numpy as tnp
 from support.arrays import same, sample
 
 SHAPE = (3, 4, 2, 5)
@@ -82,6 +83,50 @@ def test_a_bad_index_is_refused_and_changes_nothing(client):
     with pytest.raises(IndexError, match="size 3"):
         x[tb.asarray([0]), tb.asarray([3])].numpy()
     same(x, [[0, 1, 2], [3, 4, 5]])
-    x[tb.asarray([2])] = 1
     with pytest.raises(IndexError, match="size 2"):
-        x.numpy()
+        x[tb.asarray([2])] = 1
+    same(x, [[0, 1, 2], [3, 4, 5]])
+
+
+@pytest.mark.parametrize(
+    ("statement", "error"),
+    [
+        ("y[bad] = 0", IndexError),
+        ("y[-bad - 2] += 1", IndexError),
+        ("y.reshape(-1, 1)[bad, bad * 0] = 0", IndexError),
+        ("y[:] = y[bad]", IndexError),
+        ("y += xp.take(y, bad) * 2", IndexError),
+        ("y[y[bad] > 0] = 0", IndexError),
+        ("y[good] = y[bad]", IndexError),
+        ("y[y[bad]] = 0", IndexError),
+        ("y[...] = tb.compile(lambda y, rows: y[rows])(y, bad)", IndexError),
+        ("y[...] = tb.compile(lambda y: y + 1)(y[bad])", IndexError),
+        ("y **= -good", ValueError),
+        ("np.add.at(np.asarray(y), bad, 1)", IndexError),
+        ("np.put(np.asarray(y), bad, 1)", IndexError),
+    ],
+)
+@pytest.mark.parametrize("xp", [tb, tnp], ids=["tensor", "array"])
+def test_a_write_that_fails_on_the_worker_raises_at_once_and_loses_nothing(pool, backend, xp, statement, error):
+    with tb.connect(pool.address, backend=backend):
+        y, good = xp.arange(5000) * 2, xp.arange(5000)
+        with pytest.raises(error):
+            exec(statement, {"tb": tb, "np": tnp, "xp": xp, "y": y, "good": good, "bad": good + 1})
+        same(y, np.arange(5000) * 2)
+
+
+def test_a_singular_matrix_spoils_no_target(cpu):
+    y = tb.ones((3, 3))
+    with pytest.raises(np.linalg.LinAlgError):
+        y += tb.linalg.inv(y)
+    same(y, np.ones((3, 3), "float32"))
+
+
+def test_indices_and_values_are_checked_once_for_many_writes(cpu):
+    y, rows = tb.zeros(50), tb.arange(50)[::-1]
+    values = tb.arange(50.0)[rows]
+    for n in range(50):
+        y[rows] = n
+        y[n] = values[n]
+    assert cpu.stats().round_trips == 2
+    same(y, np.float32([49] * 49 + [0]))

@@ -1,14 +1,17 @@
 """tensorbroker.numpy beside NumPy: values, dtypes, shapes, writes and errors."""
 
+import itertools
 import re
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 
 import tensorbroker as tb
 import tensorbroker.numpy as tnp
+from support.arrays import same, sample
 from support.numpy_calls import RARE, Respelt, arrays, by_name, by_position, calls, each, with_arrays
 from tensorbroker.numpy._dispatch import COMPOSED
 from tensorbroker_protocol.dtypes import NAMES
@@ -89,6 +92,108 @@ def test_arguments_may_be_given_by_name_by_position_or_as_arrays(pool, host_thre
             assert len(taken) > 300
             wrong += differences(taken, 0, "float64", modules, may_fall_back=True)
     assert not wrong, "\n".join(wrong)
+
+
+def _near_2_to_60(xp, name, array):
+    return xp.array(
+        array if name not in "xyzvws" else (array + 2**60).astype("uint64" if name in "yv" else "int64")
+    )
+
+
+ARGUMENTS = {
+    "host arrays": lambda xp, name, array: array,
+    "shared arrays": lambda xp, name, array: xp.asarray(array),
+    "the other byte order": lambda xp, name, array: array.astype(array.dtype.newbyteorder()),
+    "masked arrays": lambda xp, name, array: array if name in "bip" else np.ma.masked_equal(array, 1),
+    "matrices": lambda xp, name, array: np.matrix(array) if array.ndim == 2 else array,
+    "pandas": lambda xp, name, array: {1: pandas.Series, 2: pandas.DataFrame}.get(array.ndim, np.array)(array),
+    "mixed 64-bit integers": _near_2_to_60,
+}
+# NumPy lets these results be written to, though that is deprecated or of no use.
+_WRITTEN_ONLY_IN_NUMPY = ("broadcast_arrays", "ix_")
+
+
+def _elements(value):
+    if isinstance(value, list | tuple):
+        return list(map(_elements, value))
+    return [np.ma.getmaskarray(value), value.filled(0)] if np.ma.isMaskedArray(value) else np.array(value)
+
+
+def _overwrite(value):
+    if isinstance(value, list | tuple):
+        list(map(_overwrite, value))
+    elif isinstance(value, np.ndarray) and value.flags.writeable:
+        value[...] = 1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ARGUMENTS)
+def test_other_kinds_of_argument_give_numpys_results_and_views(pool, kind):
+    """Each result is then written to, which must reach the arguments just where it does in NumPy."""
+
+    def run(xp, call):
+        hosts = {name: array.copy() for name, array in given.items()}
+        names = {name: ARGUMENTS[kind](xp, name, array) for name, array in hosts.items()}
+        found = _elements(result := eval(call, {"np": xp, "n": len(given["v"]), **names}))
+        _overwrite(None if any(name in call for name in _WRITTEN_ONLY_IN_NUMPY) else result)
+        return [found, _elements([*names.values(), *hosts.values()])]
+
+    given, wrong, compared = arrays(1, "int64" if "integers" in kind else "float64"), [], 0
+    with tb.connect(pool.address, backend="cpu", host_threshold=0):
+        for call in calls():
+            try:
+                expected = run(np, call)
+            except Exception:
+                continue
+            try:
+                compared += 1
+                assert_alike(run(tnp, call), expected)
+            except Exception as error:
+                wrong.append(f"{call}: {type(error).__name__} {' '.join(str(error).split())[:200]}")
+    assert compared > 250 and not wrong, "\n".join(wrong)
+
+
+@pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning")
+@pytest.mark.parametrize(
+    "statement",
+    [
+        *("1 / x", "x / x", "x /= 0", "np.log(x)", "np.sqrt(x - 1)", "np.exp(x - 1000)", "x.astype(int) // 0"),
+        *("(x + 1e308).sum()", "np.cumprod(x + 9)", "(x + 1e300).astype('float32')", "np.var(x + np.inf)"),
+        "np.divide(1, x, out=x)",
+    ],
+)
+def test_an_error_state_is_obeyed_at_any_size(cpu, statement):
+    for xp in (np, tnp):
+        names = {"np": xp, "x": xp.zeros(4000)}
+        with xp.errstate(all="raise"):
+            assert (xp.sinc(names["x"]) * 2).sum() == 8000
+            with pytest.raises(FloatingPointError):
+                exec(statement, names)
+
+
+@pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf, -np.inf])
+def test_a_convolution_has_no_terms_past_the_ends(pool, backend, spoilt):
+    with tb.connect(pool.address, backend=backend):
+        for sizes, place in [((5000, 10_000), -1), ((6000, 7), 0), ((6, 6000), 2), ((4500, 70), -1)]:
+            for side, name, mode in itertools.product((0, 1), ("convolve", "correlate"), ("full", "same")):
+                given = [sample(size, seed=size) for size in sizes]
+                given[side][place] = spoilt
+                if min(sizes) < 100 or (side, name, mode) == (0, "convolve", "full"):
+                    same(getattr(tnp, name)(*given, mode), getattr(np, name)(*given, mode))
+        given = [sample(9), np.float32([1, spoilt, 2, 3])]
+        same(tb.compile(lambda a, v: tnp.convolve(a, v))(*map(tnp.array, given)), np.convolve(*given))
+
+
+def test_signed_and_unsigned_integers_are_compared_exactly(pool, backend):
+    signed, unsigned = np.arange(-10, 4990) + 2**60, np.arange(0, 50, 10, dtype="uint64") + 2**60
+    signed[:2], unsigned[0] = (-1, 5), 2**64 - 1
+    with tb.connect(pool.address, backend=backend):
+        same(tnp.isin(signed, unsigned), [n in unsigned.tolist() for n in signed.tolist()])
+        same(tnp.isin(unsigned, signed, invert=True), [n not in signed.tolist() for n in unsigned.tolist()])
+        for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"):
+            for pair in itertools.permutations([signed[:, None], unsigned]):
+                same(getattr(tb, name)(*map(tb.asarray, pair)), getattr(np, name)(*pair))
 
 
 @pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning")

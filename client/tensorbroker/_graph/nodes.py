@@ -80,6 +80,7 @@ class Node:
     depth: int = 0  # of the pending nodes behind it
     tensors: int = 0  # that hold it
     readers: int = 0  # the pending nodes that read it
+    may_fail: bool = False  # it depends on something that only the worker can check, such as an index
 
     @property
     def origin(self) -> Origin | None:

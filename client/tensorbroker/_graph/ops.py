@@ -6,11 +6,13 @@ from typing import Any
 
 from tensorbroker._graph import tape
 from tensorbroker._graph.nodes import Node, Owner
-from tensorbroker_protocol.dtypes import Spec, scalar_bytes
+from tensorbroker_protocol.dtypes import SIGNED, Spec, scalar_bytes
 from tensorbroker_protocol.ops import infer as result_of
+from tensorbroker_protocol.routines import DECOMPOSITIONS
 from tensorbroker_protocol.symbols import VARYING, live
 
 _LARGE_BYTES = 2**25
+_CHECKED_ON_WORKER = frozenset({"pow", "solve", *DECOMPOSITIONS})
 _serials = count(1)
 
 
@@ -24,6 +26,7 @@ def infer(op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
 def apply(op: str, attrs: Any, *operands: Node, owner: Any = None, taped: bool = True) -> Node:
     """Record an op. Raises at once if the operands do not fit it."""
     depth = 0
+    may_fail = op in _CHECKED_ON_WORKER and (op != "pow" or _may_be_negative(operands[1]))
     specs = []
     for operand in operands:
         if operand.owner is not owner and operand.owner is not None:
@@ -32,10 +35,12 @@ def apply(op: str, attrs: Any, *operands: Node, owner: Any = None, taped: bool =
             owner = operand.owner
         if operand.depth > depth:
             depth = operand.depth
+        if operand.may_fail:
+            may_fail = True
         operand.readers += 1
         specs.append(operand.spec)
     spec, large = owner.infer(op, attrs, *specs)
-    node = Node(op, spec, owner, None, attrs, operands, next(_serials), depth + 1)
+    node = Node(op, spec, owner, None, attrs, operands, next(_serials), depth + 1, 0, 0, may_fail)
     if tape.active and taped:
         tape.record(node)
     if depth >= owner.max_depth:
@@ -43,6 +48,10 @@ def apply(op: str, attrs: Any, *operands: Node, owner: Any = None, taped: bool =
     elif large:
         owner.note_large(node)
     return node
+
+
+def _may_be_negative(exponent: Node) -> bool:
+    return exponent.spec.dtype in SIGNED and exponent.op != "scalar"
 
 
 def mixed(first: Owner, second: Owner) -> ValueError:

@@ -41,6 +41,14 @@ def part(whole: S, name: str) -> S:
     return show(result, base, view_of(base), base._frozen)
 
 
+def complex_view(x: Storage) -> tuple[Any, str] | None:
+    """If x shows one part of complex elements: those elements, as a view of their base, and the part's name."""
+    if type(base := x._base) is not _Part or not x._view.size:
+        return None
+    view = x._view.through(view_of(base._whole))
+    return None if view is None else (viewed(base._whole, view), base._name)
+
+
 def _joined(dtype: str, real: Node, imag: Node) -> Node:
     """`real + 1j * imag` would spread NaN from one part to the other, and lose the signs of zeros."""
 

@@ -1,7 +1,9 @@
-"""Integers that meet a Python float. The result is float32, but they are not rounded before they cancel."""
+"""Integers with more digits than the float in which they are combined. Only the result is rounded."""
 
 import math
 from typing import Any
+
+import numpy as np
 
 from tensorbroker._graph import dtypes, ops
 from tensorbroker._graph.nodes import Node
@@ -22,6 +24,15 @@ def as_bound(op: str, number: float, is_left: bool) -> int:
         return -beyond if op.startswith("less") != is_left else beyond
     number = min(max(number, -beyond), beyond)
     return math.ceil(number) if _ROUNDS_UP[op] != is_left else math.floor(number)
+
+
+def compared(op: str, a: Node, b: Node) -> Node:
+    """Of uint64 and signed integers, in either order. Their common dtype is a float, which would round them."""
+    is_left = a.spec.dtype != "uint64"
+    as_unsigned = _apply(op, cast(a, "uint64"), cast(b, "uint64"))
+    if_negative = bool(getattr(np, op)(*((-1, 0) if is_left else (0, -1))))
+    is_negative = _apply("less", a if is_left else b, 0)
+    return ops.apply("where", (), is_negative, ops.scalar(if_negative, "bool"), as_unsigned)
 
 
 def arithmetic(op: str, x: Node, number: float, is_left: bool) -> Node | None:

@@ -70,6 +70,8 @@ def elementwise(op: str, *values: Any) -> Node:
             items[side], kinds[side] = large_integers.as_bound(op, number, not side), int
         elif type(number) is float and (exact := large_integers.arithmetic(op, items[1 - side], number, not side)):
             return exact
+    if "uint64" in kinds and not SIGNED.isdisjoint(kinds) and ELEMENTWISE[op].gives == "bool":
+        return large_integers.compared(op, *items)
     dtype = working_dtype(op, *kinds)
     if int in kinds and ELEMENTWISE[op].gives == "bool" and not all(dtypes.fits(item, dtype) for item in items):
         # Comparing uint8 with 300 is no overflow: every element compares as 0 does.

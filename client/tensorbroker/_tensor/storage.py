@@ -7,7 +7,7 @@ gives the base a new node, so every view of it sees the change.
 from typing import TypeVar
 
 from tensorbroker._graph import ops, tracing
-from tensorbroker._graph.nodes import Node, Owner
+from tensorbroker._graph.nodes import Node, Owner, pending
 from tensorbroker._session.session import Session
 from tensorbroker._tensor import scopes
 from tensorbroker_protocol.dtypes import Spec
@@ -198,11 +198,21 @@ def write(x: Storage, value: Node) -> None:
     old, view = writable(x), view_of(x)
     if value.owner is not None and value.owner is not old.owner:
         raise ops.mixed(old.owner, value.owner)
+    confirm(value)
     if view.covers(old.spec.size) and (whole := spread_over(value, view.shape).reshaped(old.spec.shape)):
         new = restrided(value, whole, old.owner)
     else:
         new = ops.apply("assign", view, old, spread(value, view.shape, old.owner))
     base_of(x)._replace(new)
+
+
+def confirm(value: Node) -> None:
+    """Wait for a value that may fail, before a write of it replaces what cannot be had again."""
+    if value.may_fail and isinstance(session := value.owner, Session):
+        sources = [operand for node in pending([value]) for operand in node.operands]
+        session.wait([value])
+        for node in (value, *sources):
+            node.may_fail = False
 
 
 def spread(value: Node, shape: tuple[int, ...], owner: Owner) -> Node:

@@ -12,7 +12,7 @@ from tensorbroker._graph import ops, tracing
 from tensorbroker._graph.dtypes import DType
 from tensorbroker._session.async_reads import AsyncRead
 from tensorbroker._session.session import Session
-from tensorbroker._tensor import indexing
+from tensorbroker._tensor import host_ufuncs, indexing, swaps
 from tensorbroker._tensor.complex_parts import part
 from tensorbroker._tensor.operands import elementwise, operand
 from tensorbroker._tensor.storage import (
@@ -95,7 +95,7 @@ class Tensor(Storage):
     __slots__ = ()
     _namespace: ClassVar[Namespace]
     _array_class: ClassVar[Any] = None  # tensorbroker.numpy's, once that is imported
-    __array_priority__ = 100  # NumPy's operators then leave `array + tensor` to us
+    __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
 
     @property
@@ -182,6 +182,9 @@ class Tensor(Storage):
         if copy is False:
             raise ValueError("a tensor lives on a worker, so it cannot become an array without a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
+        return host_ufuncs.apply(ufunc, method, inputs, named)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         version = self._namespace.__array_api_version__
@@ -272,6 +275,8 @@ class Tensor(Storage):
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if type(key) is int and isinstance(value, Tensor) and value._base is base_of(self):
+            value = swaps.row_to_store(self, key, value)
         node = operand(value, dtype_of(self), writable(self).owner)
         if indexing.is_advanced(key):
             self._namespace._write_advanced(self, key, node)

@@ -6,6 +6,7 @@ index along it, so a read is a gather and a write a scatter.
 
 from math import prod
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -13,13 +14,16 @@ from tensorbroker._graph import tracing
 from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor import indexing, storage
 from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.array_api._reduce import reduce
 from tensorbroker.array_api._scattering import scatter
 from tensorbroker.array_api.creation import arange
-from tensorbroker.array_api.indexing import as_indices, check_range, take
-from tensorbroker.array_api.manipulation import permute_dims, reshape
+from tensorbroker.array_api.indexing import as_indices, check_range, take_at
+from tensorbroker.array_api.manipulation import permute_dims, reshape, stack
 from tensorbroker.array_api.searching import flat_nonzero, where
-from tensorbroker_protocol.dtypes import Shape
-from tensorbroker_protocol.views import broadcast_shapes
+from tensorbroker_protocol.dtypes import Array, Shape
+from tensorbroker_protocol.views import View, broadcast_shapes
+
+_extremes: WeakKeyDictionary[Node, dict[View, Array]] = WeakKeyDictionary()
 
 
 class _Selection(NamedTuple):
@@ -30,10 +34,14 @@ class _Selection(NamedTuple):
     after: Shape
     arrays: list[tuple[Any, int]]  # each with the number of elements that it chooses among
 
+    def is_unchecked(self) -> bool:
+        """Has it integers that only the worker knows?"""
+        return any(isinstance(array, Tensor) and array.dtype != bool for array, _ in self.arrays)
+
     def joined(self) -> Tensor:
         return reshape(self.target, (*self.before, prod(size for _, size in self.arrays), *self.after))
 
-    def picks(self) -> Any:
+    def picks(self, may_fail: bool) -> Any:
         """One index along the joined axis. It stays on the host if all the arrays are there."""
         arrays = [(_positions(array), size) for array, size in self.arrays]
         if len(arrays) == 1:
@@ -45,7 +53,7 @@ class _Selection(NamedTuple):
         total: Any = 0
         for array, size in arrays:
             if isinstance(array, Tensor):
-                counted = take(arange(size, device=array.device), array)  # which checks the range
+                counted = take_at(arange(size, device=array.device), array, 0, may_fail)  # which checks the range
             else:
                 check_range(array, size)
                 counted = array.astype("int64") % max(size, 1)
@@ -55,24 +63,42 @@ class _Selection(NamedTuple):
 
 def read(x: Tensor, key: Any) -> Tensor:
     selection = _select(x, key)
-    return take(selection.joined(), selection.picks(), axis=len(selection.before))
+    may_fail = selection.is_unchecked()
+    return take_at(selection.joined(), selection.picks(may_fail), len(selection.before), may_fail)
 
 
 def write(x: Tensor, key: Any, value: Node) -> None:
     selection = target, before, after, arrays = _select(x, key)
     owner, mask = storage.writable(x).owner, arrays[0][0]
+    storage.confirm(value)
+    for array, size in arrays:
+        check_on_worker(array, size)
     if len(arrays) == 1 and mask.dtype == bool and (value.spec.size == 1 or len(value.spec.shape) <= len(after)):
         # The same value goes everywhere, so there is no need to wait for a count.
         filler = Tensor(storage.spread(value, after, owner))
         storage.write(target, storage.node_of(where(mask.reshape(mask.shape + (1,) * len(after)), filler, target)))
         return
     size = prod([size for _, size in arrays])
-    picks = as_indices(x, selection.picks(), size)
+    picks = as_indices(x, selection.picks(may_fail=False), size)
     updates = Tensor(storage.spread(value, (*before, *picks.shape, *after), owner))
     if updates.size:
         rows = Tensor(storage.node_in_shape(target, (*before, size, prod(after))))
         updates = Tensor(storage.node_in_shape(updates, (*before, picks.size, prod(after))))
         storage.write(target, storage.node_in_shape(scatter(rows, reshape(picks, -1), updates), target.shape))
+
+
+def check_on_worker(indices: Any, size: int) -> None:
+    """Before a write, which would otherwise spoil its target. It takes a round trip for each new value of them."""
+    if not isinstance(indices, Tensor) or tracing.current() or not indices.size:
+        return
+    if indices.dtype == bool:
+        storage.confirm(storage.base_node(indices))
+        return
+    known = _extremes.setdefault(storage.base_node(indices), {})
+    if (view := storage.view_of(indices)) not in known:
+        known[view] = stack([reduce(kind, indices, None, False) for kind in ("min", "max")]).numpy()
+        storage.base_node(indices).may_fail = False
+    check_range(known[view], size)
 
 
 def _positions(array: Any) -> Any:

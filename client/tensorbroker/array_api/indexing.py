@@ -18,11 +18,14 @@ def take(x: Tensor, indices: Any, /, *, axis: int | None = None) -> Tensor:
     x = arguments.tensor(x)
     if axis is None:
         x, axis = reshape(x, -1), 0
-    axis = arguments.axis(axis, x.ndim)
+    return take_at(x, indices, arguments.axis(axis, x.ndim), isinstance(indices, Tensor))
+
+
+def take_at(x: Tensor, indices: Any, axis: int, may_fail: bool) -> Tensor:
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     picks = as_indices(x, indices, size)
     table, flat = node_in_shape(x, (*before, size, prod(after))), node_in_shape(picks, (picks.size,))
-    return viewed(gather(Tensor(table), Tensor(flat)), View.of((*before, *picks.shape, *after)))
+    return viewed(gather(Tensor(table), Tensor(flat), may_fail), View.of((*before, *picks.shape, *after)))
 
 
 def take_along_axis(x: Tensor, indices: Any, /, *, axis: int = -1) -> Tensor:
@@ -31,13 +34,15 @@ def take_along_axis(x: Tensor, indices: Any, /, *, axis: int = -1) -> Tensor:
     picks = as_indices(x, indices, x.shape[axis])
     if picks.ndim != x.ndim:
         raise ValueError(f"indices of shape {picks.shape} must have as many axes as shape {x.shape}")
-    taken = gather(moveaxis(x, axis, -1)[..., None], moveaxis(picks, axis, -1))
+    taken = gather(moveaxis(x, axis, -1)[..., None], moveaxis(picks, axis, -1), isinstance(indices, Tensor))
     return moveaxis(taken[..., 0], -1, axis)
 
 
-def gather(table: Tensor, picks: Tensor) -> Tensor:
-    """Rows of table (..., n, c) at picks (..., i). Leading axes broadcast."""
-    return Tensor(ops.apply("gather", (), node_of(table), node_of(picks)))
+def gather(table: Tensor, picks: Tensor, may_fail: bool = False) -> Tensor:
+    """Rows of table (..., n, c) at picks (..., i). Leading axes broadcast. Unchecked picks `may_fail`."""
+    node = ops.apply("gather", (), node_of(table), node_of(picks))
+    node.may_fail |= may_fail
+    return Tensor(node)
 
 
 def check_range(indices: Array, size: int) -> None:

@@ -20,7 +20,7 @@ _OWN = {
     "ogrid": _creation.Grid(sparse=True),
     "r_": _creation.Joiner(_real.r_, _dispatch.xp.concatenate),
     "c_": _creation.Joiner(_real.c_, _dispatch.xp.column_stack),
-    **{name: _names.Submodule(f"numpy.{name}") for name in ("lib", "polynomial", "testing")},
+    **{name: _names.Submodule(f"numpy.{name}") for name in ("lib", "polynomial")},
     **{name: _importlib.import_module(f"{__name__}.{name}") for name in ("fft", "linalg", "random")},
 }
 _array.ndarray._functions = _sys.modules[__name__]

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable
 from itertools import chain
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -13,9 +12,11 @@ from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.complex_parts import part
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy._attributes import Flags, flatiter
-from tensorbroker.numpy._host_views import part_of
+from tensorbroker.numpy._buffer import Buffer
+from tensorbroker.numpy._cell import Cell
 from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of
 from tensorbroker.numpy._selected import Selected, parts_of
+from tensorbroker.numpy._type_tests import AnyArray, apparent_class
 from tensorbroker_protocol.dtypes import NAMES, Array
 from tensorbroker_protocol.views import View
 
@@ -34,6 +35,7 @@ _COMPARISONS = {
 }
 _NumPyArray = np.ndarray
 _FLOAT_OPS = frozenset({"add", "subtract", "multiply", "divide"})
+_HARMLESS = frozenset({"ignore", "warn"})
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
 # Each is the function of that name.
 _METHODS = """
@@ -42,17 +44,17 @@ _METHODS = """
 """
 _ON_A_COPY = ("dump", "dumps", "tobytes", "tofile")
 _IN_NUMPY = ("byteswap", "getfield", "setfield")
-# Each base whose strides were asked for, by its id.
-_measured: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
-class ndarray(Located):
-    """NumPy's array, on a worker. It is a `tb.Tensor` too."""
+class ndarray(Located, Buffer, metaclass=AnyArray):  # type: ignore[misc]
+    """NumPy's array, on a worker. It is a `tb.Tensor` too. `type(x) is ndarray` tells it from NumPy's own."""
 
     __slots__ = ()
     _functions: ClassVar[Any]
+    _addressed_memory: dict[Any, Array] = {}  # noqa: RUF012
     __array_priority__ = 101
-    # pandas unwraps an object of this type by `to_numpy`. It would otherwise take a mask for positions 0 and 1.
+    __class__ = property(apparent_class)
+    # pandas keeps whatever passes for NumPy's array, and gives it to compiled code. This makes it call `to_numpy`.
     _typ = "npy_extension"
 
     def __new__(cls, shape: Any, dtype: Any = float, *others: Any, **named: Any) -> "ndarray":
@@ -89,14 +91,32 @@ class ndarray(Located):
     def __rdivmod__(self, other: Any) -> Any:
         return self._functions.divmod(other, self)
 
+    def _as_numpy(self) -> Array:
+        """For code outside. Where it cannot share the memory it is read-only, so that no write is lost."""
+        return self.numpy(writeable=not self.size) if (shared := self._lend()) is None else shared
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        """Whoever has asked for strides may give them to NumPy's `as_strided`, so the copy must have them too."""
-        if copy is not None or self._cell is None or id(self._base) not in _measured or not self.size:
-            return super().__array__(dtype, copy)
-        whole = self._shown(View.of((spec_of(self._base).size,))).numpy()
-        shown = part_of(whole, self._view)
-        shown.flags.writeable = not self._view.overlaps()
-        return np.asarray(shown, dtype)
+        return np.asarray(self.numpy(), dtype) if copy else np.asarray(self._as_numpy(), dtype, copy=copy)
+
+    def __buffer__(self, flags: int) -> memoryview:
+        return self._as_numpy().data
+
+    def __dlpack__(self, /, **named: Any) -> Any:
+        return self._as_numpy().__dlpack__(**named)
+
+    @property
+    def __array_interface__(self) -> Any:
+        return self._addressed().__array_interface__
+
+    @property
+    def ctypes(self) -> Any:
+        return self._addressed().ctypes
+
+    def _addressed(self) -> Array:
+        """Whoever is given an address keeps only this object, which therefore shares its memory from now on."""
+        array = self._as_numpy()
+        self._addressed_memory = {array.__array_interface__["data"]: array} | self._addressed_memory
+        return array
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
         is_scaling = not named and len(inputs) == 2 and type(inputs[0]) in SCALARS and method == "__call__"
@@ -171,12 +191,12 @@ class ndarray(Located):
 
     @property
     def data(self) -> memoryview:
-        """Of a read-only copy."""
-        return self.numpy(writeable=False).data
+        return self._as_numpy().data
 
     @property
     def strides(self) -> tuple[int, ...]:
-        _measured[id(self._base)] = self._base
+        if type(base := self._base) is Cell:
+            base.has_shown_strides = True
         return tuple([stride * self.itemsize for stride in self._view.strides])
 
     @property
@@ -196,9 +216,9 @@ class ndarray(Located):
     def flat(self, value: Any) -> None:
         self.flat[:] = value
 
-    def to_numpy(self) -> Array:
-        """`numpy`, by the name that pandas, xarray and matplotlib ask for."""
-        return self.numpy()
+    def to_numpy(self, dtype: Any = None) -> Array:
+        """`numpy.asarray`, by the name that pandas, xarray and matplotlib ask for."""
+        return np.asarray(self._as_numpy(), dtype)
 
     def setflags(self, write: bool | None = None, align: Any = None, uic: Any = None) -> None:
         ours = "a read-only array"
@@ -219,6 +239,7 @@ class ndarray(Located):
     def astype(
         self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
     ) -> Any:
+        dtype = np.dtype(dtype)
         if casting == "same_value":
             return self._functions._counterpart(np.ndarray.astype)(self, dtype, order, casting, subok, copy)
         if not np.can_cast(self.dtype, dtype, casting):
@@ -235,13 +256,10 @@ class ndarray(Located):
     __copy__ = copy
 
     def view(self, dtype: Any = None, type: Any = None) -> Any:
-        """With another dtype, it is a read-only copy."""
-        given = [x for x in (dtype, type) if x is not None and x is not ndarray]
+        given = [x for x in (dtype, type) if x is not None and x is not ndarray and x is not _NumPyArray]
         if all(x == self.dtype for x in given):
             return self[...]
-        result = self._functions._counterpart(np.ndarray.view)(self, *given)
-        result.setflags(write=False)
-        return result
+        return self._functions.asanyarray(self._as_numpy().view(*given))
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Any:
         return self._functions.reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
@@ -283,7 +301,7 @@ class ndarray(Located):
 
 def _has_own_rules(value: Any) -> bool:
     """As xarray's and pandas' objects have, which must keep their labels."""
-    return hasattr(value, "__array_ufunc__") and not isinstance(value, ndarray | np.ndarray)
+    return hasattr(value, "__array_ufunc__") and not isinstance(value, Tensor | np.ndarray)
 
 
 def takes_ufuncs(value: Any) -> bool:
@@ -296,13 +314,18 @@ def outranks_arrays(value: Any) -> bool:
     return not isinstance(value, Tensor | type) and getattr(value, "__array_priority__", 0) > 0
 
 
+def watches_errors() -> bool:
+    """Has `errstate` asked for more than a warning? Only NumPy can tell where a floating-point error occurs."""
+    return not _HARMLESS.issuperset(np.geterr().values()) and not is_recording()
+
+
 def _is_few(a: Array, b: Array, name: str, limit: int) -> bool:
     return a.size * b.size < limit or (name != "matmul" and np.broadcast(a, b).size < limit)
 
 
 def _unpromoted(x: ndarray, other: Any) -> tuple[Node, Node] | None:
     """The operands of arithmetic on floats of one dtype, which is most of what a loop records."""
-    if type(x._cell) is not Selected and x.shape and (dtype := x.dtype).kind == "f":
+    if type(x._cell) is not Selected and x.shape and (dtype := x.dtype).kind == "f" and not watches_errors():
         if type(other) is float or type(other) is dtype.type:
             return x._value(), ops.scalar(float(other), NAMES[dtype])
         if type(other) is ndarray and other.dtype == dtype:

@@ -1,27 +1,34 @@
 """The memory behind an array and its views, which is on the worker, in this process, or in both.
 
 Small work on a value that is here needs no worker. Small work on one that is there pays rent, and once the rent
-has come to what moving the value costs, it is moved.
+has come to what moving the value costs, it is moved. While anything outside holds the host's memory, that memory is
+the value, and the cell has a loan.
 """
 
 from typing import Any
 
+import numpy as np
+
 from tensorbroker._graph.nodes import Node
 from tensorbroker._graph.origins import HostData
-from tensorbroker._tensor import scopes
 from tensorbroker._tensor.storage import Storage, session_of
+from tensorbroker.numpy._host_memory import HostMemory
+from tensorbroker.numpy._loan import Loan, held, host_data
 from tensorbroker_protocol.dtypes import NAMES, Array, Spec
 from tensorbroker_protocol.views import View
 
 OP_SECONDS, TRIP_SECONDS = 4e-5, 2e-4
 _BYTES_PER_SECOND = 1e9
+_LENT_IN_PARTS = 2**22  # bytes; a smaller cell is fetched whole in a few milliseconds
 
 
 class Cell(Storage):
     _base, _frozen, _disposed, _viewers = None, None, False, 0
     rent = 0.0
     host: Array | None = None
-    held: Storage | None = None  # unless the value here is newer
+    held: Storage | None = None  # unless the value here is newer, or is shared
+    loan: Loan | None = None
+    has_shown_strides = False
     whole: View | None = None  # the very view by which an op's result shows all of it
     _lender: HostData | None = None  # whose array `host` is, if that must not be written to
 
@@ -39,27 +46,67 @@ class Cell(Storage):
     @staticmethod
     def there(node: Node) -> "Cell":
         cell = Cell(node.owner, node.spec)
-        cell._hold(node)
-        if not node.serial:
-            data = node.payload if (origin := node.origin) is None else origin.data
-            if isinstance(data, HostData) and node.owner.local_limit:
-                cell.host, cell._lender = data.array, data
+        cell.held = held(node)
+        if not node.serial and node.owner.local_limit and (data := host_data(node)):
+            cell.host, cell._lender = data.array, data
+        return cell
+
+    @staticmethod
+    def sharing(outside: Array, owner: Any) -> "Cell":
+        """Over the memory of one of NumPy's arrays."""
+        cell = Cell.here((memory := HostMemory.under(outside)).array, owner)
+        cell.loan = Loan(owner, cell.spec.checked(), memory, range(cell.spec.size))
         return cell
 
     @property
     def _node(self) -> Node:  # type: ignore[override]
+        if self.held is None and (loan := self.open_loan()):
+            return loan.value()
         if self.held is None:
-            self._hold(self.owner.upload(self.host, self.spec))
-            self.rent = 0.0
-        assert self.held is not None
+            self.held, self.rent = held(self.owner.upload(self.host, self.spec)), 0.0
         return self.held._node
 
     def _replace(self, node: Node) -> None:
-        self._hold(node)
-        self.host = self._lender = None
+        if self.loan and (loan := self.open_loan()):
+            loan.write(node)
+        else:
+            self.held, self.host, self._lender = held(node), None, None
+
+    def open_loan(self) -> Loan | None:
+        """Its loan, which ends here if nothing outside holds the memory any more."""
+        if (loan := self.loan) is None or loan.memory.is_held():
+            return loan
+        node = loan.current() if loan.is_whole else loan.value()
+        self.held, self.loan = None if node is None else held(node), None
+        return None
+
+    def lend(self, span: range) -> Array:
+        """All of its memory, for code outside, which may use the elements of this span."""
+        if (loan := self.open_loan()) is None:
+            loan = self._start_loan()
+        # With strides, NumPy's `as_strided` reaches from a view to the rest of its base.
+        loan.widen(range(self.spec.size) if self.has_shown_strides or self.spec.nbytes < _LENT_IN_PARTS else span)
+        self.held, self.loan, self._lender = None, loan, None
+        self.host = loan.memory.array if loan.is_whole else None
+        return loan.memory.lend()
+
+    def _start_loan(self) -> Loan:
+        if self.host is None:
+            loan = Loan(self.owner, self.spec, HostMemory(np.empty(self.spec.shape, self.spec.dtype)), range(0))
+        else:
+            memory = HostMemory(self.host if self._lender is None else self._lender.copy())
+            loan = Loan(self.owner, self.spec, memory, range(self.spec.size))
+        if self.held is not None:
+            loan.remember(self.held._node, self._lender or host_data(self.held._node))
+        return loan
 
     def fetch(self, timeout: float | None = None) -> None:
-        if self.host is None:
+        if self.host is not None:
+            return
+        if loan := self.open_loan():
+            loan.widen(range(self.spec.size), timeout)
+            self.host = loan.memory.array
+        else:
             session = session_of(node := self._node)
             self._lender = session.reader.read(node, session.connection.deadline(timeout))
             self.host = self._lender.array
@@ -77,8 +124,3 @@ class Cell(Storage):
                 self.host, self._lender = self._lender.copy(), None
             self.held = None
         return self.held is None
-
-    def _hold(self, node: Node) -> None:
-        self.held = Storage(node)
-        if scopes.active:
-            scopes.exempt([self.held])

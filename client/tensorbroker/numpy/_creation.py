@@ -12,19 +12,22 @@ from tensorbroker._client import Device
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import _namespace as tb
-from tensorbroker.numpy._array import ndarray, outranks_arrays
+from tensorbroker.numpy._array import ndarray, outranks_arrays, watches_errors
 from tensorbroker.numpy._dispatch import (
+    NO_MEMORY,
     NO_VALUE,
     Given,
     composed,
     convert,
     from_host,
+    has_own_meaning,
     holds_tensors,
     in_numpy,
     name_of,
     owner_of,
     require,
     run_here,
+    sharing,
     taking,
     xp,
 )
@@ -35,13 +38,13 @@ from tensorbroker_protocol.dtypes import NAMES
 def _is_fortran(order: Any, like: Any = None) -> bool:
     if order not in (None, *"CFAKcfak"):
         raise ValueError(f"order must be one of 'C', 'F', 'A' or 'K', not {order!r}")
-    if (order or "K") in "AKak" and isinstance(like, ndarray | np.ndarray) and like.ndim > 1:
-        steps = like._view.strides if isinstance(like, ndarray) else like.strides
+    if (order or "K") in "AKak" and isinstance(like, np.ndarray) and like.ndim > 1:
+        steps = like._view.strides if type(like) is ndarray else like.strides
         return bool(steps[0] < steps[-1] and like.flags.fnc)  # our flags take microseconds
     return order in ("F", "f")
 
 
-@composed(np.array, here=False)
+@composed(np.array, here=False, takes_any=True)
 def array(
     object: Any,
     dtype: Any = None,
@@ -53,16 +56,16 @@ def array(
     like: Any = None,
 ) -> Any:
     is_fortran, x = _is_fortran(order, object), object
+    is_new = type(x) in NO_MEMORY or (bool(copy) and not isinstance(x, Tensor))
     if type(x) in (list, tuple) and (small := run_here(np.array, (x, dtype), {})) is not NO_VALUE:
-        if not isinstance(x := small, ndarray):
+        if type(x := small) is not ndarray:
             return x
     elif isinstance(x, Tensor) or holds_tensors(x):
         x = convert(x)
     else:
-        host = np.array(x, dtype, copy=None, subok=subok)
-        if not isinstance(x := from_host(host, owner_of(())), ndarray):
+        host = np.array(x, dtype, copy=False if copy is False else None, subok=subok)
+        if type(x := (from_host if is_new else sharing)(host, owner_of(()))) is not ndarray:
             return np.array(host, copy=copy, order=order, subok=subok, ndmin=ndmin)
-    is_new = not isinstance(object, Tensor)
     x = x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
     is_laid_out = order in (None, "K", "A") or (x.flags.f_contiguous if is_fortran else x.flags.c_contiguous)
     is_ready = is_laid_out and (dtype is None or x.dtype == dtype)
@@ -71,7 +74,7 @@ def array(
     if is_ready and (not copy or is_new) and not (is_fortran and is_new):
         return x
     x, name = x.T if is_fortran else x, name_of(x.dtype if dtype is None else dtype)
-    data = x._small()
+    data = x.numpy() if x.dtype != name and watches_errors() else x._small()
     x = (
         taking(x._tensor().astype(name))
         if data is None
@@ -80,28 +83,34 @@ def array(
     return x.T if is_fortran else x
 
 
-@composed(np.asarray, here=False)
+@composed(np.asarray, here=False, takes_any=True)
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: Any = None, like: Any = None
 ) -> Any:
     return a if type(a) is ndarray and dtype is order is copy is None else array(a, dtype, copy=copy, order=order)
 
 
-@composed(np.asanyarray, here=False)
+@composed(np.asanyarray, here=False, takes_any=True)
 def asanyarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: Any = None, like: Any = None
 ) -> Any:
     return array(a, dtype, copy=copy, order=order, subok=True)
 
 
-composed(np.ascontiguousarray, here=False)(lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1))
-composed(np.asfortranarray, here=False)(lambda a, dtype=None: array(a, dtype, copy=None, order="F", ndmin=1))
-composed(np.copy, here=False)(lambda a, order="K", subok=False: array(a, order=order))
+composed(np.ascontiguousarray, here=False, takes_any=True)(
+    lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1)
+)
+composed(np.asfortranarray, here=False, takes_any=True)(
+    lambda a, dtype=None: array(a, dtype, copy=None, order="F", ndmin=1)
+)
+composed(np.copy, here=False, takes_any=True)(lambda a, order="K", subok=False: array(a, order=order))
 composed(np.astype, here=False)(lambda x, dtype, /, *, copy=True, device=None: array(x, dtype, copy=copy or None))
-composed(np.from_dlpack, here=False)(lambda x, /, **named: array(np.from_dlpack(x)))
+composed(np.from_dlpack, here=False)(
+    lambda x, /, *, device=None, copy=None: array(x if isinstance(x, Tensor) else np.from_dlpack(x), copy=copy)
+)
 
 
-@composed(np.asarray_chkfinite, here=False)
+@composed(np.asarray_chkfinite, here=False, takes_any=True)
 def checked(a: Any, dtype: Any = None, order: Any = None) -> Any:
     if not xp.all(xp.isfinite(x := asarray(a, dtype, order))):
         raise ValueError("array must not contain infs or NaNs")
@@ -335,7 +344,7 @@ class Joiner:
 
     def __getitem__(self, key: Any) -> Any:
         items = key if type(key) is tuple else (key,)
-        if any(isinstance(item, str) for item in items):
+        if any(isinstance(item, str) for item in items) or has_own_meaning(items):
             return in_numpy(self._real.__getitem__)(key)
         parts = [_stepped(x) if type(x) is slice else x if type(x) in SCALARS else asarray(x) for x in items]
         dtype = np.result_type(*(getattr(x, "dtype", x) for x in parts))

@@ -9,10 +9,13 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 
 from tensorbroker._session.fallbacks import warn_of_fallback
+from tensorbroker._tensor.host_ufuncs import refuse_in_recording
 from tensorbroker._tensor.operands import owner_for
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.numpy._array import ndarray, outranks_arrays
+from tensorbroker.numpy._array import ndarray, outranks_arrays, watches_errors
+from tensorbroker.numpy._host_memory import is_shareable
 from tensorbroker.numpy._located import SCALARS, is_recording, scalar, small_value
+from tensorbroker_protocol.copying import same_bytes
 from tensorbroker_protocol.dtypes import NAMES, Spec
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,7 +27,9 @@ COMPOSED: dict[Any, Callable[..., Any]] = {}  # by NumPy's function
 NO_VALUE = np._NoValue
 _NOWHERE = 2**30
 _SETTINGS = frozenset({"axes", "axis", "mode", "ord", "s"})  # an array may stand for their numbers
+NO_MEMORY = SCALARS | {list, tuple, range}  # an array that is made of one of these is new
 _PLAIN = SCALARS | {type(None), str}
+_ORDINARY = _PLAIN | {ndarray, np.ndarray, Tensor}
 taking = ndarray._taking
 
 
@@ -46,20 +51,26 @@ def from_host(array: Any, owner: Any) -> Any:
     return taking(Tensor(owner.upload(array, Spec(NAMES[array.dtype], array.shape))))
 
 
-def on_host(value: Any) -> Any:
-    return value.numpy() if isinstance(value, Tensor) else value
+def sharing(array: Any, owner: Any) -> Any:
+    """An array of ours over a NumPy array's memory. One that ours cannot describe stays as it is."""
+    if type(array) is not np.ndarray or not is_shareable(array):
+        return array
+    return ndarray._sharing(array, owner) if array.size else from_host(array, owner)
 
 
-def convert(value: Any) -> Any:
-    """An array of ours. Raises Elsewhere."""
+def convert(value: Any, shares: bool = True) -> Any:
+    """An array of ours. Unless it `shares` a host array's memory, no view of it may be kept. Raises Elsewhere."""
     if isinstance(value, Tensor):
         return ndarray._of(value)
     if holds_tensors(value):
         return COMPOSED[np.stack](value)
     require(not outranks_arrays(value))
-    array = np.asarray(value)
-    native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    require(isinstance(result := from_host(native, owner_for(None)), ndarray))
+    array, owner = np.asarray(value), owner_for(None)
+    if shares and type(value) not in NO_MEMORY and (is_shareable(array) or not is_recording()):
+        result = sharing(array, owner)
+    else:
+        result = from_host(array.astype(array.dtype.newbyteorder("="), copy=False), owner)
+    require(type(result) is ndarray)
     return result
 
 
@@ -142,37 +153,35 @@ def _adopted(given: list[Any], owner: Any, x: Any) -> Any:
 
 @cache
 def in_numpy(real: Callable[..., Any]) -> Callable[..., Any]:
-    """Any of NumPy's functions, on copies of the arrays. What it writes to them is written back."""
+    """Any of NumPy's functions, on the arrays' memory. For a `tb.Tensor` it gets a copy, which is written back."""
 
     def function(*positional: Any, **named: Any) -> Any:
-        read: list[tuple[Tensor, Any, bytes]] = []
-        hosted: list[Any] = []
+        given: dict[int, tuple[Any, Any]] = {}  # each argument, and what stands for it
+        copies: list[tuple[Tensor, Any, Any]] = []
 
         def there(x: Any) -> Any:
-            if isinstance(x, np.ndarray):
-                hosted.append(x)
-            elif isinstance(x, Tensor):
-                read.append((x, array := x.numpy(), array.tobytes()))
-                return array
-            return x
+            array = x._lend() if type(x) is ndarray else x
+            if isinstance(x, Tensor) and type(array) is not np.ndarray:
+                copies.append((x, array := x.numpy(), x.numpy(writeable=False)))
+            if isinstance(array, np.ndarray):
+                given[id(array)] = x, array
+            return array
 
         def back(x: Any) -> Any:
-            known = [ours for ours, array, _ in read if array is x] + [array for array in hosted if array is x]
-            return known[0] if known else from_host(x, owner) if type(x) is np.ndarray else x
+            if id(x) in given:
+                return given[id(x)][0]
+            return sharing(x, owner_of(ours)) if type(x) is np.ndarray else x
 
         result = real(*mapped(positional, there), **mapped(named, there))
-        if read or (type(result) is np.ndarray and result.dtype in NAMES):
-            warn_of_fallback(
-                f"{label(real)} ran in NumPy, in this process, since the worker lacks it for these arguments"
+        ours = [x for x, _ in given.values() if isinstance(x, Tensor)]
+        if ours or (type(result) is np.ndarray and result.dtype in NAMES):
+            reason = (
+                "np.errstate watches for errors" if watches_errors() else "the worker lacks it for these arguments"
             )
-        for ours, array, before in read:
-            if array.tobytes() != before:
-                ours[...] = array
-        owner = (
-            owner_of([ours for ours, _, _ in read])
-            if read or isinstance(result, np.ndarray | tuple | list)
-            else None
-        )
+            warn_of_fallback(f"{label(real)} ran in NumPy, in this process, since {reason}")
+        for tensor, array, before in copies:
+            if not same_bytes(array, before):
+                tensor[...] = array
         return mapped(result, back)
 
     return named_as(real, function)
@@ -197,8 +206,23 @@ def store(out: Any, result: Any, casting: Any = "same_kind") -> Any:
         raise TypeError(f"out must be an array, not {type(out).__name__}")
     if not np.can_cast(result.dtype, out.dtype, casting):
         raise TypeError(f"cannot cast a result of {result.dtype} to {out.dtype} with casting rule {casting!r}")
+    if not isinstance(out, Tensor):
+        refuse_in_recording()
     out[...] = result
     return out
+
+
+def has_own_meaning(values: Any) -> bool:
+    """NumPy's functions ask such an object for its own `sum` and the like, or keep its class."""
+    for x in values:
+        if type(x) in _ORDINARY:
+            continue
+        if type(x) in (list, tuple):
+            if not _ORDINARY.issuperset(map(type, x)) and has_own_meaning(x):
+                return True
+        elif outranks_arrays(x) or (hasattr(type(x), "__array_ufunc__") and type(x) is not np.memmap):
+            return True
+    return False
 
 
 def _writes(named: Any) -> bool:
@@ -219,12 +243,13 @@ def _is_default(real: Any, name: str, value: Any) -> bool:
 
 
 def composed(
-    *reals: Any, here: bool | Callable[..., Any] = True
+    *reals: Any, here: bool | Callable[..., Any] = True, takes_any: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Declares the worker's form of these functions.
 
     It sees to `out`, and leaves to NumPy any argument that the form lacks, and any `dtype` that the worker lacks.
     `here` is False for one that gives a view or writes, and the result's size for one whose result may be large.
+    Unless it `takes_any` array, it leaves to NumPy one that is more than its elements, such as a masked array.
     """
 
     size = here if callable(here) else None
@@ -244,6 +269,8 @@ def composed(
                 raise Elsewhere from None
 
         def on_worker(real: Any, positional: Any, named: Any) -> Any:
+            require(not (here and watches_errors()))
+            require(takes_any or not has_own_meaning((*positional, *named.values())))
             positional, out = [*positional], None
             named = {
                 name: x
@@ -289,7 +316,7 @@ def composed(
 
 def on_tensors(function: Callable[..., Any], *positional: Any, **named: Any) -> Any:
     """One of tensorbroker's functions, on arrays."""
-    given = mapped(positional, lambda x: x._tensor() if isinstance(x, ndarray) else x)
+    given = mapped(positional, lambda x: x._tensor() if type(x) is ndarray else x)
     return mapped(function(*given, **named), lambda x: taking(x) if isinstance(x, Tensor) else x)
 
 

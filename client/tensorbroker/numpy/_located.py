@@ -12,7 +12,8 @@ from tensorbroker._graph import tape, tracing
 from tensorbroker._graph.nodes import Node
 from tensorbroker._graph.origins import HostData
 from tensorbroker._session.reader import known_value
-from tensorbroker._tensor import indexing, scopes, storage
+from tensorbroker._tensor import indexing, scopes, storage, swaps
+from tensorbroker._tensor.complex_parts import complex_view
 from tensorbroker._tensor.operands import operand
 from tensorbroker._tensor.storage import Storage, base_node, base_of, view_of
 from tensorbroker._tensor.tensor import Tensor
@@ -20,7 +21,9 @@ from tensorbroker.array_api import _advanced_indexing
 from tensorbroker.array_api.searching import where
 from tensorbroker.numpy import _moving
 from tensorbroker.numpy._cell import OP_SECONDS, TRIP_SECONDS, Cell
+from tensorbroker.numpy._device import ArrayDevice
 from tensorbroker.numpy._host_views import part_of, view_within
+from tensorbroker.numpy._loan import SharingCost
 from tensorbroker.numpy._selected import Selected, alike, has_room, parts_of
 from tensorbroker_protocol.copying import copy_of
 from tensorbroker_protocol.dtypes import DTYPES, NAMES, Array, Shape, Spec
@@ -76,7 +79,7 @@ class Located(Tensor):
     @classmethod
     def _of(cls, x: Tensor) -> Self:
         """The same memory, as an array."""
-        if isinstance(x, cls):
+        if type(x) is cls:
             return x
         base_node(x)
         return storage.show(_new(cls), base_of(x), view_of(x), x._frozen)
@@ -96,6 +99,14 @@ class Located(Tensor):
         cell = Cell.there(node)
         cell.whole = view = (View.of if _tracing else _whole)(node.spec.shape)
         return cls._over(cell, view, frozen)
+
+    @classmethod
+    def _sharing(cls, outside: Array, owner: Any) -> Self:
+        """The same memory as one of NumPy's arrays."""
+        cell = Cell.sharing(outside, owner)
+        assert cell.host is not None
+        frozen = None if outside.flags.writeable else "a read-only host array"
+        return cls._over(cell, view_within(outside, cell.host), frozen)
 
     @classmethod
     def _selecting(cls, elements: Self, mask: Self) -> Self:
@@ -157,7 +168,7 @@ class Located(Tensor):
 
     @property
     def device(self) -> Device:
-        return Device(self._owner)
+        return ArrayDevice(self._owner)
 
     def dispose(self) -> None:
         if not self._disposed:
@@ -198,6 +209,26 @@ class Located(Tensor):
             return data
         return self._here() if cell is not _FOREIGN and self._owner.local_limit and cell.claim() else None
 
+    def _outside(self) -> Array | None:
+        """Its value, if that is memory which code outside holds, and NumPy may write to it for us."""
+        is_shared = (cell := self._cell) and cell.loan and cell.open_loan()
+        return self._here() if is_shared and self._frozen is None and not is_recording() else None
+
+    def _lend(self) -> Array | None:
+        """A NumPy array that shares its memory. None if it shows a `tb.Tensor`, which has none on the host."""
+        if parts := complex_view(self):
+            whole = self._of(parts[0])._lend()
+            shown = None if whole is None else getattr(whole, parts[1])
+        elif self._disposed or not (view := self._view).size or self._cell is _FOREIGN or tracing.current():
+            return None
+        else:
+            assert self._cell is not None
+            first, last = view.bounds()
+            shown = part_of(self._cell.lend(range(first, last + 1)), view)
+        if shown is not None and self._frozen is not None:
+            shown.flags.writeable = False
+        return shown
+
     def _shown(self, view: View, frozen: str | None = None) -> Self:
         if self._disposed:
             raise storage.disposed()
@@ -209,6 +240,8 @@ class Located(Tensor):
         """For an op on the worker."""
         if (cell := self._cell) and (held := cell.held) and not _tracing:
             return held._node if cell.whole is self._view else _moving.read(held._node, self._view)
+        if cell and cell.loan:
+            cell.open_loan()
         data = self._here()
         if (
             data is not None
@@ -280,7 +313,12 @@ class Located(Tensor):
     def __setitem__(self, key: Any, value: Any) -> None:
         cell, limit, given = self._cell, self._owner.local_limit, value
         if type(value) not in SCALARS:
-            given = value._small() if type(value) is type(self) else small_value(value, limit)
+            if type(value) is not type(self):
+                given = small_value(value, limit)
+            else:
+                if type(key) is int and cell is not None and value._cell is cell:
+                    value = swaps.row_to_store(self, key, value)
+                given = value._small()
         for item in key if type(key) is tuple else (key,):
             if type(item) not in _BASIC:
                 break
@@ -299,6 +337,9 @@ class Located(Tensor):
             given is not None and (local := self._small_key(key)) is not None and (data := self._mine()) is not None
         ):
             data[local] = given
+        elif (data := self._outside()) is not None:
+            with SharingCost():
+                data[tuple(map(on_host, key))] = on_host(value)
         elif (parts := parts_of(value)) and (mask := self._as_mask(key)) and alike(mask, parts[1]._value()):
             chosen = Tensor(_node_for(parts[0], self.dtype, self._owner))
             self._put(base_node(where(Tensor(mask), chosen, self._tensor())))
@@ -320,11 +361,22 @@ class Located(Tensor):
         if is_small and given is not None and (data := self._mine()) is not None:
             data[...] = given
             return
-        self._put(_node_for(value, self.dtype, storage.writable(self).owner), is_small)
+        if not isinstance(value, Tensor) and (data := self._outside()) is not None:
+            data[...] = value
+        else:
+            self._put(_node_for(value, self.dtype, self._owner_of_writes()), is_small)
+
+    def _owner_of_writes(self) -> Any:
+        return self._owner if self._outside() is not None else storage.writable(self).owner
 
     def _put(self, node: Node, is_small: bool = False) -> None:
-        """Write on the worker."""
+        """Write a value that is on the worker."""
+        if (data := self._outside()) is not None:
+            with SharingCost():
+                data[...] = Tensor(storage.spread(node, node.spec.shape, self._owner)).numpy(writeable=False)
+            return
         old, base = storage.writable(self), self._base
+        storage.confirm(node)
         if (new := _moving.written(old, self._view, node)) is None:
             storage.write(self, node)
         else:
@@ -394,6 +446,10 @@ def stand_in(x: Located) -> tuple[Array, Array]:
 def scalar(x: Any) -> Any:
     """A result without axes is read, and is NumPy's scalar."""
     return x.numpy()[()] if isinstance(x, Located) and not x.shape and not is_recording() else x
+
+
+def on_host(value: Any) -> Any:
+    return value.numpy() if isinstance(value, Tensor) else value
 
 
 def small_value(value: Any, limit: int) -> Any:

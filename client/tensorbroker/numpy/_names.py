@@ -1,6 +1,5 @@
 """What stands under each of NumPy's names."""
 
-from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -19,8 +18,9 @@ from tensorbroker.numpy import (  # noqa: F401
     _shapes,
     _statistics,
 )
+from tensorbroker.numpy._array import ndarray
 from tensorbroker.numpy._dispatch import counterpart as _function
-from tensorbroker.numpy._dispatch import mapped, named_as, on_host
+from tensorbroker.numpy._dispatch import mapped
 from tensorbroker.numpy._formulas import UFUNCS
 from tensorbroker.numpy._ufunc import ufunc
 
@@ -47,7 +47,7 @@ def members(module: ModuleType) -> dict[str, Any]:
 
 
 class Submodule:
-    """One of NumPy's modules whose functions ask `isinstance(x, numpy.ndarray)`, and so would misread ours."""
+    """One of NumPy's modules, whose functions give our arrays."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -61,17 +61,11 @@ class Submodule:
         found = getattr(import_module(self._name), name)
         if isinstance(found, ModuleType):
             return Submodule(found.__name__)
-        return _on_copies(found) if name.startswith("assert_") else _member(found, name)
-
-
-def _on_copies(real: Callable[..., Any]) -> Callable[..., Any]:
-    return named_as(real, lambda *positional, **named: real(*mapped(positional, on_host), **named))
+        return _member(found, name)
 
 
 def nditer(op: Any, *others: Any, **named: Any) -> Any:
-    """NumPy's, over copies. They are read-only, so that it refuses a write which would be lost."""
-
-    def frozen(x: Any) -> Any:
-        return x.numpy(writeable=False) if isinstance(x, Tensor) else x
-
-    return np.nditer(mapped(op, frozen), *others, **named)
+    """NumPy's, which writes only to arrays of its own class."""
+    return np.nditer(
+        mapped(op, lambda x: ndarray._of(x)._as_numpy() if isinstance(x, Tensor) else x), *others, **named
+    )

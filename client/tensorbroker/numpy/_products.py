@@ -17,8 +17,10 @@ from tensorbroker.numpy._dispatch import (
     require,
     xp,
 )
-from tensorbroker.numpy._located import scalar
+from tensorbroker.numpy._located import is_recording, scalar
 from tensorbroker.numpy._shapes import viewing
+
+_MOST_MASKED_TERMS = 2**25  # past this their memory matters, and NumPy needs none
 
 
 def _outer_size(a: Any, b: Any, *others: Any, **named: Any) -> int:
@@ -98,9 +100,30 @@ def correlate(a: Given, v: Given, mode: str = "valid") -> Any:
     require(a.ndim == v.ndim == 1 and a.size and v.size and dtype.kind != "b" and mode in ("valid", "same", "full"))
     if v.size > a.size:
         return correlate(v, a, mode)[::-1].conj()
-    before = {"valid": 0, "same": v.size // 2, "full": v.size - 1}[mode]
-    padded = xp.pad(a.astype(dtype), (before, (v.size - 1) // 2 if mode == "same" else before))
-    return on_tensors(conv1d, padded[None, None], v.astype(dtype).conj()[None, None]).reshape(-1)
+    a, v = a.astype(dtype, copy=False), v.astype(dtype, copy=False)
+    v = v.conj() if dtype.kind == "c" else v
+    margins = {"valid": (0, 0), "same": (v.size // 2, (v.size - 1) // 2), "full": (v.size - 1,) * 2}[mode]
+    padded = xp.pad(a, margins) if any(margins) else a
+    if any(margins) and dtype.kind in "fc" and (is_recording() or not xp.all(xp.isfinite(v))):
+        return _without_padding(padded, v, *margins)
+    return _correlated(padded, v)
+
+
+def _correlated(a: Any, v: Any) -> Any:
+    return on_tensors(conv1d, a[None, None], v[None, None]).reshape(-1)
+
+
+def _without_padding(padded: Any, v: Any, before: int, after: int) -> Any:
+    """A zero of the padding times NaN or an infinity would be NaN, so the ends leave those terms out."""
+    end = padded.size - after
+
+    def at(starts: Any) -> Any:
+        places = starts[:, None] + xp.arange(v.size)
+        return xp.where((places >= before) & (places < end), padded[places] * v, 0).sum(1, v.dtype)
+
+    require(is_recording() or v.size**2 < _MOST_MASKED_TERMS)
+    middle = _correlated(padded[before:end], v)
+    return xp.concatenate([at(xp.arange(before)), middle, at(xp.arange(after) + before + middle.size)])
 
 
 @composed(np.convolve)

@@ -18,13 +18,12 @@ from tensorbroker.numpy._dispatch import (
     composed,
     convert,
     mapped,
-    on_host,
     on_tensors,
     reduced,
     require,
     xp,
 )
-from tensorbroker.numpy._located import SCALARS, scalar
+from tensorbroker.numpy._located import SCALARS, on_host, scalar
 from tensorbroker_protocol.views import View
 
 _MAX_KEYS = 64  # each takes a sort
@@ -47,7 +46,7 @@ def where(condition: Given, /, *choices: Any) -> Any:
     if not choices:
         return nonzero(condition)
     x, y = _common(*choices)
-    operands = [z._tensor() if isinstance(z, ndarray) else tb.full((), z, device=condition.device) for z in (x, y)]
+    operands = [z._tensor() if type(z) is ndarray else tb.full((), z, device=condition.device) for z in (x, y)]
     return on_tensors(tb.where, condition, *operands)
 
 
@@ -275,6 +274,11 @@ def isin(
     element: Given, test_elements: Given, assume_unique: bool = False, invert: bool = False, *, kind: Any = None
 ) -> Any:
     require(test_elements.size and element.ndim)
+    pair = (element.dtype, test_elements.dtype)
+    if {dtype.kind for dtype in pair} == {"i", "u"} and np.result_type(*pair).kind == "f":
+        # Their common dtype would round them. Those that are equal have the same bits, with the highest one clear.
+        element = element.astype(int)
+        return (isin(element, test_elements.astype(int)) & (element >= 0)) != invert
     table = sort(test_elements, None)
     return (table[xp.minimum(searchsorted(table, element), table.size - 1)] == element) != invert
 
@@ -292,9 +296,14 @@ def intersect1d(ar1: Given, ar2: Given, assume_unique: bool = False) -> Any:
 
 
 composed(np.union1d)(lambda ar1, ar2: unique(xp.concatenate([ar1, ar2], None)))
-composed(np.setxor1d)(
-    lambda ar1, ar2, assume_unique=False: sort(xp.concatenate([setdiff1d(ar1, ar2), setdiff1d(ar2, ar1)]))
-)
+
+
+@composed(np.setxor1d)
+def setxor1d(ar1: Given, ar2: Given, assume_unique: bool = False) -> Any:
+    ar1, ar2 = _common(ar1, ar2)
+    return sort(xp.concatenate([setdiff1d(ar1, ar2), setdiff1d(ar2, ar1)]))
+
+
 composed(np.diag_indices, here=False)(lambda n, ndim=2: (xp.arange(n),) * ndim)
 composed(np.tril_indices, here=False)(lambda n, k=0, m=None: nonzero(xp.tri(n, m, k, bool)))
 composed(np.triu_indices, here=False)(lambda n, k=0, m=None: nonzero(~xp.tri(n, m, k - 1, bool)))

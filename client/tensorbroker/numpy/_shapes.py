@@ -11,6 +11,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import _namespace as tb
 from tensorbroker.numpy._array import ndarray
+from tensorbroker.numpy._cell import Cell
 from tensorbroker.numpy._dispatch import (
     COMPOSED,
     Given,
@@ -19,13 +20,12 @@ from tensorbroker.numpy._dispatch import (
     convert,
     mapped,
     named_as,
-    on_host,
     on_tensors,
     require,
     xp,
 )
 from tensorbroker.numpy._host_views import part_of, view_within
-from tensorbroker.numpy._located import SCALARS, is_recording, spec_of, stand_in
+from tensorbroker.numpy._located import SCALARS, is_recording, on_host, spec_of, stand_in
 from tensorbroker_protocol.views import View
 
 _FACTS = """
@@ -96,7 +96,7 @@ composed(np.isfortran, here=False)(lambda a: a.flags.fnc)
 
 @composed(np.lib.stride_tricks.as_strided, here=False)
 def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True) -> Any:
-    require(isinstance(x, ndarray))
+    require(type(x) is ndarray)
     sizes = x.shape if shape is None else arguments.shape(shape)
     if strides is None:
         strides = [step * x.itemsize for step in (View.of(sizes) if x.flags.c_contiguous else x._view).strides]
@@ -110,12 +110,20 @@ def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = Fal
     return x._shown(view, None if writeable else "a read-only view")
 
 
+def _in_memory(x: Any) -> Any:
+    """Where its elements are on the host. Those that nothing outside shares overlap no other array's."""
+    if not isinstance(x, Tensor):
+        return x
+    base = ndarray._of(x)._base
+    return part_of(base.loan.memory.array, x._view) if type(base) is Cell and base.loan else np.empty(0)
+
+
 def _add_sharing(real: Any) -> None:
-    def shares(a: Any, b: Any, /, *others: Any, **named: Any) -> bool:
-        if not (isinstance(a, ndarray) and isinstance(b, ndarray)):
-            return not (isinstance(a, Tensor) or isinstance(b, Tensor)) and real(a, b, *others, **named)
+    def shares(a: Any, b: Any, /, *others: Any, **named: Any) -> Any:
+        if not (type(a) is type(b) is ndarray and a._base is b._base):
+            return real(_in_memory(a), _in_memory(b), *others, **named)
         first, whole = stand_in(a)
-        return a._base is b._base and all(b.shape) and real(first, part_of(whole, b._view))
+        return all(b.shape) and real(first, part_of(whole, b._view))
 
     composed(real, here=False)(shares)
 
@@ -207,7 +215,7 @@ def tile(A: Given, reps: Any) -> Any:
     return on_tensors(tb.tile, A, arguments.integers(reps))
 
 
-@composed(np.repeat, here=lambda a, repeats, axis=None: np.size(a) * np.max(repeats, initial=0))
+@composed(np.repeat, here=lambda a, repeats, axis=None: np.size(a) * np.asarray(repeats).max(initial=0))
 def repeat(a: Given, repeats: Any, axis: Any = None) -> Any:
     return on_tensors(tb.repeat, a, repeats, axis=axis if a.ndim else None)
 

@@ -19,7 +19,7 @@ _LEAST_RUN = 8
 _MOST_EVEN_EDGES = 2**20
 
 
-@composed(np.bincount, here=lambda x, weights=None, minlength=0: max(minlength, np.max(x, initial=0)))
+@composed(np.bincount, here=lambda x, weights=None, minlength=0: max(minlength, np.asarray(x).max(initial=0)))
 def bincount(x: Given, /, weights: Given = None, minlength: int = 0) -> Any:
     require(x.ndim == 1 and x.size and np.can_cast(x.dtype, int) and minlength >= 0)
     require(weights is None or (weights.shape == x.shape and weights.dtype.kind != "c"))

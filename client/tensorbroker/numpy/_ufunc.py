@@ -13,11 +13,12 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _namespace as tb
 from tensorbroker.array_api._reduce import reduce
 from tensorbroker.array_api._scattering import scatter_combining
-from tensorbroker.numpy._array import ndarray, takes_ufuncs
+from tensorbroker.numpy._array import ndarray, takes_ufuncs, watches_errors
 from tensorbroker.numpy._dispatch import (
     NO_VALUE,
     Elsewhere,
     convert,
+    has_own_meaning,
     in_numpy,
     mapped,
     name_of,
@@ -127,7 +128,7 @@ class ufunc:
     def _results(
         self, operands: Any, outs: Any, where: Any = True, order: Any = "K", subok: bool = True, **named: Any
     ) -> Any:
-        require(named.keys() <= {"dtype", "casting"} and len(outs) == self._real.nout)
+        require(named.keys() <= {"dtype", "casting"} and len(outs) == self._real.nout and not has_own_meaning(outs))
         casting = named.get("casting", "same_kind")
         results = run_here(self._real, operands, named, self._size) if where is True else NO_VALUE
         if results is NO_VALUE:
@@ -146,10 +147,11 @@ class ufunc:
         return tuple(finished)
 
     def _on_worker(self, operands: Any, dtype: Any, casting: Any) -> Any:
+        require(not watches_errors())
         kinds: list[Any] = []
         values, nodes, owner = [], [], None
         for x in operands:
-            values.append(x := x if type(x) in _USUAL or type(x) in VARYING else convert(x))
+            values.append(x := x if type(x) in _USUAL or type(x) in VARYING else convert(x, shares=False))
             kinds.append(x.__class__ if x.__class__ in _WEAK else np.dtype(bool) if type(x) is bool else x.dtype)
         loop, formula = _loop(self._real, tuple(kinds), dtype, casting), self._formula
         for x, least in zip(values, _LEAST_AXES.get(self.__name__, ())):
@@ -190,9 +192,8 @@ class ufunc:
     ) -> Any:
         if self._real.identity is not None and axis is None and where is True and not keepdims:
             array, where = parts_of(array) or (array, where)
-        named = {"axis": axis, "dtype": dtype, "keepdims": keepdims, "where": where} | (
-            {} if initial is NO_VALUE else {"initial": initial}
-        )
+        named = {"axis": axis, "dtype": dtype, "keepdims": keepdims} | ({} if where is True else {"where": where})
+        named |= {} if initial is NO_VALUE else {"initial": initial}
         return self._method("reduce", self._reduced, (array,), named, out)
 
     def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
@@ -233,6 +234,7 @@ class ufunc:
             named["dtype"] = np.result_type(out.dtype, getattr(positional[0], "dtype", out.dtype))
         if (result := run_here(real, positional, named)) is NO_VALUE:
             try:
+                require(not watches_errors())
                 result = body(convert(*positional), **named)
             except Elsewhere:
                 result = in_numpy(real)(*positional, **named)
@@ -240,7 +242,9 @@ class ufunc:
             raise ValueError(f"out has shape {out.shape}, and the result {result.shape}")
         return scalar(result) if out is None else store(out, result, "unsafe")
 
-    def _reduced(self, x: Any, axis: Any, dtype: Any, keepdims: bool, where: Any, initial: Any = NO_VALUE) -> Any:
+    def _reduced(
+        self, x: Any, axis: Any, dtype: Any, keepdims: bool, where: Any = True, initial: Any = NO_VALUE
+    ) -> Any:
         require(self.__name__ in _REDUCTIONS and x.size and initial is not None)
         # NumPy raises its own errors for the arguments, on one element.
         start = {} if initial is NO_VALUE else {"initial": initial}
