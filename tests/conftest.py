@@ -45,12 +45,13 @@ def long(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home():
-    """No test meets the developer's own pool or settings."""
+    """No test meets the developer's own pool or settings. Cards are wgpu's, unless a test names another engine."""
     home = tempfile.mkdtemp(prefix="tb-", dir="/tmp")
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("TENSORBROKER_")]:
             patch.delenv(name)
         patch.setenv("TENSORBROKER_HOME", home)
+        patch.setenv("TENSORBROKER_ENGINE", "wgpu")
         yield
     shutil.rmtree(home, ignore_errors=True)
 
@@ -107,14 +108,21 @@ def backend(engine, pools):
     return "cpu" if engine == registry.HOST else best_device(pools(engine).address)
 
 
+@pytest.fixture(params=[0, None], ids=["no_threshold", "default_threshold"])
+def host_threshold(request):
+    """0 makes even the tests' small ops run the device's kernels. None is what users have."""
+    return request.param
+
+
 @pytest.fixture
-def client(pool, engine, backend):
-    """On each engine. On a device, kernels must have run, with no fallback and no crash."""
-    with tb.connect(pool.address, backend=backend, host_threshold=0) as connected:
+def client(pool, engine, backend, host_threshold):
+    """On each engine, with no fallback and no crash. With no threshold, a device's kernels must have run."""
+    with tb.connect(pool.address, backend=backend, host_threshold=host_threshold) as connected:
         yield connected
         stats = connected.stats()
         assert (stats.fallbacks, stats.recoveries) == ({}, 0)
-        assert (connected.engine, stats.dispatches > 0) == (engine, engine != registry.HOST)
+        assert connected.engine == engine
+        assert host_threshold is None or (stats.dispatches > 0) == (engine != registry.HOST)
 
 
 @pytest.fixture
@@ -125,6 +133,7 @@ def cpu(pool):
 
 @pytest.fixture
 def wgsl(pool, wgsl_backend):
+    """For tests of the kernels themselves, which small ops would not reach with the default threshold."""
     with tb.connect(pool.address, backend=wgsl_backend, host_threshold=0) as connected:
         yield connected
 

@@ -240,6 +240,7 @@ def test_printing_fetches_only_what_is_shown(pool):
 
 
 @pytest.mark.parametrize("key", ["n", ":, n", "n, 3 : 43"])
+@pytest.mark.parametrize("host_threshold", [0])  # or the slices would be small enough to stay in this process
 def test_a_loop_reuses_its_plan_at_every_offset(client, key):
     ours, theirs, plans = tnp.ones((200, 200), "float32"), np.ones((200, 200), "float32"), []
     for n in range(1, 90):

@@ -49,7 +49,7 @@ def test_integers_cancel_before_they_are_rounded(client, dtype):
 
 @pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning")
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
-def test_the_parts_of_complex_numbers_are_views(pool, backend, dtype):
+def test_the_parts_of_complex_numbers_are_views(pool, backend, host_threshold, dtype):
     def program(z):
         real, row = z.real, z.imag[1]
         z.imag[:] = 1
@@ -61,7 +61,7 @@ def test_the_parts_of_complex_numbers_are_views(pool, backend, dtype):
         return z, real, row
 
     a = (np.arange(6).reshape(2, 3) + 7j).astype(dtype)
-    with tb.connect(pool.address, backend=backend, host_threshold=0):
+    with tb.connect(pool.address, backend=backend, host_threshold=host_threshold):
         for run in (program, tb.compile(lambda z: program(z.copy()))):
             for ours, expected in zip(run(tb.asarray(a)), program(a.copy())):
                 same(ours, expected)

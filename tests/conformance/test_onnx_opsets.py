@@ -78,8 +78,8 @@ def test_form_matches_onnxruntime(client, opset, body):
         ("ReduceLogSumExp", [[2**24 + 1, 0]], [2**24 + 1]),
     ],
 )
-def test_a_reduction_of_integers_keeps_their_digits(pool, backend, dtype, op, rows, expected):
-    with tb.connect(pool.address, backend=backend, host_threshold=0):
+def test_a_reduction_of_integers_keeps_their_digits(pool, backend, host_threshold, dtype, op, rows, expected):
+    with tb.connect(pool.address, backend=backend, host_threshold=host_threshold):
         model = tb.onnx.load(
             parsed(f"g ({dtype}[N,2] x) => ({dtype}[N] y) {{ y = {op}<axes=[1], keepdims=0>(x) }}", 13)
         )

@@ -18,13 +18,13 @@ from tensorbroker_worker.compiler.vmap import RULES
 
 
 @pytest.fixture
-def crowd(pool, backend):
-    with clients(pool.address, 3, backend=backend, host_threshold=0) as connected:
+def crowd(pool, backend, host_threshold):
+    with clients(pool.address, 3, backend=backend, host_threshold=host_threshold) as connected:
         yield connected
         for client in connected:
             stats = client.stats()
             assert stats.fallbacks == {}
-            assert (stats.dispatches > 0) == (client.engine != "numpy")
+            assert host_threshold is None or (stats.dispatches > 0) == (client.engine != "numpy")
 
 
 def put(client, array):

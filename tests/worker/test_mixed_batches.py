@@ -19,8 +19,8 @@ from tensorbroker_worker.scheduling.shapes import Shape
 
 
 @pytest.fixture
-def crowd(pool, backend):
-    with clients(pool.address, 4, backend=backend, host_threshold=0) as connected:
+def crowd(pool, backend, host_threshold):
+    with clients(pool.address, 4, backend=backend, host_threshold=host_threshold) as connected:
         yield connected
         assert [client.stats().fallbacks for client in connected] == [{}] * 4
 
