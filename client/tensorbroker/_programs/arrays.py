@@ -22,6 +22,11 @@ def as_arrays(tree: Any) -> Any:
     return _mapped(tree, lambda leaf: Tensor._array_class._of(leaf) if isinstance(leaf, Tensor) else leaf)
 
 
+def as_new_arrays(tree: Any) -> Any:
+    """Of tensors that nothing else has. Such an array can share its memory with the host, which a tensor cannot."""
+    return _mapped(tree, lambda leaf: Tensor._array_class._taking(leaf) if isinstance(leaf, Tensor) else leaf)
+
+
 def scalars_as_data(tree: Any) -> Any:
     """A sum of an array is a NumPy scalar, which as a constant would need a trace for each of its values."""
     return _mapped(tree, lambda leaf: np.asarray(leaf) if isinstance(leaf, np.inexact) else leaf)

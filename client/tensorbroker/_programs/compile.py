@@ -5,9 +5,9 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from tensorbroker._graph import tracing, trees
+from tensorbroker._graph import tape, tracing, trees
 from tensorbroker._graph.nodes import Node
-from tensorbroker._programs.arrays import as_arrays, has_arrays, scalars_as_data
+from tensorbroker._programs.arrays import as_arrays, as_new_arrays, has_arrays, scalars_as_data
 from tensorbroker._programs.captures.watch import Watching
 from tensorbroker._programs.compiled import checked_precision
 from tensorbroker._session.session import Session
@@ -48,7 +48,9 @@ def compile(
     def compiled(*positional: Any, **named: Any) -> Any:
         try:
             if has_arrays(*positional, **named):
-                return as_arrays(call_on_arrays(on_arrays, *scalars_as_data((positional, named))))
+                results = call_on_arrays(on_arrays, *scalars_as_data((positional, named)))
+                # Inside a trace or a gradient the function itself runs, and may return a tensor that it captured.
+                return (as_arrays if tracing.current() or tape.is_recording() else as_new_arrays)(results)
             return call(function, positional, named)
         except tracing.NeedsValue as need:
             raise (Unsupported(*need.args) if tracing.current() is None else need) from None

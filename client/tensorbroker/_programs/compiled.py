@@ -32,7 +32,7 @@ Find = Callable[[Traces, Key, Trace], Bound]
 
 
 class _NotDerived(Exception):
-    """A value that is worked out from sizes fails at these."""
+    """A value that the trace works out for each call, from its sizes or by a draw, fails for this one."""
 
 
 class _Dropped(Exception):
@@ -111,7 +111,7 @@ class Compiled:
     def _run(self, bound: Bound, tensors: Tensors, key: Key, leaves: Sequence[Any]) -> Any:
         recording, session, started = bound.recording, self._home, perf_counter()
         inputs: list[Any] = list(map(self._weight_nodes.__getitem__, recording.weights))
-        on_host = []
+        on_host, may_fail = [], recording.may_fail
         for place, number in recording.numbered:
             if (tensor := tensors[number]()) is None:
                 raise _Dropped
@@ -128,6 +128,7 @@ class Compiled:
                 on_host.append(source)
                 continue
             inputs[place] = node
+            may_fail |= node.may_fail
             if node.owner is not session or node.op == "disposed":
                 session = _session_with(node, session)
         if session is None:
@@ -139,7 +140,7 @@ class Compiled:
             elif isinstance(origin, HostData):
                 inputs[place] = self._constant(session, origin)
             elif isinstance(origin, Drawn | Computed):
-                array = origin.draw() if isinstance(origin, Drawn) else _guarded(origin.at, bound.values)
+                array = _guarded(origin.draw) if isinstance(origin, Drawn) else _guarded(origin.at, bound.values)
                 inputs[place] = session.host_copy(array, Spec(NAMES[array.dtype], array.shape))
         results = recording.results
         if bound.values:
@@ -152,6 +153,8 @@ class Compiled:
         if self._tables:
             call.explain = partial(_bad_index, self._tables, recording.sources)
         nodes = session.call(call) if bound.specs else []
+        for node in nodes if may_fail else ():
+            node.may_fail = True
         if (recorder := session.connection.recorder) is not None:
             recorder.add("client", "call", started)
         if recording.nesting is None and nodes:

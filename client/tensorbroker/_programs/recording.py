@@ -71,6 +71,7 @@ class Recording:
                     node = node if node.serial else ops.apply("view", View.of(node.spec.shape), node)
                     results[position] = Output(outputs.setdefault(node, len(outputs)))
         description = describe(pending(outputs))
+        self.may_fail = any(node.may_fail for node in outputs)
         if len(description.entries) > MAX_NODES:
             raise ValueError(
                 f"the function records {len(description.entries)} ops and operands, and a program holds at most "

@@ -7,7 +7,7 @@ from typing import Any
 from tensorbroker._graph import ops, trees
 from tensorbroker._graph.nodes import Node
 from tensorbroker._graph.tape import Tape
-from tensorbroker._programs.arrays import as_arrays, has_arrays
+from tensorbroker._programs.arrays import as_arrays, as_new_arrays, has_arrays
 from tensorbroker._programs.gradients import elementwise, routines, structural
 from tensorbroker._programs.gradients.step import Step
 from tensorbroker._tensor.storage import node_of
@@ -47,7 +47,7 @@ def value_and_grad(
             value = function(*given, **named)
             loss = node_of(_loss(value, has_aux))
         gradients = trees.rebuild(nesting, iter(_backward(tape, loss, sources)))
-        gradients = as_arrays(gradients) if is_numpy else gradients
+        gradients = as_new_arrays(gradients) if is_numpy else gradients
         return value, gradients if isinstance(argnums, Sequence) else gradients[0]
 
     return differentiated
