@@ -1,11 +1,17 @@
 """ONNX models for tests, and onnxruntime's answers."""
 
 import runpy
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
 import onnxruntime
+
+from tensorbroker._session.sender import Sender
+from tensorbroker_protocol.graph import parse_template
+from tensorbroker_protocol.layers import LAYERS
 
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
 
@@ -27,6 +33,14 @@ def reference(model, inputs):
     options.log_severity_level = 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, inputs)
+
+
+def layers_of(model, inputs):
+    """How many of each kind a call sends to the worker."""
+    with mock.patch.object(Sender, "start", autospec=True, side_effect=Sender.start) as start:
+        model(inputs)
+    _, call, _ = start.call_args_list[0].args
+    return Counter(entry.op for entry in parse_template(call.structure).entries if entry.op in LAYERS)
 
 
 def mobilenet_v2():

@@ -20,6 +20,7 @@ from tensorbroker.onnx import _sizes as sizes
 from tensorbroker.onnx._graph import Graph, Node, reads
 from tensorbroker.onnx._ops import TABLE
 from tensorbroker.onnx._ops.table import on_host
+from tensorbroker.onnx._origins import Origins
 from tensorbroker.onnx._patterns import recognised
 from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Error
@@ -32,6 +33,7 @@ class Setting(NamedTuple):
     weights: Mapping[str, Tensor]
     device: Device
     values: ChainMap[str, Any]
+    origins: Origins
     unpadded: bool = False  # is a decoder's attention mask known to be all ones?
 
 
@@ -121,7 +123,8 @@ def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] |
         raise raised(
             f"in the model's {node.op} node {node.name or node.outputs[0]!r}, of shapes {shapes}: {error}"
         ) from error
-    results = result if isinstance(result, tuple) else (recognised(node.op, result),)
+    result = result if setting is None else recognised(node.op, result, setting.origins)
+    results = result if isinstance(result, tuple) else (result,)
     if any(node.outputs[len(results) :]):
         raise tb.Unsupported(
             f"the model needs {len(node.outputs)} outputs of {node.op}, and it gives {len(results)}"

@@ -20,6 +20,7 @@ from tensorbroker.onnx._graph import Graph, from_json, tables, to_json
 from tensorbroker.onnx._graph import Port as Port
 from tensorbroker.onnx._interpreter import Setting, as_tensor, is_for_host, run
 from tensorbroker.onnx._narrow import BY_NAME, held_as
+from tensorbroker.onnx._origins import Origins
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.objects import Entry, StoreLink, version_of
@@ -75,7 +76,7 @@ class Model:
         self._compiled, self._decoder = compiled([port.shape for port in self.inputs], indexed), None
         if (ports := blueprint.decoder) is not None:
             steps = compiled(ports.names(graph), ports.tables(indexed))
-            self._decoder = Decoder(ports, steps, partial(_outputs, graph, weights, device, unpadded=True))
+            self._decoder = Decoder(ports, steps, partial(_outputs, graph, weights, device, past=ports.past))
         scopes.exempt(weights.values())
 
     @property
@@ -149,12 +150,12 @@ def _outputs(
     device: Device,
     values: Sequence[Any],
     given: Mapping[str, Any] = {},
-    unpadded: bool = False,
+    past: Sequence[int] = (),
 ) -> list[Tensor]:
-    return [
-        as_tensor(x, device).copy()
-        for x in run(graph, values, Setting(weights, device, ChainMap(), unpadded), given)
-    ]
+    """`past` has the positions of the values that are views of a decoder's cache."""
+    origins = Origins(weights.values(), [values[position] for position in past])
+    setting = Setting(weights, device, ChainMap(), origins, unpadded=bool(past))
+    return [as_tensor(x, device).copy() for x in run(graph, values, setting, given)]
 
 
 def _unpickled(content: Array, weights: Mapping[str, Array]) -> Model:

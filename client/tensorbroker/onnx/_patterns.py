@@ -6,7 +6,8 @@ What a layer replaces is dropped, unless something else reads it.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +16,14 @@ from tensorbroker._graph.layers import layer
 from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.storage import node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.onnx._stepping import attention
+from tensorbroker.onnx._origins import MODERATE, Origins
+from tensorbroker.onnx._stepping import attention, identity
 from tensorbroker_protocol.layers import Attention, Gelu, Norm
+from tensorbroker_protocol.ops import Reduction
 from tensorbroker_protocol.symbols import alike
 from tensorbroker_protocol.views import View
 
-# Beside this, any score is lost in rounding. So choosing it is the same as adding it.
+# Beside this, any moderate score is lost in rounding. So choosing it is the same as adding it.
 _HIDDEN = -1e30
 _MAX_FACTORS = 8
 
@@ -29,11 +32,14 @@ class _NoMatch(Exception):
     pass
 
 
-def recognised(op: str, result: Any) -> Any:
+def recognised(op: str, result: Any, origins: Origins) -> Any:
     """The result of one of the model's nodes, as a layer if it is the end of one."""
-    if op in _ENDINGS and type(result) is Tensor and tracing.current():
+    if op in ("Div", "MatMul", "Mul") and type(result) is Tensor and tracing.current():
         node = node_of(result)
-        for find in _ENDINGS[op] if node.spec.dtype in ("float32", "float64") and node.spec.size else ():
+        finders: list[Callable[[Node], Node]] = (
+            [partial(_attention, origins=origins)] if op == "MatMul" else [_norm, _gelu]
+        )
+        for find in finders if node.spec.dtype in ("float32", "float64") and node.spec.size else ():
             try:
                 found = find(node)
             except _NoMatch:
@@ -109,7 +115,8 @@ def _averaged(node: Node) -> tuple[Node, tuple[int, ...]]:
     _expect(total.op == "view" and _is_reshape(total) and (sums := total.operands[0]).op == "reduce")
     (kind, axes), x = sums.attrs, _plain(sums.operands[0])
     _expect(alike(total.spec.shape, [1 if axis in axes else size for axis, size in enumerate(x.spec.shape)]))
-    _expect(kind == "sum" and alike([math.prod(x.spec.shape[axis] for axis in axes)], [int(_number(count) or 0)]))
+    _expect((number := _number(count) or 0.0).is_integer() and kind == "sum")
+    _expect(alike([math.prod(x.spec.shape[axis] for axis in axes)], [int(number)]))
     return x, axes
 
 
@@ -156,40 +163,58 @@ def _gelu(node: Node) -> Node:
     raise _NoMatch
 
 
-def _attention(node: Node) -> Node:
+def _attention(node: Node, origins: Origins) -> Node:
+    """Only where queries, keys and values come from one norm.
+
+    A kernel for attention takes its sums in another order, and may hide a key by adding to its score. That gives
+    the graph's result as long as nothing overflows, and a query or a key is NaN only if a value is too.
+    """
     weights, value = _operands("matmul", node)
-    if weights.op == "where":
-        # PyTorch exports the zeros of a query that sees no key as this.
+    # PyTorch exports the zeros of a query that sees no key as a choice of 0 in place of NaN.
+    if drops_nan := weights.op == "where":
         test, zero, weights = _operands("where", weights)
         _expect(_number(zero) == 0 and _operands("isnan", test) == [weights])
     (scores,) = _operands("softmax", weights)
     _expect(weights.attrs == ((len(weights.spec.shape) - 1,), False))
     scale, (query, key), masks = _scores(scores)
-    turned = View.of(key.spec.shape).permuted((*range(len(key.spec.shape) - 2), -1, -2))
-    mask = [_mask(masks, node.owner)] if masks else []
     _expect(alike(scores.spec.shape[-2:], (query.spec.shape[-2], key.spec.shape[-1])))
-    return attention(Attention(scale, False), query, restrided(key, turned), value, *mask)
+    sources = [origins.of(x) or frozenset() for x in (query, key, value)]
+    norms = {found - origins.caches for found in sources}
+    _expect(len(norms) == 1 and all(norms) and 1 / MODERATE < abs(scale) < MODERATE)
+    # A caller may have written anything to the hidden rows of a cache.
+    _expect(not (sources[1] & origins.caches and any(mask.condition for mask in masks)))
+    turned = View.of(key.spec.shape).permuted((*range(len(key.spec.shape) - 2), -1, -2))
+    bias = [_bias(masks, drops_nan, node.owner)] if masks else []
+    return attention(Attention(scale, False), query, restrided(key, turned), value, *bias)
 
 
-def _scores(node: Node, masks: tuple[Node, ...] = ()) -> tuple[float, list[Node], tuple[Node, ...]]:
-    """The scale, the factors of the product, and the sums and choices that mask it, the last first."""
+class _Mask(NamedTuple):
+    """`value` is added to the scores, or takes their place where `condition` equals `hides`."""
+
+    value: Node
+    condition: Node | None = None
+    hides: bool = False
+
+
+def _scores(node: Node, masks: tuple[_Mask, ...] = ()) -> tuple[float, list[Node], tuple[_Mask, ...]]:
+    """The scale, the factors of the product, and its masks in the order in which they apply."""
     _expect(len(masks) <= _MAX_FACTORS)
     if node.op == "add":
         scores, other = _operands("add", node)
         try:
-            return _scores(scores, (*masks, other))
+            return _scores(scores, (_Mask(other), *masks))
         except _NoMatch:
-            return _scores(other, (*masks, scores))
+            return _scores(other, (_Mask(scores), *masks))
     if node.op == "where":
         condition, first, second = _operands("where", node)
         hides = (_number(first) or 0) < _HIDDEN
         _expect(hides or (_number(second) or 0) < _HIDDEN)
-        zero = ops.scalar(0, node.spec.dtype)
-        added = ops.apply("where", (), condition, *((first, zero) if hides else (zero, second)), owner=node.owner)
-        return _scores(second if hides else first, (*masks, added))
+        filling, scores = (first, second) if hides else (second, first)
+        return _scores(scores, (_Mask(filling, condition, hides), *masks))
     scale, found = _factors(node)
     _expect(len(found) == 1)
     factors = _operands("matmul", found[0])
+    _expect(all(len(factor.spec.shape) > 1 for factor in factors))
     for position, factor in enumerate(factors):
         own, parts = _factors(factor)
         if len(parts) == 1 and alike(parts[0].spec.shape, factor.spec.shape):
@@ -197,12 +222,30 @@ def _scores(node: Node, masks: tuple[Node, ...] = ()) -> tuple[float, list[Node]
     return scale, factors, masks
 
 
-def _mask(parts: tuple[Node, ...], owner: Any) -> Node:
-    total = parts[0]
-    for part in parts[1:]:
-        total = ops.apply("add", (), total, part, owner=owner)
-    shape = total.spec.shape
-    return total if len(shape) > 1 else ops.apply("view", View.of((1, *(shape or (1,)))), total, owner=owner)
+def _bias(masks: tuple[_Mask, ...], drops_nan: bool, trace: tracing.Trace) -> Node:
+    """All masks as one that is added. The layers of a model share it."""
 
+    def apply(op: str, *operands: Node | float) -> Node:
+        nodes = [x if isinstance(x, Node) else ops.scalar(x, masks[0].value.spec.dtype) for x in operands]
+        return ops.apply(op, (), *nodes, owner=trace)
 
-_ENDINGS = {"Div": (_norm,), "Mul": (_norm, _gelu), "MatMul": (_attention,)}
+    key = (drops_nan, *[(identity(x), condition and identity(condition), hides) for x, condition, hides in masks])
+    if key in trace.made:
+        return trace.made[key]
+    total = None
+    for value, condition, hides in masks:
+        if condition is None:
+            total = value if total is None else apply("add", total, value)
+        else:
+            total = apply("where", condition, *((value, total or 0) if hides else (total or 0, value)))
+    assert total is not None
+    *outer, _ = shape = (1, 1, *total.spec.shape)[-max(2, len(total.spec.shape)) :]
+    total = ops.apply("view", View.of(shape), total, owner=trace)
+    top = ops.apply("view", View.of((*outer, 1)), ops.apply("reduce", Reduction("max", (len(outer),)), total))
+    # A row whose top is huge swallows its scores. It moves to where no kernel overflows, and one whose top is not
+    # finite becomes NaN, as its softmax does. The layer would give zeros for a row of -inf.
+    is_usual = apply("less", apply("abs", top), -_HIDDEN)
+    moved = apply("subtract", total, apply("where", is_usual, 0, top))
+    moved = apply("add", moved, apply("where", is_usual, 0, _HIDDEN))
+    trace.made[key] = apply("where", apply("isfinite", top), moved, -math.inf) if drops_nan else moved
+    return trace.made[key]

@@ -71,14 +71,19 @@ def _is_along_keys(chain: list[Node], shape: tuple[int, ...], axis: int) -> bool
     return places.shape[-2] == count.size and bool((places == count[:, None]).all())
 
 
+def identity(node: Node) -> tuple[object, ...]:
+    """A key that equal views of one node share, as each of a model's layers may make its own."""
+    if node.op != "view":
+        return (node,)
+    view = node.attrs
+    return (identity(node.operands[0]), *map(terms_of, (*view.shape, *view.strides, view.offset)))
+
+
 def _rolled(mask: Node) -> Node:
     """All layers share it."""
     if alike(mask.spec.shape[-1:], (1,)):
         return mask
-    made = mask.owner.made
-    key: tuple[object, ...] = (mask,)
-    if mask.op == "view":
-        key = (*mask.operands, *map(terms_of, (*mask.attrs.shape, *mask.attrs.strides, mask.attrs.offset)))
+    made, key = mask.owner.made, identity(mask)
     if key not in made:
         whole, axis, last = View.of(mask.spec.shape), len(mask.spec.shape) - 1, mask.spec.shape[-1] - 1
         pieces = [ops.apply("view", whole.sliced(axis, *span), mask) for span in ((last, 1), (0, last))]
