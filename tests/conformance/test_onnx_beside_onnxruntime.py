@@ -1,5 +1,7 @@
 """Seeded random nodes, and the inputs that once gave wrong values, against onnxruntime."""
 
+from itertools import product
+
 import numpy as np
 import onnx
 import pytest
@@ -56,6 +58,45 @@ def test_a_rounded_scale_picks_the_elements_that_it_means(client):
     body = 'y = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, , s)'
     model = tb.onnx.load(parsed(f"g (float[30] x) => (float[] y) {{ {body} }}", s=np.float32([1 / 3])))
     same(model(np.arange(30, dtype="float32")), np.arange(0, 30, 3, dtype="float32"))
+
+
+def test_one_cubic_sample_is_the_first_row(client):
+    body = 'y = Resize<mode="cubic", coordinate_transformation_mode="pytorch_half_pixel">(x, , , s)'
+    model = tb.onnx.load(parsed(f"g (float[4, 2] x) => (float[] y) {{ {body} }}", s=np.int64([1, 2])))
+    close(model(np.float32([[0, 1], [20, 21], [40, 41], [60, 61]])), [[0, 1]])
+
+
+@pytest.mark.parametrize(
+    "mapping",
+    [
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+        "tf_crop_and_resize",
+        "tf_half_pixel_for_nn",
+    ],
+)
+def test_resizing_from_and_to_one_sample(cpu, mapping):
+    """Taps and weights are worked out in the client, so the engine does not matter."""
+    modes = [
+        f'"nearest", nearest_mode="{way}"' for way in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+    ]
+    modes += ['"linear"', '"cubic"', '"cubic", exclude_outside=1', '"linear", antialias=1', '"cubic", antialias=1']
+    cases = [((4, 3), [1, 5]), ((5, 4), [1, 1]), ((1, 1), [2, 3]), ((1, 2), [4, 1]), ((5, 1), [0.3, 2.5])]
+    for mode, (shape, target) in product(modes, cases):
+        is_scale = isinstance(target[0], float)
+        text = f"""g (float[] x) => (float[] y) {{
+            y = Resize<mode={mode}, coordinate_transformation_mode="{mapping}">(x, r, {"s" if is_scale else ", s"})
+        }}"""
+        wanted = np.array([1, 1, *target], "float32" if is_scale else "int64")
+        model = parsed(text, 19, s=wanted, r=np.float32([0, 0, 0.1, 0.25, 1, 1, 0.8, 1.2]))
+        x = Dice(0).rng.standard_normal((1, 1, *shape), "float32")
+        actual, (expected,) = tb.onnx.load(model)(x).numpy(), reference(model, {"x": x})
+        np.testing.assert_allclose(
+            actual, expected, 1e-5, 1e-5, err_msg=f"{mode}, {shape} to {target}", strict=True
+        )
 
 
 def test_float16_overflows_neither_inside_an_op_nor_in_a_norm_that_is_spelt_out(client):

@@ -32,7 +32,7 @@ def _sources(mapping: str, size: int, count: int, scale: float, region: tuple[fl
             exact: Array = offset + (at.astype("float64") + 0.5) / at.dtype.type(scale) - 0.5
             return exact.astype(dtype)
         case "pytorch_half_pixel" if count == 1:
-            return at - 0.5
+            return at
         case "align_corners":
             corners: Array = at * (size - 1) / max(count - 1, 1)
             return corners
