@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 _INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
 _EXPORT = "Export it with `optimum-cli export onnx --task text-generation-with-past`."
+_NO_TOP = (
+    "no token can be chosen, since the model's logits hold NaN, or their largest is infinite. "
+    "Check its weights, and if it has float16, that its values fit that type."
+)
 # The prompt's step and the next may each have a model to trace, which an event loop must not wait for.
 _SLOW_STEPS = 3
 _TRACED_TOKENS = 11
@@ -95,7 +99,7 @@ class _Sampler:
 
     def draw(self, logits: Array) -> int:
         if not np.isfinite(top := logits.max()):
-            raise ValueError(f"no token can be drawn, since the model's largest logit is {top}")
+            raise ValueError(_NO_TOP)
         tokens = np.arange(logits.size)
         if self._top_k and self._top_k < logits.size:
             tokens = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
@@ -158,6 +162,8 @@ class _Stream:
 
     def choose(self, result: Array) -> int:
         token = int(result.item()) if self._sampler.is_greedy else self._sampler.draw(result.ravel())
+        if token < 0:
+            raise ValueError(_NO_TOP)
         self._new, self.left = np.array([[token]]), 0 if token in self._ends else self.left - 1
         return token
 

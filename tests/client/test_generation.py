@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 
 import tensorbroker as tb
@@ -22,6 +23,28 @@ def test_greedy_tokens_are_those_of_the_whole_text(client, grouped):
         assert list(tb.generate(model, prompt, max_new_tokens=6)) == greedy(source, prompt, 6)
     assert client.stats().exact_sizes == {}
     assert until(lambda: client.memory().bytes == 0)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_wider_decoder_gives_the_same_tokens_with_default_settings(pool, backend, grouped):
+    """At a width of 64, a step has some ops for the host and some for the device."""
+    with tb.connect(pool.address, backend=backend):
+        model = tb.onnx.load(source := decoder(grouped, depth=16))
+        for prompt in (PROMPT, list(range(40)), list(range(41))):
+            assert list(tb.generate(model, prompt, 6)) == greedy(source, prompt, 6, depth=16)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    ("tokens", "value"), [(slice(None), np.nan), (50, np.nan), (50, np.inf), (slice(None), -np.inf)]
+)
+def test_logits_that_have_no_finite_top_are_an_error(client, temperature, tokens, value):
+    source, added = decoder(), np.zeros(TOKENS, "float32")
+    added[tokens], source.graph.node[-1].output[0] = value, "products"
+    source.graph.initializer.append(onnx.numpy_helper.from_array(added, "added"))
+    source.graph.node.append(onnx.helper.make_node("Add", ["products", "added"], ["logits"]))
+    with pytest.raises(ValueError, match="no token can be chosen"):
+        next(tb.generate(tb.onnx.load(source), PROMPT, temperature=temperature))
 
 
 def test_a_stream_needs_no_plan_or_buffer_for_each_token(wgsl):

@@ -6,7 +6,6 @@ import onnx
 from support.models import parsed, reference
 
 TOKENS, POSITIONS, LAYERS, HEADS, KV_HEADS, DEPTH = 97, 600, 2, 4, 2, 8
-_WIDTH = HEADS * DEPTH
 _MASKS = """
     keys = Shape<start = 1>(attention_mask)
     count = Squeeze(keys)
@@ -65,20 +64,21 @@ _LAYER = """
 """
 
 
-def decoder(grouped=False):
+def decoder(grouped=False, depth=DEPTH):
     """`grouped`: attention is onnxruntime's one op."""
+    width = HEADS * depth
     rng, names = np.random.default_rng(0), [f"{n}_{part}" for n in range(LAYERS) for part in ("key", "value")]
-    shapes = {"words": (TOKENS, _WIDTH), "steps": (POSITIONS, _WIDTH), "head": (_WIDTH, TOKENS)}
+    shapes = {"words": (TOKENS, width), "steps": (POSITIONS, width), "head": (width, TOKENS)}
     for part, heads in (("q", HEADS), ("k", KV_HEADS), ("v", KV_HEADS), ("o", HEADS)):
-        shapes |= {f"w{part}{n}": (_WIDTH, heads * DEPTH) for n in range(LAYERS)}
+        shapes |= {f"w{part}{n}": (width, heads * depth) for n in range(LAYERS)}
     weights = {name: 0.4 * rng.standard_normal(shape, "float32") for name, shape in shapes.items()}
-    weights |= {"ones": np.ones(_WIDTH, "float32"), "nought": np.float32(0), "hidden": np.finfo("float32").min}
+    weights |= {"ones": np.ones(width, "float32"), "nought": np.float32(0), "hidden": np.finfo("float32").min}
     numbers = {"zero": 0, "one": 1, "axis_1": [1], "axis_2": [2], "axes_1_2": [1, 2], "axes_1_3": [1, 3]}
-    numbers |= {"in_heads": [0, 0, -1, DEPTH], "twice": [1, 1, 2, 1, 1], "all_heads": [0, HEADS, -1, DEPTH]}
+    numbers |= {"in_heads": [0, 0, -1, depth], "twice": [1, 1, 2, 1, 1], "all_heads": [0, HEADS, -1, depth]}
     weights |= {name: np.array(value) for name, value in (numbers | {"joined": [0, 0, -1]}).items()}
     layer = _LAYER.replace("ATTENTION", _GROUPED if grouped else _SPELT_OUT)
-    past = ", ".join(f"float[batch, {KV_HEADS}, past, {DEPTH}] past_{name}" for name in names)
-    present = ", ".join(f"float[batch, {KV_HEADS}, total, {DEPTH}] present_{name}" for name in names)
+    past = ", ".join(f"float[batch, {KV_HEADS}, past, {depth}] past_{name}" for name in names)
+    present = ", ".join(f"float[batch, {KV_HEADS}, total, {depth}] present_{name}" for name in names)
     text = f"""
     decoder (int64[batch, new] input_ids, int64[batch, total] attention_mask, int64[batch, new] position_ids,
         {past}) => (float[batch, new, {TOKENS}] logits, {present}) {{
@@ -89,7 +89,7 @@ def decoder(grouped=False):
         {"".join(layer.replace("#", str(n)).replace("NEXT", str(n + 1)) for n in range(LAYERS))}
         logits = MatMul(x{LAYERS}, head)
     }}"""
-    model = parsed(text, scale=np.float32(DEPTH**-0.5), **weights)
+    model = parsed(text, scale=np.float32(depth**-0.5), **weights)
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     renamed = {f"past_{name}": f"past_key_values.{name.replace('_', '.')}" for name in names}
     renamed |= {f"present_{name}": f"present.{name.replace('_', '.')}" for name in names}
@@ -100,10 +100,10 @@ def decoder(grouped=False):
     return model
 
 
-def feed(ids, past=None, mask=None):
+def feed(ids, past=None, mask=None, depth=DEPTH):
     """A step's inputs, after the `present` of the step before."""
     ids = np.asarray(ids)
-    past = past or [np.zeros((len(ids), KV_HEADS, 0, DEPTH), "float32")] * 2 * LAYERS
+    past = past or [np.zeros((len(ids), KV_HEADS, 0, depth), "float32")] * 2 * LAYERS
     seen = past[0].shape[2]
     names = [f"past_key_values.{n}.{part}" for n in range(LAYERS) for part in ("key", "value")]
     return dict(
@@ -114,9 +114,9 @@ def feed(ids, past=None, mask=None):
     )
 
 
-def greedy(model, prompt, count):
+def greedy(model, prompt, count, depth=DEPTH):
     """With no cache: each token comes of the whole text so far."""
     text = list(prompt)
     for _ in range(count):
-        text.append(int(reference(model, feed([text]))[0][0, -1].argmax()))
+        text.append(int(reference(model, feed([text], depth=depth))[0][0, -1].argmax()))
     return text[len(prompt) :]

@@ -72,7 +72,7 @@ class Ports(NamedTuple):
 
 class Step(NamedTuple):
     outputs: Sequence[Tensor]  # all but the presents
-    best: Tensor | None  # the likeliest next token of each sequence
+    best: Tensor | None  # the likeliest next token of each sequence, or -1 if its largest logit is not finite
     cache: Tensor
 
 
@@ -138,7 +138,8 @@ class Decoder:
         outputs = [results[n] for n in ports.outputs]
         if ports.logits is not None and (logits := outputs[ports.logits]).ndim == 3 and logits.size:
             last = _last_position(logits)
-            best, outputs[ports.logits] = tb.argmax(last, axis=-1), last if last_only else logits
+            best = tb.where(tb.isfinite(tb.max(last, axis=-1)), tb.argmax(last, axis=-1), -1)
+            outputs[ports.logits] = last if last_only else logits
         return outputs, best, rows
 
 
