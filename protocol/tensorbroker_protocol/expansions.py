@@ -41,6 +41,8 @@ class _Expansions(Generic[N]):
             is_bool = self._builder.spec(mask).dtype == "bool"
             scores = apply("where", mask, scores, hidden) if is_bool else apply("add", scores, mask)
         *outer, queries, keys = self._shape(scores)
+        if not keys:
+            return self._add("matmul", Product(attrs.precision), scores, value)
         if attrs.causal:
             rows, columns = (self._add("iota", Spec("int32", shape)) for shape in ((queries, 1), (keys,)))
             scores = apply("where", apply("less_equal", columns, rows), scores, hidden)

@@ -64,7 +64,7 @@ def connected(request, pool, backend):
 
 
 def assert_as_spelt_out(ports, body, feeds, may_be_nan=False):
-    """Gives the layers that the model has. An element may have its true value where float32 overflows on the way."""
+    """Gives the model's layers. An element may have its true value where float32 overflows on the way."""
 
     def graph(kind, dtype):
         constants = {name: np.array(value, dtype) for name, value in (NUMBERS | WEIGHTS).items() if name in body}

@@ -7,7 +7,9 @@ import pytest
 from onnx import helper
 
 import tensorbroker as tb
+from support import attention_nodes
 from support.models import reference
+from support.random_nodes import Dice
 
 rng = np.random.default_rng(0)
 
@@ -66,6 +68,16 @@ CASES = [
         GROUPS | {"do_rotary": 1, "rotary_interleaved": 1},
         "f f f",
     ),
+    (
+        "GroupQueryAttention",
+        [f(1, 4, 128), None, None, None, None, i([3]), i(4), *TABLES, i([[1, 1, 0, 1]], "int64")],
+        GROUPS | {"do_rotary": 1},
+        "f f f",
+    ),
+    ("GroupQueryAttention", STEP, GROUPS | {"local_window_size": 0}, "f f f"),
+    ("GroupQueryAttention", [STEP[0], *f(2, 2, 0, 32), *STEP[3:5], i([5, 3]), i(6)], GROUPS, "f f f"),
+    ("MultiHeadAttention", [f(2, 3, 8), *f(2, 2, 5, 8)], HEADS | {"unidirectional": 1}),
+    ("MultiHeadAttention", [f(2, 3, 8), *f(2, 2, 0, 8)], HEADS),
     ("RotaryEmbedding", [f(2, 3, 32), i([[0, 1, 2], [5, 6, 9]], "int64"), *TABLES], {}),
     (
         "RotaryEmbedding",
@@ -155,6 +167,44 @@ def test_each_op_gives_what_onnxruntime_does(client):
         except Exception as error:
             wrong.append(f"{number} {case[0]}: {type(error).__name__}: {str(error)[:200]}")
     assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("make", attention_nodes.MAKERS, ids=lambda make: make.__name__)
+def test_attention_with_random_attributes_and_inputs(client, make, long):
+    for seed in range((40 if client.backend != "software" else 3) * (10 if long else 1)):
+        model, inputs = model_of(*(case := make(Dice(seed))))
+        results = tb.onnx.InferenceSession(model).run(None, inputs)
+        for actual, expected in zip(results, reference(model, inputs), strict=True):
+            # Scores that are added to a mask's -10,000 keep three decimals.
+            np.testing.assert_allclose(actual, expected, 2e-3, 2e-3, err_msg=f"{seed}: {case[2]}", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        (
+            ("MultiHeadAttention", [*f(3, 2, 2, 8), None, None, None, *f(2, 2, 2, 3, 4)], HEADS),
+            "a past and no present",
+        ),
+        (("MultiHeadAttention", [*f(3, 2, 2, 8)], HEADS, "f f f f"), "its scores as an output"),
+        (("GroupQueryAttention", STEP, GROUPS, "f f f f"), "its scores as an output"),
+        (("GroupQueryAttention", [*STEP, None, None, None, None, f(4)], GROUPS), "12 inputs"),
+        (("GroupQueryAttention", STEP, GROUPS | {"smooth_softmax": 1}), "smooth_softmax=1"),
+        (("GroupQueryAttention", STEP, GROUPS | {"sliding_window_cache": 1}), "sliding_window_cache"),
+    ],
+)
+def test_attention_that_would_differ_is_refused_at_load(cpu, case, cause):
+    with pytest.raises(tb.Unsupported, match=cause):
+        tb.onnx.load(model_of(*case)[0])
+
+
+@pytest.mark.parametrize(
+    ("lasts", "total", "error"), [([9, 6], 7, IndexError), ([6, -1], 7, IndexError), ([6, 6], 10, ValueError)]
+)
+def test_lengths_that_do_not_fit_the_past_are_an_error(cpu, lasts, total, error):
+    model, inputs = model_of("GroupQueryAttention", [*STEP[:5], i(lasts), i(total)], GROUPS)
+    with pytest.raises(error):
+        tb.onnx.load(model)(inputs).numpy()
 
 
 def test_inputs_and_settings_that_are_not_supported_are_all_named(cpu):

@@ -194,7 +194,7 @@ class _Converter:
             version = self._version(op)
             if version and (unknown := attributes.keys() - TABLE[op].attributes):
                 self.missing.add(f"{op} with {', '.join(sorted(unknown))}")
-            elif version and (objection := TABLE[op].objection(attributes, proto.input)):
+            elif version and (objection := TABLE[op].objection(attributes, proto.input, proto.output)):
                 self.missing.add(f"{op} with {objection}")
             for name in attributes.keys() & set(_TYPE_ATTRIBUTES):
                 if attributes[name]:

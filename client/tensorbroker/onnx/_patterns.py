@@ -7,24 +7,22 @@ What a layer replaces is dropped, unless something else reads it.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tensorbroker._graph import ops, tracing
+from tensorbroker._graph import tracing
 from tensorbroker._graph.layers import layer
 from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.storage import node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.onnx._masks import HIDDEN, Mask, shared_bias
 from tensorbroker.onnx._origins import MODERATE, Origins
 from tensorbroker.onnx._stepping import attention, identity
 from tensorbroker_protocol.layers import Attention, Gelu, Norm
-from tensorbroker_protocol.ops import Reduction
 from tensorbroker_protocol.symbols import alike
 from tensorbroker_protocol.views import View
 
-# Beside this, any moderate score is lost in rounding. So choosing it is the same as adding it.
-_HIDDEN = -1e30
 _MAX_FACTORS = 8
 
 
@@ -106,7 +104,7 @@ def _factors(node: Node, whole: Node | None = None) -> tuple[float, list[Node]]:
 
 def _is_power(node: Node, x: Node, exponent: int, scale: float) -> bool:
     found, factors = _factors(node, x)
-    return factors == [x] * exponent and math.isclose(found, scale, rel_tol=1e-5)
+    return list(map(identity, factors)) == [identity(x)] * exponent and math.isclose(found, scale, rel_tol=1e-5)
 
 
 def _averaged(node: Node) -> tuple[Node, tuple[int, ...]]:
@@ -137,7 +135,8 @@ def _norm(node: Node) -> Node:
     _expect(_is_power(squares, x, 2, 1))
     try:
         whole, mean = _operands("subtract", x)
-        _expect(_averaged(mean) == (whole, axes))
+        averaged, its_axes = _averaged(mean)
+        _expect((identity(averaged), its_axes) == (identity(whole), axes))
     except _NoMatch:
         whole = x
     return layer("normalise", Norm(axes, whole is not x, _number(epsilon) or 0.0), whole)
@@ -184,33 +183,25 @@ def _attention(node: Node, origins: Origins) -> Node:
     # A caller may have written anything to the hidden rows of a cache.
     _expect(not (sources[1] & origins.caches and any(mask.condition for mask in masks)))
     turned = View.of(key.spec.shape).permuted((*range(len(key.spec.shape) - 2), -1, -2))
-    bias = [_bias(masks, drops_nan, node.owner)] if masks else []
+    bias = [shared_bias(masks, drops_nan, node.owner)] if masks else []
     return attention(Attention(scale, False), query, restrided(key, turned), value, *bias)
 
 
-class _Mask(NamedTuple):
-    """`value` is added to the scores, or takes their place where `condition` equals `hides`."""
-
-    value: Node
-    condition: Node | None = None
-    hides: bool = False
-
-
-def _scores(node: Node, masks: tuple[_Mask, ...] = ()) -> tuple[float, list[Node], tuple[_Mask, ...]]:
+def _scores(node: Node, masks: tuple[Mask, ...] = ()) -> tuple[float, list[Node], tuple[Mask, ...]]:
     """The scale, the factors of the product, and its masks in the order in which they apply."""
     _expect(len(masks) <= _MAX_FACTORS)
     if node.op == "add":
         scores, other = _operands("add", node)
         try:
-            return _scores(scores, (_Mask(other), *masks))
+            return _scores(scores, (Mask(other), *masks))
         except _NoMatch:
-            return _scores(other, (_Mask(scores), *masks))
+            return _scores(other, (Mask(scores), *masks))
     if node.op == "where":
         condition, first, second = _operands("where", node)
-        hides = (_number(first) or 0) < _HIDDEN
-        _expect(hides or (_number(second) or 0) < _HIDDEN)
+        hides = (_number(first) or 0) < HIDDEN
+        _expect(hides or (_number(second) or 0) < HIDDEN)
         filling, scores = (first, second) if hides else (second, first)
-        return _scores(scores, (_Mask(filling, condition, hides), *masks))
+        return _scores(scores, (Mask(filling, condition, hides), *masks))
     scale, found = _factors(node)
     _expect(len(found) == 1)
     factors = _operands("matmul", found[0])
@@ -220,32 +211,3 @@ def _scores(node: Node, masks: tuple[_Mask, ...] = ()) -> tuple[float, list[Node
         if len(parts) == 1 and alike(parts[0].spec.shape, factor.spec.shape):
             scale, factors[position] = scale * own, parts[0]
     return scale, factors, masks
-
-
-def _bias(masks: tuple[_Mask, ...], drops_nan: bool, trace: tracing.Trace) -> Node:
-    """All masks as one that is added. The layers of a model share it."""
-
-    def apply(op: str, *operands: Node | float) -> Node:
-        nodes = [x if isinstance(x, Node) else ops.scalar(x, masks[0].value.spec.dtype) for x in operands]
-        return ops.apply(op, (), *nodes, owner=trace)
-
-    key = (drops_nan, *[(identity(x), condition and identity(condition), hides) for x, condition, hides in masks])
-    if key in trace.made:
-        return trace.made[key]
-    total = None
-    for value, condition, hides in masks:
-        if condition is None:
-            total = value if total is None else apply("add", total, value)
-        else:
-            total = apply("where", condition, *((value, total or 0) if hides else (total or 0, value)))
-    assert total is not None
-    *outer, _ = shape = (1, 1, *total.spec.shape)[-max(2, len(total.spec.shape)) :]
-    total = ops.apply("view", View.of(shape), total, owner=trace)
-    top = ops.apply("view", View.of((*outer, 1)), ops.apply("reduce", Reduction("max", (len(outer),)), total))
-    # A row whose top is huge swallows its scores. It moves to where no kernel overflows, and one whose top is not
-    # finite becomes NaN, as its softmax does. The layer would give zeros for a row of -inf.
-    is_usual = apply("less", apply("abs", top), -_HIDDEN)
-    moved = apply("subtract", total, apply("where", is_usual, 0, top))
-    moved = apply("add", moved, apply("where", is_usual, 0, _HIDDEN))
-    trace.made[key] = apply("where", apply("isfinite", top), moved, -math.inf) if drops_nan else moved
-    return trace.made[key]

@@ -1,14 +1,20 @@
-"""onnxruntime's attention ops. Inside them, queries, keys and values are (batch, heads, positions, depth)."""
+"""onnxruntime's attention ops. Inside them, queries, keys and values are (batch, heads, positions, depth).
+
+Where its documents leave a case open, they do what its kernels for the CPU do. A flag is on only if it is 1.
+"""
 
 import math
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 from tensorbroker._tensor.storage import node_of
 from tensorbroker.onnx import _stepping
+from tensorbroker.onnx._masks import as_before_softmax
 from tensorbroker.onnx._ops.table import MICROSOFT, Ints, Value, integers, op
 from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.layers import Attention
+from tensorbroker_protocol.symbols import alike
 
 
 def _in_heads(xp: Any, x: Value, heads: int) -> Value:
@@ -33,10 +39,15 @@ def _attend(xp: Any, query: Value, key: Value, value: Value, mask: Value, scale:
 
 
 def _shown(xp: Any, mask: Value, batch: int, keys: int) -> Value:
-    """Which keys a mask shows. It has a flag for each, or each sequence's end, or the ends and then the starts."""
+    """Which keys a mask shows. It has a flag for each, or each sequence's end, or the ends and then the starts.
+
+    In one more form, the ends are followed by the offsets of packed sequences, which are of no use here.
+    """
     if mask.ndim in (2, 3):
         return (mask > 0)[:, None, None] if mask.ndim == 2 else (mask > 0)[:, None]
-    if mask.ndim > 3 or len(mask) not in (batch, 2 * batch):
+    if mask.ndim == 1 and len(mask) == 3 * batch + 2:
+        mask = mask[:batch]
+    if mask.ndim != 1 or len(mask) not in (batch, 2 * batch):
         raise Unsupported(f"an attention mask of shape {mask.shape} is not supported for a batch of {batch}")
     places, bounds = xp.arange(keys, device=mask.device), xp.reshape(mask, (-1, batch, 1, 1, 1))
     return places < bounds[0] if len(bounds) == 1 else (places < bounds[0]) & (places >= bounds[1])
@@ -50,18 +61,26 @@ def _masked(
     mask: Value,
     added: Value,
     causal: int,
+    before: int,
     hidden: float,
     scale: float,
 ) -> Value:
+    """`before` keys are from the past, and the first query goes with the one after them."""
     (batch, _, queries, _), keys = query.shape, key.shape[2]
-    if mask is not None:
-        mask = xp.where(_shown(xp, mask, batch, keys), xp.zeros((), dtype=query.dtype, device=query.device), hidden)
-        added = mask if added is None else added + mask
-    if causal and queries > 1:
-        rows, columns = (xp.arange(size, device=query.device) for size in (queries, keys))
-        earlier = columns <= rows[:, None] + (keys - queries)
-        added = earlier if added is None else xp.where(earlier, added, -math.inf)
-    return _joined(xp, _attend(xp, query, key, value, added, scale))
+    zero, earlier = xp.zeros((), dtype=query.dtype, device=query.device), None
+    if causal == 1 and queries > 1:
+        rows, columns = xp.arange(queries, device=query.device)[:, None], xp.arange(keys, device=query.device)
+        earlier = columns <= rows + before
+        if not alike([before + queries], [keys]):
+            earlier = earlier | (rows == queries - 1)  # onnxruntime hides no key from the last query
+    if mask is None and added is None:
+        return _joined(xp, _attend(xp, query, key, value, earlier, scale))
+    bias = zero if mask is None else xp.where(_shown(xp, mask, batch, keys), zero, hidden)
+    bias = bias if earlier is None else xp.where(earlier, bias, float(xp.finfo(query.dtype).min))
+    bias = bias if added is None else bias + added
+    if keys and (added is not None or earlier is not None or not math.isfinite(hidden)):
+        bias = xp.Tensor(as_before_softmax(node := node_of(bias), False, node.owner))
+    return _joined(xp, _attend(xp, query, key, value, bias, scale))
 
 
 @op(MICROSOFT + "Attention", do_rotary=(0,), past_present_share_buffer=(0,))
@@ -90,11 +109,25 @@ def self_attention(
     query, key, value = (_in_heads(xp, part, num_heads) for part in parts)
     if past is not None:
         key, value = _after(xp, past[0], key), _after(xp, past[1], value)
-    result = _masked(xp, query, key, value, mask, added, unidirectional, mask_filter_value, scale)
+    if mask is not None and mask.ndim == 2 and mask.shape[1] == 1 and mask.shape != (len(key), key.shape[2]):
+        mask = None  # one flag for all keys would change no weight
+    before = key.shape[2] - query.shape[2]
+    result = _masked(xp, query, key, value, mask, added, unidirectional, before, mask_filter_value, scale)
     return result if outputs == 1 else (result, xp.stack([key, value]))
 
 
-@op(MICROSOFT + "MultiHeadAttention")
+def _unusual_outputs(inputs: Sequence[str], outputs: Sequence[str]) -> str | None:
+    return "its scores as an output" if any(outputs[3:]) else None
+
+
+def _unusual_ports(inputs: Sequence[str], outputs: Sequence[str]) -> str | None:
+    # Without those outputs, onnxruntime does not join the past to the new keys, and gives another result.
+    if any(inputs[6:8]) and not any(outputs[1:3]):
+        return "a past and no present"
+    return _unusual_outputs(inputs, outputs)
+
+
+@op(MICROSOFT + "MultiHeadAttention", objects=_unusual_ports)
 def multi_head_attention(
     xp: Any,
     query: Value,
@@ -124,12 +157,14 @@ def multi_head_attention(
         rows = _cut(bias, [num_heads * x.shape[-1] for x in parts])
         parts = [x + xp.reshape(row, (num_heads, 1, -1)) for x, row in zip(parts, rows)]
     key, value = _after(xp, past_key, parts[1]), _after(xp, past_value, parts[2])
-    return _masked(xp, parts[0], key, value, mask, added, unidirectional, mask_filter_value, scale), key, value
+    before = key.shape[2] - parts[1].shape[2]
+    result = _masked(xp, parts[0], key, value, mask, added, unidirectional, before, mask_filter_value, scale)
+    return result, key, value
 
 
 def _rotated(xp: Any, x: Value, positions: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
     """`positions` are (batch, positions). The depth beyond twice the tables' stays as it is."""
-    half, outer = cosines.shape[-1], x.shape[:-1]
+    half, outer, interleaved = cosines.shape[-1], x.shape[:-1], interleaved == 1
     cosine, sine = (
         xp.expand_dims(xp.take(t, positions, axis=0)[:, None], -1 if interleaved else -2) for t in (cosines, sines)
     )
@@ -161,7 +196,9 @@ def rotary_embedding(
     heads = x if x.ndim == 4 else _in_heads(xp, x, num_heads if rotary_embedding_dim else x.shape[-1] // (2 * half))
     if positions.ndim < 2:  # the first one's
         positions = xp.reshape(positions, (1, 1)) + xp.arange(heads.shape[2], device=x.device)
-    result = _rotated(xp, heads, positions, cosines[:, :half], sines[:, :half], interleaved)
+    # The tables are read in rows of the length that is rotated, however wide they are.
+    tables = [xp.reshape(xp.reshape(t, -1)[: len(t) * half], (len(t), half)) for t in (cosines, sines)]
+    result = _rotated(xp, heads, positions, tables[0], tables[1], interleaved)
     return result if x.ndim == 4 else _joined(xp, result)
 
 
@@ -177,7 +214,20 @@ def _written(xp: Any, past: Value, x: Value, starts: Value, length: int) -> Valu
     )
 
 
-@op(MICROSOFT + "GroupQueryAttention", static="total", smooth_softmax=(-1, 0), qk_output=(0,), causal=(1,))
+def _given_positions(xp: Any, ids: Value, own: Value, is_first_prompt: bool) -> Value:
+    """Of a first prompt's ids, only the very first counts: all sequences start there."""
+    ids = xp.reshape(ids, -1)
+    return ids[0] + own if is_first_prompt else xp.reshape(ids[: own.size], own.shape)
+
+
+@op(
+    MICROSOFT + "GroupQueryAttention",
+    static="total",
+    objects=_unusual_outputs,
+    smooth_softmax=(-1, 0),
+    qk_output=(0,),
+    causal=(1,),
+)
 def grouped_attention(
     xp: Any,
     query: Value,
@@ -218,29 +268,45 @@ def grouped_attention(
     query, key, value = (_in_heads(xp, x, heads) for x, heads in zip(parts, counts))
     lasts, before = xp.reshape(lasts, -1).astype("int64"), 0 if past_key is None else past_key.shape[2]
     starts = xp.zeros_like(lasts) if length == queries else lasts + (1 - queries)
+    if key.shape[2] not in (0, queries):
+        raise Unsupported(f"GroupQueryAttention needs a new key for each of its {queries} queries, or none")
+    if length > before + key.shape[2]:
+        raise ValueError(f"{before} past and {key.shape[2]} new positions are fewer than the total of {length}")
+    if not unpadded:
+        # A sequence that does not fit has an index that is out of range, so reading the result raises an error.
+        room = xp.arange(max(length, before), device=query.device)
+        lasts = xp.take(room, xp.where((starts < 0) | (lasts < 0), room.shape[0], lasts))
     positions = starts[:, None] + xp.arange(queries, device=query.device)
-    if do_rotary:
-        at = positions if position_ids is None or position_ids.ndim < 2 else position_ids
-        query, key = (_rotated(xp, x, at, cosines, sines, rotary_interleaved) for x in (query, key))
-    if length == before + queries and (unpadded or not before):
+    if do_rotary == 1:
+        at = positions if position_ids is None else _given_positions(xp, position_ids, positions, length == queries)
+        query = _rotated(xp, query, at, cosines, sines, rotary_interleaved)
+        key = _rotated(xp, key, at, cosines, sines, rotary_interleaved) if key.shape[2] else key
+    if not key.shape[2]:  # it shares the keys and values of another layer
+        is_kept = xp.arange(before, device=query.device)[:, None] <= xp.reshape(lasts, (-1, 1, 1, 1))
+        key, value = xp.where(is_kept, past_key, 0), xp.where(is_kept, past_value, 0)
+    elif length == before + queries and (unpadded or not before):
         key, value = _after(xp, past_key, key), _after(xp, past_value, value)
     else:
         key, value = (
             _written(xp, *pair, starts, max(length, before)) for pair in ((past_key, key), (past_value, value))
         )
+    # Only with a softcap does onnxruntime end a padded query's window at its sequence's last key.
     places, at = xp.arange(key.shape[2], device=query.device), positions[:, None, None, :, None]
-    mask = (places <= at) & (places <= xp.reshape(lasts, (-1, 1, 1, 1, 1)))
-    mask = mask & (places > at - local_window_size) if local_window_size > 0 else mask
+    end = xp.minimum(at, xp.reshape(lasts, (-1, 1, 1, 1, 1)))
+    mask = shown = places <= end
+    if local_window_size >= 0:
+        mask = shown = shown & (places > (end if softcap else at) - local_window_size)
     if added is not None:
         added = xp.pad(added, [(0, 0)] * 3 + [(0, key.shape[2] - added.shape[3])])
         added = xp.reshape(added, (len(added), min(added.shape[1], kv_num_heads), -1, *added.shape[2:]))
-        mask = xp.where(mask, added, -math.inf)
+        # onnxruntime takes the least float for -inf, so that a query that has only such keys gives zeros.
+        mask = xp.where(shown & (added > xp.finfo(added.dtype).min) if length > 1 else shown, added, -math.inf)
     groups = xp.reshape(query, (len(query), kv_num_heads, num_heads // kv_num_heads, *query.shape[2:]))
     if softcap:
-        scores = xp.tanh(groups @ key[:, :, None].mT * ((scale or query.shape[-1] ** -0.5) / softcap)) * softcap
-        result = (
-            xp.nn.softmax(xp.where(mask, scores, -math.inf) if added is None else scores + mask) @ value[:, :, None]
-        )
+        scores = groups @ key[:, :, None].mT * (scale or query.shape[-1] ** -0.5)
+        scores = xp.tanh(scores / softcap) * softcap if softcap > 0 else scores
+        weights = xp.nn.softmax(xp.where(shown, scores if added is None else scores + added, -math.inf))
+        result = xp.where(shown, weights, 0) @ value[:, :, None]  # a query may see no key
     else:
         result = _attend(xp, groups, key[:, :, None], value[:, :, None], mask, scale)
     return _joined(xp, xp.reshape(result, query.shape)), key, value

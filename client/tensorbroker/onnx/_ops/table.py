@@ -20,6 +20,7 @@ from tensorbroker_protocol.symbols import Size
 F = TypeVar("F", bound=Callable[..., Any])
 Value = Any  # a tensor, or in a row that runs on the host, a NumPy array
 Ints = Any  # a tuple of integers as an attribute, or a host array of them as an input
+Objects = Callable[[Sequence[str], Sequence[str]], str | None]
 
 OLDEST_OPSET = 9
 NEWEST_OPSET = 29
@@ -46,8 +47,11 @@ class Op(NamedTuple):
     choices: Mapping[str, tuple[Any, ...]]
     size: Callable[..., int] | None
     without: Mapping[int, str]
+    objects: Objects | None
 
-    def objection(self, attributes: Mapping[str, Any], inputs: Sequence[str]) -> str | None:
+    def objection(self, attributes: Mapping[str, Any], inputs: Sequence[str], outputs: Sequence[str]) -> str | None:
+        if self.objects and (ports := self.objects(inputs, outputs)):
+            return ports
         for name, allowed in self.choices.items():
             values = attributes.get(name, ())
             if wrong := [v for v in (values if isinstance(values, tuple) else [values]) if v not in allowed]:
@@ -70,15 +74,16 @@ def op(
     without: str = "",
     forwards: Callable[..., Any] | None = None,
     size: Callable[..., int] | None = None,
+    objects: Objects | None = None,
     **choices: Any,
 ) -> Callable[[F], F]:
     """`host`: it works with NumPy as its namespace too, if `size` of its inputs is not too large a result.
 
     Inputs come as tensors, except those that are named: `static` ones as host arrays, `kept` ones wherever they
     are, and `shape_only` ones too, which do not keep the op off the host. It runs only `without` others.
-    `choices` are the values that
-    attributes may have, and `forwards` is a function whose attributes it takes as well.
-    Where an attribute has become an input in a later opset, the one parameter serves for both.
+    `objects` says what it cannot do with a node's inputs and outputs, given their names.
+    `choices` are the values that attributes may have, and `forwards` is a function whose attributes it takes as
+    well. Where an attribute has become an input in a later opset, the one parameter serves for both.
     """
 
     def register(function: F) -> F:
@@ -105,6 +110,7 @@ def op(
                 choices,
                 size,
                 unwanted,
+                objects,
             )
         return function
 
