@@ -12,7 +12,8 @@ from tensorbroker_worker.backends import registry
 from tensorbroker_worker.scheduling.memory import Value
 
 rig_of = cache(Rig)
-on_devices = pytest.mark.parametrize("engine", [name for name in registry.ENGINES if name != registry.HOST])
+DEVICES = [name for name in registry.ENGINES if name != registry.HOST]
+on_devices = pytest.mark.parametrize("engine", DEVICES, ids="on_{}".format, indirect=True)
 
 
 def test_it_computes_in_every_dtype_that_it_offers_and_keeps_no_buffer(engine):

@@ -45,9 +45,7 @@ def test_complex_infinities_and_nans_are_numpys(client, dtype):
                 expected = getattr(np, row.name)(*operands)
             for _ in range(4):  # after which a card would replay a graph
                 actual = getattr(tb, row.name)(*map(tb.asarray, operands)).numpy()
-            odd = (
-                ~np.isfinite(expected) | ~np.isfinite(actual) | ~np.isfinite(np.broadcast_arrays(*operands)).all(0)
-            )
+            odd = ~np.isfinite(np.broadcast_arrays(expected, actual, *operands)).all(0)
             for part in (np.real, np.imag):
                 np.testing.assert_allclose(part(actual[odd]), part(expected[odd]), 1e-5, 1e-30, err_msg=row.name)
 
