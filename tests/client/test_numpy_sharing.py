@@ -98,15 +98,18 @@ def test_the_parts_of_complex_numbers_and_compiled_results_share_too(cpu, side):
     z.real[0] = 5
     z += 1j
     assert (z[0, 0], z[1, 0], imaginary[0, 0]) == (5 + 1j, 3j, 3)
-    for result in (tb.compile(lambda x: x + 1)(tnp.zeros(side**2)), tb.grad(tnp.sum)(tnp.zeros(side**2))):
-        np.asarray(result)[0] = 4
+    x = tnp.zeros(side**2)
+    for result in (tb.compile(lambda x: x + 1)(x), tb.grad(tnp.sum)(x), tnp.asarray(tb.ones(side**2))):
+        np.asarray(result[:1])[0] = 4
         assert result.sum() == side**2 + 3
 
 
 def test_what_cannot_be_written_to_is_lent_read_only(cpu):
     frozen = tnp.zeros(5000)
     frozen.flags.writeable = False
-    for array in (frozen, tnp.broadcast_to(tnp.zeros(3), (2, 3)), tnp.asarray(tb.zeros(3))):
+    tensor = tb.zeros(3)
+    for array in (frozen, tnp.broadcast_to(tnp.zeros(3), (2, 3)), tnp.asarray(tensor)):
+        assert np.may_share_memory(np.asarray(array), array)  # or scikit-learn would take it for its own copy
         with pytest.raises(ValueError, match="read-only"):
             np.asarray(array)[0] = 1
     with pytest.raises(ValueError, match="read-only host array"):

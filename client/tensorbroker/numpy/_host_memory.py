@@ -47,7 +47,7 @@ class HostMemory:
 
     def is_held(self) -> bool:
         """May anything outside still read it or write to it?"""
-        return _references(self._box) > _UNHELD or self._is_foreign()
+        return not has_one_reference(self._box, 0) or self._is_foreign()
 
     def is_constant(self) -> bool:
         """Is the array that owns it read-only?"""
@@ -59,11 +59,16 @@ class HostMemory:
         return isinstance(root, np.ndarray) and not (root.flags.owndata or isinstance(root.base, bytes))
 
 
-def _references(box: list[Any]) -> int:
-    return getrefcount(box[0])
+def has_one_reference(container: Any, key: Any) -> bool:
+    """Is this item of a list or a dict all that refers to its object?"""
+    return _references(container, key) == _ONE_REFERENCE
 
 
-_UNHELD = _references([object()])
+def _references(container: Any, key: Any) -> int:
+    return getrefcount(container[key])
+
+
+_ONE_REFERENCE = _references([object()], 0)
 
 
 def is_shareable(array: Array) -> bool:

@@ -22,6 +22,7 @@ from tensorbroker.array_api.searching import where
 from tensorbroker.numpy import _moving
 from tensorbroker.numpy._cell import OP_SECONDS, TRIP_SECONDS, Cell
 from tensorbroker.numpy._device import ArrayDevice
+from tensorbroker.numpy._host_memory import has_one_reference
 from tensorbroker.numpy._host_views import part_of, view_within
 from tensorbroker.numpy._loan import SharingCost
 from tensorbroker.numpy._selected import Selected, alike, has_room, parts_of
@@ -216,6 +217,7 @@ class Located(Tensor):
 
     def _lend(self) -> Array | None:
         """A NumPy array that shares its memory. None if it shows a `tb.Tensor`, which has none on the host."""
+        self._take_over()
         if parts := complex_view(self):
             whole = self._of(parts[0])._lend()
             shown = None if whole is None else getattr(whole, parts[1])
@@ -232,9 +234,18 @@ class Located(Tensor):
     def _shown(self, view: View, frozen: str | None = None) -> Self:
         if self._disposed:
             raise storage.disposed()
+        if self._cell is _FOREIGN:
+            self._take_over()
         if type(base := self._base) is Cell:
             return self._over(base, view, frozen or self._frozen)
         return storage.show(_new(type(self)), base, view, frozen or self._frozen)
+
+    def _take_over(self) -> None:
+        """Move the value of a `tb.Tensor` that nothing else has, as in `np.asarray(model(x))`, into a cell."""
+        is_tensor = type(self._base) is Tensor and not (self._disposed or self._frozen or is_recording())
+        if is_tensor and has_one_reference(vars(self), "_base"):
+            self._base = Cell.there(self._base._node)
+            self._unread()
 
     def _value(self) -> Node:
         """For an op on the worker."""

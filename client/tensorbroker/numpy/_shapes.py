@@ -111,11 +111,12 @@ def as_strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = Fal
 
 
 def _in_memory(x: Any) -> Any:
-    """Where its elements are on the host. Those that nothing outside shares overlap no other array's."""
-    if not isinstance(x, Tensor):
-        return x
-    base = ndarray._of(x)._base
-    return part_of(base.loan.memory.array, x._view) if type(base) is Cell and base.loan else np.empty(0)
+    """Where NumPy would find its elements. Those that nothing outside shares overlap no other array's."""
+    if type(x) is not ndarray:
+        return np.empty(0) if isinstance(x, Tensor) else x
+    if type(base := x._base) is not Cell:
+        return x._as_numpy()
+    return part_of(base.loan.memory.array, x._view) if base.loan else np.empty(0)
 
 
 def _add_sharing(real: Any) -> None:
