@@ -51,6 +51,7 @@ def private_home():
         for name in [name for name in os.environ if name.startswith("TENSORBROKER_")]:
             patch.delenv(name)
         patch.setenv("TENSORBROKER_HOME", home)
+        patch.setenv("XDG_DATA_HOME", home)
         patch.setenv("TENSORBROKER_ENGINE", "wgpu")
         yield
     shutil.rmtree(home, ignore_errors=True)

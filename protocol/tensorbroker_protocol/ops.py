@@ -32,6 +32,10 @@ class Reduction(NamedTuple):
     axes: tuple[int, ...]
 
 
+class Scatter(NamedTuple):
+    kind: str = "last"  # or a reduction, which combines each row with all of its updates
+
+
 class Scan(NamedTuple):
     kind: str
     axis: int
@@ -125,9 +129,11 @@ def _gather(attrs: Nothing, x: Spec, indices: Spec) -> Spec:
     return result
 
 
-def _scatter(attrs: Nothing, base: Spec, indices: Spec, updates: Spec) -> Spec:
+def _scatter(attrs: Scatter, base: Spec, indices: Spec, updates: Spec) -> Spec:
     """A copy of base (..., n, c) whose rows at indices (..., i) are updates (..., i, c). The last repeat wins."""
-    if _gather(attrs, base, indices) != updates or base.shape[:-2] != indices.shape[:-1] or not updates.size:
+    if attrs.kind != "last" and (attrs.kind.startswith("arg") or base.dtype not in REDUCTIONS.get(attrs.kind, ())):
+        raise TypeError(f"cannot combine rows of {base.dtype} by {attrs.kind!r:.40}")
+    if _gather(Nothing(), base, indices) != updates or base.shape[:-2] != indices.shape[:-1] or not updates.size:
         raise ValueError(f"cannot scatter {updates} into {base} at indices of shape {indices.shape}")
     return base
 
@@ -194,7 +200,7 @@ OPS = {
     "assign": Op(View, _assign),
     "concat": Op(Join, _concat),
     "gather": Op(Nothing, _gather),
-    "scatter": Op(Nothing, _scatter),
+    "scatter": Op(Scatter, _scatter),
     "scan": Op(Scan, _scan),
     "sort": Op(Nothing, _sort),
     "argsort": Op(Nothing, _argsort),

@@ -185,6 +185,20 @@ def test_a_convolution_has_no_terms_past_the_ends(pool, backend, spoilt):
         same(tb.compile(lambda a, v: tnp.convolve(a, v))(*map(tnp.array, given)), np.convolve(*given))
 
 
+@pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning")
+@pytest.mark.parametrize("dtype", ["float32", "int32", "complex64"])
+def test_long_convolutions_and_repeated_indices(pool, backend, dtype):
+    signal, places = (sample(50_000) * (1 + 2j if dtype == "complex64" else 1)).astype(dtype), sample(5000, "int8")
+    with tb.connect(pool.address, backend=backend):
+        for name, taps in itertools.product(("convolve", "correlate"), (signal[:3], signal[:300])):
+            same(getattr(tnp, name)(signal, taps, "same"), getattr(np, name)(signal, taps, "same"))
+        for name, shape in [("add", (9,)), ("subtract", (9, 3)), ("maximum", (9, 2, 2))]:
+            ours, theirs = (xp.ones(shape, dtype) for xp in (tnp, np))
+            for xp, target in ((tnp, ours), (np, theirs)):
+                getattr(xp, name).at(target, xp.array(places), np.resize(signal, (5000, *shape[1:])))
+            same(ours, theirs)
+
+
 def test_signed_and_unsigned_integers_are_compared_exactly(pool, backend):
     signed, unsigned = np.arange(-10, 4990) + 2**60, np.arange(0, 50, 10, dtype="uint64") + 2**60
     signed[:2], unsigned[0] = (-1, 5), 2**64 - 1

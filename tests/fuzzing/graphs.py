@@ -143,6 +143,7 @@ class RandomGraph:
                 count = choices.number(0, 5)
                 operands.append(self._like(Spec(choices.pick(("int32", "int64")), (*shape[:-2], count))))
                 if op == "scatter":
+                    attrs = (choices.pick(("last", "last", "sum", "max")),)
                     operands.append(self._like(Spec(dtype, (*shape[:-2], count, *shape[-1:]))))
             case "scan":
                 attrs = (choices.pick(("sum", "prod")), axis)

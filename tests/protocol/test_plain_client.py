@@ -73,6 +73,10 @@ OPS = {
         [["iota", ["int32", [3, 3]], []], ["cast", ["float32"], [2]], ["scatter", [], [0, 1, 3]]],
         np.float32([[3, 4, 5], [6, 7, 8]]),
     ),
+    "scatter, adding": (
+        [["iota", ["int32", [3, 3]], []], ["cast", ["float32"], [2]], ["scatter", ["sum"], [0, 1, 3]]],
+        MATRIX + np.float32([[3, 4, 5], [6, 8, 10]]),
+    ),
     "scan": ([["scan", ["prod", 1], [0]]], np.float32([[4, 4, 36], [2, 18, 54]])),
     "argsort": ([["argsort", [], [0]]], np.int64([[1, 0, 2], [0, 2, 1]])),
     "searchsorted": ([["searchsorted", [True], [1, 1]]], np.int64([1, 2, 3])),

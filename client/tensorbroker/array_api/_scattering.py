@@ -9,14 +9,17 @@ from tensorbroker.array_api.indexing import gather, take_along_axis
 from tensorbroker.array_api.manipulation import broadcast_to, concat
 from tensorbroker.array_api.searching import where
 from tensorbroker.array_api.sorting import argsort
+from tensorbroker_protocol.ops import Scatter
 
 
-def scatter(base: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """Of updates with the same index, the last wins."""
+def scatter(base: Tensor, indices: Tensor, updates: Tensor, kind: str = "last") -> Tensor:
+    """Of updates with the same index, the last wins. Another `kind` combines them, on the worker's CPU."""
     if not updates.size:
         return base.copy()
     return Tensor(
-        ops.apply("scatter", (), *map(node_of, (base, broadcast_to(indices, updates.shape[:-1]), updates)))
+        ops.apply(
+            "scatter", Scatter(kind), *map(node_of, (base, broadcast_to(indices, updates.shape[:-1]), updates))
+        )
     )
 
 

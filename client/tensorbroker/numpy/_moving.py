@@ -8,6 +8,7 @@ from tensorbroker._graph import ops, tape, tracing
 from tensorbroker._graph.nodes import Node, Owner
 from tensorbroker._tensor.storage import restrided, spread
 from tensorbroker_protocol.dtypes import Shape, Spec
+from tensorbroker_protocol.ops import Scatter
 from tensorbroker_protocol.views import View
 
 # A stencil has several offsets, which come again and again. Whole rows lose little by their indices.
@@ -90,4 +91,4 @@ def written(base: Node, view: View, value: Node) -> Node | None:
         return None
     indices = rows.indices(view.offset, base.owner)
     updates = restrided(spread(value, view.shape, base.owner), rows.picked, base.owner)
-    return restrided(ops.apply("scatter", (), restrided(base, rows.table), indices, updates), rows.base)
+    return restrided(ops.apply("scatter", Scatter(), restrided(base, rows.table), indices, updates), rows.base)

@@ -102,28 +102,29 @@ def correlate(a: Given, v: Given, mode: str = "valid") -> Any:
         return correlate(v, a, mode)[::-1].conj()
     a, v = a.astype(dtype, copy=False), v.astype(dtype, copy=False)
     v = v.conj() if dtype.kind == "c" else v
-    margins = {"valid": (0, 0), "same": (v.size // 2, (v.size - 1) // 2), "full": (v.size - 1,) * 2}[mode]
-    padded = xp.pad(a, margins) if any(margins) else a
-    if any(margins) and dtype.kind in "fc" and (is_recording() or not xp.all(xp.isfinite(v))):
-        return _without_padding(padded, v, *margins)
-    return _correlated(padded, v)
+    before, after = {"valid": (0, 0), "same": (v.size // 2, (v.size - 1) // 2), "full": (v.size - 1,) * 2}[mode]
+    middle, reach = _correlated(a, v), v.size - 1
+    if not before:
+        return middle
+    is_finite = dtype.kind in "iu" or (not is_recording() and xp.all(xp.isfinite(v)))
+    ends = [(a[:reach], (before, 0)), (a[a.size - reach :], (0, after))]
+    first, *last = [_past_an_end(part, v, margins, is_finite) for part, margins in ends if any(margins)]
+    return xp.concatenate([first, middle, *last])
 
 
 def _correlated(a: Any, v: Any) -> Any:
     return on_tensors(conv1d, a[None, None], v[None, None]).reshape(-1)
 
 
-def _without_padding(padded: Any, v: Any, before: int, after: int) -> Any:
-    """A zero of the padding times NaN or an infinity would be NaN, so the ends leave those terms out."""
-    end = padded.size - after
-
-    def at(starts: Any) -> Any:
-        places = starts[:, None] + xp.arange(v.size)
-        return xp.where((places >= before) & (places < end), padded[places] * v, 0).sum(1, v.dtype)
-
+def _past_an_end(part: Any, v: Any, margins: tuple[int, int], is_finite: bool) -> Any:
+    """The sums whose windows reach into the margins. A zero there, times NaN or an infinity, would be NaN."""
+    padded = xp.pad(part, margins)
+    if is_finite:
+        return _correlated(padded, v)
     require(is_recording() or v.size**2 < _MOST_MASKED_TERMS)
-    middle = _correlated(padded[before:end], v)
-    return xp.concatenate([at(xp.arange(before)), middle, at(xp.arange(after) + before + middle.size)])
+    places = xp.arange(sum(margins))[:, None] + xp.arange(v.size)
+    is_inside = (places >= margins[0]) & (places < margins[0] + part.size)
+    return xp.where(is_inside, padded[places] * v, 0).sum(1, v.dtype)
 
 
 @composed(np.convolve)

@@ -11,8 +11,9 @@ from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.storage import cast, restrided
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _namespace as tb
+from tensorbroker.array_api._advanced_indexing import check_on_worker
 from tensorbroker.array_api._reduce import reduce
-from tensorbroker.array_api._scattering import scatter_combining
+from tensorbroker.array_api._scattering import scatter, scatter_combining
 from tensorbroker.numpy._array import ndarray, takes_ufuncs, watches_errors
 from tensorbroker.numpy._dispatch import (
     NO_VALUE,
@@ -30,7 +31,7 @@ from tensorbroker.numpy._dispatch import (
     taking,
     xp,
 )
-from tensorbroker.numpy._located import SCALARS, is_recording, scalar
+from tensorbroker.numpy._located import SCALARS, is_recording, scalar, small_value
 from tensorbroker.numpy._selected import alike, parts_of
 from tensorbroker_protocol.dtypes import NAMES, identity
 from tensorbroker_protocol.elementwise import ELEMENTWISE
@@ -45,6 +46,7 @@ _REDUCTIONS = {
     "logical_or": "sum",
     "logical_and": "prod",
 }
+_COMBINED_AT = frozenset({"add", "subtract", "multiply", "maximum", "minimum"})
 _LEAST_AXES = {"matmul": (1, 1), "matvec": (2, 1), "vecdot": (1, 1), "vecmat": (1, 2)}
 _USUAL = SCALARS | {ndarray}
 _WEAK = (int, float, complex)
@@ -211,22 +213,34 @@ class ufunc:
         return self(first[(..., *(None,) * second.ndim)], second, **named)
 
     def at(self, a: Any, indices: Any, b: Any = None, /) -> None:
-        is_ours = isinstance(a, Tensor) and self.__name__ in ("add", "subtract", "multiply", "maximum", "minimum")
-        if (
-            not is_ours
-            or b is None
-            or np.result_type(a.dtype, b if type(b) in SCALARS else convert(b).dtype) != a.dtype
-        ):
-            in_numpy(self._real.at)(a, indices, *(() if b is None else (b,)))
-            return
-        places = convert(xp.arange(a.size).reshape(a.shape)[indices])
-        updates = xp.broadcast_to(convert(b).astype(a.dtype), places.shape).reshape(-1, 1)
-        combine, updates = (
-            (tb.add, -updates) if self.__name__ == "subtract" else (getattr(tb, self.__name__), updates)
-        )
-        a[...] = on_tensors(scatter_combining, convert(a).reshape(-1, 1), places.ravel(), updates, combine).reshape(
-            a.shape
-        )
+        given = (indices,) if b is None else (indices, b)
+        if type(a) is ndarray and not is_recording() and a._small() is not None:
+            small = small_value(given, a._owner.local_limit)
+            if small is not None and (data := a._mine()) is not None:
+                return self._real.at(data, *small)
+        try:
+            require(isinstance(a, Tensor) and b is not None and self.__name__ in _COMBINED_AT)
+            require(not watches_errors() and not has_own_meaning(given))
+            require(np.result_type(a.dtype, b if type(b) in SCALARS else (b := convert(b)).dtype) == a.dtype)
+            self._combine_at(convert(a), indices, convert(b).astype(a.dtype, copy=False))
+        except Elsewhere:
+            in_numpy(self._real.at)(a, *given)
+
+    def _combine_at(self, a: Any, indices: Any, b: Any) -> None:
+        name, b = ("add", -b) if self.__name__ == "subtract" else (self.__name__, b)
+        require(a.size and (name in ("add", "multiply") or a.dtype.kind != "c"))
+        if isinstance(indices, Tensor | np.ndarray) and indices.dtype.kind in "iu" and a.ndim:
+            rows, row, places = a.reshape(len(a), -1), a.shape[1:], convert(indices, shares=False)
+            check_on_worker(places._plain(), len(a))
+        else:
+            rows, row, places = a.reshape(-1, 1), (), convert(xp.arange(a.size).reshape(a.shape)[indices])
+        updates = xp.broadcast_to(b, (*places.shape, *row)).reshape(places.size, rows.shape[1])
+        operands = (rows, places.astype("int64", copy=False).reshape(-1), updates)
+        if not is_recording() and a._owner.connection.leases.current.backend == "cpu":
+            result = on_tensors(scatter, *operands, _REDUCTIONS[name])
+        else:
+            result = on_tensors(scatter_combining, *operands, getattr(tb, name))
+        a[...] = result.reshape(a.shape)
 
     def _method(self, name: str, body: Callable[..., Any], positional: Any, named: Any, out: Any) -> Any:
         real, out = getattr(self._real, name), out[0] if type(out) is tuple else out

@@ -13,7 +13,7 @@ from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, SIGNED, Spec, identi
 from tensorbroker_protocol.elementwise import ELEMENTWISE
 from tensorbroker_protocol.expansions import expand
 from tensorbroker_protocol.graph import Graph, Node
-from tensorbroker_protocol.ops import Along, infer
+from tensorbroker_protocol.ops import Along, Scatter, infer
 from tensorbroker_protocol.routines import DECOMPOSITIONS, TRANSFORMS
 from tensorbroker_protocol.symbols import present
 from tensorbroker_protocol.views import View
@@ -117,7 +117,7 @@ def _checked(builder: Builder, indices: int, factors: Factors) -> int:
     return builder.apply("where", inside, builder.to_padded(counted, factors), builder.number(size + 1, dtype))
 
 
-def _scatter_real(builder: Builder, base: int, indices: Padded, updates: int) -> int:
+def _scatter_real(builder: Builder, attrs: Scatter, base: int, indices: Padded, updates: int) -> int:
     """The updates in the padding go to a spare row."""
     shape = builder.spec(base).shape
     axis, rows = len(shape) - 2, shape[-2]
@@ -125,7 +125,7 @@ def _scatter_real(builder: Builder, base: int, indices: Padded, updates: int) ->
     spared = indices.node
     if (mask := builder.valid(indices.layout)) is not None:
         spared = builder.apply("where", mask, spared, builder.number(rows, builder.spec(spared).dtype))
-    scattered = builder.apply("scatter", roomy, spared, updates)
+    scattered = builder.add("scatter", attrs, roomy, spared, updates)
     return builder.add("view", View.of(builder.spec(roomy).shape).sliced(axis, 0, rows), scattered)
 
 
@@ -160,6 +160,7 @@ def _assign(builder: Builder, node: Node, base: Padded, value: Padded) -> Padded
     *outer, inner = layouts.flattened(value.layout)
     written = _scatter_real(
         builder,
+        Scatter(),
         builder.reshaped(base.node, (node.spec.size // width, width)),
         Padded(places, ((*outer, inner // width),)),
         builder.reshaped(value.node, (view.size // width, width)),
@@ -204,7 +205,7 @@ def _scatter(builder: Builder, node: Node, base: Padded, indices: Padded, update
     if not any(map(varies, (*builder.spec(indices.node).shape, node.spec.shape[-2]))):
         return Padded(_repeat(builder, node, base, indices, updates), base.layout)
     checked = Padded(_checked(builder, indices.node, base.layout[-2]), indices.layout)
-    return Padded(_scatter_real(builder, base.node, checked, updates.node), base.layout)
+    return Padded(_scatter_real(builder, node.attrs, base.node, checked, updates.node), base.layout)
 
 
 def _scan(builder: Builder, node: Node, x: Padded) -> Padded:

@@ -54,6 +54,8 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
             return lambda *pieces: np.concatenate(pieces, node.attrs.axis)
         case "gather":
             return partial(_gather, node.spec)
+        case "scatter" if node.attrs.kind != "last":
+            return partial(_combine_at, _REDUCERS[node.attrs.kind], owns_first)
         case "scatter":
             return partial(_scatter, owns_first)
         case "scan":
@@ -126,6 +128,18 @@ def _scatter(in_place: bool, base: Array, indices: Array, updates: Array) -> Arr
     try:
         # NumPy writes in the order of memory, so contiguous operands make the last of equal indices win.
         result[(*leading, np.ascontiguousarray(indices))] = np.ascontiguousarray(updates)
+    except IndexError:
+        raise index_error(base.shape[-2]) from None
+    return result
+
+
+def _combine_at(combine: np.ufunc, in_place: bool, base: Array, indices: Array, updates: Array) -> Array:
+    result = np.array(base, order="C", copy=None if in_place else True)
+    # NumPy's loop for vectors is many times faster than its loop for rows.
+    rows, updates = (x[..., 0] if base.shape[-1] == 1 else x for x in (result, updates))
+    try:
+        for at in np.ndindex(base.shape[:-2]):
+            combine.at(rows[at], indices[at], updates[at])
     except IndexError:
         raise index_error(base.shape[-2]) from None
     return result

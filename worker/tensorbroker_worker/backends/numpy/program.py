@@ -15,6 +15,7 @@ from tensorbroker_worker.backends.interface import Executable, JobControl, Lane,
 from tensorbroker_worker.backends.numpy import costs
 from tensorbroker_worker.backends.numpy.apart import Apart
 from tensorbroker_worker.backends.numpy.chains import Chain, find_chains
+from tensorbroker_worker.backends.numpy.correlations import Correlation, is_correlation
 from tensorbroker_worker.backends.numpy.kernels import SIZED_OPS, Function, kernel, short_reducer
 from tensorbroker_worker.backends.numpy.pieces import InPieces, advance
 from tensorbroker_worker.backends.numpy.short_reductions import is_short
@@ -43,7 +44,8 @@ class _Recipe(NamedTuple):
 
     members: tuple[int, ...]  # the node, or the chain that ends in it
     owns_first: bool
-    takes_factors: bool  # a short reduction that multiplies as it goes
+    takes_factors: bool  # a reduction that multiplies as it goes
+    correlates: bool
     copies: bool
     spare: int | None = None
 
@@ -51,6 +53,8 @@ class _Recipe(NamedTuple):
         if len(self.members) > 1:
             return Chain(nodes, self.members)
         node = nodes[self.members[0]]
+        if self.correlates:
+            return Correlation(node.spec)
         operands = [nodes[operand].spec for operand in node.operands]
         function = (
             short_reducer(node, operands[0]) if self.takes_factors else kernel(node, operands, self.owns_first)
@@ -97,7 +101,8 @@ class HostProgram(Executable):
             recipe = _Recipe(
                 tuple(chains[index].members) if index in chains else (index,),
                 index in subgraph.reuses or any(x in dead and nodes[x].op != "view" for x in operands[:1]),
-                node.op == "reduce" and operands != node.operands,
+                takes_factors := node.op == "reduce" and operands != node.operands,
+                takes_factors and is_correlation(nodes, index),
                 node.op == "view" and index in subgraph.saved,
             )
             function = chains.get(index) or recipe.function(nodes)
@@ -222,14 +227,14 @@ class HostProgram(Executable):
 
 
 def _reads(subgraph: Subgraph) -> dict[int, tuple[int, ...]]:
-    """The nodes to compute, in order, with what each reads. A short reduction takes over a product's factors."""
+    """The nodes to compute, in order, with what each reads. Some reductions take over a product's factors."""
     nodes = subgraph.graph.nodes
     reads = {index: nodes[index].operands for index in subgraph.members if nodes[index].op != "scalar"}
     uses = Counter([*subgraph.outputs, *(operand for operands in reads.values() for operand in operands)])
     for index, operands in list(reads.items()):
         for source in operands[:1]:
             is_spare_product = source in reads and nodes[source].op == "multiply" and uses[source] == 1
-            if is_spare_product and is_short(nodes[index], nodes[source].spec):
+            if is_spare_product and (is_short(nodes[index], nodes[source].spec) or is_correlation(nodes, index)):
                 reads[index] = reads.pop(source)
     return reads
 
