@@ -11,7 +11,10 @@ import tensorbroker as tb
 from support.cards import AS_CARD, stand_in_card
 from support.network import Team, ready_at
 from support.pools import command, with_startup
-from tensorbroker_protocol.control import OR_TORCH, Adapter, Obstacle, Survey
+from tensorbroker_broker.pool import events
+from tensorbroker_broker.pool.policy import Policy
+from tensorbroker_broker.pool.state import Pool
+from tensorbroker_protocol.control import OR_TORCH, Adapter, Capabilities, Obstacle, Survey
 from tensorbroker_protocol.cuda import NVIDIA
 from tensorbroker_worker import probe
 
@@ -66,6 +69,19 @@ def test_with_no_engine_for_the_card_nobody_is_told_to_install_the_pytorch_that_
         "no Vulkan, and broken", "Install it. Mend it."
     )
     assert surveyed(monkeypatch, "auto", [SOFTWARE], BROKEN).obstacle == BROKEN
+
+
+@pytest.mark.parametrize("has_served", [False, True])
+def test_only_a_card_that_never_started_changes_its_engine(has_served):
+    pool = Pool(Policy(cpu_workers=0), 1, "store", 0)
+    adapters = (CUDA.replace(fallback=VULKAN.position), VULKAN.replace(hidden="PyTorch serves it"))
+    started = pool.handle(events.Surveyed(Survey(adapters, None)), 0)
+    if has_served:
+        pool.handle(events.WorkerReady("gpu0", 7, "address", Capabilities("card", (), ())), 0)
+    for now in (100, 200, 300):
+        started += pool.handle(events.WorkerExited("gpu0", "crashed"), now) + pool.start_due(now + 90)
+    last = CUDA.position if has_served else VULKAN.position
+    assert [action.adapter for action in started] == [CUDA.position, CUDA.position, last, last]
 
 
 @pytest.fixture
