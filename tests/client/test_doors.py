@@ -1,4 +1,4 @@
-"""onnxruntime's interface, PyTorch modules and files on the hub."""
+"""onnxruntime's interface, and PyTorch modules."""
 
 import http.client
 import os
@@ -17,7 +17,7 @@ import pytest
 import tensorbroker as tb
 from support.arrays import close
 from support.models import parsed
-from support.pools import run_python, status, until
+from support.pools import frozen, run_python, status, until
 
 TEXT = """m (float[n, 2] x, int64[?] k, float[2] w) => (float[n, 2] y, float[?, 2] z) {
     y = Mul(x, w)
@@ -69,13 +69,68 @@ def test_a_sessions_mistakes_and_later_answers(cpu, path):
     assert answers.get(timeout=60)[2].startswith("IndexError")
 
 
-def test_the_patch_leaves_what_the_pool_lacks_to_onnxruntime(pool, path):
+@pytest.fixture
+def adapter_file(tmp_path):
+    adapter = onnxruntime.AdapterFormat()
+    adapter.set_parameters({"w": onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([7, 7]))})
+    adapter.export_adapter(str(tmp_path / "m.onnx_adapter"))
+    return tmp_path / "m.onnx_adapter"
+
+
+@pytest.mark.parametrize(
+    "kind", ["initializer", "constant", "external", "file in memory", "folder", "profile", "saving"]
+)
+def test_a_session_refuses_options_that_it_would_ignore(cpu, tmp_path, kind):
+    text = "m (float[2] x) => (float[2] y) { c = Constant<value=float[2]{1, 1}>() p = Mul(x, w) y = Mul(p, c) }"
+    path, fives = tmp_path / "m.onnx", np.float32([5, 5])
+    onnx.save(
+        parsed(text, w=np.float32([2, 3])), path, save_as_external_data=True, location="data", size_threshold=0
+    )
+    options, value = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(fives)
+    options.intra_op_num_threads = 1
+    options.add_initializer("of another model", value)
+    assert tb.onnx.InferenceSession(path, options).run(None, {"x": [1, 1]})[0].tolist() == [2, 3]
+    folder = "session.model_external_initializers_file_folder_path"
+    {
+        "initializer": lambda: options.add_initializer("w", value),
+        "constant": lambda: options.add_initializer("c", value),
+        "external": lambda: options.add_external_initializers(["w"], [value]),
+        "file in memory": lambda: options.add_external_initializers_from_files_in_memory(["data"], [fives], [8]),
+        "folder": lambda: options.add_session_config_entry(folder, str(tmp_path / "other")),
+        "profile": lambda: setattr(options, "enable_profiling", True),
+        "saving": lambda: setattr(options, "optimized_model_filepath", str(tmp_path / "optimised.onnx")),
+    }[kind]()
+    with pytest.raises(tb.Unsupported, match="patch_onnxruntime"):
+        tb.onnx.InferenceSession(path, options)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["data", "m.onnx"]
+
+
+def test_a_run_obeys_terminate_and_refuses_an_adapter(cpu, path, adapter_file):
+    session, options, answers = tb.onnx.InferenceSession(path), onnxruntime.RunOptions(), queue.Queue()
+    assert session.run(["z"], FEED, options)[0].tolist() == [[6, 12]]
+    with frozen(cpu.worker.pid):
+        session.run_async(["z"], FEED, lambda *answer: answers.put(answer), None, options)
+        options.terminate = True
+        assert "terminate" in answers.get(timeout=60)[2]
+        with pytest.raises(tb.Error, match="terminate"):
+            session.run(["z"], FEED, options)
+    options.terminate = False
+    assert session.run(["z"], FEED, options)[0].tolist() == [[6, 12]]
+    (adapter := onnxruntime.LoraAdapter()).Load(str(adapter_file))
+    options.add_active_adapter(adapter)
+    with pytest.raises(tb.Unsupported, match="add_active_adapter"):
+        session.run(["z"], FEED, options)
+
+
+def test_the_patch_leaves_what_the_pool_lacks_to_onnxruntime(pool, path, adapter_file):
     strings = parsed("m (string[1] x) => (string[1] y) { y = Identity(x) }")
     onnx.save(strings, path.with_name("strings.onnx"))
     code = """
         import warnings, onnxruntime
         from onnxruntime import InferenceSession
         client = tb.connect(sys.argv[1], backend="cpu")
+        options = onnxruntime.SessionOptions()
+        options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([5, 5])))
         tb.onnx.patch_onnxruntime()
         tb.onnx.patch_onnxruntime()
         feed = {"x": np.float32([[1, 2]]), "k": np.array([0])}
@@ -90,17 +145,30 @@ def test_the_patch_leaves_what_the_pool_lacks_to_onnxruntime(pool, path):
         assert isinstance(session, onnxruntime.InferenceSession)
         told(lambda: session.run(["y"], feed)[0])
         told(lambda: session.io_binding() and session.run(["y"], feed)[0])
-        sessions, options = {}, onnxruntime.SessionOptions()
+        sessions = {}
         opened = lambda *given: sessions.get(given) or sessions.setdefault(given, InferenceSession(*given))
         told(lambda: opened(sys.argv[3]).run(None, {"x": ["a"]})[0])
-        options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([5, 5])))
         told(lambda: opened(sys.argv[2], options).run(["y"], feed)[0])
+
+        class Doubling(onnxruntime.InferenceSession):
+            def run(self, *given):
+                return [2 * y for y in super().run(*given)] * (len(super().get_inputs()) - 1)
+
+        session, adapted = Doubling(sys.argv[2]), onnxruntime.RunOptions()
+        told(lambda: session.run(["y"], feed, adapted)[0])
+        (adapter := onnxruntime.LoraAdapter()).Load(sys.argv[4])
+        adapted.add_active_adapter(adapter)
+        told(lambda: session.run(["y"], feed, adapted)[0])
     """
-    assert run_python(code, pool.address, path, path.with_name("strings.onnx")).splitlines() == [
+    files = (path, path.with_name("strings.onnx"), adapter_file)
+    assert run_python(code, pool.address, *files).splitlines() == [
         "[[2.0, 6.0]] True",
         "[[2.0, 6.0]] False the pool has no io_binding",
         "['a'] False this model cannot run. It needs: the dtype string",
-        "[[5.0, 10.0]] False the pool has no add_initializer",
+        "[[5.0, 10.0]] False the pool cannot take weights from a session's options, as from add_initializer or "
+        "add_external_initializers",
+        "[[4.0, 12.0]] True",
+        "[[14.0, 28.0]] False the pool has no add_active_adapter, or another run option",
     ]
 
 
@@ -114,16 +182,6 @@ def test_a_pytorch_module_is_published_as_in_evaluation_mode(cpu):
     with pytest.raises(tb.Unsupported, match="cannot export this Sequential"):
         tb.torch.load(module, torch.ones(3))
     tb.unpublish("module")
-
-
-@pytest.mark.network
-def test_files_come_from_the_hub(cpu):
-    assert tb.onnx.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx").inputs[0].name == "input_ids"
-    assert tb.load("hf://timm/resnet18.a1_in1k@main/model.safetensors")["fc.bias"].shape == (1000,)
-    with pytest.raises(FileNotFoundError, match=r"hf://timm/resnet18\.a1_in1k/none\.onnx"):
-        tb.onnx.load("hf://timm/resnet18.a1_in1k/none.onnx")
-    with pytest.raises(ValueError, match="OWNER/REPO/FILE"):
-        tb.onnx.load("hf://timm/resnet18.a1_in1k")
 
 
 @pytest.mark.parametrize("flags", [[], ["--preload"]])

@@ -16,11 +16,15 @@ def opset_of(model: onnx.ModelProto) -> int:
     return next((entry.version for entry in model.opset_import if entry.domain in STANDARD), NEWEST_OPSET)
 
 
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
     for node in graph.node:
-        yield node
         for attribute in node.attribute:
-            yield from _nodes(attribute.g) if attribute.HasField("g") else ()
+            yield from all_graphs(attribute.g) if attribute.HasField("g") else ()
+
+
+def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    return (node for inner in all_graphs(graph) for node in inner.node)
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -1,6 +1,7 @@
 """From a file to a model on the pool."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from tensorbroker._client import Device, session_for
@@ -20,13 +21,17 @@ def load(
     return with_proto(source, device, precision)[0]
 
 
-def with_proto(source: Any, device: Device | None, precision: str) -> tuple[Model, Any]:
+def with_proto(
+    source: Any, device: Device | None, precision: str, check: Callable[[Any], None] = lambda proto: None
+) -> tuple[Model, Any]:
+    """`check` may refuse the model before its weights go to the pool."""
     precision = checked_precision(precision)
     try:
         from tensorbroker.onnx import _convert, _reading
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"{error}: loading a model needs `pip install tensorbroker[onnx]`") from None
     proto, data = _reading.read(source)
+    check(proto)
     description, weights = _convert.convert(proto, data)
     session = session_for(device)
     return Model(

@@ -1,7 +1,10 @@
 """A model behind onnxruntime's interface."""
 
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any, NamedTuple
 
 from tensorbroker._client import Device
@@ -10,9 +13,10 @@ from tensorbroker.onnx._graph import Port
 from tensorbroker.onnx._loading import with_proto
 from tensorbroker.onnx._narrow import BY_NAME
 from tensorbroker_protocol.dtypes import Array
-from tensorbroker_protocol.errors import Unsupported
+from tensorbroker_protocol.errors import Cancelled, Unsupported
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1"}
+_POLL_SECONDS = 0.01  # between looks at a run's `terminate`
 
 
 class NodeArg(NamedTuple):
@@ -32,9 +36,10 @@ class ModelMetadata(NamedTuple):
 
 
 class InferenceSession:
-    """onnxruntime's class of this name, on the pool. Options and providers are kept, and change nothing.
+    """onnxruntime's class of this name, on the pool. Providers, and options for speed, change nothing.
 
-    `device` and `precision` are as in `tb.onnx.load`.
+    Options that ask for other results or for files raise Unsupported. `device` and `precision` are as in
+    `tb.onnx.load`.
     """
 
     def __init__(
@@ -48,7 +53,7 @@ class InferenceSession:
         precision: str = "highest",
         **kwargs: Any,
     ) -> None:
-        self._model, proto = with_proto(path_or_bytes, device, precision)
+        self._model, proto = with_proto(path_or_bytes, device, precision, partial(_check_options, sess_options))
         self._options = sess_options
         self._model_path = None if isinstance(path_or_bytes, bytes) else path_or_bytes  # which Optimum reads
         version = proto.model_version if proto.HasField("model_version") else 2**63 - 1
@@ -60,7 +65,7 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Array]:
         """The named outputs, or all of them, as NumPy arrays."""
-        return _read(self._start(output_names, input_feed))
+        return _read_unless_ended(self._start(output_names, input_feed, run_options), run_options)
 
     def run_async(
         self,
@@ -74,12 +79,12 @@ class InferenceSession:
 
         def finish() -> None:
             try:
-                outputs, problem = _read(started), ""
+                outputs, problem = _read_unless_ended(started, run_options), ""
             except Exception as error:
                 outputs, problem = [], f"{type(error).__name__}: {error}"
             callback(outputs, user_data, problem)
 
-        started = self._start(output_names, input_feed)
+        started = self._start(output_names, input_feed, run_options)
         threading.Thread(target=finish, name="tensorbroker run_async").start()
 
     def get_inputs(self) -> list[NodeArg]:
@@ -95,6 +100,8 @@ class InferenceSession:
         return self._metadata
 
     def get_session_options(self) -> Any:
+        if self._options is None and (onnxruntime := sys.modules.get("onnxruntime")):
+            self._options = onnxruntime.SessionOptions()
         return self._options
 
     def get_providers(self) -> list[str]:
@@ -121,7 +128,15 @@ class InferenceSession:
             raise _Lacking(f"the pool has no {name}: use `run`, or `tb.onnx.patch_onnxruntime()`")
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def _start(self, chosen: Sequence[str] | None, feed: Mapping[str, Any]) -> list[tuple[Port, Tensor]]:
+    def _start(
+        self, chosen: Sequence[str] | None, feed: Mapping[str, Any], options: Any
+    ) -> list[tuple[Port, Tensor]]:
+        if getattr(options, "terminate", False):
+            return []
+        if _is_onnxruntimes(options, "RunOptions"):
+            from tensorbroker.onnx._options import check_run_options
+
+            check_run_options(options)
         model = self._model
         names = [port.name for port in model.outputs]
         if isinstance(chosen, str):
@@ -137,6 +152,37 @@ class InferenceSession:
 
 class _Lacking(Unsupported, AttributeError):
     pass
+
+
+def _is_onnxruntimes(value: Any, kind: str) -> bool:
+    """A session needs onnxruntime only to look into the options that came from it."""
+    return isinstance(value, getattr(sys.modules.get("onnxruntime"), kind, ()))
+
+
+def _check_options(options: Any, proto: Any) -> None:
+    if _is_onnxruntimes(options, "SessionOptions"):
+        from tensorbroker.onnx._options import check_session_options
+
+        check_session_options(options, proto)
+
+
+def _read_unless_ended(outputs: Sequence[tuple[Port, Tensor]], options: Any) -> list[Array]:
+    """Another thread may set the options' `terminate` at any time. If it was set at first, there are no outputs."""
+
+    def read() -> None:
+        try:
+            answer.set_result(_read(outputs))
+        except Exception as error:
+            answer.set_exception(error)
+
+    if options is None:
+        return _read(outputs)
+    answer: Future[list[Array]] = Future()
+    threading.Thread(target=read, name="tensorbroker run", daemon=True).start()
+    while outputs and not getattr(options, "terminate", False):
+        if wait([answer], _POLL_SECONDS).done:
+            return answer.result()
+    raise Cancelled("the run was ended, since the `terminate` of its options is set. Clear that to use them again.")
 
 
 def _read(outputs: Sequence[tuple[Port, Tensor]]) -> list[Array]:
