@@ -18,6 +18,16 @@ _SERVERS = {
 }
 
 
+class _Version(argparse.Action):
+    """argparse's own would have every command read the package's metadata, which is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"tensorbroker {version('tensorbroker')}")
+        parser.exit()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and arguments[0] in _SERVERS:
@@ -28,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.execve(command[0], [*command, *arguments[1:]], environment)
 
     parser = argparse.ArgumentParser(prog="tensorbroker", description="Share a GPU among Python processes.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, (_, summary) in _SERVERS.items():
         commands.add_parser(name, help=summary)
@@ -57,6 +68,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             subparser.add_argument("--backend", help="auto, gpu, software or cpu")
         elif name == "publish":
             subparser.add_argument("models", nargs="+", metavar="NAME=FILE")
+            subparser.add_argument(
+                "--shared", action="store_true", help="in a pool with keys, let all keys use them"
+            )
         elif name != "stop":
             subparser.add_argument("--json", action="store_true", help="print JSON")
         if name == "top":

@@ -102,8 +102,14 @@ def test_every_dtype_survives_a_file_a_pickle_and_the_store(pool, backend, tmp_p
         assert json.loads(file.metadata()["tensorbroker"])["format"] == (2 if dtype == "complex128" else 1)
 
 
-def test_a_checkpoint_in_several_files_loads_by_its_index(cpu, tmp_path):
-    index, places = tmp_path / "model.safetensors.index.json", {"a": "1.safetensors", "b": "2.safetensors"}
+def test_a_safetensors_file_may_be_named_like_an_index(cpu, tmp_path):
+    tb.save(tmp_path / "a.json", sample(3))
+    same(tb.load(tmp_path / "a.json"), sample(3))
+
+
+@pytest.mark.parametrize("ending", ["index.json", "index.fp16.json", "fp16.index.json", "INDEX.JSON"])
+def test_a_checkpoint_in_several_files_loads_by_its_index(cpu, tmp_path, ending):
+    index, places = tmp_path / f"model.safetensors.{ending}", {"a": "1.safetensors", "b": "2.safetensors"}
     for seed, (name, file) in enumerate(places.items()):
         safetensors.numpy.save_file({name: sample(3, seed=seed)}, tmp_path / file)
     index.write_text(json.dumps({"metadata": {}, "weight_map": places}), "utf-8-sig")

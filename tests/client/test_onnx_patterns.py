@@ -57,12 +57,6 @@ WEIGHTS = {name: images(8, 8, seed=seed) / 2 for seed, name in enumerate(["wq", 
 WEIGHTS |= {"ones": np.ones(8), "scales": np.linspace(0.1, 3, 30), "shifts": np.linspace(-2, 2, 30)}
 
 
-@pytest.fixture(params=[0, None], ids=["on_the_device", "by_default"])
-def connected(request, pool, backend):
-    with tb.connect(pool.address, backend=backend, host_threshold=request.param) as client:
-        yield client
-
-
 def assert_as_spelt_out(ports, body, feeds, may_be_nan=False):
     """Gives the model's layers. An element may have its true value where float32 overflows on the way."""
 
@@ -86,14 +80,14 @@ def assert_as_spelt_out(ports, body, feeds, may_be_nan=False):
 
 
 @pytest.mark.parametrize(("body", "layer"), ROWS)
-def test_a_norm_or_an_activation(connected, body, layer):
+def test_a_norm_or_an_activation(client, body, layer):
     x = images(2, 30, 8)
     for row, value in enumerate(EXTREMES):
         x[0, row, row % 8] = x[0, 10 + row] = value
         x[0, 20 + row, :2] = value, -value
     x[0, 8, 0], x[0, 9, 1] = LEAST, -LEAST
     # Where its squares overflow, the graph's row is zeros, which is no norm of it. PyTorch's kernel gives NaN.
-    may_be_nan = (connected.engine, layer) == ("torch", "normalise") and (abs(x) > 2.0**64).any(-1, keepdims=True)
+    may_be_nan = (client.engine, layer) == ("torch", "normalise") and (abs(x) > 2.0**64).any(-1, keepdims=True)
     assert set(assert_as_spelt_out("float[2, 30, 8] x", body, [{"x": x}], may_be_nan)) == {*layer.split()}
 
 
@@ -117,7 +111,7 @@ def attention_inputs(length, is_normalised):
 
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("kind", ATTENTIONS)
-def test_attention(connected, kind, source):
+def test_attention(client, kind, source):
     body, is_fused = ATTENTIONS[kind]
     ports = ", ".join([*(f"float[B, N, 8] x{n}" for n in range(3)), "float[B, N, N] bias, bool[B, N, N] seen"])
     feeds = [attention_inputs(length, source != "inputs") for length in (5, 19)]
@@ -126,7 +120,7 @@ def test_attention(connected, kind, source):
     assert (layers["attention"], layers["softmax"]) == (fused, not fused)
 
 
-def test_a_decoders_step_gives_nan_where_its_graph_does(connected):
+def test_a_decoders_step_gives_nan_where_its_graph_does(client):
     model, prompts = tb.onnx.load(source := decoder()), [[5, 17, 3]] * 4
     ours, theirs = list(model(feed(prompts))[1:]), reference(source, feed(prompts))[1:]
     for past in (ours, theirs):

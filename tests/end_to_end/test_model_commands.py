@@ -1,3 +1,7 @@
+import importlib.metadata
+import zipfile
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -6,6 +10,7 @@ import safetensors.numpy
 import tensorbroker as tb
 from support.arrays import same, sample
 from support.models import parsed
+from support.network import Team
 from support.pools import command, until
 from tensorbroker import cli
 from tensorbroker._programs import progress
@@ -25,8 +30,8 @@ def run(pool, tmp_path, monkeypatch, capsys):
     np.save("a.npy", A)
     np.save("b.npy", B)
 
-    def call(arguments):
-        status = cli.main(["run", "--address", pool.address, "--backend", "cpu", "m.onnx", *arguments.split()])
+    def call(arguments, model="m.onnx"):
+        status = cli.main(["run", "--address", pool.address, "--backend", "cpu", model, *arguments.split()])
         return status, "".join(capsys.readouterr())
 
     return call
@@ -63,6 +68,43 @@ def test_run_explains_a_failure_and_keeps_the_old_output(run, tmp_path):
     assert ((tmp_path / "out.npz").read_text(), set(tmp_path.iterdir())) == ("kept", before)
 
 
+@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.safetensors"])
+def test_run_explains_damage_anywhere_in_an_input(run, name):
+    np.savez_compressed("a.npz", a=A)
+    safetensors.numpy.save_file({"a": A}, "a.safetensors")
+    whole, intact = Path(name).read_bytes(), run(f"a={name} b=b.npy")
+    # Only an archive has a checksum for its numbers.
+    for place in range(0, len(whole) - (0 if name == "a.npz" else A.nbytes), 3):
+        for content in (whole[:place], whole[:place] + bytes([whole[place] ^ 0x88]) + whole[place + 1 :]):
+            Path(name).write_bytes(content)
+            status, printed = run(f"a={name} b=b.npy")
+            assert (status, printed) == intact or (status == 1 and name in printed), printed
+
+
+def test_run_takes_no_part_of_an_input_for_the_whole(run):
+    np.save("long.npy", sample((9000, 3)))
+    np.savez("long.npz", a=sample((9000, 3)))
+    for path in map(Path, ["long.npy", "long.npz"]):
+        path.write_bytes(path.read_bytes().replace(b"(9000, 3)", b"(1000, 3)"))
+    with zipfile.ZipFile("text.npz", "w") as archive:
+        archive.writestr("a.npy", "1, 2, 3")
+    for name in ("long.npy", "long.npz", "text.npz"):
+        status, printed = run(f"a={name} b=b.npy")
+        assert (status, f"{name} is damaged" in printed) == (1, True), printed
+
+
+@pytest.mark.parametrize("body", ["y = Cast<to=0>(a)", "y = Cast(a)", "y = Gemm(a, , a)", "y = Constant()"])
+def test_run_explains_a_damaged_model_that_still_parses(run, body):
+    onnx.save(parsed(f"g (float[2,3] a) => (float[2,3] y) {{ {body} }}"), "bad.onnx")
+    status, printed = run("a.npy", "bad.onnx")
+    assert (status, printed.startswith("tensorbroker: "), printed.count("\n")) == (1, True, 1), printed
+
+
+def test_the_command_tells_its_version():
+    answer = command("--version")
+    assert (answer.returncode, answer.stdout) == (0, f"tensorbroker {importlib.metadata.version('tensorbroker')}\n")
+
+
 def test_run_reports_on_long_work(run, monkeypatch, capsys):
     def slow_call(*arguments, call=tb.onnx.Model.__call__):
         until(lambda: "compiling, tuning and running ... " in capsys.readouterr().err)
@@ -71,6 +113,16 @@ def test_run_reports_on_long_work(run, monkeypatch, capsys):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0.05)
     monkeypatch.setattr(tb.onnx.Model, "__call__", slow_call)
     assert run("a.npy b.npy")[0] == 0
+
+
+def test_publish_shares_a_model_with_other_keys_only_if_asked(folder, tmp_path):
+    onnx.save(parsed("g (float[] x) => (float[] y) { y = Neg(x) }"), path := tmp_path / "m.onnx")
+    with Team(folder) as team:
+        team.serve("--no-gpu")
+        for arguments in ([f"own={path}"], ["--shared", f"common={path}"]):
+            assert cli.main(["publish", "--address", team.address, *map(str, team.flags("alice")), *arguments]) == 0
+        with team.connect("bob"):
+            assert tb.published() == ["common"]
 
 
 def test_serve_publishes_its_models_before_it_says_that_it_is_serving(serve, tmp_path):

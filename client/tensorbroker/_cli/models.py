@@ -5,6 +5,7 @@ import contextlib
 import sys
 import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,35 @@ from tensorbroker._client import connect
 from tensorbroker._programs import files
 from tensorbroker._programs.files import replacing
 from tensorbroker._programs.progress import progress
-from tensorbroker._programs.sources import refuse_lfs_pointer
+from tensorbroker._programs.sources import Source, refuse_lfs_pointer
 from tensorbroker._publishing import publish as publish_model
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.dtypes import Array
-from tensorbroker_protocol.errors import FallbackWarning
+from tensorbroker_protocol.errors import Error, FallbackWarning
 
 
 def _load(path: str) -> Any:
     from tensorbroker import onnx  # the other commands start sooner without it
 
-    with progress(f"loading {path}", to_log=True):
+    with progress(f"loading {path}", to_log=True), _checked_on_failure(path):
         return onnx.load(path)
+
+
+@contextlib.contextmanager
+def _checked_on_failure(path: str) -> Iterator[None]:
+    """A damaged model that still parses may fail in any way. ONNX's checker tells that from a fault of ours."""
+    try:
+        yield
+    except (Error, ValueError, TypeError, IndexError, OSError, ImportError):
+        raise  # these say what is wrong
+    except Exception:
+        import onnx
+
+        try:
+            onnx.checker.check_model(Source(path).path, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as problem:
+            raise ValueError(f"{path} is damaged: {' '.join(str(problem).split())}") from None
+        raise
 
 
 def publish(options: argparse.Namespace) -> None:
@@ -36,7 +54,7 @@ def publish(options: argparse.Namespace) -> None:
         # A bad file must not leave the pool with half of its models replaced.
         models = {name: _load(path) for name, _, path in (text.partition("=") for text in options.models)}
         for name, model in models.items():
-            publish_model(name, model)
+            publish_model(name, model, shared=options.shared)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -51,7 +69,7 @@ def run(options: argparse.Namespace) -> None:
         model = _load(options.model)
         if not positional and len(named) == len(model.inputs) == 1:
             positional = [named.popitem()[1]]  # a lone input needs no name
-        with progress("compiling, tuning and running", to_log=True):
+        with progress("compiling, tuning and running", to_log=True), _checked_on_failure(options.model):
             results = model(*positional, **named)
             tensors = results if isinstance(results, tuple) else [results]
             arrays = {port.name: tensor.numpy() for port, tensor in zip(model.outputs, tensors)}
@@ -104,7 +122,22 @@ def _read(path: Path) -> Array | dict[str, Array]:
     if not start.startswith((b"\x93NUMPY", b"PK")):
         raise ValueError(f"{path} is not an .npy, .npz or .safetensors file")
     try:
-        content = np.load(path)
-        return content if isinstance(content, np.ndarray) else dict(content)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        return _read_numpy(path)
+    except Exception as error:  # NumPy passes on the errors of zipfile, its decompressors and Python's parser
         raise ValueError(f"{path} is damaged, or holds more than numbers: {error}") from None
+
+
+def _read_numpy(path: Path) -> Array | dict[str, Array]:
+    """NumPy reads only as much as a header asks for, so it would miss a shape that was damaged to a smaller one."""
+    with path.open("rb") as file:
+        content = np.load(file)
+        if isinstance(content, np.ndarray):
+            if file.read(1):
+                raise ValueError("it goes on after its array")
+            return content
+        if name := content.zip.testzip():
+            raise ValueError(f"{name} fails its checksum")
+        arrays = dict(content)
+    if others := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
+        raise ValueError(f"{others[0]} is no array")
+    return arrays

@@ -89,7 +89,7 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Any:
     Another safetensors file gives a dict, and so does the JSON index of a checkpoint that is in several.
     """
     source = Source(path)
-    if source.path.name.lower().endswith(".index.json"):
+    if _is_index(source.path):
         return {name: x for shard in _shards(source) for name, x in _read(shard, device)[0].items()}
     tensors, tree = _read(source.path, device)
     # Another tool may have added or removed tensors and kept the metadata. Then the file loads as a flat dict.
@@ -99,6 +99,12 @@ def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Any:
     except KeyError:
         return tensors
     return tensors if unused else arranged
+
+
+def _is_index(path: Path) -> bool:
+    """A safetensors file may have any name. It starts with a length of eight bytes, whose last four are zeros."""
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".json" and file.read(8)[4:] != bytes(4)
 
 
 def _shards(source: Source) -> list[Path]:

@@ -1,41 +1,59 @@
 """Where a model's or a checkpoint's files are: at a path, or in a repository of the Hugging Face hub."""
 
+import dataclasses
 import os
 import posixpath
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
 
 _LFS_POINTER = b"version https://git-lfs"
-# pathlib makes one slash of two.
-_HUB = re.compile(r"hf:/+(?P<repo>[^/]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
+_HUB = re.compile("^hf:/+")  # pathlib makes one slash of two
+_FORM = "a file on the hub is named hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE"
 
 
 class Source:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         text = os.fspath(name)
-        self._match = _HUB.fullmatch(text)
-        if self._match is None and text.startswith("hf:/"):
-            raise ValueError(f"a file on the hub is named hf://OWNER/REPO/FILE, and {text!r} lacks a part")
-        self.path = self._download(self._match["file"]) if self._match else Path(text).expanduser().absolute()
+        self._uri = _parsed(_HUB.sub("hf://", text)) if _HUB.match(text) else None
+        self.path = self._download(self._uri.path_in_repo) if self._uri else Path(text).expanduser().absolute()
         refuse_lfs_pointer(self.path)
 
     def beside(self, name: str) -> Path:
         """Another file, named from this one's folder."""
-        if self._match is None or ".." in name.split("/") or name.startswith("/"):
+        if self._uri is None or ".." in name.split("/") or name.startswith("/"):
             return self.path.parent / name
-        return self._download(posixpath.normpath(posixpath.join(posixpath.dirname(self._match["file"]), name)))
+        return self._download(posixpath.normpath(posixpath.join(posixpath.dirname(self._uri.path_in_repo), name)))
 
     def _download(self, file: str) -> Path:
+        from huggingface_hub import errors, hf_hub_download
+
+        uri = self._uri
+        assert uri is not None
         try:
-            from huggingface_hub import errors, hf_hub_download
-        except ModuleNotFoundError:
-            raise ModuleNotFoundError("a file on the hub needs `pip install tensorbroker[hub]`") from None
-        assert self._match is not None
-        repo, revision = self._match["repo"], self._match["revision"]
-        try:
-            return Path(hf_hub_download(repo, file, revision=revision))
+            return Path(hf_hub_download(uri.id, file, repo_type=uri.type, revision=uri.revision))
         except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
-            raise FileNotFoundError(f"hf://{repo}/{file} cannot be downloaded: {error}") from None
+            name = dataclasses.replace(uri, path_in_repo=file).to_uri().replace("hf://models/", "hf://")
+            raise FileNotFoundError(f"{name} cannot be downloaded: {error}") from None
+
+
+def _parsed(text: str) -> "HfUri":
+    try:
+        from huggingface_hub import parse_hf_uri
+    except ImportError:
+        raise ModuleNotFoundError(
+            "a file on the hub needs huggingface_hub 1.14 or later: `pip install --upgrade tensorbroker[hub]`"
+        ) from None
+    try:
+        uri = parse_hf_uri(text)
+    except ValueError as error:
+        raise ValueError(f"{_FORM}. {error}") from None
+    if uri.is_bucket or not uri.path_in_repo:
+        raise ValueError(f"{_FORM}, and {text!r} names {'a bucket' if uri.is_bucket else 'no file'}")
+    return uri
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -92,13 +93,26 @@ class Data:
         if self._source is None:
             raise ValueError(f"the model keeps data in the file {location!r}, so load it by its path")
         model, path = self._source.path, self._source.beside(location.replace("\\", "/"))
-        # In a Hugging Face cache the model is a link, and its data is a link into the same other folder.
-        if not any(path.resolve().is_relative_to(f) for f in (model.parent.resolve(), model.resolve().parent)):
+        folders = [model.parent.resolve(), model.resolve().parent]
+        if Path(os.path.normpath(path)).is_relative_to(os.path.normpath(model.parent)):
+            folders += _blob_folders(model)
+        if not any(map(path.resolve().is_relative_to, folders)):
             raise ValueError(f"the model's data path {location!r} leads outside its folder, {model.parent}")
         if not path.is_file():
             raise FileNotFoundError(f"the model's data file {path} is missing: keep it beside the model")
         refuse_lfs_pointer(path)
         return path
+
+
+def _blob_folders(link: Path) -> Iterator[Path]:
+    """Where a Hugging Face cache keeps the content of a model's files, if the model is in one.
+
+    Each file is a link into its repository's blobs, and a blob may be a link into those that repositories share.
+    """
+    while link.is_symlink():
+        link = link.parent / link.readlink()
+        if (folder := link.parent.resolve()).name == "blobs":
+            yield from (folder, folder.parent.parent / "blobs")
 
 
 def _place(tensor: onnx.TensorProto) -> dict[str, str]:
