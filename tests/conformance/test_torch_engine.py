@@ -43,6 +43,8 @@ def test_complex_infinities_and_nans_are_numpys(client, dtype):
             operands = np.meshgrid(*[values] * row.arity, sparse=True)
             with np.errstate(all="ignore"):
                 expected = getattr(np, row.name)(*operands)
+                if row.name == "expm1":  # the Array API has values for cases in which NumPy gives NaN
+                    expected = np.where(np.isfinite(values), expected, np.exp(values) - 1)
             for _ in range(4):  # after which a card would replay a graph
                 actual = getattr(tb, row.name)(*map(tb.asarray, operands)).numpy()
             odd = ~np.isfinite(np.broadcast_arrays(expected, actual, *operands)).all(0)

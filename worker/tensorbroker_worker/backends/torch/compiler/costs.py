@@ -90,7 +90,7 @@ def scratch(step: Step) -> int:
         return flipped + (0 if is_plain else copies * bytes_of(operands[0].dtype, operands[0].view.shape))
     if op == "scan" and step.spec.dtype in ("bool", "float16"):
         return flipped + 8 * size
-    is_composed = op in _COMPOSED or (op in REDONE_ON_HOST and step.spec.dtype in COMPLEX)
+    is_composed = op in _COMPOSED or ((op == "expm1" or op in REDONE_ON_HOST) and step.spec.dtype in COMPLEX)
     return flipped + (4 * bytes_of(*step.spec) if is_composed else 0)
 
 

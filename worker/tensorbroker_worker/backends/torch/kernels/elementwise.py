@@ -134,6 +134,8 @@ _ON_FLOATS: dict[str, Function] = {
 _ON_COMPLEX: dict[str, Function] = {
     **{op: partial(_on_parts, getattr(torch, op)) for op in ("add", "negative", "round", "subtract")},
     "conj": torch.conj_physical,
+    # As on the NumPy engine, the special cases are the Array API's, which are those of exp.
+    "expm1": lambda x: torch.where(x.isfinite(), x.expm1(), x.exp() - 1),
     "imag": lambda x: copy(x.imag),
     "positive": copy,
     "pow": lambda base, exponent: (base**exponent).masked_fill(exponent == 0, 1),
