@@ -98,3 +98,21 @@ def test_a_long_convolution_runs_in_parts(client):
     scale = tb.arange(count := 4000 if client.backend == "gpu" else 60, dtype="float32").reshape(-1, 1, 1, 1)
     result = tb.nn.conv2d(scale * tb.ones((32, 34, 34)), tb.ones((128, 32, 3, 3)))
     close(result[:, -1, -1, -1], np.arange(count) * 288.0)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_nan_query_gives_nan_however_few_the_keys(client, causal):
+    query, key = images(40, 5, 8), images(40, 5, 8, seed=1)
+    query[:, 2] = np.nan
+    assert np.isnan(tb.nn.attention(query, key, key, causal=causal).numpy()[:, 2]).all()
+
+
+@pytest.mark.parametrize("keys", [5, 40])
+@pytest.mark.parametrize("hiding", ["mask", "causal", "both"])
+def test_a_hidden_key_does_no_harm(client, keys, hiding):
+    query, key, value = (images(30, keys, 8, seed=seed) for seed in range(3))
+    sees = np.arange(keys)[:, None] >= np.arange(keys)
+    options = {"causal": hiding != "mask", "mask": {"mask": sees, "both": np.ones(keys, bool)}.get(hiding)}
+    expected = tb.nn.attention(query, key, value, **options).numpy()
+    key[:, 3], expected[:, 3:] = np.nan, np.nan
+    np.testing.assert_allclose(tb.nn.attention(query, key, value, **options).numpy(), expected, 1e-5, 1e-6)

@@ -1,6 +1,8 @@
 """The owner of the nodes that a function records while `compile` traces it."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from threading import get_ident
 from typing import Any, Self
@@ -80,6 +82,19 @@ class Trace:
 def _number(dtype: str, value: Any) -> Array:
     with np.errstate(over="ignore"):
         return np.array(value, dtype)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For code that reads nothing that can change. The hook that notes what a trace runs would only slow it."""
+    if current() is None or not callable(hook := sys.getprofile()):
+        yield
+        return
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(hook)
 
 
 def current() -> Trace | None:

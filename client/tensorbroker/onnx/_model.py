@@ -101,7 +101,8 @@ class Model:
                 return (not given and self._decoded(values)) or self._compiled.call(self._run, values, given)
             except tracing.NeedsValue:
                 self._blueprint.traceable = False  # a shape or a branch depends on data
-        return self._run(*map(self._placed, values), **{name: self._placed(x) for name, x in given.items()})
+        with tracing.unwatched():
+            return self._run(*map(self._placed, values), **{name: self._placed(x) for name, x in given.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self._blueprint.content, {key: x.numpy() for key, x in self._weights.items()})

@@ -14,6 +14,7 @@ from tensorbroker_worker.backends.torch.compiler.steps import HALVES, ROW_OPS, O
 
 _ALIGNMENT = 16  # of a mask's rows, in elements
 _DEPTH_UNIT = 8  # of what a card's attention reads
+_VECTOR_KEYS = 16  # with fewer keys and no mask, the kernel for the CPU gives zeros for a query of NaN
 _MAX_HEADS = 2**16 - 1
 _MAX_ELEMENTS = 2**31 - 1
 _CHANNELS_LAST = (0, 2, 3, 1)
@@ -31,7 +32,8 @@ def has_kernel(graph: Graph, index: int, traits: Traits) -> bool:
     if op == "attention":
         depth, width = given[0].shape[-1], spec.shape[-1]
         if not traits.is_card:
-            return 0 < attrs.scale < math.inf and depth == width
+            has_mask_or_keys = len(given) > 3 or given[1].shape[-2] >= _VECTOR_KEYS
+            return 0 < attrs.scale < math.inf and depth == width and has_mask_or_keys
         if spec.shape[-2] == 1:
             return False  # the kernel would leave most of the card idle
         is_even = not (depth % _DEPTH_UNIT or width % _DEPTH_UNIT) and prod(spec.shape[:-2]) <= _MAX_HEADS
