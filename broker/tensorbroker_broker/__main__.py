@@ -26,11 +26,11 @@ from tensorbroker_broker.store.server import ObjectStore
 from tensorbroker_broker.supervision import startup_models
 from tensorbroker_broker.supervision.address import claim
 from tensorbroker_broker.supervision.supervisor import Network, Site, Supervisor
-from tensorbroker_protocol import addresses, descriptors, keys, linux, places, sockets
-from tensorbroker_protocol.addresses import ANY_HOST, Tcp
-from tensorbroker_protocol.control import Obstacle, Survey
 from tensorbroker_protocol.errors import BackendUnavailable
-from tensorbroker_protocol.notices import AddressTaken, Notice
+from tensorbroker_protocol.host import addresses, descriptors, keys, linux, places, sockets
+from tensorbroker_protocol.host.addresses import ANY_HOST, Tcp
+from tensorbroker_protocol.messages.control import Obstacle, Survey
+from tensorbroker_protocol.messages.notices import AddressTaken, Notice
 
 if TYPE_CHECKING:
     from tensorbroker_broker.web.server import WebServer

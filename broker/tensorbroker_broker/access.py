@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import zmq
 
-from tensorbroker_protocol import keys
-from tensorbroker_protocol.control import Principal
 from tensorbroker_protocol.errors import AuthError
-from tensorbroker_protocol.handshake import key_of
-from tensorbroker_protocol.sizes import parse_size
-from tensorbroker_protocol.values import parse_positive
+from tensorbroker_protocol.host import keys
+from tensorbroker_protocol.host.handshake import key_of
+from tensorbroker_protocol.host.sizes import parse_size
+from tensorbroker_protocol.host.values import parse_positive
+from tensorbroker_protocol.messages.control import Principal
 
 log = logging.getLogger(__name__)
 

@@ -17,11 +17,12 @@ from tensorbroker_broker.pool import events
 from tensorbroker_broker.pool.devices import choose, narrowed
 from tensorbroker_broker.supervision.signals import Signals
 from tensorbroker_broker.supervision.supervisor import Network, Site, Supervisor
-from tensorbroker_protocol import addresses, control, keys, linux, places, sockets
-from tensorbroker_protocol.addresses import Tcp
 from tensorbroker_protocol.errors import Error
-from tensorbroker_protocol.handshake import Diagnosis
-from tensorbroker_protocol.notices import Notice
+from tensorbroker_protocol.host import addresses, keys, linux, places, sockets
+from tensorbroker_protocol.host.addresses import Tcp
+from tensorbroker_protocol.host.handshake import Diagnosis
+from tensorbroker_protocol.messages import control
+from tensorbroker_protocol.messages.notices import Notice
 from tensorbroker_protocol.version import VERSION
 
 log = logging.getLogger(__name__)

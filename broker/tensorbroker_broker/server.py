@@ -16,10 +16,11 @@ from tensorbroker_broker.store.server import ObjectStore
 from tensorbroker_broker.supervision.departures import Departures
 from tensorbroker_broker.supervision.signals import Signals
 from tensorbroker_broker.supervision.supervisor import Supervisor
-from tensorbroker_protocol import addresses, control, sockets
 from tensorbroker_protocol.errors import AuthError, Error, Failure, ProtocolError
-from tensorbroker_protocol.handshake import Gate
-from tensorbroker_protocol.status import Status
+from tensorbroker_protocol.host import addresses, sockets
+from tensorbroker_protocol.host.handshake import Gate
+from tensorbroker_protocol.messages import control
+from tensorbroker_protocol.messages.status import Status
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 from tensorbroker._session.options import resolve
 from tensorbroker._session.session import Session
 from tensorbroker._transport.broker_link import FIRST_CONTACT_SECONDS
-from tensorbroker_protocol import control
+from tensorbroker_protocol.messages import control
 
 _KeySource = str | os.PathLike[str] | None
 

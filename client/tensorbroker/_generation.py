@@ -11,8 +11,8 @@ import numpy as np
 from tensorbroker._graph import tracing
 from tensorbroker._tensor import scopes
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Unsupported
+from tensorbroker_protocol.ops.dtypes import Array
 
 if TYPE_CHECKING:
     from tensorbroker.onnx._model import Model

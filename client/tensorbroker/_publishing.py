@@ -14,7 +14,7 @@ from tensorbroker._programs.publishing import GRAPH_PATH, Path, handles, put, wi
 from tensorbroker._programs.weights import Weights
 from tensorbroker._tensor.storage import bits_of, widened
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol import objects
+from tensorbroker_protocol.messages import objects
 
 _BFLOAT16 = ("tensorbroker.bfloat16",)  # ends the path of a tensor that is stored as such bits
 

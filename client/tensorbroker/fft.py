@@ -15,7 +15,7 @@ from tensorbroker.array_api.creation import asarray
 from tensorbroker.array_api.elementwise import conj
 from tensorbroker.array_api.manipulation import moveaxis
 from tensorbroker.array_api.repetition import roll
-from tensorbroker_protocol.routines import TRANSFORMS, Length
+from tensorbroker_protocol.ops.routines import TRANSFORMS, Length
 
 __all__ = [
     "fft",

@@ -20,9 +20,9 @@ from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
 from tensorbroker.array_api.manipulation import broadcast_to, reshape, stack, unstack
 from tensorbroker.array_api.searching import count_nonzero, where
-from tensorbroker_protocol.dtypes import Shape
-from tensorbroker_protocol.routines import DECOMPOSITIONS
-from tensorbroker_protocol.views import View, broadcast_shapes
+from tensorbroker_protocol.ops.dtypes import Shape
+from tensorbroker_protocol.ops.routines import DECOMPOSITIONS
+from tensorbroker_protocol.ops.views import View, broadcast_shapes
 
 __all__ = [
     "cholesky",

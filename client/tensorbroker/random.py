@@ -24,8 +24,8 @@ from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import elementwise
 from tensorbroker.array_api.indexing import take
 from tensorbroker.array_api.sorting import argsort
-from tensorbroker_protocol.dtypes import INTEGERS, REAL_FLOATS, Array, Shape, Spec
-from tensorbroker_protocol.views import broadcast_shapes
+from tensorbroker_protocol.ops.dtypes import INTEGERS, REAL_FLOATS, Array, Shape, Spec
+from tensorbroker_protocol.ops.views import broadcast_shapes
 
 __all__ = ["integers", "normal", "permutation", "seed", "uniform"]
 Seed = int | Drawn | None  # tensorbroker.numpy gives a trace the source of each call's key

@@ -40,7 +40,7 @@ from benchmarks import (
     tuning,
 )
 from benchmarks.measure import Row, Skipped
-from tensorbroker_protocol.linux import usable_cores
+from tensorbroker_protocol.host.linux import usable_cores
 
 GROUPS = {
     "transport": transport.run,

@@ -107,7 +107,7 @@ def _loaded(address: str, path: Path) -> tuple[float, int]:
 
     import tensorbroker.onnx._convert  # noqa: F401
     from tensorbroker._transport.broker_link import BrokerLink
-    from tensorbroker_protocol.control import GetStatus
+    from tensorbroker_protocol.messages.control import GetStatus
 
     def on_device() -> int:
         time.sleep(1.5)  # a worker reports each second

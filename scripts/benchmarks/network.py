@@ -21,7 +21,8 @@ from benchmarks.measure import PROCESSES, Row, check, interleaved
 from tensorbroker_broker.pool import events
 from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.pool.state import Pool
-from tensorbroker_protocol import addresses, control, keys
+from tensorbroker_protocol.host import addresses, keys
+from tensorbroker_protocol.messages import control
 from tensorbroker_protocol.version import VERSION
 
 _ADDED_SECONDS = 0.005  # to a round trip, half in each direction

@@ -11,7 +11,7 @@ from benchmarks import networks, sentences
 from benchmarks.measure import Row, Skipped, between_pinned_copies, check, cuda_torch, interleaved
 from benchmarks.senders import Senders, repeating
 from benchmarks.serving import gpu_mebibytes
-from tensorbroker_protocol.linux import usable_cores
+from tensorbroker_protocol.host.linux import usable_cores
 
 _SIDE, _RESULTS = 4096, 10
 # Each work's dtype, elements, and tolerance beside NumPy in float64.

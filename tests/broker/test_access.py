@@ -3,7 +3,7 @@
 import pytest
 
 from tensorbroker_broker.access import Access, Caller, parse
-from tensorbroker_protocol.control import Principal
+from tensorbroker_protocol.messages.control import Principal
 
 A, B = "tbpub-" + "0a" * 32, "tbpub-" + "0b" * 32
 

@@ -3,8 +3,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.statuses import STATUS, USAGE
 from tensorbroker_broker.pool import rates
 from tensorbroker_broker.web import metrics
-from tensorbroker_protocol.compute import Tally
-from tensorbroker_protocol.status import Load
+from tensorbroker_protocol.messages.compute import Tally
+from tensorbroker_protocol.messages.status import Load
 
 LABELS = ("worker", "backend", "reason", "le", "key", "program")
 

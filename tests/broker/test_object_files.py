@@ -10,9 +10,9 @@ import pytest
 
 from tensorbroker_broker.store.files import ObjectFiles
 from tensorbroker_broker.store.names import Names, Object
-from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Error
-from tensorbroker_protocol.objects import Entry, digest_of
+from tensorbroker_protocol.messages.objects import Entry, digest_of
+from tensorbroker_protocol.ops.dtypes import Spec
 
 # sha256 of msgpack's ["int16", [2]], followed by the bytes 01 00 02 00.
 DIGEST = "4b4d85885d291d122ef18703b4719f7d4448e358c49fcac6db417825f99bc363"

@@ -5,8 +5,8 @@ import pytest
 from tensorbroker_broker.pool import events
 from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.pool.state import Pool
-from tensorbroker_protocol import control
-from tensorbroker_protocol.status import LeaseUsage, Load, Usage
+from tensorbroker_protocol.messages import control
+from tensorbroker_protocol.messages.status import LeaseUsage, Load, Usage
 from tensorbroker_protocol.version import VERSION
 
 TOKEN = b"a secret token"

@@ -6,7 +6,7 @@ from tensorbroker_broker.pool import events
 from tensorbroker_broker.pool.events import KillWorker, StartWorker, TellPeer, TellWorker
 from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.pool.state import Pool
-from tensorbroker_protocol import control
+from tensorbroker_protocol.messages import control
 from tensorbroker_protocol.version import VERSION
 
 CARD = control.Capabilities("card", ("float32",), ())

@@ -10,7 +10,7 @@ import safetensors.numpy
 import tensorbroker as tb
 from support.arrays import same, sample
 from support.pools import run_python
-from tensorbroker_protocol.dtypes import ALL
+from tensorbroker_protocol.ops.dtypes import ALL
 
 
 def write_raw(path, header, data):

@@ -10,7 +10,7 @@ import pytest
 import tensorbroker as tb
 from support.pools import until
 from tensorbroker._programs import progress
-from tensorbroker_protocol.objects import StoreLink
+from tensorbroker_protocol.messages.objects import StoreLink
 
 
 class Terminal(io.StringIO):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.rig import Rig
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends import registry
 from tensorbroker_worker.scheduling.memory import Value
 

@@ -7,8 +7,8 @@ import pytest
 
 import tensorbroker as tb
 from support.arrays import DEVICE_DTYPES, same, sample
-from tensorbroker_protocol.dtypes import ALL
-from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.dtypes import ALL
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 
 ROWS = [
     row for row in ELEMENTWISE.values() if row.name not in ("erf", "from_bfloat16", "scramble", "where")

@@ -9,9 +9,9 @@ import tensorbroker as tb
 from support.arrays import close, same, sample
 from support.catalogue import CALLS, results_of
 from tensorbroker._programs.gradients import RULES
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.layers import LAYERS
-from tensorbroker_protocol.ops import OPS
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.layers import LAYERS
+from tensorbroker_protocol.ops.rules import OPS
 
 
 def _row(name, arity):

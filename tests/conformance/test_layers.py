@@ -12,7 +12,7 @@ import tensorbroker as tb
 from support.arrays import close
 from support.layers import LAYERS, LINE, W, images
 from support.rig import Rig
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker import selftest
 from tensorbroker_worker.scheduling.memory import Value
 

@@ -14,7 +14,7 @@ import tensorbroker.numpy as tnp
 from support.arrays import same, sample
 from support.numpy_calls import RARE, Respelt, arrays, by_name, by_position, calls, each, with_arrays
 from tensorbroker.numpy._dispatch import COMPOSED
-from tensorbroker_protocol.dtypes import NAMES
+from tensorbroker_protocol.ops.dtypes import NAMES
 
 DTYPES = ["float64", "int32", "float32", "bool", "complex128", "uint8"]
 ERRORS = (np.linalg.LinAlgError, IndexError, ValueError, TypeError, ArithmeticError)

@@ -10,8 +10,8 @@ import tensorbroker as tb
 from support.arrays import close, same, sample
 from support.catalogue import CALLS, operand, results_of
 from support.pools import until, usage
-from tensorbroker_protocol.dtypes import INTEGERS
-from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.dtypes import INTEGERS
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 
 pytestmark = pytest.mark.parametrize("engine", ["torch"], ids=["on_torch"], indirect=True)
 SIZES = [0, 1e-300, 1e-9, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 100, 710, 2**53, 1e300, np.inf]

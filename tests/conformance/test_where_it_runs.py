@@ -8,7 +8,7 @@ import pytest
 
 import tensorbroker as tb
 from support.catalogue import CALLS, operand, results_of
-from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 
 PAGE = Path(__file__).parents[2] / "docs" / "arrays.md"
 DTYPES = ["int32", "float16", "float32", "float64", "complex64"]

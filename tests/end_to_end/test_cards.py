@@ -10,8 +10,8 @@ import tensorbroker as tb
 from support.cards import AS_CARD
 from support.pools import command, kill, run_python, status, with_startup
 from tensorbroker_broker.pool.devices import narrowed
-from tensorbroker_protocol.control import Adapter, Survey
-from tensorbroker_protocol.cuda import uuid_of
+from tensorbroker_protocol.host.cuda import uuid_of
+from tensorbroker_protocol.messages.control import Adapter, Survey
 from tensorbroker_worker.backends.wgpu.runtime.adapters import with_reasons_to_hide
 from tensorbroker_worker.probe import survey
 

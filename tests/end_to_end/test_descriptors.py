@@ -14,7 +14,7 @@ from support.arrays import same
 from support.network import ready_at
 from support.plain_client import READ, UPLOAD, Failed, PlainClient
 from support.pools import COMMAND, end, kill, run_python, status, until
-from tensorbroker_protocol import addresses, linux
+from tensorbroker_protocol.host import addresses, linux
 
 LIMIT = 1024
 

@@ -14,8 +14,8 @@ from support.pools import command, with_startup
 from tensorbroker_broker.pool import events
 from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.pool.state import Pool
-from tensorbroker_protocol.control import OR_TORCH, Adapter, Capabilities, Obstacle, Survey
-from tensorbroker_protocol.cuda import NVIDIA
+from tensorbroker_protocol.host.cuda import NVIDIA
+from tensorbroker_protocol.messages.control import OR_TORCH, Adapter, Capabilities, Obstacle, Survey
 from tensorbroker_worker import probe
 
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")

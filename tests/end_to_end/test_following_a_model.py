@@ -11,7 +11,7 @@ from support.arrays import same, sample
 from support.models import parsed
 from support.pools import until, usage
 from tensorbroker.onnx import Model
-from tensorbroker_protocol.objects import StoreLink
+from tensorbroker_protocol.messages.objects import StoreLink
 
 
 def scaling(factor):

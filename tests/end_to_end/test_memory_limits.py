@@ -10,7 +10,7 @@ import zmq
 import tensorbroker as tb
 from support.arrays import same
 from support.pools import run_python, until, usage
-from tensorbroker_protocol import compute, control, objects
+from tensorbroker_protocol.messages import compute, control, objects
 
 MIB = 2**20
 PEAK = "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) // 1024)"
@@ -23,7 +23,7 @@ def peak_mib(pid):
 @pytest.mark.parametrize("flag", ["--client-memory-limit", "--memory-limit"])
 def test_a_read_past_the_limit_reserves_nothing(serve, backend, flag):
     code = """
-    from tensorbroker_protocol import linux
+    from tensorbroker_protocol.host import linux
     create, sizes = linux.create_sealed_memory, []
     linux.create_sealed_memory = lambda name, size: sizes.append(size) or create(name, min(size, 2**24))
     tb.connect(sys.argv[1], backend=sys.argv[2])

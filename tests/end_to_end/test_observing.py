@@ -22,7 +22,8 @@ from support.models import parsed
 from support.network import Team, ready_at
 from support.pools import COMMAND, command, command_json, kill, start_python, status, until
 from support.statuses import ODD_NAME
-from tensorbroker_protocol import control, linux
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.messages import control
 from tensorbroker_protocol.version import VERSION
 
 MARKUP = "<img src=x onerror=\"document.title='changed'\"><b>bold"

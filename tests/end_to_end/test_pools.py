@@ -73,7 +73,7 @@ def test_a_folder_too_long_for_a_socket_serves_as_any_other(folder, monkeypatch,
 def test_a_system_without_posix_is_told_what_it_can_do(tmp_path):
     program = """
     import types
-    from tensorbroker_protocol import places
+    from tensorbroker_protocol.host import places
     places.os = types.SimpleNamespace(**{name: getattr(os, name) for name in dir(os) if name != "getuid"})
     places.os.name = "nt"
     tb.save(sys.argv[1], np.ones(2))

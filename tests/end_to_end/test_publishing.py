@@ -11,7 +11,7 @@ from support.arrays import same, sample
 from support.models import parsed
 from support.network import ready_at
 from support.pools import COMMAND, command, end, output_of, run_python, start_python, until, usage
-from tensorbroker_protocol import objects
+from tensorbroker_protocol.messages import objects
 
 
 def stored(folder):
@@ -159,7 +159,8 @@ def test_an_interrupted_publishing_takes_no_room_from_the_next(serve, monkeypatc
 
 def test_an_interrupted_client_on_another_host_gives_up_what_it_had_sent(serve, folder):
     code = """
-    from tensorbroker_protocol import linux, objects
+    from tensorbroker_protocol.host import linux
+    from tensorbroker_protocol.messages import objects
     linux.create_witness = lambda name: None
     def put(*arguments, usual=objects.StoreLink.put):
         usual(*arguments)

@@ -170,7 +170,7 @@ def test_a_signal_from_outside_during_a_replay_condemns_no_one(serve, folder, na
 
 KERNEL_COUNTS_KILLS = """
 if "tensorbroker_broker" in sys.orig_argv:
-    import glob, tensorbroker_protocol.linux as linux
+    import glob, tensorbroker_protocol.host.linux as linux
     linux.out_of_memory_kills = lambda: len(glob.glob(os.path.dirname(__file__) + "/harmed*"))
 """
 

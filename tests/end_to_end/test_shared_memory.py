@@ -10,8 +10,8 @@ import tensorbroker as tb
 from support.arrays import same
 from support.pools import until
 from tensorbroker._graph.origins import HostData
-from tensorbroker_protocol import linux
-from tensorbroker_protocol.shared_memory import Segment, SegmentRef
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.host.shared_memory import Segment, SegmentRef
 
 
 def segments(pid):

@@ -11,7 +11,7 @@ import tensorbroker as tb
 from support.arrays import same
 from support.crowd import at_once, is_waiting
 from support.pools import frozen, start_python, until, usage
-from tensorbroker_protocol.compute import CREDIT_BYTES
+from tensorbroker_protocol.messages.compute import CREDIT_BYTES
 
 
 def test_one_clients_greed_fails_that_client_only(serve, backend):
@@ -119,7 +119,7 @@ def test_a_client_that_stops_reading_harms_no_one(serve):
     address = serve().address
     code = """
     import signal
-    from tensorbroker_protocol import linux
+    from tensorbroker_protocol.host import linux
     def refuse(*_): raise OSError
     linux.create_sealed_memory = refuse
     tb.connect(sys.argv[1], backend="cpu")

@@ -11,7 +11,7 @@ import tensorbroker as tb
 from support.arrays import sample
 from support.crowd import is_waiting
 from support.pools import frozen, until
-from tensorbroker_protocol import linux
+from tensorbroker_protocol.host import linux
 
 double = tb.compile(lambda x: x * 2)
 

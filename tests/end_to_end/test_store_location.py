@@ -20,7 +20,7 @@ from support.pools import COMMAND, end, is_gone, kill, until
 from tensorbroker_broker.store import moving
 from tensorbroker_broker.store.files import ObjectFiles
 from tensorbroker_broker.store.names import Names, Object
-from tensorbroker_protocol import places
+from tensorbroker_protocol.host import places
 
 PINNED = Path(__file__).parents[1] / "releases" / "62aa4bd" / "store"
 

@@ -5,8 +5,8 @@ import contextlib
 import numpy as np
 
 from tensorbroker_protocol import codec
-from tensorbroker_protocol.dtypes import ALL, Spec, scalar_width
-from tensorbroker_protocol.ops import OPS, REDUCTIONS, infer
+from tensorbroker_protocol.ops.dtypes import ALL, Spec, scalar_width
+from tensorbroker_protocol.ops.rules import OPS, REDUCTIONS, infer
 
 EDGES = (0, 1, -1, 2, 2**31 - 1, 2**31, -(2**31), 2**32, 2**32 + 1, 2**40, 2**48, 2**63 - 1, -(2**63), 2**64 - 1)
 # Ops and dtypes whose results are the same to the bit on every backend.

@@ -9,9 +9,10 @@ import numpy as np
 
 from fuzzing.graphs import EDGES, Choices, RandomGraph, is_light
 from support.raw_sessions import ON_DEVICE, ON_HOST
-from tensorbroker_protocol import codec, compute, control, objects
+from tensorbroker_protocol import codec
 from tensorbroker_protocol.errors import ProtocolError
-from tensorbroker_protocol.graph import pack_structure, parse_template
+from tensorbroker_protocol.messages import compute, control, objects
+from tensorbroker_protocol.ops.graph import pack_structure, parse_template
 from tensorbroker_protocol.records import Record
 
 CODECS = (

@@ -10,7 +10,8 @@ import numpy as np
 
 from support.raw_sessions import opened
 from support.rig import Rig
-from tensorbroker_protocol import control, sockets
+from tensorbroker_protocol.host import sockets
+from tensorbroker_protocol.messages import control
 from tensorbroker_worker.serving.published import Published
 from tensorbroker_worker.serving.server import Server
 

@@ -13,8 +13,8 @@ from ray.cluster_utils import Cluster
 import tensorbroker as tb
 from support.pools import command_json, is_gone, kill, run_python, start_python, until
 from tensorbroker.ray import start_pool
-from tensorbroker_protocol import keys
-from tensorbroker_protocol.cuda import uuid_of
+from tensorbroker_protocol.host import keys
+from tensorbroker_protocol.host.cuda import uuid_of
 
 # Ray's defaults take longer to give a node up.
 QUICK = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}

@@ -11,7 +11,7 @@ from support.arrays import same
 from support.network import Team, ready_at
 from support.pools import command, frozen, is_gone, kill, until, with_startup
 from tensorbroker_broker.pool.devices import choose
-from tensorbroker_protocol.control import Adapter, Survey
+from tensorbroker_protocol.messages.control import Adapter, Survey
 from tensorbroker_worker import probe
 
 

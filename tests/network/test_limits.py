@@ -10,7 +10,7 @@ import tensorbroker as tb
 from support.arrays import same
 from support.network import Team
 from support.pools import until
-from tensorbroker_protocol import objects
+from tensorbroker_protocol.messages import objects
 
 
 def test_limits_on_clients_and_names(serve, folder):

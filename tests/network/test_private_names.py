@@ -14,8 +14,8 @@ from support.network import Team
 from support.pools import until
 from support.releases import fetch
 from tensorbroker._programs.publishing import entry, handles, with_store
-from tensorbroker_protocol import objects
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.messages import objects
+from tensorbroker_protocol.ops.dtypes import Spec
 
 SECRET, OTHER = np.int32([4, 8, 15, 16]), np.int32([23, 42])
 

@@ -14,8 +14,9 @@ import tensorbroker as tb
 from support.arrays import same
 from support.network import ROLES, Team
 from support.pools import command, until
-from tensorbroker_protocol import compute, control, keys, objects, sockets
-from tensorbroker_protocol.shared_memory import Segment
+from tensorbroker_protocol.host import keys, sockets
+from tensorbroker_protocol.host.shared_memory import Segment
+from tensorbroker_protocol.messages import compute, control, objects
 from tensorbroker_protocol.version import VERSION
 
 

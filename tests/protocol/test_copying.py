@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from support.pools import until
-from tensorbroker_protocol.copying import copy_all, copy_of
+from tensorbroker_protocol.host.copying import copy_all, copy_of
 
 
 @pytest.mark.parametrize("size", [0, 1, 2**18 - 1, 2**18, 3_000_001])

@@ -9,11 +9,13 @@ import types
 from pathlib import Path
 from typing import get_args, get_origin, get_type_hints
 
-from tensorbroker_protocol import compute, control, dtypes, errors, objects
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.ops import OPS
+from tensorbroker_protocol import errors
+from tensorbroker_protocol.messages import compute, control, objects
+from tensorbroker_protocol.ops import dtypes
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.routines import DECOMPOSITIONS
+from tensorbroker_protocol.ops.rules import OPS
 from tensorbroker_protocol.records import Record
-from tensorbroker_protocol.routines import DECOMPOSITIONS
 from tensorbroker_protocol.version import VERSION
 
 PAGE = Path(__file__).parents[2] / "docs" / "protocol.md"

@@ -1,6 +1,6 @@
 import pytest
 
-from tensorbroker_protocol.graph import MAX_NODES, pack_structure, parse_template
+from tensorbroker_protocol.ops.graph import MAX_NODES, pack_structure, parse_template
 
 X = ("input", ("float32", (2, 3)), ())
 

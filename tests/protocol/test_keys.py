@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.pools import command
-from tensorbroker_protocol import addresses, keys
+from tensorbroker_protocol.host import addresses, keys
 
 # Alice's pair in RFC 7748, section 6.1.
 SECRET = "77076d0a7318a57d3c16c17251b26645df4c2f87ebc0992ab177fba51db92c2a"

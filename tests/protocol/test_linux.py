@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from tensorbroker_protocol import linux
-from tensorbroker_protocol.linux import usable_cores
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.host.linux import usable_cores
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tensorbroker_protocol.settings import Settings
-from tensorbroker_protocol.sizes import parse_size
+from tensorbroker_protocol.host.settings import Settings
+from tensorbroker_protocol.host.sizes import parse_size
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tensorbroker_protocol.sizes import format_size, parse_size, size_class
+from tensorbroker_protocol.host.sizes import format_size, parse_size, size_class
 
 
 @pytest.mark.parametrize(

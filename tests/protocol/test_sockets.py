@@ -1,5 +1,5 @@
 from support.pools import until
-from tensorbroker_protocol import sockets
+from tensorbroker_protocol.host import sockets
 
 
 def test_an_answer_that_came_just_before_the_end_is_read(folder):

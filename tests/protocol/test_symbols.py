@@ -7,10 +7,10 @@ import random
 import pytest
 
 from tensorbroker_protocol.errors import ProtocolError
-from tensorbroker_protocol.formulas import Formulas, Guards, evaluate, value_of
-from tensorbroker_protocol.graph import pack_structure, parse_template
-from tensorbroker_protocol.polynomials import TooComplex
-from tensorbroker_protocol.symbols import Symbols
+from tensorbroker_protocol.ops.graph import pack_structure, parse_template
+from tensorbroker_protocol.symbolic.formulas import Formulas, Guards, evaluate, value_of
+from tensorbroker_protocol.symbolic.polynomials import TooComplex
+from tensorbroker_protocol.symbolic.symbols import Symbols
 
 STEPS = [
     *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max),

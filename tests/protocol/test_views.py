@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 
 
 def elements(view, base):

@@ -13,8 +13,9 @@ from support import stored_formats as pinned
 from support.arrays import same
 from support.network import Team
 from tensorbroker_broker.store.holds import Holds
-from tensorbroker_protocol import linux, objects
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.messages import objects
+from tensorbroker_protocol.ops.dtypes import Spec
 
 PINNED = Path(__file__).parent / "62aa4bd"
 NAMES = ["by alice", "by bob", "by root", "graph 2", "graph 3", "graph 4"]

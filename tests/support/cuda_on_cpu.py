@@ -121,7 +121,7 @@ def install(*cards):
     torch.version.cuda, torch.Event, torch.Tensor.record_stream = "13.0", Event, nothing
     torch.backends.cudnn.version, torch.empty = nothing, _allocating(torch.empty)
 
-    from tensorbroker_protocol import cuda
+    from tensorbroker_protocol.host import cuda
     from tensorbroker_worker.backends.torch.card import device, graphs, program, speeds, staging
     from tensorbroker_worker.backends.torch.compiler.steps import Traits
 

@@ -10,8 +10,8 @@ import onnx
 import onnxruntime
 
 from tensorbroker._session.sender import Sender
-from tensorbroker_protocol.graph import parse_template
-from tensorbroker_protocol.layers import LAYERS
+from tensorbroker_protocol.ops.graph import parse_template
+from tensorbroker_protocol.ops.layers import LAYERS
 
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
 

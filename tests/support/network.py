@@ -10,7 +10,7 @@ import pytest
 
 import tensorbroker as tb
 from support.pools import COMMAND, end, status
-from tensorbroker_protocol import keys
+from tensorbroker_protocol.host import keys
 
 ROLES = {"alice": "client", "bob": "client", "rack": "worker", "root": "operator"}
 

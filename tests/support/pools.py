@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tensorbroker._transport.broker_link import BrokerLink
-from tensorbroker_protocol import control
+from tensorbroker_protocol.messages import control
 
 COMMAND = [sys.executable, "-m", "tensorbroker"]
 

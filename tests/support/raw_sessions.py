@@ -4,7 +4,8 @@ import contextlib
 import os
 
 from tensorbroker._transport.broker_link import BrokerLink
-from tensorbroker_protocol import compute, control, sockets
+from tensorbroker_protocol.host import sockets
+from tensorbroker_protocol.messages import compute, control
 from tensorbroker_protocol.version import VERSION
 
 ON_DEVICE = control.Terms(host_threshold=0, memory_limit=2**24)

@@ -1,7 +1,7 @@
 """A worker's backend in the test's own process, for what a client cannot choose."""
 
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.graph import pack_structure
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import pack_structure
 from tensorbroker_worker import selftest
 from tensorbroker_worker.backends import registry
 from tensorbroker_worker.backends.interface import Device, Setup

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 import tensorbroker as tb
-from tensorbroker_protocol.dtypes import ALL
+from tensorbroker_protocol.ops.dtypes import ALL
 
 assert tb.__file__.startswith(sys.prefix)
 GRAPH = '<ir_version: 9, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Softsign(x) }'

@@ -1,7 +1,7 @@
 """A pool's status, written by hand."""
 
-from tensorbroker_protocol.compute import Tally
-from tensorbroker_protocol.status import (
+from tensorbroker_protocol.messages.compute import Tally
+from tensorbroker_protocol.messages.status import (
     BackendStatus,
     ClientStatus,
     Load,

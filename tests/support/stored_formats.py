@@ -15,8 +15,9 @@ import numpy as np
 import onnx
 
 import tensorbroker as tb
-from tensorbroker_protocol import keys, objects
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.host import keys
+from tensorbroker_protocol.messages import objects
+from tensorbroker_protocol.ops.dtypes import Spec
 
 WEIGHTS = np.arange(64 * 32, dtype="float32").reshape(64, 32) % 7 - 3
 COMPLEX = np.array([[1 + 2j, 1e-300 - 3j]])

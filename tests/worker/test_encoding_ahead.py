@@ -8,8 +8,8 @@ from wgpu.backends.wgpu_native._helpers import generate_report
 
 from support.arrays import sample
 from support.rig import Rig
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.graph import pack_structure
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import pack_structure
 from tensorbroker_worker.backends.wgpu.runtime import native
 from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.selftest import Bench

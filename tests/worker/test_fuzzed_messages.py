@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from fuzzing import targets
 from fuzzing.graphs import Choices, RandomGraph
 from fuzzing.worker import Worker
-from tensorbroker_protocol import codec, compute
-from tensorbroker_protocol.graph import pack_structure
+from tensorbroker_protocol import codec
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.ops.graph import pack_structure
 
 DECISIONS = st.binary(min_size=300, max_size=300)
 VALUES = st.recursive(

@@ -9,10 +9,11 @@ import pytest
 import tensorbroker as tb
 from support.arrays import same
 from support.raw_sessions import raw_session
-from tensorbroker_protocol import compute, control, sockets
-from tensorbroker_protocol.compute import Attach, Chunk, Define, Fetch, Read, Run, Upload, Wait
-from tensorbroker_protocol.graph import pack_structure
-from tensorbroker_protocol.shared_memory import SegmentRef
+from tensorbroker_protocol.host import sockets
+from tensorbroker_protocol.host.shared_memory import SegmentRef
+from tensorbroker_protocol.messages import compute, control
+from tensorbroker_protocol.messages.compute import Attach, Chunk, Define, Fetch, Read, Run, Upload, Wait
+from tensorbroker_protocol.ops.graph import pack_structure
 
 NEGATE = Define(0, pack_structure([("input", ("float32", (2,)), ()), ("negative", (), (0,))], [1]))
 PAIR = Upload(1, "float32", (2,), np.float32([1, 2]).tobytes())

@@ -8,7 +8,7 @@ import pytest
 
 from support.arrays import sample
 from support.rig import Rig
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.wgpu.compiler import worth_tuning
 from tensorbroker_worker.backends.wgpu.kernels import matmul
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Product, Tiling

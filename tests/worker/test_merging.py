@@ -11,9 +11,9 @@ from support.catalogue import CALLS, READING, operand, results_of
 from support.crowd import at_once, clients, merged_calls
 from support.layers import LAYERS, LINE, W, images
 from support.programs import RandomProgram
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.graph import parse_template
-from tensorbroker_protocol.ops import OPS
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.graph import parse_template
+from tensorbroker_protocol.ops.rules import OPS
 from tensorbroker_worker.compiler.vmap import RULES
 
 

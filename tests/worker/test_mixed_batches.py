@@ -9,7 +9,7 @@ import tensorbroker as tb
 from support.arrays import same, sample
 from support.crowd import at_once, clients, merged_calls
 from support.sized_programs import SizedProgram, inputs
-from tensorbroker_protocol.graph import pack_structure, parse_template
+from tensorbroker_protocol.ops.graph import pack_structure, parse_template
 from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.compiler.variants import Variant
 from tensorbroker_worker.scheduling import shapes

@@ -11,7 +11,7 @@ import tensorbroker as tb
 from support.network import Team, ready_at
 from support.pools import with_startup
 from support.rig import Rig
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends.interface import Wanted
 from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
 from tensorbroker_worker.backends.wgpu.compiler import Code

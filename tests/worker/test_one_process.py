@@ -12,8 +12,8 @@ from support.arrays import same, sample
 from support.crowd import is_waiting
 from support.pools import frozen, kill, until
 from support.raw_sessions import raw_session
-from tensorbroker_protocol import compute
-from tensorbroker_protocol.graph import pack_structure
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.ops.graph import pack_structure
 
 LENGTHS = [5, 9, 6, 14, 11, 7, 16, 8]
 

@@ -12,10 +12,10 @@ import pytest
 
 from support.arrays import sample
 from support.rig import Rig
-from tensorbroker_protocol import cuda
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.graph import pack_structure
-from tensorbroker_protocol.ops import Product
+from tensorbroker_protocol.host import cuda
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import pack_structure
+from tensorbroker_protocol.ops.rules import Product
 from tensorbroker_worker import selftest
 from tensorbroker_worker.backends.torch.compiler import costs
 from tensorbroker_worker.backends.torch.compiler.steps import Step, whole

@@ -9,9 +9,9 @@ import tensorbroker as tb
 from support.layers import LAYERS, LINE, W, images
 from support.sized_programs import SizedProgram, inputs
 from tensorbroker._session.sender import Sender
-from tensorbroker_protocol.dtypes import scalar_bytes
-from tensorbroker_protocol.graph import parse_template
-from tensorbroker_protocol.ops import OPS
+from tensorbroker_protocol.ops.dtypes import scalar_bytes
+from tensorbroker_protocol.ops.graph import parse_template
+from tensorbroker_protocol.ops.rules import OPS
 from tensorbroker_worker.backends.numpy.kernels import kernel
 from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.compiler.expanding import expanded

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tensorbroker_protocol.control import Principal
 from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_protocol.messages.control import Principal
 from tensorbroker_worker.backends.interface import Lane
 from tensorbroker_worker.scheduling.shares import Scheduler
 from tensorbroker_worker.serving import principals

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorbroker_protocol import addresses, control, descriptors, keys, linux, sockets
+from tensorbroker_protocol.host import addresses, descriptors, keys, linux, sockets
+from tensorbroker_protocol.messages import control
 from tensorbroker_worker import probe, selftest
 from tensorbroker_worker.backends import registry
 from tensorbroker_worker.backends.interface import Device, Setup

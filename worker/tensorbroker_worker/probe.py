@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from importlib.util import find_spec
 
-from tensorbroker_protocol import codec, cuda, linux
-from tensorbroker_protocol.control import OR_TORCH, Adapter, Obstacle, Survey
+from tensorbroker_protocol import codec
+from tensorbroker_protocol.host import cuda, linux
+from tensorbroker_protocol.messages.control import OR_TORCH, Adapter, Obstacle, Survey
 from tensorbroker_worker.backends import registry
 
 TIMEOUT = 60.0

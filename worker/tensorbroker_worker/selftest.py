@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tensorbroker_protocol.control import Terms
-from tensorbroker_protocol.dtypes import Array, Spec
-from tensorbroker_protocol.graph import pack_structure
+from tensorbroker_protocol.messages.control import Terms
+from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.graph import pack_structure
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.batcher import Batcher
 from tensorbroker_worker.scheduling.calls import Call, Caller, Route

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tensorbroker_protocol.control import Adapter, Obstacle, Survey
 from tensorbroker_protocol.errors import BackendUnavailable
+from tensorbroker_protocol.messages.control import Adapter, Obstacle, Survey
 
 
 def choose(devices: Sequence[str] | None, survey: Survey) -> tuple[tuple[Adapter, ...], int]:

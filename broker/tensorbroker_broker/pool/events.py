@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.control import Capabilities, Hello, Join, Principal, Survey, Usage
+from tensorbroker_protocol.messages.control import Capabilities, Hello, Join, Principal, Survey, Usage
 
 
 class Surveyed(NamedTuple):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorbroker_broker.pool.workers import Worker
-from tensorbroker_protocol import control
+from tensorbroker_protocol.messages import control
 
 # The key, which is empty in a pool that has none, and the id that the client chose.
 Identity = tuple[bytes, bytes]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tensorbroker_broker.pool.workers import Worker
-from tensorbroker_protocol.control import BACKENDS, OR_TORCH, Availability, Obstacle, Survey
+from tensorbroker_protocol.messages.control import BACKENDS, OR_TORCH, Availability, Obstacle, Survey
 
 
 class Offer:

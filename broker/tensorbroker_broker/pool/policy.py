@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, isfinite
 
-from tensorbroker_protocol import control, descriptors
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.host import descriptors
+from tensorbroker_protocol.messages import control
 
 MAX_WORKERS = 2000
 _MAX_LABEL_LENGTH = 256

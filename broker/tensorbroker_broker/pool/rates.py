@@ -1,6 +1,6 @@
 """Rates from two reports of a worker's counters."""
 
-from tensorbroker_protocol.status import Load, Usage
+from tensorbroker_protocol.messages.status import Load, Usage
 
 
 def load(before: Usage, after: Usage, seconds: float) -> Load:

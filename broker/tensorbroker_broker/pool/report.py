@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 from tensorbroker_broker.pool import placement, rates
 from tensorbroker_broker.pool.members import Member
 from tensorbroker_broker.pool.workers import Worker
-from tensorbroker_protocol.control import BACKENDS, Survey
-from tensorbroker_protocol.status import BackendStatus, ClientStatus, LeaseUsage, WorkerStatus
+from tensorbroker_protocol.messages.control import BACKENDS, Survey
+from tensorbroker_protocol.messages.status import BackendStatus, ClientStatus, LeaseUsage, WorkerStatus
 
 _UNUSED = LeaseUsage(b"")
 

@@ -9,10 +9,10 @@ from tensorbroker_broker.pool.events import Action, DropHost, Event, KillWorker,
 from tensorbroker_broker.pool.members import Member, Members, Wish
 from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.pool.workers import Worker
-from tensorbroker_protocol import control
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import Failure
-from tensorbroker_protocol.status import Status
+from tensorbroker_protocol.messages import control
+from tensorbroker_protocol.messages.status import Status
 
 _REMEMBERED_WISHES = 256
 _PROGRAM_CHARACTERS = 128

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tensorbroker_protocol.control import Capabilities, Obstacle
-from tensorbroker_protocol.status import Usage
+from tensorbroker_protocol.messages.control import Capabilities, Obstacle
+from tensorbroker_protocol.messages.status import Usage
 
 # A worker that lasted this long did not die of whatever killed the one before it.
 _SETTLED_SECONDS = 10

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from tensorbroker_broker.store.names import Names, Object
-from tensorbroker_protocol import codec, places
+from tensorbroker_protocol import codec
 from tensorbroker_protocol.errors import Error, ProtocolError
+from tensorbroker_protocol.host import places
 from tensorbroker_protocol.records import Record
 
 T = TypeVar("T")

@@ -17,9 +17,10 @@ import safetensors.numpy
 from tensorbroker_broker.store.catalogue import Catalogue
 from tensorbroker_broker.store.lock import StoreLock
 from tensorbroker_broker.store.names import Names
-from tensorbroker_protocol import objects, places
-from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Error, ProtocolError
+from tensorbroker_protocol.host import places
+from tensorbroker_protocol.messages import objects
+from tensorbroker_protocol.ops.dtypes import Array, Spec
 
 _TENSOR_FORMAT = 1
 _DIGEST = re.compile(r"[0-9a-f]{64}")

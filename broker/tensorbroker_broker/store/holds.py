@@ -12,9 +12,10 @@ from pathlib import Path
 
 from tensorbroker_broker.pool.members import Identity
 from tensorbroker_broker.store.catalogue import read_versioned
-from tensorbroker_protocol import codec, linux
+from tensorbroker_protocol import codec
 from tensorbroker_protocol.errors import ProtocolError
-from tensorbroker_protocol.objects import CLAIM_BYTES
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.messages.objects import CLAIM_BYTES
 from tensorbroker_protocol.records import Record
 
 FORMAT = 1

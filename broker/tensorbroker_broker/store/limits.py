@@ -7,7 +7,7 @@ from tensorbroker_broker.access import Caller
 from tensorbroker_broker.store.holds import Holds
 from tensorbroker_broker.store.names import SHARED, Names
 from tensorbroker_protocol.errors import OutOfMemory
-from tensorbroker_protocol.sizes import format_size
+from tensorbroker_protocol.host.sizes import format_size
 
 
 class StoreLimits(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import platformdirs
 
-from tensorbroker_protocol import places
+from tensorbroker_protocol.host import places
 
 _CLEARED_FOLDERS = ("/tmp", "/var/tmp", "/run", "/var/run", "/dev/shm")
 

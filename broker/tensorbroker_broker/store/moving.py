@@ -13,8 +13,9 @@ from pathlib import Path
 
 from tensorbroker_broker.store.files import ObjectFiles
 from tensorbroker_broker.store.names import Names
-from tensorbroker_protocol import objects, places
 from tensorbroker_protocol.errors import Error
+from tensorbroker_protocol.host import places
+from tensorbroker_protocol.messages import objects
 
 log = logging.getLogger(__name__)
 

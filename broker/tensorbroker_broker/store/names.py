@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from tensorbroker_broker.access import Caller
-from tensorbroker_protocol import objects
 from tensorbroker_protocol.errors import AuthError, Error
+from tensorbroker_protocol.messages import objects
 from tensorbroker_protocol.records import Record
 
 SHARED = ""  # no key has this name

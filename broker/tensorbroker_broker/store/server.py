@@ -20,11 +20,12 @@ from tensorbroker_broker.store.holds import Holds
 from tensorbroker_broker.store.limits import StoreLimits
 from tensorbroker_broker.store.location import Location
 from tensorbroker_broker.store.names import SHARED, Names, Object
-from tensorbroker_protocol import objects, sockets
-from tensorbroker_protocol.compute import CHUNK_BYTES
-from tensorbroker_protocol.dtypes import ITEMSIZE, Spec
 from tensorbroker_protocol.errors import Error, Failure, ProtocolError
-from tensorbroker_protocol.status import PublishedStatus
+from tensorbroker_protocol.host import sockets
+from tensorbroker_protocol.messages import objects
+from tensorbroker_protocol.messages.compute import CHUNK_BYTES
+from tensorbroker_protocol.messages.status import PublishedStatus
+from tensorbroker_protocol.ops.dtypes import ITEMSIZE, Spec
 
 log = logging.getLogger(__name__)
 

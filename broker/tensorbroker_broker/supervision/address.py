@@ -6,9 +6,10 @@ import re
 import time
 from pathlib import Path
 
-from tensorbroker_protocol import control, places, sockets
 from tensorbroker_protocol.errors import BackendUnavailable
-from tensorbroker_protocol.notices import AddressTaken
+from tensorbroker_protocol.host import places, sockets
+from tensorbroker_protocol.messages import control
+from tensorbroker_protocol.messages.notices import AddressTaken
 
 # A client may be starting the default pool, and a pool that gives way first lets its workers finish.
 _WAIT_SECONDS = 60.0

@@ -9,7 +9,7 @@ from math import inf
 
 import zmq
 
-from tensorbroker_protocol import linux, sockets
+from tensorbroker_protocol.host import linux, sockets
 
 # A closed connection is reported before the socket forgets it, so its peers are tried a few times.
 _DOUBT_DELAYS = (0.005, 0.05, 0.5, 2.0)

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from tensorbroker_protocol import linux
+from tensorbroker_protocol.host import linux
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

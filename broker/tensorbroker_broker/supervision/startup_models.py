@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tensorbroker_protocol import keys
+from tensorbroker_protocol.host import keys
 
 
 def parse(text: str) -> str:

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorbroker_broker.pool import events
-from tensorbroker_protocol import codec, linux
-from tensorbroker_protocol.addresses import Tcp
-from tensorbroker_protocol.control import Adapter, Obstacle, Survey
+from tensorbroker_protocol import codec
 from tensorbroker_protocol.errors import ProtocolError
-from tensorbroker_protocol.keys import Keys
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.host.addresses import Tcp
+from tensorbroker_protocol.host.keys import Keys
+from tensorbroker_protocol.messages.control import Adapter, Obstacle, Survey
 
 _TAIL_BYTES = 2000
 _PROBES = 3

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from tensorbroker_broker.pool import rates
-from tensorbroker_protocol.status import ClientStatus, Status, WorkerStatus, printable
+from tensorbroker_protocol.messages.status import ClientStatus, Status, WorkerStatus, printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -6,7 +6,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from tensorbroker_broker.web import metrics
-from tensorbroker_protocol.status import Status, as_json
+from tensorbroker_protocol.messages.status import Status, as_json
 
 _HISTORY_POINTS = 300
 _SILENCE_SECONDS = 10

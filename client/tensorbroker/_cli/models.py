@@ -18,8 +18,8 @@ from tensorbroker._programs.progress import progress
 from tensorbroker._programs.sources import Source, refuse_lfs_pointer
 from tensorbroker._publishing import publish as publish_model
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Error, FallbackWarning
+from tensorbroker_protocol.ops.dtypes import Array
 
 
 def _load(path: str) -> Any:

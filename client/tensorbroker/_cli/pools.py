@@ -10,11 +10,12 @@ from tensorbroker._cli import top
 from tensorbroker._client import backends
 from tensorbroker._session.options import resolve
 from tensorbroker._transport.broker_link import BrokerLink
-from tensorbroker_protocol import control, keys, linux
 from tensorbroker_protocol.errors import Error
-from tensorbroker_protocol.sizes import format_size
-from tensorbroker_protocol.status import Status, as_json
-from tensorbroker_protocol.values import parse_positive
+from tensorbroker_protocol.host import keys, linux
+from tensorbroker_protocol.host.sizes import format_size
+from tensorbroker_protocol.host.values import parse_positive
+from tensorbroker_protocol.messages import control
+from tensorbroker_protocol.messages.status import Status, as_json
 
 _STOP_SECONDS = 60
 

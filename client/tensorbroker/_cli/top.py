@@ -13,8 +13,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tensorbroker_protocol.errors import Error
-from tensorbroker_protocol.sizes import format_size
-from tensorbroker_protocol.status import Status, as_json, printable
+from tensorbroker_protocol.host.sizes import format_size
+from tensorbroker_protocol.messages.status import Status, as_json, printable
 
 _NAME_COLUMNS = 32
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import BOOL, DTYPES, FLOATS, INTEGERS, NAMES, Array
-from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.dtypes import BOOL, DTYPES, FLOATS, INTEGERS, NAMES, Array
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 
 DType = np.dtype[Any]
 Number = bool | int | float | complex

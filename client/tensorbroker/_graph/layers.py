@@ -4,10 +4,10 @@ from typing import Any
 
 from tensorbroker._graph import ops, tape
 from tensorbroker._graph.nodes import Node
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.expansions import expand
-from tensorbroker_protocol.layers import LAYERS
-from tensorbroker_protocol.symbols import VARYING
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.expansions import expand
+from tensorbroker_protocol.ops.layers import LAYERS
+from tensorbroker_protocol.symbolic.symbols import VARYING
 
 
 class _Recorder:

@@ -6,8 +6,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from tensorbroker._graph.origins import Explain, Handle, HostData, Origin
-from tensorbroker_protocol.compute import INLINE_BYTES
-from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.messages.compute import INLINE_BYTES
+from tensorbroker_protocol.ops.dtypes import Array, Spec
 
 SOURCE = "source"
 _by_serial = attrgetter("serial")

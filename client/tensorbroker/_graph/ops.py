@@ -6,10 +6,10 @@ from typing import Any
 
 from tensorbroker._graph import tape
 from tensorbroker._graph.nodes import Node, Owner
-from tensorbroker_protocol.dtypes import SIGNED, Spec, scalar_bytes
-from tensorbroker_protocol.ops import infer as result_of
-from tensorbroker_protocol.routines import DECOMPOSITIONS
-from tensorbroker_protocol.symbols import VARYING, live
+from tensorbroker_protocol.ops.dtypes import SIGNED, Spec, scalar_bytes
+from tensorbroker_protocol.ops.routines import DECOMPOSITIONS
+from tensorbroker_protocol.ops.rules import infer as result_of
+from tensorbroker_protocol.symbolic.symbols import VARYING, live
 
 _LARGE_BYTES = 2**25
 _CHECKED_ON_WORKER = frozenset({"pow", "solve", *DECOMPOSITIONS})

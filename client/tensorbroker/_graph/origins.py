@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.copying import copy_of
-from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
 from tensorbroker_protocol.errors import Failure
-from tensorbroker_protocol.mapped import drop_pages
-from tensorbroker_protocol.shared_memory import SegmentRef
+from tensorbroker_protocol.host.copying import copy_of
+from tensorbroker_protocol.host.mapped import drop_pages
+from tensorbroker_protocol.host.shared_memory import SegmentRef
+from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 
 # From a run's inputs, those that are known on the host, to the cause of its IndexError.
 Explain = Callable[[Sequence[Array | None]], str | None]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tensorbroker._graph.nodes import Node
-from tensorbroker_protocol.graph import pack_structure
+from tensorbroker_protocol.ops.graph import pack_structure
 
 
 class Description(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from tensorbroker._graph.nodes import Node
 from tensorbroker._graph.threads import by_thread
-from tensorbroker_protocol.dtypes import FLOATS
+from tensorbroker_protocol.ops.dtypes import FLOATS
 
 # By thread, outermost first. Ops test this for emptiness, which costs less than a thread-local.
 active: dict[int, list["Tape"]] = by_thread()

@@ -13,10 +13,10 @@ from tensorbroker._graph import ops
 from tensorbroker._graph.nodes import SOURCE, Argument, Captured, Derived, HoldsNode, Node, pending
 from tensorbroker._graph.origins import private_copy
 from tensorbroker._graph.threads import by_thread
-from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Unsupported
-from tensorbroker_protocol.ops import infer
-from tensorbroker_protocol.symbols import Symbols
+from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.rules import infer
+from tensorbroker_protocol.symbolic.symbols import Symbols
 
 # By thread. Ops test this for emptiness, which costs less than a thread-local.
 active: dict[int, "Trace"] = by_thread()

@@ -12,9 +12,9 @@ import numpy as np
 
 from tensorbroker._graph.nodes import Argument, Captured, Drawn
 from tensorbroker._programs.recording import Computed, Output, Recording
-from tensorbroker_protocol.dtypes import Array
-from tensorbroker_protocol.graph import parse_template
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Array
+from tensorbroker_protocol.ops.graph import parse_template
+from tensorbroker_protocol.ops.views import View
 
 
 def agree(general: Recording, sizes: Sequence[int], plain: Recording) -> bool:

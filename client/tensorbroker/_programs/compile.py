@@ -14,7 +14,7 @@ from tensorbroker._session.session import Session
 from tensorbroker._tensor.storage import base_node, session_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.errors import Unsupported
-from tensorbroker_protocol.values import parse_positive
+from tensorbroker_protocol.host.values import parse_positive
 
 
 def compile(

@@ -18,9 +18,9 @@ from tensorbroker._session.session import Session
 from tensorbroker._tensor.storage import Storage, base_node, disposed, node_of, session_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments
-from tensorbroker_protocol import values
-from tensorbroker_protocol.dtypes import NAMES, PRECISIONS, Array, Spec
-from tensorbroker_protocol.symbols import Symbols
+from tensorbroker_protocol.host import values
+from tensorbroker_protocol.ops.dtypes import NAMES, PRECISIONS, Array, Spec
+from tensorbroker_protocol.symbolic.symbols import Symbols
 
 _ARRAYS = frozenset({Tensor, np.ndarray})
 _SETTING_ELEMENTS = 8

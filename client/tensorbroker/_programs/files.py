@@ -26,8 +26,8 @@ from tensorbroker._programs.sources import Source, refuse_lfs_pointer
 from tensorbroker._tensor.operands import owner_for
 from tensorbroker._tensor.storage import widened
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol import places
-from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.host import places
+from tensorbroker_protocol.ops.dtypes import Array, Spec
 
 _FORMATS = (1, 2)
 _DTYPES = {"BOOL": "bool", "BF16": "uint16", "C64": "complex64"} | {

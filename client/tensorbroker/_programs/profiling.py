@@ -11,8 +11,8 @@ from typing import Any
 
 from tensorbroker._client import Device, session_for
 from tensorbroker._session.recorder import Recorder
-from tensorbroker_protocol.compute import MAX_SPANS, Span
 from tensorbroker_protocol.errors import Error
+from tensorbroker_protocol.messages.compute import MAX_SPANS, Span
 
 _CLIENT, _WORKER = 1, 2
 # The worker's tracks, in the order in which a request passes them.

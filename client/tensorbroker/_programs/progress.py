@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from itertools import count
 
-from tensorbroker_protocol.status import printable
+from tensorbroker_protocol.messages.status import printable
 
 QUIET_SECONDS = 2.0
 _FRAME_SECONDS = 0.1

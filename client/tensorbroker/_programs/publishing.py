@@ -12,10 +12,10 @@ from tensorbroker._session.lease import RETURN_SECONDS
 from tensorbroker._session.session import Session
 from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol import objects
-from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import WorkerLost
-from tensorbroker_protocol.mapped import drop_pages
+from tensorbroker_protocol.host.mapped import drop_pages
+from tensorbroker_protocol.messages import objects
+from tensorbroker_protocol.ops.dtypes import Array, Spec
 
 T = TypeVar("T")
 Path = tuple[str, ...]

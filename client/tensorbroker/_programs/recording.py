@@ -10,13 +10,13 @@ from tensorbroker._graph.origins import HostData
 from tensorbroker._graph.structure import Description, describe
 from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.formulas import MAX_STEPS, Formulas, evaluate, value_of
-from tensorbroker_protocol.graph import MAX_NODES, map_sizes, pack_structure
-from tensorbroker_protocol.ops import OPS, PRODUCTS
-from tensorbroker_protocol.polynomials import TooComplex
-from tensorbroker_protocol.symbols import Real, Size, Symbols
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import MAX_NODES, map_sizes, pack_structure
+from tensorbroker_protocol.ops.rules import OPS, PRODUCTS
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.formulas import MAX_STEPS, Formulas, evaluate, value_of
+from tensorbroker_protocol.symbolic.polynomials import TooComplex
+from tensorbroker_protocol.symbolic.symbols import Real, Size, Symbols
 
 
 class Output(NamedTuple):

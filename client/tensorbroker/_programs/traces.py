@@ -14,10 +14,10 @@ from tensorbroker._graph.nodes import are_small
 from tensorbroker._programs.comparison import agree
 from tensorbroker._programs.recording import Recording
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.formulas import Guards
-from tensorbroker_protocol.graph import MAX_SYMBOLS
-from tensorbroker_protocol.symbols import LEAST, Fixed, Symbols
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import MAX_SYMBOLS
+from tensorbroker_protocol.symbolic.formulas import Guards
+from tensorbroker_protocol.symbolic.symbols import LEAST, Fixed, Symbols
 
 _SIGNATURES = 256
 _GENERAL_TRACES = 64

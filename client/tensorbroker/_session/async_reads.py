@@ -6,8 +6,8 @@ from tensorbroker._graph.nodes import Node
 from tensorbroker._session.reader import Asked, known_value
 from tensorbroker._session.session import Session
 from tensorbroker._transport.deadline import Deadline
-from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Timeout
+from tensorbroker_protocol.ops.dtypes import Array
 
 if TYPE_CHECKING:
     from asyncio import Future

@@ -13,8 +13,8 @@ from tensorbroker._session.store import StoreClient
 from tensorbroker._session.worker_state import WorkerState
 from tensorbroker._transport.deadline import UNLIMITED, Deadline
 from tensorbroker._transport.locks import if_free, when_free
-from tensorbroker_protocol import compute
 from tensorbroker_protocol.errors import Blamed, Disposed, WorkerLost
+from tensorbroker_protocol.messages import compute
 
 T = TypeVar("T")
 MAX_ATTEMPTS = 20

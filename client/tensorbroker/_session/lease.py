@@ -11,8 +11,9 @@ from tensorbroker._session.options import Options
 from tensorbroker._transport.broker_link import FIRST_CONTACT_SECONDS
 from tensorbroker._transport.channel import Channel
 from tensorbroker._transport.deadline import Deadline
-from tensorbroker_protocol import addresses, control, descriptors, linux, places
 from tensorbroker_protocol.errors import BackendUnavailable, WorkerLost
+from tensorbroker_protocol.host import addresses, descriptors, linux, places
+from tensorbroker_protocol.messages import control
 from tensorbroker_protocol.version import VERSION
 
 # How long a pool that has gone gets to come back.

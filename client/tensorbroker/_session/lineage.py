@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from tensorbroker._graph.origins import FileData, HostData, Origin
-from tensorbroker_protocol.dtypes import raw_bytes
+from tensorbroker_protocol.ops.dtypes import raw_bytes
 
 _IN_MEMORY_BYTES = 2**16
 _ALIGNMENT = 64

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tensorbroker._transport.broker_link import BrokerLink
-from tensorbroker_protocol.control import BACKENDS, Terms
-from tensorbroker_protocol.sizes import parse_size
-from tensorbroker_protocol.values import named, parse_count, parse_positive, parse_truth
+from tensorbroker_protocol.host.sizes import parse_size
+from tensorbroker_protocol.host.values import named, parse_count, parse_positive, parse_truth
+from tensorbroker_protocol.messages.control import BACKENDS, Terms
 
 
 class Options(NamedTuple):

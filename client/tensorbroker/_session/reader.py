@@ -19,9 +19,9 @@ from tensorbroker._session.worker_state import WorkerState
 from tensorbroker._transport.channel import Answer
 from tensorbroker._transport.deadline import Deadline
 from tensorbroker._transport.locks import when_free
-from tensorbroker_protocol import compute
-from tensorbroker_protocol.dtypes import DTYPES, Spec
 from tensorbroker_protocol.errors import Blamed
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.ops.dtypes import DTYPES, Spec
 
 _IDS_PER_WAIT = 2**16
 _LOCK_SECONDS = 0.005

@@ -3,7 +3,7 @@
 import threading
 from time import perf_counter
 
-from tensorbroker_protocol.compute import MAX_SPANS, Inspected, Span
+from tensorbroker_protocol.messages.compute import MAX_SPANS, Inspected, Span
 
 
 class Recorder:

@@ -8,8 +8,8 @@ from tensorbroker._session.connection import MAX_ATTEMPTS, Connection
 from tensorbroker._session.lineage import cause_of_index_error
 from tensorbroker._session.worker_state import WorkerState
 from tensorbroker._transport.deadline import Deadline
-from tensorbroker_protocol import compute
 from tensorbroker_protocol.errors import Blamed, Error, Failure, WorkerLost
+from tensorbroker_protocol.messages import compute
 
 T = TypeVar("T")
 

@@ -23,9 +23,9 @@ from tensorbroker._session.shared_memory import SHARED_BYTES
 from tensorbroker._session.snapshots import Snapshots
 from tensorbroker._transport.deadline import Deadline
 from tensorbroker._transport.locks import when_free
-from tensorbroker_protocol import compute
-from tensorbroker_protocol.copying import copy_into
-from tensorbroker_protocol.dtypes import Array, Spec
+from tensorbroker_protocol.host.copying import copy_into
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.ops.dtypes import Array, Spec
 
 _MAX_DEPTH = 256
 

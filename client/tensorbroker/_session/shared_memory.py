@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 
 from tensorbroker._graph.origins import HostData
-from tensorbroker_protocol import linux
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.shared_memory import Segment, SegmentRef
-from tensorbroker_protocol.sizes import size_class
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.host.shared_memory import Segment, SegmentRef
+from tensorbroker_protocol.host.sizes import size_class
+from tensorbroker_protocol.ops.dtypes import Spec
 
 # Below this, a socket's copies cost less than managing a segment.
 SHARED_BYTES = 2**17

@@ -11,8 +11,8 @@ from tensorbroker._graph.structure import describe
 from tensorbroker._session.shared_memory import SHARED_BYTES
 from tensorbroker._session.worker_state import WorkerState
 from tensorbroker._transport.deadline import Deadline
-from tensorbroker_protocol import compute
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.ops.dtypes import Spec
 
 _NODES_PER_RUN = 4096
 _OPERANDS_PER_RUN = 2**14

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 from tensorbroker._graph.origins import Blob
 from tensorbroker._transport.deadline import Deadline
 from tensorbroker._transport.locks import if_free, when_free
-from tensorbroker_protocol import linux, objects
-from tensorbroker_protocol.keys import Keys
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.host.keys import Keys
+from tensorbroker_protocol.messages import objects
 
 T = TypeVar("T")
 

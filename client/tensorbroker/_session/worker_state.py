@@ -6,10 +6,10 @@ from operator import attrgetter
 from tensorbroker._graph.origins import HostData, Origin, Run
 from tensorbroker._transport.channel import Channel
 from tensorbroker._transport.deadline import Deadline
-from tensorbroker_protocol import compute
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import WorkerLost
-from tensorbroker_protocol.graph import pack_structure, parse_template
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.ops.graph import pack_structure, parse_template
 
 _IDS_PER_FREE = 2**16
 

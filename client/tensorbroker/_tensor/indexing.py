@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.symbols import Size, index
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import Size, index
 
 _BASIC = frozenset({int, slice, NoneType, EllipsisType})
 _SEQUENCES = (list, tuple, range, bool, np.bool_)

@@ -11,10 +11,10 @@ from tensorbroker._graph.dtypes import NUMBER_TYPES, working_dtype
 from tensorbroker._graph.nodes import Node, Owner
 from tensorbroker._tensor import large_integers
 from tensorbroker._tensor.storage import Storage, cast, node_of
-from tensorbroker_protocol.dtypes import SIGNED, Array, Spec
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.symbols import VARYING, live, present
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import SIGNED, Array, Spec
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import VARYING, live, present
 
 
 def owner_for(device: Device | None) -> Owner:

@@ -10,11 +10,11 @@ from tensorbroker._graph import ops, tracing
 from tensorbroker._graph.nodes import Node, Owner, pending
 from tensorbroker._session.session import Session
 from tensorbroker._tensor import scopes
-from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Disposed
-from tensorbroker_protocol.ops import Target
-from tensorbroker_protocol.symbols import alike
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.rules import Target
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import alike
 
 S = TypeVar("S", bound="Storage")
 

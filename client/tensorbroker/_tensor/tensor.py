@@ -28,8 +28,8 @@ from tensorbroker._tensor.storage import (
     writable,
     write,
 )
-from tensorbroker_protocol.dtypes import DTYPES, ITEMSIZE, Array, Shape
-from tensorbroker_protocol.values import parse_positive
+from tensorbroker_protocol.host.values import parse_positive
+from tensorbroker_protocol.ops.dtypes import DTYPES, ITEMSIZE, Array, Shape
 
 _DLPACK_HOST = (1, 0)
 _HOST_OPERANDS = (int, float, complex, np.ndarray, np.generic, list, tuple)

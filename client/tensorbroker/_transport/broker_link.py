@@ -9,10 +9,11 @@ from typing import Any
 
 from tensorbroker._transport.deadline import UNLIMITED, Deadline
 from tensorbroker._transport.launch import device_flags, engine_flags, start_broker
-from tensorbroker_protocol import addresses, control, keys, places, sockets
 from tensorbroker_protocol.errors import BackendUnavailable, Timeout
-from tensorbroker_protocol.handshake import Diagnosis
-from tensorbroker_protocol.notices import AddressTaken
+from tensorbroker_protocol.host import addresses, keys, places, sockets
+from tensorbroker_protocol.host.handshake import Diagnosis
+from tensorbroker_protocol.messages import control
+from tensorbroker_protocol.messages.notices import AddressTaken
 
 # A pool that was started just before its client may not listen yet.
 FIRST_CONTACT_SECONDS = 2.0

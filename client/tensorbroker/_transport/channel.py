@@ -13,14 +13,15 @@ import zmq
 from tensorbroker._transport.deadline import SLICE_SECONDS, UNLIMITED, Deadline
 from tensorbroker._transport.locks import if_free
 from tensorbroker._transport.shortcut import Shortcut
-from tensorbroker_protocol import compute, sockets
-from tensorbroker_protocol.addresses import is_tcp
-from tensorbroker_protocol.control import Lease
 from tensorbroker_protocol.errors import Error
-from tensorbroker_protocol.keys import Keys
-from tensorbroker_protocol.linux import usable_cores
-from tensorbroker_protocol.shared_memory import Segment
-from tensorbroker_protocol.values import may_spin
+from tensorbroker_protocol.host import sockets
+from tensorbroker_protocol.host.addresses import is_tcp
+from tensorbroker_protocol.host.keys import Keys
+from tensorbroker_protocol.host.linux import usable_cores
+from tensorbroker_protocol.host.shared_memory import Segment
+from tensorbroker_protocol.host.values import may_spin
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.messages.control import Lease
 
 # A worker answers pings however busy it is. The broker replaces a silent one sooner than we give up.
 _PING_SECONDS = 2.0

@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tensorbroker_protocol import places
-from tensorbroker_protocol.control import ENGINE_CHOICES
 from tensorbroker_protocol.errors import BackendUnavailable
-from tensorbroker_protocol.notices import AddressTaken, Notice
-from tensorbroker_protocol.values import named, parse_choice
+from tensorbroker_protocol.host import places
+from tensorbroker_protocol.host.values import named, parse_choice
+from tensorbroker_protocol.messages.control import ENGINE_CHOICES
+from tensorbroker_protocol.messages.notices import AddressTaken, Notice
 
 _START_SECONDS = 60
 _ENGINE = "TENSORBROKER_ENGINE"

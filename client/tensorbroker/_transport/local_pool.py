@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Self
 
 from tensorbroker._transport.launch import device_flags, engine_flags, start_broker
-from tensorbroker_protocol import places
 from tensorbroker_protocol.errors import BackendUnavailable
-from tensorbroker_protocol.sizes import parse_size
-from tensorbroker_protocol.values import named, parse_count
+from tensorbroker_protocol.host import places
+from tensorbroker_protocol.host.sizes import parse_size
+from tensorbroker_protocol.host.values import named, parse_count
 
 _GRACEFUL_SECONDS = 3
 _RESTART_DELAYS = (0, 0.5, 1, 2, 4)

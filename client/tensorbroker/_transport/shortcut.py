@@ -2,7 +2,8 @@
 
 import socket
 
-from tensorbroker_protocol import compute, linux
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.messages import compute
 
 
 class Shortcut:

@@ -20,8 +20,8 @@ from tensorbroker.array_api.creation import arange
 from tensorbroker.array_api.indexing import as_indices, check_range, take_at
 from tensorbroker.array_api.manipulation import permute_dims, reshape, stack
 from tensorbroker.array_api.searching import flat_nonzero, where
-from tensorbroker_protocol.dtypes import Array, Shape
-from tensorbroker_protocol.views import View, broadcast_shapes
+from tensorbroker_protocol.ops.dtypes import Array, Shape
+from tensorbroker_protocol.ops.views import View, broadcast_shapes
 
 _extremes: WeakKeyDictionary[Node, dict[View, Array]] = WeakKeyDictionary()
 

@@ -9,8 +9,8 @@ from numpy.exceptions import AxisError
 from tensorbroker._tensor.operands import owner_for, upload
 from tensorbroker._tensor.storage import base_node
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol.dtypes import Shape
-from tensorbroker_protocol.symbols import index
+from tensorbroker_protocol.ops.dtypes import Shape
+from tensorbroker_protocol.symbolic.symbols import index
 
 Axes = int | Iterable[int]
 

@@ -5,8 +5,8 @@ from tensorbroker._tensor.storage import cast, node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
-from tensorbroker_protocol.ops import Reduction
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.rules import Reduction
+from tensorbroker_protocol.ops.views import View
 
 
 def reduce(kind: str, x: Tensor, axis: Axes | None, keepdims: bool, dtype: str | None = None) -> Tensor:

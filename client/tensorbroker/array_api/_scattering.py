@@ -9,7 +9,7 @@ from tensorbroker.array_api.indexing import gather, take_along_axis
 from tensorbroker.array_api.manipulation import broadcast_to, concat
 from tensorbroker.array_api.searching import where
 from tensorbroker.array_api.sorting import argsort
-from tensorbroker_protocol.ops import Scatter
+from tensorbroker_protocol.ops.rules import Scatter
 
 
 def scatter(base: Tensor, indices: Tensor, updates: Tensor, kind: str = "last") -> Tensor:

@@ -13,9 +13,9 @@ from tensorbroker._tensor.operands import owner_for, upload
 from tensorbroker._tensor.storage import base_node, cast, dtype_of, node_of, view_of, viewed
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.symbols import VARYING, index, present
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import VARYING, index, present
 
 
 def asarray(obj: Any, /, *, dtype: Any = None, device: Device | None = None, copy: bool | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from tensorbroker._graph.dtypes import NUMBER_TYPES, DType
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.creation import asarray
-from tensorbroker_protocol.dtypes import DTYPES
+from tensorbroker_protocol.ops.dtypes import DTYPES
 
 bool = np.dtype("bool")
 int8 = np.dtype("int8")

@@ -13,8 +13,8 @@ from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.linear_algebra import matmul
 from tensorbroker.array_api.manipulation import reshape
 from tensorbroker.array_api.statistical import sum
-from tensorbroker_protocol.symbols import present
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import present
 
 _Term = tuple[str, Tensor]  # a letter for each axis, none of them twice
 

@@ -7,7 +7,7 @@ from tensorbroker._tensor.operands import elementwise
 from tensorbroker._tensor.storage import cast, dtype_of, node_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
-from tensorbroker_protocol.dtypes import COMPLEX
+from tensorbroker_protocol.ops.dtypes import COMPLEX
 
 
 class _Unary(Protocol):

@@ -9,8 +9,8 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.elementwise import minimum
 from tensorbroker.array_api.manipulation import moveaxis, reshape
-from tensorbroker_protocol.dtypes import INTEGERS, Array
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import INTEGERS, Array
+from tensorbroker_protocol.ops.views import View
 
 
 def take(x: Tensor, indices: Any, /, *, axis: int | None = None) -> Tensor:

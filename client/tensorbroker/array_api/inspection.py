@@ -7,7 +7,7 @@ from tensorbroker._client import Device
 from tensorbroker._graph.dtypes import DType
 from tensorbroker._tensor.operands import owner_for
 from tensorbroker.array_api.data_types import isdtype
-from tensorbroker_protocol.dtypes import DTYPES, MAX_RANK
+from tensorbroker_protocol.ops.dtypes import DTYPES, MAX_RANK
 
 
 class Info:

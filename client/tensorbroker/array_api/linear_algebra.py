@@ -10,7 +10,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api.manipulation import moveaxis, reshape
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:

@@ -9,8 +9,8 @@ from tensorbroker._tensor.storage import cast, dtype_of, node_of, view_of, viewe
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
-from tensorbroker_protocol.ops import Along
-from tensorbroker_protocol.views import View, broadcast_shapes
+from tensorbroker_protocol.ops.rules import Along
+from tensorbroker_protocol.ops.views import View, broadcast_shapes
 
 _PIECES_PER_NODE = 1024
 

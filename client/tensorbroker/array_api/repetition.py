@@ -13,8 +13,8 @@ from tensorbroker.array_api.indexing import take
 from tensorbroker.array_api.manipulation import broadcast_to, concat, expand_dims, reshape, stack
 from tensorbroker.array_api.searching import searchsorted
 from tensorbroker.array_api.statistical import cumulative_sum, min, sum
-from tensorbroker_protocol.dtypes import Array, Spec
-from tensorbroker_protocol.symbols import Size
+from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.symbolic.symbols import Size
 
 
 def repeat(x: Tensor, repeats: Any, /, *, axis: int | None = None) -> Tensor:

@@ -16,9 +16,9 @@ from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._reduce import reduce
 from tensorbroker.array_api.creation import full
 from tensorbroker.array_api.statistical import cumulative_sum
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.ops import Side
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.rules import Side
+from tensorbroker_protocol.ops.views import View
 
 # A mask often serves several times, as in `z[mask] = z[mask] + c[mask]`, and each count is a round trip. Uses that
 # are sent together share the positions too, and `~mask` needs no count of its own.

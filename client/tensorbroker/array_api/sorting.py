@@ -8,7 +8,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.indexing import take_along_axis
 from tensorbroker.array_api.manipulation import flip, moveaxis
-from tensorbroker_protocol.symbols import index
+from tensorbroker_protocol.symbolic.symbols import index
 
 
 class TopK(NamedTuple):

@@ -15,9 +15,9 @@ from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api._reduce import reduce
 from tensorbroker.array_api.creation import full
 from tensorbroker.array_api.manipulation import concat
-from tensorbroker_protocol.dtypes import COMPLEX, FLOATS, UNSIGNED
-from tensorbroker_protocol.ops import Scan
-from tensorbroker_protocol.symbols import real
+from tensorbroker_protocol.ops.dtypes import COMPLEX, FLOATS, UNSIGNED
+from tensorbroker_protocol.ops.rules import Scan
+from tensorbroker_protocol.symbolic.symbols import real
 
 
 def sum(x: Tensor, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Tensor:

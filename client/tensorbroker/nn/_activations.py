@@ -10,7 +10,7 @@ from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.elementwise import exp, expm1, logaddexp, maximum, minimum
 from tensorbroker.array_api.searching import where
-from tensorbroker_protocol.layers import Gelu, Softmax
+from tensorbroker_protocol.ops.layers import Gelu, Softmax
 
 
 def relu(x: Tensor) -> Tensor:

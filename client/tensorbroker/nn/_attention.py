@@ -12,7 +12,7 @@ from tensorbroker.array_api.creation import arange
 from tensorbroker.array_api.elementwise import isfinite
 from tensorbroker.array_api.manipulation import broadcast_to
 from tensorbroker.array_api.searching import where
-from tensorbroker_protocol.layers import Attention
+from tensorbroker_protocol.ops.layers import Attention
 
 
 def attention(

@@ -12,8 +12,8 @@ from tensorbroker.array_api.creation import zeros
 from tensorbroker.array_api.manipulation import flip, moveaxis, reshape
 from tensorbroker.nn._norms import by_channel
 from tensorbroker.nn._windows import Padding, Sizes, pairs, per_axis
-from tensorbroker_protocol.layers import Convolution, spans
-from tensorbroker_protocol.symbols import index
+from tensorbroker_protocol.ops.layers import Convolution, spans
+from tensorbroker_protocol.symbolic.symbols import index
 
 
 def conv1d(

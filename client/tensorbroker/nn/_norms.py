@@ -10,7 +10,7 @@ from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.elementwise import reciprocal, sqrt
 from tensorbroker.array_api.manipulation import reshape
-from tensorbroker_protocol.layers import Norm
+from tensorbroker_protocol.ops.layers import Norm
 
 
 def layer_norm(

@@ -10,7 +10,7 @@ from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._precision import narrowed, widened
 from tensorbroker.array_api.creation import ones
 from tensorbroker.nn._windows import Padding, Pairs, Sizes, pairs, per_axis, windows
-from tensorbroker_protocol.layers import Pool, spans
+from tensorbroker_protocol.ops.layers import Pool, spans
 
 
 def max_pool1d(

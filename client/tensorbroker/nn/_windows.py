@@ -6,7 +6,7 @@ from tensorbroker._tensor.storage import node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.repetition import pad
-from tensorbroker_protocol.layers import Pool, windows_of
+from tensorbroker_protocol.ops.layers import Pool, windows_of
 
 Sizes = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]

@@ -17,8 +17,8 @@ from tensorbroker.numpy._cell import Cell
 from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of
 from tensorbroker.numpy._selected import Selected, parts_of
 from tensorbroker.numpy._type_tests import AnyArray, apparent_class
-from tensorbroker_protocol.dtypes import NAMES, Array
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import NAMES, Array
+from tensorbroker_protocol.ops.views import View
 
 _OPERATORS = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker.numpy._located import stand_in
-from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.ops.dtypes import Array
 
 
 class Flags:

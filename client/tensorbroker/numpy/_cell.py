@@ -14,8 +14,8 @@ from tensorbroker._graph.origins import HostData
 from tensorbroker._tensor.storage import Storage, session_of
 from tensorbroker.numpy._host_memory import HostMemory
 from tensorbroker.numpy._loan import Loan, held, host_data
-from tensorbroker_protocol.dtypes import NAMES, Array, Spec
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import NAMES, Array, Spec
+from tensorbroker_protocol.ops.views import View
 
 OP_SECONDS, TRIP_SECONDS = 4e-5, 2e-4
 _BYTES_PER_SECOND = 1e9

@@ -32,7 +32,7 @@ from tensorbroker.numpy._dispatch import (
     xp,
 )
 from tensorbroker.numpy._located import SCALARS
-from tensorbroker_protocol.dtypes import NAMES
+from tensorbroker_protocol.ops.dtypes import NAMES
 
 
 def _is_fortran(order: Any, like: Any = None) -> bool:

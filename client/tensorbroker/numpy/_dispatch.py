@@ -15,8 +15,8 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy._array import ndarray, outranks_arrays, watches_errors
 from tensorbroker.numpy._host_memory import is_shareable
 from tensorbroker.numpy._located import SCALARS, is_recording, scalar, small_value
-from tensorbroker_protocol.copying import same_bytes
-from tensorbroker_protocol.dtypes import NAMES, Spec
+from tensorbroker_protocol.host.copying import same_bytes
+from tensorbroker_protocol.ops.dtypes import NAMES, Spec
 
 F = TypeVar("F", bound=Callable[..., Any])
 # A parameter of one of these types is converted, unless it is None. Annotations are read for that.

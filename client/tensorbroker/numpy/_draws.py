@@ -12,7 +12,7 @@ from tensorbroker._graph.nodes import SOURCE, Drawn, Node
 from tensorbroker._graph.tracing import Trace
 from tensorbroker.numpy._array import ndarray
 from tensorbroker.numpy._dispatch import taking, xp
-from tensorbroker_protocol.dtypes import NAMES, Array, Spec
+from tensorbroker_protocol.ops.dtypes import NAMES, Array, Spec
 
 
 class Source:

@@ -10,7 +10,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _namespace as tb
 from tensorbroker.numpy._dispatch import COMPOSED
 from tensorbroker.numpy._ufunc import ufunc
-from tensorbroker_protocol.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 
 _EUCLID_STEPS_PER_BIT = 1.45
 

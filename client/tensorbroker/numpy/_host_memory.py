@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tensorbroker_protocol.dtypes import NAMES, Array, Shape
+from tensorbroker_protocol.ops.dtypes import NAMES, Array, Shape
 
 
 class _Window:

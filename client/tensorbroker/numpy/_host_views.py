@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Array
+from tensorbroker_protocol.ops.views import View
 
 
 def part_of(whole: Array, view: View) -> Array:

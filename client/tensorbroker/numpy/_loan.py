@@ -17,9 +17,9 @@ from tensorbroker._tensor import scopes
 from tensorbroker._tensor.storage import Storage, session_of
 from tensorbroker.numpy import _moving
 from tensorbroker.numpy._host_memory import HostMemory
-from tensorbroker_protocol.copying import copy_into, same_bytes
-from tensorbroker_protocol.dtypes import Spec, raw_bytes
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.host.copying import copy_into, same_bytes
+from tensorbroker_protocol.ops.dtypes import Spec, raw_bytes
+from tensorbroker_protocol.ops.views import View
 
 _NOTICE_SECONDS = 1.0
 

@@ -26,10 +26,10 @@ from tensorbroker.numpy._host_memory import has_one_reference
 from tensorbroker.numpy._host_views import part_of, view_within
 from tensorbroker.numpy._loan import SharingCost
 from tensorbroker.numpy._selected import Selected, alike, has_room, parts_of
-from tensorbroker_protocol.copying import copy_of
-from tensorbroker_protocol.dtypes import DTYPES, NAMES, Array, Shape, Spec
-from tensorbroker_protocol.values import parse_positive
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.host.copying import copy_of
+from tensorbroker_protocol.host.values import parse_positive
+from tensorbroker_protocol.ops.dtypes import DTYPES, NAMES, Array, Shape, Spec
+from tensorbroker_protocol.ops.views import View
 
 SCALARS = frozenset({bool, int, float, complex, *(dtype.type for dtype in NAMES)})
 _BASIC = frozenset({int, slice, type(None), type(...), *(dtype.type for dtype in NAMES if dtype.kind in "iu")})

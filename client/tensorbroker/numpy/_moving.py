@@ -7,9 +7,9 @@ from weakref import ref
 from tensorbroker._graph import ops, tape, tracing
 from tensorbroker._graph.nodes import Node, Owner
 from tensorbroker._tensor.storage import restrided, spread
-from tensorbroker_protocol.dtypes import Shape, Spec
-from tensorbroker_protocol.ops import Scatter
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Shape, Spec
+from tensorbroker_protocol.ops.rules import Scatter
+from tensorbroker_protocol.ops.views import View
 
 # A stencil has several offsets, which come again and again. Whole rows lose little by their indices.
 _STILL_ROWS, _STILL_OTHERS = 3, 27

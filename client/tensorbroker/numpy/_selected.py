@@ -13,7 +13,7 @@ from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.storage import node_of
 from tensorbroker.array_api import _advanced_indexing
 from tensorbroker.numpy._cell import Cell
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 
 # Each keeps a whole array alive, so a program that collects what it picks must not make many.
 _MOST_UNCOUNTED = 4

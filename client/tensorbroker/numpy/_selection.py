@@ -24,7 +24,7 @@ from tensorbroker.numpy._dispatch import (
     xp,
 )
 from tensorbroker.numpy._located import SCALARS, on_host, scalar
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 
 _MAX_KEYS = 64  # each takes a sort
 

@@ -26,7 +26,7 @@ from tensorbroker.numpy._dispatch import (
 )
 from tensorbroker.numpy._host_views import part_of, view_within
 from tensorbroker.numpy._located import SCALARS, is_recording, on_host, spec_of, stand_in
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 
 _FACTS = """
     can_cast common_type diag_indices_from iscomplexobj isrealobj ndim result_type shape size tril_indices_from

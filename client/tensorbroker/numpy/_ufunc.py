@@ -33,10 +33,10 @@ from tensorbroker.numpy._dispatch import (
 )
 from tensorbroker.numpy._located import SCALARS, is_recording, scalar, small_value
 from tensorbroker.numpy._selected import alike, parts_of
-from tensorbroker_protocol.dtypes import NAMES, identity
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.symbols import VARYING
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import NAMES, identity
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import VARYING
 
 _REDUCTIONS = {
     "add": "sum",

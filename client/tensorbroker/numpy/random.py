@@ -28,7 +28,7 @@ from tensorbroker.numpy._dispatch import from_host, mapped, owner_of, xp
 from tensorbroker.numpy._draws import FORMULAS, Source, at_each_call
 from tensorbroker.numpy._located import on_host
 from tensorbroker_protocol.errors import Unsupported
-from tensorbroker_protocol.symbols import VARYING
+from tensorbroker_protocol.symbolic.symbols import VARYING
 
 _LARGE = 2**12  # NumPy draws fewer elements in less time than it takes to record the worker's ops
 _NO_DRAWS = frozenset({"get_state", "seed", "set_state", "spawn"})

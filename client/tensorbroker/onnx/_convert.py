@@ -15,8 +15,8 @@ from tensorbroker.onnx._narrow import NARROW
 from tensorbroker.onnx._ops import TABLE
 from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, MICROSOFT, NEWEST_OPSET, OLDEST_OPSET, UNPACK
 from tensorbroker.onnx._reading import Data
-from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Unsupported
+from tensorbroker_protocol.ops.dtypes import Array
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "stash_type")
 _CONSTANT_DTYPES = {

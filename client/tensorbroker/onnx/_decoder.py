@@ -19,9 +19,9 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.onnx import _functions as tb
 from tensorbroker.onnx._graph import Graph, all_nodes
 from tensorbroker.onnx._ops.table import MICROSOFT
-from tensorbroker_protocol.ops import Join
-from tensorbroker_protocol.symbols import alike
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.rules import Join
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import alike
 
 _PAST = re.compile(r"past_key_values(\.\d+\.(?:key|value))")
 

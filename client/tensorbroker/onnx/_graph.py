@@ -9,8 +9,8 @@ import numpy as np
 
 from tensorbroker.onnx._narrow import BY_NAME, NARROW
 from tensorbroker.onnx._ops.table import MICROSOFT, UNPACK
-from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Unsupported
+from tensorbroker_protocol.ops.dtypes import Array
 
 # Format 2 adds `defaults`, 3 `precision`, and 4 narrow types and more ops. A graph is written in the first that
 # holds it.

@@ -12,7 +12,7 @@ import numpy as np
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.onnx._graph import Node
 from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, MICROSOFT
-from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.ops.dtypes import Array
 
 # The float results of these have the dtype of their first float input.
 _ARITHMETIC_NAMES = """

@@ -22,8 +22,8 @@ from tensorbroker.onnx._ops import TABLE
 from tensorbroker.onnx._ops.table import on_host
 from tensorbroker.onnx._origins import Origins
 from tensorbroker.onnx._patterns import recognised
-from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Error
+from tensorbroker_protocol.ops.dtypes import Array
 
 _HOST_INTEGERS = 256
 _HOST_FLOATS = 8  # enough for scales and bounds; a longer constant is a weight

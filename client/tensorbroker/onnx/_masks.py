@@ -9,8 +9,8 @@ from tensorbroker._graph import ops
 from tensorbroker._graph.nodes import Node, Owner
 from tensorbroker._graph.tracing import Trace
 from tensorbroker.onnx._stepping import identity
-from tensorbroker_protocol.ops import Reduction
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.rules import Reduction
+from tensorbroker_protocol.ops.views import View
 
 # Beside this, any moderate score is lost in rounding. So choosing it is the same as adding it.
 HIDDEN = -1e30

@@ -22,8 +22,8 @@ from tensorbroker.onnx._interpreter import Setting, as_tensor, is_for_host, run
 from tensorbroker.onnx._narrow import BY_NAME, held_as
 from tensorbroker.onnx._origins import Origins
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.dtypes import Array, Spec
-from tensorbroker_protocol.objects import Entry, StoreLink, version_of
+from tensorbroker_protocol.messages.objects import Entry, StoreLink, version_of
+from tensorbroker_protocol.ops.dtypes import Array, Spec
 
 # The graphs that were looked up last, by digest. A model that comes back, or gets new weights, keeps its traces.
 _blueprints: Cache[str, "Blueprint"] = Cache(16)

@@ -11,8 +11,8 @@ from tensorbroker._graph.nodes import Captured, Derived, Node
 from tensorbroker._graph.origins import HostData
 from tensorbroker._tensor.storage import base_of, node_of
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol.dtypes import REAL_FLOATS
-from tensorbroker_protocol.symbols import alike
+from tensorbroker_protocol.ops.dtypes import REAL_FLOATS
+from tensorbroker_protocol.symbolic.symbols import alike
 
 MODERATE = 1e8
 # These make moderate results of moderate operands.

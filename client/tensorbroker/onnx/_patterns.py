@@ -19,9 +19,9 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.onnx._masks import HIDDEN, Mask, shared_bias
 from tensorbroker.onnx._origins import MODERATE, Origins
 from tensorbroker.onnx._stepping import attention, identity
-from tensorbroker_protocol.layers import Attention, Gelu, Norm
-from tensorbroker_protocol.symbols import alike
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.layers import Attention, Gelu, Norm
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import alike
 
 _MAX_FACTORS = 8
 

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from tensorbroker._programs.sources import Source, refuse_lfs_pointer
 from tensorbroker.onnx._narrow import NARROW
 from tensorbroker.onnx._outlining import OWN_FILE, outline
-from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.ops.dtypes import Array
 
 
 def read(source: Any) -> tuple[onnx.ModelProto, "Data"]:

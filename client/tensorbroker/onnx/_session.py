@@ -12,8 +12,8 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.onnx._graph import Port
 from tensorbroker.onnx._loading import with_proto
 from tensorbroker.onnx._narrow import BY_NAME
-from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Cancelled, Unsupported
+from tensorbroker_protocol.ops.dtypes import Array
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1"}
 _POLL_SECONDS = 0.01  # between looks at a run's `terminate`

@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorbroker._tensor.operands import derive
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol.dtypes import Array, Shape, Spec
-from tensorbroker_protocol.symbols import Size
+from tensorbroker_protocol.ops.dtypes import Array, Shape, Spec
+from tensorbroker_protocol.symbolic.symbols import Size
 
 # The ops whose rows also work on NumPy arrays of objects. Any other takes such an array as a tensor.
 EXACT_OPS = frozenset(

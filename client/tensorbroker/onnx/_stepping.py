@@ -11,11 +11,11 @@ from tensorbroker._graph import ops
 from tensorbroker._graph.layers import layer
 from tensorbroker._graph.nodes import Node
 from tensorbroker._graph.tracing import Trace
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.layers import Attention
-from tensorbroker_protocol.ops import Along
-from tensorbroker_protocol.symbols import alike, present, terms_of
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.layers import Attention
+from tensorbroker_protocol.ops.rules import Along
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import alike, present, terms_of
 
 
 def attention(attrs: Attention, query: Node, key: Node, value: Node, *masks: Node) -> Node:

@@ -9,8 +9,8 @@ from typing import Any, Self
 from tensorbroker import _client
 from tensorbroker._transport.launch import engine_flags
 from tensorbroker_protocol.errors import FallbackWarning
-from tensorbroker_protocol.sizes import parse_size
-from tensorbroker_protocol.values import named, parse_count, parse_positive
+from tensorbroker_protocol.host.sizes import parse_size
+from tensorbroker_protocol.host.values import named, parse_count, parse_positive
 
 __all__ = ["RayPool", "start_pool"]
 

@@ -13,9 +13,9 @@ import ray
 
 from tensorbroker._transport.local_pool import Keeper
 from tensorbroker.ray._lender import Lender, other_makers_gpus
-from tensorbroker_protocol import keys
-from tensorbroker_protocol.addresses import Tcp
 from tensorbroker_protocol.errors import BackendUnavailable
+from tensorbroker_protocol.host import keys
+from tensorbroker_protocol.host.addresses import Tcp
 
 _REPLY_SECONDS = 10
 _NODE_ID = "ray.io/node-id"

@@ -10,9 +10,9 @@ import ray
 from ray._private import accelerators
 
 from tensorbroker._transport.launch import broker_command, start_with_notices
-from tensorbroker_protocol import cuda
 from tensorbroker_protocol.errors import BackendUnavailable
-from tensorbroker_protocol.notices import Notice
+from tensorbroker_protocol.host import cuda
+from tensorbroker_protocol.messages.notices import Notice
 
 
 def other_makers_gpus() -> str | None:

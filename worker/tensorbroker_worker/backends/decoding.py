@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tensorbroker_protocol.dtypes import ITEMSIZE, Spec
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.graph import Node
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import ITEMSIZE, Spec
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.graph import Node
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.subgraph import Subgraph
 
 _MAX_OPS = 16

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from tensorbroker_protocol.control import Capabilities, Obstacle
-from tensorbroker_protocol.dtypes import Array, Spec
-from tensorbroker_protocol.graph import Graph, Node
+from tensorbroker_protocol.messages.control import Capabilities, Obstacle
+from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.graph import Graph, Node
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.loop.tasks import Tasks
 from tensorbroker_worker.loop.tracing import Trace

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from math import gcd, lcm, prod
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.graph import Graph, Node
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import Graph, Node
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends import decoding
 from tensorbroker_worker.backends.subgraph import Subgraph
 

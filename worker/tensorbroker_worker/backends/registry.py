@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from tensorbroker_protocol.control import Obstacle, Survey
+from tensorbroker_protocol.messages.control import Obstacle, Survey
 from tensorbroker_worker.backends.interface import Backend, Setup
 
 HOST = "numpy"  # every worker has it, for what its device cannot or need not run

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.ops.dtypes import Spec
 
 # Bytes, or views of bytes. Each lies at the start of its equal part of a tensor, and the rest of that is padding.
 Rows = list[Any]

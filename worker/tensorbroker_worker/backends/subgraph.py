@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tensorbroker_protocol.graph import Graph
+from tensorbroker_protocol.ops.graph import Graph
 
 SMALL_NODES = 64  # a larger graph is parsed and planned away from the loop
 

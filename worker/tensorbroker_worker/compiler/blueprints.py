@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.control import Obstacle, Terms
-from tensorbroker_protocol.dtypes import Spec, scalar_bytes
 from tensorbroker_protocol.errors import Unsupported
-from tensorbroker_protocol.graph import Graph, Template
-from tensorbroker_protocol.layers import LAYERS
+from tensorbroker_protocol.messages.control import Obstacle, Terms
+from tensorbroker_protocol.ops.dtypes import Spec, scalar_bytes
+from tensorbroker_protocol.ops.graph import Graph, Template
+from tensorbroker_protocol.ops.layers import LAYERS
 from tensorbroker_worker.backends.interface import Compiler
 from tensorbroker_worker.backends.subgraph import NodeError, OversizedView
 from tensorbroker_worker.compiler import writes

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.graph import Graph
-from tensorbroker_protocol.ops import OPS, PRODUCTS, operations
-from tensorbroker_protocol.symbols import Size
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.graph import Graph
+from tensorbroker_protocol.ops.rules import OPS, PRODUCTS, operations
+from tensorbroker_protocol.symbolic.symbols import Size
 
 _FUSED = frozenset({"cast", "gelu", "input", "iota", "scalar", "view", *ELEMENTWISE})
 

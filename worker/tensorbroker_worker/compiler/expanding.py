@@ -3,11 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.expansions import expand
-from tensorbroker_protocol.graph import Graph, Node
-from tensorbroker_protocol.layers import LAYERS
-from tensorbroker_protocol.ops import Target, infer
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.expansions import expand
+from tensorbroker_protocol.ops.graph import Graph, Node
+from tensorbroker_protocol.ops.layers import LAYERS
+from tensorbroker_protocol.ops.rules import Target, infer
 
 
 class Expanded(NamedTuple):

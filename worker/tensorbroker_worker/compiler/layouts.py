@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from tensorbroker_protocol import polynomials
-from tensorbroker_protocol.dtypes import Shape
-from tensorbroker_protocol.symbols import Size, exact_quotient, terms_of
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Shape
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic import polynomials
+from tensorbroker_protocol.symbolic.symbols import Size, exact_quotient, terms_of
 
 Factors = tuple[Any, ...]  # the outermost first
 Layout = tuple[Factors, ...]  # one for each axis

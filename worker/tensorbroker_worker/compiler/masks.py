@@ -8,11 +8,11 @@ from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.dtypes import Shape, Spec
-from tensorbroker_protocol.graph import Node
-from tensorbroker_protocol.ops import Target, infer
-from tensorbroker_protocol.symbols import exact_quotient, present, terms_of
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Shape, Spec
+from tensorbroker_protocol.ops.graph import Node
+from tensorbroker_protocol.ops.rules import Target, infer
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import exact_quotient, present, terms_of
 from tensorbroker_worker.compiler import layouts
 from tensorbroker_worker.compiler.layouts import Factors, Layout, is_one, varies
 

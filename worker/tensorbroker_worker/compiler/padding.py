@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, SIGNED, Spec, identity
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.expansions import expand
-from tensorbroker_protocol.graph import Graph, Node
-from tensorbroker_protocol.ops import Along, Scatter, infer
-from tensorbroker_protocol.routines import DECOMPOSITIONS, TRANSFORMS
-from tensorbroker_protocol.symbols import present
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import COMPLEX, INTEGERS, SIGNED, Spec, identity
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.expansions import expand
+from tensorbroker_protocol.ops.graph import Graph, Node
+from tensorbroker_protocol.ops.routines import DECOMPOSITIONS, TRANSFORMS
+from tensorbroker_protocol.ops.rules import Along, Scatter, infer
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.symbols import present
 from tensorbroker_worker.compiler import layouts
 from tensorbroker_worker.compiler.layouts import Factors, Layout, varies
 from tensorbroker_worker.compiler.masks import Builder, Padded

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tensorbroker_protocol.control import Obstacle
-from tensorbroker_protocol.graph import Graph
+from tensorbroker_protocol.messages.control import Obstacle
+from tensorbroker_protocol.ops.graph import Graph
 from tensorbroker_worker.backends.interface import BETTER_ON_HOST
 from tensorbroker_worker.backends.subgraph import Subgraph
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, overload
 
-from tensorbroker_protocol.dtypes import Spec, scalar_bytes
-from tensorbroker_protocol.formulas import Formulas, Guards, Step, Term, evaluate, value_of
-from tensorbroker_protocol.graph import Entry, Graph, Node, Template, map_sizes
-from tensorbroker_protocol.symbols import Size, Symbols
+from tensorbroker_protocol.ops.dtypes import Spec, scalar_bytes
+from tensorbroker_protocol.ops.graph import Entry, Graph, Node, Template, map_sizes
+from tensorbroker_protocol.symbolic.formulas import Formulas, Guards, Step, Term, evaluate, value_of
+from tensorbroker_protocol.symbolic.symbols import Size, Symbols
 from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.compiler.expanding import expanded
 from tensorbroker_worker.compiler.padding import Rewritten, Unpaddable, pad

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorbroker_protocol.dtypes import Shape, Spec
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.graph import Graph, Node
-from tensorbroker_protocol.ops import Along, infer
-from tensorbroker_protocol.routines import ROUTINES
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Shape, Spec
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.graph import Graph, Node
+from tensorbroker_protocol.ops.routines import ROUTINES
+from tensorbroker_protocol.ops.rules import Along, infer
+from tensorbroker_protocol.ops.views import View
 
 
 class _Builder:

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from tensorbroker_protocol.dtypes import SIGNED
-from tensorbroker_protocol.graph import Entry, Graph, Node
-from tensorbroker_protocol.routines import ROUTINES
+from tensorbroker_protocol.ops.dtypes import SIGNED
+from tensorbroker_protocol.ops.graph import Entry, Graph, Node
+from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_worker.backends.subgraph import Subgraph
 
 _WRITES = ("assign", "scatter")

@@ -14,8 +14,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tensorbroker_protocol import linux
 from tensorbroker_protocol.errors import Cancelled
+from tensorbroker_protocol.host import linux
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from tensorbroker_protocol.linux import usable_cores
+from tensorbroker_protocol.host.linux import usable_cores
 from tensorbroker_worker.loop import helpers
 
 T = TypeVar("T")

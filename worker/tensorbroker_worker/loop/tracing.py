@@ -2,7 +2,7 @@
 
 from time import perf_counter
 
-from tensorbroker_protocol.compute import MAX_SPANS, Span
+from tensorbroker_protocol.messages.compute import MAX_SPANS, Span
 from tensorbroker_worker.loop.tasks import Signal
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from time import perf_counter
 
 from tensorbroker_protocol.errors import Cancelled, Error, Failure
-from tensorbroker_protocol.graph import dependants
+from tensorbroker_protocol.ops.graph import dependants
 from tensorbroker_worker.backends.interface import Lane
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.compiler.writes import LEAST_BYTES

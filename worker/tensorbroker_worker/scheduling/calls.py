@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorbroker_protocol.control import Terms
-from tensorbroker_protocol.dtypes import Array
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.messages.control import Terms
+from tensorbroker_protocol.ops.dtypes import Array
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.gathering import Gathering
 from tensorbroker_worker.scheduling.lanes import Job

@@ -5,8 +5,8 @@ Its earlier values lie there too, and stay as they are, since rows are only ever
 
 import numpy as np
 
-from tensorbroker_protocol.copying import copy_into
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.host.copying import copy_into
+from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends.interface import Lane
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.lanes import Job

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, TypeVar
 
-from tensorbroker_protocol.control import Obstacle
 from tensorbroker_protocol.errors import Cancelled, Timeout
+from tensorbroker_protocol.messages.control import Obstacle
 from tensorbroker_worker.backends.interface import Device, Lane
 from tensorbroker_worker.loop.tasks import Signal, Tasks
 from tensorbroker_worker.loop.tracing import Trace

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.copying import copy_into
-from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Failure, OutOfMemory
-from tensorbroker_protocol.sizes import format_size
+from tensorbroker_protocol.host.copying import copy_into
+from tensorbroker_protocol.host.sizes import format_size
+from tensorbroker_protocol.ops.dtypes import Array, Spec
 from tensorbroker_worker.backends.interface import Backend, Buffer, Device, DeviceUsage
 from tensorbroker_worker.loop.tasks import Signal, Tasks
 

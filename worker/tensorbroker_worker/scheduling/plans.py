@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.control import Obstacle
-from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Error
+from tensorbroker_protocol.messages.control import Obstacle
+from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends.interface import Executable, cache_budget
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.compiler.blueprints import Blueprint, Part, Recipe, draw

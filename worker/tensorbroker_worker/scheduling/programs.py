@@ -8,12 +8,12 @@ from operator import le
 from typing import Any, TypeVar
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import ProtocolError
-from tensorbroker_protocol.graph import Entry, Graph, Node, Template, parse_template
-from tensorbroker_protocol.ops import Join
-from tensorbroker_protocol.polynomials import TooComplex
-from tensorbroker_protocol.symbols import LEAST, MOST
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import Entry, Graph, Node, Template, parse_template
+from tensorbroker_protocol.ops.rules import Join
+from tensorbroker_protocol.symbolic.polynomials import TooComplex
+from tensorbroker_protocol.symbolic.symbols import LEAST, MOST
 from tensorbroker_worker.backends.interface import Lane
 from tensorbroker_worker.backends.subgraph import SMALL_NODES
 from tensorbroker_worker.compiler import costs, writes

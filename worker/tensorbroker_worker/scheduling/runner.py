@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.compute import label
-from tensorbroker_protocol.dtypes import DTYPES, raw_bytes
 from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_protocol.messages.compute import label
+from tensorbroker_protocol.ops.dtypes import DTYPES, raw_bytes
 from tensorbroker_worker.backends.interface import Buffer, Wanted
 from tensorbroker_worker.backends.rows import Rows, joined
 from tensorbroker_worker.backends.subgraph import NodeError

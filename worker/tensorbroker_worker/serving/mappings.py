@@ -4,7 +4,7 @@ import mmap
 
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import Failure, ProtocolError
-from tensorbroker_protocol.shared_memory import SegmentRef, map_segment
+from tensorbroker_protocol.host.shared_memory import SegmentRef, map_segment
 
 _MAPPED_SEGMENTS = 128
 

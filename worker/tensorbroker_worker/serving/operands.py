@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from tensorbroker_protocol import compute
 from tensorbroker_protocol.errors import ProtocolError
-from tensorbroker_protocol.shared_memory import SegmentRef
+from tensorbroker_protocol.host.shared_memory import SegmentRef
+from tensorbroker_protocol.messages import compute
 from tensorbroker_worker.scheduling.calls import Route
 from tensorbroker_worker.scheduling.memory import KEEP_HOST_BYTES, Value
 from tensorbroker_worker.scheduling.programs import Binding

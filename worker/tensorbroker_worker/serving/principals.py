@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import monotonic
 
-from tensorbroker_protocol.control import Principal
+from tensorbroker_protocol.messages.control import Principal
 from tensorbroker_worker.scheduling.memory import Quota
 from tensorbroker_worker.scheduling.shares import Share
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Cancelled
-from tensorbroker_protocol.keys import Keys
-from tensorbroker_protocol.objects import MayRead, Missing, StoreLink
+from tensorbroker_protocol.host.keys import Keys
+from tensorbroker_protocol.messages.objects import MayRead, Missing, StoreLink
+from tensorbroker_protocol.ops.dtypes import Array, Spec
 from tensorbroker_worker.loop.tasks import Signal, finish_all
 from tensorbroker_worker.scheduling.memory import Memory, Value, canonical
 

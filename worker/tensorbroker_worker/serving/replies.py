@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from tensorbroker_protocol import compute
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.messages import compute
 
 Send = Callable[[bytes, bytes, Any], bool]
 

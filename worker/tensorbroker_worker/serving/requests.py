@@ -2,9 +2,9 @@
 
 from time import perf_counter
 
-from tensorbroker_protocol import compute
-from tensorbroker_protocol.dtypes import raw_bytes
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.ops.dtypes import raw_bytes
 from tensorbroker_worker.scheduling.lanes import Lanes
 from tensorbroker_worker.scheduling.memory import Memory
 from tensorbroker_worker.serving.mappings import unmapped

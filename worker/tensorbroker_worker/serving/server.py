@@ -12,13 +12,14 @@ from weakref import WeakSet
 
 import zmq
 
-from tensorbroker_protocol import compute, control, sockets
-from tensorbroker_protocol.addresses import is_tcp
 from tensorbroker_protocol.errors import AuthError, Failure, ProtocolError
-from tensorbroker_protocol.handshake import Gate, key_of
-from tensorbroker_protocol.linux import usable_cores
-from tensorbroker_protocol.shared_memory import map_segment
-from tensorbroker_protocol.values import may_spin
+from tensorbroker_protocol.host import sockets
+from tensorbroker_protocol.host.addresses import is_tcp
+from tensorbroker_protocol.host.handshake import Gate, key_of
+from tensorbroker_protocol.host.linux import usable_cores
+from tensorbroker_protocol.host.shared_memory import map_segment
+from tensorbroker_protocol.host.values import may_spin
+from tensorbroker_protocol.messages import compute, control
 from tensorbroker_worker.scheduling.lanes import Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.serving.principals import Account

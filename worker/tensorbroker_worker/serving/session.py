@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol import compute
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.control import Terms
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.messages.control import Terms
 from tensorbroker_worker.loop.tracing import Trace
 from tensorbroker_worker.scheduling.calls import Caller
 from tensorbroker_worker.scheduling.memory import Memory, Quota, Value

@@ -8,7 +8,8 @@ import select
 import socket
 from collections.abc import Callable, Mapping
 
-from tensorbroker_protocol import compute, linux
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.messages import compute
 from tensorbroker_worker.serving.session import Session
 
 _PACKETS_PER_ROUND = 128

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker_protocol import compute, objects
-from tensorbroker_protocol.dtypes import Spec, raw_bytes
 from tensorbroker_protocol.errors import Error, Failure, ProtocolError
+from tensorbroker_protocol.messages import compute, objects
+from tensorbroker_protocol.ops.dtypes import Spec, raw_bytes
 from tensorbroker_worker.loop.tracing import Trace
 from tensorbroker_worker.scheduling.batcher import CANCELLED, Batcher
 from tensorbroker_worker.scheduling.lanes import Lanes

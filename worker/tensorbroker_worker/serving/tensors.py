@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from tensorbroker_protocol import compute
-from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import ProtocolError
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.scheduling.memory import Memory, Quota, Value
 from tensorbroker_worker.serving.order import Order
 from tensorbroker_worker.serving.published import Published

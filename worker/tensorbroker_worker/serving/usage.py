@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from tensorbroker_protocol.compute import Tally
-from tensorbroker_protocol.status import LeaseUsage, Usage
+from tensorbroker_protocol.messages.compute import Tally
+from tensorbroker_protocol.messages.status import LeaseUsage, Usage
 from tensorbroker_worker.scheduling.counters import Counters
 from tensorbroker_worker.scheduling.memory import Memory
 from tensorbroker_worker.serving.published import Published

@@ -19,8 +19,8 @@ import numpy as np
 
 from tensorbroker._programs.captures.reads import is_followed
 from tensorbroker._programs.weights import Weights
-from tensorbroker_protocol.dtypes import NAMES
-from tensorbroker_protocol.symbols import VARYING
+from tensorbroker_protocol.ops.dtypes import NAMES
+from tensorbroker_protocol.symbolic.symbols import VARYING
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, *(dtype.type for dtype in NAMES)})
 DICTS = (dict, defaultdict, OrderedDict, Counter, MappingProxyType, Weights)

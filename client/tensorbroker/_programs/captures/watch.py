@@ -17,8 +17,8 @@ from tensorbroker._programs.compiled import Compiled, Find, Found, Tensors
 from tensorbroker._programs.recording import Computed, Output, Recording
 from tensorbroker._programs.traces import Key, Trace, Traces
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.symbols import Symbols
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.symbolic.symbols import Symbols
 
 _WATCHES = 256
 _VALUES = ATOMS | {Output, Computed}

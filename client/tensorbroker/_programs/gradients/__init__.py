@@ -14,8 +14,8 @@ from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api.creation import ones_like, zeros_like
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.views import View
 
 RULES = elementwise.RULES | structural.RULES | routines.RULES
 

@@ -10,7 +10,7 @@ from tensorbroker.array_api.manipulation import concat
 from tensorbroker.array_api.repetition import pad
 from tensorbroker.array_api.searching import where
 from tensorbroker_protocol.errors import Unsupported
-from tensorbroker_protocol.routines import DECOMPOSITIONS, TRANSFORMS
+from tensorbroker_protocol.ops.routines import DECOMPOSITIONS, TRANSFORMS
 
 Parts = list[Tensor]
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from tensorbroker._graph.tape import Entry
 from tensorbroker._tensor.storage import restrided
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 
 
 class Step:

@@ -15,7 +15,7 @@ from tensorbroker.array_api.manipulation import broadcast_to, flip, permute_dims
 from tensorbroker.array_api.searching import where
 from tensorbroker.array_api.sorting import argsort
 from tensorbroker.array_api.statistical import cumulative_prod, cumulative_sum
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 
 
 def _view(step: Step, position: int) -> Tensor:

@@ -13,8 +13,8 @@ from tensorbroker.onnx import _stepping
 from tensorbroker.onnx._masks import as_before_softmax
 from tensorbroker.onnx._ops.table import MICROSOFT, Ints, Value, integers, op
 from tensorbroker_protocol.errors import Unsupported
-from tensorbroker_protocol.layers import Attention
-from tensorbroker_protocol.symbols import alike
+from tensorbroker_protocol.ops.layers import Attention
+from tensorbroker_protocol.symbolic.symbols import alike
 
 
 def _in_heads(xp: Any, x: Value, heads: int) -> Value:

@@ -11,7 +11,7 @@ from tensorbroker.nn._pooling import Pooling, avg_pool, max_pool
 from tensorbroker.nn._windows import Pairs, pairs, per_axis
 from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, Ints, Value, integers, op, widened
 from tensorbroker_protocol.errors import Unsupported
-from tensorbroker_protocol.layers import spans
+from tensorbroker_protocol.ops.layers import spans
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 

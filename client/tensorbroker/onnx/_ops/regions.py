@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorbroker.nn._windows import per_axis
 from tensorbroker.onnx._ops.table import Ints, Value, integers, on_host, op
-from tensorbroker_protocol.layers import spans
+from tensorbroker_protocol.ops.layers import spans
 
 
 def _corners(xp: Any, sizes: tuple[int, ...], coordinates: list[Value]) -> list[tuple[Value, Value]]:

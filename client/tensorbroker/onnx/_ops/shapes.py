@@ -9,7 +9,7 @@ import numpy as np
 from tensorbroker.array_api._arguments import along
 from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, integers, op
 from tensorbroker.onnx._sizes import Sizes, from_items
-from tensorbroker_protocol.views import broadcast_shapes
+from tensorbroker_protocol.ops.views import broadcast_shapes
 
 _ZERO = np.zeros(1, "float32")
 

@@ -14,8 +14,8 @@ from tensorbroker._graph import tracing
 from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.onnx._narrow import NARROW
-from tensorbroker_protocol.dtypes import Array
-from tensorbroker_protocol.symbols import Size
+from tensorbroker_protocol.ops.dtypes import Array
+from tensorbroker_protocol.symbolic.symbols import Size
 
 F = TypeVar("F", bound=Callable[..., Any])
 Value = Any  # a tensor, or in a row that runs on the host, a NumPy array

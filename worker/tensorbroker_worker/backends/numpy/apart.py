@@ -8,11 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from tensorbroker_protocol.copying import copy_into, copy_of
-from tensorbroker_protocol.dtypes import Array, Spec
 from tensorbroker_protocol.errors import Cancelled, Error
-from tensorbroker_protocol.graph import Node
-from tensorbroker_protocol.shared_memory import Segment, SegmentRef, map_segment
+from tensorbroker_protocol.host.copying import copy_into, copy_of
+from tensorbroker_protocol.host.shared_memory import Segment, SegmentRef, map_segment
+from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_worker.backends.numpy.kernels import kernel
 from tensorbroker_worker.loop.helpers import Helper
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tensorbroker_protocol import linux
-from tensorbroker_protocol.control import Capabilities, Limit, Survey
-from tensorbroker_protocol.dtypes import ALL
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.messages.control import Capabilities, Limit, Survey
+from tensorbroker_protocol.ops.dtypes import ALL
 from tensorbroker_worker.backends.interface import Backend, JobControl, Setup
 from tensorbroker_worker.backends.numpy.program import HostProgram
 from tensorbroker_worker.backends.subgraph import SMALL_NODES, Subgraph

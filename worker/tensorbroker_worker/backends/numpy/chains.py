@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array, Shape
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.graph import Node
+from tensorbroker_protocol.ops.dtypes import Array, Shape
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_worker.backends.numpy.kernels import kernel
 from tensorbroker_worker.backends.numpy.pieces import InPieces, Pieces
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array, Spec
-from tensorbroker_protocol.graph import Node
+from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_worker.backends.numpy.pieces import InPieces, Pieces
 
 _LEAST_ROW_TERMS = 2**12  # a shorter row is not worth a call of its own

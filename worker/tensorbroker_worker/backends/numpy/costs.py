@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tensorbroker_protocol.dtypes import COMPLEX, FLOATS
-from tensorbroker_protocol.graph import Node
-from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
+from tensorbroker_protocol.ops.dtypes import COMPLEX, FLOATS
+from tensorbroker_protocol.ops.graph import Node
+from tensorbroker_protocol.ops.routines import ROUTINES, TRANSFORMS
 from tensorbroker_worker.backends.numpy.sums import LONGEST_RUN
 
 _HARD_COST = 20  # for each element, of an op that makes many passes

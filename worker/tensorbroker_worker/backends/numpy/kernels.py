@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import COMPLEX, DTYPES, FLOATS, INTEGERS, ITEMSIZE, Array, Shape, Spec
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.graph import Node
-from tensorbroker_protocol.routines import ROUTINES
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import COMPLEX, DTYPES, FLOATS, INTEGERS, ITEMSIZE, Array, Shape, Spec
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.graph import Node
+from tensorbroker_protocol.ops.routines import ROUTINES
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.numpy import special, sums
 from tensorbroker_worker.backends.numpy.products import ByPanels, matmul
 from tensorbroker_worker.backends.numpy.routines import routine

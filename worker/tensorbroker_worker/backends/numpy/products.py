@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import DTYPES, Array, Spec
-from tensorbroker_protocol.graph import Node
+from tensorbroker_protocol.ops.dtypes import DTYPES, Array, Spec
+from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_worker.backends.blocks import axis_to_cut, factor_sizes
 from tensorbroker_worker.backends.numpy.pieces import InPieces, Pieces
 from tensorbroker_worker.backends.numpy.special import widened

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import DTYPES, Array
 from tensorbroker_protocol.errors import Cancelled, Error
-from tensorbroker_protocol.graph import Graph, Node
+from tensorbroker_protocol.ops.dtypes import DTYPES, Array
+from tensorbroker_protocol.ops.graph import Graph, Node
 from tensorbroker_worker.backends.interface import Executable, JobControl, Lane, Results, Wanted
 from tensorbroker_worker.backends.numpy import costs
 from tensorbroker_worker.backends.numpy.apart import Apart

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array
-from tensorbroker_protocol.graph import Node
-from tensorbroker_protocol.routines import TRANSFORMS
+from tensorbroker_protocol.ops.dtypes import Array
+from tensorbroker_protocol.ops.graph import Node
+from tensorbroker_protocol.ops.routines import TRANSFORMS
 
 _VARIANTS: dict[str, Callable[..., Any]] = {
     "qr_complete": partial(np.linalg.qr, mode="complete"),

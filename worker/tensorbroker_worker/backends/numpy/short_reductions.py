@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array, Spec
-from tensorbroker_protocol.graph import Node
+from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.graph import Node
 
 _MAX_LENGTH = 49
 _MIN_OUTPUTS = 2048

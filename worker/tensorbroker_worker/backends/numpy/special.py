@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Chebyshev
 
-from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.ops.dtypes import Array
 
 _BLOCK = 2**14
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)

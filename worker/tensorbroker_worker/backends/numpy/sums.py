@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.ops.dtypes import Array
 
 LONGEST_RUN = 32  # of terms that are added one after another
 _CACHED_ELEMENTS = 2**18

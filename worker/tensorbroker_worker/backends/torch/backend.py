@@ -12,8 +12,8 @@ os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
 
 import torch
 
-from tensorbroker_protocol import cuda
-from tensorbroker_protocol.control import Adapter, Obstacle, Survey
+from tensorbroker_protocol.host import cuda
+from tensorbroker_protocol.messages.control import Adapter, Obstacle, Survey
 from tensorbroker_worker.backends.interface import Device, Setup
 from tensorbroker_worker.backends.registry import summary
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorbroker_protocol import linux
-from tensorbroker_protocol.copying import copy_into
-from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
+from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.host.copying import copy_into
+from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted
 from tensorbroker_worker.backends.rows import joined
 from tensorbroker_worker.backends.subgraph import SMALL_NODES

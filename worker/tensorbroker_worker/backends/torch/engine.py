@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from tensorbroker_protocol.compute import label
-from tensorbroker_protocol.control import Capabilities, Limit
-from tensorbroker_protocol.dtypes import ALL, Array, Spec
 from tensorbroker_protocol.errors import Timeout
-from tensorbroker_protocol.ops import PRODUCTS
+from tensorbroker_protocol.messages.compute import label
+from tensorbroker_protocol.messages.control import Capabilities, Limit
+from tensorbroker_protocol.ops.dtypes import ALL, Array, Spec
+from tensorbroker_protocol.ops.rules import PRODUCTS
 from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executable, JobControl, Setup
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.compiler import costs

@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from tensorbroker_protocol import linux, places
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.control import OR_TORCH, Capabilities, Limit, Obstacle, Survey
-from tensorbroker_protocol.copying import copy_into
-from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
-from tensorbroker_protocol.graph import Graph, Node
+from tensorbroker_protocol.host import linux, places
+from tensorbroker_protocol.host.copying import copy_into
+from tensorbroker_protocol.messages.control import OR_TORCH, Capabilities, Limit, Obstacle, Survey
+from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
+from tensorbroker_protocol.ops.graph import Graph, Node
 from tensorbroker_worker.backends.decoding import is_packed
 from tensorbroker_worker.backends.interface import (
     IDLE_SECONDS,

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tensorbroker_protocol.compute import label
-from tensorbroker_protocol.control import Obstacle
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.graph import Graph
-from tensorbroker_protocol.routines import ROUTINES
-from tensorbroker_protocol.sizes import format_size
+from tensorbroker_protocol.host.sizes import format_size
+from tensorbroker_protocol.messages.compute import label
+from tensorbroker_protocol.messages.control import Obstacle
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import Graph
+from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_worker.backends.decoding import packed_inputs
 from tensorbroker_worker.backends.subgraph import OversizedView, Subgraph, index_error, negative_power_error
 from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel

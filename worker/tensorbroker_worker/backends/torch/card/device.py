@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorbroker_protocol.copying import copy_into
-from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
 from tensorbroker_protocol.errors import OutOfMemory
-from tensorbroker_protocol.sizes import format_size
+from tensorbroker_protocol.host.copying import copy_into
+from tensorbroker_protocol.host.sizes import format_size
+from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 from tensorbroker_worker.backends.interface import IDLE_SECONDS, DeviceUsage, JobControl, Lane, Setup
 from tensorbroker_worker.backends.torch.card import kernels, speeds
 from tensorbroker_worker.backends.torch.card.errors import is_lack_of_memory

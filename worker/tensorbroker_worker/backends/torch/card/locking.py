@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from cuda.bindings import driver
 
-from tensorbroker_protocol.dtypes import Array
-from tensorbroker_protocol.linux import host_memory
-from tensorbroker_protocol.mapped import mapping_of
+from tensorbroker_protocol.host.linux import host_memory
+from tensorbroker_protocol.host.mapped import mapping_of
+from tensorbroker_protocol.ops.dtypes import Array
 from tensorbroker_worker.loop.tasks import Tasks
 
 LEAST_BYTES = 2**18

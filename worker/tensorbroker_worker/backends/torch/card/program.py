@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.dtypes import COMPLEX, Array, Spec, raw_bytes
-from tensorbroker_protocol.routines import ROUTINES
+from tensorbroker_protocol.ops.dtypes import COMPLEX, Array, Spec, raw_bytes
+from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted, cache_budget
 from tensorbroker_worker.backends.rows import joined
 from tensorbroker_worker.backends.torch.card.device import CardDevice

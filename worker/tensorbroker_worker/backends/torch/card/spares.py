@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from tensorbroker_protocol.dtypes import Array
+from tensorbroker_protocol.ops.dtypes import Array
 from tensorbroker_worker.backends.torch.card.queue import Queue
 
 _LEAST_BYTES = 2**12

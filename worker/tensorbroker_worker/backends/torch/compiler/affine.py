@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler.steps import Operand, Step
 
 # By a step's op and its number of operands, the op whose row it can take as one more.

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from tensorbroker_protocol.control import Obstacle
-from tensorbroker_protocol.dtypes import COMPLEX
-from tensorbroker_protocol.graph import Graph
-from tensorbroker_protocol.routines import ROUTINES
+from tensorbroker_protocol.messages.control import Obstacle
+from tensorbroker_protocol.ops.dtypes import COMPLEX
+from tensorbroker_protocol.ops.graph import Graph
+from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_worker.backends.interface import BETTER_ON_HOST
 from tensorbroker_worker.backends.panels import with_panels
 from tensorbroker_worker.backends.subgraph import Subgraph

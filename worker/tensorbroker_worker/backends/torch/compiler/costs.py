@@ -2,9 +2,9 @@
 
 from math import prod
 
-from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, REAL_FLOATS
-from tensorbroker_protocol.ops import PRODUCTS, operations
-from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
+from tensorbroker_protocol.ops.dtypes import COMPLEX, INTEGERS, REAL_FLOATS
+from tensorbroker_protocol.ops.routines import ROUTINES, TRANSFORMS
+from tensorbroker_protocol.ops.rules import PRODUCTS, operations
 from tensorbroker_worker.backends.blocks import axis_to_cut
 from tensorbroker_worker.backends.torch.compiler.steps import (
     REDONE_ON_HOST,

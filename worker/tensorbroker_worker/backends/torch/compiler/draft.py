@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from tensorbroker_protocol.dtypes import Shape, Spec
-from tensorbroker_protocol.ops import Target
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Shape, Spec
+from tensorbroker_protocol.ops.rules import Target
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.torch.compiler.steps import Operand, Step, whole
 

@@ -1,6 +1,6 @@
 """The elementwise ops that fuse on a card, as CUDA C. Floats of 16 bits are computed as float, and then rounded."""
 
-from tensorbroker_protocol.dtypes import COMPLEX, INTEGERS, SIGNED
+from tensorbroker_protocol.ops.dtypes import COMPLEX, INTEGERS, SIGNED
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, WIDTHS, Step
 
 TYPES = {

@@ -6,8 +6,8 @@ that there are threads enough. What is left of the depth is a plain sum.
 
 from math import prod
 
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.ops import Reduction
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.rules import Reduction
 from tensorbroker_worker.backends.torch.compiler.draft import Draft, turned
 from tensorbroker_worker.backends.torch.compiler.steps import Operand
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
 from tensorbroker_worker.backends.torch.compiler.source import BY_ADDRESS, LONGEST_ROW, fused
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, ROW_OPS, Operand, Step

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from tensorbroker_protocol.dtypes import Spec
-from tensorbroker_protocol.graph import Graph
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import Graph
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import costs
 from tensorbroker_worker.backends.torch.compiler.draft import Draft, turned, turned_back
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, ROW_OPS, Operand, Planes, Step, Traits, whole

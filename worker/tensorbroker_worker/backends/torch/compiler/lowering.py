@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from tensorbroker_protocol.dtypes import SIGNED, Spec, identity
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.ops import OPS, PRODUCTS, Product, Target
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import SIGNED, Spec, identity
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.rules import OPS, PRODUCTS, Product, Target
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends import decoding
 from tensorbroker_worker.backends.subgraph import Subgraph, index_error, negative_power_error
 from tensorbroker_worker.backends.torch.compiler import folding, layers

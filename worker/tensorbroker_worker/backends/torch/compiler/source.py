@@ -7,8 +7,8 @@ which is a warp, holds each row.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorbroker_protocol.dtypes import COMPLEX
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import COMPLEX
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
 from tensorbroker_worker.backends.torch.compiler.expressions import TYPES, loaded, stored_type, to_store
 from tensorbroker_worker.backends.torch.compiler.steps import ROW_OPS, WIDTHS, Step

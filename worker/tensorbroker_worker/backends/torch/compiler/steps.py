@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.dtypes import ITEMSIZE, Spec
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import ITEMSIZE, Spec
+from tensorbroker_protocol.ops.views import View
 
 WIDTHS = ITEMSIZE | {"bfloat16": 2}
 HALVES = ("float16", "bfloat16")

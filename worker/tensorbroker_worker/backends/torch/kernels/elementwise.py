@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorbroker_protocol.dtypes import COMPLEX, FLOATS, INTEGERS, REAL_FLOATS
+from tensorbroker_protocol.ops.dtypes import COMPLEX, FLOATS, INTEGERS, REAL_FLOATS
 from tensorbroker_worker.backends.torch.compiler.steps import REDONE_ON_HOST
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD, TRUE, WORDS, Function, copy, signed_order
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tensorbroker_protocol.dtypes import identity
+from tensorbroker_protocol.ops.dtypes import identity
 from tensorbroker_worker.backends.torch.compiler.costs import part_of
 from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.kernels import onednn

@@ -7,9 +7,9 @@ from math import prod
 import torch
 from torch import Tensor
 
-from tensorbroker_protocol.dtypes import INTEGERS
-from tensorbroker_protocol.ops import Product
-from tensorbroker_protocol.views import broadcast_shapes
+from tensorbroker_protocol.ops.dtypes import INTEGERS
+from tensorbroker_protocol.ops.rules import Product
+from tensorbroker_protocol.ops.views import broadcast_shapes
 from tensorbroker_worker.backends.torch.compiler.costs import DIGIT_BITS, block_of, digits
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, Step
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD

@@ -9,7 +9,7 @@ import torch
 from numpy.linalg import LinAlgError
 from torch import Tensor
 
-from tensorbroker_protocol.routines import TRANSFORMS
+from tensorbroker_protocol.ops.routines import TRANSFORMS
 from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD
 

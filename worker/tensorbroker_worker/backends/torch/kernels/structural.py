@@ -7,9 +7,9 @@ from math import prod
 import torch
 from torch import Tensor
 
-from tensorbroker_protocol.dtypes import SIGNED, Spec
-from tensorbroker_protocol.graph import Node
-from tensorbroker_protocol.routines import ROUTINES, TRANSFORMS
+from tensorbroker_protocol.ops.dtypes import SIGNED, Spec
+from tensorbroker_protocol.ops.graph import Node
+from tensorbroker_protocol.ops.routines import ROUTINES, TRANSFORMS
 from tensorbroker_worker.backends.torch.compiler.steps import Step, whole
 from tensorbroker_worker.backends.torch.kernels import layers, products, routines
 from tensorbroker_worker.backends.torch.kernels.elementwise import cast, elementwise

@@ -7,8 +7,8 @@ from operator import add
 import torch
 from torch import Tensor
 
-from tensorbroker_protocol.dtypes import REAL_FLOATS
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import REAL_FLOATS
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Step
 
 Function = Callable[..., Tensor]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.wgpu.codegen import arithmetic
 from tensorbroker_worker.backends.wgpu.codegen.expression import (
     Anchor,

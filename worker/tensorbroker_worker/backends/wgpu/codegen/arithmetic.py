@@ -1,6 +1,6 @@
 """Each elementwise op as a WGSL expression. The functions that they call are in shaders/."""
 
-from tensorbroker_protocol.dtypes import ITEMSIZE, SIGNED
+from tensorbroker_protocol.ops.dtypes import ITEMSIZE, SIGNED
 from tensorbroker_worker.backends.wgpu.codegen.storage import WGSL_TYPES
 
 _SAME = "{0}"

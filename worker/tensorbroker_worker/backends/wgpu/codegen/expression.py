@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tensorbroker_protocol.dtypes import Shape
-from tensorbroker_protocol.graph import Node
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Shape
+from tensorbroker_protocol.ops.graph import Node
+from tensorbroker_protocol.ops.views import View
 
 
 class Load(NamedTuple):

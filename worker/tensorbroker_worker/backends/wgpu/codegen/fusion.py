@@ -8,10 +8,10 @@ kernel of its own.
 
 from dataclasses import dataclass, field
 
-from tensorbroker_protocol.dtypes import Shape
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.graph import Node
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Shape
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.graph import Node
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends import decoding
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.wgpu.codegen.expression import (

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Shape
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Shape
+from tensorbroker_protocol.ops.views import View
 
 
 def within_padding(shape: Shape, box: View, use: View) -> tuple[View, tuple[tuple[View, int], ...]] | None:

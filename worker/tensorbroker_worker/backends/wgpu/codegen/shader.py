@@ -3,7 +3,7 @@
 from itertools import count
 from typing import NamedTuple
 
-from tensorbroker_protocol.dtypes import ITEMSIZE, scalar_bytes
+from tensorbroker_protocol.ops.dtypes import ITEMSIZE, scalar_bytes
 from tensorbroker_worker.backends.wgpu.codegen import library
 from tensorbroker_worker.backends.wgpu.codegen.arithmetic import wrapped
 from tensorbroker_worker.backends.wgpu.codegen.storage import WGSL_TYPES, unpacked

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import ITEMSIZE, NAMES, Array, Spec
+from tensorbroker_protocol.ops.dtypes import ITEMSIZE, NAMES, Array, Spec
 
 WGSL_TYPES = {
     "bool": "u32",

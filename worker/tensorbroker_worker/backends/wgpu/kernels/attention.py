@@ -6,7 +6,7 @@ and share tiles of keys. Where they are few, several lanes divide one query's ke
 thread can hold is made in strips, each by its own workgroups.
 """
 
-from tensorbroker_protocol.graph import Graph
+from tensorbroker_protocol.ops.graph import Graph
 from tensorbroker_worker.backends.wgpu.codegen.access import LANES, Access
 from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel
 from tensorbroker_worker.backends.wgpu.codegen.folds import power_of_two

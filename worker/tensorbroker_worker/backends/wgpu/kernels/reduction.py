@@ -9,7 +9,7 @@ fills the device, keeps the error of a sum near that of NumPy's pairwise one, an
 
 from collections.abc import Sequence
 
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.wgpu.codegen.access import LANES, Access
 from tensorbroker_worker.backends.wgpu.codegen.expression import Expression, Kernel
 from tensorbroker_worker.backends.wgpu.codegen.folds import Fold, power_of_two

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorbroker_protocol import cuda
-from tensorbroker_protocol.control import Adapter
+from tensorbroker_protocol.host import cuda
+from tensorbroker_protocol.messages.control import Adapter
 from tensorbroker_worker.backends.wgpu.runtime import native, vulkan
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import count
 
 from tensorbroker_protocol.errors import OutOfMemory
-from tensorbroker_protocol.sizes import format_size, size_class
+from tensorbroker_protocol.host.sizes import format_size, size_class
 from tensorbroker_worker.backends.wgpu.runtime import native
 
 # Every buffer slows submissions down. More than this many are kept free only once as many have been in use.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.dtypes import Spec
+from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends.wgpu.codegen.storage import device_bytes
 from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer
 from tensorbroker_worker.backends.wgpu.runtime.native import Allocation

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.compute import label
-from tensorbroker_protocol.dtypes import DTYPES, Array, Spec
+from tensorbroker_protocol.messages.compute import label
+from tensorbroker_protocol.ops.dtypes import DTYPES, Array, Spec
 from tensorbroker_worker.backends.interface import Executable, JobControl, Lane, Results, Wanted
 from tensorbroker_worker.backends.rows import Rows
 from tensorbroker_worker.backends.subgraph import NodeError

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.copying import copy_all, copy_into
-from tensorbroker_protocol.dtypes import DTYPES, NAMES, Array, Spec, raw_bytes
 from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_protocol.host.copying import copy_all, copy_into
+from tensorbroker_protocol.ops.dtypes import DTYPES, NAMES, Array, Spec, raw_bytes
 from tensorbroker_worker.backends.rows import Rows, joined
 from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, as_held, device_bytes
 from tensorbroker_worker.backends.wgpu.runtime import native

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-from tensorbroker_protocol import places
 from tensorbroker_protocol.errors import OutOfMemory, Timeout
+from tensorbroker_protocol.host import places
 from tensorbroker_worker.backends.interface import JobControl, Wanted
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Tiling

@@ -5,10 +5,19 @@ from collections.abc import Callable
 from math import prod
 from typing import Any, Generic, Protocol, TypeVar
 
-from tensorbroker_protocol.dtypes import Shape, Spec, identity
-from tensorbroker_protocol.layers import Attention, Convolution, Gelu, Norm, Pool, Softmax, padded_sizes, windows_of
-from tensorbroker_protocol.ops import Product, Reduction
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Shape, Spec, identity
+from tensorbroker_protocol.ops.layers import (
+    Attention,
+    Convolution,
+    Gelu,
+    Norm,
+    Pool,
+    Softmax,
+    padded_sizes,
+    windows_of,
+)
+from tensorbroker_protocol.ops.rules import Product, Reduction
+from tensorbroker_protocol.ops.views import View
 
 N = TypeVar("N")
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensorbroker_protocol.codec import Codec, pack
-from tensorbroker_protocol.compute import CHUNK_BYTES
-from tensorbroker_protocol.dtypes import Array, Spec, raw_bytes
 from tensorbroker_protocol.errors import Error, Failure, ProtocolError, Timeout
-from tensorbroker_protocol.keys import Keys
+from tensorbroker_protocol.host.keys import Keys
+from tensorbroker_protocol.host.sockets import Link
+from tensorbroker_protocol.messages.compute import CHUNK_BYTES
+from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 from tensorbroker_protocol.records import Record
-from tensorbroker_protocol.sockets import Link
 
 MAX_NAMES = 10_000
 MAX_NAME_LENGTH = 256

@@ -4,7 +4,7 @@ import mmap
 import os
 import weakref
 
-from tensorbroker_protocol import descriptors, linux
+from tensorbroker_protocol.host import descriptors, linux
 from tensorbroker_protocol.records import Record
 
 # Linux allows a process 65,530 mappings, and a worker that has none left cannot even allocate memory.

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorbroker_protocol.keys import SECRET
-from tensorbroker_protocol.values import TRUTH
+from tensorbroker_protocol.host.keys import SECRET
+from tensorbroker_protocol.host.values import TRUTH
 
 
 class Settings:

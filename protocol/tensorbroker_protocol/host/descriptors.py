@@ -8,7 +8,7 @@ import errno
 import os
 
 from tensorbroker_protocol.errors import BackendUnavailable
-from tensorbroker_protocol.linux import descriptor_limit
+from tensorbroker_protocol.host.linux import descriptor_limit
 
 REMEDY = "Close some, or raise that limit with `ulimit -n` or systemd's LimitNOFILE."
 # A new client takes about 20, and those that the process has need some to reconnect.

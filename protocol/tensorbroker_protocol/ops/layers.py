@@ -6,8 +6,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.dtypes import BOOL, NUMBERS, REALS, Shape, Spec, check_precision
-from tensorbroker_protocol.views import View, broadcast_shapes
+from tensorbroker_protocol.ops.dtypes import BOOL, NUMBERS, REALS, Shape, Spec, check_precision
+from tensorbroker_protocol.ops.views import View, broadcast_shapes
 
 _PRECISE = frozenset({"float32", "float64"})
 _LONGEST = 2**31

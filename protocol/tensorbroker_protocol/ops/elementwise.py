@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from tensorbroker_protocol.dtypes import (
+from tensorbroker_protocol.ops.dtypes import (
     ALL,
     BOOL,
     COMPLEX,
@@ -14,7 +14,7 @@ from tensorbroker_protocol.dtypes import (
     REALS,
     Spec,
 )
-from tensorbroker_protocol.views import broadcast_shapes
+from tensorbroker_protocol.ops.views import broadcast_shapes
 
 
 class Elementwise(NamedTuple):

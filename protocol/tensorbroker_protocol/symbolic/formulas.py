@@ -4,8 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.polynomials import Polynomial
-from tensorbroker_protocol.symbols import Size, Symbols, present
+from tensorbroker_protocol.symbolic.polynomials import Polynomial
+from tensorbroker_protocol.symbolic.symbols import Size, Symbols, present
 
 # A number, or the position of a step in a tuple of its own.
 Term = int | tuple[int]

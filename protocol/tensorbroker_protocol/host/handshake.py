@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import zmq
 
-from tensorbroker_protocol import keys, sockets
 from tensorbroker_protocol.errors import AuthError
+from tensorbroker_protocol.host import keys, sockets
 
 
 class Gate:

@@ -9,8 +9,8 @@ from queue import Empty, SimpleQueue
 
 import numpy as np
 
-from tensorbroker_protocol.dtypes import Array, raw_bytes
-from tensorbroker_protocol.linux import usable_cores
+from tensorbroker_protocol.host.linux import usable_cores
+from tensorbroker_protocol.ops.dtypes import Array, raw_bytes
 
 _PIECE_BYTES = 2**19
 _MAX_HELPERS = min(8, usable_cores()) - 1

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from tensorbroker_protocol.codec import Codec, unpack
 from tensorbroker_protocol.errors import BackendUnavailable, Failure, ProtocolError
+from tensorbroker_protocol.messages.status import Status
+from tensorbroker_protocol.messages.status import Usage as Usage
 from tensorbroker_protocol.records import Record
-from tensorbroker_protocol.status import Status
-from tensorbroker_protocol.status import Usage as Usage
 from tensorbroker_protocol.version import VERSION
 
 BACKENDS = ("gpu", "software", "cpu")

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol import codec
-from tensorbroker_protocol.dtypes import Spec, scalar_width
 from tensorbroker_protocol.errors import ProtocolError
-from tensorbroker_protocol.formulas import MAX_STEPS, OPERATORS, Step, evaluate, value_of
-from tensorbroker_protocol.ops import OPS, infer
-from tensorbroker_protocol.routines import Length
-from tensorbroker_protocol.views import View
+from tensorbroker_protocol.ops.dtypes import Spec, scalar_width
+from tensorbroker_protocol.ops.routines import Length
+from tensorbroker_protocol.ops.rules import OPS, infer
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_protocol.symbolic.formulas import MAX_STEPS, OPERATORS, Step, evaluate, value_of
 
 MAX_NODES = codec.MAX_ITEMS
 MAX_SYMBOLS = 32

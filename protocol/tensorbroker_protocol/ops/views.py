@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from tensorbroker_protocol.dtypes import Shape
+from tensorbroker_protocol.ops.dtypes import Shape
 
 
 class View(NamedTuple):

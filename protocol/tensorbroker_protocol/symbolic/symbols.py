@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker_protocol import polynomials
-from tensorbroker_protocol.polynomials import Polynomial
+from tensorbroker_protocol.symbolic import polynomials
+from tensorbroker_protocol.symbolic.polynomials import Polynomial
 
 # An axis of size 0 or 1 is never a symbol, since broadcasting and reductions treat those apart.
 LEAST = 2

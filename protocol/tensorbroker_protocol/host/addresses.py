@@ -4,7 +4,7 @@ import re
 import socket
 from typing import NamedTuple
 
-from tensorbroker_protocol import places
+from tensorbroker_protocol.host import places
 
 # Where a server listens, this host means every interface. In a lease it means the broker's own host.
 ANY_HOST = "*"

@@ -9,10 +9,10 @@ from typing import Any
 import zmq
 import zmq.backend
 
-from tensorbroker_protocol import descriptors
-from tensorbroker_protocol.addresses import Tcp, is_tcp, parse_tcp
-from tensorbroker_protocol.connections import EVENT, Connections
-from tensorbroker_protocol.keys import Keys, public_of
+from tensorbroker_protocol.host import descriptors
+from tensorbroker_protocol.host.addresses import Tcp, is_tcp, parse_tcp
+from tensorbroker_protocol.host.connections import EVENT, Connections
+from tensorbroker_protocol.host.keys import Keys, public_of
 
 Socket = zmq.Socket[bytes]
 

@@ -3,7 +3,7 @@
 import builtins
 from typing import Any
 
-from tensorbroker_protocol.compute import Tally
+from tensorbroker_protocol.messages.compute import Tally
 from tensorbroker_protocol.records import Record
 
 _SHOWN_CHARACTERS = 200

@@ -8,10 +8,10 @@ done. Tensor ids are the client's own.
 from typing import NamedTuple
 
 from tensorbroker_protocol.codec import Codec
-from tensorbroker_protocol.dtypes import Spec
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.host.shared_memory import SegmentRef as SegmentRef
+from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.records import Record
-from tensorbroker_protocol.shared_memory import SegmentRef as SegmentRef
 
 INLINE_BYTES = 2**16  # smaller arrays travel inside the header
 CHUNK_BYTES = 2**23  # the most that one raw frame of an upload holds

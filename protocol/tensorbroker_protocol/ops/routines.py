@@ -8,7 +8,7 @@ from collections.abc import Callable
 from math import prod
 from typing import NamedTuple
 
-from tensorbroker_protocol.dtypes import COMPLEX, REAL_PART, Shape, Spec
+from tensorbroker_protocol.ops.dtypes import COMPLEX, REAL_PART, Shape, Spec
 
 _PRECISE = COMPLEX | {"float32", "float64"}
 _COMPLEX_OF = {real: whole for whole, real in REAL_PART.items()}

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol import layers, routines
-from tensorbroker_protocol.dtypes import ALL, BOOL, MAX_RANK, NUMBERS, REALS, Shape, Spec, check_precision
-from tensorbroker_protocol.elementwise import ELEMENTWISE
-from tensorbroker_protocol.views import View, broadcast_shapes
+from tensorbroker_protocol.ops import layers, routines
+from tensorbroker_protocol.ops.dtypes import ALL, BOOL, MAX_RANK, NUMBERS, REALS, Shape, Spec, check_precision
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.views import View, broadcast_shapes
 
 
 class Nothing(NamedTuple):

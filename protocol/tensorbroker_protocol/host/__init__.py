@@ -1,0 +1,1 @@
+"""The host's plumbing: sockets, keys, files, shared memory and settings."""

@@ -1,0 +1,1 @@
+"""What clients, workers, the broker and the store say to one another."""

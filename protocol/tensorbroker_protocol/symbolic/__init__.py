@@ -1,0 +1,1 @@
+"""Sizes that are symbols, and the formulas and guards that a trace makes of them."""
