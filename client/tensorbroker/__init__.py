@@ -6,12 +6,12 @@ import typing as _typing
 
 from tensorbroker import fft, linalg, nn, optim, random
 from tensorbroker._client import Client, backends, connect
-from tensorbroker._generation import generate, generate_async
+from tensorbroker._models.generation import generate, generate_async
+from tensorbroker._models.publishing import lookup, lookup_async, publish, published, unpublish
 from tensorbroker._programs.compile import compile, eval
 from tensorbroker._programs.files import load, save
 from tensorbroker._programs.gradients import grad, stop_gradient, value_and_grad
 from tensorbroker._programs.profiling import profile
-from tensorbroker._publishing import lookup, lookup_async, publish, published, unpublish
 from tensorbroker._tensor.scopes import tidy
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker._transport.local_pool import LocalPool

@@ -194,6 +194,6 @@ def test_a_model_that_is_no_decoder_is_told_all_that_it_lacks(cpu):
 def test_a_text_needs_no_trace_after_a_lookup(cpu, monkeypatch):
     tb.publish("decoder", tb.onnx.load(source := decoder()))
     model = tb.lookup("decoder")
-    monkeypatch.setattr("tensorbroker.onnx._model.run", None)
+    monkeypatch.setattr("tensorbroker._models.model.run", None)
     assert list(tb.generate(model, PROMPT, 4)) == greedy(source, PROMPT, 4)
     tb.unpublish("decoder")

@@ -13,7 +13,7 @@ from support.arrays import same, sample
 from support.crowd import at_once, clients, merged_calls
 from support.models import parsed
 from support.pools import output_of, run_python, start_python, until, usage
-from tensorbroker.onnx._graph import Graph, Node, Port, from_json, to_json
+from tensorbroker._models.graph import Graph, Node, Port, from_json, to_json
 
 W = sample((40, 30))
 DENSE = (

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._client import connect
+from tensorbroker._models.publishing import publish as publish_model
 from tensorbroker._programs import files
 from tensorbroker._programs.files import replacing
 from tensorbroker._programs.progress import progress
 from tensorbroker._programs.sources import Source, refuse_lfs_pointer
-from tensorbroker._publishing import publish as publish_model
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.errors import Error, FallbackWarning
 from tensorbroker_protocol.ops.dtypes import Array

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorbroker.onnx._graph import Graph, Node, Port, reads
-from tensorbroker.onnx._halves import would_round
+from tensorbroker._models.graph import MICROSOFT, UNPACK, Graph, Node, Port, reads
+from tensorbroker._models.narrow import NARROW
+from tensorbroker._models.onnx.halves import would_round
+from tensorbroker._models.onnx.interpreter import apply, is_for_host
+from tensorbroker._models.onnx.ops import TABLE
+from tensorbroker._models.onnx.ops.table import CHANNEL_AFFINE, DTYPES, NEWEST_OPSET, OLDEST_OPSET
 from tensorbroker.onnx._inlining import STANDARD, inlined, opset_of
-from tensorbroker.onnx._interpreter import apply, is_for_host
-from tensorbroker.onnx._narrow import NARROW
-from tensorbroker.onnx._ops import TABLE
-from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, MICROSOFT, NEWEST_OPSET, OLDEST_OPSET, UNPACK
 from tensorbroker.onnx._reading import Data
 from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.ops.dtypes import Array

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import onnx
 import onnx.inliner
 
-from tensorbroker.onnx._ops import TABLE
-from tensorbroker.onnx._ops.table import NEWEST_OPSET
+from tensorbroker._models.onnx.ops import TABLE
+from tensorbroker._models.onnx.ops.table import NEWEST_OPSET
 
 STANDARD = ("", "ai.onnx")
 _MAX_EXPANSIONS = 8

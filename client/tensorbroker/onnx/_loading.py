@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorbroker._client import Device, session_for
+from tensorbroker._models.model import Blueprint, Model
 from tensorbroker._programs.compiled import checked_precision
 from tensorbroker._programs.publishing import hold
-from tensorbroker.onnx._model import Blueprint, Model
 
 
 def load(

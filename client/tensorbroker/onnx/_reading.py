@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from tensorbroker._models.narrow import NARROW
 from tensorbroker._programs.sources import Source, refuse_lfs_pointer
-from tensorbroker.onnx._narrow import NARROW
 from tensorbroker.onnx._outlining import OWN_FILE, outline
 from tensorbroker_protocol.ops.dtypes import Array
 

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensorbroker._client import Device
+from tensorbroker._models.graph import Port
+from tensorbroker._models.narrow import BY_NAME
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.onnx._graph import Port
 from tensorbroker.onnx._loading import with_proto
-from tensorbroker.onnx._narrow import BY_NAME
 from tensorbroker_protocol.errors import Cancelled, Unsupported
 from tensorbroker_protocol.ops.dtypes import Array
 

@@ -324,7 +324,7 @@ class _Walk:
 
     def _attributes(self, place: _Place, kind: type) -> None:
         value, reads, module = place.value, self._reads, kind.__module__
-        if module == "tensorbroker.onnx._model":
+        if module == "tensorbroker._models.model":
             for name, x in value._weights.items():  # they never change, but must not outlive the model
                 self._layout(f"{place.path} {name!r}", x, place.is_own)
             return

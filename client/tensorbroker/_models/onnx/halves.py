@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorbroker._models.graph import MICROSOFT, Node
+from tensorbroker._models.onnx.ops.table import CHANNEL_AFFINE, DTYPES
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.onnx._graph import Node
-from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, MICROSOFT
 from tensorbroker_protocol.ops.dtypes import Array
 
 # The float results of these have the dtype of their first float input.

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker.onnx._narrow import BY_NAME, NARROW
-from tensorbroker.onnx._ops.table import MICROSOFT, UNPACK
+from tensorbroker._models.narrow import BY_NAME, NARROW
 from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.ops.dtypes import Array
 
+UNPACK = "stored in a narrow type"  # made at load too
+MICROSOFT = "com.microsoft."  # before the names of onnxruntime's own ops
 # Format 2 adds `defaults`, 3 `precision`, and 4 narrow types and more ops. A graph is written in the first that
 # holds it.
 FORMATS = (1, 2, 3, 4)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._models.graph import UNPACK
+from tensorbroker._models.narrow import NARROW
+from tensorbroker._models.onnx.ops.table import Ints, Value, op
 from tensorbroker._tensor.operands import elementwise
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.onnx._narrow import NARROW
-from tensorbroker.onnx._ops.table import UNPACK, Ints, Value, op
 
 
 def narrowed(xp: Any, x: Value, to: int, saturate: int = 0) -> Value:

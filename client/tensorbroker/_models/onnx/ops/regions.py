@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._models.onnx.ops.table import Ints, Value, integers, on_host, op
 from tensorbroker.nn._windows import per_axis
-from tensorbroker.onnx._ops.table import Ints, Value, integers, on_host, op
 from tensorbroker_protocol.ops.layers import spans
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._models.onnx import functions as tb
+from tensorbroker._models.onnx.ops.arithmetic import divide
+from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op, widened
 from tensorbroker.array_api._arguments import along
-from tensorbroker.onnx import _functions as tb
-from tensorbroker.onnx._ops.arithmetic import divide
-from tensorbroker.onnx._ops.table import Ints, Value, integers, op, widened
 
 
 def _extreme(xp: Any, name: str, x: Value, **options: Any) -> Value:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._models.narrow import NARROW
+from tensorbroker._models.onnx import functions as tb
+from tensorbroker._models.onnx.ops.narrow import narrowed
+from tensorbroker._models.onnx.ops.table import DTYPES, Ints, Value, integers, on_host, op, widened
+from tensorbroker._models.onnx.sizes import Sizes, as_operand, from_items
 from tensorbroker._tensor.operands import elementwise
-from tensorbroker.onnx import _functions as tb
-from tensorbroker.onnx._narrow import NARROW
-from tensorbroker.onnx._ops.narrow import narrowed
-from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, integers, on_host, op, widened
-from tensorbroker.onnx._sizes import Sizes, as_operand, from_items
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Reciprocal Round"
 _UNARY = {

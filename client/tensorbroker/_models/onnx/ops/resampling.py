@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker.onnx._ops.table import Ints, Value, integers, op, widened
+from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op, widened
 from tensorbroker_protocol.ops.dtypes import Array
 
 _NEAR_TIE = 1e-6  # onnxruntime takes this for a tie

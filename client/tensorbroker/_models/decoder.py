@@ -12,13 +12,12 @@ import numpy as np
 
 from tensorbroker._graph import ops
 from tensorbroker._graph.nodes import Node
+from tensorbroker._models.graph import MICROSOFT, Graph, all_nodes
+from tensorbroker._models.onnx import functions as tb
 from tensorbroker._programs.compiled import Compiled
 from tensorbroker._programs.traces import Traces
 from tensorbroker._tensor.storage import cast, node_of, view_of, viewed
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.onnx import _functions as tb
-from tensorbroker.onnx._graph import Graph, all_nodes
-from tensorbroker.onnx._ops.table import MICROSOFT
 from tensorbroker_protocol.ops.rules import Join
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_protocol.symbolic.symbols import alike

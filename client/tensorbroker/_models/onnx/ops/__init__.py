@@ -1,6 +1,6 @@
 """ONNX's ops, written with the array functions. Importing a module adds its rows to the table."""
 
-from tensorbroker.onnx._ops import (  # noqa: F401
+from tensorbroker._models.onnx.ops import (  # noqa: F401
     arithmetic,
     attention,
     control,
@@ -17,6 +17,6 @@ from tensorbroker.onnx._ops import (  # noqa: F401
     shapes,
     signals,
 )
-from tensorbroker.onnx._ops.table import TABLE
+from tensorbroker._models.onnx.ops.table import TABLE
 
 __all__ = ["TABLE"]

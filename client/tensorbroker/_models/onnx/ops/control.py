@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._models.narrow import held_as
+from tensorbroker._models.onnx.ops.table import Ints, Value, integers, on_host, op
 from tensorbroker.array_api._arguments import along
-from tensorbroker.onnx._narrow import held_as
-from tensorbroker.onnx._ops.table import Ints, Value, integers, on_host, op
 
 
 @op("If", static="condition")

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tensorbroker._graph import tracing
+from tensorbroker._models.narrow import NARROW
 from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.onnx._narrow import NARROW
 from tensorbroker_protocol.ops.dtypes import Array
 from tensorbroker_protocol.symbolic.symbols import Size
 
@@ -30,8 +30,6 @@ DTYPES = {
     **{number: kind.held_as for number, kind in NARROW.items()},
 }
 CHANNEL_AFFINE = "folded BatchNormalization"  # made at load, where its statistics are constant
-UNPACK = "stored in a narrow type"  # made at load too
-MICROSOFT = "com.microsoft."  # before the names of onnxruntime's own ops
 _EXTRAS = frozenset({"version", "outputs", "device", "unpadded"})
 
 

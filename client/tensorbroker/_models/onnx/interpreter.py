@@ -13,15 +13,14 @@ import numpy as np
 
 from tensorbroker._client import Device
 from tensorbroker._graph import tracing
+from tensorbroker._models.graph import Graph, Node, reads
+from tensorbroker._models.onnx import functions as tb
+from tensorbroker._models.onnx import halves, sizes
+from tensorbroker._models.onnx.ops import TABLE
+from tensorbroker._models.onnx.ops.table import on_host
+from tensorbroker._models.onnx.origins import Origins
+from tensorbroker._models.onnx.patterns import recognised
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.onnx import _functions as tb
-from tensorbroker.onnx import _halves as halves
-from tensorbroker.onnx import _sizes as sizes
-from tensorbroker.onnx._graph import Graph, Node, reads
-from tensorbroker.onnx._ops import TABLE
-from tensorbroker.onnx._ops.table import on_host
-from tensorbroker.onnx._origins import Origins
-from tensorbroker.onnx._patterns import recognised
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.ops.dtypes import Array
 

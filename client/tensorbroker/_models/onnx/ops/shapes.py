@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._models.onnx.ops.table import DTYPES, Ints, Value, integers, op
+from tensorbroker._models.onnx.sizes import Sizes, from_items
 from tensorbroker.array_api._arguments import along
-from tensorbroker.onnx._ops.table import DTYPES, Ints, Value, integers, op
-from tensorbroker.onnx._sizes import Sizes, from_items
 from tensorbroker_protocol.ops.views import broadcast_shapes
 
 _ZERO = np.zeros(1, "float32")

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensorbroker.onnx import _functions as tb
-from tensorbroker.onnx._ops.indexing import reversed_in_time
-from tensorbroker.onnx._ops.table import TABLE, Value, op
+from tensorbroker._models.onnx import functions as tb
+from tensorbroker._models.onnx.ops.indexing import reversed_in_time
+from tensorbroker._models.onnx.ops.table import TABLE, Value, op
 
 _CHOICES: dict[str, Any] = {
     "activations": ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"),

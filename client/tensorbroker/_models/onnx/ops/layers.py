@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorbroker._models.onnx.ops.table import CHANNEL_AFFINE, DTYPES, Ints, Value, integers, op, widened
 from tensorbroker.nn._convolution import convolve, convolve_transposed
 from tensorbroker.nn._pooling import Pooling, avg_pool, max_pool
 from tensorbroker.nn._windows import Pairs, pairs, per_axis
-from tensorbroker.onnx._ops.table import CHANNEL_AFFINE, DTYPES, Ints, Value, integers, op, widened
 from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.ops.layers import spans
 

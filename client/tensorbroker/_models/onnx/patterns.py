@@ -14,11 +14,11 @@ import numpy as np
 from tensorbroker._graph import tracing
 from tensorbroker._graph.layers import layer
 from tensorbroker._graph.nodes import Node
+from tensorbroker._models.onnx.masks import HIDDEN, Mask, shared_bias
+from tensorbroker._models.onnx.origins import MODERATE, Origins
+from tensorbroker._models.onnx.stepping import attention, identity
 from tensorbroker._tensor.storage import node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.onnx._masks import HIDDEN, Mask, shared_bias
-from tensorbroker.onnx._origins import MODERATE, Origins
-from tensorbroker.onnx._stepping import attention, identity
 from tensorbroker_protocol.ops.layers import Attention, Gelu, Norm
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_protocol.symbolic.symbols import alike

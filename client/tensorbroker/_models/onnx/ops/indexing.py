@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._graph import ops
+from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op
 from tensorbroker._tensor.storage import node_of
 from tensorbroker.array_api._arguments import along
 from tensorbroker.array_api._scattering import scatter, scatter_combining
 from tensorbroker.array_api.indexing import gather as gather_rows
-from tensorbroker.onnx._ops.table import Ints, Value, integers, op
 
 _COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _REDUCTIONS = ("none", *_COMBINERS)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from tensorbroker.onnx._ops import arithmetic  # noqa: F401
-from tensorbroker.onnx._ops.indexing import taken
-from tensorbroker.onnx._ops.layers import AUTO_PADS, conv, gemm
-from tensorbroker.onnx._ops.table import MICROSOFT, TABLE, Value, op, widened
+from tensorbroker._models.graph import MICROSOFT
+from tensorbroker._models.onnx.ops import arithmetic  # noqa: F401
+from tensorbroker._models.onnx.ops.indexing import taken
+from tensorbroker._models.onnx.ops.layers import AUTO_PADS, conv, gemm
+from tensorbroker._models.onnx.ops.table import TABLE, Value, op, widened
 
 # The names of each one's parameters, in their order.
 _ACTIVATIONS = {

@@ -10,17 +10,16 @@ import numpy as np
 
 from tensorbroker._client import Device, session_for
 from tensorbroker._graph import dtypes, tracing
+from tensorbroker._models.decoder import Decoder, Irregular, Ports
+from tensorbroker._models.graph import Graph, Port, from_json, tables, to_json
+from tensorbroker._models.narrow import BY_NAME, held_as
+from tensorbroker._models.onnx.interpreter import Setting, as_tensor, is_for_host, run
+from tensorbroker._models.onnx.origins import Origins
 from tensorbroker._programs.compiled import Compiled, Tables
 from tensorbroker._programs.publishing import GRAPH_PATH, entry, hold
 from tensorbroker._programs.traces import Names, Traces
 from tensorbroker._tensor import scopes
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.onnx._decoder import Decoder, Irregular, Ports
-from tensorbroker.onnx._graph import Graph, from_json, tables, to_json
-from tensorbroker.onnx._graph import Port as Port
-from tensorbroker.onnx._interpreter import Setting, as_tensor, is_for_host, run
-from tensorbroker.onnx._narrow import BY_NAME, held_as
-from tensorbroker.onnx._origins import Origins
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.messages.objects import Entry, StoreLink, version_of
 from tensorbroker_protocol.ops.dtypes import Array, Spec

@@ -1,14 +1,14 @@
 """Named, read-only tensors and models that a pool's clients share.
 
-The ONNX importer is loaded only for a model.
+The table of ONNX's ops is loaded only for a model.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorbroker._client import Device, session_for
-from tensorbroker._generation import trace_ahead
 from tensorbroker._graph.dtypes import bfloat16_bits
+from tensorbroker._models.generation import trace_ahead
 from tensorbroker._programs.arrays import as_arrays, has_arrays
 from tensorbroker._programs.publishing import GRAPH_PATH, Path, handles, put, with_store
 from tensorbroker._programs.weights import Weights
@@ -34,7 +34,7 @@ def publish(name: str, value: Any, *, shared: bool = False, device: Device | Non
     session = session_for(device)
     session.recent.forget(name)
     if callable(value):
-        from tensorbroker.onnx._model import Model
+        from tensorbroker._models.model import Model
 
         if isinstance(value, Model):
             leaves = [*_leaves(value._weights, ()), (GRAPH_PATH, value._blueprint.content)]
@@ -66,7 +66,7 @@ def lookup(name: str, *, device: Device | None = None) -> Any:
         entries, blobs = answer.entries, [store.blob(entry.digest) for entry in answer.entries]
         if not entries or entries[-1].path != GRAPH_PATH:
             return entries, None, blobs
-        from tensorbroker.onnx._model import published_blueprint
+        from tensorbroker._models.model import published_blueprint
 
         return entries, published_blueprint(link, entries[-1]), blobs
 
@@ -75,7 +75,7 @@ def lookup(name: str, *, device: Device | None = None) -> Any:
     entries, blueprint, _blobs = found
     if blueprint is None:
         return _nested(handles(session, entries))
-    from tensorbroker.onnx._model import Model
+    from tensorbroker._models.model import Model
 
     weights = _nested(handles(session, entries[:-1]))
     trace_ahead(model := Model(blueprint, weights, Device(session), objects.version_of(entries)))

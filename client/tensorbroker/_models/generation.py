@@ -15,7 +15,7 @@ from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.ops.dtypes import Array
 
 if TYPE_CHECKING:
-    from tensorbroker.onnx._model import Model
+    from tensorbroker._models.model import Model
 
 _INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
 _EXPORT = "Export it with `optimum-cli export onnx --task text-generation-with-past`."
@@ -115,8 +115,8 @@ class _Sampler:
 
 class _Stream:
     def __init__(self, model: "Model", prompt: Any, count: int, sampler: _Sampler, ends: Any) -> None:
-        from tensorbroker.onnx._model import Model
-        from tensorbroker.onnx._narrow import held_as
+        from tensorbroker._models.model import Model
+        from tensorbroker._models.narrow import held_as
 
         if not isinstance(model, Model):
             raise TypeError(f"tokens come from what tb.onnx.load or tb.lookup gives, not {type(model).__name__}")
@@ -133,7 +133,7 @@ class _Stream:
 
     def advance(self) -> Tensor:
         """Start a step. Its token is chosen from what this gives."""
-        from tensorbroker.onnx._decoder import Irregular
+        from tensorbroker._models.decoder import Irregular
 
         decoder, total = self._decoder, self._seen + self._new.size
         try:

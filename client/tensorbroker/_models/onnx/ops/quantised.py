@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._models.graph import MICROSOFT
+from tensorbroker._models.narrow import NARROW
+from tensorbroker._models.onnx.ops.layers import AUTO_PADS, conv
+from tensorbroker._models.onnx.ops.narrow import narrowed
+from tensorbroker._models.onnx.ops.table import DTYPES, Ints, Value, op
 from tensorbroker.array_api._arguments import along
-from tensorbroker.onnx._narrow import NARROW
-from tensorbroker.onnx._ops.layers import AUTO_PADS, conv
-from tensorbroker.onnx._ops.narrow import narrowed
-from tensorbroker.onnx._ops.table import DTYPES, MICROSOFT, Ints, Value, op
 
 
 def spread(xp: Any, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:

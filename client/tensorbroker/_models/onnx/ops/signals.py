@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op
 from tensorbroker.nn._windows import windows
-from tensorbroker.onnx._ops.table import Ints, Value, integers, op
 
 
 def _signal(x: Value) -> Value:

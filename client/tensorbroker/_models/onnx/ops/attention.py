@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from tensorbroker._models.graph import MICROSOFT
+from tensorbroker._models.onnx import stepping as _stepping
+from tensorbroker._models.onnx.masks import as_before_softmax
+from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op
 from tensorbroker._tensor.storage import node_of
-from tensorbroker.onnx import _stepping
-from tensorbroker.onnx._masks import as_before_softmax
-from tensorbroker.onnx._ops.table import MICROSOFT, Ints, Value, integers, op
 from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.ops.layers import Attention
 from tensorbroker_protocol.symbolic.symbols import alike

@@ -1,0 +1,1 @@
+"""Models, whichever importer made them: their stored graphs, calls, generation and publishing."""

@@ -1,0 +1,1 @@
+"""Runs a stored graph of ONNX's ops. It needs no onnx package."""
