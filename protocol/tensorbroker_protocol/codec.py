@@ -109,6 +109,10 @@ class Codec:
         tags = self.tags
         return pack([(tags[type(record)], record) for record in records])
 
+    def encode_pair(self, record: Any) -> msgspec.Raw:
+        """One record, for a message that `pack` makes of a list of these."""
+        return msgspec.Raw(pack((self.tags[type(record)], record)))
+
     def decode(self, data: bytes) -> list[Any]:
         if len(data) > MAX_ITEMS:
             check_extent(data)

@@ -1,3 +1,3 @@
 """The version of the protocol, which a client and a pool must share."""
 
-VERSION = 1
+VERSION = 2

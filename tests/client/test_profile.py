@@ -43,7 +43,7 @@ def test_a_served_model_is_traced_on_its_short_path_too(client, tmp_path):
         for _ in range(7):
             np.testing.assert_array_equal(model(x).numpy(), x @ sample((40, 40)))
     names = [(event["cat"], event["name"]) for event in spans(tmp_path / "trace.json")]
-    assert names.count(("worker", "Fetch")) == names.count(("socket", "from the worker")) == 7
+    assert names.count(("worker", "Call")) == names.count(("socket", "from the worker")) == 7
     assert [stage for stage, _ in names].count("kernel") == 7
 
 

@@ -215,11 +215,3 @@ def test_ever_new_sizes_take_few_plans_and_bounded_memory(serve, backend):
         assert client.stats().plans <= 8
     assert end[0] - start[0] < 2**22
     assert end[1] - start[1] < 2**18
-
-
-def test_a_pool_that_knows_no_symbols_is_sent_plain_sizes(cpu):
-    cpu._session.connection.worker.channel.unordered = False
-    reverse = tb.compile(lambda x: x[::-1] * x.shape[0])
-    for n in (3, 4, 5, 6):
-        same(reverse(sample(n)), sample(n)[::-1] * n)
-    assert cpu.stats().plans == 4

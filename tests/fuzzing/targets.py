@@ -53,8 +53,8 @@ def decoding(data):
 def _steps(graph):
     uploads = [compute.Upload(n, *spec, data) for n, (spec, data) in enumerate(graph.arrays, 1)]
     outputs = tuple(1000 + index for index in graph.outputs)
-    run = compute.Run(0, graph.scalars, tuple(upload.id for upload in uploads), outputs, False)
-    return [compute.Define(0, pack_structure(graph.entries, graph.outputs)), *uploads, run]
+    run = compute.Run(0, tuple(upload.id for upload in uploads), outputs, (), graph.scalars)
+    return [compute.Bind(0, pack_structure(graph.entries, graph.outputs)), *uploads, run]
 
 
 def _results(graph, session, terms):
@@ -111,7 +111,9 @@ def _other_step(choices):
             compute.Chunk(tensor),
             compute.Isolate(True),
             compute.Unmap("x"),
-            compute.Run(0, b"", (tensor,), (tensor,), True),
+            compute.Run(0, (tensor,), (tensor,)),
+            compute.Unbind((tensor,)),
+            compute.Bind(tensor, b"", (compute.Weight(tensor, "int32", (), "0" * 64),)),
         )
     )
 
@@ -126,14 +128,14 @@ def messages(data, session):
         with contextlib.suppress(ValueError, TypeError, IndexError):
             if not is_light(parse_template(structure).at().nodes):
                 return
-        steps[0] = compute.Define(0, structure)
+        steps[0] = compute.Bind(0, structure)
     for _ in range(choices.below(3)):
         steps.insert(choices.below(len(steps) + 1), _other_step(choices))
     inputs = steps[-1].inputs if isinstance(steps[-1], compute.Run) else ()
     requests = (
         compute.Read(1, choices.pick((1, *(1000 + index for index in graph.outputs)))),
-        compute.Fetch(1, 0, graph.scalars, inputs, (), True),
-        compute.Fetch(1, 0, graph.scalars, (0,) * len(inputs), tuple(data for _, data in graph.arrays), False),
+        compute.Call(1, 0, inputs, timeout=choices.pick((None, 0.0, 9.0)), scalars=graph.scalars),
+        compute.Call(1, 0, tuple(data for _, data in graph.arrays), scalars=graph.scalars),
         *(compute.Wait(1, inputs), compute.Purge(1), compute.Inspect(1)),
     )
     message = codec.unpack(encode([*steps, choices.pick(requests)]))

@@ -30,7 +30,9 @@ CODECS = {
 }
 FOR_WORKERS = {"Register", "Grant", "Granted", "Revoke", "Alive", "Drain", "MayRead", "GiveWay"}
 FOR_HOSTS = {"Join", "Joined", "Start", "Started", "Kill", "Exited", "Present"}
-CONSTANTS = "INLINE_BYTES CHUNK_BYTES CREDIT_BYTES MESSAGE_COST PROGRAM_SLOTS PACKET_BYTES ANSWER_PACKET_BYTES"
+CONSTANTS = (
+    "INLINE_BYTES CHUNK_BYTES CREDIT_BYTES REQUEST_COST CALL_COST MAX_HANDLES PACKET_BYTES ANSWER_PACKET_BYTES"
+)
 KINDS = {"bool": dtypes.BOOL, "integers": dtypes.INTEGERS, "floats": dtypes.REAL_FLOATS, "complex": dtypes.COMPLEX}
 RESULTS = {
     "same": "the same",
@@ -42,7 +44,8 @@ RESULTS = {
 
 def type_name(annotation):
     if isinstance(annotation, types.UnionType):
-        return f"{type_name(get_args(annotation)[0])}?"
+        kinds = [kind for kind in get_args(annotation) if kind is not types.NoneType]
+        return " or ".join(map(type_name, kinds)) + "?" * (types.NoneType in get_args(annotation))
     if get_origin(annotation) is tuple:
         return f"[{type_name(get_args(annotation)[0])}]"
     return "bin" if annotation is bytes else annotation.__name__
@@ -149,4 +152,4 @@ def test_the_protocol_page_has_every_record_and_op_as_the_code_does(request):
     assert {name for name, _ in TABLE.findall(updated)} == tables
     assert f"This is version {VERSION}," in updated
     # Those that are left out never leave a client.
-    assert [kind for kind in errors._KINDS if f"`{kind}`" not in updated] == ["Timeout", "Blamed", "Disposed"]
+    assert [kind for kind in errors._KINDS if f"`{kind}`" not in updated] == ["Blamed", "Disposed"]

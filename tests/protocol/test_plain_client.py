@@ -12,7 +12,7 @@ import tensorbroker as tb
 from support import plain_client
 from support.network import Team
 from support.plain_client import (
-    FETCH,
+    CALL,
     FREE,
     READ,
     RUN,
@@ -20,7 +20,7 @@ from support.plain_client import (
     WAIT,
     Failed,
     PlainClient,
-    define,
+    bind,
     read_key,
     scalars,
 )
@@ -41,8 +41,8 @@ def plain(pool, backend):
 def add_one(client):
     steps = [
         [UPLOAD, [1, "float32", [3], pack("<3f", 1, 2, 3)]],
-        define(0, ADD_ONE, [2]),
-        [RUN, [0, scalars(pack("<f", 1)), [1], [2], False]],
+        bind(1, ADD_ONE, [2]),
+        [RUN, [1, [1], [2], [], scalars(pack("<f", 1))]],
     ]
     return unpack("<3f", client.ask(steps, READ, 2))
 
@@ -53,9 +53,9 @@ def test_it_needs_nothing_of_ours():
     assert "zmq" in loaded and "tensorbroker" not in loaded and "numpy" not in loaded
 
 
-def test_the_first_example_and_a_fetch_with_another_scalar(plain):
+def test_the_first_example_and_a_call_with_another_scalar(plain):
     assert add_one(plain) == (2, 3, 4)
-    fetched = plain.ask([], FETCH, 0, scalars(pack("<f", 0.5)), [0], [pack("<3f", 7, 8, 9)], False)
+    fetched = plain.ask([], CALL, 1, [pack("<3f", 7, 8, 9)], [], None, None, scalars(pack("<f", 0.5)))
     assert unpack("<3f", fetched) == (7.5, 8.5, 9.5)
 
 
@@ -92,7 +92,7 @@ def test_an_op_means_what_its_row_says(plain, op):
     nodes, expected = OPS[op]
     nodes = [["input", ["float32", [2, 3]], []], ["input", ["int32", [3]], []], *nodes]
     inputs = [MATRIX.tobytes(), INDICES.tobytes()]
-    data = plain.ask([define(0, nodes, [len(nodes) - 1])], FETCH, 0, b"", [0, 0], inputs, False)
+    data = plain.ask([bind(1, nodes, [len(nodes) - 1])], CALL, 1, inputs)
     np.testing.assert_allclose(np.frombuffer(data, expected.dtype), expected.ravel(), atol=1e-5)
 
 
@@ -101,21 +101,21 @@ def test_scalars_of_each_width_follow_one_another(plain):
     nodes = [["scalar", [value.dtype.name], []] for value in values]
     nodes += [["view", [[], [], 0], [position]] for position in range(4)]
     packed = scalars(*(value.tobytes() for value in values))
-    data = plain.ask([define(255, nodes, [4, 5, 6, 7])], FETCH, 255, packed, [], [], False)
+    data = plain.ask([bind(2**40, nodes, [4, 5, 6, 7], scalars=packed)], CALL, 2**40, [])
     assert data == pack("<b2de?", -3, 1, -2, 0.5, True)
 
 
 def test_a_large_tensor_goes_up_in_chunks_and_comes_back_in_a_frame(plain):
     array = np.arange(2**21 + 5, dtype="int32")
     plain.upload_in_chunks(9, "int32", array.shape, array.tobytes())
-    negate = define(1, [["input", ["int32", array.shape], []], ["negative", [], [0]]], [1])
-    assert plain.ask([negate, [RUN, [1, b"", [9], [10], False]]], READ, 10) == (-array).tobytes()
+    negate = bind(1, [["input", ["int32", array.shape], []], ["negative", [], [0]]], [1])
+    assert plain.ask([negate, [RUN, [1, [9], [10]]]], READ, 10) == (-array).tobytes()
 
 
 def test_failed_work_spares_the_session_and_a_wrong_message_ends_it(plain):
     nodes = [["input", ["float32", [2, 3]], []], ["input", ["int32", [1]], []], ["gather", [], [0, 1]]]
     uploads = [[UPLOAD, [1, "float32", [2, 3], MATRIX.tobytes()]], [UPLOAD, [2, "int32", [1], pack("<i", 2)]]]
-    plain.ask([*uploads, define(0, nodes, [2]), [RUN, [0, b"", [1, 2], [3], False]]], WAIT)
+    plain.ask([*uploads, bind(7, nodes, [2]), [RUN, [7, [1, 2], [3]]]], WAIT)
     with pytest.raises(Failed, match="IndexError"):
         plain.ask([], READ, 3)
     assert add_one(plain) == (2, 3, 4)
@@ -124,7 +124,7 @@ def test_failed_work_spares_the_session_and_a_wrong_message_ends_it(plain):
 
 
 def test_another_version_is_refused_with_both_named(pool):
-    refused = pytest.raises(Failed, match=r"BackendUnavailable.*version 99.*version 1")
+    refused = pytest.raises(Failed, match=r"BackendUnavailable.*version 99.*version 2")
     with contextlib.closing(PlainClient()) as client, refused:
         client.open(pool.address, version=99)
 

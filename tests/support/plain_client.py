@@ -9,7 +9,7 @@ import zmq
 
 HELLO = 1
 LEASE, REFUSED, CHECK = 1, 2, 8
-OPEN, UPLOAD, CHUNK, ATTACH, DEFINE, RUN, FREE, READ, WAIT, FETCH = 1, 2, 3, 4, 5, 6, 7, 10, 11, 16
+OPEN, UPLOAD, CHUNK, ATTACH, BIND, RUN, FREE, READ, WAIT, CALL = 1, 2, 3, 4, 5, 6, 7, 10, 11, 16
 FELL_BACK, CLOSED = 5, 7
 HOLD, PUT, NAME, LOOKUP = 1, 2, 4, 6
 OUTCOME = 3
@@ -24,8 +24,8 @@ def read_key(path):
     return bytes.fromhex(Path(path).read_text().strip().partition("-")[2])
 
 
-def define(slot, nodes, outputs):
-    return [DEFINE, [slot, msgpack.packb([nodes, outputs])]]
+def bind(handle, nodes, outputs, weights=(), scalars=b"", merge=False):
+    return [BIND, [handle, msgpack.packb([nodes, outputs]), weights, scalars, merge]]
 
 
 def scalars(*elements):
@@ -54,7 +54,7 @@ class PlainClient:
     def close(self):
         self._context.destroy(linger=0)
 
-    def open(self, address, backend="auto", terms=(), version=1):
+    def open(self, address, backend="auto", terms=(), version=2):
         pool_key = self._keys[2] if self._keys else None
         broker = self._connect(address, pool_key)
         hello = [version, self._identity, os.getpid(), "", backend, [], terms]

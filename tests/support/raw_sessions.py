@@ -22,9 +22,9 @@ def opened(address, token):
         while True:
             frames = link.receive(60)
             assert frames is not None, "the worker does not answer"
-            (answer,) = compute.FROM_WORKER.decode(frames[0])
-            if not isinstance(answer, compute.FellBack):
-                return answer.replace(data=frames[1]) if frames[1:] else answer
+            for answer in compute.FROM_WORKER.decode(frames[0]):
+                if not isinstance(answer, compute.FellBack | compute.Settled):
+                    return answer.replace(data=frames[1]) if frames[1:] else answer
 
     try:
         assert isinstance(ask(compute.TO_WORKER.encode([compute.Open(token, True)])), compute.Opened)

@@ -25,7 +25,7 @@ VALUES = st.recursive(
 def damaged_bytes(draw):
     graph = RandomGraph(Choices(draw(DECISIONS)), exact=True)
     structure = pack_structure(graph.entries, graph.outputs)
-    data = bytearray(draw(st.sampled_from([structure, targets.encode([compute.Define(0, b""), compute.Wait(1)])])))
+    data = bytearray(draw(st.sampled_from([structure, targets.encode([compute.Bind(0, b""), compute.Wait(1)])])))
     for _ in range(draw(st.integers(0, 2))):
         data[draw(st.integers(0, len(data) - 1))] = draw(st.integers(0, 255))
     return bytes(data)

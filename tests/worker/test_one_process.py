@@ -11,9 +11,6 @@ import tensorbroker as tb
 from support.arrays import same, sample
 from support.crowd import is_waiting
 from support.pools import frozen, kill, until
-from support.raw_sessions import raw_session
-from tensorbroker_protocol.messages import compute
-from tensorbroker_protocol.ops.graph import pack_structure
 
 LENGTHS = [5, 9, 6, 14, 11, 7, 16, 8]
 
@@ -38,7 +35,7 @@ def model(request, client):
 
 
 def reads_under_way(client):
-    return client._session.connection.worker.channel.reads
+    return len(client._session.connection.worker.channel._answers)
 
 
 def test_threads_calls_share_a_batch(client, model):
@@ -159,20 +156,3 @@ def test_shared_memory_is_not_reused_while_a_slow_call_has_yet_to_read_it(cpu):
         return waiting.result()
 
     np.testing.assert_array_equal(asyncio.run(race()), values + 1)
-
-
-def test_a_client_that_did_not_ask_for_another_order_is_answered_in_its_own(pool, backend):
-    spec = ("float32", (256, 256))
-    products = pack_structure([("input", spec, ()), *(("matmul", (), (n, 0)) for n in range(3))], [3])
-    first = [
-        compute.Define(0, products),
-        compute.Upload(1, *spec, bytes(2**18)),
-        compute.Run(0, b"", (1,), (2,), True),
-    ]
-    with raw_session(pool, backend) as ask:
-        answer = ask(
-            compute.TO_WORKER.encode(
-                [*first, compute.Free((1,)), compute.Upload(3, "bool", (), b"\1"), compute.Read(1, 3)]
-            )
-        )
-        assert answer == compute.Done(1, b"\1", None, unsettled=False)

@@ -9,9 +9,10 @@ from tensorbroker_protocol.ops.dtypes import Array, Spec
 from tensorbroker_protocol.ops.graph import pack_structure
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.batcher import Batcher
-from tensorbroker_worker.scheduling.calls import Call, Caller, Route
+from tensorbroker_worker.scheduling.calls import Call, Caller
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Quota, Value
+from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.scheduling.shares import Share
 
@@ -50,9 +51,10 @@ class Bench:
         binding = program.binding(())
         assert binding is not None
         call.caller = Caller(Share(1), Quota(None, ""))
-        own = [position for position, value in enumerate(inputs) if value.digest is None]
-        call.route = Route(program, (0,), Terms(host_threshold=0, op_fallback=False), False, own)
-        call.binding, call.inputs, call.scalars, call.fetch = binding, inputs, scalars, (0,)
+        weights = {position: value for position, value in enumerate(inputs) if value.digest is not None}
+        call.model = Model(program, weights, b"", False, Terms(host_threshold=0, op_fallback=False))
+        call.inputs = {position: inputs[position] for position in call.model.unbound}
+        call.binding, call.scalars, call.wanted, call.fetch = binding, scalars, (0,), (0,)
         self._batcher.submit(call)
         result = (await call.results)[0]
         if result.failure is not None:

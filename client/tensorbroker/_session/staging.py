@@ -91,35 +91,33 @@ class Staging:
 
     def fetch(self, worker: WorkerState, call: Call, target: HostData | None, deadline: Deadline) -> int:
         """Ask for a call's values in one message. Host arrays that nothing else reads go along, and get no id."""
-        ids, data, shared, pins = [], [], [], []
+        weights, inputs, pins = [], list[int | bytes | compute.SegmentRef](), []
         room = SHARED_BYTES
         resident, channel = worker.resident, worker.channel
-        for node in call.inputs:
-            if type(payload := node.payload) is Handle and (tensor := payload.origin.id) in resident:
-                ids.append(tensor)
+        for position, node in enumerate(call.inputs):
+            if type(payload := node.payload) is Handle and payload.origin.blob is not None:
+                weights.append((position, payload.origin))
                 continue
             passing = payload if isinstance(payload, HostData) and _is_passing(node) else None
-            if passing and passing.array.nbytes <= room:
-                ids.append(compute.ENCLOSED)
-                data.append(passing.array.tobytes())
-                room -= len(data[-1])
+            if type(payload) is Handle and payload.origin.id in resident:
+                inputs.append(payload.origin.id)
+            elif passing and passing.array.nbytes <= room:
+                inputs.append(passing.array.tobytes())
+                room -= passing.array.nbytes
             elif passing and channel.shared_memory and (ref := passing.ref()):
-                ids.append(compute.SHARED)
-                shared.append(ref)
+                inputs.append(ref)
                 pins.append(passing)
             else:
                 origins = self.stage(worker, [node], deadline)
                 worker.provide(origins, deadline)
-                ids.append(origins[0].id)
+                inputs.append(origins[0].id)
         channel.wait_for_credit(deadline)
-        slot, sizes = worker.slot(call.structure, call.sizes)
-        if shared or target:
+        bound, own = (call.scalars, b"") if call.merge else (b"", call.scalars)
+        handle = worker.programs.handle(call.structure, weights, bound, call.merge)
+        if pins or target:
             channel.pins += [*pins, target]
         where = target.ref() if target else None
-        inputs = (tuple(ids), tuple(data), call.merge, tuple(shared))
-        return channel.ask(
-            compute.Fetch(channel.sent + 1, slot, call.scalars, *inputs, where, sizes, channel.reads)
-        )
+        return channel.ask(compute.Call(channel.sent + 1, handle, tuple(inputs), call.sizes, where, None, own))
 
     def release(self, worker: WorkerState) -> None:
         ids: list[int] = []

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
 from tensorbroker._graph.origins import HostData, Origin, Run
+from tensorbroker._session.bound import BoundPrograms
 from tensorbroker._transport.channel import Channel
 from tensorbroker._transport.deadline import Deadline
-from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import WorkerLost
 from tensorbroker_protocol.messages import compute
-from tensorbroker_protocol.ops.graph import pack_structure, parse_template
 
 _IDS_PER_FREE = 2**16
 
@@ -23,14 +22,16 @@ class WorkerState:
         # Each id on the worker, with the shared memory that the worker reads it from.
         self.resident: dict[int, HostData | None] = {}
         self.refused: set[int] = set()  # purged after a passing failure; made again only when needed
+        self.programs = BoundPrograms(channel)
         self._live = live
         self._recover = recover
-        self._slots: Cache[bytes, int] = Cache(compute.PROGRAM_SLOTS)
 
     def free(self, ids: Iterable[int]) -> None:
-        resident, channel = self.resident, self.channel
+        resident, channel, weights = self.resident, self.channel, self.programs.users
         freed = []
         for tensor in ids:
+            if tensor in weights:
+                self.programs.forget(tensor)
             if tensor in resident:
                 freed.append(tensor)
                 if (shared := resident.pop(tensor)) is not None:
@@ -44,24 +45,9 @@ class WorkerState:
         self.channel.add(compute.Isolate(on))
         self.isolated = on
 
-    def slot(self, structure: bytes, sizes: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-        """Where the worker has a structure, and the sizes to run it at. A new one displaces the longest unused."""
-        if sizes and not self.channel.unordered:
-            # A worker of release 0.1 knows no symbols.
-            graph = parse_template(structure).at(sizes)
-            structure, sizes = pack_structure([node[:3] for node in graph.nodes], graph.outputs), ()
-        slots = self._slots
-        if (slot := slots.get(structure)) is None:
-            if len(slots) >= compute.PROGRAM_SLOTS:
-                slots.discard(next(iter(slots)))
-            slot = min(set(range(compute.PROGRAM_SLOTS)).difference(slots.values()))
-            self.channel.add(compute.Define(slot, structure), len(structure))
-            slots.put(structure, slot)
-        return slot, sizes
-
     def start(self, run: Run, outputs: list[Origin], deadline: Deadline) -> None:
         """Queue a new run."""
-        self.provide(run.inputs, deadline)
+        self.provide(filter(_needs_an_id, run.inputs), deadline)
         self._queue_run(run, run.outputs)
         if not self._recover:
             for origin in outputs:
@@ -106,7 +92,7 @@ class WorkerState:
         passing = needed.keys() - self._live.keys() - {origin.id for origin in targets}
         try:
             for run in ordered:
-                for origin in run.inputs:
+                for origin in filter(_needs_an_id, run.inputs):
                     if origin.id not in self.resident:
                         self._send(origin, deadline)
                 self._queue_run(run, tuple(t if self._wants(t, needed) else 0 for t in run.outputs))
@@ -124,22 +110,24 @@ class WorkerState:
         return origin is not None and origin.data is None and not origin.failure and tensor not in self.resident
 
     def _queue_run(self, run: Run, outputs: tuple[int, ...]) -> None:
-        slot, sizes = self.slot(run.structure, run.sizes)
-        ids, enclosed = [origin.id for origin in run.inputs], []
+        weights, inputs, size = [], list[int | bytes](), len(run.scalars)
         for position, origin in enumerate(run.inputs):
-            if origin.is_enclosed and origin.data is not None and origin.id not in self.resident:
-                ids[position] = compute.ENCLOSED
-                enclosed.append(origin.data.array.tobytes())
-        step = compute.Run(slot, run.scalars, tuple(ids), outputs, run.merge, sizes, tuple(enclosed))
-        self.channel.add(step, len(run.scalars) + sum(map(len, enclosed)))
+            if origin.blob is not None:
+                weights.append((position, origin))
+            elif origin.is_enclosed and origin.data is not None:
+                inputs.append(origin.data.array.tobytes())
+                size += origin.spec.nbytes
+            else:
+                inputs.append(origin.id)
+        bound, own = (run.scalars, b"") if run.merge else (b"", run.scalars)
+        handle = self.programs.handle(run.structure, weights, bound, run.merge)
+        self.channel.add(compute.Run(handle, tuple(inputs), outputs, run.sizes, own), size)
         for tensor in outputs:
             if tensor != compute.UNWANTED:
                 self.resident[tensor] = None
 
     def _send(self, origin: Origin, deadline: Deadline) -> None:
         channel, data = self.channel, origin.data
-        if origin.is_enclosed and channel.unordered:  # a run of release 0.1 encloses nothing
-            return
         dtype, shape = origin.spec
         shared = None
         if origin.blob is not None:
@@ -169,3 +157,8 @@ class WorkerState:
         except BaseException:
             channel.add(compute.Free((origin.id,)))
             raise
+
+
+def _needs_an_id(origin: Origin) -> bool:
+    """Of a run's input. A published one is bound with the program, and an enclosed one goes with the run."""
+    return origin.blob is None and not origin.is_enclosed

@@ -58,7 +58,6 @@ class Channel:
         self.fallbacks: deque[compute.FellBack] = deque()  # that the user has not been warned of
         self.shared_memory: bool | None = None
         self._outbox_bytes = 0
-        self.unordered = False  # does the worker answer in any order, and know sizes that vary?
         self._unacknowledged: dict[int, tuple[int, list[Any]]] = {}  # each message's cost and pins
         self._overtakable: set[int] = set()  # those of them that went by ZeroMQ
         self._watchers: dict[int, Callable[[bool], None]] = {}
@@ -96,9 +95,8 @@ class Channel:
         with contextlib.suppress(OSError):
             probe = None if self._remote else Segment(4096)
         try:
-            self._replies.send(
-                compute.TO_WORKER.encode([compute.Open(token, True, probe.ref() if probe else None, True)])
-            )
+            ref = probe.ref() if probe else None
+            self._replies.send(compute.TO_WORKER.encode([compute.Open(token, True, ref)]))
             self.signal(compute.Open(token, False))
             self._wait(lambda: self.shared_memory is not None, deadline)
         finally:
@@ -108,11 +106,6 @@ class Channel:
     @property
     def unsettled(self) -> bool:
         return bool(self.outbox or self._unacknowledged)
-
-    @property
-    def reads(self) -> int:
-        """How many reads are under way."""
-        return len(self._answers)
 
     def add(self, step: Any, size: int = 0) -> None:
         self.outbox.append(step)
@@ -147,11 +140,10 @@ class Channel:
                 self.add(chunk, frame.size)
             self.outbox.append(request)
             self.sent = request.request
-            self._spent += (cost := max(compute.MESSAGE_COST, self._outbox_bytes))
+            least = compute.CALL_COST if type(request) is compute.Call else compute.REQUEST_COST
+            self._spent += (cost := max(least, self._outbox_bytes))
             # Only a message that has none to overtake may take the shortcut.
-            earlier = self._overtakable if self.unordered else self._unacknowledged
-            is_awaited = self.unordered and frame is None and self.sent in self._answers
-            hurried = (type(request) is compute.Fetch or is_awaited) and not earlier
+            hurried = frame is None and self.sent in self._answers and not self._overtakable
             self._unacknowledged[self.sent] = (cost, self.pins)
             self._transmit(self.outbox, frame, hurried, self.sent)
             self.outbox, self.pins, self._outbox_bytes = [], [], 0
@@ -320,18 +312,16 @@ class Channel:
     def _take(self, header: bytes, socket: sockets.Socket | None) -> None:
         """`socket` has the message's raw frame, if there is one."""
         self._silence = self._pinged_at = 0.0
-        (record,) = compute.FROM_WORKER.decode(header)
-        if type(record) is compute.Done:
-            if record.data is None and socket is not None and socket.get(zmq.RCVMORE):
-                self._settle(record, socket.recv(copy=False))
-            else:
+        for record in compute.FROM_WORKER.decode(header):
+            if type(record) is compute.Done:
+                has_frame = record.data is None and socket is not None and socket.get(zmq.RCVMORE)
+                self._settle(record, socket.recv(copy=False) if socket and has_frame else None)
+            elif isinstance(record, compute.Inspected | compute.Purged):
                 self._settle(record, None)
-        elif isinstance(record, compute.Inspected | compute.Purged):
-            self._settle(record, None)
-        elif type(record) is compute.Settled:
-            self._refund(record.request)
-        else:
-            self._note(record)
+            elif type(record) is compute.Settled:
+                self._refund(record.request)
+            else:
+                self._note(record)
 
     def _settle(self, record: Any, frame: Any) -> None:
         number = record.request
@@ -348,8 +338,8 @@ class Channel:
 
     def _note(self, record: Any) -> None:
         match record:
-            case compute.Opened(shared_memory, shortcut, unordered):
-                self.unordered, self._shortcut_name, self.shared_memory = unordered, shortcut, shared_memory
+            case compute.Opened(shared_memory, shortcut):
+                self._shortcut_name, self.shared_memory = shortcut, shared_memory
             case compute.FellBack():
                 self.fallbacks.append(record)
             case compute.Closed(failure):
@@ -361,8 +351,8 @@ class Channel:
         self._silence += seconds
         allowed = _SILENCE_SECONDS
         if self._remote:
-            in_transit = self._spent - self._refunded - len(self._unacknowledged) * compute.MESSAGE_COST
-            allowed += max(0, in_transit) / _SLOWEST_BYTES_PER_SECOND
+            costs = [cost for cost, _ in list(self._unacknowledged.values())]
+            allowed += sum([max(0, cost - compute.REQUEST_COST) for cost in costs]) / _SLOWEST_BYTES_PER_SECOND
         # The last answers can arrive just before the connection ends.
         if (self._replies.broken() and not self._replies.socket.poll(0)) or self._silence > allowed:
             self.broken = True

@@ -1,8 +1,8 @@
 """What a client and its worker say to each other.
 
-Each message ends with a numbered request. Steps mean what they would if they were carried out in order, but for a
-client that allows it, work that depends on nothing earlier goes ahead. A message's credit returns once all of it is
-done. Tensor ids are the client's own.
+A message is steps, one numbered request, and any number of further calls. Steps mean what they would if they were
+carried out in order, but work waits only for the tensors that it reads, and answers come in any order. A request's
+credit returns once all of it is done. Tensor ids and handles are the client's own.
 """
 
 from typing import NamedTuple
@@ -16,26 +16,21 @@ from tensorbroker_protocol.records import Record
 INLINE_BYTES = 2**16  # smaller arrays travel inside the header
 CHUNK_BYTES = 2**23  # the most that one raw frame of an upload holds
 CREDIT_BYTES = 2**26  # what a client may have unacknowledged, plus one message
-MESSAGE_COST = 2**20  # the least credit that a message takes, which bounds queued work as well as bytes
+REQUEST_COST = 2**20  # the least credit that a request takes, which bounds queued work as well as bytes
+CALL_COST = 2**18  # the same for a call, so that a client may have several batches of them in flight
 PACKET_BYTES = 9 * 2**14  # the longest message on a shortcut
 ANSWER_PACKET_BYTES = INLINE_BYTES + 2**10
-PROGRAM_SLOTS = 256
+MAX_HANDLES = 256
 MAX_SPANS = 100_000
-ENCLOSED = 0  # in place of an input's id: its bytes come with the run or the fetch
-SHARED = -1  # in place of an input's id: its bytes are in a segment that the request names
 UNWANTED = 0  # in place of an output's id: do not compute it
 
 
 class Open(Record):
-    """First on each of a client's two sockets. Answers go to the one that `listens`.
-
-    With `unordered`, the client numbers its requests 1, 2, 3 and so on, and takes their answers in any order.
-    """
+    """First on each of a client's two sockets. Answers go to the one that `listens`."""
 
     token: bytes
     listens: bool
     probe: SegmentRef | None = None
-    unordered: bool = False
 
 
 class Upload(Record):
@@ -55,7 +50,7 @@ class Chunk(Record):
 
 
 class Attach(Record):
-    """Give an id to a published tensor."""
+    """Give an id to a published tensor, in order to read it. A program takes one as a weight."""
 
     id: int
     dtype: str
@@ -63,21 +58,43 @@ class Attach(Record):
     digest: str
 
 
-class Define(Record):
-    """Put a graph's structure in a slot, so that runs need not repeat it."""
+class Weight(Record):
+    """A published tensor, as the input at this position among a graph's."""
 
-    slot: int
+    position: int
+    dtype: str
+    shape: tuple[int, ...]
+    digest: str
+
+
+class Bind(Record):
+    """Give a new handle to a graph and its weights, so that runs and calls need repeat neither.
+
+    With `merge`, its runs and calls may share a batch with any client's, and all of its scalars are given here.
+    """
+
+    handle: int
     structure: bytes
+    weights: tuple[Weight, ...] = ()
+    scalars: bytes = b""
+    merge: bool = False
+
+
+class Unbind(Record):
+    handles: tuple[int, ...]
 
 
 class Run(Record):
-    slot: int
-    scalars: bytes
-    inputs: tuple[int, ...]
+    """Run a bound graph, and keep its outputs under these ids.
+
+    Each input that is not a weight is given by an id or by its bytes. `scalars` follow those that were bound.
+    """
+
+    handle: int
+    inputs: tuple[int | bytes, ...]
     outputs: tuple[int, ...]
-    merge: bool
     sizes: tuple[int, ...] = ()
-    enclosed: tuple[bytes, ...] = ()
+    scalars: bytes = b""
 
 
 class Free(Record):
@@ -109,23 +126,20 @@ class Read(Record):
     may_stay: bool = False
 
 
-class Fetch(Record):
-    """Run and read at once, and keep nothing.
+class Call(Record):
+    """Run a bound graph and read it at once, keeping nothing. With no id among its inputs, it waits for nothing.
 
-    The answer holds every output, in less than INLINE_BYTES. Or else the only output is written to `target`.
-    `company` counts the client's other reads under way, so that a burst of calls is gathered.
+    The answer holds every output, in less than INLINE_BYTES. Or else the only output is written to `target`. The
+    worker does not start it if it cannot end within `timeout` seconds.
     """
 
     request: int
-    slot: int
-    scalars: bytes
-    inputs: tuple[int, ...]
-    enclosed: tuple[bytes, ...]
-    merge: bool
-    shared: tuple[SegmentRef, ...] = ()
-    target: SegmentRef | None = None
+    handle: int
+    inputs: tuple[int | bytes | SegmentRef, ...]
     sizes: tuple[int, ...] = ()
-    company: int = 0
+    target: SegmentRef | None = None
+    timeout: float | None = None
+    scalars: bytes = b""
 
 
 class Wait(Record):
@@ -158,13 +172,11 @@ class Ping(Record):
 class Opened(Record):
     """`shortcut` names a local socket that takes the lease's token, answers with a Pong, and then takes messages.
 
-    An unordered client may send any message there, and another only when none is unanswered. Answers come by
-    either way.
+    A client may send any message there while none that it sent by ZeroMQ is unanswered. Answers come by either way.
     """
 
     shared_memory: bool
     shortcut: str | None = None
-    unordered: bool = False
 
 
 class Done(Record):
@@ -257,7 +269,7 @@ TO_WORKER = Codec(
         2: Upload,
         3: Chunk,
         4: Attach,
-        5: Define,
+        5: Bind,
         6: Run,
         7: Free,
         8: Unmap,
@@ -268,8 +280,9 @@ TO_WORKER = Codec(
         13: Inspect,
         14: Cancel,
         15: Ping,
-        16: Fetch,
+        16: Call,
         17: Trace,
+        18: Unbind,
     }
 )
 FROM_WORKER = Codec({1: Opened, 2: Done, 3: Purged, 4: Inspected, 5: FellBack, 6: Pong, 7: Closed, 8: Settled})

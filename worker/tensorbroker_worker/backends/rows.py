@@ -1,5 +1,6 @@
-"""An input that is still in its callers' own memory."""
+"""A run's inputs, some of which are still in its callers' own memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tensorbroker_protocol.ops.dtypes import Spec
@@ -15,3 +16,14 @@ def joined(spec: Spec, rows: Rows) -> Any:
         return rows[0] if len(rows) == 1 else b"".join(rows)
     zeros = memoryview(bytes(size // len(rows)))
     return b"".join([piece for row in rows for piece in (row, zeros[len(row) :])])
+
+
+class WeightsToken:
+    """Stands for some weights where they now lie. Hold it weakly, since they may be evicted."""
+
+
+class Inputs(list[Any]):
+    """A run's inputs. While `weights` is the same object, only those at the `changing` positions differ."""
+
+    changing: Sequence[int]
+    weights: WeightsToken

@@ -1,23 +1,29 @@
-"""One queue of waiting calls for each route. A batch that fails is run again call by call."""
+"""Each model's calls wait in one queue. When its lane has room: choose a batch, start it, and finish it.
+
+A batch that fails is run again call by call, so that each caller gets only its own errors.
+"""
 
 import logging
 from collections.abc import Sequence
 from functools import partial
+from math import inf
 from operator import attrgetter
 from pathlib import Path
 from time import perf_counter
 
-from tensorbroker_protocol.errors import Cancelled, Error, Failure
+from tensorbroker_protocol.errors import Cancelled, Error, Failure, Timeout
 from tensorbroker_protocol.ops.graph import dependants
 from tensorbroker_worker.backends.interface import Lane
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.compiler.writes import LEAST_BYTES
 from tensorbroker_worker.loop.tasks import Signal
-from tensorbroker_worker.scheduling.calls import Call, Route
+from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.choice import Choice, Chooser, family_of
+from tensorbroker_worker.scheduling.deadlines import triage
 from tensorbroker_worker.scheduling.growing import append
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
+from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
 from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.scheduling.runner import Runner
@@ -26,14 +32,17 @@ from tensorbroker_worker.scheduling.shapes import Shape, exactly
 log = logging.getLogger(__name__)
 
 CANCELLED = Failure.of(Cancelled("the work was cancelled"))
-# While a shorter batch is submitted, the next one's calls gather. They do not wait for a longer one.
+_TOO_LATE = Failure.of(Timeout("the worker is too busy to answer within the timeout, and did not start the call"))
+# A model's next calls wait while a batch that is shorter than this is submitted. They overtake a longer one.
 _SHORT_SECONDS = 0.05
-_failure = attrgetter("failure")
+# One of a model's batches is packed and copied while the one before it is computed.
+_RUNNING_BATCHES = 2
+_failure, _share, _arrival = attrgetter("failure"), attrgetter("caller.share"), attrgetter("arrival")
 
 
 class Batcher:
     def __init__(self, lanes: Lanes, memory: Memory, programs: Programs) -> None:
-        self.gathering: dict[Route, None] = {}  # the loop must not sleep while there is any
+        self.due: dict[Model, None] = {}  # whose calls have yet to ask for a turn
         self._batches: dict[Job, Sequence[Call]] = {}  # under way
         self._lanes = lanes
         self._memory = memory
@@ -42,110 +51,138 @@ class Batcher:
         self._runner = Runner(memory)
 
     def submit(self, call: Call) -> None:
-        route = call.route
-        if route.program.appends and call.keeps and route.wanted:
-            self._lanes.tasks.begin(self._append(Job(self._lanes, (call.caller.share,)), call))
+        model, is_timed = call.model, call.deadline < inf
+        if not (model.merge or is_timed) or (call.held and _must_go_alone(call)) or not _wants_all(call):
+            self._lanes.tasks.begin(self._unqueued(call))
             return
-        if not route.merge or (call.held and any(map(_failure, call.held))):
-            self._lanes.tasks.begin(self._alone(Job(self._lanes, (call.caller.share,)), call))
-            return
-        route.waiting.append(call)
-        route.gathering.note(call.caller, call.arrival, call.company)
-        if route.turn is None:
-            self.gathering[route] = None
+        model.waiting.append(call)
+        model.has_deadlines |= is_timed
+        if model.turn is None:
+            self.due[model] = None
         else:
-            self._lanes.scheduler.ask(call.caller.share, route.program.lane, route.turn)
+            self._lanes.scheduler.ask(call.caller.share, model.program.lane, model.turn)
 
-    async def isolate(self, call: Call, blame_file: Path, token: bytes) -> None:
-        """Run a call with the worker to itself, so that a crash names its cause."""
-        job = call.job = Job(self._lanes, (call.caller.share,))
-        try:
-            await job.turn(Lane.ALONE)
-            blame_file.write_bytes(token)
-        except (Cancelled, OSError):
-            pass  # the run reports the one, and goes on without the other
-        await self._alone(job, call)
-        if self._lanes.scheduler.sole is call.caller.share:
-            blame_file.unlink(missing_ok=True)
-            self._lanes.scheduler.leave()
+    def step(self) -> None:
+        """Call this once the waiting messages are read, so that calls which came together go together."""
+        due, self.due = self.due, {}
+        lanes = self._lanes
+        for model in due:
+            if not model.waiting or model.turn or model.is_submitting or model.running >= _RUNNING_BATCHES:
+                continue
+            lane = model.program.lane
+            if lane in lanes and lanes.scheduler.uncontested(model.waiting[0].caller.share, lane):
+                lanes.tasks.begin(self._serve(model, lane))
+            else:
+                model.turn = turn = Signal[None]()
+                lanes.tasks.begin(self._serve(model, lane))
+                for share in set(map(_share, model.waiting)):
+                    lanes.scheduler.ask(share, lane, turn)
 
     def cancel(self, call: Call) -> None:
         """Cancel a call that was submitted. A batch that has begun goes on while anyone wants it."""
         call.cancelled = True
         if call.job is not None:
             call.job.cancel()
-        elif call in call.route.waiting:
-            call.route.waiting.remove(call)
+        elif call in call.model.waiting:
+            call.model.waiting.remove(call)
             call.fail(CANCELLED)
         for job, calls in self._batches.items():
             if all(other.cancelled for other in calls):
                 job.cancel()
+        self._memory.wake_waiting()
 
-    def advance(self) -> None:
-        """Have the calls that are due ask for a turn."""
-        now = perf_counter()
-        for route in list(self.gathering):
-            waiting, lane = route.waiting, route.program.lane
-            if route.submitting or not waiting or route.turn is not None:
-                del self.gathering[route]
-            elif route.gathering.is_due(len(waiting), waiting[0].arrival, now) or lane is Lane.INLINE:
-                del self.gathering[route]
-                turn: Signal[None] = Signal()
-                route.turn = turn
-                self._lanes.tasks.ready.append(self._serve(route, lane, turn))
-                for call in waiting:
-                    self._lanes.scheduler.ask(call.caller.share, lane, turn)
+    async def isolate(self, call: Call, blame_file: Path, token: bytes) -> None:
+        """Run a call with the worker to itself, so that a crash names its cause."""
+        job = call.job = self._job([call])
+        try:
+            await job.turn(Lane.ALONE)
+            blame_file.write_bytes(token)
+        except (Cancelled, OSError):
+            pass  # the run reports a cancellation, and a crash without the file only goes unblamed
+        await self._run_alone(job, call)
+        if self._lanes.scheduler.sole is call.caller.share:
+            blame_file.unlink(missing_ok=True)
+            self._lanes.scheduler.leave()
 
-    def _resume(self, route: Route) -> None:
-        route.submitting = False
-        if route.waiting:
-            self.gathering[route] = None
-
-    async def _serve(self, route: Route, lane: Lane, turn: Signal[None]) -> None:
-        await turn
-        route.turn = None
-        if not route.waiting:
+    async def _serve(self, model: Model, lane: Lane) -> None:
+        """One batch, from its turn to its answers."""
+        if model.turn is not None:
+            await model.turn
+            model.turn = None
+        started = perf_counter()
+        if not (chosen := self._choose(model, started)):
             return
-        calls, choice = self._chooser.choose(route, route.waiting)
-        taken = set(calls) if len(calls) < len(route.waiting) else None
-        route.waiting = [call for call in route.waiting if call not in taken] if taken else []
-        job = Job(self._lanes, [call.caller.share for call in calls], lane)
-        counters, now = self._lanes.counters, perf_counter()
-        counters.batches[len(calls)] += 1
-        counters.queue_seconds += sum([now - call.arrival for call in calls])
+        calls, choice = chosen
+        job = self._job(calls, lane)
+        self._count(job, calls, started)
+
+        is_short = choice.plan is not None and choice.plan.seconds() < _SHORT_SECONDS
+        model.is_submitting, model.running = is_short, model.running + is_short
+        if is_short:
+            job.on_submission = partial(self._submitted, model)
+        else:
+            self._go_on(model)
+        if len(calls) == 1:
+            await self._run_alone(job, calls[0], choice)
+        elif not await self._run_batch(job, calls, choice):
+            job.submitted()
+            for call in [call for call in calls if not call.finished]:
+                await self._run_alone(self._job([call]), call)
+
+        job.submitted()
+        model.running -= is_short
+        if choice.plan is not None:
+            model.batch_seconds = perf_counter() - started
+        self._go_on(model)
+
+    def _choose(self, model: Model, now: float) -> tuple[list[Call], Choice] | None:
+        """Take the next batch out of the queue."""
+        if model.has_deadlines:
+            model.waiting, hopeless = triage(model.waiting, now, model.batch_seconds)
+            for call in hopeless:
+                call.fail(_TOO_LATE)
+        if not model.waiting:
+            return None
+        calls, choice = self._chooser.choose(model, model.waiting)
+        if len(calls) == len(model.waiting):
+            model.waiting, model.has_deadlines = [], False
+        else:
+            taken = set(calls)
+            model.waiting = [call for call in model.waiting if call not in taken]
+        return calls, choice
+
+    def _job(self, calls: Sequence[Call], granted: Lane | None = None) -> Job:
+        job = Job(self._lanes, list(map(_share, calls)), granted)
+        job.model = calls[0].model if calls[0].model.merge else None
+        return job
+
+    def _count(self, job: Job, calls: Sequence[Call], now: float) -> None:
+        counters = self._lanes.counters
+        counters.batches[len(calls)] += calls[0].model.merge
+        counters.queue_seconds += now * len(calls) - sum(map(_arrival, calls))
         for call in calls if job.traces else ():
             if trace := self._lanes.traces.get(call.caller.share):
                 trace.add("queue", f"one of {len(calls)} callers", call.arrival, now)
-        if (plan := choice.plan) is not None and (seconds := plan.seconds()) < _SHORT_SECONDS:
-            route.submitting = True
-            if (crowd := route.gathering.crowd) > 2:
-                once, each = plan.binding.seconds
-                whole = seconds * (once + crowd * each) / (once + plan.shape.callers * each)
-                route.gathering.went(now, seconds, whole, plan.loop_seconds())
-            job.on_submission = partial(self._resume, route)
-        else:
-            self._resume(route)
-        if len(calls) == 1:
-            await self._alone(job, calls[0], choice)
-        elif not await self._attempt(job, calls, choice):
-            job.submitted()
-            for call in [call for call in calls if not call.finished]:
-                await self._alone(Job(self._lanes, (call.caller.share,)), call)
-        job.submitted()
-        route.gathering.came_back(perf_counter())
 
-    async def _append(self, job: Job, call: Call) -> None:
-        call.job, value = job, None
-        try:
-            value = await append(self._memory, job, call)
-        except Exception as error:
-            _log_if_ours(error)
-        if value is None:
-            await self._alone(job, call)
-        else:
-            call.finish({0: value})
+    def _submitted(self, model: Model) -> None:
+        model.is_submitting = False
+        self._go_on(model)
 
-    async def _attempt(self, job: Job, calls: Sequence[Call], choice: Choice) -> bool:
+    def _go_on(self, model: Model) -> None:
+        if model.waiting:
+            self.due[model] = None
+
+    async def _unqueued(self, call: Call) -> None:
+        job = call.job = self._job([call])
+        if call.model.program.appends and call.keeps and call.wanted:
+            try:
+                if (value := await append(self._memory, job, call)) is not None:
+                    return call.finish({0: value})
+            except Exception as error:
+                _log_if_ours(error)
+        await self._run_alone(job, call)
+
+    async def _run_batch(self, job: Job, calls: Sequence[Call], choice: Choice) -> bool:
         """Try a batch, or a padded call. False after an error, which may not be a caller's own."""
         self._batches[job] = calls
         try:
@@ -163,25 +200,27 @@ class Batcher:
             del self._batches[job]
         return True
 
-    async def _alone(self, job: Job, call: Call, choice: Choice | None = None) -> None:
-        route, binding, call.job = call.route, call.binding, job
+    async def _run_alone(self, job: Job, call: Call, choice: Choice | None = None) -> None:
+        """In the end it runs at its exact sizes, where an error spoils only the outputs that depend on it."""
+        model, binding, wanted, call.job = call.model, call.binding, call.wanted, job
         if call.cancelled:
             job.cancel()
-        program, wanted = route.program, route.wanted
         failed: dict[int, Value] = {}
         if call.held and any(map(_failure, call.held)):
-            for index, value in zip(program.inputs, call.inputs):
+            for position, value in call.inputs.items():
                 if type(value) is Value and value.failure is not None:
-                    wanted = _without(call, wanted, index, value.failure, failed)
-        elif choice is not None or program.symbols:
-            choice = choice or self._chooser.choose(route, [call])[1]
+                    wanted = _without(call, wanted, model.program.inputs[position], value.failure, failed)
+        elif wanted and (choice is not None or model.program.symbols):
+            choice = choice or self._chooser.choose(model, [call])[1]
             shape = choice.shape if choice.plan is None else choice.plan.shape
-            if (shape.padding or shape.callers > 1) and await self._attempt(job, [call], choice):
+            if (shape.padding or shape.callers > 1) and await self._run_batch(job, [call], choice):
                 return
         while wanted and (call.keeps or not failed):
             try:
-                family = family_of(route, [call], wanted)
-                shape = Shape(binding.sizes, spent=_spent(call)) if program.written else exactly(binding.sizes)
+                family = family_of(model, (call,), wanted)
+                shape = exactly(binding.sizes)
+                if model.program.written:
+                    shape = shape._replace(donated=_donated(call))
                 if (plan := self._plans.ready(family, shape) or self._resized(call, family, shape)) is not None:
                     call.caller.ready_calls += 1
                 else:
@@ -202,21 +241,28 @@ class Batcher:
 
     def _resized(self, call: Call, family: Family, shape: Shape) -> Plan | None:
         """Its need of memory is only an upper bound, so near a limit it gives way to a plan of its own."""
-        plan = None if shape.spent or not family.on_host else self._plans.resized(family, call.binding)
+        plan = None if shape.donated or not family.on_host else self._plans.resized(family, call.binding)
         fits = plan and call.caller.quota.has_room(plan.peak_bytes) and self._memory.quota.has_room(plan.peak_bytes)
         return plan if fits else None
 
 
-def _spent(call: Call) -> tuple[int, ...]:
+def _wants_all(call: Call) -> bool:
+    """A run that is replayed may leave some outputs out, and so needs another plan than its model's other calls."""
+    return call.wanted is call.model.program.all_outputs and bool(call.wanted)
+
+
+def _must_go_alone(call: Call) -> bool:
+    return (call.keeps and call.model.program.appends) or any(map(_failure, call.held))
+
+
+def _donated(call: Call) -> tuple[int, ...]:
     """The inputs that the call writes to, and that nothing else holds."""
-    inputs = call.inputs
     return tuple(
         [
             position
-            for position in call.route.program.written
-            if type(value := inputs[position]) is Value
+            for position in call.model.program.written
+            if type(value := call.inputs.get(position)) is Value
             and value.references == 1
-            and value.digest is None
             and value.room is None
             and value.nbytes >= LEAST_BYTES
         ]
@@ -227,7 +273,7 @@ def _without(
     call: Call, wanted: tuple[int, ...], culprit: int | None, failure: Failure, failed: dict[int, Value]
 ) -> tuple[int, ...]:
     """Move the wanted outputs that depend on a node to `failed`. Without a node, all of them."""
-    program = call.route.program
+    program = call.model.program
     spoiled = program.outputs if culprit is None else dependants(program.nodes, [culprit])
     for position in wanted:
         if program.outputs[position] in spoiled:

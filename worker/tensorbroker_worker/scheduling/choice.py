@@ -1,4 +1,4 @@
-"""What a route runs next: which calls, and on which plan."""
+"""What a model runs next: which calls, and on which plan."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.scheduling import shapes
-from tensorbroker_worker.scheduling.calls import Call, Route
+from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.memory import Value
+from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
 from tensorbroker_worker.scheduling.programs import Binding
 from tensorbroker_worker.scheduling.shapes import Shape
@@ -23,7 +24,7 @@ _WIDENING_SECONDS = 0.005
 _ANSWER_WEIGHT = 4
 # A decoder's step reads all of its weights, so copying caches pays for longer: on the host, and on a device.
 _GROWING_DISCOUNTS = (8, 32)
-_binding, _sizes = attrgetter("binding"), attrgetter("binding.sizes")
+_binding, _held, _sizes = attrgetter("binding"), attrgetter("held"), attrgetter("binding.sizes")
 
 
 class Choice(NamedTuple):
@@ -33,18 +34,19 @@ class Choice(NamedTuple):
     plan: Plan | None  # for that shape, or standing in. Without one, the calls wait for theirs.
 
 
-def family_of(route: Route, calls: Sequence[Call], wanted: tuple[int, ...]) -> Family:
+def family_of(model: Model, calls: Sequence[Call], wanted: tuple[int, ...]) -> Family:
     """Only a small input's place matters, so weights that move to the device need no new plan."""
-    far: set[int] = set()
-    for call in calls:
-        if call.watched:
-            inputs, counts, threshold = call.inputs, call.binding.input_counts, route.terms.host_threshold
-            far.update([p for p in call.watched if inputs[p].host is None and counts[p] < threshold])
-    if far or wanted is not route.wanted:
-        return Family.of(route, wanted, tuple(sorted(far)))
-    if route.family is None:
-        route.family = Family.of(route, wanted, ())
-    family: Family = route.family
+    off_host = [position for position, weight in model.small_weights.items() if weight.host is None]
+    for call in filter(_held, calls):
+        counts, threshold = call.binding.input_counts, model.terms.host_threshold
+        off_host += [
+            n for n, x in call.inputs.items() if type(x) is Value and x.host is None and counts[n] < threshold
+        ]
+    if off_host or wanted is not model.program.all_outputs:
+        return Family.of(model, wanted, tuple(sorted(set(off_host))))
+    if model.family is None:
+        model.family = Family.of(model, wanted, ())
+    family: Family = model.family
     return family
 
 
@@ -53,31 +55,31 @@ class Chooser:
         self._plans = plans
         self._has_device = has_device
 
-    def choose(self, route: Route, calls: list[Call]) -> tuple[list[Call], Choice]:
+    def choose(self, model: Model, calls: list[Call]) -> tuple[list[Call], Choice]:
         """The call that has waited longest goes, unless too many go with it. Then those who have spent least do."""
-        program, binding = route.program, calls[0].binding
-        bucket = None
+        program, binding = model.program, calls[0].binding
+        bucket, calls = None, calls if model.merge else _least_spent(calls, 1)
         if program.symbols and len(calls) > 1 and len(set(map(_sizes, calls))) > 1:
             members, bucket = shapes.company(list(map(_binding, calls)))
             calls = list(map(calls.__getitem__, members))
         private: tuple[int, ...] = ()
         if len(calls) > 1:
-            calls, private = _as_many_as_pay(route, calls, bucket or binding)
-        family, binding = family_of(route, calls, route.wanted), calls[0].binding
+            calls, private = _as_many_as_pay(model, calls, bucket or binding)
+        family, binding = family_of(model, calls, calls[0].wanted), calls[0].binding
         shape = Shape(binding.sizes, shapes.batch_size(len(calls)), None, private)
         if program.symbols and (bucket := self._bucket(family, calls, shape, bucket)) is not None:
             shape, binding = Shape(bucket.sizes, shape.callers, bucket.variant, private), bucket
         plan = self._plans.ready(family, shape)
         if (
             plan is None
-            and route.merge
-            and (shape.callers > 1 or shape.padding or self._is_on_device(route, binding))
+            and model.merge
+            and (shape.callers > 1 or shape.padding or self._is_on_device(model, binding))
         ):
             return self._meanwhile(calls, Choice(family, shape, binding, None))
         return calls, Choice(family, shape, binding, plan)
 
-    def _is_on_device(self, route: Route, binding: Binding) -> bool:
-        return self._has_device and binding.outline.largest >= route.terms.host_threshold
+    def _is_on_device(self, model: Model, binding: Binding) -> bool:
+        return self._has_device and binding.outline.largest >= model.terms.host_threshold
 
     def _bucket(self, family: Family, calls: list[Call], exact: Shape, common: Binding | None) -> Binding | None:
         """None: the calls run at their exact sizes."""
@@ -94,7 +96,7 @@ class Chooser:
             return common
         if binding.variant is None or binding.variant.padded is None:
             bucket = None
-        elif exact in family.plans or (len(calls) == 1 and not self._is_on_device(calls[0].route, binding)):
+        elif exact in family.plans or (len(calls) == 1 and not self._is_on_device(calls[0].model, binding)):
             return None
         elif (bucket := binding.bucket) is not None:
             return None if program.repeats >= _STEADY_REPEATS and family.merge else bucket
@@ -129,29 +131,29 @@ class Chooser:
         return [call], Choice(family, shape, binding, plans.ready(family, shape))
 
 
-def _as_many_as_pay(route: Route, calls: list[Call], bucket: Binding) -> tuple[list[Call], tuple[int, ...]]:
+def _as_many_as_pay(model: Model, calls: list[Call], bucket: Binding) -> tuple[list[Call], tuple[int, ...]]:
     """The calls worth batching, and the inputs that differ between them. One client's often share weights."""
 
     def private(calls: list[Call]) -> tuple[int, ...]:
         first = calls[0]
         if not first.held:
-            return route.private
+            return model.per_caller
         shared = {
             position
-            for position in route.own
+            for position in model.unbound
             if type(value := first.inputs[position]) is Value
             and all(call.inputs[position] is value for call in calls)
         }
-        return tuple(sorted(set(route.own).difference(shared).union(route.program.varying)))
+        return tuple(sorted(set(model.unbound).difference(shared).union(model.program.varying)))
 
     def most(own: tuple[int, ...]) -> int:
         results = bucket.result_bytes * (1 if calls[0].keeps else _ANSWER_WEIGHT)
-        growing = sum([bucket.input_bytes[p] for p in route.program.growing if p in own])
+        growing = sum([bucket.input_bytes[p] for p in model.program.growing if p in own])
         copied = sum(map(bucket.input_bytes.__getitem__, own)) - growing + growing // discount
         return shapes.most_callers(copied + results)
 
     own = private(calls)
-    discount = _GROWING_DISCOUNTS[route.program.speed is not costs.HOST]
+    discount = _GROWING_DISCOUNTS[model.program.speed is not costs.HOST]
     if len(calls) <= (room := most(own)):
         return calls, own
     if calls[0].held:

@@ -18,9 +18,9 @@ _COPIED_AT_ONCE_BYTES = 2**20
 
 async def append(memory: Memory, job: Job, call: Call) -> Value | None:
     """The result of a call that appends. None if there is no room to be had, and it must run as any other."""
-    (base, rows), (spec,), device = call.inputs, call.binding.outputs, memory.device
-    if not all(type(x) is Value and x.spec.size and not (x.failure or x.digest) for x in (base, rows)):
+    if not all(type(x := call.inputs.get(n)) is Value and x.spec.size and not x.failure for n in (0, 1)):
         return None
+    base, rows, (spec,), device = call.inputs[0], call.inputs[1], call.binding.outputs, memory.device
     quotas = (call.caller.quota, memory.quota)
     is_long = (base.room is None or not base.room.takes(base.spec, spec)) or rows.nbytes > _COPIED_AT_ONCE_BYTES
     whole = Spec(spec.dtype, (roomy(spec), *spec.shape[1:]))

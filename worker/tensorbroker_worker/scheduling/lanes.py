@@ -96,6 +96,7 @@ class Job:
     dispatches = compiles = plans = repeated_plans = 0
     fallbacks: tuple[Obstacle, ...] = ()  # one for each op that fell back
     traces: Sequence[Trace] = ()
+    model: object = None  # what its calls have in common, if they may share a batch
     on_submission: Callable[[], None] | None = None
     _ticket: Signal[None] | None = None
 

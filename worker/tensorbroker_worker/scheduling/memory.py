@@ -47,6 +47,7 @@ class Quota:
     def __init__(self, limit: int | None, owner: str) -> None:
         self.limit = limit
         self.used = 0
+        self.temporary = 0  # the part of that which running work will give back
         self.relieve: Callable[[int], None] = lambda count: None
         self._owner = owner
 
@@ -64,10 +65,17 @@ class Quota:
                 )
         self.used += count
 
+    def may_gain_room(self, count: int) -> bool:
+        """Is it worth waiting for running work to end?"""
+        return self.temporary > 0 and self.limit is not None and count <= self.limit
+
     def admit(self, count: int) -> None:
         """Raise OutOfMemory unless there is room."""
         self.take(count)
         self.used -= count
+
+
+Amounts = Sequence[tuple[Quota, int]]
 
 
 class Room:
@@ -106,6 +114,48 @@ class Memory:
         self.host = host
         self.device = device
         self.quota = Quota(limit, "the worker")
+        self.weight_moves = 0  # how often a published tensor has gained or lost a copy
+        self.on_weight_move: Callable[[], None] = lambda: None
+        self._given_back: Signal[None] | None = None
+
+    async def reserve(self, amounts: Amounts, may_wait: Callable[[], bool]) -> None:
+        """Take bytes for the time of a run. If they fit once other runs have ended, it waits for that."""
+        while not self._took(amounts, may_wait):
+            await (self._given_back or self._expect_return())
+
+    def give_back(self, amounts: Amounts) -> None:
+        for quota, count in amounts:
+            quota.used -= count
+            quota.temporary -= count
+        self.wake_waiting()
+
+    def wake_waiting(self) -> None:
+        if (signal := self._given_back) is not None:
+            self._given_back = None
+            signal.set()
+
+    def _expect_return(self) -> Signal[None]:
+        self._given_back = Signal()
+        return self._given_back
+
+    def _took(self, amounts: Amounts, may_wait: Callable[[], bool]) -> bool:
+        for number, (quota, count) in enumerate(amounts):
+            try:
+                quota.take(count)
+            except OutOfMemory:
+                for earlier, taken in amounts[:number]:
+                    earlier.used -= taken
+                if quota.may_gain_room(count) and may_wait():
+                    return False
+                raise
+        for quota, count in amounts:
+            quota.temporary += count
+        return True
+
+    def note_move(self, value: Value) -> None:
+        if value.digest is not None:
+            self.weight_moves += 1
+            self.on_weight_move()
 
     def device_usage(self) -> DeviceUsage:
         return DeviceUsage() if self.device is None else self.device.usage()
@@ -116,10 +166,12 @@ class Memory:
         elif value.buffer is not None:
             value.buffer.release()
         value.host = value.buffer = value.room = None
+        self.note_move(value)
 
     def drop_spare_copy(self, value: Value) -> None:
         if value.buffer is not None and value.host is not None and value.host.nbytes > KEEP_HOST_BYTES:
             value.host = None
+            self.note_move(value)
 
     async def on_device(self, value: Value) -> Buffer:
         while value.moving is not None:
@@ -135,6 +187,7 @@ class Memory:
             finally:
                 value.moving = None
                 moving.set()
+            self.note_move(value)
             self.drop_spare_copy(value)
         return value.buffer
 

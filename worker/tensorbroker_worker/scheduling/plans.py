@@ -16,9 +16,10 @@ from tensorbroker_worker.compiler.blueprints import Blueprint, Part, Recipe, dra
 from tensorbroker_worker.loop import helpers
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling import shapes
-from tensorbroker_worker.scheduling.calls import Caller, Route
+from tensorbroker_worker.scheduling.calls import Caller
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory
+from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.programs import Binding, Programs, next_power
 from tensorbroker_worker.scheduling.shapes import Shape
 from tensorbroker_worker.scheduling.shares import Share
@@ -44,6 +45,7 @@ class Stage(NamedTuple):
     sources: tuple[int, ...]
     input_specs: list[Spec]
     nodes: tuple[int, ...]  # of its outputs
+    targets: range  # the places of its outputs
     output_specs: list[Spec]
     overwrites: dict[int, int]  # by node, the values whose memory it takes over
 
@@ -67,20 +69,21 @@ class Plan:
         learned = self.stages[-1].program.seconds
         return shapes.seconds(self.shape, self.binding) if learned is None else learned
 
-    def loop_seconds(self) -> float:
-        return sum([stage.program.loop_seconds for stage in self.stages])
-
     def resized(self, binding: Binding) -> "Plan":
         """This plan at other sizes. It must be one exact stage on the host."""
-        ((program, _, sources, _, nodes, _, _),) = self.stages
+        (stage,) = self.stages
         assert binding.variant is not None
         other = object.__new__(Plan)
         vars(other).update(vars(self), shape=Shape(binding.sizes), binding=binding)
         other.scalars = binding.variant.scalars(binding.sizes)
         specs = {node: binding.outputs[position] for position, node, _ in self.results}
-        inputs, outputs = [binding.inputs[place] for place in sources], [specs[node] for node in nodes]
         other.stages = [
-            Stage(program.resized(binding.variant.nodes(binding.sizes)), False, sources, inputs, nodes, outputs, {})
+            stage._replace(
+                program=stage.program.resized(binding.variant.nodes(binding.sizes)),
+                input_specs=[binding.inputs[place] for place in stage.sources],
+                output_specs=[specs[node] for node in stage.nodes],
+                overwrites={},
+            )
         ]
         pairs = zip(binding.outline.node_bytes, self.binding.outline.node_bytes)
         other.peak_bytes = int(self.peak_bytes * max([new / old for new, old in pairs if old], default=1))
@@ -90,10 +93,10 @@ class Plan:
 class Family:
     """One program's plans for one set of outputs and terms, at any shapes."""
 
-    def __init__(self, route: Route, wanted: tuple[int, ...], far: tuple[int, ...]) -> None:
-        self.program, self.terms, self.merge = route.program, route.terms, route.merge
-        self.wanted, self.far, self.key = wanted, far, _key(route, wanted, far)
-        self.published = tuple(sorted(set(range(len(route.program.inputs))).difference(route.private)))
+    def __init__(self, model: Model, wanted: tuple[int, ...], off_host: tuple[int, ...]) -> None:
+        self.program, self.terms, self.merge = model.program, model.terms, model.merge
+        self.wanted, self.off_host, self.key = wanted, off_host, _key(model, wanted, off_host)
+        self.published = tuple(sorted(model.weights.keys() - model.padded_weights.keys()))
         self.plans: dict[Shape, Plan] = {}
         self.planning: dict[Shape, Signal[None]] = {}
         self.on_host: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()  # by variant and class of sizes
@@ -102,9 +105,10 @@ class Family:
         self.refused: set[Shape] = set()
 
     @staticmethod
-    def of(route: Route, wanted: tuple[int, ...], far: tuple[int, ...]) -> "Family":
-        families, key = route.program.families, _key(route, wanted, far)
-        family: Family = families.get(key) or families.setdefault(key, Family(route, wanted, far))
+    def of(model: Model, wanted: tuple[int, ...], off_host: tuple[int, ...]) -> "Family":
+        """`off_host` are the inputs that are small enough for the host, but are only on the device."""
+        families, key = model.program.families, _key(model, wanted, off_host)
+        family: Family = families.get(key) or families.setdefault(key, Family(model, wanted, off_host))
         return family
 
 
@@ -202,8 +206,8 @@ class Plans:
             family.wanted,
             private,
             family.published,
-            family.far,
-            shape.spent,
+            family.off_host,
+            shape.donated,
             family.terms,
             whole,
         )
@@ -222,10 +226,10 @@ class Plans:
             plan.code_bytes += made.code_bytes
             sources = tuple(map(places.__getitem__, inputs))
             taken = {node: places[base] for node, base in overwrites.items()}
-            plan.stages.append(
-                Stage(made, on_device, sources, [*inputs.values()], tuple(outputs), [*outputs.values()], taken)
-            )
-            places.update((node, place) for place, node in enumerate(outputs, len(places)))
+            targets = range(len(places), len(places) + len(outputs))
+            specs, output_specs = [*inputs.values()], [*outputs.values()]
+            plan.stages.append(Stage(made, on_device, sources, specs, tuple(outputs), targets, output_specs, taken))
+            places.update(zip(outputs, targets))
             results = sum(spec.nbytes for node, spec in outputs.items() if node not in overwrites)
             plan.peak_bytes = max(plan.peak_bytes, held + made.peak_bytes, held + results)
             held += results
@@ -239,8 +243,8 @@ class Plans:
         return await self._programs.work_out(nodes, draw, recipe, self._device.compiler() if self._device else None)
 
 
-def _key(route: Route, wanted: tuple[int, ...], far: tuple[int, ...]) -> Hashable:
-    return wanted, far, route.private, route.terms.host_threshold, route.terms.op_fallback, route.merge
+def _key(model: Model, wanted: tuple[int, ...], off_host: tuple[int, ...]) -> Hashable:
+    return wanted, off_host, model.per_caller, model.terms.host_threshold, model.terms.op_fallback, model.merge
 
 
 def _is_one_host_stage(shape: Shape, stages: Sequence[Stage | Part]) -> bool:

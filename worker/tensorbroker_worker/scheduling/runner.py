@@ -1,167 +1,185 @@
-"""Runs a plan for its calls, within their quotas, and gives each call its own results."""
+"""Starting a batch: it reserves memory, packs the callers' inputs, and runs each stage of the plan."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from time import perf_counter
 from typing import Any
-
-import numpy as np
+from weakref import WeakKeyDictionary
 
 from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_protocol.messages.compute import label
-from tensorbroker_protocol.ops.dtypes import DTYPES, raw_bytes
-from tensorbroker_worker.backends.interface import Buffer, Wanted
-from tensorbroker_worker.backends.rows import Rows, joined
+from tensorbroker_protocol.ops.dtypes import Spec, raw_bytes
+from tensorbroker_worker.backends.interface import Buffer, Executable, Wanted
+from tensorbroker_worker.backends.rows import Inputs, Rows, WeightsToken, joined
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.compiler.writes import LEAST_BYTES
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.lanes import Job
-from tensorbroker_worker.scheduling.memory import Memory, Value
+from tensorbroker_worker.scheduling.memory import Amounts, Memory, Value
+from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.plans import Plan, Stage
+from tensorbroker_worker.scheduling.results import hand_over, share_out
 
 _NOTHING_MORE = Wanted()
+_NO_WEIGHTS = WeightsToken()
 _keeps, _caller = attrgetter("keeps"), attrgetter("caller")
+
+
+class _Batch:
+    """One run of a plan. `values` are by place: a Value, one caller's bytes, or the callers' Rows."""
+
+    def __init__(self, job: Job, plan: Plan, calls: Sequence[Call]) -> None:
+        self.job, self.plan, self.calls, self.model = job, plan, calls, calls[0].model
+        self.values: dict[int, Any] = calls[0].inputs | self.model.padded_weights
+        self.made: list[Value] = []  # what is discarded at the end
+        self.staged: list[Callable[[], None]] = []  # each frees staging memory that holds results
 
 
 class Runner:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
+        # For each stage that a model has run, its inputs with the weights in place.
+        self._prepared: WeakKeyDictionary[Model, WeakKeyDictionary[Executable, Inputs]] = WeakKeyDictionary()
+        memory.on_weight_move = self._prepared.clear
 
     async def run(
         self, job: Job, plan: Plan, calls: Sequence[Call], failed: dict[int, Value] | None = None
     ) -> None:
         """Finish every call, or raise. `failed` are a lone call's results that the plan leaves out."""
-        memory, first = self._memory, calls[0]
-        exact = plan.shape.callers == 1 and not plan.packed
-        quota, need = first.caller.quota, plan.peak_bytes + (first.brought_bytes if exact else 0)
-        if len(calls) > 1:
-            _check_shares(calls, need // plan.shape.callers)
-        own = need if len(calls) == 1 else 0
-        # An input is a Value, or bytes, or a list of the callers' bytes. The stages' outputs follow.
-        values = first.inputs.copy()
-        made: list[Value] = []
-        mapped: list[Callable[[], None]] = []
+        memory, first, batch = self._memory, calls[0], _Batch(job, plan, calls)
+        is_exact = plan.shape.callers == 1 and not plan.packed
+        amounts = self._amounts(plan.peak_bytes + is_exact * first.shared_bytes, plan, calls)
+        # The runs that an isolated one would wait for cannot go on until it has ended.
+        await memory.reserve(amounts, lambda: not (job.cancelled or first.caller.isolated))
         try:
-            if own:
-                quota.take(own)
             try:
-                memory.quota.take(need)
-                try:
-                    if first.route.unsteady and any(stage.on_device for stage in plan.stages):
-                        await self._unpublish(job, first, values, made)
-                    if plan.packed:
-                        await self._pack(plan, calls, values, made)
-                    scalars = first.scalars + plan.scalars
-                    wanted = _NOTHING_MORE
-                    if exact and first.into:
-                        wanted = Wanted(into={n: first.into[p] for p, n, _ in plan.results if p in first.into})
-                    for stage in plan.stages:
-                        if stage.on_device:
-                            asked = _wanted(plan, stage, calls, wanted)
-                            outputs = await self._on_device(job, stage, values, scalars, asked, mapped)
-                        else:
-                            outputs = await self._on_host(job, stage, values, scalars, wanted)
-                        values += outputs
-                        made += outputs
-                except NodeError as error:
-                    raise NodeError(plan.origins[error.node], error.error) from None
-                finally:
-                    memory.quota.used -= need
+                await self._compute(batch, is_exact)
+            except NodeError as error:
+                raise NodeError(plan.origins[error.node], error.error) from None
             finally:
-                quota.used -= own
+                memory.give_back(amounts)
             plan.family.program.lane = plan.stages[0].program.lane
             if first.caller.isolated and memory.device is not None:
                 await memory.device.fence()
             job.fallbacks = plan.fallbacks
-            for caller in set(map(_caller, calls)) if len(calls) > 1 else (first.caller,):
+            for caller in set(map(_caller, calls)):
                 caller.record(job)
-            results = list(map(values.__getitem__, plan.result_places))
-            if exact and first.keeps:
-                self._hand_over(plan, first, results, made, bool(mapped), failed)
-            elif exact and len(results) == 1 and not first.into and (array := results[0].host) is not None:
-                first.answer(array.tobytes())
+            results = list(map(batch.values.__getitem__, plan.result_places))
+            if is_exact and first.keeps:
+                taken = set(results)
+                batch.made = [value for value in batch.made if value not in taken]
+                hand_over(plan, first, results, bool(batch.staged), failed)
             else:
-                await self._share_out(job, plan, calls, results)
+                await share_out(memory, job, plan, calls, results)
         finally:
-            for release in mapped:
+            for release in batch.staged:
                 release()
-            for value in made:
+            for value in batch.made:
                 memory.discard(value)
 
-    async def _unpublish(self, job: Job, call: Call, values: list[Any], made: list[Value]) -> None:
+    def _amounts(self, need: int, plan: Plan, calls: Sequence[Call]) -> Amounts:
+        """A batch counts against the worker alone, and is admitted only if every caller has room for its part."""
+        if len(calls) == 1:
+            return (calls[0].caller.quota, need), (self._memory.quota, need)
+        if limited := [call.caller for call in calls if call.caller.quota.limit is not None]:
+            for caller, count in Counter(limited).items():
+                if not caller.quota.has_room(need // plan.shape.callers * count):
+                    raise OutOfMemory("a caller has no room for its part of a batch")
+        return ((self._memory.quota, need),)
+
+    async def _compute(self, batch: _Batch, is_exact: bool) -> None:
+        plan, first = batch.plan, batch.calls[0]
+        if batch.model.padded_weights and any(stage.on_device for stage in plan.stages):
+            await self._unpublish(batch)
+        for position, spec in plan.packed:
+            batch.values[position] = rows = _rows(batch, position)
+            if Value in map(type, rows):
+                batch.values[position] = await self._stacked(batch, position, spec, rows)
+        scalars, wanted = first.scalars + plan.scalars, _NOTHING_MORE
+        if is_exact and first.into:
+            wanted = Wanted(into={node: first.into[p] for p, node, _ in plan.results if p in first.into})
+        for stage in plan.stages:
+            run = self._on_device if stage.on_device else self._on_host
+            outputs = await run(batch, stage, scalars, wanted)
+            batch.values.update(zip(stage.targets, outputs))
+            batch.made += outputs
+
+    async def _unpublish(self, batch: _Batch) -> None:
+        """A device may hold a weight in a form that only its kernels for weights read."""
         device = self._memory.device
         assert device is not None
-        for position in call.route.unsteady:
-            value = values[position]
+        for position, value in batch.model.padded_weights.items():
             if device.holds(value.spec):
-                buffer = await device.as_unpublished(job, await self._memory.on_device(value), value.spec)
-                made += [] if buffer is None else [value := Value(value.spec, value.host, buffer)]
-                values[position] = value
+                buffer = await device.as_unpublished(batch.job, await self._memory.on_device(value), value.spec)
+                if buffer is not None:
+                    batch.values[position] = Value(value.spec, value.host, buffer)
+                    batch.made.append(batch.values[position])
 
-    async def _pack(self, plan: Plan, calls: Sequence[Call], values: list[Any], made: list[Value]) -> None:
-        # A spare row repeats a real caller's input, so it can fail only where that caller would.
-        everyone = [*calls, *[calls[0]] * (plan.shape.callers - len(calls))]
-        for position, spec in plan.packed:
-            if position == len(values):
-                values.append([call.binding.true_sizes for call in everyone])
-                continue
-            rows: list[Any] = [call.inputs[position] for call in everyone]
-            rows = [values[position]] * len(rows) if position in calls[0].route.unsteady else rows
-            values[position] = rows
-            if Value not in map(type, rows):
-                continue
-            if len(rows) == 1 and (room := rows[0].room) and room.buffer and room.size >= spec.size:
-                values[position] = Value(spec, buffer=room.buffer)  # the rest of its room is its padding
-                continue
-            if all(type(row) is not Value or row.host is not None for row in rows):
-                values[position] = [_bytes_of(row) for row in rows]
-                continue
-            for number, (call, row) in enumerate(zip(everyone, rows)):
-                if type(row) is not Value:
-                    made.append(Value(own := call.binding.inputs[position], own.over(row)))
-                    rows[number] = made[-1]
-            made.append(await self._memory.stack(spec, rows))
-            values[position] = made[-1]
+    async def _stacked(self, batch: _Batch, position: int, spec: Spec, rows: list[Any]) -> Value | Rows:
+        """Of rows among which are tensors. They are joined on the device if any is only there."""
+        if len(rows) == 1 and (room := rows[0].room) and room.buffer and room.size >= spec.size:
+            return Value(spec, buffer=room.buffer)  # the rest of its room is its padding
+        if all(type(row) is not Value or row.host is not None for row in rows):
+            return [_bytes_of(row) for row in rows]
+        for number, (call, row) in enumerate(zip(_padded_calls(batch), rows)):
+            if type(row) is not Value:
+                rows[number] = Value(own := call.binding.inputs[position], own.over(row))
+                batch.made.append(rows[number])
+        batch.made.append(whole := await self._memory.stack(spec, rows))
+        return whole
 
-    async def _on_host(
-        self, job: Job, stage: Stage, values: list[Any], scalars: bytes, wanted: Wanted
-    ) -> list[Value]:
-        program, _, sources, specs, _, output_specs, overwrites = stage
-        arrays = []
-        for place, spec in zip(sources, specs):
-            if type(value := values[place]) is not Value:
-                arrays.append(spec.over(joined(spec, value) if type(value) is list else value))
+    def _inputs(self, model: Model, stage: Stage) -> Inputs:
+        """With the weights that lie where the stage runs, so that a run's cost does not grow with their number."""
+        if not model.weights:
+            inputs = Inputs(stage.sources)
+            inputs.changing, inputs.weights = range(len(inputs)), _NO_WEIGHTS
+            return inputs
+        if (known := self._prepared.get(model)) is None:
+            known = self._prepared[model] = WeakKeyDictionary()
+        if (ready := known.get(stage.program)) is None:
+            weights = [
+                None if place in model.padded_weights else model.weights.get(place) for place in stage.sources
+            ]
+            ready = known[stage.program] = Inputs(
+                [x and (x.buffer if stage.on_device else x.host) for x in weights]
+            )
+            ready.changing, ready.weights = [n for n, x in enumerate(ready) if x is None], WeightsToken()
+        inputs = Inputs(ready)
+        inputs.changing, inputs.weights = ready.changing, ready.weights
+        return inputs
+
+    async def _on_host(self, batch: _Batch, stage: Stage, scalars: bytes, wanted: Wanted) -> list[Value]:
+        job, values, inputs = batch.job, batch.values, self._inputs(batch.model, stage)
+        for number in inputs.changing:
+            place, spec = stage.sources[number], stage.input_specs[number]
+            if type(value := values[place] if place in values else batch.model.weights[place]) is not Value:
+                inputs[number] = spec.over(joined(spec, value) if type(value) is list else value)
             elif value.host is None:
                 started = perf_counter()
-                arrays.append(await self._memory.on_host(value))
+                inputs[number] = await self._memory.on_host(value)
                 job.note("read", label(spec), started)
-            elif overwrites and place in overwrites.values() and (value.borrowed or not value.host.flags.writeable):
-                arrays.append(await self._memory.tasks.in_thread(value.host.copy))
+            elif place in stage.overwrites.values() and (value.borrowed or not value.host.flags.writeable):
+                inputs[number] = await self._memory.tasks.in_thread(value.host.copy)
             else:
-                arrays.append(value.host)
+                inputs[number] = value.host
         started = perf_counter()
-        results = await program.run(job, arrays, scalars, wanted)
+        results = await stage.program.run(job, inputs, scalars, wanted)
         if job.traces:
             job.note("kernel", "NumPy", started)
-        return list(map(Value, output_specs, results.arrays))
+        return list(map(Value, stage.output_specs, results.arrays))
 
-    async def _on_device(
-        self,
-        job: Job,
-        stage: Stage,
-        values: list[Any],
-        scalars: bytes,
-        wanted: Wanted,
-        mapped: list[Callable[[], None]],
-    ) -> list[Value]:
-        inputs = [
-            (x.buffer or await self._to_device(job, x)) if type(x) is Value else x if type(x) is list else [x]
-            for x in map(values.__getitem__, stage.sources)
-        ]
-        arrays, buffers, release = await stage.program.run(job, inputs, scalars, wanted)
+    async def _on_device(self, batch: _Batch, stage: Stage, scalars: bytes, on_host: Wanted) -> list[Value]:
+        job, values, inputs = batch.job, batch.values, self._inputs(batch.model, stage)
+        for number in inputs.changing:
+            place = stage.sources[number]
+            if type(value := values[place] if place in values else batch.model.weights[place]) is Value:
+                inputs[number] = value.buffer or await self._to_device(job, value)
+            else:
+                inputs[number] = value if type(value) is list else [value]
+        arrays, buffers, release = await stage.program.run(job, inputs, scalars, _wanted(batch, stage, on_host))
         if release is not None:
-            mapped.append(release)
+            batch.staged.append(release)
         for node in stage.overwrites.keys() & stage.nodes if stage.overwrites else ():
             values[stage.overwrites[node]].buffer = None
         return list(map(Value, stage.output_specs, arrays, buffers))
@@ -175,73 +193,25 @@ class Runner:
         job.note("upload", label(value.spec), started)
         return buffer
 
-    def _hand_over(
-        self,
-        plan: Plan,
-        call: Call,
-        results: list[Value],
-        made: list[Value],
-        mapped: bool,
-        failed: dict[int, Value] | None,
-    ) -> None:
-        kept = dict(zip(plan.family.wanted, results))
-        for position, value in kept.items():
-            if mapped and value.host is not None and value.buffer is not None:
-                value.host = value.host.copy()
-            value.borrowed = position in call.into
-        taken = set(results)
-        made[:] = [value for value in made if value not in taken]
-        call.finish(kept | failed if failed else kept)
 
-    async def _share_out(self, job: Job, plan: Plan, calls: Sequence[Call], results: list[Value]) -> None:
-        """Each caller's elements lie at the start of its row."""
-        callers, started, merged = plan.shape.callers, perf_counter(), len(calls) > 1
-        columns = [None if value.host is None else raw_bytes(value.host).data for value in results]
-        steps = [plan.binding.output_bytes[position] for position in plan.family.wanted]
-        only, step = columns[0] if len(columns) == 1 else None, steps[0]
-        kept = self._kept_rows(plan, calls, results) if any(map(_keeps, calls)) else {}
-        for row, own in kept.items():
-            calls[row].caller.merged_calls += merged
-            calls[row].finish(own)
-        for row, call in enumerate(calls):
-            if call.keeps:
-                continue
-            data: Any = None
-            if call.into:
-                await self._memory.read_into(results[0], call.into[0], row * (results[0].spec.size // callers))
-            elif only is not None:
-                data = only[row * step : row * step + call.binding.result_bytes]
-            else:
-                pieces = [np.empty(shape, DTYPES[dtype]) for dtype, shape in call.binding.outputs]
-                for value, piece in zip(results, pieces):
-                    await self._memory.read_into(value, piece, row * (value.spec.size // callers))
-                data = b"".join([raw_bytes(piece).data for piece in pieces])
-            call.caller.merged_calls += merged
-            call.answer(data)
-        if job.traces:
-            job.note("read", "answers", started)
-
-    def _kept_rows(self, plan: Plan, calls: Sequence[Call], results: list[Value]) -> dict[int, dict[int, Value]]:
-        """The results that callers keep, by row. Each is a copy, so that one which lasts does not pin the rest."""
-        kept: dict[int, dict[int, Value]] = {row: {} for row, call in enumerate(calls) if call.keeps}
-        try:
-            for position, value in zip(plan.family.wanted, results):
-                step, parts = value.spec.size // plan.shape.callers, {}
-                for row, own in kept.items():
-                    own[position] = Value(spec := calls[row].binding.outputs[position])
-                    if calls[row].needs(position):
-                        parts[row] = (row * step, spec)
-                for row, part in zip(parts, self._memory.split(value, list(parts.values())) if parts else ()):
-                    kept[row][position] = part
-        except MemoryError:
-            for part in [part for own in kept.values() for part in own.values()]:
-                self._memory.discard(part)
-            raise
-        return kept
+def _padded_calls(batch: _Batch) -> list[Call]:
+    """One for each row. A spare row repeats a real caller's input, so it can fail only where that caller would."""
+    calls = batch.calls
+    return [*calls, *[calls[0]] * (batch.plan.shape.callers - len(calls))]
 
 
-def _wanted(plan: Plan, stage: Stage, calls: Sequence[Call], on_host: Wanted) -> Wanted:
+def _rows(batch: _Batch, position: int) -> list[Any]:
+    """Each caller's part of an input. A padded plan has one more input than its program: the true sizes."""
+    if position in batch.model.padded_weights:
+        return [batch.values[position]] * batch.plan.shape.callers
+    if position == len(batch.model.program.inputs):
+        return [call.binding.true_sizes for call in _padded_calls(batch)]
+    return [call.inputs[position] for call in _padded_calls(batch)]
+
+
+def _wanted(batch: _Batch, stage: Stage, on_host: Wanted) -> Wanted:
     """Of a stage on the device."""
+    plan, calls = batch.plan, batch.calls
     if any(map(_keeps, calls)):
         read = {position for call in calls for position in call.fetch}
         return Wanted(tuple([node for position, node, _ in plan.results if position in read]))
@@ -251,12 +221,4 @@ def _wanted(plan: Plan, stage: Stage, calls: Sequence[Call], on_host: Wanted) ->
 
 
 def _bytes_of(row: Any) -> Any:
-    return raw_bytes(row.host).data if hasattr(row, "host") else row
-
-
-def _check_shares(calls: Sequence[Call], each: int) -> None:
-    """A batch is admitted only if every caller has room for its part."""
-    if limited := [call.caller for call in calls if call.caller.quota.limit is not None]:
-        for caller, count in Counter(limited).items():
-            if not caller.quota.has_room(each * count):
-                raise OutOfMemory("a caller has no room for its part of a batch")
+    return raw_bytes(row.host).data if type(row) is Value and row.host is not None else row

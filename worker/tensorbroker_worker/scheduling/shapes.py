@@ -24,7 +24,7 @@ class Shape(NamedTuple):
     callers: int = 1
     padding: Variant | None = None
     private: tuple[int, ...] = ()  # the inputs that differ between callers
-    spent: tuple[int, ...] = ()  # the inputs that may be written to
+    donated: tuple[int, ...] = ()  # the inputs that may be written to
 
 
 exactly = lru_cache(1024)(Shape)  # for a lone call, of whose time making one is a noticeable part
@@ -100,7 +100,7 @@ def stand_in(ready: Iterable[R], shape: Shape, binding: Binding, whole: bool) ->
     def serves(plan: R) -> bool:
         own = plan.shape
         if (
-            own.spent
+            own.donated
             or (whole and own.callers < shape.callers)
             or (own.callers > 1 and own.private != shape.private)
         ):

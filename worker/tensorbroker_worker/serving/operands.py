@@ -1,145 +1,79 @@
-"""Makes a call of a step, with its program, sizes and inputs checked against one another."""
+"""Makes a call of a record, with its model, sizes and inputs checked against one another."""
 
-import weakref
-from collections.abc import Hashable, Sequence
-from operator import attrgetter
-from typing import Any
+from time import perf_counter
 
 from tensorbroker_protocol.errors import ProtocolError
-from tensorbroker_protocol.host.shared_memory import SegmentRef
 from tensorbroker_protocol.messages import compute
-from tensorbroker_worker.scheduling.calls import Route
-from tensorbroker_worker.scheduling.memory import KEEP_HOST_BYTES, Value
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_worker.scheduling.memory import Value
+from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.programs import Binding
 from tensorbroker_worker.serving.session import Session
-from tensorbroker_worker.serving.slots import Slot
 from tensorbroker_worker.serving.work import CallWork
 
-_FEW = 8  # of a run's inputs, one in so many
-_spec = attrgetter("spec")
+
+def call_of(session: Session, model: Model, binding: Binding, record: compute.Run | compute.Call) -> CallWork:
+    """It wants every output. Raises OSError for a segment that cannot be mapped."""
+    scalars = model.scalars + record.scalars if record.scalars else model.scalars
+    if len(record.inputs) != len(model.unbound) or len(scalars) != binding.scalar_bytes:
+        raise ProtocolError("a run's inputs or scalars do not match its program")
+    if record.scalars and model.merge:
+        raise ProtocolError("a program whose calls merge takes all of its scalars when it is bound")
+    call = CallWork()
+    call.caller = call.owner = session
+    call.model, call.binding, call.scalars, call.wanted = model, binding, scalars, model.program.all_outputs
+    call.arrival = session.last_used = perf_counter()
+    call.inputs = inputs = dict(zip(model.unbound, record.inputs))
+    for position, given in inputs.items():
+        if type(given) is not bytes or len(given) != binding.input_bytes[position]:
+            _look_up(session, call)
+            break
+    for position, weight in model.padded_weights.items() if model.padded_weights else ():
+        _check(weight, binding.inputs[position])
+    return call
 
 
-class Operands:
-    def __init__(self) -> None:
-        self._routes: weakref.WeakValueDictionary[Hashable, Route] = weakref.WeakValueDictionary()
-
-    def call(
-        self,
-        session: Session,
-        slot: Slot,
-        binding: Binding,
-        step: compute.Run | compute.Fetch,
-        wanted: tuple[int, ...],
-    ) -> CallWork:
-        """The inputs that the step brings are still to be filled in."""
-        if len(step.scalars) != binding.scalar_bytes or len(step.inputs) != len(binding.inputs):
-            raise ProtocolError("a run's inputs or scalars do not match its program")
-        call = CallWork()
-        call.caller, call.binding, call.scalars, call.footprint = session, binding, step.scalars, binding.footprint
-        if not _repeat(session, slot, step.inputs, call):
-            self._look_up(session, slot, binding, step.inputs, call)
-        for position in slot.program.varying if slot.held else ():
-            if position not in slot.program.growing and _grows(call.inputs[position]):
-                slot.program.note_growing(position)
-        if slot.watched:
-            call.watched = slot.watched
-        key = (slot.digests, step.merge, step.scalars if step.merge else None, wanted)
-        if key != slot.route_key:
-            terms, own = session.terms, [n for n, digest in enumerate(slot.digests) if digest is None]
-            identity = (slot.program, terms.host_threshold, terms.op_fallback, *key)
-            slot.route_key = key
-            slot.route = self._routes.get(identity) or Route(
-                slot.program, wanted, terms, step.merge and bool(wanted), own
-            )
-            self._routes[identity] = slot.route
-        call.route = slot.route
-        return call
-
-    def bring(
-        self,
-        session: Session,
-        slot: Slot,
-        call: CallWork,
-        enclosed: Sequence[bytes],
-        shared: Sequence[SegmentRef] = (),
-    ) -> None:
-        """Raises OSError for a segment that cannot be mapped."""
-        inputs, sizes = call.inputs, call.binding.input_bytes
-        if len(enclosed) < len(slot.enclosed) or len(shared) < len(slot.shared):
-            raise _missing(call.binding, [*slot.enclosed[len(enclosed) :], *slot.shared[len(shared) :]][0])
-        for position, data in zip(slot.enclosed, enclosed):
-            if len(data) != sizes[position]:
-                raise _missing(call.binding, position)
-            inputs[position] = data
-        for position, ref in zip(slot.shared, shared) if slot.shared else ():
-            inputs[position] = memoryview(session.mappings.of(ref, sizes[position]))[: sizes[position]]
-            call.brought_bytes += sizes[position]
-            call.footprint += sizes[position]
-
-    def _look_up(self, session: Session, slot: Slot, binding: Binding, ids: Sequence[int], call: CallWork) -> None:
-        # A training step has hundreds of inputs, so the usual case takes few loops in Python.
-        inputs: list[Any] = list(map(session.tensors.by_id.get, ids))
-        enclosed: list[int] = []
-        shared: list[int] = []
-        if (
-            session.tensors.arriving
-            or min(ids, default=1) <= 0
-            or not all(inputs)
-            or list(map(_spec, inputs)) != binding.inputs
-        ):
-            for position, (tensor, spec) in enumerate(zip(ids, binding.inputs)):
-                if tensor in (compute.ENCLOSED, compute.SHARED):
-                    inputs[position] = None
-                    (enclosed if tensor == compute.ENCLOSED else shared).append(position)
-                elif tensor < 0:
-                    raise _missing(binding, position)
-                elif (value := session.tensors.get(tensor)).spec != spec and value.failure is None:
-                    raise ProtocolError(f"a run's input is {value.spec}, but its program takes {spec}")
-        digests = tuple([value and value.digest for value in inputs])
-        if digests != slot.digests or enclosed != slot.enclosed or shared != slot.shared:
-            slot.digests, slot.enclosed, slot.shared = digests, enclosed, shared
-            slot.held = [n for n, value in enumerate(inputs) if value is not None and value.digest is None]
-            slot.watched = slot.held + [n for n, value in enumerate(inputs) if _may_leave_host(session, value)]
-        call.inputs = inputs
-        call.held = [inputs[position] for position in slot.held]
-        slot.ids, slot.inputs = None, []
-        if len(slot.held) <= len(ids) // _FEW and not any(digests[position] for position in slot.program.varying):
-            slot.ids, slot.inputs = _without(ids, slot.held), _without(inputs, slot.held)
+def awaited_call(session: Session, model: Model, binding: Binding, record: compute.Call) -> CallWork:
+    call = call_of(session, model, binding, record)
+    call.request, call.fetch = record.request, call.wanted
+    if record.timeout is not None:
+        call.deadline = call.arrival + record.timeout
+    if record.target is not None:
+        if len(binding.outputs) != 1:
+            raise ProtocolError(f"a call into a segment takes one output, not {len(binding.outputs)}")
+        call.into = {0: binding.outputs[0].over(session.mappings.of(record.target, binding.result_bytes))}
+    elif binding.result_bytes >= compute.INLINE_BYTES:
+        raise ProtocolError(f"{binding.result_bytes} bytes are too many for a call's answer")
+    return call
 
 
-def _repeat(session: Session, slot: Slot, ids: Sequence[int], call: CallWork) -> bool:
-    """A served model names the same hundreds of published tensors every time, beside a few of the client's own."""
-    if slot.ids is None or _without(ids, slot.held) != slot.ids:
-        return False
-    inputs, tensors = slot.inputs.copy(), session.tensors
-    for position in slot.held:
-        inputs[position] = value = tensors.by_id.get(ids[position])
-        if value is None or value.digest or tensors.arriving or value.spec != call.binding.inputs[position]:
-            return False
-    call.inputs = inputs
-    if slot.held:
-        call.held = [inputs[position] for position in slot.held]
-    return True
+def _look_up(session: Session, call: CallWork) -> None:
+    """Replace ids by tensors, and segments by their bytes."""
+    binding, program, held = call.binding, call.model.program, []
+    for position, given in call.inputs.items():
+        size = binding.input_bytes[position]
+        if type(given) is int:
+            call.inputs[position] = value = session.tensors.get(given)
+            if value.digest is not None:
+                raise ProtocolError(f"tensor {given} is published, so a program must be bound to it as a weight")
+            if value.spec is not binding.inputs[position]:
+                _check(value, binding.inputs[position])
+            held.append(value)
+        elif type(given) is not bytes:
+            call.inputs[position] = memoryview(session.mappings.of(given, size))[:size]
+            call.shared_bytes += size
+        elif len(given) != size:
+            raise ProtocolError(f"a run's input of {binding.inputs[position]} does not come with {size} bytes")
+    call.held = held
+    for position in program.varying if held else ():
+        if position not in program.growing and _grows(call.inputs.get(position)):
+            program.note_growing(position)
 
 
-def _without(items: Sequence[Any], positions: Sequence[int]) -> list[Any]:
-    others = list(items)
-    for position in positions:
-        others[position] = None
-    return others
+def _check(value: Value, spec: Spec) -> None:
+    if value.spec != spec and value.failure is None:
+        raise ProtocolError(f"a run's input is {value.spec}, but its program takes {spec}")
 
 
-def _missing(binding: Binding, position: int) -> ProtocolError:
-    spec = binding.inputs[position]
-    return ProtocolError(f"a run's input of {spec} does not come with {spec.nbytes} bytes")
-
-
-def _grows(value: Value | None) -> bool:
-    return bool(value and (value.room or (value.producer and value.producer.route.program.appends)))
-
-
-def _may_leave_host(session: Session, value: Value | None) -> bool:
-    """Is it a published tensor that this client counts as small, and that may yet lose its host copy?"""
-    if value is None or value.digest is None:
-        return False
-    return value.spec.nbytes > KEEP_HOST_BYTES and value.spec.size < session.terms.host_threshold
+def _grows(value: object) -> bool:
+    return type(value) is Value and bool(value.room or (value.producer and value.producer.model.program.appends))

@@ -69,10 +69,6 @@ class Order:
         """Has all work up to this one ended?"""
         return not self.work or next(iter(self.work)).serial > serial
 
-    def has_company(self) -> bool:
-        """Had the client other reads under way when it sent its last?"""
-        return bool(self.work and next(reversed(self.work)).company)
-
     def end(self, work: Work) -> None:
         work.finished = True
         if next(iter(self.work)) is work:
@@ -104,5 +100,5 @@ class Order:
         if not isinstance(work, CallWork):
             return True
         # A write waits for the earlier readers of its base, and then needs no copy of it.
-        bases = [base for position in work.route.program.written if type(base := work.inputs[position]) is Value]
+        bases = [base for n in work.model.program.written if type(base := work.inputs.get(n)) is Value]
         return not any(base.freed_by and base.references > 1 and base.nbytes >= LEAST_BYTES for base in bases)

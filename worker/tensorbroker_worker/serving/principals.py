@@ -69,6 +69,18 @@ class KeyQuota(Quota):
         self._own.used = count
 
     @property
+    def temporary(self) -> int:
+        return self._own.temporary
+
+    @temporary.setter
+    def temporary(self, count: int) -> None:
+        self._account.quota.temporary += count - self._own.temporary
+        self._own.temporary = count
+
+    def may_gain_room(self, count: int) -> bool:
+        return any(quota.may_gain_room(count) for quota in (self._own, self._account.quota))
+
+    @property
     def limit(self) -> int | None:
         """What is safe even if all of the key's sessions are in one batch. `take` is exact."""
         key, own = self._account.quota, self._own

@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -50,8 +49,8 @@ class Published:
             del self._users[value]
             self._idle_ticks[value] = 0
 
-    def lacking(self, inputs: Iterable[Any]) -> list[Value]:
-        return list(dict.fromkeys(x for x in inputs if type(x) is Value and x in self.absent))
+    def lacking(self, values: Iterable[Value]) -> list[Value]:
+        return list(dict.fromkeys(filter(self.absent.__contains__, values)))
 
     async def load(self, values: Sequence[Value]) -> None:
         """For work that has started, which keeps them from being evicted."""

@@ -24,13 +24,13 @@ from tensorbroker_worker.scheduling.lanes import Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.serving.principals import Account
 from tensorbroker_worker.serving.published import Published
-from tensorbroker_worker.serving.replies import Message
+from tensorbroker_worker.serving.replies import Debt, Replies
 from tensorbroker_worker.serving.session import Services, Session
 from tensorbroker_worker.serving.shortcuts import Shortcuts
 from tensorbroker_worker.serving.steps import Piece, Steps
 from tensorbroker_worker.serving.usage import usage
 
-_REQUESTS = frozenset({compute.Fetch, compute.Read, compute.Wait, compute.Purge, compute.Inspect})
+_REQUESTS = frozenset({compute.Call, compute.Read, compute.Wait, compute.Purge, compute.Inspect})
 _UNQUEUED = frozenset({compute.Open, compute.Chunk, compute.Cancel, compute.Ping})
 _MESSAGES_PER_ROUND = 128
 _LARGE_BYTES = 2**12
@@ -66,7 +66,10 @@ class Server:
         self._descriptors: dict[bytes, int] = {}  # of each peer's connection
         self._known: Counter[int] = Counter()  # a descriptor may be reused before its last session has ended
         socket.connections.is_known = lambda descriptor: self._known[descriptor] > 0
-        self._services = Services(memory, published, lanes.traces, self._send, self._steps.wake, self._remote)
+        self._unsent: dict[Replies, None] = {}
+        self._services = Services(
+            memory, published, lanes.traces, self._send, self._unsent, self._steps.wake, self._remote
+        )
         self._draining = False
         self._heard = 0.0  # when a client's last message came
         self._shortcuts: Shortcuts | None = None
@@ -114,9 +117,12 @@ class Server:
                 shortcuts.receive()
             if device is not None:
                 device.poll()
-            if batcher.gathering:
-                batcher.advance()
-            busy = self._lanes.run() or bool(batcher.gathering)
+                tasks.run_ready()  # the batches that have ended are answered before the next is packed
+            if batcher.due:
+                batcher.step()
+            busy = self._lanes.run() or bool(batcher.due)
+            while self._unsent:
+                self._unsent.popitem()[0].flush()
 
     def close(self) -> None:
         self._socket.close()
@@ -125,12 +131,13 @@ class Server:
 
     def _relieve(self, size: Callable[[Value], int], count: int) -> None:
         """Evict published copies, first those of the sessions that have been idle longest."""
-        sessions = sorted(self._sessions, key=lambda session: session.order.last_serial)
-        last_used: dict[Value, float] = {
-            x: s.order.last_serial for s in sessions for x in s.tensors.by_id.values() if x.digest
-        }
-        for work in [work for session in sessions for work in session.order.work if work.started]:
-            last_used.update((x, float("inf")) for x in work.operands if type(x) is Value)
+        last_used: dict[Value, float] = {}
+        for session in sorted(self._sessions, key=lambda session: session.last_used):
+            weights = [weight for model in session.handles.models.values() for weight in model.weights.values()]
+            last_used.update(dict.fromkeys([*weights, *session.tensors.by_id.values()], session.last_used))
+        for session in self._sessions:
+            for work in filter(lambda work: work.started, [*session.order.work, *session.stateless]):
+                last_used.update(dict.fromkeys(work.published, float("inf")))
         self._published.relieve(count, size, last_used)
 
     def _drained(self) -> bool:
@@ -147,6 +154,7 @@ class Server:
                 case control.Revoke(token) if token in self._by_token:
                     self._end(self._by_token[token], Failure("WorkerLost", "the lease has ended"))
                 case control.Check():
+                    self._steps.models.release_unclaimed()
                     self._published.tick()
                     self._lanes.review()
                     if gc.get_count()[2] > _COLLECTIONS_OWED and time.monotonic() > self._heard + 1:
@@ -237,7 +245,7 @@ class Server:
 
     def _open(self, peer: bytes, records: list[Any], header: zmq.Frame) -> None:
         match records:
-            case [compute.Open(token, listens, probe, unordered)] if token in self._by_token:
+            case [compute.Open(token, listens, probe)] if token in self._by_token:
                 session = self._by_token[token]
                 if self._gate is not None and not _owns(header, session):
                     raise AuthError("this lease belongs to another key")
@@ -247,44 +255,56 @@ class Server:
                 self._by_peer[peer], self._descriptors[peer] = session, int(header.get(zmq.SRCFD))
                 self._known[self._descriptors[peer]] += 1
                 if listens:
-                    session.replies.listener, session.unordered = peer, unordered
+                    session.replies.listener = peer
                     mapped = probe is not None and not self._remote and _can_map(probe)
-                    session.replies.tell(
-                        compute.Opened(mapped, self._shortcuts.name if self._shortcuts else None, unordered)
-                    )
+                    session.replies.tell(compute.Opened(mapped, self._shortcuts.name if self._shortcuts else None))
             case _:
                 self._send(peer, _NO_SESSION, None)
 
     def _accept(self, session: Session, records: list[Any], size: int, frame: memoryview | None) -> None:
         if not records:
             raise ProtocolError("a message needs at least one record")
-        last, self._heard = records[-1], time.monotonic()
-        if type(last) not in _REQUESTS:
-            match records:
-                case [compute.Cancel(request)]:
-                    self._steps.cancel(session, request)
-                case [compute.Ping()]:
-                    session.replies.tell(compute.Pong())
-                case _:
-                    raise ProtocolError("a message must end with a request")
-            return
+        self._heard = time.monotonic()
+        if type(records[-1]) not in _REQUESTS:
+            return self._signal(session, records)
         if self._draining:
             return
-        for position in range(len(records) - 1):
-            kind = type(records[position])
-            if kind in _UNQUEUED or kind in _REQUESTS:
+        # The first request pays for the steps before it, and for whatever the calls after it do not.
+        first = len(records) - 1
+        while first and type(records[first]) is compute.Call and type(records[first - 1]) in _REQUESTS:
+            first -= 1
+        size += self._with_frame(records, first, frame) if first else 0
+        least = compute.CALL_COST if type(records[first]) is compute.Call else compute.REQUEST_COST
+        later = (len(records) - 1 - first) * compute.CALL_COST
+        debt, replies = Debt(max(least, size - later)), session.replies
+        replies.owed += debt.cost + later
+        if replies.owed > _MAX_DEBT:
+            raise ProtocolError("the client sent more than its credit allows")
+        if first or type(records[0]) is not compute.Call or not self._steps.call_at_once(session, records[0], debt):
+            self._steps.add(session, records[: first + 1], debt)
+        for record in records[first + 1 :]:
+            debt = Debt(compute.CALL_COST)
+            if not (session.closed or self._steps.call_at_once(session, record, debt)):
+                self._steps.add(session, [record], debt)
+
+    def _signal(self, session: Session, records: list[Any]) -> None:
+        match records:
+            case [compute.Cancel(request)]:
+                self._steps.cancel(session, request)
+            case [compute.Ping()]:
+                session.replies.tell(compute.Pong())
+            case _:
+                raise ProtocolError("a message must end with a request")
+
+    def _with_frame(self, records: list[Any], count: int, frame: memoryview | None) -> int:
+        """Check the steps, and join a Chunk with the message's raw frame. Returns the bytes of that."""
+        size = 0
+        for position, record in enumerate(records[:count]):
+            if (kind := type(record)) in _UNQUEUED or kind in _REQUESTS:
                 if kind is not compute.Chunk or frame is None:
                     raise ProtocolError(f"{kind.__name__} cannot stand in the middle of this message")
-                records[position] = Piece(records[position].id, frame)
-                size += len(frame)
-                frame = None
-        size = max(size, compute.MESSAGE_COST)
-        session.replies.messages.append(Message(size))
-        session.replies.debt += size
-        if session.replies.debt > _MAX_DEBT:
-            raise ProtocolError("the client sent more than its credit allows")
-        session.steps.extend(records)
-        self._steps.advance(session)
+                records[position], size, frame = Piece(record.id, frame), len(frame), None
+        return size
 
 
 def _owns(header: zmq.Frame, session: Session) -> bool:

@@ -11,12 +11,12 @@ from tensorbroker_worker.loop.tracing import Trace
 from tensorbroker_worker.scheduling.calls import Caller
 from tensorbroker_worker.scheduling.memory import Memory, Quota, Value
 from tensorbroker_worker.scheduling.shares import Share
+from tensorbroker_worker.serving.handles import Handles
 from tensorbroker_worker.serving.mappings import Mappings
 from tensorbroker_worker.serving.order import Order
 from tensorbroker_worker.serving.principals import Account, KeyQuota, KeyShare
 from tensorbroker_worker.serving.published import Published
 from tensorbroker_worker.serving.replies import Replies, Send
-from tensorbroker_worker.serving.slots import Slots
 from tensorbroker_worker.serving.tensors import Tensors
 from tensorbroker_worker.serving.work import Work
 
@@ -30,6 +30,7 @@ class Services(NamedTuple):
     published: Published
     traces: Mapping[Share, Trace]
     send: Send
+    unsent: dict[Replies, None]
     wake: Callable[["Session"], None]  # has its steps and its work looked at again
     remote: bool
 
@@ -41,44 +42,54 @@ class Session(Caller):
         else:
             share = KeyShare(account, terms.weight, lambda: self.serving)
             super().__init__(share, KeyQuota(account, terms.memory_limit))
-        memory, published, self._traces, send, self._wake, remote = services
+        memory, published, self._traces, send, unsent, self._wake, remote = services
         self.token, self.terms, self.account = token, terms, account
         self.peers: list[bytes] = []
         self.steps: deque[Any] = deque()  # that have come, and have not been taken
-        self.unordered = self.closed = self.blocked = self.advancing = self.woken = False
-        self.replies = Replies(send)
-        self.readable: Cache[str, bool] = Cache(_READABLE_DIGESTS)  # what the store has let its key attach
-        self.slots = Slots()
+        self.closed = self.blocked = self.advancing = self.woken = False
+        self.replies = Replies(send, unsent)
+        self.readable: Cache[str, bool] = Cache(_READABLE_DIGESTS)  # the digests that the store has let its key use
+        self.handles = Handles()
+        self.stateless: dict[Work, None] = {}  # its unfinished calls that are not in its order
+        self.last_used = 0.0
         self.mappings = Mappings(remote)
         self.order = Order(self.quota, memory.quota)
-        self.tensors = Tensors(memory, published, self.quota, self.order, self.replies, self.slots)
+        self.tensors = Tensors(memory, published, self.quota, self.order, self.replies)
 
     @property
     def serving(self) -> bool:
-        return bool(self.steps or self.order.work or self.blocked)
+        return bool(self.steps or self.order.work or self.stateless or self.blocked)
 
     def warn(self, reason: str, remedy: str) -> None:
         self.replies.tell(compute.FellBack(reason, remedy))
 
     def end(self, work: Work, results: Mapping[int, Value] | None = None) -> None:
         """Finish a piece of work. A run has `results`, and no answer of its own."""
-        order, tensors = self.order, self.tensors
-        if results is not None:
-            for position, value in work.made.items():
-                tensors.fill(value, results[position])
-            self.replies.settle(work.message)
-        order.end(work)
-        for value in work.held:
-            tensors.release(value)
-        if tensors.lent:
-            tensors.return_published()
+        order = self.order
+        if work.is_stateless:
+            work.finished = True
+            del self.stateless[work]
+        else:
+            self._end_in_order(work, results)
         if self._traces and work.name and (trace := self._traces.get(self.share)):
             trace.add("worker", work.name, work.arrival, request=work.request)
         if self.steps or order.unblocked or order.deferred or self.closed:
             self._wake(self)
 
+    def _end_in_order(self, work: Work, results: Mapping[int, Value] | None) -> None:
+        tensors = self.tensors
+        if results is not None:
+            for position, value in work.made.items():
+                tensors.fill(value, results[position])
+            self.replies.settle(work.debt)
+        self.order.end(work)
+        for value in work.held:
+            tensors.release(value)
+        if tensors.lent:
+            tensors.return_published()
+
     def free_all(self) -> None:
-        self.slots.clear()
+        self.handles.clear()
         self.mappings.by_name.clear()
         for tensor in list(self.tensors.by_id):
             self.tensors.free(tensor)

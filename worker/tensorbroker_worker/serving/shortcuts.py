@@ -13,7 +13,6 @@ from tensorbroker_protocol.messages import compute
 from tensorbroker_worker.serving.session import Session
 
 _PACKETS_PER_ROUND = 128
-_PACKETS_PER_CLIENT = 64
 _STRANGERS = 32
 _GREETING = compute.FROM_WORKER.encode([compute.Pong()])
 
@@ -33,16 +32,17 @@ class Shortcuts:
         self._packet = memoryview(bytearray(compute.PACKET_BYTES))
 
     def receive(self) -> None:
-        for descriptor, _ in self._ready.poll(0, _PACKETS_PER_ROUND):
-            if (session := self._sessions.get(descriptor)) is not None:
-                # A client with many calls under way may have sent a burst of them.
-                for _ in range(_PACKETS_PER_CLIENT):
-                    if not (self.take(session) and session.order.has_company() and session.replies.shortcut):
-                        break
-            elif descriptor in self._strangers:
-                self._greet(self._strangers.pop(descriptor))
-            elif descriptor == self._listener.fileno():
-                self._accept()
+        """Deliver what waits. Clients take turns, a packet each, and the loop goes on after a round's worth."""
+        left = _PACKETS_PER_ROUND
+        while left > 0 and (ready := self._ready.poll(0, left)):
+            left -= len(ready)
+            for descriptor, _ in ready:
+                if (session := self._sessions.get(descriptor)) is not None:
+                    self.take(session)
+                elif descriptor in self._strangers:
+                    self._greet(self._strangers.pop(descriptor))
+                elif descriptor == self._listener.fileno():
+                    self._accept()
 
     def take(self, session: Session) -> bool:
         """Deliver the session's next packet. False if none waits."""

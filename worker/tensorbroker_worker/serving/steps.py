@@ -18,13 +18,15 @@ from tensorbroker_worker.loop.tracing import Trace
 from tensorbroker_worker.scheduling.batcher import CANCELLED, Batcher
 from tensorbroker_worker.scheduling.lanes import Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
-from tensorbroker_worker.scheduling.programs import Programs
+from tensorbroker_worker.scheduling.models import Model
+from tensorbroker_worker.scheduling.programs import Binding, Programs
+from tensorbroker_worker.serving.handles import Models
 from tensorbroker_worker.serving.mappings import unmapped
-from tensorbroker_worker.serving.operands import Operands
+from tensorbroker_worker.serving.operands import awaited_call, call_of
 from tensorbroker_worker.serving.published import Published
+from tensorbroker_worker.serving.replies import Debt
 from tensorbroker_worker.serving.requests import Requests
 from tensorbroker_worker.serving.session import Session
-from tensorbroker_worker.serving.slots import Slot
 from tensorbroker_worker.serving.work import CallWork, Work
 
 log = logging.getLogger(__name__)
@@ -32,8 +34,7 @@ log = logging.getLogger(__name__)
 _UNKNOWN = Spec("bool", ())
 # How far past a run to look for a read of its output.
 _LOOKAHEAD = 4
-_ATTACHED_AT_ONCE = 1024
-_SPANNED = (compute.Upload, compute.Free, compute.Define, compute.Attach)
+_SPANNED = (compute.Upload, compute.Free, compute.Bind, compute.Attach)
 
 Waiting = Coroutine[Any, Any, None] | None  # a step that returns one holds up the steps after it
 
@@ -46,19 +47,21 @@ class Piece(NamedTuple):
 
 
 class Dropped(NamedTuple):
-    """Stands in the queue for a cancelled Run."""
+    """Stands in the queue for a Run that is not to be made."""
 
     outputs: tuple[int, ...]
+    failure: Failure
 
 
 class Steps:
     def __init__(self, lanes: Lanes, memory: Memory, published: Published, blame_file: Path) -> None:
         self._lanes = lanes
+        self._memory = memory
         self._published = published
         self._blame_file = blame_file
         self._programs = Programs(memory)
         self.batcher = Batcher(lanes, memory, self._programs)
-        self._operands = Operands()
+        self.models = Models(published)
         requests = Requests(lanes, memory)
         self._answering: dict[type, Callable[[Session, Work, Any], Coroutine[Any, Any, None]]] = {
             compute.Read: requests.read,
@@ -67,17 +70,34 @@ class Steps:
         }
         self._handlers: dict[type, Callable[[Session, Any], Waiting]] = {
             compute.Attach: self._attach,
-            compute.Define: self._define,
-            compute.Fetch: self._fetch,
+            compute.Bind: self._bind,
+            compute.Call: self._call,
             compute.Free: self._free,
             compute.Run: self._run,
             compute.Upload: self._upload,
             Piece: self._add_piece,
             **dict.fromkeys(self._answering, self._request),
             **dict.fromkeys(
-                [compute.Purge, compute.Trace, compute.Unmap, compute.Isolate, Dropped], self._rare_step
+                [compute.Purge, compute.Trace, compute.Unbind, compute.Unmap, compute.Isolate, Dropped],
+                self._rare_step,
             ),
         }
+
+    def call_at_once(self, session: Session, record: compute.Call, debt: Debt) -> bool:
+        """Start a stateless call, whatever steps wait. False if it must take its place among them."""
+        model = session.handles.models.get(record.handle)
+        if model is None or session.isolated or int in map(type, record.inputs):
+            return False
+        if (binding := model.program.binding(record.sizes)) is None:
+            return False
+        self._start_call(session, model, binding, record, debt)
+        return True
+
+    def add(self, session: Session, steps: list[Any], debt: Debt) -> None:
+        """Steps that end with a request."""
+        session.steps.extend(steps)
+        session.replies.debts.append(debt)
+        self.advance(session)
 
     def advance(self, session: Session) -> None:
         """Take the steps, and start the work, that need not wait."""
@@ -98,10 +118,7 @@ class Steps:
                         trace.add("worker", type(step).__name__, started)
                 if (work := order.next()) is None:
                     break
-                if self._published.absent and (lacking := self._published.lacking(work.operands)):
-                    self._lanes.tasks.begin(self._load_and_start(work, lacking))
-                else:
-                    work.start(work)
+                self._start(work)
                 if not (steps or order.unblocked or order.deferred):
                     break
         except Exception as error:
@@ -116,24 +133,27 @@ class Steps:
         session.replies.listener = None
         session.steps.clear()
         self._lanes.traces.pop(session.share, None)
-        for work in list(session.order.work):
+        for work in [*session.order.work, *session.stateless]:
             self._drop(work)
         self.wake(session)
 
     def cancel(self, session: Session, request: int) -> None:
         """Drop the unfinished runs that a request depends on."""
-        needed: set[int] = set()
+        for work in session.stateless:
+            if work.request == request:
+                return self._drop(work)
+        needed: set[Any] = set()
         steps = list(session.steps)
         for position in reversed(range(len(steps))):
             step = steps[position]
             if isinstance(step, compute.Read | compute.Wait) and step.request == request:
                 needed = {step.id} if isinstance(step, compute.Read) else set(step.ids)
-            elif isinstance(step, compute.Fetch) and step.request == request:
+            elif isinstance(step, compute.Call) and step.request == request:
                 needed = set(step.inputs)
                 steps[position] = compute.Wait(request)
             elif isinstance(step, compute.Run) and needed.intersection(step.outputs):
                 needed.update(step.inputs)
-                steps[position] = Dropped(step.outputs)
+                steps[position] = Dropped(step.outputs, CANCELLED)
         session.steps.clear()
         session.steps.extend(steps)
         values = {session.tensors.by_id.get(tensor) for tensor in needed}
@@ -141,6 +161,16 @@ class Steps:
             if (work.request and work.request == request) or not values.isdisjoint(work.made.values()):
                 values.update(work.held)
                 self._drop(work)
+
+    def _start(self, work: Work) -> None:
+        """Once the published tensors that it reads are here."""
+        model, moves = work.model if type(work) is CallWork else None, self._memory.weight_moves
+        if self._published.absent and (model is None or model.loaded_at != moves):
+            if lacking := self._published.lacking(work.published):
+                return self._lanes.tasks.begin(self._load_and_start(work, lacking))
+            if model is not None:
+                model.loaded_at = moves
+        work.start(work)
 
     async def _load_and_start(self, work: Work, lacking: list[Value]) -> None:
         try:
@@ -177,7 +207,7 @@ class Steps:
         kind = type(step)
         if kind is compute.Free:
             return True
-        if session.isolated or not session.unordered or kind is compute.Purge or kind is compute.Isolate:
+        if session.isolated or kind is compute.Purge or kind is compute.Isolate:
             return False
         if kind is compute.Upload and step.data is None:
             return Spec(step.dtype, step.shape).checked().nbytes <= session.order.allowance()
@@ -191,45 +221,40 @@ class Steps:
         session.blocked = False
         self.wake(session)
 
-    def _fetch(self, session: Session, step: compute.Fetch) -> Waiting:
-        if (slot := session.slots.parsed.get(step.slot)) is None:
-            return self._define_again(session, step)
-        if (binding := slot.program.binding(step.sizes)) is None:
-            return self._bind(session, slot, step)
-        call = self._operands.call(session, slot, binding, step, slot.program.all_outputs)
-        call.message = session.replies.messages.popleft()
-        try:
-            self._operands.bring(session, slot, call, step.enclosed, step.shared)
-            if step.target is not None:
-                if len(binding.outputs) != 1:
-                    raise ProtocolError(f"a fetch into a segment takes one output, not {len(binding.outputs)}")
-                call.into = {0: binding.outputs[0].over(session.mappings.of(step.target, binding.result_bytes))}
-            elif binding.result_bytes >= compute.INLINE_BYTES:
-                raise ProtocolError(f"{binding.result_bytes} bytes are too many to fetch")
-        except OSError as error:
-            session.replies.done(call.message, step.request, None, unmapped(error))
-            return None
-        call.name, call.request, call.company, call.fetch = "Fetch", step.request, step.company, call.route.wanted
-        self._add_call(session, call)
+    def _call(self, session: Session, step: compute.Call) -> Waiting:
+        model = session.handles.models.get(step.handle)
+        if model is None or (binding := model.program.binding(step.sizes)) is None:
+            return self._prepare(session, step)
+        self._start_call(session, model, binding, step, session.replies.debts.popleft())
         return None
 
+    def _start_call(
+        self, session: Session, model: Model, binding: Binding, record: compute.Call, debt: Debt
+    ) -> None:
+        try:
+            call = awaited_call(session, model, binding, record)
+        except OSError as error:
+            return session.replies.done(debt, record.request, None, unmapped(error))
+        call.name, call.debt = "Call", debt
+        if call.held or session.isolated:
+            return self._add_call(session, call)
+        call.is_stateless = call.started = True
+        call.start, session.stateless[call] = self.batcher.submit, None
+        self._start(call)
+
     def _run(self, session: Session, step: compute.Run) -> Waiting:
-        if (slot := session.slots.parsed.get(step.slot)) is None:
-            return self._define_again(session, step)
-        if (binding := slot.program.binding(step.sizes)) is None:
-            return self._bind(session, slot, step)
+        model = session.handles.models.get(step.handle)
+        if model is None or (binding := model.program.binding(step.sizes)) is None:
+            return self._prepare(session, step)
         if len(step.outputs) != len(binding.outputs):
             raise ProtocolError(
                 f"a run names {len(step.outputs)} outputs, and its program has {len(binding.outputs)}"
             )
-        wanted = (
-            slot.program.all_outputs if all(step.outputs) else tuple([n for n, x in enumerate(step.outputs) if x])
-        )
-        call = self._operands.call(session, slot, binding, step, wanted)
-        if slot.enclosed or slot.shared:
-            self._operands.bring(session, slot, call, step.enclosed)
-        call.name, call.keeps, call.message = "Run", True, session.replies.messages[0]
-        call.message.open += 1
+        call = call_of(session, model, binding, step)
+        if not all(step.outputs):
+            call.wanted = tuple([position for position, tensor in enumerate(step.outputs) if tensor])
+        call.name, call.keeps, call.debt = "Run", True, session.replies.debts[0]
+        call.debt.open += 1
         for later in islice(session.steps, _LOOKAHEAD):
             if type(later) is compute.Read and later.id and later.id in step.outputs:
                 call.fetch += (position := step.outputs.index(later.id),)
@@ -243,34 +268,67 @@ class Steps:
         self._add_call(session, call)
         call.made = {
             position: session.tensors.promise(step.outputs[position], binding.outputs[position], call)
-            for position in wanted
+            for position in call.wanted
         }
         return None
 
     def _add_call(self, session: Session, call: CallWork) -> None:
-        call.owner, call.arrival = session, perf_counter()
         call.start = partial(self._start_isolated, session.token) if session.isolated else self.batcher.submit
         session.order.add(call)
 
     def _start_isolated(self, token: bytes, call: CallWork) -> None:
         self._lanes.tasks.begin(self.batcher.isolate(call, self._blame_file, token))
 
-    def _bind(self, session: Session, slot: Slot, step: compute.Run | compute.Fetch) -> Waiting:
-        session.steps.appendleft(step)
-        return self._programs.bind(slot.program, step.sizes)
+    def _bind(self, session: Session, step: compute.Bind) -> Waiting:
+        session.handles.add(step)
+        return self._prepare(session, step)
+
+    async def _prepare(self, session: Session, step: compute.Bind | compute.Run | compute.Call) -> None:
+        """Make a handle's model, and check it at the sizes of a run or a call, which is then taken again."""
+        failure: Failure | None = None
+        if (model := session.handles.models.get(step.handle)) is None:
+            bind = session.handles.step_of(step.handle)
+            program = await self._programs.define(bind.structure)
+            failure = await self._refusal(session, [weight.digest for weight in bind.weights])
+            if failure is None and not session.closed:
+                model = self.models.get(program, bind, session.terms)
+                session.handles.models.put(step.handle, model, len(program.nodes))
+        if session.closed or isinstance(step, compute.Bind):
+            return
+        if model is not None:
+            session.steps.appendleft(step)
+            await self._programs.bind(model.program, step.sizes)
+        elif isinstance(step, compute.Run):
+            assert failure is not None
+            session.steps.appendleft(Dropped(step.outputs, failure))
+        else:
+            session.replies.done(session.replies.debts.popleft(), step.request, None, failure)
+
+    async def _refusal(self, session: Session, digests: list[str]) -> Failure | None:
+        """Why the session may not use these published tensors. Knowing a digest gives no right to its content."""
+        unknown = [digest for digest in digests if not session.readable.get(digest)] if session.account else []
+        if session.account is None or not unknown:
+            return None
+        try:
+            withheld = await self._published.withheld(session.account.principal.key, unknown)
+        except Error as error:
+            return Failure.of(error)
+        for digest in set(unknown).difference(withheld):
+            session.readable.put(digest, True)
+        return Failure.of(objects.absent(min(withheld))) if withheld else None
 
     def _request(self, session: Session, step: compute.Read | compute.Wait | compute.Inspect) -> None:
         ids = (step.id,) if isinstance(step, compute.Read) else step.ids if isinstance(step, compute.Wait) else ()
-        message = session.replies.messages.popleft()
+        debt = session.replies.debts.popleft()
         if isinstance(step, compute.Wait) and not ids:
             session.replies.requests += 1
-            message.farewell = compute.Done(step.request)
-            session.replies.settle(message)
+            debt.farewell = compute.Done(step.request)
+            session.replies.settle(debt)
             return
         work = Work()
-        work.held, work.message, work.request, work.arrival = (
+        work.held, work.debt, work.request, work.arrival = (
             list(map(session.tensors.get, ids)),
-            message,
+            debt,
             step.request,
             perf_counter(),
         )
@@ -293,64 +351,53 @@ class Steps:
         for tensor in step.ids:
             session.tensors.free(tensor)
 
-    async def _define(self, session: Session, step: compute.Define) -> None:
-        if not 0 <= step.slot < compute.PROGRAM_SLOTS:
-            raise ProtocolError(f"there is no program slot {step.slot}")
-        session.slots.define(step.slot, step.structure, await self._programs.define(step.structure))
-
-    def _define_again(self, session: Session, step: compute.Run | compute.Fetch) -> Waiting:
-        if step.slot not in session.slots.structures:
-            raise ProtocolError(f"program slot {step.slot} is empty")
-        session.steps.appendleft(step)
-        return self._define(session, compute.Define(step.slot, session.slots.structures[step.slot]))
-
-    def _attach(self, session: Session, step: compute.Attach) -> Waiting:
+    async def _attach(self, session: Session, step: compute.Attach) -> None:
         spec = Spec(step.dtype, step.shape).checked()
-        if session.account is not None and not session.readable.get(step.digest):
-            return self._attach_if_readable(session, session.account.principal.key, step, spec)
-        session.tensors.put(step.id, self._published.acquire(step.digest, spec))
-        return None
-
-    async def _attach_if_readable(self, session: Session, key: bytes, step: compute.Attach, spec: Spec) -> None:
-        # A model's weights come in a row, and one question covers them.
-        waiting = (later for later in islice(session.steps, _ATTACHED_AT_ONCE) if type(later) is compute.Attach)
-        digests = {step.digest, *(later.digest for later in waiting)}
-        failure = Failure.of(objects.absent(step.digest))
-        try:
-            for digest in digests.difference(await self._published.withheld(key, digests)):
-                session.readable.put(digest, True)
-        except Error as error:
-            failure = Failure.of(error)
-        if session.closed:
-            return
-        if step.digest in session.readable:
-            session.tensors.put(step.id, self._published.acquire(step.digest, spec))
-        else:
-            session.tensors.put(step.id, Value(spec, failure=failure))
+        failure = await self._refusal(session, [step.digest])
+        if not session.closed:
+            value = Value(spec, failure=failure) if failure else self._published.acquire(step.digest, spec)
+            session.tensors.put(step.id, value)
 
     def _rare_step(self, session: Session, step: Any) -> None:
         match step:
-            case Dropped(outputs):
+            case Dropped(outputs, failure):
                 for tensor in filter(None, outputs):
-                    session.tensors.put(tensor, Value(_UNKNOWN, failure=CANCELLED))
+                    session.tensors.put(tensor, Value(_UNKNOWN, failure=failure))
             case compute.Purge(request):
                 ids = tuple(
                     i for i, value in session.tensors.by_id.items() if value.failure and value.failure.passing
                 )
                 for tensor in ids:
                     session.tensors.free(tensor)
-                session.replies.answer(session.replies.messages.popleft(), compute.Purged(request, ids))
+                session.replies.answer(session.replies.debts.popleft(), compute.Purged(request, ids))
             case compute.Trace(True):
                 self._lanes.traces[session.share] = Trace()
             case compute.Trace(False):
                 self._lanes.traces.pop(session.share, None)
+            case compute.Unbind(handles):
+                for handle in handles:
+                    session.handles.remove(handle)
             case compute.Unmap(name):
                 session.mappings.by_name.discard(name)
             case compute.Isolate(on):
                 session.isolated = on
 
-    def _upload(self, session: Session, step: compute.Upload) -> None:
+    def _upload(self, session: Session, step: compute.Upload) -> Waiting:
         spec = Spec(step.dtype, step.shape).checked()
+        if not (session.quota.has_room(spec.nbytes) and self._memory.quota.has_room(spec.nbytes)):
+            return self._upload_when_room(session, step, spec)
+        self._take_upload(session, step, spec)
+        return None
+
+    async def _upload_when_room(self, session: Session, step: compute.Upload, spec: Spec) -> None:
+        amounts = (session.quota, spec.nbytes), (self._memory.quota, spec.nbytes)
+        with contextlib.suppress(MemoryError):  # which the upload then meets too, and keeps
+            await self._memory.reserve(amounts, lambda: not session.closed)
+            self._memory.give_back(amounts)
+        if not session.closed:
+            self._take_upload(session, step, spec)
+
+    def _take_upload(self, session: Session, step: compute.Upload, spec: Spec) -> None:
         size = spec.nbytes
         if step.data is not None and len(step.data) != size:
             raise ProtocolError(f"{spec} has {size} bytes, not {len(step.data)}")

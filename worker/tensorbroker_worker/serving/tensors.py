@@ -9,19 +9,16 @@ from tensorbroker_worker.scheduling.memory import Memory, Quota, Value
 from tensorbroker_worker.serving.order import Order
 from tensorbroker_worker.serving.published import Published
 from tensorbroker_worker.serving.replies import Replies
-from tensorbroker_worker.serving.slots import Slots
 from tensorbroker_worker.serving.work import Work
 
 
 class Tensors:
-    def __init__(
-        self, memory: Memory, published: Published, quota: Quota, order: Order, replies: Replies, slots: Slots
-    ) -> None:
+    def __init__(self, memory: Memory, published: Published, quota: Quota, order: Order, replies: Replies) -> None:
         self.by_id: dict[int, Value] = {}
         self.arriving: dict[int, int] = {}  # uploads in chunks: the bytes still to come
         self.lent: deque[tuple[int, Value]] = deque()  # freed published tensors, which work up to a serial reads
         self._memory, self._published, self._quota = memory, published, quota
-        self._order, self._replies, self._slots = order, replies, slots
+        self._order, self._replies = order, replies
 
     def get(self, tensor: int) -> Value:
         value = self.by_id.get(tensor)
@@ -61,13 +58,12 @@ class Tensors:
             return
         self.arriving.pop(tensor, None)
         if value.digest is not None:
-            self._slots.forget_inputs()
             self.lent.append((self._order.last_serial, value))
             self.return_published()
             return
         if value.references > 1:
             # The client reuses the tensor's shared memory once this message is settled.
-            value.freed_by = self._replies.messages[0]
+            value.freed_by = self._replies.debts[0]
             value.freed_by.open += 1
         self.release(value)
 

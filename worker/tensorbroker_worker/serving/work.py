@@ -1,12 +1,13 @@
 """The calls and reads that a session has under way."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.messages.compute import Done
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.memory import Value
-from tensorbroker_worker.serving.replies import Message, Replies
+from tensorbroker_worker.serving.replies import Debt, Replies
 
 
 class Owner(Protocol):
@@ -21,35 +22,45 @@ class Work:
     """It starts once the values that it holds are made, and ends with its owner's `end`."""
 
     name = ""  # of its step, for profiles
-    request = company = 0
+    is_stateless = False  # it reads none of its session's tensors and makes none, so it has no place in their order
+    request = 0
     held: Sequence[Value] = ()
     made: Mapping[int, Value] = {}  # by position among a program's outputs
     followers: Sequence["Work"] = ()
     blockers = 0
-    footprint = 0  # the memory that it is expected to take
-    lead = 0  # that, if it was started ahead of earlier work
+    lead = 0  # its footprint, if it was started ahead of earlier work
     waits_for_all = False  # must all earlier work end first?
     started = finished = False
 
     owner: Owner
-    message: Message
+    debt: Debt
     serial: int
     arrival: float
     start: Callable[[Any], None]
 
     @property
-    def operands(self) -> Sequence[Any]:
+    def footprint(self) -> int:
+        """The memory that it is expected to take."""
+        return 0
+
+    @property
+    def published(self) -> Collection[Value]:
+        """The published tensors that it reads, among others."""
         return self.held
 
     def fail(self, failure: Failure) -> None:
-        self.owner.replies.done(self.message, self.request, None, failure)
+        self.owner.replies.done(self.debt, self.request, None, failure)
         self.owner.end(self)
 
 
 class CallWork(Call, Work):
     @property
-    def operands(self) -> Sequence[Any]:
-        return self.inputs
+    def footprint(self) -> int:
+        return self.binding.footprint + self.shared_bytes
+
+    @property
+    def published(self) -> Collection[Value]:
+        return self.model.weights.values()
 
     def needs(self, position: int) -> bool:
         return self.made[position].references > 1
@@ -58,5 +69,5 @@ class CallWork(Call, Work):
         self.owner.end(self, results)
 
     def answer(self, data: Any, failure: Failure | None = None) -> None:
-        self.owner.replies.done(self.message, self.request, data, failure)
+        self.owner.replies.answer(self.debt, Done(self.request, data, failure, self.debt.open > 1))
         self.owner.end(self)

@@ -1,0 +1,40 @@
+"""A model: a program that is bound to its weights, with the queue of its calls."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorbroker_protocol.messages.control import Terms
+from tensorbroker_worker.loop.tasks import Signal
+from tensorbroker_worker.scheduling.memory import KEEP_HOST_BYTES, Value
+from tensorbroker_worker.scheduling.programs import Program
+
+
+class Model:
+    """All clients that bind a program to the same weights share one. Inputs are given by their positions.
+
+    An eager program is a model too, most often without weights, whose calls do not `merge` into batches.
+    """
+
+    def __init__(
+        self, program: Program, weights: Mapping[int, Value], scalars: bytes, merge: bool, terms: Terms
+    ) -> None:
+        self.program, self.weights, self.scalars, self.merge, self.terms = program, weights, scalars, merge, terms
+        self.unbound = tuple([position for position in range(len(program.inputs)) if position not in weights])
+        # A batch has a row of each of these for each caller, since a weight whose size is a symbol may be padded.
+        self.per_caller = tuple(sorted({*self.unbound, *program.varying}))
+        self.padded_weights = {position: weights[position] for position in program.varying if position in weights}
+        # With a high threshold, a weight counts as small although it keeps no copy on the host.
+        self.small_weights = {
+            position: weight
+            for position, weight in weights.items()
+            if weight.spec.nbytes > KEEP_HOST_BYTES and weight.spec.size < terms.host_threshold
+        }
+        self.loaded_at = -1  # the value of `Memory.weight_moves` when all of its weights were last seen to be here
+        self.family: Any = None  # of its plans, for the usual case in which every small input is on the host
+
+        self.waiting: list[Any] = []  # its calls
+        self.has_deadlines = False  # may any of the waiting calls have one?
+        self.turn: Signal[None] | None = None  # that the waiting calls have asked for
+        self.is_submitting = False  # one short batch's slices are not mixed with the next one's
+        self.running = 0  # short batches
+        self.batch_seconds = 0.0  # that its last batch took from start to finish
