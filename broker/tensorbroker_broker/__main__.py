@@ -123,7 +123,7 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
     store = ObjectStore(doors.store, kept, pool.members.by_identity, doors.access, limits, doors.are_ours)
     stack.callback(store.close)
     supervisor = Supervisor(options.memory_limit, options.start_timeout, options.op_timeout, options.engine)
-    supervisor.site = doors.site
+    supervisor.site = doors.site._replace(store_folder=kept.folder)
     stack.callback(supervisor.close)
     server = Server(doors.broker, pool, supervisor, store, doors.access, options.owner, doors.are_ours)
     if options.no_gpu:

@@ -3,13 +3,16 @@
 import contextlib
 import json
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from tensorbroker_broker.store.files import ObjectFiles
 from tensorbroker_broker.store.names import Names, Object
+from tensorbroker_broker.store.uploads import Upload
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.messages.objects import Entry, digest_of
 from tensorbroker_protocol.ops.dtypes import Spec
@@ -18,13 +21,47 @@ from tensorbroker_protocol.ops.dtypes import Spec
 DIGEST = "4b4d85885d291d122ef18703b4719f7d4448e358c49fcac6db417825f99bc363"
 
 
+def write(files, digest, spec, data):
+    """As the safetensors library does."""
+    files.take()
+    description = json.dumps({"format": 1, "dtype": spec.dtype, "shape": spec.shape})
+    safetensors.numpy.save_file({"bytes": data}, files.path(digest), {"tensorbroker": description})
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2,), (1000, 77)])
+def test_an_upload_writes_the_bytes_that_the_safetensors_library_does(tmp_path, shape):
+    files, spec = ObjectFiles(tmp_path), Spec("int16", shape)
+    data = np.random.default_rng(0).integers(0, 256, spec.nbytes, "uint8")
+    write(files, digest := digest_of(spec, data), spec, data)
+    with ThreadPoolExecutor(4) as threads:
+        upload = Upload(digest, spec, files.partial_path(digest), threads)
+        [upload.add(data[at : at + 1000].data) for at in range(0, max(1, data.size), 1000)][-1].result()
+    assert upload.partial.read_bytes() == files.path(digest).read_bytes()
+
+
+def test_no_damage_to_a_tensors_file_changes_what_is_read_from_it_unnoticed(tmp_path):
+    files = ObjectFiles(tmp_path)
+    write(files, DIGEST, Spec("int16", (2,)), np.uint8([1, 0, 2, 0]))
+    whole = files.path(DIGEST).read_bytes()
+    flipped = [
+        whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :] for at in range(len(whole)) for bit in (1, 128)
+    ]
+    passed = 0
+    for content in (*flipped, *(whole[:at] for at in range(len(whole))), whole + b"\0"):
+        files.path(DIGEST).write_bytes(content)
+        if files.is_whole(DIGEST):
+            assert files.read(DIGEST, 0, 100) == b"\1\0\2\0"
+            passed += 1
+    assert passed <= len('"format": 1')  # which nothing reads
+
+
 def test_a_store_of_format_1_opens(tmp_path):
     header = json.dumps({"bytes": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}}).encode()
     (tmp_path / f"{DIGEST}.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + b"\1\0\2\0")
     (tmp_path / "names.msgpack").write_bytes(msgpack.packb([1, [["model", [[["w"], "int16", [2], DIGEST]]]]]))
     files = ObjectFiles(tmp_path)
     assert list(files.names()) == [Object("model", (Entry(("w",), "int16", (2,), DIGEST),), "", private=False)]
-    assert digest_of(Spec("int16", (2,)), files.read(DIGEST, 0, 100).view("int16")) == DIGEST
+    assert digest_of(Spec("int16", (2,)), np.frombuffer(files.read(DIGEST, 0, 100), "int16")) == DIGEST
 
 
 @pytest.mark.parametrize(
@@ -45,7 +82,7 @@ def test_a_sweep_keeps_what_is_named_or_held_and_what_is_not_ours(tmp_path):
     files = ObjectFiles(tmp_path)
     named, held, loose = (letter * 64 for letter in "abc")
     for digest in (named, held, loose):
-        files.write(digest, Spec("uint8", (1,)), np.zeros(1, "uint8"))
+        write(files, digest, Spec("uint8", (1,)), np.zeros(1, "uint8"))
     files.change(lambda _: Names([Object("name", (Entry((), "uint8", (1,), named),), "alice", private=True)]))
     (tmp_path / "mine.safetensors").touch()
     files.sweep({held})
@@ -55,7 +92,7 @@ def test_a_sweep_keeps_what_is_named_or_held_and_what_is_not_ours(tmp_path):
 def test_doubted_content_is_deleted_only_if_it_is_damaged(tmp_path):
     files, spec = ObjectFiles(tmp_path), Spec("int16", (2,))
     for content, kept in (([1, 0, 2, 0], True), ([1, 0, 3, 0], False)):
-        files.write(DIGEST, spec, np.uint8(content))
+        write(files, DIGEST, spec, np.uint8(content))
         files.drop_if_damaged(DIGEST)
         assert files.has(DIGEST) == kept
 

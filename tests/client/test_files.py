@@ -10,6 +10,7 @@ import safetensors.numpy
 import tensorbroker as tb
 from support.arrays import same, sample
 from support.pools import run_python
+from tensorbroker._programs import private_copies
 from tensorbroker_protocol.ops.dtypes import ALL
 
 
@@ -100,6 +101,17 @@ def test_every_dtype_survives_a_file_a_pickle_and_the_store(pool, backend, tmp_p
         tb.unpublish(f"every {dtype} on {backend}")
     with safetensors.safe_open(tmp_path / "f", "numpy") as file:
         assert json.loads(file.metadata()["tensorbroker"])["format"] == (2 if dtype == "complex128" else 1)
+
+
+def test_a_file_that_is_copied_in_parts_loads_whole_and_may_then_be_overwritten(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(private_copies, "_LEAST_PART_BYTES", 1)
+    monkeypatch.setattr(private_copies, "THREADS", 5)
+    arrays = {f"{dtype} {n}": every_bit_pattern(dtype, (n,)) for dtype in sorted(ALL) for n in (0, 3, 300_001)}
+    tb.save(path := tmp_path / "f", arrays)
+    loaded = tb.load(path)
+    path.write_bytes(b"gone")
+    for name, array in arrays.items():
+        assert loaded[name].numpy().tobytes() == array.tobytes()
 
 
 def test_a_safetensors_file_may_be_named_like_an_index(cpu, tmp_path):

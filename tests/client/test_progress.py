@@ -27,9 +27,10 @@ def no_wait(monkeypatch):
 def test_publishing_shows_its_name_as_text_and_its_bytes(cpu, monkeypatch):
     awaited = iter(["publishing [red]w", "1.0/2.0 MiB"])
 
-    def put(*arguments, usual=StoreLink.put):
-        until(lambda text=next(awaited): text in screen.getvalue())  # noqa: B008
-        usual(*arguments)
+    def put(link, contents, advance, usual=StoreLink.put):
+        for content in contents:
+            until(lambda text=next(awaited): text in screen.getvalue())  # noqa: B008
+            usual(link, [content], advance)
 
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
     monkeypatch.setattr(StoreLink, "put", put)

@@ -1,4 +1,5 @@
 import itertools
+import os
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from support.models import parsed
 from support.network import ready_at
 from support.pools import COMMAND, command, end, output_of, run_python, start_python, until, usage
 from tensorbroker_protocol.messages import objects
+from tensorbroker_protocol.ops.dtypes import Spec
 
 
 def stored(folder):
@@ -138,9 +140,9 @@ def test_starting_with_a_model_or_loading_it_mends_its_graph_and_weights(serve, 
             flip(path, -1)
 
 
-@pytest.mark.parametrize("pieces", [1, 3], ids=["within a tensor", "after a tensor"])
+@pytest.mark.parametrize("pieces", [1, 9], ids=["within a tensor", "after a tensor"])
 def test_an_interrupted_publishing_takes_no_room_from_the_next(serve, monkeypatch, pieces):
-    def interrupted(link, request, frame=None, usual=objects.StoreLink._exchange):
+    def interrupted(link, request, frame=None, usual=objects.StoreLink._send):
         if isinstance(request, objects.Put) and next(sent) == pieces:
             raise KeyboardInterrupt
         return usual(link, request, frame)
@@ -149,7 +151,7 @@ def test_an_interrupted_publishing_takes_no_room_from_the_next(serve, monkeypatc
         return {name: np.full(10 * 2**20, seed + n, "uint8") for n, name in enumerate("ab")}
 
     sent = itertools.count()
-    monkeypatch.setattr(objects.StoreLink, "_exchange", interrupted)
+    monkeypatch.setattr(objects.StoreLink, "_send", interrupted)
     with tb.connect(serve("--no-gpu", "--store-limit", "25MiB").address, backend="cpu"):
         # An interactive session keeps the traceback.
         with pytest.raises(KeyboardInterrupt) as _kept:
@@ -157,13 +159,70 @@ def test_an_interrupted_publishing_takes_no_room_from_the_next(serve, monkeypatc
         assert int(tb.publish("m", model(2))["b"].max()) == 3
 
 
+def test_many_large_tensors_of_every_kind_arrive_whole_and_damage_to_any_piece_is_mended(serve, folder):
+    arrays = {f"w{n}": sample((n * 250 + 1, 500), seed=n) for n in range(12)}
+    arrays |= {"transposed": arrays["w9"].T, "again": arrays["w9"], "swapped": arrays["w8"].astype(">f4")}
+    with tb.connect(serve("--no-gpu").address, backend="cpu"):
+        tb.save(f"{folder}/saved", saved := {"a": arrays["w10"] + 1, "b": arrays["w11"] + 1})
+        loaded = tb.load(f"{folder}/saved")
+        tb.eval(loaded["a"] + 1)
+        given = arrays | loaded | {"part": loaded["b"][1:], "computed": tb.asarray(arrays["w7"]) * 2}
+        expected = arrays | saved | {"part": saved["b"][1:], "computed": arrays["w7"] * 2}
+        tb.publish("m", given)
+        for number, path in enumerate(stored(folder)):
+            flip(path, path.stat().st_size * number // len(given))
+        for name, tensor in tb.publish("m", given).items():
+            same(tensor, expected[name].astype("float32"))
+        assert not list(Path(folder).glob("pool.objects/*.partial"))
+
+
+def test_a_program_publishes_as_it_exits(pool, cpu):
+    code = """
+    import atexit
+    tb.connect(sys.argv[1], backend="cpu")
+    atexit.register(tb.publish, "last", {name: np.full(2**20, ord(name)) for name in "ab"})
+    """
+    run_python(code, pool.address)
+    assert [int(x.min()) for x in tb.lookup("last").values()] == [97, 98]
+    tb.unpublish("last")
+
+
+def test_half_of_an_upload_survives_a_sweep_and_goes_when_its_client_gives_up(serve, folder):
+    data, claim = np.arange(8, dtype="uint8"), os.urandom(16)
+    whole, given_up = (objects.digest_of(Spec("uint8", (8,)), data + n) for n in range(2))
+
+    def put(digest, piece, offset):
+        link._send(objects.Put(digest, "uint8", (8,), offset), piece)
+        link._receive()
+
+    with (
+        tb.connect(serve("--no-gpu").address, backend="cpu"),
+        objects.StoreLink(f"ipc://{folder}/pool.store", None) as link,
+    ):
+        tb.publish("swept", data + 2)
+        link.ask(objects.Hold(b"client", (whole, given_up), claim))
+        put(whole, data[:4], 0)
+        put(given_up, data[:4] + 1, 0)
+        tb.unpublish("swept")
+        until(lambda: not stored(folder))
+        put(whole, data[4:], 4)
+        link.get(whole, Spec("uint8", (8,)), back := np.empty_like(data))
+        assert back.tolist() == data.tolist()
+        (partial,) = Path(folder).glob("pool.objects/*.partial")
+        link.ask(objects.Hold(b"client", (whole,), claim))
+        until(lambda: not partial.exists())
+        for digest, piece, offset in ((given_up, data[4:] + 1, 4), (given_up, np.zeros(9, "uint8"), 0)):
+            with pytest.raises(tb.Error, match="do not add up"):
+                put(digest, piece, offset)
+
+
 def test_an_interrupted_client_on_another_host_gives_up_what_it_had_sent(serve, folder):
     code = """
     from tensorbroker_protocol.host import linux
     from tensorbroker_protocol.messages import objects
     linux.create_witness = lambda name: None
-    def put(*arguments, usual=objects.StoreLink.put):
-        usual(*arguments)
+    def put(link, contents, advance, usual=objects.StoreLink.put):
+        usual(link, [next(contents)])
         print()
         input()
         raise KeyboardInterrupt

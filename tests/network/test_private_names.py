@@ -116,13 +116,15 @@ def test_two_keys_can_use_one_name(alice, bob, root):
 @pytest.mark.parametrize("name", ["w", None], ids=["published", "only held"])
 def test_a_digest_gives_no_right_to_content_and_does_not_show_that_it_is_there(alice, bob, name):
     item = entry((), value := np.frombuffer(os.urandom(32), "int32"))
+    forged = objects.Content(item.digest, Spec("int32", (8,)), value + 1)
 
     def attempts():
         return [
             ask(bob, objects.Hold(b"bob", (item.digest,), os.urandom(16))),
             failure(lambda: ask(bob, objects.Get(item.digest, 0))),
             failure(lambda: ask(bob, objects.Name("taken", (item,)))),
-            failure(lambda: with_store(bob._owner, lambda s: s.put(item.digest, Spec("int32", (8,)), value + 1))),
+            failure(lambda: with_store(bob._owner, lambda s: s.put([forged]))),
+            ask(bob, objects.Doubt((item.digest,))),
             failure(lambda: ask(bob, objects.MayRead(bytes(32), (item.digest,)))),
             failure(lambda: handles(bob._owner, [item])[()].numpy()),
             failure(lambda: (handles(bob._owner, [item])[()] + 1).numpy()),

@@ -49,7 +49,7 @@ def _hold_unseen(client):
     def hold(link):
         digest = objects.digest_of(spec := Spec("int16", UNSEEN.shape), UNSEEN)
         link.ask(objects.Hold(os.urandom(16), (digest,), os.urandom(16)))
-        link.put(digest, spec, UNSEEN)
+        link.put([objects.Content(digest, spec, UNSEEN)])
 
     client._session.connection.store.transact(hold)
 

@@ -44,7 +44,8 @@ def serve(options: argparse.Namespace) -> None:
     address = options.address
     if options.advertise is not None:
         address = str(options.advertise._replace(port=options.advertise.port or sockets.port_of(socket)))
-    server = Server(memory, lanes, Published(memory, options.store, own_keys), socket, options.blame_file)
+    published = Published(memory, options.store, own_keys, options.store_folder)
+    server = Server(memory, lanes, published, socket, options.blame_file)
     broker = sockets.Link(options.broker, keys=own_keys)
     public = None if secret is None else keys.public_of(secret)
     register = control.Register(
@@ -68,6 +69,7 @@ def main() -> None:
     serving = commands.add_parser("serve")
     serving.add_argument("--broker", required=True)
     serving.add_argument("--store", required=True)
+    serving.add_argument("--store-folder", type=Path)
     serving.add_argument("--address", required=True)
     serving.add_argument("--ports", type=addresses.parse_ports)
     serving.add_argument("--advertise", type=addresses.parse_tcp)

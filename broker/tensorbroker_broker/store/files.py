@@ -1,31 +1,24 @@
 """Published objects on disk.
 
-A store is a folder with a catalogue, and one `<digest>.safetensors` for each distinct tensor. That file holds the
-tensor's bytes as one uint8 array.
+A store is a folder with a catalogue, and a file for each distinct tensor, as in the protocol's `tensor_files`.
 """
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-import safetensors
-import safetensors.numpy
-
 from tensorbroker_broker.store.catalogue import Catalogue
 from tensorbroker_broker.store.lock import StoreLock
 from tensorbroker_broker.store.names import Names
-from tensorbroker_protocol.errors import Error, ProtocolError
-from tensorbroker_protocol.host import places
+from tensorbroker_protocol import tensor_files
+from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.messages import objects
-from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.tensor_files import TensorFile
 
-_TENSOR_FORMAT = 1
-_DIGEST = re.compile(r"[0-9a-f]{64}")
 _OWN_FILE = re.compile(r"([0-9a-f]{64})\.safetensors")
-# What a kill leaves in the middle of a write. The first is safetensors' own.
+# What a kill leaves in the middle of a write. The first is in stores that the safetensors library wrote.
 _UNFINISHED = re.compile(r"\.tmp[0-9A-Za-z]{6}|([0-9a-f]{64}|names\.msgpack)(\.[0-9a-f]+)?\.partial")
 
 
@@ -72,56 +65,47 @@ class ObjectFiles:
     def size(self, digest: str) -> int:
         """The bytes of a stored tensor, or 0 if it is missing or damaged."""
         try:
-            with safetensors.safe_open(self.path(digest), "numpy") as file:
-                size: int = file.get_slice("bytes").get_shape()[0]
-        except (FileNotFoundError, safetensors.SafetensorError):
+            with TensorFile(self.path(digest)) as file:
+                return file.size
+        except (FileNotFoundError, ValueError):
             return 0
-        return size
 
-    def write(self, digest: str, spec: Spec, data: Array) -> None:
+    def partial_path(self, digest: str) -> Path:
+        """A new name under which to write this tensor, until it is whole."""
         self.take()
-        partial = self.path(digest).with_suffix(f".{os.urandom(8).hex()}.partial")
-        description = json.dumps({"format": _TENSOR_FORMAT, "dtype": spec.dtype, "shape": spec.shape})
-        try:
-            safetensors.numpy.save_file({"bytes": data}, partial, {"tensorbroker": description})
-            places.commit_file(partial, self.path(digest))
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from None
-        finally:
-            partial.unlink(missing_ok=True)
+        return self.path(digest).with_suffix(f".{os.urandom(8).hex()}.partial")
 
-    def read(self, digest: str, offset: int, length: int) -> Array:
-        if not self.has(digest):
-            raise objects.absent(digest)
+    def read(self, digest: str, offset: int, length: int) -> bytes:
         try:
-            with safetensors.safe_open(self.path(digest), "numpy") as file:
-                stored = file.get_slice("bytes")
-                piece: Array = stored[offset : min(offset + length, stored.get_shape()[0])]
-        except safetensors.SafetensorError as error:
+            with TensorFile(self.path(digest)) as file:
+                return file.read(offset, length)
+        except FileNotFoundError:
+            raise objects.absent(digest) from None
+        except ValueError as error:
             raise ValueError(f"{self.path(digest)} is damaged ({error}): publish it again") from None
-        return piece
+
+    def is_whole(self, digest: str) -> bool:
+        """It reads all of the tensor. Any thread may call it."""
+        try:
+            with TensorFile(self.path(digest)) as file:
+                return file.has(digest)
+        except (FileNotFoundError, ValueError):
+            return False
 
     def drop_if_damaged(self, digest: str) -> None:
-        if not self.has(digest):
-            return
-        damage = (safetensors.SafetensorError, KeyError, TypeError, ValueError)
-        with contextlib.suppress(*damage), safetensors.safe_open(self.path(digest), "numpy") as file:
-            described = json.loads(file.metadata()["tensorbroker"])
-            spec = Spec(described["dtype"], tuple(described["shape"]))
-            if objects.digest_of(spec, file.get_tensor("bytes")) == digest:
-                return
-        self.take()
-        self.path(digest).unlink(missing_ok=True)
+        if self.has(digest) and not self.is_whole(digest):
+            self.take()
+            self.path(digest).unlink(missing_ok=True)
 
-    def sweep(self, held: Collection[str]) -> None:
+    def sweep(self, held: Collection[str], arriving: Collection[Path] = ()) -> None:
         """Delete the content that no name points to and no client holds. The store must be this pool's alone."""
         if not self.folder.exists():
             return
         kept = set(held).union(*self.take().digests.values())
         for path in self.folder.iterdir():
             match = _OWN_FILE.fullmatch(path.name)
-            if _UNFINISHED.fullmatch(path.name) or (match and match[1] not in kept):
-                path.unlink()
+            if (_UNFINISHED.fullmatch(path.name) and path not in arriving) or (match and match[1] not in kept):
+                path.unlink(missing_ok=True)
 
     def erase(self) -> None:
         """The names go first, so that none is ever without its content."""
@@ -147,6 +131,4 @@ class ObjectFiles:
         self._lock.release()
 
     def path(self, digest: str) -> Path:
-        if not _DIGEST.fullmatch(digest):
-            raise ProtocolError(f"{digest!r:.80} is not a digest")
-        return self.folder / f"{digest}.safetensors"
+        return tensor_files.path_of(self.folder, digest)

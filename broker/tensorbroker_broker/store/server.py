@@ -5,11 +5,12 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Container, Iterable
+from collections import deque
+from collections.abc import Callable, Container, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import zmq
 
 from tensorbroker_broker.access import Access, Caller
@@ -20,8 +21,9 @@ from tensorbroker_broker.store.holds import Holds
 from tensorbroker_broker.store.limits import StoreLimits
 from tensorbroker_broker.store.location import Location
 from tensorbroker_broker.store.names import SHARED, Names, Object
+from tensorbroker_broker.store.uploads import Upload
 from tensorbroker_protocol.errors import Error, Failure, ProtocolError
-from tensorbroker_protocol.host import sockets
+from tensorbroker_protocol.host import places, sockets
 from tensorbroker_protocol.messages import objects
 from tensorbroker_protocol.messages.compute import CHUNK_BYTES
 from tensorbroker_protocol.messages.status import PublishedStatus
@@ -33,11 +35,13 @@ log = logging.getLogger(__name__)
 _GRACE_SECONDS = 30
 _ABANDONED_SECONDS = 120
 _POLL_MS = 500
+_THREADS = 16  # they hash, and they wait for the disk
+_MOST_WAITING = 64  # while so many requests wait for those threads, no other is read
+_BAD_PIECES = "the pieces of a published tensor do not add up"
 
-
-class _Arriving(NamedTuple):
-    heard: float
-    data: bytearray
+T = TypeVar("T")
+# The handling of a request. It runs on the store's loop, and yields whatever it must wait for.
+_Handling = Generator[Future[Any], None, T]
 
 
 class Listing(NamedTuple):
@@ -67,7 +71,11 @@ class ObjectStore:
         self._files = ObjectFiles(location.folder, location.shareable)
         self._socket = socket
         self._holds = Holds(location.folder / "holds", clients)
-        self._arriving: dict[bytes, _Arriving] = {}
+        self._uploads: dict[tuple[bytes, str], Upload] = {}  # by sender and digest
+        self._threads = ThreadPoolExecutor(_THREADS, "store")
+        self._waiting = 0
+        self._resumable: deque[tuple[bytes, _Handling[tuple[Any, Any]]]] = deque()
+        self._wake, self._waker = os.pipe()
         self._sizes: dict[str, int] = {}
         self._is_open = False
         self._sweep_due = True
@@ -86,15 +94,22 @@ class ObjectStore:
         with contextlib.suppress(Error, OSError):
             self._open()
             self._list_published()
-        watched = [(self._socket, sockets.POLLIN), (self._stop, sockets.POLLIN)]
-        while self._stop not in (ready := [item for item, _ in sockets.poll(watched, _POLL_MS)]):
-            if ready:
+        while True:
+            watched = [self._stop, self._wake, *([self._socket] if self._waiting < _MOST_WAITING else [])]
+            ready = [item for item, _ in sockets.poll([(item, sockets.POLLIN) for item in watched], _POLL_MS)]
+            if self._stop in ready:
+                break
+            if self._wake in ready:
+                for _ in os.read(self._wake, _MOST_WAITING):
+                    self._waiting -= 1
+                    self._advance(*self._resumable.popleft())
+            if self._socket in ready:
                 peer, header, piece, excess = sockets.request(self._socket)
-                answer, frame = self._answer(peer, header, piece, excess)
-                self._tidy()
-                sockets.reply(self._socket, peer, objects.FROM_STORE.encode([answer]), frame)
-            else:
-                self._tidy()
+                self._advance(peer, self._answer(peer, header, piece, excess))
+            self._tidy()
+        self._threads.shutdown(cancel_futures=True)
+        while self._uploads:
+            self._uploads.popitem()[1].discard()
         self._socket.close(0)
         # A default pool often ends within its time of grace, and nothing else clears the user's data folder.
         if self._location.shareable and self._sweep_after < inf:
@@ -113,7 +128,22 @@ class ObjectStore:
             log.warning("nothing will be deleted from the store: %s", error)
             self._sweep_after = inf
 
-    def _answer(self, peer: bytes, header: zmq.Frame, frame: zmq.Frame | None, excess: bool) -> tuple[Any, Any]:
+    def _advance(self, peer: bytes, handling: _Handling[tuple[Any, Any]]) -> None:
+        def resume(done: Future[Any]) -> None:
+            self._resumable.append((peer, handling))
+            os.write(self._waker, b"!")
+
+        try:
+            next(handling).add_done_callback(resume)
+            self._waiting += 1
+        except StopIteration as end:
+            answer, frame = end.value
+            self._tidy()
+            sockets.reply(self._socket, peer, objects.FROM_STORE.encode([answer]), frame)
+
+    def _answer(
+        self, peer: bytes, header: zmq.Frame, frame: zmq.Frame | None, excess: bool
+    ) -> _Handling[tuple[Any, Any]]:
         try:
             if excess:
                 raise ProtocolError(sockets.TOO_MANY_FRAMES)
@@ -127,10 +157,8 @@ class ObjectStore:
                     if self._withheld([digest], caller):
                         raise objects.absent(digest)
                     return objects.Outcome(), self._files.read(digest, offset, CHUNK_BYTES)
-                case [objects.Doubt(digest)]:
-                    if not self._withheld([digest], caller):
-                        self._files.drop_if_damaged(digest)
-                    return objects.Outcome(), None
+                case [objects.Doubt(digests)]:
+                    return (yield from self._doubt(digests, caller)), None
                 case [objects.MayRead(key, digests)]:
                     caller.require("worker", "ask what another key may read")
                     reader = Caller() if self._access is None else self._access.owner_of(key)
@@ -138,7 +166,7 @@ class ObjectStore:
                 case [request]:
                     caller.require("client", "publish or look up")
                     if isinstance(request, objects.Put) and frame is not None:
-                        self._put(caller.key + peer, request, frame.buffer, caller)
+                        yield from self._put(caller.key + peer, request, frame.buffer, caller)
                         return objects.Outcome(), None
                     return self._manage(request, caller), None
             raise ProtocolError("the store takes one request at a time")
@@ -210,38 +238,70 @@ class ObjectStore:
 
     def _check_naming(self, request: objects.Name | objects.MayName, caller: Caller) -> None:
         names = self._files.names()
-        if names.with_name(request, caller) is not names and any(self._limits):
+        if names.with_name(request, caller) is not names:
             self._check_room({e.digest: Spec(e.dtype, e.shape).checked().nbytes for e in request.entries}, caller)
 
     def _check_room(self, sizes: dict[str, int], caller: Caller) -> None:
-        self._limits.check(sizes, caller, self._files.names(), self._holds, self._size_of)
+        if any(self._limits):
+            self._limits.check(sizes, caller, self._files.names(), self._holds, self._size_of)
 
     def _size_of(self, digest: str) -> int:
         self._sizes[digest] = self._sizes.get(digest) or self._files.size(digest)
         return self._sizes[digest]
 
-    def _put(self, peer: bytes, put: objects.Put, piece: memoryview, caller: Caller) -> None:
-        data = self._arriving.pop(peer).data if peer in self._arriving else bytearray()
-        if self._files.has(put.digest) and not self._withheld([put.digest], caller):
-            return
-        spec = Spec(put.dtype, put.shape).checked()
-        if put.offset != len(data) or len(data) + len(piece) > spec.nbytes:
-            raise ProtocolError("the pieces of a published tensor do not add up")
-        # An upload reserves no room, since it may be given up. So the room is checked again at its end.
-        is_last = len(data) + len(piece) == spec.nbytes
-        if any(self._limits) and (is_last or not data):
-            self._check_room({put.digest: spec.nbytes}, caller)
-        data += piece
-        if not is_last:
-            self._arriving[peer] = _Arriving(time.monotonic(), data)
-            return
-        content = np.frombuffer(data, np.uint8)
-        if objects.digest_of(spec, content) != put.digest:
-            raise ValueError("the tensor changed while it was being published")
+    def _doubt(self, digests: tuple[str, ...], caller: Caller) -> _Handling[objects.Missing]:
+        files, withheld = self._files, self._withheld(digests, caller)
+        readable = set(digests) - withheld
+        yield (
+            suspect := self._threads.submit(lambda: [digest for digest in readable if not files.is_whole(digest)])
+        )
+        for digest in suspect.result():
+            files.drop_if_damaged(digest)  # which checks again, since another client may have mended it meanwhile
+        lacking = withheld.union(digest for digest in suspect.result() if not files.has(digest))
+        return objects.Missing(tuple(digest for digest in digests if digest in lacking))
+
+    def _put(self, sender: bytes, put: objects.Put, piece: memoryview, caller: Caller) -> _Handling[None]:
+        key = (sender, put.digest)
         # It is written even if another key has stored it, which a quicker answer would give away.
-        self._files.write(put.digest, spec, content)
+        if key not in self._uploads and self._files.has(put.digest) and not self._withheld([put.digest], caller):
+            return
+        upload = self._uploads.get(key) or self._begin_upload(sender, put, caller)
+        is_over = True
+        try:
+            if put.offset != upload.received or put.offset + len(piece) > upload.spec.nbytes:
+                raise ProtocolError(_BAD_PIECES)
+            yield (written := upload.add(piece))
+            written.result()
+            if not (is_over := put.offset + len(piece) == upload.spec.nbytes):
+                return
+            # An upload reserves no room, since it may be given up. So the room is checked again at its end.
+            self._check_room({put.digest: upload.spec.nbytes}, caller)
+            upload.partial.replace(self._files.path(put.digest))
+        finally:
+            if is_over and self._uploads.get(key) is upload:
+                self._uploads.pop(key).discard()
         self._holds.received(caller.name, put.digest)
         self._sweep_due |= not self._holds.has(put.digest)
+        yield (synced := self._threads.submit(places.sync_folder, self._files.folder))
+        synced.result()
+
+    def _begin_upload(self, sender: bytes, put: objects.Put, caller: Caller) -> Upload:
+        spec = Spec(put.dtype, put.shape).checked()
+        if put.offset:
+            raise ProtocolError(_BAD_PIECES)
+        unfinished = [u for (own, _), u in self._uploads.items() if own == sender and u.received < u.spec.nbytes]
+        if len(unfinished) >= objects.MAX_UPLOADS:
+            raise ProtocolError(f"a connection sends at most {objects.MAX_UPLOADS} tensors at a time")
+        self._check_room({put.digest: spec.nbytes}, caller)
+        upload = Upload(put.digest, spec, self._files.partial_path(put.digest), self._threads)
+        self._uploads[sender, put.digest] = upload
+        return upload
+
+    def _drop_abandoned(self, now: float) -> None:
+        for key, upload in list(self._uploads.items()):
+            is_awaited = now - upload.heard < _ABANDONED_SECONDS and self._holds.awaits(upload.digest)
+            if not is_awaited and upload.received < upload.spec.nbytes and upload.is_idle():
+                self._uploads.pop(key).discard()
 
     def _is_displaced(self) -> bool:
         """Once its sockets are deleted, another pool may start at its address, and the store is then that one's."""
@@ -252,7 +312,7 @@ class ObjectStore:
         try:
             if now >= self._next_review and not self._is_displaced():
                 self._next_review = now + _POLL_MS / 1000
-                self._arriving = {p: a for p, a in self._arriving.items() if now - a.heard < _ABANDONED_SECONDS}
+                self._drop_abandoned(now)
                 self._sweep_due |= self._holds.review(deletes=not self._location.shareable)
                 if self._files.is_taken():
                     with contextlib.suppress(Error):  # which each request reports
@@ -271,7 +331,7 @@ class ObjectStore:
                 if self._location.shareable:
                     self._holds.load()
                     self._holds.review()
-                self._files.sweep(self._holds.digests())
+                self._files.sweep(self._holds.digests(), [upload.partial for upload in self._uploads.values()])
             elif self._files.is_taken():
                 self._sweep_due, self._sweep_after = True, now + _POLL_MS / 1000
 

@@ -41,6 +41,7 @@ class Site(NamedTuple):
     store: str
     files: Path
     network: Network | None
+    store_folder: Path | None = None  # if it is on this host
 
 
 class Child:
@@ -135,10 +136,12 @@ class Supervisor:
 
     def start(self, name: str, adapter: int | None, secret: str) -> None:
         assert self.site is not None
-        broker, store, files, network = self.site
+        broker, store, files, network, store_folder = self.site
         # Each life has its own address, so nothing meant for a dead worker reaches its successor.
         own = Path(f"{files}.{os.urandom(4).hex()}")
         arguments = ["serve", "--broker", broker, "--store", store, "--blame-file", f"{own}.running"]
+        if store_folder is not None:
+            arguments += ["--store-folder", str(store_folder)]
         # Any user can read a command line, but not an environment.
         secrets = {"TENSORBROKER_WORKER_SECRET": secret, "TENSORBROKER_WORKER_KEYS": ""}
         if network is None:

@@ -7,7 +7,6 @@ are stored as float64, with a last axis of the real and the imaginary part.
 """
 
 import json
-import mmap
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +20,7 @@ from tensorbroker._client import Device
 from tensorbroker._graph import dtypes
 from tensorbroker._graph.nodes import SOURCE, Node
 from tensorbroker._graph.origins import FileData
-from tensorbroker._programs.progress import progress
+from tensorbroker._programs.private_copies import private_copies
 from tensorbroker._programs.sources import Source, refuse_lfs_pointer
 from tensorbroker._tensor.operands import owner_for
 from tensorbroker._tensor.storage import widened
@@ -33,7 +32,6 @@ _FORMATS = (1, 2)
 _DTYPES = {"BOOL": "bool", "BF16": "uint16", "C64": "complex64"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)
 }
-_COPIED_BYTES = 2**24
 
 
 def save(path: str | os.PathLike[str], tensors: Any) -> None:
@@ -128,35 +126,22 @@ def _read(source: Path, device: Device | None) -> tuple[dict[str, Tensor], Any]:
             names = file.keys()
     except safetensors.SafetensorError as error:
         raise ValueError(f"{source} is not a whole safetensors file: {error}") from None
-    content, owner, tensors = _private_copy(source), owner_for(device), {}
-    start = 8 + int.from_bytes(content[:8], "little")
-    header = json.loads(bytes(content[8:start]))
+    with source.open("rb") as opened:
+        start = 8 + int.from_bytes(opened.read(8), "little")
+        header = json.loads(opened.read(start - 8))
+        for name in names:
+            if (kind := header[name]["dtype"]) not in _DTYPES:
+                raise TypeError(f"{name!r} in {source} is {kind}, which a tensor cannot hold")
+        spans = {name: range(*(start + offset for offset in header[name]["data_offsets"])) for name in names}
+        contents = private_copies(opened, spans)
+    owner, tensors = owner_for(device), {}
     for name in names:
-        kind, shape, (first, _) = (header[name][field] for field in ("dtype", "shape", "data_offsets"))
-        if kind.startswith("F8") or kind not in _DTYPES:
-            raise TypeError(f"{name!r} in {source} is {kind}, which a tensor cannot hold")
+        kind, shape = header[name]["dtype"], header[name]["shape"]
         is_paired = name in layout.get("complex", ()) and kind == "F64" and shape[-1:] == [2]
         spec = (Spec("complex128", (*shape[:-1],)) if is_paired else Spec(_DTYPES[kind], (*shape,))).checked()
-        tensor = Tensor(Node(SOURCE, spec, owner, FileData(spec.over(content[start + first :]), fetched=True)))
+        tensor = Tensor(Node(SOURCE, spec, owner, FileData(spec.over(contents[name]), fetched=True)))
         tensors[name] = widened(tensor) if kind == "BF16" else tensor
     return tensors, layout.get("tree")
-
-
-def _private_copy(source: Path) -> memoryview:
-    """The tensors come from here, at their first use and after a crash, whatever becomes of the file meanwhile."""
-    total = source.stat().st_size
-    with (
-        source.open("rb") as file,
-        tempfile.TemporaryFile() as copy,
-        progress(f"loading {source.name}", total) as advance,
-    ):
-        try:
-            while piece := file.read(_COPIED_BYTES):
-                advance(copy.write(piece))
-            copy.flush()
-        except OSError as error:
-            raise OSError(f"{source} cannot be copied to {tempfile.gettempdir()}: {error}. Set TMPDIR.") from None
-        return memoryview(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def _layout(source: Path, described: str) -> dict[str, Any]:

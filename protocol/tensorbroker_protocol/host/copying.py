@@ -13,7 +13,7 @@ from tensorbroker_protocol.host.linux import usable_cores
 from tensorbroker_protocol.ops.dtypes import Array, raw_bytes
 
 _PIECE_BYTES = 2**19
-_MAX_HELPERS = min(8, usable_cores()) - 1
+THREADS = min(8, usable_cores())
 # Threads that worked side by side in a new array would each fault in, and clear, the same huge page.
 _MAX_PIECES = 16
 _IDLE_SECONDS = 1
@@ -47,39 +47,50 @@ def _send(number: int, errand: Callable[[], None]) -> None:
     helper.errands.put(errand)
 
 
-def copy_all(pairs: Iterable[tuple[Array, Array]]) -> None:
-    """Copy flat arrays, each pair a target and its source. The caller works too, and waits for no one to wake."""
-    pieces: deque[tuple[Array, Array]] = deque()
-    size = 0
-    for target, source in pairs:
-        size += target.nbytes
-        step = -(-target.size // max(1, min(_MAX_PIECES, target.nbytes // _PIECE_BYTES))) or 1
-        pieces += [(target[at : at + step], source[at : at + step]) for at in range(0, target.size, step)]
+def do_all(jobs: Iterable[Callable[[], object]], nbytes: int) -> None:
+    """Do jobs side by side, on as many threads as their bytes are worth. The first error ends those not yet begun.
+
+    The caller works too, and waits for no one to wake. So this also works in a process that is exiting.
+    """
+    waiting = deque(jobs)
     errors: list[BaseException] = []
 
     def work(working: threading.Lock) -> None:
         with working:
-            while pieces:
+            while waiting:
                 try:
-                    np.copyto(*pieces.popleft(), "unsafe")
+                    job = waiting.popleft()
                 except IndexError:
-                    return  # another thread took the last piece
+                    return  # another thread took the last one
+                try:
+                    job()
                 except BaseException as error:
                     errors.append(error)
-                    pieces.clear()
+                    waiting.clear()
 
-    locks = [threading.Lock() for _ in range(min(_MAX_HELPERS, size // (2 * _PIECE_BYTES)))]
+    locks = [threading.Lock() for _ in range(min(THREADS - 1, len(waiting) - 1, nbytes // (2 * _PIECE_BYTES)))]
     try:
         for number, lock in enumerate(locks):
             _send(number, partial(work, lock))
         work(threading.Lock())
     finally:
-        pieces.clear()
+        waiting.clear()
         for lock in locks:
             with lock:
                 pass
     if errors:
         raise errors.pop()
+
+
+def copy_all(pairs: Iterable[tuple[Array, Array]]) -> None:
+    """Copy flat arrays, each pair a target and its source."""
+    jobs, size = [], 0
+    for target, source in pairs:
+        size += target.nbytes
+        step = -(-target.size // max(1, min(_MAX_PIECES, target.nbytes // _PIECE_BYTES))) or 1
+        for at in range(0, target.size, step):
+            jobs.append(partial(np.copyto, target[at : at + step], source[at : at + step], "unsafe"))
+    do_all(jobs, size)
 
 
 def copy_into(target: Array, source: Array) -> None:

@@ -116,8 +116,13 @@ def commit_file(partial: Path, path: Path, permissions: int | None = None) -> No
     if permissions is not None:
         partial.chmod(permissions)
     partial.replace(path)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names of its files durable."""
     if os.name == "posix":  # Windows cannot open a folder
-        _sync(path.parent, os.O_RDONLY)
+        _sync(folder, os.O_RDONLY)
 
 
 def _sync(path: Path, mode: int) -> None:

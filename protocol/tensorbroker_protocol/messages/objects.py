@@ -2,12 +2,15 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
 
 from tensorbroker_protocol.codec import Codec, pack
 from tensorbroker_protocol.errors import Error, Failure, ProtocolError, Timeout
 from tensorbroker_protocol.host.keys import Keys
+from tensorbroker_protocol.host.mapped import drop_pages
 from tensorbroker_protocol.host.sockets import Link
 from tensorbroker_protocol.messages.compute import CHUNK_BYTES
 from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
@@ -17,6 +20,10 @@ MAX_NAMES = 10_000
 MAX_NAME_LENGTH = 256
 MAX_FULL_NAME_LENGTH = 64 + 1 + MAX_NAME_LENGTH  # an operator finds a key's private name as KEY:NAME
 CLAIM_BYTES = 16
+MAX_UPLOADS = 16  # that one connection may have begun and not finished
+# Tensors are hashed, sent and written in pieces that stay in a core's cache from one step to the next.
+PIECE_BYTES = 2**21
+_UNANSWERED = 16  # requests that are sent ahead, so that the store has work for each of its threads
 _ANSWER_SECONDS = 120
 
 
@@ -57,9 +64,9 @@ class Get(Record):
 
 
 class Doubt(Record):
-    """The store is to check this content, and delete it if it is damaged, so that publishing can replace it."""
+    """The store is to check this content, and delete what is damaged. Answered by Missing, with what it lacks."""
 
-    digest: str
+    digests: tuple[str, ...]
 
 
 class Name(Record):
@@ -130,16 +137,63 @@ def absent(digest: str) -> KeyError:
     return KeyError(f"published tensor {digest[:12]} is no longer in the pool: look it up or publish it again")
 
 
+def start_digest(spec: Spec) -> "hashlib._Hash":
+    """It takes the tensor's bytes next."""
+    return hashlib.sha256(pack(spec))
+
+
 def digest_of(spec: Spec, array: Array) -> str:
     """The name of a contiguous array's content."""
-    digest = hashlib.sha256(pack(spec))
-    digest.update(raw_bytes(array).data)
+    digest = start_digest(spec)
+    for piece in _pieces(array):
+        digest.update(piece.data)
     return digest.hexdigest()
+
+
+def _pieces(array: Array) -> Iterator[Array]:
+    """At least one. Of an array in a mapped file, only the present piece takes memory."""
+    data = raw_bytes(array)
+    for offset in range(0, max(1, data.size), PIECE_BYTES):
+        yield (piece := data[offset : offset + PIECE_BYTES])
+        drop_pages(piece)
 
 
 def version_of(entries: Iterable[Entry]) -> str:
     """The name of an object's content."""
     return hashlib.sha256(pack([(entry.path, entry.digest) for entry in entries])).hexdigest()[:32]
+
+
+class Content(NamedTuple):
+    digest: str
+    spec: Spec
+    array: Array  # contiguous
+
+
+def _puts(content: Content) -> Iterator[tuple[Put, Array]]:
+    for number, piece in enumerate(_pieces(content.array)):
+        yield Put(content.digest, *content.spec, number * PIECE_BYTES), piece
+
+
+def _puts_in_turns(contents: Iterator[Content]) -> Iterator[tuple[Put, Array]]:
+    """Only one thread at a time can hash a tensor, so the pieces of several take turns."""
+    begun = deque(map(_puts, islice(contents, MAX_UPLOADS // 2)))
+    while begun:
+        if (put := next(begun[0], None)) is not None:
+            yield put
+            begun.rotate(-1)
+        else:
+            begun.popleft()
+            begun.extend(map(_puts, islice(contents, 1)))
+
+
+def _doubts(sizes: Mapping[str, int]) -> Iterator[tuple[Doubt, None]]:
+    """Small tensors share a request, and each large one has its own."""
+    digests, total = [], 0
+    for number, (digest, size) in enumerate(sizes.items(), 1):
+        digests.append(digest)
+        if (total := total + size) >= PIECE_BYTES or number == len(sizes):
+            yield Doubt(tuple(digests)), None
+            digests, total = [], 0
 
 
 class StoreLink:
@@ -167,17 +221,26 @@ class StoreLink:
     def ask(self, request: Any) -> Any:
         return self._exchange(request)[0]
 
-    def put(self, digest: str, spec: Spec, array: Array) -> None:
-        data = raw_bytes(array)
-        for offset in range(0, max(1, data.size), CHUNK_BYTES):
-            self._exchange(Put(digest, *spec, offset), data[offset : offset + CHUNK_BYTES])
+    def put(self, contents: Iterable[Content], advance: Callable[[int], None] = lambda nbytes: None) -> None:
+        """`advance` is told of the bytes as they are sent. After an error, this link must be closed."""
+
+        def counted() -> Iterator[tuple[Put, Array]]:
+            for put, piece in _puts_in_turns(iter(contents)):
+                yield put, piece
+                advance(piece.size)
+
+        self._ask_all(counted())
+
+    def doubt(self, sizes: Mapping[str, int]) -> set[str]:
+        """Have these digests' content checked, and return those that the store then lacks. It is like `put`."""
+        return {digest for missing in self._ask_all(_doubts(sizes)) for digest in missing.digests}
 
     def get(self, digest: str, spec: Spec, into: Array) -> None:
         try:
             self._fill(digest, spec, into)
         except ValueError:
             with contextlib.suppress(Error):  # as from a store that is read-only
-                self.ask(Doubt(digest))
+                self.ask(Doubt((digest,)))
             raise
 
     def _fill(self, digest: str, spec: Spec, into: Array) -> None:
@@ -190,8 +253,24 @@ class StoreLink:
         if digest_of(spec, into) != digest:
             raise ValueError(f"published tensor {digest[:12]} is damaged in the store: publish it again")
 
-    def _exchange(self, request: Any, frame: Array | None = None) -> tuple[Any, list[bytes]]:
+    def _ask_all(self, requests: Iterable[tuple[Any, Array | None]]) -> list[Any]:
+        """Their answers, in any order."""
+        answers: list[Any] = []
+        sent = 0
+        for sent, (request, frame) in enumerate(requests, 1):
+            self._send(request, frame)
+            if sent - len(answers) == _UNANSWERED:
+                answers.append(self._receive()[0])
+        return answers + [self._receive()[0] for _ in range(sent - len(answers))]
+
+    def _exchange(self, request: Any) -> tuple[Any, list[bytes]]:
+        self._send(request, None)
+        return self._receive()
+
+    def _send(self, request: Any, frame: Array | None) -> None:
         self._link.send(TO_STORE.encode([request]), frame)
+
+    def _receive(self) -> tuple[Any, list[bytes]]:
         frames = self._link.receive(_ANSWER_SECONDS if self._timeout is None else self._timeout)
         if frames is None and self._timeout is not None:
             raise Timeout(f"the pool's store has not answered within {self._timeout:g} s. Allow a longer timeout.")

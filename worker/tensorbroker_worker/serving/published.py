@@ -3,28 +3,34 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from tensorbroker_protocol.errors import Cancelled
 from tensorbroker_protocol.host.keys import Keys
+from tensorbroker_protocol.host.linux import usable_cores
 from tensorbroker_protocol.messages.objects import MayRead, Missing, StoreLink
 from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.tensor_files import TensorFile, path_of
 from tensorbroker_worker.loop.tasks import Signal, finish_all
 from tensorbroker_worker.scheduling.memory import Memory, Value, canonical
 
 # An unused copy stays this many ticks, for the next client that names it.
 _IDLE_TICKS = 60
-_FETCHES_AT_ONCE = 4
+# Checking a digest is the slowest part of a fetch, and only one core can do it for each tensor.
+_FETCHES_AT_ONCE = min(12, max(4, usable_cores() * 3 // 4))
 _STREAMED_BYTES = 2**21
 
 
 class Published:
-    def __init__(self, memory: Memory, address: str, keys: Keys | None) -> None:
+    def __init__(self, memory: Memory, address: str, keys: Keys | None, folder: Path | None = None) -> None:
+        """`folder` is the store's, if that is on this host."""
         self.absent: set[Value] = set()  # named, but not here
         self._memory = memory
         self._address = address
         self._keys = keys
+        self._folder = folder
         self._values: dict[tuple[str, Spec], Value] = {}
         self._users: Counter[Value] = Counter()
         self._idle_ticks: dict[Value, int] = {}  # of those with no user
@@ -55,12 +61,21 @@ class Published:
     async def load(self, values: Sequence[Value]) -> None:
         """For work that has started, which keeps them from being evicted."""
         self._memory.quota.admit(sum(value.spec.nbytes for value in values if value not in self._fetching))
-        for start in range(0, len(values), _FETCHES_AT_ONCE):
-            some = [value for value in values[start : start + _FETCHES_AT_ONCE] if value in self.absent]
-            for value in some:
-                if value not in self._fetching:
-                    self._fetching[value] = self._memory.tasks.start(self._load(value))
-            await finish_all([self._fetching[value] for value in some])
+        # The largest go first, so that no long fetch is left to run alone at the end.
+        waiting = sorted(values, key=lambda value: value.spec.nbytes)
+        tasks, uploads = self._memory.tasks, list[Signal[None]]()
+
+        async def load_some() -> None:
+            try:
+                while waiting:
+                    if (value := waiting.pop()) in self.absent:
+                        if value not in self._fetching:
+                            self._fetching[value] = tasks.start(self._load(value, uploads))
+                        await self._fetching[value]
+            finally:
+                waiting.clear()
+
+        await finish_all([tasks.start(load_some()) for _ in waiting[:_FETCHES_AT_ONCE]])
 
     def nbytes(self) -> int:
         return sum(value.nbytes for value in self._values.values())
@@ -92,7 +107,7 @@ class Published:
         self._memory.discard(value)
         self.absent.add(value)
 
-    async def _load(self, value: Value) -> None:
+    async def _load(self, value: Value, uploads: list[Signal[None]]) -> None:
         try:
             self._memory.quota.take(value.spec.nbytes)
             value.nbytes = value.spec.nbytes
@@ -100,8 +115,7 @@ class Published:
             device = self._memory.device
             # A large model would otherwise be on the host as a whole first.
             if device is not None and value.nbytes >= _STREAMED_BYTES and device.holds(value.spec):
-                with contextlib.suppress(MemoryError):  # which the work that needs it there reports
-                    await self._memory.on_device(value)
+                await self._upload(value, uploads)
             self.absent.remove(value)
         except Exception:
             self._evict(value)
@@ -109,8 +123,24 @@ class Published:
         finally:
             del self._fetching[value]
 
+    async def _upload(self, value: Value, uploads: list[Signal[None]]) -> None:
+        """After the earlier `uploads`. Several at once would be no faster, and would each need staging memory."""
+        uploads.append(done := Signal[None]())
+        try:
+            if len(uploads) > 1:
+                await uploads[-2]
+            with contextlib.suppress(MemoryError):  # which the work that needs it there reports
+                await self._memory.on_device(value)
+        finally:
+            done.set()
+
     def _fetch(self, digest: str, spec: Spec) -> Array:
         array = np.empty(spec.shape, spec.dtype)
+        if self._folder is not None:
+            # If the file is missing or damaged, the store says which, and deletes a damaged one.
+            with contextlib.suppress(OSError, ValueError), TensorFile(path_of(self._folder, digest)) as file:
+                if file.fills(digest, spec, array):
+                    return array
         with self._store() as link:
             link.get(digest, spec, array)
         return array
