@@ -42,7 +42,13 @@ def find_gpus(seconds: float) -> Gpus:
     def ask(node: str) -> tuple[str, str | None]:
         return node, other_makers_gpus()
 
-    answers, _ = _gather([ask.options(label_selector={_NODE_ID: node}).remote(node) for node in nodes], seconds)
+    calls = {ask.options(label_selector={_NODE_ID: node}).remote(node): node for node in nodes}
+    answers = []
+    for call in ray.wait(list(calls), num_returns=len(calls), timeout=seconds)[0] if calls else ():
+        try:
+            answers.append(ray.get(call))
+        except ray.exceptions.RayError:
+            del nodes[calls[call]]  # Ray lists a node as alive for some time after it has died
     others = {node: f"the {gpus} on {nodes[node]['NodeManagerAddress']}" for node, gpus in answers if gpus}
     return Gpus(sum(int(nodes[node]["Resources"]["GPU"]) for node in nodes.keys() - others), others)
 
