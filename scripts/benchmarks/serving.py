@@ -58,6 +58,8 @@ def _beside_server(ours: Senders) -> Iterator[Row]:
                 for clients in CLIENTS[-2:]:
                     ours.run(2, clients)
                 theirs.run(1)
-                yield from curve("perceptron", ours, theirs, "a bare batching PyTorch server", 48, {12: 1, 48: 0.9})
+                yield from curve(
+                    "perceptron", ours, theirs, "a bare batching PyTorch server", 48, {12: 1.3, 48: 1.3}
+                )
         finally:
             server.kill()

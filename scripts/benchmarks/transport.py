@@ -56,7 +56,7 @@ def _beside_echo(small: np.ndarray) -> Iterator[Row]:
 
         bare, one, chained = interleaved(echo, one_op, chain, rounds=15, repeats=200)
         server.kill()
-    yield Row("16 floats up, add, down, time", "us", one * 1e6, "ZeroMQ echo", bare * 1e6, one / bare, at_most=2.5)
+    yield Row("16 floats up, add, down, time", "us", one * 1e6, "ZeroMQ echo", bare * 1e6, one / bare, at_most=2)
     yield Row("100 chained ops, time", "us", chained * 1e6, "ZeroMQ echo", bare * 1e6, chained / bare, at_most=15)
 
 
