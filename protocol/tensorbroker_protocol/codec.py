@@ -60,7 +60,7 @@ def read(data: bytes, kind: type[T]) -> T:
         raise ProtocolError(str(error)) from None
 
 
-def check_extent(data: bytes, max_values: float = MAX_VALUES) -> None:
+def check_extent(data: bytes | memoryview, max_values: float = MAX_VALUES) -> None:
     """Hold packed data to the limits without building it. msgpack would allocate whatever a header claims."""
     reader = msgpack.Unpacker(max_buffer_size=max(1, len(data)))
     reader.feed(data)
@@ -113,7 +113,7 @@ class Codec:
         """One record, for a message that `pack` makes of a list of these."""
         return msgspec.Raw(pack((self.tags[type(record)], record)))
 
-    def decode(self, data: bytes) -> list[Any]:
+    def decode(self, data: bytes | memoryview) -> list[Any]:
         if len(data) > MAX_ITEMS:
             check_extent(data)
         decoders = self._decoders

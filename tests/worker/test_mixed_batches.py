@@ -134,14 +134,14 @@ def test_a_lone_caller_on_the_cpu_runs_new_sizes_exactly_and_with_no_new_plan(se
 
 @pytest.fixture
 def at():
-    """The bindings of rows times a matrix of width 1,024."""
+    """The program, at any number of rows, of rows times a matrix of width 1,024."""
     entries = [("input", ("float32", shape), ()) for shape in [((0,), 1024), (1024, 1024)]] + [
         ("matmul", (), (0, 1))
     ]
     template = parse_template(structure := pack_structure(entries, [2], [("size", 0, 0)]))
     program = Program(structure, template, costs.DEVICE)
     program.variants.append(Variant(template, [5]))
-    yield lambda rows: program.binding((rows,))
+    yield lambda rows: program.at((rows,))
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def at():
     [([9, 30, 17], [0, 1, 2], 32), ([9, 5000, 17, 4900], [0, 2], 20), ([5000, 9, 17, 4900], [0, 3], 5120)],
 )
 def test_a_batch_is_split_where_padding_costs_more_than_a_run(at, rows, members, bucket):
-    assert shapes.company(list(map(at, rows))) == (members, at(bucket))
+    assert shapes.batch_with_first(list(map(at, rows))) == (members, at(bucket))
 
 
 @pytest.mark.parametrize(

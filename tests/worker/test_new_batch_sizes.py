@@ -20,10 +20,10 @@ if "--adapter" in sys.orig_argv:
         while not os.path.exists(os.environ["TUNED"]):
             time.sleep(0.01)
 
-    async def make(self, job, family, shape, binding, usual=Plans._make):
+    async def make(self, job, family, shape, sized, usual=Plans._make):
         if shape.callers > 1:
             await job.lanes.tasks.in_thread(wait)
-        return await usual(self, job, family, shape, binding)
+        return await usual(self, job, family, shape, sized)
 
     Plans._make, Plans.is_slow_to_make = make, lambda *_: True
 """

@@ -48,13 +48,13 @@ class Bench:
     async def compute(self, structure: bytes, inputs: list[Value], scalars: bytes = b"") -> Array:
         """The first output, from the device if there is one."""
         program, call = await self._programs.define(structure), _Lone()
-        binding = program.binding(())
-        assert binding is not None
+        sized = program.at(())
+        assert sized is not None
         call.caller = Caller(Share(1), Quota(None, ""))
         weights = {position: value for position, value in enumerate(inputs) if value.digest is not None}
         call.model = Model(program, weights, b"", False, Terms(host_threshold=0, op_fallback=False))
         call.inputs = {position: inputs[position] for position in call.model.unbound}
-        call.binding, call.scalars, call.wanted, call.fetch = binding, scalars, (0,), (0,)
+        call.sized, call.scalars, call.wanted, call.fetch = sized, scalars, (0,), (0,)
         self._batcher.submit(call)
         result = (await call.results)[0]
         if result.failure is not None:

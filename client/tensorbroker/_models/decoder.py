@@ -69,7 +69,7 @@ class Ports(NamedTuple):
         return {place: indexed[n] for place, n in enumerate(self.inputs) if n in indexed}
 
 
-class Step(NamedTuple):
+class Decoded(NamedTuple):
     outputs: Sequence[Tensor]  # all but the presents
     best: Tensor | None  # the likeliest next token of each sequence, or -1 if its largest logit is not finite
     cache: Tensor
@@ -98,12 +98,12 @@ class Decoder:
         results.update(zip(ports.present, [viewed(cache, view) for view in _views(cache.shape)]))
         return tuple([results[n] for n in range(len(results))])
 
-    def step(self, inputs: Sequence[Any], cache: Any, last_only: bool = False) -> Step:
+    def step(self, inputs: Sequence[Any], cache: Any, last_only: bool = False) -> Decoded:
         """`last_only`: the logits are those of the last position."""
         outputs, best, rows = self._compiled.call(
             self._traced, (*inputs, cache), {"last_only": True} if last_only else {}
         )
-        return Step(outputs, best, _appends.call(_appended, (cache, rows), {}))
+        return Decoded(outputs, best, _appends.call(_appended, (cache, rows), {}))
 
     def trace_ahead(self, inputs: Sequence[Any], cache: Any, last_only: bool) -> None:
         self._compiled.trace_ahead(self._traced, (*inputs, cache), {"last_only": True} if last_only else {})

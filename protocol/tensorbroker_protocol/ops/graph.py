@@ -10,7 +10,7 @@ from tensorbroker_protocol.ops.dtypes import Spec, scalar_width
 from tensorbroker_protocol.ops.routines import Length
 from tensorbroker_protocol.ops.rules import OPS, infer
 from tensorbroker_protocol.ops.views import View
-from tensorbroker_protocol.symbolic.formulas import MAX_STEPS, OPERATORS, Step, evaluate, value_of
+from tensorbroker_protocol.symbolic.formulas import MAX_STEPS, OPERATORS, Formula, evaluate, value_of
 
 MAX_NODES = codec.MAX_ITEMS
 MAX_SYMBOLS = 32
@@ -61,7 +61,7 @@ class Template(NamedTuple):
 
     entries: tuple[Entry, ...]
     outputs: tuple[int, ...]
-    formulas: tuple[Step, ...] = ()
+    formulas: tuple[Formula, ...] = ()
 
     @property
     def symbols(self) -> int:
@@ -89,7 +89,7 @@ def map_sizes(op: str, attrs: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def pack_structure(
-    entries: Sequence[tuple[str, Any, Sequence[int]]], outputs: Sequence[int], formulas: Sequence[Step] = ()
+    entries: Sequence[tuple[str, Any, Sequence[int]]], outputs: Sequence[int], formulas: Sequence[Formula] = ()
 ) -> bytes:
     """`entries` are (op, attributes, positions of the operands)."""
     structure = codec.pack((entries, outputs, formulas) if formulas else (entries, outputs))

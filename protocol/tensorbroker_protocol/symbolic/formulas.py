@@ -16,7 +16,7 @@ _OPERATORS = {"add": operator.add, "multiply": operator.mul, "floor_divide": ope
 OPERATORS = frozenset({"size", *_OPERATORS})
 
 
-class Step(NamedTuple):
+class Formula(NamedTuple):
     """The op "size" gives the run's size number `left`."""
 
     op: str
@@ -24,7 +24,7 @@ class Step(NamedTuple):
     right: Any
 
 
-def evaluate(steps: Sequence[Step], sizes: Sequence[Any]) -> list[Any]:
+def evaluate(steps: Sequence[Formula], sizes: Sequence[Any]) -> list[Any]:
     """Each step's value, for plain sizes or for symbols. Raises ArithmeticError."""
     values: list[Any] = []
     for op, left, right in steps:
@@ -48,11 +48,11 @@ class Formulas:
     """Writes sizes as steps. With `renumber`, the steps take only the sizes that they need: those in `needed`."""
 
     def __init__(self, scope: Symbols, renumber: bool = False) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Formula] = []
         self.needed: list[int] = []
         self._scope = scope
         self._renumber = renumber
-        self._places: dict[Step, Term] = {}
+        self._places: dict[Formula, Term] = {}
         self._written: dict[Polynomial, Term] = {}
 
     def term(self, size: Any) -> Term:
@@ -83,7 +83,7 @@ class Formulas:
         return self._add("size", self.needed.index(number) if self._renumber else number, 0)
 
     def _add(self, op: str, left: Term, right: Term) -> Term:
-        if (step := Step(op, left, right)) not in self._places:
+        if (step := Formula(op, left, right)) not in self._places:
             self._places[step] = (len(self.steps),)
             self.steps.append(step)
         return self._places[step]

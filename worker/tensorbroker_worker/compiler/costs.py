@@ -10,7 +10,7 @@ from tensorbroker_protocol.symbolic.symbols import Size
 _FUSED = frozenset({"cast", "gelu", "input", "iota", "scalar", "view", *ELEMENTWISE})
 
 
-class Work(NamedTuple):
+class Cost(NamedTuple):
     """A batch pays once for the first three, and for each caller for the rest. Those may be symbols."""
 
     nodes: int
@@ -23,15 +23,15 @@ class Work(NamedTuple):
 
 
 class Speed(NamedTuple):
-    """Seconds for a run, and for one unit of each field of Work."""
+    """Seconds for a run, and for one unit of each field of Cost."""
 
     run: float
     rates: tuple[float, ...]
 
-    def once(self, work: Work) -> float:
+    def once(self, work: Cost) -> float:
         return self.run + sum([rate * amount for rate, amount in zip(self.rates[:3], work)])
 
-    def each(self, work: Work) -> float:
+    def each(self, work: Cost) -> float:
         return float(sum([rate * amount for rate, amount in zip(self.rates[3:], work[3:])]))
 
 
@@ -40,7 +40,7 @@ DEVICE = Speed(1e-4, (0, 1e-5, 1 / 2e12, 1 / 25e12, 1 / 25e12, 0, 2 / 2e12))
 TENSOR_CORES = Speed(3e-4, (0, 5e-6, 1 / 2e12, 1 / 40e12, 1 / 400e12, 0, 2 / 3e12))
 
 
-def measure(graph: Graph) -> Work:
+def measure(graph: Graph) -> Cost:
     nodes = graph.nodes
     kernels = weight_bytes = node_bytes = kernel_bytes = 0
     flops = [0, 0]
@@ -56,4 +56,4 @@ def measure(graph: Graph) -> Work:
             flops[is_narrow] += operations(node.op, node.attrs, node.spec, shapes)
             sizes: list[Any] = [nodes[operand].spec.nbytes for operand in node.operands]
             weight_bytes += sum(size for size in sizes if type(size) is not Size)
-    return Work(len(nodes), kernels, weight_bytes, flops[0], flops[1], node_bytes, kernel_bytes)
+    return Cost(len(nodes), kernels, weight_bytes, flops[0], flops[1], node_bytes, kernel_bytes)

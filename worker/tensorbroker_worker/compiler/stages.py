@@ -15,13 +15,13 @@ _COUNTING = _REPEATED | {"add", "multiply"}
 FindObstacle = Callable[[Graph, int], Obstacle | None]
 
 
-class Stage(NamedTuple):
+class Placed(NamedTuple):
     on_device: bool
     subgraph: Subgraph
 
 
 class Layout(NamedTuple):
-    stages: list[Stage]
+    stages: list[Placed]
     fallbacks: dict[int, Obstacle]  # the nodes that the device cannot run, and why
 
 
@@ -73,7 +73,7 @@ def lay_out(
     return Layout(_stages(graph, roots, wanted, repeated), fallbacks)
 
 
-def _stages(graph: Graph, roots: dict[int, list[int]], outputs: set[int], repeated: set[int]) -> list[Stage]:
+def _stages(graph: Graph, roots: dict[int, list[int]], outputs: set[int], repeated: set[int]) -> list[Placed]:
     stages = []
     needed = set(outputs)
     for number in sorted(roots, reverse=True):
@@ -91,6 +91,6 @@ def _stages(graph: Graph, roots: dict[int, list[int]], outputs: set[int], repeat
                     inputs.add(operand)
         results = tuple(index for index in roots[number] if index in needed)
         subgraph = Subgraph(graph, tuple(sorted(members)), tuple(sorted(inputs)), results)
-        stages.append(Stage(number % 2 == 1, subgraph))
+        stages.append(Placed(number % 2 == 1, subgraph))
         needed |= inputs
     return stages[::-1]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, overload
 
 from tensorbroker_protocol.ops.dtypes import Spec, scalar_bytes
 from tensorbroker_protocol.ops.graph import Entry, Graph, Node, Template, map_sizes
-from tensorbroker_protocol.symbolic.formulas import Formulas, Guards, Step, Term, evaluate, value_of
+from tensorbroker_protocol.symbolic.formulas import Formula, Formulas, Guards, Term, evaluate, value_of
 from tensorbroker_protocol.symbolic.symbols import Size, Symbols
 from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.compiler.expanding import expanded
@@ -21,7 +21,7 @@ class Outline(NamedTuple):
     inputs: Sequence[Spec]
     outputs: Sequence[Spec]
     scalar_bytes: int
-    work: costs.Work
+    work: costs.Cost
     node_bytes: Sequence[int]  # of the nodes that may need memory, each different one once
     largest: int  # the most elements of any node
     true_sizes: Sequence[int] = ()  # the padded graph's last input
@@ -110,7 +110,7 @@ class Variant:
         outputs = [_spec(spec, size_of) for spec in self._outputs]
         largest = max(counts, default=0)
         return Outline(
-            inputs, outputs, self._scalar_bytes, costs.Work(*work), node_bytes, largest, true_sizes, shrinking
+            inputs, outputs, self._scalar_bytes, costs.Cost(*work), node_bytes, largest, true_sizes, shrinking
         )
 
     def nodes(self, sizes: Sequence[int]) -> Sequence[Node]:
@@ -123,7 +123,7 @@ class Variant:
 
 
 class _Nodes(Sequence[Node]):
-    def __init__(self, nodes: Sequence[Node], steps: Sequence[Step], sizes: Sequence[int]) -> None:
+    def __init__(self, nodes: Sequence[Node], steps: Sequence[Formula], sizes: Sequence[int]) -> None:
         self._nodes = nodes
         self._size_of = partial(value_of, values=evaluate(steps, sizes))
 

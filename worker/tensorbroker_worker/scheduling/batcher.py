@@ -188,7 +188,7 @@ class Batcher:
         try:
             if (plan := choice.plan) is None:
                 job.granted = None
-                plan = await self._plans.get(job, choice.family, choice.shape, choice.binding)
+                plan = await self._plans.get(job, choice.family, choice.shape, choice.sized)
             else:
                 for call in calls:
                     call.caller.ready_calls += 1
@@ -202,7 +202,7 @@ class Batcher:
 
     async def _run_alone(self, job: Job, call: Call, choice: Choice | None = None) -> None:
         """In the end it runs at its exact sizes, where an error spoils only the outputs that depend on it."""
-        model, binding, wanted, call.job = call.model, call.binding, call.wanted, job
+        model, sized, wanted, call.job = call.model, call.sized, call.wanted, job
         if call.cancelled:
             job.cancel()
         failed: dict[int, Value] = {}
@@ -218,14 +218,14 @@ class Batcher:
         while wanted and (call.keeps or not failed):
             try:
                 family = family_of(model, (call,), wanted)
-                shape = exactly(binding.sizes)
+                shape = exactly(sized.sizes)
                 if model.program.written:
                     shape = shape._replace(donated=_donated(call))
                 if (plan := self._plans.ready(family, shape) or self._resized(call, family, shape)) is not None:
                     call.caller.ready_calls += 1
                 else:
                     job.granted = None
-                    plan = await self._plans.get(job, family, shape, binding)
+                    plan = await self._plans.get(job, family, shape, sized)
                 await self._runner.run(job, plan, (call,), failed)
                 return
             except NodeError as error:
@@ -241,7 +241,7 @@ class Batcher:
 
     def _resized(self, call: Call, family: Family, shape: Shape) -> Plan | None:
         """Its need of memory is only an upper bound, so near a limit it gives way to a plan of its own."""
-        plan = None if shape.donated or not family.on_host else self._plans.resized(family, call.binding)
+        plan = None if shape.donated or not family.on_host else self._plans.resized(family, call.sized)
         fits = plan and call.caller.quota.has_room(plan.peak_bytes) and self._memory.quota.has_room(plan.peak_bytes)
         return plan if fits else None
 
@@ -263,7 +263,7 @@ def _donated(call: Call) -> tuple[int, ...]:
             for position in call.model.program.written
             if type(value := call.inputs.get(position)) is Value
             and value.references == 1
-            and value.room is None
+            and value.growable is None
             and value.nbytes >= LEAST_BYTES
         ]
     )
@@ -277,7 +277,7 @@ def _without(
     spoiled = program.outputs if culprit is None else dependants(program.nodes, [culprit])
     for position in wanted:
         if program.outputs[position] in spoiled:
-            failed[position] = Value(call.binding.outputs[position], failure=failure)
+            failed[position] = Value(call.sized.outputs[position], failure=failure)
     return tuple([position for position in wanted if position not in failed])
 
 

@@ -10,7 +10,7 @@ from tensorbroker_protocol.ops.dtypes import Array
 from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.memory import Quota, Value
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.programs import Binding
+from tensorbroker_worker.scheduling.programs import SizedProgram
 from tensorbroker_worker.scheduling.shares import Share
 
 
@@ -56,7 +56,7 @@ class Call:
 
     caller: Caller
     model: Model
-    binding: Binding
+    sized: SizedProgram
     inputs: dict[int, Any]  # by position, for each that is not a weight: a Value, or else its bytes
     wanted: tuple[int, ...]  # the positions of the outputs to compute
     scalars: bytes
@@ -76,6 +76,6 @@ class Call:
 
     def fail(self, failure: Failure) -> None:
         if self.keeps:
-            self.finish({n: Value(self.binding.outputs[n], failure=failure) for n in self.wanted})
+            self.finish({n: Value(self.sized.outputs[n], failure=failure) for n in self.wanted})
         else:
             self.answer(None, failure)

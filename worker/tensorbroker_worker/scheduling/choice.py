@@ -10,7 +10,7 @@ from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
-from tensorbroker_worker.scheduling.programs import Binding
+from tensorbroker_worker.scheduling.programs import SizedProgram
 from tensorbroker_worker.scheduling.shapes import Shape
 
 # Sizes that come this often in a row, or that are the only ones yet, get a plan with no padding.
@@ -24,13 +24,13 @@ _WIDENING_SECONDS = 0.005
 _ANSWER_WEIGHT = 4
 # A decoder's step reads all of its weights, so copying caches pays for longer: on the host, and on a device.
 _GROWING_DISCOUNTS = (8, 32)
-_binding, _held, _sizes = attrgetter("binding"), attrgetter("held"), attrgetter("binding.sizes")
+_sized, _held, _sizes = attrgetter("sized"), attrgetter("held"), attrgetter("sized.sizes")
 
 
 class Choice(NamedTuple):
     family: Family
     shape: Shape
-    binding: Binding
+    sized: SizedProgram
     plan: Plan | None  # for that shape, or standing in. Without one, the calls wait for theirs.
 
 
@@ -38,7 +38,7 @@ def family_of(model: Model, calls: Sequence[Call], wanted: tuple[int, ...]) -> F
     """Only a small input's place matters, so weights that move to the device need no new plan."""
     off_host = [position for position, weight in model.small_weights.items() if weight.host is None]
     for call in filter(_held, calls):
-        counts, threshold = call.binding.input_counts, model.terms.host_threshold
+        counts, threshold = call.sized.input_counts, model.terms.host_threshold
         off_host += [
             n for n, x in call.inputs.items() if type(x) is Value and x.host is None and counts[n] < threshold
         ]
@@ -56,82 +56,84 @@ class Chooser:
         self._has_device = has_device
 
     def choose(self, model: Model, calls: list[Call]) -> tuple[list[Call], Choice]:
-        """The call that has waited longest goes, unless too many go with it. Then those who have spent least do."""
-        program, binding = model.program, calls[0].binding
-        bucket, calls = None, calls if model.merge else _least_spent(calls, 1)
+        """The oldest call and those that suit it. If they are too many, the least served clients go first."""
+        program, sized = model.program, calls[0].sized
+        bucket, calls = None, calls if model.merge else _least_served(calls, 1)
         if program.symbols and len(calls) > 1 and len(set(map(_sizes, calls))) > 1:
-            members, bucket = shapes.company(list(map(_binding, calls)))
+            members, bucket = shapes.batch_with_first(list(map(_sized, calls)))
             calls = list(map(calls.__getitem__, members))
         private: tuple[int, ...] = ()
         if len(calls) > 1:
-            calls, private = _as_many_as_pay(model, calls, bucket or binding)
-        family, binding = family_of(model, calls, calls[0].wanted), calls[0].binding
-        shape = Shape(binding.sizes, shapes.batch_size(len(calls)), None, private)
+            calls, private = _as_many_as_pay(model, calls, bucket or sized)
+        family, sized = family_of(model, calls, calls[0].wanted), calls[0].sized
+        shape = Shape(sized.sizes, shapes.batch_size(len(calls)), None, private)
         if program.symbols and (bucket := self._bucket(family, calls, shape, bucket)) is not None:
-            shape, binding = Shape(bucket.sizes, shape.callers, bucket.variant, private), bucket
+            shape, sized = Shape(bucket.sizes, shape.callers, bucket.variant, private), bucket
         plan = self._plans.ready(family, shape)
         if (
             plan is None
             and model.merge
-            and (shape.callers > 1 or shape.padding or self._is_on_device(model, binding))
+            and (shape.callers > 1 or shape.padding or self._is_on_device(model, sized))
         ):
-            return self._meanwhile(calls, Choice(family, shape, binding, None))
-        return calls, Choice(family, shape, binding, plan)
+            return self._meanwhile(calls, Choice(family, shape, sized, None))
+        return calls, Choice(family, shape, sized, plan)
 
-    def _is_on_device(self, model: Model, binding: Binding) -> bool:
-        return self._has_device and binding.outline.largest >= model.terms.host_threshold
+    def _is_on_device(self, model: Model, sized: SizedProgram) -> bool:
+        return self._has_device and sized.outline.largest >= model.terms.host_threshold
 
-    def _bucket(self, family: Family, calls: list[Call], exact: Shape, common: Binding | None) -> Binding | None:
+    def _bucket(
+        self, family: Family, calls: list[Call], exact: Shape, common: SizedProgram | None
+    ) -> SizedProgram | None:
         """None: the calls run at their exact sizes."""
-        program, binding = family.program, calls[0].binding
+        program, sized = family.program, calls[0].sized
         alike = common is None or len(set(map(_sizes, calls))) == 1
         if program.growing:
             program.repeats = 0
         elif program.last_sizes is None and alike:
             program.repeats = _STEADY_REPEATS
         else:
-            program.repeats = program.repeats + 1 if alike and program.last_sizes == binding.sizes else 0
-        program.last_sizes = binding.sizes
+            program.repeats = program.repeats + 1 if alike and program.last_sizes == sized.sizes else 0
+        program.last_sizes = sized.sizes
         if not alike:
             return common
-        if binding.variant is None or binding.variant.padded is None:
+        if sized.variant is None or sized.variant.padded is None:
             bucket = None
-        elif exact in family.plans or (len(calls) == 1 and not self._is_on_device(calls[0].model, binding)):
+        elif exact in family.plans or (len(calls) == 1 and not self._is_on_device(calls[0].model, sized)):
             return None
-        elif (bucket := binding.bucket) is not None:
+        elif (bucket := sized.bucket) is not None:
             return None if program.repeats >= _STEADY_REPEATS and family.merge else bucket
         for call in calls:
-            call.caller.exact_sizes[binding.obstacle] += 1
+            call.caller.exact_sizes[sized.obstacle] += 1
         return None
 
     def _meanwhile(self, calls: list[Call], ideal: Choice) -> tuple[list[Call], Choice]:
         """What to run while the right shape has no plan."""
-        family, shape, binding, _ = ideal
-        plans, slow = self._plans, self._plans.is_slow_to_make(binding)
+        family, shape, sized, _ = ideal
+        plans, slow = self._plans, self._plans.is_slow_to_make(sized)
         if family.program.written and shape.callers == 1 and not shape.padding:
             return calls, ideal  # it may write in place, which no other plan does
-        plan, best = plans.stand_in(family, shape, binding, whole=not slow), shapes.seconds(shape, binding)
-        spent = 0.0 if plan is None else shapes.seconds(plan.shape, plan.binding)
-        if plan is not None and spent <= (best + _SLOW_PLAN_SECONDS if slow else best * _CLOSE_ENOUGH):
-            spent *= max(1, len(calls) / plan.shape.callers)
+        plan, best = plans.stand_in(family, shape, sized, whole=not slow), shapes.seconds(shape, sized)
+        taken = 0.0 if plan is None else shapes.seconds(plan.shape, plan.sized)
+        if plan is not None and taken <= (best + _SLOW_PLAN_SECONDS if slow else best * _CLOSE_ENOUGH):
+            taken *= max(1, len(calls) / plan.shape.callers)
             # A wider bucket gains from more batches than this one does, so at first it is planned sooner.
-            if shape.padding and (wide := binding.wide_bucket) is not None and wide is not binding:
-                plans.miss(family, shape._replace(sizes=wide.sizes), wide, spent, calls[0].caller)
-            plans.miss(family, shape, binding, spent, calls[0].caller)
-            return _least_spent(calls, plan.shape.callers), ideal._replace(plan=plan)
+            if shape.padding and (wide := sized.wide_bucket) is not None and wide is not sized:
+                plans.miss(family, shape._replace(sizes=wide.sizes), wide, taken, calls[0].caller)
+            plans.miss(family, shape, sized, taken, calls[0].caller)
+            return _least_served(calls, plan.shape.callers), ideal._replace(plan=plan)
         if not slow:
             return calls, ideal
         # No one else waits while a large product is tuned.
-        call = max(calls, key=lambda call: call.binding.seconds[1])
-        binding = call.binding
-        if shape.padding and (bucket := binding.bucket) is not None:
-            wide = binding.wide_bucket
-            binding = wide if wide and wide.seconds[1] - bucket.seconds[1] < _WIDENING_SECONDS else bucket
-        shape = Shape(binding.sizes, 1, shape.padding)
-        return [call], Choice(family, shape, binding, plans.ready(family, shape))
+        call = max(calls, key=lambda call: call.sized.seconds[1])
+        sized = call.sized
+        if shape.padding and (bucket := sized.bucket) is not None:
+            wide = sized.wide_bucket
+            sized = wide if wide and wide.seconds[1] - bucket.seconds[1] < _WIDENING_SECONDS else bucket
+        shape = Shape(sized.sizes, 1, shape.padding)
+        return [call], Choice(family, shape, sized, plans.ready(family, shape))
 
 
-def _as_many_as_pay(model: Model, calls: list[Call], bucket: Binding) -> tuple[list[Call], tuple[int, ...]]:
+def _as_many_as_pay(model: Model, calls: list[Call], bucket: SizedProgram) -> tuple[list[Call], tuple[int, ...]]:
     """The calls worth batching, and the inputs that differ between them. One client's often share weights."""
 
     def private(calls: list[Call]) -> tuple[int, ...]:
@@ -154,16 +156,16 @@ def _as_many_as_pay(model: Model, calls: list[Call], bucket: Binding) -> tuple[l
 
     own = private(calls)
     discount = _GROWING_DISCOUNTS[model.program.speed is not costs.HOST]
-    if len(calls) <= (room := most(own)):
+    if len(calls) <= (limit := most(own)):
         return calls, own
     if calls[0].held:
         # One client's calls may be worth a batch where several clients' are not.
-        caller = _least_spent(calls, 1)[0].caller
+        caller = _least_served(calls, 1)[0].caller
         alike = [call for call in calls if call.caller is caller]
-        if min(len(alike), most(fewer := private(alike))) > room:
+        if min(len(alike), most(fewer := private(alike))) > limit:
             return alike[: most(fewer)], fewer
-    return _least_spent(calls, room), own if room > 1 else ()
+    return _least_served(calls, limit), own if limit > 1 else ()
 
 
-def _least_spent(calls: list[Call], count: int) -> list[Call]:
+def _least_served(calls: list[Call], count: int) -> list[Call]:
     return calls if len(calls) <= count else sorted(calls, key=lambda call: call.caller.share.spent)[:count]

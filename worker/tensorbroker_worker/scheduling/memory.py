@@ -40,7 +40,7 @@ class Value:
     references: int = 1  # its id, and the unfinished work that reads or makes it
     producer: Any = None  # the work that has yet to make it
     freed_by: Any = None  # the message that took its id away, while work still holds it
-    room: "Room | None" = None  # whose memory it shares, if it grows
+    growable: "Growable | None" = None  # whose memory it shares, if it is a tensor that is appended to
 
 
 class Quota:
@@ -78,8 +78,8 @@ class Quota:
 Amounts = Sequence[tuple[Quota, int]]
 
 
-class Room:
-    """Memory for more elements than its values have. Each is charged for itself, and the room for the rest."""
+class Growable:
+    """Memory with spare capacity, as a KV cache has. Its values are charged for themselves, and it for the rest."""
 
     def __init__(
         self, size: int, host: Array | None, buffer: Buffer | None, quotas: Sequence[Quota], spare: int
@@ -95,7 +95,7 @@ class Room:
 
     def claim(self, spec: Spec) -> Value:
         self._filled, self._values = spec.size, self._values + 1
-        return Value(spec, None if self._host is None else spec.over(self._host), self.buffer, room=self)
+        return Value(spec, None if self._host is None else spec.over(self._host), self.buffer, growable=self)
 
     def leave(self) -> None:
         self._values -= 1
@@ -161,11 +161,11 @@ class Memory:
         return DeviceUsage() if self.device is None else self.device.usage()
 
     def discard(self, value: Value) -> None:
-        if value.room is not None:
-            value.room.leave()
+        if value.growable is not None:
+            value.growable.leave()
         elif value.buffer is not None:
             value.buffer.release()
-        value.host = value.buffer = value.room = None
+        value.host = value.buffer = value.growable = None
         self.note_move(value)
 
     def drop_spare_copy(self, value: Value) -> None:

@@ -20,7 +20,7 @@ from tensorbroker_worker.scheduling.calls import Caller
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.programs import Binding, Programs, next_power
+from tensorbroker_worker.scheduling.programs import Programs, SizedProgram, next_power
 from tensorbroker_worker.scheduling.shapes import Shape
 from tensorbroker_worker.scheduling.shares import Share
 
@@ -32,8 +32,8 @@ _NODE_BYTES = 1500
 _REMEMBERED = 2**13  # plans that were made, to count those that are made again
 _MAX_PREPARING = max(2, helpers.COUNT)
 # A shape is planned once its absence has cost this long, for each plan that its program already has.
-_REGRET_SECONDS = 0.0005
-_LEAST_REGRET = 0.05  # of a run's time, since the estimates miss what a tiling that fits would gain
+_LOSS_FOR_A_PLAN_SECONDS = 0.0005
+_LEAST_LOSS = 0.05  # of a run's time, since the estimates miss what a tiling that fits would gain
 _LARGE_WORK = 2 * 10**7
 
 
@@ -51,8 +51,8 @@ class Stage(NamedTuple):
 
 
 class Plan:
-    def __init__(self, family: "Family", shape: Shape, binding: Binding) -> None:
-        self.family, self.shape, self.binding = family, shape, binding
+    def __init__(self, family: "Family", shape: Shape, sized: SizedProgram) -> None:
+        self.family, self.shape, self.sized = family, shape, sized
         self.stages: list[Stage] = []
         self.packed: list[tuple[int, Spec]] = []  # the inputs that are made of the callers' rows
         self.results: list[tuple[int, int, int]] = []  # each wanted output's position, node and place
@@ -67,25 +67,25 @@ class Plan:
     def seconds(self) -> float:
         """What a run is expected to take. A device has learned that from earlier ones."""
         learned = self.stages[-1].program.seconds
-        return shapes.seconds(self.shape, self.binding) if learned is None else learned
+        return shapes.seconds(self.shape, self.sized) if learned is None else learned
 
-    def resized(self, binding: Binding) -> "Plan":
+    def resized(self, sized: SizedProgram) -> "Plan":
         """This plan at other sizes. It must be one exact stage on the host."""
         (stage,) = self.stages
-        assert binding.variant is not None
+        assert sized.variant is not None
         other = object.__new__(Plan)
-        vars(other).update(vars(self), shape=Shape(binding.sizes), binding=binding)
-        other.scalars = binding.variant.scalars(binding.sizes)
-        specs = {node: binding.outputs[position] for position, node, _ in self.results}
+        vars(other).update(vars(self), shape=Shape(sized.sizes), sized=sized)
+        other.scalars = sized.variant.scalars(sized.sizes)
+        specs = {node: sized.outputs[position] for position, node, _ in self.results}
         other.stages = [
             stage._replace(
-                program=stage.program.resized(binding.variant.nodes(binding.sizes)),
-                input_specs=[binding.inputs[place] for place in stage.sources],
+                program=stage.program.resized(sized.variant.nodes(sized.sizes)),
+                input_specs=[sized.inputs[place] for place in stage.sources],
                 output_specs=[specs[node] for node in stage.nodes],
                 overwrites={},
             )
         ]
-        pairs = zip(binding.outline.node_bytes, self.binding.outline.node_bytes)
+        pairs = zip(sized.outline.node_bytes, self.sized.outline.node_bytes)
         other.peak_bytes = int(self.peak_bytes * max([new / old for new, old in pairs if old], default=1))
         return other
 
@@ -101,7 +101,7 @@ class Family:
         self.planning: dict[Shape, Signal[None]] = {}
         self.on_host: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()  # by variant and class of sizes
         self.stand_ins: Cache[Shape, Plan | None] = Cache(_REMEMBERED)
-        self.regret: Cache[Shape, float] = Cache(_REMEMBERED)
+        self.time_lost: Cache[Shape, float] = Cache(_REMEMBERED)
         self.refused: set[Shape] = set()
 
     @staticmethod
@@ -126,36 +126,36 @@ class Plans:
         plan = family.plans.get(shape)
         return plan and self._cache.get(plan)
 
-    def resized(self, family: Family, binding: Binding) -> Plan | None:
+    def resized(self, family: Family, sized: SizedProgram) -> Plan | None:
         """For a lone call on the host, from the plan for nearby sizes."""
-        plan: Plan | None = binding.resized.get(family)
-        if plan is None and (model := family.on_host.get(_size_class(binding))) is not None:
+        plan: Plan | None = sized.resized.get(family)
+        if plan is None and (model := family.on_host.get(_size_class(sized))) is not None:
             self._cache.get(model)
-            plan = binding.resized[family] = model.resized(binding)
+            plan = sized.resized[family] = model.resized(sized)
         return plan
 
-    def is_slow_to_make(self, binding: Binding) -> bool:
+    def is_slow_to_make(self, sized: SizedProgram) -> bool:
         """Has it large products, which are compiled in many tilings and timed?"""
-        return self._device is not None and _work(binding) >= self._device.tuned_work
+        return self._device is not None and _work(sized) >= self._device.tuned_work
 
-    def stand_in(self, family: Family, shape: Shape, binding: Binding, whole: bool) -> Plan | None:
+    def stand_in(self, family: Family, shape: Shape, sized: SizedProgram, whole: bool) -> Plan | None:
         if shape not in family.stand_ins:
-            family.stand_ins.put(shape, shapes.stand_in(family.plans.values(), shape, binding, whole))
+            family.stand_ins.put(shape, shapes.stand_in(family.plans.values(), shape, sized, whole))
         plan = family.stand_ins.get(shape)
         return plan and self._cache.get(plan)
 
-    def miss(self, family: Family, shape: Shape, binding: Binding, spent: float, asker: Caller) -> None:
-        """Calls that this shape would serve have taken `spent` seconds. It is planned once the loss adds up."""
+    def miss(self, family: Family, shape: Shape, sized: SizedProgram, taken: float, asker: Caller) -> None:
+        """Calls of this shape have `taken` this long on another plan. Make its own once the loss adds up."""
         if shape in family.plans or shape in family.planning or shape in family.refused:
             return
-        lost = max(0, spent * (1 + _LEAST_REGRET) - shapes.seconds(shape, binding))
-        regret = family.regret.put(shape, (family.regret.get(shape) or 0) + lost)
-        if regret >= _REGRET_SECONDS * len(family.plans) and self._preparing < _MAX_PREPARING:
-            family.regret.clear()
+        lost = max(0, taken * (1 + _LEAST_LOSS) - shapes.seconds(shape, sized))
+        time_lost = family.time_lost.put(shape, (family.time_lost.get(shape) or 0) + lost)
+        if time_lost >= _LOSS_FOR_A_PLAN_SECONDS * len(family.plans) and self._preparing < _MAX_PREPARING:
+            family.time_lost.clear()
             self._preparing += 1
-            self._lanes.tasks.ready.append(self._prepare(family, shape, binding, asker))
+            self._lanes.tasks.ready.append(self._prepare(family, shape, sized, asker))
 
-    async def get(self, job: Job, family: Family, shape: Shape, binding: Binding) -> Plan:
+    async def get(self, job: Job, family: Family, shape: Shape, sized: SizedProgram) -> Plan:
         while (plan := self.ready(family, shape)) is None and shape in family.planning:
             await family.planning[shape]
         if plan is not None:
@@ -165,7 +165,7 @@ class Plans:
         identity = hash((program.identity, family.key, shape))
         job.plans += 1
         try:
-            plan = await self._make(job, family, shape, binding)
+            plan = await self._make(job, family, shape, sized)
         finally:
             family.planning.pop(shape).set()
             job.note("planner", f"plan {len(program.nodes)} nodes", started)
@@ -173,14 +173,14 @@ class Plans:
         self._made.put(identity, True)
         family.plans[shape] = plan
         family.stand_ins.clear()
-        if binding.variant and _is_one_host_stage(shape, plan.stages):
-            family.on_host[_size_class(binding)] = plan
+        if sized.variant and _is_one_host_stage(shape, plan.stages):
+            family.on_host[_size_class(sized)] = plan
         return self._cache.put(plan, plan, max(_LEAST_BYTES, _NODE_BYTES * len(program.nodes) + plan.code_bytes))
 
-    async def _prepare(self, family: Family, shape: Shape, binding: Binding, asker: Caller) -> None:
+    async def _prepare(self, family: Family, shape: Shape, sized: SizedProgram, asker: Caller) -> None:
         job = Job(self._lanes, [Share(1)])
         try:
-            await self.get(job, family, shape, binding)
+            await self.get(job, family, shape, sized)
         except Exception as error:
             family.refused.add(shape)  # its callers go on with what stands in
             if not isinstance(error, Error | MemoryError | NodeError):
@@ -189,8 +189,8 @@ class Plans:
             self._preparing -= 1
             asker.record(job)
 
-    async def _make(self, job: Job, family: Family, shape: Shape, binding: Binding) -> Plan:
-        program, plan, device = family.program, Plan(family, shape, binding), self._device
+    async def _make(self, job: Job, family: Family, shape: Shape, sized: SizedProgram) -> Plan:
+        program, plan, device = family.program, Plan(family, shape, sized), self._device
         source, private, packed = program.source, shape.private, set(shape.private)
         if shape.padding is not None:
             assert shape.padding.padded is not None
@@ -198,7 +198,7 @@ class Plans:
             private = (*private, len(program.inputs))
             packed.update(private, program.varying)
         # A large program's few small ops, such as those on a mask, are not worth a stop on the host.
-        whole = shape.padding is not None or (family.merge and _work(binding) >= _LARGE_WORK)
+        whole = shape.padding is not None or (family.merge and _work(sized) >= _LARGE_WORK)
         recipe = Recipe(
             source,
             shape.sizes,
@@ -217,7 +217,7 @@ class Plans:
         places = {node: place for place, node in enumerate(blueprint.inputs)}
         plan.packed = [(place, spec) for place, spec in enumerate(blueprint.inputs.values()) if place in packed]
         held = sum(spec.nbytes for _, spec in plan.packed)
-        kinds = binding.variant.kinds if binding.variant and _is_one_host_stage(shape, blueprint.parts) else None
+        kinds = sized.variant.kinds if sized.variant and _is_one_host_stage(shape, blueprint.parts) else None
         for on_device, code, inputs, outputs, overwrites in blueprint.parts:
             if on_device and device is not None:
                 made = await device.build(job, code)
@@ -260,11 +260,11 @@ def _forget(plan: Plan) -> None:
     plan.family.stand_ins.clear()
 
 
-def _work(binding: Binding) -> Any:
+def _work(sized: SizedProgram) -> Any:
     """As a product counts it: a GPU computes this much in the time that it takes to move a byte."""
-    work = binding.outline.work
+    work = sized.outline.work
     return work.flops + work.narrow_flops + 16 * work.weight_bytes
 
 
-def _size_class(binding: Binding) -> Hashable:
-    return binding.variant, *map(next_power, binding.sizes)
+def _size_class(sized: SizedProgram) -> Hashable:
+    return sized.variant, *map(next_power, sized.sizes)

@@ -25,10 +25,10 @@ T = TypeVar("T")
 
 _BYTES_PER_NODE = 12
 _MAX_VARIANTS = 32
-_MAX_BINDINGS = 1024
+_MAX_SIZES = 1024
 _MAX_PADDED_ELEMENTS = 2**31 - 1  # masks and indices are int32
 _BUCKETS_TRIED = 4
-_ROOMY_ROWS, _ROOMY_BYTES = 256, 2**26
+_LEAST_CAPACITY_ROWS, _LEAST_CAPACITY_BYTES = 256, 2**26
 # A run's temporaries are taken to be this many of its largest.
 _TEMPORARIES = 3
 _APPEND = [("concat", Join(0, True), (0, 1))]
@@ -36,7 +36,7 @@ _NO_BUCKET = "the program's checks on its sizes pass at no bucket"
 _TOO_VARIED = "the program's sizes are too varied, or their formulas too long, to be padded"
 
 
-def next_rung(size: int) -> int:
+def next_bucket_size(size: int) -> int:
     """Buckets come four to an octave, and past 8 they are multiples of 4, as the kernels' wide reads like."""
     step = max(2 if size <= 8 else 4, 1 << max(0, (size - 1).bit_length() - 3))
     return -(-size // step) * step
@@ -46,13 +46,13 @@ def next_power(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def roomy(spec: Spec) -> int:
-    """The rows of a growing tensor's room, and of its bucket. They are few sizes, since it passes through all."""
+def capacity_rows(spec: Spec) -> int:
+    """The capacity of a growing tensor, and its bucket. There are few such sizes, since it passes through all."""
     length = spec.shape[0]
-    return next_power(max(length, min(_ROOMY_ROWS, _ROOMY_BYTES * length // max(1, spec.nbytes))))
+    return next_power(max(length, min(_LEAST_CAPACITY_ROWS, _LEAST_CAPACITY_BYTES * length // max(1, spec.nbytes))))
 
 
-class Binding:
+class SizedProgram:
     """A program at given sizes, which its checks have passed."""
 
     def __init__(self, program: "Program", sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> None:
@@ -81,11 +81,11 @@ class Binding:
         return array("I", [size % 2**32 for size in self.outline.true_sizes]).tobytes()
 
     @cached_property
-    def bucket(self) -> "Binding | None":
-        return self._rounded(next_rung)
+    def bucket(self) -> "SizedProgram | None":
+        return self._rounded(next_bucket_size)
 
     @cached_property
-    def wide_bucket(self) -> "Binding | None":
+    def wide_bucket(self) -> "SizedProgram | None":
         return self._rounded(next_power)
 
     @property
@@ -93,7 +93,7 @@ class Binding:
         """Why it has no bucket."""
         return _TOO_VARIED if self.variant is None else self.variant.obstacle or _NO_BUCKET
 
-    def covers(self, other: "Binding") -> bool:
+    def covers(self, other: "SizedProgram") -> bool:
         """Can the other be padded to this one?"""
         return (
             self.variant is other.variant
@@ -101,29 +101,29 @@ class Binding:
             and all(map(le, other.outline.shrinking, self.outline.shrinking))
         )
 
-    def join(self, other: "Binding") -> "Binding | None":
+    def join(self, other: "SizedProgram") -> "SizedProgram | None":
         """A bucket that covers two."""
         if other.covers(self):
             return other
         whole = self._at(tuple(map(max, self.sizes, other.sizes)))
         return whole if whole is not None and whole.covers(self) and whole.covers(other) else None
 
-    def _rounded(self, rounding: Callable[[int], int]) -> "Binding | None":
+    def _rounded(self, rounding: Callable[[int], int]) -> "SizedProgram | None":
         if self.variant is None or self.variant.padded is None:
             return None
-        rung, highs = list(map(rounding, self.sizes)), self.variant.guards.highs
+        rounded, highs = list(map(rounding, self.sizes)), self.variant.guards.highs
         for position, symbol in self._program.growing.items():
-            rung[symbol] = roomy(self.inputs[position])
+            rounded[symbol] = capacity_rows(self.inputs[position])
         for _ in range(_BUCKETS_TRIED):
             for extra in (0, 1):  # a program may insist on odd sizes
-                bucket = self._at(tuple([min(size + extra, high) for size, high in zip(rung, highs)]))
+                bucket = self._at(tuple([min(size + extra, high) for size, high in zip(rounded, highs)]))
                 if bucket is not None and bucket.covers(self):
                     return bucket
-            rung = [rounding(size + 1) for size in rung]
+            rounded = [rounding(size + 1) for size in rounded]
         return None
 
-    def _at(self, sizes: tuple[int, ...]) -> "Binding | None":
-        found: Binding | None = self._program.binding(sizes)
+    def _at(self, sizes: tuple[int, ...]) -> "SizedProgram | None":
+        found: SizedProgram | None = self._program.at(sizes)
         usable = found and found.variant is self.variant and found.outline.largest < _MAX_PADDED_ELEMENTS
         return found if usable else None
 
@@ -143,7 +143,9 @@ class Program:
         # Of the inputs, by position.
         self.varying = [n for n, index in enumerate(self.inputs) if tuple in map(type, nodes[index].attrs.shape)]
         self.written = [n for n, index in enumerate(self.inputs) if index in written]
-        self.growing: dict[int, int] = {}  # those that have come in a room, and the symbol of each one's length
+        self.growing: dict[
+            int, int
+        ] = {}  # those that have come with spare capacity, and the symbol of each one's length
         self.appends = [node[:3] for node in nodes[2:]] == _APPEND and self.inputs == [0, 1]
 
         self.lane = Lane.INLINE  # where its last run began
@@ -152,24 +154,24 @@ class Program:
         self.families: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
         self.variants: list[Variant] = []
         self.analysing: Signal[None] | None = None
-        # What is resized refers to its binding, and would otherwise wait for a full collection.
-        self.bindings: Cache[tuple[int, ...], Binding] = Cache(_MAX_BINDINGS, lambda old: old.resized.clear())
+        # What is resized refers to its SizedProgram, and would otherwise wait for a full collection.
+        self.by_sizes: Cache[tuple[int, ...], SizedProgram] = Cache(_MAX_SIZES, lambda old: old.resized.clear())
         self._input_bytes: list[int] | None = None
         if isinstance(source, Graph):
             known = outline(source)
             self.remember((), None, known._replace(inputs=list(map(canonical, known.inputs))))
 
-    def binding(self, sizes: tuple[int, ...]) -> Binding | None:
-        """None if that takes `Programs.bind`."""
-        if (known := self.bindings.get(sizes)) is not None or len(sizes) != self.symbols:
+    def at(self, sizes: tuple[int, ...]) -> SizedProgram | None:
+        """None if that takes `Programs.analyse`."""
+        if (known := self.by_sizes.get(sizes)) is not None or len(sizes) != self.symbols:
             return known
         for variant in self.variants:
             if variant.guards.hold(sizes):
                 return self.remember(sizes, variant, variant.outline(sizes))
         return None
 
-    def remember(self, sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> Binding:
-        return self.bindings.get(sizes) or self.bindings.put(sizes, Binding(self, sizes, variant, known))
+    def remember(self, sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> SizedProgram:
+        return self.by_sizes.get(sizes) or self.by_sizes.put(sizes, SizedProgram(self, sizes, variant, known))
 
     def note_growing(self, position: int) -> None:
         length = self.nodes[self.inputs[position]].attrs.shape[0]
@@ -195,7 +197,7 @@ class Programs:
         self._speed = costs.HOST
         if device is not None and not device.has_host_speed:
             self._speed = costs.TENSOR_CORES if device.has_tensor_cores else costs.DEVICE
-        # A program lasts while a session has it in a slot, or one of its plans is cached.
+        # A program lasts while a session has a handle for it, or one of its plans is cached.
         self._known: weakref.WeakValueDictionary[bytes, Program] = weakref.WeakValueDictionary()
 
     async def define(self, structure: bytes) -> Program:
@@ -206,13 +208,13 @@ class Programs:
         # Another client may have defined the same structure meanwhile.
         return self._known.setdefault(structure, program)
 
-    async def bind(self, program: Program, sizes: tuple[int, ...]) -> None:
+    async def analyse(self, program: Program, sizes: tuple[int, ...]) -> None:
         """Raises ValueError, TypeError or IndexError if the program is wrong at these sizes."""
         if len(sizes) != program.symbols or not all(0 <= size <= MOST for size in sizes):
             raise ProtocolError(f"a run's program takes {program.symbols} sizes, each from 0 to 2**48")
         while program.analysing is not None:
             await program.analysing
-        if program.binding(sizes) is not None:
+        if program.at(sizes) is not None:
             return
         program.analysing = analysing = Signal[None]()
         try:

@@ -36,7 +36,7 @@ async def share_out(memory: Memory, job: Job, plan: Plan, calls: Sequence[Call],
             calls[row].caller.merged_calls += merged
             calls[row].finish(own)
     array = results[0].host if len(results) == 1 else None
-    rows, step = None if array is None else raw_bytes(array).data, plan.binding.output_bytes[plan.family.wanted[0]]
+    rows, step = None if array is None else raw_bytes(array).data, plan.sized.output_bytes[plan.family.wanted[0]]
     for row, call in enumerate(calls):
         if call.keeps:
             continue
@@ -44,9 +44,9 @@ async def share_out(memory: Memory, job: Job, plan: Plan, calls: Sequence[Call],
         if call.into:
             await memory.read_into(results[0], call.into[0], row * (results[0].spec.size // callers))
         elif rows is not None:
-            data = rows[row * step : row * step + call.binding.result_bytes]
+            data = rows[row * step : row * step + call.sized.result_bytes]
         else:
-            pieces = [np.empty(shape, DTYPES[dtype]) for dtype, shape in call.binding.outputs]
+            pieces = [np.empty(shape, DTYPES[dtype]) for dtype, shape in call.sized.outputs]
             for value, piece in zip(results, pieces):
                 await memory.read_into(value, piece, row * (value.spec.size // callers))
             data = b"".join([raw_bytes(piece).data for piece in pieces])
@@ -65,7 +65,7 @@ def _kept_rows(
         for position, value in zip(plan.family.wanted, results):
             step, parts = value.spec.size // plan.shape.callers, {}
             for row, own in kept.items():
-                own[position] = Value(spec := calls[row].binding.outputs[position])
+                own[position] = Value(spec := calls[row].sized.outputs[position])
                 if calls[row].needs(position):
                     parts[row] = (row * step, spec)
             for row, part in zip(parts, memory.split(value, list(parts.values())) if parts else ()):

@@ -118,13 +118,13 @@ class Runner:
 
     async def _stacked(self, batch: _Batch, position: int, spec: Spec, rows: list[Any]) -> Value | Rows:
         """Of rows among which are tensors. They are joined on the device if any is only there."""
-        if len(rows) == 1 and (room := rows[0].room) and room.buffer and room.size >= spec.size:
-            return Value(spec, buffer=room.buffer)  # the rest of its room is its padding
+        if len(rows) == 1 and (cache := rows[0].growable) and cache.buffer and cache.size >= spec.size:
+            return Value(spec, buffer=cache.buffer)  # its spare capacity serves as its padding
         if all(type(row) is not Value or row.host is not None for row in rows):
             return [_bytes_of(row) for row in rows]
         for number, (call, row) in enumerate(zip(_padded_calls(batch), rows)):
             if type(row) is not Value:
-                rows[number] = Value(own := call.binding.inputs[position], own.over(row))
+                rows[number] = Value(own := call.sized.inputs[position], own.over(row))
                 batch.made.append(rows[number])
         batch.made.append(whole := await self._memory.stack(spec, rows))
         return whole
@@ -205,7 +205,7 @@ def _rows(batch: _Batch, position: int) -> list[Any]:
     if position in batch.model.padded_weights:
         return [batch.values[position]] * batch.plan.shape.callers
     if position == len(batch.model.program.inputs):
-        return [call.binding.true_sizes for call in _padded_calls(batch)]
+        return [call.sized.true_sizes for call in _padded_calls(batch)]
     return [call.inputs[position] for call in _padded_calls(batch)]
 
 

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
 
 from tensorbroker_worker.compiler.variants import Variant
-from tensorbroker_worker.scheduling.programs import Binding
+from tensorbroker_worker.scheduling.programs import SizedProgram
 
 # The number of callers is rounded up to one of these, which bounds the plans.
 _SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -34,7 +34,7 @@ class Ready(Protocol):
     @property
     def shape(self) -> Shape: ...
     @property
-    def binding(self) -> Binding: ...
+    def sized(self) -> SizedProgram: ...
 
 
 R = TypeVar("R", bound=Ready)
@@ -49,20 +49,20 @@ def most_callers(copied_bytes: int) -> int:
     return _SIZES[max(1, bisect_left(_SIZES, _MAX_COPIED_BYTES // max(1, copied_bytes) + 1)) - 1]
 
 
-def seconds(shape: Shape, binding: Binding) -> float:
-    once, each = binding.seconds
+def seconds(shape: Shape, sized: SizedProgram) -> float:
+    once, each = sized.seconds
     return (once + shape.callers * each) * (_MASKING if shape.padding else 1)
 
 
-def company(bindings: Sequence[Binding]) -> tuple[list[int], Binding | None]:
+def batch_with_first(by_sizes: Sequence[SizedProgram]) -> tuple[list[int], SizedProgram | None]:
     """The calls that go with the first, and their bucket. They are split where padding costs more than a run."""
-    first = bindings[0]
+    first = by_sizes[0]
     if first.bucket is None:
-        return [n for n, binding in enumerate(bindings) if binding.sizes == first.sizes], None
+        return [n for n, sized in enumerate(by_sizes) if sized.sizes == first.sizes], None
     members: dict[tuple[int, ...], list[int]] = {}
     buckets = []
-    for number, binding in enumerate(bindings):
-        if binding.variant is first.variant and (bucket := binding.bucket) is not None:
+    for number, sized in enumerate(by_sizes):
+        if sized.variant is first.variant and (bucket := sized.bucket) is not None:
             if bucket.sizes not in members:
                 buckets.append(bucket)
             members.setdefault(bucket.sizes, []).append(number)
@@ -70,14 +70,14 @@ def company(bindings: Sequence[Binding]) -> tuple[list[int], Binding | None]:
     total, largest = sum(map(len, members.values())), buckets[-1]
     once, each = largest.seconds
     wasted = batch_size(total) * each - sum([len(members[b.sizes]) * b.seconds[1] for b in buckets])
-    is_chain = all(map(Binding.covers, buckets[1:], buckets))  # as the buckets of one varying size are
+    is_chain = all(map(SizedProgram.covers, buckets[1:], buckets))  # as the buckets of one varying size are
     if wasted <= once and (is_chain or all(map(largest.covers, buckets))):
         return sorted(chain(*members.values())), largest
     # For the first so many buckets: their least time, where their last run starts, and its bucket.
-    best: list[tuple[float, int, Binding]] = [(0.0, 0, first)]
+    best: list[tuple[float, int, SizedProgram]] = [(0.0, 0, first)]
     for end, last in enumerate(buckets):
         options, count = [], 0
-        whole: Binding | None = last
+        whole: SizedProgram | None = last
         for start in range(end, -1, -1):
             if whole is None or (not is_chain and (whole := buckets[start].join(whole)) is None):
                 break
@@ -94,7 +94,7 @@ def company(bindings: Sequence[Binding]) -> tuple[list[int], Binding | None]:
         end = start
 
 
-def stand_in(ready: Iterable[R], shape: Shape, binding: Binding, whole: bool) -> R | None:
+def stand_in(ready: Iterable[R], shape: Shape, sized: SizedProgram, whole: bool) -> R | None:
     """The plan that serves callers of this shape soonest. Unless it must take them `whole`, it may take fewer."""
 
     def serves(plan: R) -> bool:
@@ -105,9 +105,9 @@ def stand_in(ready: Iterable[R], shape: Shape, binding: Binding, whole: bool) ->
             or (own.callers > 1 and own.private != shape.private)
         ):
             return False
-        return plan.binding.covers(binding) if own.padding else shape.padding is None and own.sizes == shape.sizes
+        return plan.sized.covers(sized) if own.padding else shape.padding is None and own.sizes == shape.sizes
 
     def pace(plan: R) -> float:
-        return seconds(plan.shape, plan.binding) / min(plan.shape.callers, shape.callers)
+        return seconds(plan.shape, plan.sized) / min(plan.shape.callers, shape.callers)
 
     return min(filter(serves, ready), key=pace, default=None)

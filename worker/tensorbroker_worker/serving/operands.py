@@ -7,63 +7,63 @@ from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.programs import Binding
+from tensorbroker_worker.scheduling.programs import SizedProgram
 from tensorbroker_worker.serving.session import Session
 from tensorbroker_worker.serving.work import CallWork
 
 
-def call_of(session: Session, model: Model, binding: Binding, record: compute.Run | compute.Call) -> CallWork:
+def call_of(session: Session, model: Model, sized: SizedProgram, record: compute.Run | compute.Call) -> CallWork:
     """It wants every output. Raises OSError for a segment that cannot be mapped."""
     scalars = model.scalars + record.scalars if record.scalars else model.scalars
-    if len(record.inputs) != len(model.unbound) or len(scalars) != binding.scalar_bytes:
+    if len(record.inputs) != len(model.unbound) or len(scalars) != sized.scalar_bytes:
         raise ProtocolError("a run's inputs or scalars do not match its program")
     if record.scalars and model.merge:
         raise ProtocolError("a program whose calls merge takes all of its scalars when it is bound")
     call = CallWork()
     call.caller = call.owner = session
-    call.model, call.binding, call.scalars, call.wanted = model, binding, scalars, model.program.all_outputs
+    call.model, call.sized, call.scalars, call.wanted = model, sized, scalars, model.program.all_outputs
     call.arrival = session.last_used = perf_counter()
     call.inputs = inputs = dict(zip(model.unbound, record.inputs))
     for position, given in inputs.items():
-        if type(given) is not bytes or len(given) != binding.input_bytes[position]:
+        if type(given) is not bytes or len(given) != sized.input_bytes[position]:
             _look_up(session, call)
             break
     for position, weight in model.padded_weights.items() if model.padded_weights else ():
-        _check(weight, binding.inputs[position])
+        _check(weight, sized.inputs[position])
     return call
 
 
-def awaited_call(session: Session, model: Model, binding: Binding, record: compute.Call) -> CallWork:
-    call = call_of(session, model, binding, record)
+def awaited_call(session: Session, model: Model, sized: SizedProgram, record: compute.Call) -> CallWork:
+    call = call_of(session, model, sized, record)
     call.request, call.fetch = record.request, call.wanted
     if record.timeout is not None:
         call.deadline = call.arrival + record.timeout
     if record.target is not None:
-        if len(binding.outputs) != 1:
-            raise ProtocolError(f"a call into a segment takes one output, not {len(binding.outputs)}")
-        call.into = {0: binding.outputs[0].over(session.mappings.of(record.target, binding.result_bytes))}
-    elif binding.result_bytes >= compute.INLINE_BYTES:
-        raise ProtocolError(f"{binding.result_bytes} bytes are too many for a call's answer")
+        if len(sized.outputs) != 1:
+            raise ProtocolError(f"a call into a segment takes one output, not {len(sized.outputs)}")
+        call.into = {0: sized.outputs[0].over(session.mappings.of(record.target, sized.result_bytes))}
+    elif sized.result_bytes >= compute.INLINE_BYTES:
+        raise ProtocolError(f"{sized.result_bytes} bytes are too many for a call's answer")
     return call
 
 
 def _look_up(session: Session, call: CallWork) -> None:
     """Replace ids by tensors, and segments by their bytes."""
-    binding, program, held = call.binding, call.model.program, []
+    sized, program, held = call.sized, call.model.program, []
     for position, given in call.inputs.items():
-        size = binding.input_bytes[position]
+        size = sized.input_bytes[position]
         if type(given) is int:
             call.inputs[position] = value = session.tensors.get(given)
             if value.digest is not None:
                 raise ProtocolError(f"tensor {given} is published, so a program must be bound to it as a weight")
-            if value.spec is not binding.inputs[position]:
-                _check(value, binding.inputs[position])
+            if value.spec is not sized.inputs[position]:
+                _check(value, sized.inputs[position])
             held.append(value)
         elif type(given) is not bytes:
             call.inputs[position] = memoryview(session.mappings.of(given, size))[:size]
             call.shared_bytes += size
         elif len(given) != size:
-            raise ProtocolError(f"a run's input of {binding.inputs[position]} does not come with {size} bytes")
+            raise ProtocolError(f"a run's input of {sized.inputs[position]} does not come with {size} bytes")
     call.held = held
     for position in program.varying if held else ():
         if position not in program.growing and _grows(call.inputs.get(position)):
@@ -76,4 +76,6 @@ def _check(value: Value, spec: Spec) -> None:
 
 
 def _grows(value: object) -> bool:
-    return type(value) is Value and bool(value.room or (value.producer and value.producer.model.program.appends))
+    return type(value) is Value and bool(
+        value.growable or (value.producer and value.producer.model.program.appends)
+    )

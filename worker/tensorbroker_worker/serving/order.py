@@ -1,7 +1,7 @@
 """When each piece of a session's work may start.
 
 Work waits for the values that it reads, and for nothing else while memory is plentiful. What goes ahead of earlier
-work may take only a small part of the room that is left, so that a program which fits in order still fits.
+work may take only a small part of the free memory, so that a program which fits in order still fits.
 """
 
 from collections import deque
@@ -11,8 +11,8 @@ from tensorbroker_worker.compiler.writes import LEAST_BYTES
 from tensorbroker_worker.scheduling.memory import Quota, Value
 from tensorbroker_worker.serving.work import CallWork, Work
 
-_MAX_LEAD_BYTES = 2**30
-_PART_OF_ROOM = 8
+_MAX_AHEAD_BYTES = 2**30
+_FREE_MEMORY_DIVISOR = 8
 _MAX_STARTED = 256
 _serials = count(1)
 
@@ -25,7 +25,7 @@ class Order:
         self.last_serial = 0
         self.stored = 0  # the bytes of the session's tensors
         self._stored_before = 0  # when the earliest work became that
-        self._started = self._lead = 0
+        self._started = self._ahead_bytes = 0
         self._quotas = quotas
 
     def add(self, work: Work) -> None:
@@ -59,11 +59,11 @@ class Order:
 
     def allowance(self) -> int:
         """The bytes that may yet be taken ahead of earlier work."""
-        room = _MAX_LEAD_BYTES
+        most = _MAX_AHEAD_BYTES
         for quota in self._quotas:
             if (limit := quota.limit) is not None:
-                room = min(room, (limit - quota.used) // _PART_OF_ROOM)
-        return room - self._lead - max(0, self.stored - self._stored_before)
+                most = min(most, (limit - quota.used) // _FREE_MEMORY_DIVISOR)
+        return most - self._ahead_bytes - max(0, self.stored - self._stored_before)
 
     def has_passed(self, serial: int) -> bool:
         """Has all work up to this one ended?"""
@@ -76,7 +76,7 @@ class Order:
         del self.work[work]
         if work.started:
             self._started -= 1
-            self._lead -= work.lead
+            self._ahead_bytes -= work.ahead_bytes
         else:
             self.deferred.pop(work, None)
         for follower in work.followers:
@@ -86,15 +86,15 @@ class Order:
 
     def _may_start(self, work: Work) -> bool:
         if len(self.work) > 1 and next(iter(self.work)) is not work:
-            if work.waits_for_all or (work.footprint and not self._may_lead(work)):
+            if work.waits_for_all or (work.footprint and not self._may_overtake(work)):
                 return False
-            work.lead = work.footprint
-            self._lead += work.lead
+            work.ahead_bytes = work.footprint
+            self._ahead_bytes += work.ahead_bytes
         work.started = True
         self._started += 1
         return True
 
-    def _may_lead(self, work: Work) -> bool:
+    def _may_overtake(self, work: Work) -> bool:
         if self._started >= _MAX_STARTED or work.footprint > self.allowance():
             return False
         if not isinstance(work, CallWork):

@@ -16,12 +16,12 @@ _ARRAY_HEADER_BYTES = 5
 class Debt:
     """The credit that a request and the steps before it have taken. It returns once nothing of them is `open`."""
 
-    __slots__ = ("cost", "farewell", "open")
+    __slots__ = ("cost", "notice", "open")
 
     def __init__(self, cost: int) -> None:
         self.cost = cost
         self.open = 1  # the request, the runs, and the frees of tensors that are still in use
-        self.farewell: Any = None  # what the client is told then
+        self.notice: Any = None  # what the client is told then
 
 
 class Replies:
@@ -63,14 +63,14 @@ class Replies:
 
     def answer(self, debt: Debt, record: Any, frame: Any = None) -> None:
         """A client that has other requests under way is likely to get more answers from the same batch."""
-        if frame is None and self.owed > debt.cost:
+        if frame is None and (self._waiting or self.owed > debt.cost):
             self.tell_soon(record)
         else:
             self.tell(record, frame)
         self.requests += 1
         debt.open -= 1
         if debt.open:
-            debt.farewell = compute.Settled(record.request)
+            debt.notice = compute.Settled(record.request)
         else:
             self.owed -= debt.cost
 
@@ -79,7 +79,7 @@ class Replies:
         debt.open -= 1
         if not debt.open:
             self.owed -= debt.cost
-            self.tell(debt.farewell)
+            self.tell(debt.notice)
 
     def _transmit(self, message: bytes, frame: Any) -> None:
         if self.listener is None:

@@ -27,7 +27,8 @@ from tensorbroker_worker.serving.published import Published
 from tensorbroker_worker.serving.replies import Debt, Replies
 from tensorbroker_worker.serving.session import Services, Session
 from tensorbroker_worker.serving.shortcuts import Shortcuts
-from tensorbroker_worker.serving.steps import Piece, Steps
+from tensorbroker_worker.serving.steps import Steps
+from tensorbroker_worker.serving.uploads import Piece
 from tensorbroker_worker.serving.usage import usage
 
 _REQUESTS = frozenset({compute.Call, compute.Read, compute.Wait, compute.Purge, compute.Inspect})
@@ -55,6 +56,7 @@ class Server:
         self._lanes = lanes
         self._published = published
         self._steps = Steps(lanes, memory, self._published, blame_file)
+        self._calls = self._steps.calls
         self._socket = socket
         self._remote = is_tcp(socket.getsockopt_string(zmq.LAST_ENDPOINT))
         # The allow-list of a worker is the keys that hold a lease on it.
@@ -81,7 +83,7 @@ class Server:
 
     def serve(self, broker: sockets.Link) -> None:
         """Return once the broker is gone, or has asked for a stop and the accepted work is done."""
-        tasks, device, batcher = self._lanes.tasks, self._memory.device, self._steps.batcher
+        tasks, device, batcher = self._lanes.tasks, self._memory.device, self._calls.batcher
         watched = [self._socket, tasks.wake_descriptor, broker.socket, broker.monitor.socket]
         watched += [self._gate.socket] if self._gate else []
         watched += [shortcuts.descriptor] if (shortcuts := self._shortcuts) else []
@@ -114,6 +116,7 @@ class Server:
                         tasks.collect()
                 next_look = time.monotonic() + _LOOK_SECONDS
             if shortcuts is not None:
+                self._lanes.begin_round()
                 shortcuts.receive()
             if device is not None:
                 device.poll()
@@ -154,7 +157,7 @@ class Server:
                 case control.Revoke(token) if token in self._by_token:
                     self._end(self._by_token[token], Failure("WorkerLost", "the lease has ended"))
                 case control.Check():
-                    self._steps.models.release_unclaimed()
+                    self._calls.models.release_unclaimed()
                     self._published.tick()
                     self._lanes.review()
                     if gc.get_count()[2] > _COLLECTIONS_OWED and time.monotonic() > self._heard + 1:
@@ -202,10 +205,9 @@ class Server:
         self._steps.close(session)
 
     def _deliver(self, session: Session, packet: memoryview) -> None:
-        self._lanes.begin_round()
         try:
             if not session.closed:
-                self._accept(session, compute.TO_WORKER.decode(bytes(packet)), len(packet), None)
+                self._accept(session, compute.TO_WORKER.decode(packet), len(packet), None)
         except ProtocolError as error:
             self._end(session, Failure.of(error))
 
@@ -280,11 +282,11 @@ class Server:
         replies.owed += debt.cost + later
         if replies.owed > _MAX_DEBT:
             raise ProtocolError("the client sent more than its credit allows")
-        if first or type(records[0]) is not compute.Call or not self._steps.call_at_once(session, records[0], debt):
+        if first or type(records[0]) is not compute.Call or not self._calls.call_at_once(session, records[0], debt):
             self._steps.add(session, records[: first + 1], debt)
         for record in records[first + 1 :]:
             debt = Debt(compute.CALL_COST)
-            if not (session.closed or self._steps.call_at_once(session, record, debt)):
+            if not (session.closed or self._calls.call_at_once(session, record, debt)):
                 self._steps.add(session, [record], debt)
 
     def _signal(self, session: Session, records: list[Any]) -> None:

@@ -1,7 +1,7 @@
 """One client's state on the worker. Its ids mean nothing outside it, so no client can name another's."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol.cache import Cache
@@ -21,6 +21,8 @@ from tensorbroker_worker.serving.tensors import Tensors
 from tensorbroker_worker.serving.work import Work
 
 _READABLE_DIGESTS = 2**14
+
+Waiting = Coroutine[Any, Any, None] | None  # a step that returns a coroutine holds up the steps after it
 
 
 class Services(NamedTuple):
@@ -85,7 +87,7 @@ class Session(Caller):
         self.order.end(work)
         for value in work.held:
             tensors.release(value)
-        if tensors.lent:
+        if tensors.retiring:
             tensors.return_published()
 
     def free_all(self) -> None:

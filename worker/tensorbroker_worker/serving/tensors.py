@@ -16,7 +16,9 @@ class Tensors:
     def __init__(self, memory: Memory, published: Published, quota: Quota, order: Order, replies: Replies) -> None:
         self.by_id: dict[int, Value] = {}
         self.arriving: dict[int, int] = {}  # uploads in chunks: the bytes still to come
-        self.lent: deque[tuple[int, Value]] = deque()  # freed published tensors, which work up to a serial reads
+        self.retiring: deque[tuple[int, Value]] = (
+            deque()
+        )  # freed published ones, with the last work that may read each
         self._memory, self._published, self._quota = memory, published, quota
         self._order, self._replies = order, replies
 
@@ -47,7 +49,7 @@ class Tensors:
 
     def fill(self, promised: Value, result: Value) -> None:
         promised.host, promised.buffer, promised.failure = result.host, result.buffer, result.failure
-        promised.borrowed, promised.room, promised.producer = result.borrowed, result.room, None
+        promised.borrowed, promised.growable, promised.producer = result.borrowed, result.growable, None
         if result.failure is None:
             self._charge(promised)
         self.release(promised)
@@ -58,7 +60,7 @@ class Tensors:
             return
         self.arriving.pop(tensor, None)
         if value.digest is not None:
-            self.lent.append((self._order.last_serial, value))
+            self.retiring.append((self._order.last_serial, value))
             self.return_published()
             return
         if value.references > 1:
@@ -78,8 +80,8 @@ class Tensors:
                 self._replies.settle(value.freed_by)
 
     def return_published(self) -> None:
-        while self.lent and self._order.has_passed(self.lent[0][0]):
-            self._published.release(self.lent.popleft()[1])
+        while self.retiring and self._order.has_passed(self.retiring[0][0]):
+            self._published.release(self.retiring.popleft()[1])
 
     def usage(self) -> compute.Memory:
         own = [value for value in self.by_id.values() if value.digest is None and value.failure is None]

@@ -28,7 +28,7 @@ class Work:
     made: Mapping[int, Value] = {}  # by position among a program's outputs
     followers: Sequence["Work"] = ()
     blockers = 0
-    lead = 0  # its footprint, if it was started ahead of earlier work
+    ahead_bytes = 0  # its footprint, if it was started ahead of earlier work
     waits_for_all = False  # must all earlier work end first?
     started = finished = False
 
@@ -56,7 +56,7 @@ class Work:
 class CallWork(Call, Work):
     @property
     def footprint(self) -> int:
-        return self.binding.footprint + self.shared_bytes
+        return self.sized.footprint + self.shared_bytes
 
     @property
     def published(self) -> Collection[Value]:

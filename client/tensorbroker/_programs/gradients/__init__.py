@@ -9,7 +9,7 @@ from tensorbroker._graph.nodes import Node
 from tensorbroker._graph.tape import Tape
 from tensorbroker._programs.arrays import as_arrays, as_new_arrays, has_arrays
 from tensorbroker._programs.gradients import elementwise, routines, structural
-from tensorbroker._programs.gradients.step import Step
+from tensorbroker._programs.gradients.step import Backward
 from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
@@ -99,7 +99,7 @@ def _backward(tape: Tape, loss: Node, sources: list[Node]) -> list[Tensor]:
         entry = tape.entries.pop()
         if (gradient := gradients.pop(entry.result, None)) is None or not gradient.size:
             continue
-        step = Step(entry, gradient)
+        step = Backward(entry, gradient)
         for position, operand in enumerate(entry.operands):
             if operand in tape.tracked and (part := RULES[entry.op](step, position)) is not None:
                 part = _fitted(part, operand.spec)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tensorbroker._programs.gradients.step import Rule, Step, conjugate
+from tensorbroker._programs.gradients.step import Backward, Rule, conjugate
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api.elementwise import copysign, cos, cosh, exp, floor_divide, log, sign, sin, sinh, sqrt
 from tensorbroker.array_api.searching import where
@@ -47,11 +47,11 @@ def _or_one(x: Tensor) -> Tensor:
     return where(x == 0, 1, x)
 
 
-def _chained(step: Step, position: int) -> Tensor:
+def _chained(step: Backward, position: int) -> Tensor:
     return step.gradient * conjugate(_DERIVATIVES[step.entry.op][position](step.result, *step.operands))
 
 
-def _extreme(step: Step, position: int) -> Tensor:
+def _extreme(step: Backward, position: int) -> Tensor:
     """Two tensors share a tie. Against a number a tie gives nothing, so that relu has no slope at 0."""
     own, other = step.operands[position], step.operands[1 - position]
     loses = own <= other if step.entry.op == "maximum" else own >= other
@@ -59,7 +59,7 @@ def _extreme(step: Step, position: int) -> Tensor:
     return where(loses, tied, step.gradient)
 
 
-def _sign(step: Step, position: int) -> Tensor | None:
+def _sign(step: Backward, position: int) -> Tensor | None:
     """The sign of a complex number turns as the number does."""
     if step.result.dtype.kind != "c":
         return None

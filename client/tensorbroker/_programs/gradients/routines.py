@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tensorbroker import fft, linalg
-from tensorbroker._programs.gradients.step import Rule, Step, conjugate
+from tensorbroker._programs.gradients.step import Backward, Rule, conjugate
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api.creation import arange, eye, tril
 from tensorbroker.array_api.manipulation import concat
@@ -94,19 +94,19 @@ _DECOMPOSITIONS: dict[str, Callable[[Tensor, Parts, Parts], Tensor]] = {
 }
 
 
-def _decomposition(step: Step, position: int) -> Tensor:
+def _decomposition(step: Backward, position: int) -> Tensor:
     name, (a,) = step.entry.op, step.operands
     if a.dtype.kind == "c":
         raise Unsupported(f"{name} has a gradient for real matrices only")
     return _DECOMPOSITIONS[name](a, *(linalg.split(name, a.shape, x) for x in (step.result, step.gradient)))
 
 
-def _solve(step: Step, position: int) -> Tensor:
+def _solve(step: Backward, position: int) -> Tensor:
     of_b = linalg.solve(conjugate(step.operands[0]).mT, step.gradient)
     return of_b if position else -of_b @ conjugate(step.result).mT
 
 
-def _transform(step: Step, position: int) -> Tensor:
+def _transform(step: Backward, position: int) -> Tensor:
     """The adjoint of an unscaled transform is the opposite one."""
     name, n, size = step.entry.op, step.attrs.n, step.operands[0].shape[-1]
     if name == "irfft":

@@ -9,7 +9,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.ops.views import View
 
 
-class Step:
+class Backward:
     """One recorded op, and the gradient of its result."""
 
     def __init__(self, entry: Entry, gradient: Tensor) -> None:
@@ -26,7 +26,7 @@ class Step:
 
 # The gradient of the operand at a position, or None for zero. It may have the shape and dtype of the result.
 # As in PyTorch, a complex gradient is the direction of steepest ascent, so derivatives are conjugated.
-Rule = Callable[[Step, int], Tensor | None]
+Rule = Callable[[Backward, int], Tensor | None]
 
 
 def conjugate(x: Tensor) -> Tensor:

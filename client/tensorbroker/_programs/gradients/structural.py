@@ -3,7 +3,7 @@
 from itertools import product
 from math import prod
 
-from tensorbroker._programs.gradients.step import Rule, Step, conjugate
+from tensorbroker._programs.gradients.step import Backward, Rule, conjugate
 from tensorbroker._tensor.storage import viewed
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api._arguments import along
@@ -18,7 +18,7 @@ from tensorbroker.array_api.statistical import cumulative_prod, cumulative_sum
 from tensorbroker_protocol.ops.views import View
 
 
-def _view(step: Step, position: int) -> Tensor:
+def _view(step: Backward, position: int) -> Tensor:
     """Each element of the base gets the sum over the places where the view shows it."""
     view: View = step.attrs
     base, gradient = step.entry.operands[0].spec, step.gradient
@@ -44,7 +44,7 @@ def _view(step: Step, position: int) -> Tensor:
     return total
 
 
-def _assign(step: Step, position: int) -> Tensor:
+def _assign(step: Backward, position: int) -> Tensor:
     gradient = step.gradient.copy()
     if position:
         return viewed(gradient, step.attrs)
@@ -52,19 +52,19 @@ def _assign(step: Step, position: int) -> Tensor:
     return gradient
 
 
-def _concat(step: Step, position: int) -> Tensor:
+def _concat(step: Backward, position: int) -> Tensor:
     axis = step.attrs.axis
     sizes = [node.spec.shape[axis] for node in step.entry.operands[: position + 1]]
     return step.gradient[along(axis, step.gradient.ndim, slice(sum(sizes[:-1]), sum(sizes)))]
 
 
-def _gather(step: Step, position: int) -> Tensor:
+def _gather(step: Backward, position: int) -> Tensor:
     table, indices = step.operands
     nothing = zeros((*step.gradient.shape[:-2], *table.shape[-2:]), dtype=table.dtype, device=table.device)
     return scatter_combining(nothing, indices, step.gradient, add)
 
 
-def _scatter(step: Step, position: int) -> Tensor:
+def _scatter(step: Backward, position: int) -> Tensor:
     base, indices, updates = step.operands
     if not position:
         return scatter(step.gradient, indices, zeros_like(updates))
@@ -74,7 +74,7 @@ def _scatter(step: Step, position: int) -> Tensor:
     return where(gather(winners, indices) == places, gather(step.gradient, indices), 0)
 
 
-def _reduce(step: Step, position: int) -> Tensor:
+def _reduce(step: Backward, position: int) -> Tensor:
     (x,), (kind, axes) = step.operands, step.attrs
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     gradient = step.gradient.reshape(kept)
@@ -90,7 +90,7 @@ def _reduce(step: Step, position: int) -> Tensor:
     return where(chosen, gradient / chosen.sum(axes, keepdims=True, dtype=x.dtype), 0)
 
 
-def _scan(step: Step, position: int) -> Tensor:
+def _scan(step: Backward, position: int) -> Tensor:
     (x,), (kind, axis) = step.operands, step.attrs
 
     def from_here_on(values: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def _scan(step: Step, position: int) -> Tensor:
     return where(is_first, from_here_on(step.gradient * without), usual)
 
 
-def _matmul(step: Step, position: int) -> Tensor:
+def _matmul(step: Backward, position: int) -> Tensor:
     (a, b), gradient = step.operands, step.gradient
     if not position:
         return gradient @ conjugate(b).mT

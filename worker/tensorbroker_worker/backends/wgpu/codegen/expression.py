@@ -82,7 +82,7 @@ class Expression(NamedTuple):
         return loads
 
 
-class Stage(NamedTuple):
+class RowReduction(NamedTuple):
     """A reduction of each row of `operand`, which is its last `axes` axes."""
 
     kind: str
@@ -105,4 +105,4 @@ class Kernel(NamedTuple):
     anchor_index: int = -1
     operands: tuple[Expression, ...] = ()
     matrix_axes: tuple[tuple[int, int], ...] = ()
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[RowReduction, ...] = ()

@@ -22,8 +22,8 @@ from tensorbroker_worker.backends.wgpu.codegen.expression import (
     Kernel,
     Load,
     Padded,
+    RowReduction,
     Scalar,
-    Stage,
     Staged,
     Term,
 )
@@ -206,7 +206,7 @@ class _Fuser:
             anchored = (self.nodes[draft.anchor], draft.anchor, tuple(operands), tuple(draft.matrix_axes))
             return Kernel(draft.output, draft.target, result, *anchored)
         reductions = [self.nodes[index].attrs for index in draft.stages]
-        stages = [Stage(kind, len(axes), operand) for (kind, axes), operand in zip(reductions, operands)]
+        stages = [RowReduction(kind, len(axes), operand) for (kind, axes), operand in zip(reductions, operands)]
         return Kernel(draft.output, draft.target, result, stages=tuple(reversed(stages)))
 
     def _arithmetic(self, index: int, uses: list[tuple[_Region, View]]) -> bool:

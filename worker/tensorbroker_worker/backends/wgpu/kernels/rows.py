@@ -8,7 +8,7 @@ from collections.abc import Callable
 from math import prod
 
 from tensorbroker_worker.backends.wgpu.codegen.access import Access
-from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel, Stage
+from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel, RowReduction
 from tensorbroker_worker.backends.wgpu.codegen.folds import Fold, power_of_two
 from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Shader, Workspace
 
@@ -53,7 +53,7 @@ def _along_row(wide: bool, statement: Callable[[str], str]) -> str:
     }}"""
 
 
-def _reduction(shader: Shader, number: int, stage: Stage) -> str:
+def _reduction(shader: Shader, number: int, stage: RowReduction) -> str:
     """Statements that leave the row's total in `stage<number>`, for every lane."""
     axes = range(len(stage.operand.shape))
     source = Access(stage.operand, [axes[: -stage.axes], axes[-stage.axes :]])

@@ -1,0 +1,117 @@
+"""Handles, stateless calls and their timeouts."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+from support.arrays import same, sample
+from support.crowd import clients
+from support.pools import status, until, usage, with_startup
+from support.raw_sessions import raw_session
+from tensorbroker_protocol.host import sockets
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.messages.compute import Bind, Call, Done, Wait
+from tensorbroker_protocol.ops.graph import pack_structure
+from tensorbroker_worker.scheduling.deadlines import triage
+
+NEGATE = Bind(1, pack_structure([("input", ("float32", (2,)), ()), ("negative", (), (0,))], [1]), merge=True)
+encode = compute.TO_WORKER.encode
+
+
+def pair(n):
+    return np.float32([n, n + 1])
+
+
+def test_the_calls_of_one_message_share_a_batch_and_their_answers_share_a_message(pool, backend, monkeypatch):
+    messages, receive = [], sockets.Link.receive
+
+    def noted(link, seconds):
+        messages.append(frames := receive(link, seconds))
+        return frames
+
+    calls = [Call(n, 1, (pair(n).tobytes(),)) for n in range(1, 9)]
+    with raw_session(pool, backend) as ask:
+        ask(encode([NEGATE, Wait(1)]))
+        monkeypatch.setattr(sockets.Link, "receive", noted)
+        ask(encode(calls))
+        assert compute.FROM_WORKER.decode(messages[0][0]) == [Done(n, (-pair(n)).tobytes()) for n in range(1, 9)]
+        assert ask(encode([compute.Inspect(9)])).merged_calls == 8
+
+
+def test_a_call_whose_time_has_run_out_is_refused_and_not_computed(pool, backend):
+    with raw_session(pool, backend) as ask:
+        assert ask(encode([NEGATE, Call(1, 1, (pair(1).tobytes(),), timeout=60)])).data == (-pair(1)).tobytes()
+        before = ask(encode([compute.Inspect(2)]))
+        assert ask(encode([Call(3, 1, (pair(1).tobytes(),), timeout=0)])).failure.kind == "Timeout"
+        assert ask(encode([compute.Inspect(4)])).ready_calls == before.ready_calls
+
+
+def waiting(**calls):
+    return [SimpleNamespace(name=name, arrival=times[0], deadline=times[1]) for name, times in calls.items()]
+
+
+def names(calls):
+    return " ".join(call.name for call in calls)
+
+
+def test_under_overload_calls_with_time_left_go_first_and_hopeless_ones_are_refused():
+    calls = waiting(over=(8, 9), short=(9.05, 10.05), old=(9.2, 10.2), newer=(9.4, 10.4), new=(9.9, 10.9))
+    served, refused = triage([*calls, *waiting(patient=(9.95, float("inf")))], now=10, batch_seconds=0.1)
+    assert (names(served), names(refused)) == ("new patient newer old", "over short")
+
+
+def test_a_call_is_tried_against_the_estimate_when_no_other_needs_the_device():
+    served, refused = triage(waiting(only=(10, 11)), now=10, batch_seconds=30)
+    assert (names(served), refused) == ("only", [])
+
+
+def test_a_call_is_as_long_with_many_weights_as_with_one(client, monkeypatch):
+    def sent(count):
+        weights = tb.publish("many", {str(n): np.full(8, n, "float32") for n in range(count)})
+        model, sizes = tb.compile(lambda x: sum(weights.values(), x)), []
+        for _ in range(3):
+            model(np.ones(8, "float32")).numpy()
+        with monkeypatch.context() as patch:
+            patch.setattr(compute.TO_WORKER, "encode", lambda records: sizes.append(x := encode(records)) or x)
+            same(model(np.ones(8, "float32")), np.full(8, 1 + sum(range(count)), "float32"))
+        return [len(m) for m in sizes if isinstance(compute.TO_WORKER.decode(m)[0], Call)]
+
+    assert sent(100) == sent(1) != []
+
+
+def test_more_programs_than_handles_each_give_their_own_result(client):
+    x = tb.asarray(np.arange(2000, dtype="float32"))
+    for _ in range(2):
+        for n in range(1, compute.MAX_HANDLES + 20):
+            assert float(x[n]) == n
+
+
+def test_a_handle_does_not_keep_weights_that_the_client_has_dropped(serve, backend, folder):
+    code = "from tensorbroker_worker.serving import published; published._IDLE_TICKS = 1"
+    pool = serve(env=with_startup(folder, "tensorbroker_worker", code))
+    with tb.connect(pool.address, backend=backend) as client:
+        weights, model = tb.publish("dropped", sample((512, 512))), tb.compile(tb.matmul)
+        same(model(sample((1, 512)), weights), sample((1, 512)) @ sample((512, 512)))
+        until(lambda: usage(pool.address, client.worker.pid).published_bytes == 2**20)
+        tb.unpublish("dropped")
+        del weights
+        until(lambda: not status(pool.address).published)
+        until(lambda: usage(pool.address, client.worker.pid).published_bytes == 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_work_that_fits_alone_waits_for_the_temporaries_of_others(serve, backend, compiled):
+    def through_31_mib(x):
+        return (x @ x.T) @ x
+
+    def call(client):
+        x, function = np.ones((2850, 8), "float32"), tb.compile(through_31_mib) if compiled else through_31_mib
+        for _ in range(4):
+            same(function(tb.asarray(x, device=client.device)), x * 2850 * 8)
+
+    pool = serve("--memory-limit", "64MiB")
+    with clients(pool.address, 4, backend=backend, recover=False) as crowd, ThreadPoolExecutor(4) as threads:
+        list(threads.map(call, crowd))

@@ -1,0 +1,133 @@
+"""The steps that bind a program, and that make work of its runs and calls."""
+
+import contextlib
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorbroker_protocol.errors import Failure, ProtocolError
+from tensorbroker_protocol.messages import compute
+from tensorbroker_worker.scheduling.batcher import Batcher
+from tensorbroker_worker.scheduling.lanes import Lanes
+from tensorbroker_worker.scheduling.memory import Memory
+from tensorbroker_worker.scheduling.models import Model
+from tensorbroker_worker.scheduling.programs import Programs, SizedProgram
+from tensorbroker_worker.serving.access import Access
+from tensorbroker_worker.serving.handles import Models
+from tensorbroker_worker.serving.mappings import unmapped
+from tensorbroker_worker.serving.operands import awaited_call, call_of
+from tensorbroker_worker.serving.replies import Debt
+from tensorbroker_worker.serving.session import Session, Waiting
+from tensorbroker_worker.serving.work import CallWork
+
+# How far past a run to look for a read of its output.
+_LOOKAHEAD = 4
+
+
+class Dropped(NamedTuple):
+    """Stands in the queue for a Run that is not to be made."""
+
+    outputs: tuple[int, ...]
+    failure: Failure
+
+
+class Calls:
+    def __init__(self, lanes: Lanes, memory: Memory, models: Models, access: Access, blame_file: Path) -> None:
+        self._tasks, self._access, self._blame_file = lanes.tasks, access, blame_file
+        self._programs = Programs(memory)
+        self.batcher = Batcher(lanes, memory, self._programs)
+        self.models = models
+
+    def call_at_once(self, session: Session, record: compute.Call, debt: Debt) -> bool:
+        """Start a stateless call, whatever steps wait. False if it must take its place among them."""
+        model = session.handles.models.get(record.handle)
+        if model is None or session.isolated or int in map(type, record.inputs):
+            return False
+        if (sized := model.program.at(record.sizes)) is None:
+            return False
+        self._start_call(session, model, sized, record, debt)
+        return True
+
+    def bind(self, session: Session, step: compute.Bind) -> Waiting:
+        session.handles.add(step)
+        return self._prepare(session, step)
+
+    def call(self, session: Session, step: compute.Call) -> Waiting:
+        model = session.handles.models.get(step.handle)
+        if model is None or (sized := model.program.at(step.sizes)) is None:
+            return self._prepare(session, step)
+        self._start_call(session, model, sized, step, session.replies.debts.popleft())
+        return None
+
+    def run(self, session: Session, step: compute.Run) -> Waiting:
+        model = session.handles.models.get(step.handle)
+        if model is None or (sized := model.program.at(step.sizes)) is None:
+            return self._prepare(session, step)
+        if len(step.outputs) != len(sized.outputs):
+            raise ProtocolError(
+                f"a run names {len(step.outputs)} outputs, and its program has {len(sized.outputs)}"
+            )
+        call = call_of(session, model, sized, step)
+        if not all(step.outputs):
+            call.wanted = tuple([position for position, tensor in enumerate(step.outputs) if tensor])
+        call.name, call.keeps, call.debt = "Run", True, session.replies.debts[0]
+        call.debt.open += 1
+        for later in islice(session.steps, _LOOKAHEAD):
+            if type(later) is compute.Read and later.id and later.id in step.outputs:
+                call.fetch += (position := step.outputs.index(later.id),)
+                if later.segment is not None and later.may_stay and position not in call.into:
+                    spec = sized.outputs[position]
+                    with contextlib.suppress(OSError):  # which the read reports
+                        call.into = {
+                            **call.into,
+                            position: spec.over(session.mappings.of(later.segment, spec.nbytes)),
+                        }
+        self._add_call(session, call)
+        call.made = {
+            position: session.tensors.promise(step.outputs[position], sized.outputs[position], call)
+            for position in call.wanted
+        }
+        return None
+
+    async def _prepare(self, session: Session, step: compute.Bind | compute.Run | compute.Call) -> None:
+        """Make a handle's model, and check it at the sizes of a run or a call, which is then taken again."""
+        failure: Failure | None = None
+        if (model := session.handles.models.get(step.handle)) is None:
+            bind = session.handles.step_of(step.handle)
+            program = await self._programs.define(bind.structure)
+            failure = await self._access.refusal(session, [weight.digest for weight in bind.weights])
+            if failure is None and not session.closed:
+                model = self.models.get(program, bind, session.terms)
+                session.handles.models.put(step.handle, model, len(program.nodes))
+        if session.closed or isinstance(step, compute.Bind):
+            return
+        if model is not None:
+            session.steps.appendleft(step)
+            await self._programs.analyse(model.program, step.sizes)
+        elif isinstance(step, compute.Run):
+            assert failure is not None
+            session.steps.appendleft(Dropped(step.outputs, failure))
+        else:
+            session.replies.done(session.replies.debts.popleft(), step.request, None, failure)
+
+    def _start_call(
+        self, session: Session, model: Model, sized: SizedProgram, record: compute.Call, debt: Debt
+    ) -> None:
+        try:
+            call = awaited_call(session, model, sized, record)
+        except OSError as error:
+            return session.replies.done(debt, record.request, None, unmapped(error))
+        call.name, call.debt = "Call", debt
+        if call.held or session.isolated:
+            return self._add_call(session, call)
+        call.is_stateless = call.started = True
+        call.start, session.stateless[call] = self.batcher.submit, None
+        self._access.start(call)
+
+    def _add_call(self, session: Session, call: CallWork) -> None:
+        call.start = partial(self._start_isolated, session.token) if session.isolated else self.batcher.submit
+        session.order.add(call)
+
+    def _start_isolated(self, token: bytes, call: CallWork) -> None:
+        self._tasks.begin(self.batcher.isolate(call, self._blame_file, token))
