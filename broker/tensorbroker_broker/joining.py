@@ -131,8 +131,8 @@ class Agent:
                 self._supervisor.kill(name, why)
             case control.Exiting():
                 raise ConnectionError("it is stopping, or has given this host up")
-            case control.Refused(failure):
-                raise failure.exception()
+            case control.Refused():
+                raise order.exception()
 
     def _site(self, store: str) -> Site:
         listen, advertise, ports = self._options.listen, self._options.advertise, self._options.ports

@@ -103,8 +103,7 @@ class Client:
     @property
     def engine(self) -> str:
         """What computes on its worker: "wgpu", "torch" or "numpy"."""
-        lease = self._lease()
-        return _engine(lease.backend, lease.capabilities)
+        return self._lease().capabilities.engine
 
     @property
     def fallback_reason(self) -> str | None:
@@ -252,11 +251,7 @@ def _backend(name: str, offer: control.Capabilities | None, obstacle: control.Ob
     if offer is None:
         return Backend(name, False, reason, remedy, None, (), {})
     limits = dict(offer.limits)
-    return Backend(name, True, None, remedy, offer.adapter, offer.features, limits, _engine(name, offer), reason)
-
-
-def _engine(backend: str, offer: control.Capabilities) -> str:
-    return offer.engine or ("numpy" if backend == "cpu" else "wgpu")
+    return Backend(name, True, None, remedy, offer.adapter, offer.features, limits, offer.engine, reason)
 
 
 @atexit.register

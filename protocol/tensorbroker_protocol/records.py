@@ -10,7 +10,7 @@ import msgspec
 class Record(msgspec.Struct, array_like=True, frozen=True):
     """Its annotations are its schema, and it travels as an array of its fields.
 
-    Fields past the known ones are ignored, and missing ones take their defaults, so both ends may grow.
+    Fields past the known ones are ignored, and missing ones take their defaults.
     """
 
     def __iter__(self) -> Iterator[Any]:

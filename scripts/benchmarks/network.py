@@ -179,7 +179,7 @@ class _Cluster:
             for action in self.pool.handle(waiting.popleft(), now):
                 match action:
                     case events.StartWorker(name):
-                        card = control.Capabilities("card", ("float32",), ())
+                        card = control.Capabilities("card", ("float32",), (), "wgpu")
                         waiting.append(events.WorkerReady(name, 1, name, card))
                     case events.TellWorker(_, control.Grant(token)):
                         waiting.append(events.LeaseTaken(token))

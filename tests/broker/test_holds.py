@@ -44,9 +44,7 @@ def test_only_its_own_key_can_end_a_hold(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_hold_without_a_claim_ends_with_the_lease(tmp_path):
-    holds = Holds(tmp_path, leased := {CLIENT})
-    holds.add(CLIENT, b"", "", ["a"])
-    assert not holds.review() and holds.digests() == {"a"}
-    leased.clear()
-    assert holds.review() and not holds.digests()
+@pytest.mark.parametrize("claim", [b"", CLAIM + b"!"])
+def test_a_hold_needs_a_claim(tmp_path, claim):
+    with pytest.raises(Error, match="a claim has 16 bytes"):
+        Holds(tmp_path, {CLIENT}).add(CLIENT, claim, "", ["a"])

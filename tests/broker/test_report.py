@@ -10,7 +10,7 @@ from tensorbroker_protocol.messages.status import LeaseUsage, Load, Usage
 from tensorbroker_protocol.version import VERSION
 
 TOKEN = b"a secret token"
-READY = events.WorkerReady("cpu0", 7, "address", control.Capabilities("NumPy", (), ()))
+READY = events.WorkerReady("cpu0", 7, "address", control.Capabilities("NumPy", (), (), "numpy"))
 
 
 @pytest.fixture

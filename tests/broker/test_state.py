@@ -9,8 +9,8 @@ from tensorbroker_broker.pool.state import Pool
 from tensorbroker_protocol.messages import control
 from tensorbroker_protocol.version import VERSION
 
-CARD = control.Capabilities("card", ("float32",), ())
-NUMPY = control.Capabilities("NumPy", ("float32", "float64"), ())
+CARD = control.Capabilities("card", ("float32",), (), "wgpu")
+NUMPY = control.Capabilities("NumPy", ("float32", "float64"), (), "numpy")
 
 
 def pool_of(cards, **policy):

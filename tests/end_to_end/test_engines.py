@@ -77,7 +77,7 @@ def test_only_a_card_that_never_started_changes_its_engine(has_served):
     adapters = (CUDA.replace(fallback=VULKAN.position), VULKAN.replace(hidden="PyTorch serves it"))
     started = pool.handle(events.Surveyed(Survey(adapters, None)), 0)
     if has_served:
-        pool.handle(events.WorkerReady("gpu0", 7, "address", Capabilities("card", (), ())), 0)
+        pool.handle(events.WorkerReady("gpu0", 7, "address", Capabilities("card", (), (), "wgpu")), 0)
     for now in (100, 200, 300):
         started += pool.handle(events.WorkerExited("gpu0", "crashed"), now) + pool.start_due(now + 90)
     last = CUDA.position if has_served else VULKAN.position

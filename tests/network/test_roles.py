@@ -95,7 +95,9 @@ def test_each_role_is_kept_to_its_own_commands(team):
 
 
 def test_only_a_worker_that_the_broker_asked_for_can_register(team):
-    register = control.Register("guess", "tcp://127.0.0.1:1", control.Capabilities("", (), ()), 1, bytes(32))
+    register = control.Register(
+        "guess", "tcp://127.0.0.1:1", control.Capabilities("", (), (), "wgpu"), 1, bytes(32)
+    )
     for name, cause in (("alice", "role worker"), ("rack", "did not start this worker")):
         with link_to(team, team.address, name) as link:
             assert cause in ask(link, control.FROM_BROKER, register).failure.message
@@ -163,11 +165,14 @@ def test_a_keys_clients_share_one_quota(team):
 
 
 @pytest.mark.parametrize("tag", [1, 3, 4, 5, 9], ids=["hello", "backends", "status", "stop", "join"])
-def test_a_version_mismatch_names_both_versions_whatever_else_has_changed(team, tag):
+@pytest.mark.parametrize(
+    ("version", "remedy"), [(1, "Upgrade tensorbroker on this side"), (99, "Upgrade the pool")]
+)
+def test_a_version_mismatch_says_which_side_to_upgrade_whatever_else_has_changed(team, tag, version, remedy):
     with link_to(team, team.address, "root") as link:
-        link.send(msgpack.packb([[tag, [99, "fields", ["of another", "form"]]]]))
+        link.send(msgpack.packb([[tag, [version, "fields", ["of another", "form"]]]]))
         (refused,) = control.FROM_BROKER.decode(link.receive(30)[0])
-    assert f"version 99, and the pool speaks version {VERSION}" in refused.failure.message
+    assert f"version {version}, and the pool speaks version {VERSION}. {remedy}" in refused.failure.message
 
 
 def test_edits_to_the_allow_list_take_hold_while_the_pool_runs(folder, capfd):

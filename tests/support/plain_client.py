@@ -48,7 +48,7 @@ class PlainClient:
         self._context = zmq.Context()
         self._sockets = []
         self._keys = keys
-        self._identity = os.urandom(16)
+        self._identity, self._claim = os.urandom(16), os.urandom(16)
         self._request = 0
 
     def close(self):
@@ -83,14 +83,14 @@ class PlainClient:
 
     def publish(self, name, dtype, shape, data, shared=False):
         digest = hashlib.sha256(msgpack.packb([dtype, shape]) + data).hexdigest()
-        if self._tell_store(HOLD, [self._identity, [digest]])[0]:
+        if self._tell_store(HOLD, [self._identity, [digest], self._claim])[0]:
             for start in range(0, max(1, len(data)), CHUNK_BYTES):
                 self._tell_store(PUT, [digest, dtype, shape, start], [data[start : start + CHUNK_BYTES]])
         self._tell_store(NAME, [name, [[[], dtype, shape, digest]], shared])
 
     def attach(self, tensor, name):
         """The step that gives an id to the lone tensor that is published under a name."""
-        ((_, dtype, shape, digest, *_),) = self._tell_store(LOOKUP, [self._identity, name])[1]
+        ((_, dtype, shape, digest, *_),) = self._tell_store(LOOKUP, [self._identity, name, "", self._claim])[1]
         return [ATTACH, [tensor, dtype, shape, digest]]
 
     def _tell_worker(self, records, frames=()):

@@ -25,13 +25,13 @@ USAGE = Usage(
 STATUS = Status(
     pid=10,
     workers=(
-        WorkerStatus("gpu0", "gpu", "Card", "ready", 11, 3, 2, USAGE, Load(300.0, 0.5, 0.002, 3.0)),
-        WorkerStatus("cpu0", "cpu", "NumPy", "ready", 12, 0, 0, Usage(), Load(100.0, 0.1, 0.006, 1.0)),
+        WorkerStatus("gpu0", "gpu", "Card", "ready", 11, 3, 2, USAGE, Load(300.0, 0.5, 0.002, 3.0), "", ""),
+        WorkerStatus("cpu0", "cpu", "NumPy", "ready", 12, 0, 0, Usage(), Load(100.0, 0.1, 0.006, 1.0), "", ""),
     ),
     clients=(
-        ClientStatus(21, "gpu0", 1.0, None, "ana", "train.py", 1, 2**20, 10.0, 0.1),
-        ClientStatus(22, "gpu0", 2.0, 2**24, "ana", "train.py", 2, 2**21, 290.0, 0.4),
-        ClientStatus(23, "gpu0", 1.0, None, "", ODD_NAME),
+        ClientStatus(21, "gpu0", 1.0, None, "ana", "train.py", 1, 2**20, 10.0, 0.1, None),
+        ClientStatus(22, "gpu0", 2.0, 2**24, "ana", "train.py", 2, 2**21, 290.0, 0.4, None),
+        ClientStatus(23, "gpu0", 1.0, None, "", ODD_NAME, 0, 0, 0.0, 0.0, None),
     ),
     backends=(
         BackendStatus("gpu", "available", "Card"),
@@ -39,4 +39,5 @@ STATUS = Status(
     ),
     published=(PublishedStatus(ODD_NAME, 8),),
     uptime_seconds=30.0,
+    stopping=False,
 )

@@ -86,6 +86,8 @@ class Pool:
             workers=tuple(report.workers(workers)),
             clients=tuple(report.clients(workers, self.members.by_peer.values())),
             backends=tuple(report.backends(workers, self._survey)),
+            published=(),  # the server knows these two
+            uptime_seconds=0.0,
             stopping=self.stopping_since is not None,
         )
 

@@ -53,8 +53,6 @@ class Holds:
         self._leased = leased
         self._holds: dict[str, _Hold] = {}  # by the name of its file
         self._latest: dict[Identity, str] = {}
-        # A client of release 0.1 makes no claim, and holds only while it has a lease.
-        self._unclaimed: dict[Identity, _Hold] = {}
 
     def load(self) -> None:
         """Take up the files that an earlier pool has left, or that another one has written since."""
@@ -67,23 +65,22 @@ class Holds:
                     hold.digests, hold.renewed = set(stored.digests), max(renewed, hold.renewed)
 
     def digests(self, owner: str | None = None) -> set[str]:
-        return set().union(*(hold.digests for hold in self._all() if owner in (None, hold.owner)))
+        return set().union(*(hold.digests for hold in self._holds.values() if owner in (None, hold.owner)))
 
     def digests_of_others(self, owner: str) -> set[str]:
-        return set().union(*(hold.digests for hold in self._all() if hold.owner != owner))
+        return set().union(*(hold.digests for hold in self._holds.values() if hold.owner != owner))
 
     def has(self, digest: str) -> bool:
-        return any(digest in hold.digests for hold in self._all())
+        return any(digest in hold.digests for hold in self._holds.values())
 
     def awaits(self, digest: str) -> bool:
         """Would any client hold this content if it arrived?"""
-        return any(digest in hold.digests or digest in hold.wanted for hold in self._all())
+        return any(digest in hold.digests or digest in hold.wanted for hold in self._holds.values())
 
     def add(self, client: Identity, claim: bytes, owner: str, digests: Collection[str]) -> None:
         if not (held := self._hold(client, claim, owner).digests).issuperset(digests):
             held.update(digests)
-            if claim:
-                self._save(self._latest[client])
+            self._save(self._latest[client])
 
     def replace(
         self, client: Identity, claim: bytes, owner: str, digests: Collection[str], wanted: Collection[str] = ()
@@ -91,19 +88,19 @@ class Holds:
         """True if that lets go of any."""
         hold = self._hold(client, claim, owner)
         before, hold.digests, hold.wanted = hold.digests, set(digests), set(wanted)
-        if claim and before != hold.digests:
+        if before != hold.digests:
             self._save(self._latest[client])
         return not before <= hold.digests
 
     def received(self, owner: str, digest: str) -> None:
         """The key has sent this content whole, so those of its clients that wanted it now hold it."""
-        for name, hold in [*self._holds.items(), *(("", hold) for hold in self._unclaimed.values())]:
+        for name, hold in self._holds.items():
             if hold.owner == owner and digest in hold.wanted:
                 hold.wanted.remove(digest)
                 hold.digests.add(digest)
                 hold.saved = False
                 # A model has hundreds of tensors, so the file waits for the last one, or for the next review.
-                if name and not hold.wanted:
+                if not hold.wanted:
                     self._save(name)
 
     def review(self, deletes: bool = True) -> bool:
@@ -111,9 +108,6 @@ class Holds:
 
         Their files must stay while another pool uses the store, since it may see witnesses that this one cannot.
         """
-        gone = [client for client in self._unclaimed if client not in self._leased]
-        for client in gone:
-            del self._unclaimed[client]
         self._latest = {client: name for client, name in self._latest.items() if client in self._leased}
         now, in_use = time.time(), set(self._latest.values())
         ended = [name for name, hold in self._holds.items() if name not in in_use and _has_ended(name, hold, now)]
@@ -130,14 +124,9 @@ class Holds:
                     (self._folder / name).unlink()
         for name in [name for name, hold in self._holds.items() if not hold.saved]:
             self._save(name)
-        return bool(gone or ended)
-
-    def _all(self) -> list[_Hold]:
-        return [*self._holds.values(), *self._unclaimed.values()]
+        return bool(ended)
 
     def _hold(self, client: Identity, claim: bytes, owner: str) -> _Hold:
-        if not claim:
-            return self._unclaimed.setdefault(client, _Hold(False, owner, 0))
         if len(claim) != CLAIM_BYTES:
             raise ProtocolError(f"a claim has {CLAIM_BYTES} bytes, not {len(claim)}")
         name = self._latest[client] = f"{client[0].hex()}-{claim.hex()}.msgpack"

@@ -1,7 +1,7 @@
 """The lock by which pools agree on the use of a store.
 
 The first byte of its file is locked for as long as a pool uses the store, and the second while one changes the
-catalogue. Release 0.1 locks the whole file, so it never shares a store with a later one.
+catalogue.
 """
 
 import contextlib

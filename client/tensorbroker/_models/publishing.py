@@ -58,9 +58,7 @@ def lookup(name: str, *, device: Device | None = None) -> Any:
     def find(link: objects.StoreLink) -> Any:
         known = session.recent.forget(name)
         answer = store.look_up(link, name, known.version if known else "")
-        if known is not None and (
-            isinstance(answer, objects.Outcome) or objects.version_of(answer.entries) == known.version
-        ):
+        if isinstance(answer, objects.Outcome):
             return session.recent.keep(name, known)
         # Until there are handles, the blobs keep the content in the next list of holds.
         entries, blobs = answer.entries, [store.blob(entry.digest) for entry in answer.entries]

@@ -63,7 +63,7 @@ class BrokerLink:
             else:
                 cause = ""
                 if isinstance(answer, control.Refused):
-                    raise answer.failure.exception()
+                    raise answer.exception()
                 if isinstance(answer, control.Lease):
                     self._start_after = inf if answer.by_operator else 0.0
                 if not isinstance(answer, control.Exiting) or isinstance(record, control.Stop):

@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 from tensorbroker_protocol.errors import BackendUnavailable
-from tensorbroker_protocol.version import VERSION
 
 # A socket's path holds 107 bytes, or 103 on macOS, and workers add a suffix to the broker's.
 _MAX_PATH_BYTES = (107 if sys.platform == "linux" else 103) - len(".0123abcd")
@@ -41,7 +40,8 @@ def _own_folder(parent: str) -> Path:
 def default_address() -> str:
     """Where the home's path is too long for a socket, it is in a folder that is named after that path."""
     require_posix()
-    path = home() / f"v{VERSION}" / "pool"
+    # It is the same for every protocol version, so a mismatch is refused and starts no second pool on the card.
+    path = home() / "v1" / "pool"
     if len(os.fsencode(path)) > _MAX_PATH_BYTES:
         path = _own_folder(SHORT_FOLDER) / hashlib.sha256(os.fsencode(path)).hexdigest()[:16] / "pool"
     return f"ipc://{path}"

@@ -7,7 +7,7 @@ from tensorbroker_protocol.errors import BackendUnavailable, Failure, ProtocolEr
 from tensorbroker_protocol.messages.status import Status
 from tensorbroker_protocol.messages.status import Usage as Usage
 from tensorbroker_protocol.records import Record
-from tensorbroker_protocol.version import VERSION
+from tensorbroker_protocol.version import VERSION, mismatch, reworded
 
 BACKENDS = ("gpu", "software", "cpu")
 ENGINE_CHOICES = ("auto", "wgpu", "torch")
@@ -25,7 +25,7 @@ class Capabilities(Record):
     adapter: str
     features: tuple[str, ...]
     limits: tuple[Limit, ...]
-    engine: str = ""  # release 0.1 does not say
+    engine: str
 
 
 class Obstacle(Record):
@@ -141,13 +141,16 @@ class Lease(Record):
     store: str
     fallback: str | None
     blamed: bool
-    key: bytes | None = None
-    memory_limit: int | None = None
-    by_operator: bool = False
+    key: bytes | None
+    memory_limit: int | None
+    by_operator: bool
 
 
 class Refused(Record):
     failure: Failure
+
+    def exception(self) -> Exception:
+        return reworded(self.failure).exception()
 
 
 class Exiting(Record):
@@ -294,10 +297,7 @@ def read_request(data: bytes, limit: int = MAX_REQUEST_BYTES) -> Any:
     # The version is read first, since the rest of another version's record may have any form.
     match unpack(data):
         case [[tag, [int(version), *_]], *_] if tag in _OPENING_TAGS and version != VERSION:
-            raise BackendUnavailable(
-                f"this side speaks protocol version {version}, and the pool speaks version {VERSION}. "
-                "Install the same release of tensorbroker for both."
-            )
+            raise BackendUnavailable(mismatch(version, VERSION))
     records = TO_BROKER.decode(data)
     if len(records) != 1:
         raise ProtocolError("the broker takes one record at a time")

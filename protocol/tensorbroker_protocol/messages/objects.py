@@ -39,12 +39,12 @@ class Entry(Record):
 class Hold(Record):
     """Keep this content, in place of what was held under the claim. Answered by Missing.
 
-    A `claim` is 16 random bytes, and its hold outlives the client's lease. Without one, the hold ends with that.
+    A `claim` is 16 random bytes, and its hold outlives the client's lease.
     """
 
     client: bytes
     digests: tuple[str, ...]
-    claim: bytes = b""
+    claim: bytes
 
 
 class Put(Record):
@@ -94,8 +94,8 @@ class Lookup(Record):
 
     client: bytes
     name: str
-    known: str = ""
-    claim: bytes = b""
+    known: str
+    claim: bytes
 
 
 class MayRead(Record):

@@ -65,9 +65,9 @@ class WorkerStatus(Record):
     clients: int
     restarts: int
     usage: Usage
-    load: Load = Load()
-    last_exit: str = ""
-    address: str = ""
+    load: Load
+    last_exit: str
+    address: str
 
 
 class ClientStatus(Record):
@@ -77,13 +77,13 @@ class ClientStatus(Record):
     worker: str
     weight: float
     memory_limit: int | None
-    key: str | None = None
-    program: str = ""
-    tensors: int = 0
-    bytes: int = 0
-    requests_per_second: float = 0.0
-    busy: float = 0.0
-    host: str | None = None
+    key: str | None
+    program: str
+    tensors: int
+    bytes: int
+    requests_per_second: float
+    busy: float
+    host: str | None
 
 
 class PublishedStatus(Record):
@@ -95,10 +95,10 @@ class Status(Record):
     pid: int
     workers: tuple[WorkerStatus, ...]
     clients: tuple[ClientStatus, ...]
-    backends: tuple[BackendStatus, ...] = ()
-    published: tuple[PublishedStatus, ...] = ()
-    uptime_seconds: float = 0.0
-    stopping: bool = False
+    backends: tuple[BackendStatus, ...]
+    published: tuple[PublishedStatus, ...]
+    uptime_seconds: float
+    stopping: bool
 
 
 def as_json(status: Status) -> dict[str, Any]:
