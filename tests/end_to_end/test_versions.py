@@ -1,4 +1,4 @@
-"""What the programs say of a pool that speaks another version of the protocol. Here it is a bare socket."""
+"""What the programs say of a pool of another protocol version. Here it is a bare socket."""
 
 import contextlib
 import threading

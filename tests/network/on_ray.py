@@ -11,6 +11,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import tensorbroker as tb
+from support.pages import ROOT, python_blocks
 from support.pools import command_json, is_gone, kill, run_python, start_python, until
 from tensorbroker.ray import start_pool
 from tensorbroker_protocol.host import keys
@@ -133,9 +134,9 @@ def test_a_driver_outside_the_cluster_is_refused(cluster, monkeypatch):
 
 
 def test_the_example_in_the_docs(cluster):
-    page = (Path(__file__).parents[2] / "docs" / "ray.md").read_text()
+    program = "\n".join(block.code for block in python_blocks((ROOT / "docs" / "ray.md").read_text()))
     add_node(cluster)  # with a CPU for the tasks
-    output = run_python(page.split("```")[1].removeprefix("python"), env={"RAY_ADDRESS": cluster.address})
+    output = run_python(program, env={"RAY_ADDRESS": cluster.address})
     assert str([np.arange(3, dtype="float32") * factor for factor in range(4)]) in output
     until(lambda: not leftovers())
 

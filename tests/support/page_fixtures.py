@@ -1,0 +1,133 @@
+"""What each page's programs take for granted, and what they must give.
+
+A page's function runs in the page's own process and folder. It yields the names that the programs start with, and
+is then sent those that they end with.
+"""
+
+import ast
+import asyncio
+import inspect
+import json
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+import tensorbroker as tb
+
+RNG = np.random.default_rng(0)
+W, B, ROWS = (RNG.standard_normal(shape, "float32") for shape in ((4, 3), (3,), (5, 1, 4)))
+PROMPT = [5, 7, 11]
+
+
+def close(actual, expected):
+    np.testing.assert_allclose(np.asarray(actual), expected, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def save_linear_model(*paths):
+    import onnx
+
+    from support.models import parsed
+
+    for path in paths:
+        onnx.save(parsed("g (float[N,4] x) => (float[N,3] y) { y = MatMul(x, w) }", w=W), path)
+
+
+def publish_chat():
+    """Returns the first tokens that onnxruntime gives for the prompt."""
+    from support import decoders
+
+    tb.publish("chat", tb.onnx.load(model := decoders.decoder()))
+    return decoders.greedy(model, PROMPT, 4)
+
+
+def readme():
+    import onnxruntime
+
+    save_linear_model("resnet.onnx")
+    expected, usual = publish_chat(), onnxruntime.InferenceSession
+    names = yield {"images": ROWS[0], "prompt_ids": PROMPT}
+    close(names["logits"], ROWS[0] @ W)
+    assert list(names["tokens"])[:4] == expected
+    assert onnxruntime.InferenceSession is not usual
+    assert tb.published() == []  # the default client is now that of the team's pool
+
+
+def arrays():
+    import einops.array_api
+    import scipy.special
+    import sklearn
+    from sklearn.decomposition import PCA
+
+    x, features = RNG.standard_normal((2, 3, 4), "float32"), RNG.standard_normal((20, 6))
+    libraries = {"einops": einops, "scipy": scipy, "sklearn": sklearn, "PCA": PCA}
+    names = yield libraries | {"features": features, "x": tb.asarray(x), "model": lambda x: x * 2 + 1}
+    close(names["pca"].singular_values_, np.linalg.svd(features - features.mean(0), compute_uv=False)[:5])
+    close(names["y"], x * 2 + 1)
+
+
+def engines():
+    save_linear_model("bert.onnx")
+    names = yield {"function": lambda x: x @ tb.asarray(W)}
+    for function in (names["model"], names["predict"]):
+        np.testing.assert_allclose(function(ROWS[0]).numpy(), ROWS[0] @ W, atol=0.02)
+
+
+def models():
+    save_linear_model("resnet.onnx", "model.onnx")
+    publish_chat()
+    x, labels, decoded = ROWS[:, 0], np.array([0, 1, 2, 0, 1]), []
+    given = {"images": x, "prompt_ids": PROMPT, "tokenizer": SimpleNamespace(decode=decoded.extend)}
+    given |= {"parameters": {"w": tb.asarray(W)}, "network": lambda p, x: x @ p["w"], "x": x, "y": labels}
+    if find_spec("torch"):
+        import torch
+
+        given |= {"module": torch.nn.Linear(4, 3), "example": torch.ones(2, 4)}
+    names = yield given
+    close(names["logits"], x @ W)
+    close(names["session"].run(None, {"x": x})[0], x @ W)
+    assert 1 <= len(decoded) <= 64
+    close(names["loss"], np.mean(np.log(np.exp(x @ W).sum(1)) - (x @ W)[range(5), labels]))
+    # Adam's first step moves each weight by the rate.
+    close(abs(names["parameters"]["w"] - W), np.full_like(W, 3e-3))
+
+
+def network():
+    yield {"weights": {"w": W}}
+    assert tb.published() == ["draft", "encoder"]
+    close(tb.lookup("encoder")["w"], W)
+
+
+def numpy():
+    names = yield {}
+    np.testing.assert_allclose(np.asarray(names["x"][::1111111]), np.linspace(0, 1, 10))
+
+
+def usage():
+    y = tb.asarray(W) + 1
+    given = {"asyncio": asyncio, "numpy": np, "y": y, "z": y * 2, "w": W, "b": B, "row": ROWS[0], "rows": ROWS}
+    names = yield given
+    close(names["predict"](ROWS[1]), np.maximum(ROWS[1] @ W + B, 0))
+    assert names["seconds"] and json.loads(Path("trace.json").read_text())
+
+
+def run(page, blocks):
+    """In order and in one namespace, as a reader would type them. A traceback has the page's own lines."""
+    assert (name := Path(page).stem.lower()) in globals(), f"{page} has programs, so define {name}() in {__file__}"
+    fixture = globals()[name]()
+    names = {"__name__": "__main__"} | ({} if page.endswith("README.md") else {"tb": tb}) | next(fixture)
+    for line, code in blocks:
+        result = eval(compile("\n" * line + code, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+        if inspect.iscoroutine(result):
+            asyncio.run(result)
+    try:
+        fixture.send(names)
+    except StopIteration:
+        return
+    raise AssertionError("a fixture yields once")
+
+
+if __name__ == "__main__":
+    run(sys.argv[1], json.load(sys.stdin))
