@@ -9,6 +9,7 @@ import pytest
 from support.rig import Rig
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends import registry
+from tensorbroker_worker.backends.interface import Lane
 from tensorbroker_worker.scheduling.memory import Value
 
 rig_of = cache(Rig)
@@ -48,7 +49,7 @@ def test_its_buffers_come_back_whole_stacked_and_split(engine, size):
         ):
             np.testing.assert_array_equal(found, given, strict=True)
     assert rig.device.usage().used_bytes == 0
-    assert (rig.device.idle(), rig.device.has_room()) == (True, True)
+    assert (rig.device.idle(), rig.device.has_room(Lane.DEVICE)) == (True, True)
 
 
 @on_devices

@@ -83,6 +83,21 @@ def test_a_small_request_overtakes_a_long_one(pool, backend):
     assert finished == ["short", "long"]
 
 
+def test_a_models_calls_go_between_the_slices_of_a_long_op(pool, wgsl_backend):
+    options, size = {"backend": wgsl_backend, "host_threshold": 0}, 1536 if wgsl_backend == "software" else 20_000
+    with tb.connect(pool.address, **options) as flood, tb.connect(pool.address, **options):
+        weights, x = tb.publish("between slices", np.eye(64, dtype="float32") * 2), np.ones((1, 64), "float32")
+        same((model := tb.compile(lambda x: x @ weights))(x), x * 2)
+        tb.eval(large := tb.ones((size, size), device=flood.device) + 1)
+        tb.eval(large @ large)  # so that it is not held up by planning
+        answered, thread = 0, threading.Thread(target=tb.eval, args=(large @ large,))
+        thread.start()
+        while thread.is_alive():
+            same(model(x), x * 2)
+            answered += 1
+    assert answered >= 10
+
+
 @pytest.mark.parametrize("how", ["timeout", "Ctrl-C"])
 def test_giving_up_drops_queued_work_and_leaves_the_client_usable(pool, wgsl_backend, how):
     with tb.connect(pool.address, backend=wgsl_backend, host_threshold=0) as client:

@@ -1,7 +1,9 @@
 """A stand-in for CUDA in a worker's process, so that the torch engine's card can be tested without one.
 
-Kernels run at once, but a copy to the host lands only when a later event has ended. By then, what was copied from
-the host must not have changed. Each thread starts on card 0, as in CUDA, and memory runs out as on a MIG instance.
+On the main stream kernels run at once, but a copy to the host lands only when a later event has ended. By then,
+what was copied from the host must not have changed. On any other stream everything is put off, and the streams then
+take turns, a step at a time. Such a stream must have waited for the upload of what it reads, and that must not have
+been freed. Each thread starts on card 0, as in CUDA, and memory runs out as on a MIG instance.
 """
 
 import contextlib
@@ -22,13 +24,101 @@ _LARGEST_BYTES = 2**27
 _NO_MEMORY = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830'
 _thread = threading.local()
 _locked, _in_flight = {}, deque()
+_uploaded, _freed = {}, {}  # when, by address
+_streams = []
+on_overlap = None  # if set, it is told "models" or "arrays" when a graph starts while such work is in flight
+
+
+class Stream:
+    def __init__(self, *device, **options):
+        self.cuda_stream, self.steps, self.waited_at = len(_streams), deque(), 0.0
+        _streams.append(self)
+
+    def wait_stream(self, other):
+        if other is _main:
+            self.waited_at = time.perf_counter()
+        elif threading.current_thread() is threading.main_thread():
+            while other.steps:
+                _step_all()
+
+    def synchronize(self):
+        assert not self.steps
+
+    def query(self):
+        return not self.steps
+
+
+_main = Stream()
+_main.busy_until = 0.0
+
+
+def _step_all():
+    for stream in _streams:
+        if stream.steps:
+            stream.steps.popleft()()
+
+
+def _launch(graph, handle):
+    if (stream := _streams[handle]) is _main:
+        graph()
+        return (0,)
+    if on_overlap and any(other.steps for other in _streams if other is not stream):
+        on_overlap("models")
+    if on_overlap and time.perf_counter() < _main.busy_until:
+        on_overlap("arrays")
+
+    times = (stream.waited_at, time.perf_counter())
+
+    def run():
+        _thread.replay = times
+        try:
+            graph()
+        finally:
+            del _thread.replay
+
+    stream.steps.append(run)
+    return (0,)
+
+
+def _checking_reads(perform):
+    def checked(program, calls, values, traced=None):
+        if hasattr(_thread, "replay"):
+            waited_at, launched_at = _thread.replay
+            for address in [value.data_ptr() for value in values.values() if value.numel()]:
+                assert _uploaded.get(address, 0) <= waited_at, "a stream has not waited for an upload"
+                assert _freed.get(address, 0) < launched_at, "memory was freed while a stream was to read it"
+        perform(program, calls, values, traced)
+
+    return checked
+
+
+def _noting_frees(forget):
+    def noted(forms, weight):
+        for form, _ in forms._kept.get(weight, {}).values():
+            _freed[form.data_ptr()] = time.perf_counter()
+        forget(forms, weight)
+
+    return noted
+
+
+def _noting_release(release):
+    def noted(buffer):
+        address = buffer.tensor.data_ptr()
+        release(buffer)
+        _freed[address] = time.perf_counter()
+
+    return noted
 
 
 def _is_locked(address):
     return any(start <= address < start + size for start, (size, _) in list(_locked.items()))
 
 
-def _copy(target, source, size, stream):
+def _copy(target, source, size, handle):
+    if (stream := _streams[handle]) is not _main:
+        stream.steps.append(lambda: ctypes.memmove(target, source, size))
+        return (0,)
+    _uploaded[target] = time.perf_counter()
     content = ctypes.string_at(source, size)
 
     def verify():
@@ -52,13 +142,21 @@ class Event:
         self.time = None
 
     def record(self, stream):
-        self.time = time.perf_counter()
+        self.time, self.is_reached = time.perf_counter(), stream is _main
+        if stream is _main:
+            _main.busy_until = self.time + _DELAY_SECONDS
+        else:
+            stream.steps.append(lambda: setattr(self, "is_reached", True))
+        self.is_on_main = stream is _main
 
     def query(self):
-        if has_ended := time.perf_counter() > self.time + _DELAY_SECONDS:
-            while _in_flight and _in_flight[0][0] < self.time:
-                _in_flight.popleft()[1]()
-        return has_ended
+        if time.perf_counter() <= self.time + _DELAY_SECONDS:
+            return False
+        while self.is_on_main and _in_flight and _in_flight[0][0] < self.time:
+            _in_flight.popleft()[1]()
+        if not self.is_reached:
+            _step_all()
+        return self.is_reached
 
     def elapsed_time(self, end):
         return (end.time - self.time) * 1000
@@ -100,18 +198,24 @@ def _allocating(function):
     return allocate
 
 
+def _launch_kernel(step, *bases):
+    if step.spec.nbytes > _LARGEST_BYTES:
+        raise RuntimeError(_NO_MEMORY)
+    return card_on_cpu.launch(step, *bases)
+
+
 def install(*cards):
     """`cards` are their UUIDs."""
     driver = SimpleNamespace(
         CUstream=int, cuMemcpyAsync=_copy, cuMemHostRegister=_lock, cuMemHostUnregister=_locked.pop
     )
-    vars(driver).update(cuCtxGetCurrent=lambda: (0, 1), cuCtxSetCurrent=nothing)
+    vars(driver).update(cuCtxGetCurrent=lambda: (0, 1), cuCtxSetCurrent=nothing, cuGraphLaunch=_launch)
     nvrtc = SimpleNamespace(nvrtcGetSupportedArchs=lambda: (0, [75, 80, 90]))
     sys.modules["cuda.bindings"] = SimpleNamespace(driver=driver, nvrtc=nvrtc)
-    stream = SimpleNamespace(cuda_stream=0, synchronize=nothing, query=nothing, wait_stream=nothing)
     vars(torch.cuda).update(
         dict.fromkeys(["init", "set_per_process_memory_fraction", "empty_cache"], nothing),
-        **dict.fromkeys(["current_stream", "Stream"], lambda *device, **options: stream),
+        current_stream=lambda: _main,
+        Stream=Stream,
         **dict.fromkeys(["memory_reserved", "memory_allocated"], int),
         get_arch_list=lambda: ["sm_80", "sm_90"],
         get_device_properties=lambda device: _CARD,
@@ -122,13 +226,15 @@ def install(*cards):
     torch.backends.cudnn.version, torch.empty = nothing, _allocating(torch.empty)
 
     from tensorbroker_protocol.host import cuda
+    from tensorbroker_worker.backends.torch import engine, forms
     from tensorbroker_worker.backends.torch.card import device, graphs, program, speeds, staging
     from tensorbroker_worker.backends.torch.compiler.steps import Traits
 
     cuda.has_driver, cuda.visible_cards = lambda: True, lambda: list(cards or ["1" * 32])
     speeds.measure = lambda device, has_bfloat16: Traits(True, 2e12, 4e13, 4e13, 3e14, 6e14, has_bfloat16)
     device.torch = staging.torch = Torch()
-    graphs.Graphs.capture = lambda self, function: SimpleNamespace(replay=function)
-    program.Module = lambda text, capability: SimpleNamespace(
-        launch=_allocating(lambda graphs, *given: card_on_cpu.launch(*given))
-    )
+    graphs.Graphs.capture = lambda self, function: SimpleNamespace(raw_cuda_graph_exec=lambda: function)
+    engine.Program.perform = _checking_reads(engine.Program.perform)
+    engine.Buffer.release = _noting_release(engine.Buffer.release)
+    forms.Forms.forget = _noting_frees(forms.Forms.forget)
+    program.Module = lambda text, capability: SimpleNamespace(launch=_launch_kernel)

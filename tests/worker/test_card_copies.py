@@ -1,7 +1,5 @@
 """The torch engine's copies and graphs: on a card if there is one, and else on a stand-in whose copies end late."""
 
-import asyncio
-
 import numpy as np
 import pytest
 
@@ -9,8 +7,9 @@ import tensorbroker as tb
 import tensorbroker.numpy as tnp
 from support.arrays import close, same
 from support.cards import stand_in_card
+from support.crowd import at_once, clients, merged_calls
 from support.decoders import decoder, greedy
-from support.pools import ServedPool, until, with_startup
+from support.pools import ServedPool, with_startup
 
 torch = pytest.importorskip("torch")
 STAND_IN = stand_in_card()
@@ -26,21 +25,23 @@ def mixed_traffic():
                 same(result, x * 2 + 1)
 
 
-def streams(client):
-    model, prompts = tb.onnx.load(source := decoder()), ([5, 17, 3], [9, 9], [60, 41, 2, 8])
-    expected = [greedy(source, prompt, 12) for prompt in prompts]
-
-    async def text(prompt):
-        return [token async for token in tb.generate_async(model, prompt, 12)]
-
-    async def together():
-        return await asyncio.gather(*map(text, prompts))
-
-    def is_merged():
-        assert asyncio.run(together()) == expected
-        return client.stats().merged_calls > 150
-
-    until(is_merged, 120)
+def streams(address):
+    """The steps of three texts arrive together, so their caches are stacked and split on the card."""
+    source, prompts, count = decoder(), ([5, 17, 3], [9, 9], [60, 41, 2, 8]), 12
+    tb.publish("decoder", tb.onnx.load(source))
+    with clients(address, len(prompts), backend="gpu", host_threshold=0, recover=False) as crowd:
+        models = [tb.lookup("decoder", device=client.device) for client in crowd]
+        for _ in range(2):
+            before = merged_calls(crowd)
+            texts = [tb.generate(model, prompt, count) for model, prompt in zip(models, prompts)]
+            tokens = [[next(text) for text in texts]]
+            for _ in range(count - 1):
+                tokens.append(
+                    [future.result() for future in at_once(crowd, lambda n, _, texts=texts: next(texts[n]))]
+                )
+            assert [list(text) for text in zip(*tokens)] == [greedy(source, prompt, count) for prompt in prompts]
+        # The first round has made the plans.
+        assert merged_calls(crowd) - before >= 0.75 * len(prompts) * (count - 1)
 
 
 def loop(xp, wait):
@@ -70,12 +71,12 @@ def test_no_memory_is_read_or_reused_before_its_copy_has_ended(folder):
     env = {} if torch.cuda.is_available() else with_startup(folder, "tensorbroker_worker", STAND_IN)
     pool = ServedPool(folder, "--engine", "torch", "--cpu-workers", "0", env=env)
     try:
-        with tb.connect(pool.address, backend="gpu", host_threshold=0, recover=False) as client:
+        with tb.connect(pool.address, backend="gpu", host_threshold=0, recover=False):
             mixed_traffic()
             bad_indices()
             for pair in zip(loop(tnp, tb.eval), loop(np, lambda *arrays: None)):
                 close(*pair)
-            streams(client)
+            streams(pool.address)
     finally:
         pool.close()
 

@@ -13,6 +13,7 @@ from support.pools import with_startup
 from support.rig import Rig
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends.interface import Wanted
+from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
 from tensorbroker_worker.backends.wgpu.compiler import Code
 from tensorbroker_worker.backends.wgpu.runtime import native, program
@@ -31,7 +32,7 @@ def test_a_checked_kernel_cannot_read_past_an_array():
 
     async def run(job):
         program = await rig.device.build(job, code)
-        return int((await program.run(job, [], b"", Wanted((0,)))).arrays[0])
+        return int((await program.run(job, Inputs.of(), b"", Wanted((0,)))).arrays[0])
 
     assert rig.lanes.complete(run(Job(rig.lanes, [Share(1)]))) == 13  # the index is clamped
 

@@ -46,7 +46,7 @@ def test_the_operator_weighs_keys_and_a_key_weighs_its_own_sessions(compete):
 def test_a_keys_idle_sessions_leave_their_part_to_its_others(compete):
     other, own = sessions(1, 1), sessions(1, 1, 1, 1, busy=lambda: False)
     compete([*other, *own])
-    other[0].spent = own[0].spent
+    other[0].weighted_seconds = own[0].weighted_seconds
     assert compete([*other, own[0]]) == pytest.approx([0.5, 0.5], abs=0.02)
 
 

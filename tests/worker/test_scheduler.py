@@ -1,6 +1,11 @@
+from collections import Counter
+from math import inf
+from types import SimpleNamespace
+
 import pytest
 
 from tensorbroker_worker.backends.interface import Lane
+from tensorbroker_worker.backends.queue import Queue
 from tensorbroker_worker.scheduling.shares import HEAD_START_SECONDS, Scheduler, Share
 
 ALL_FREE = set(Lane)
@@ -62,3 +67,53 @@ def test_a_clients_tickets_go_in_order_and_a_shared_one_goes_for_its_poorest_hol
     for share, ticket in [(rich, "first"), (rich, "second"), (rich, "batch"), (poor, "batch")]:
         scheduler.ask(share, Lane.DEVICE, ticket)
     assert [scheduler.pick(ALL_FREE) for _ in range(4)] == ["batch", "first", "second", None]
+
+
+class Streams(Queue):
+    """A card on whose streams each slice takes its own time, however many are busy."""
+
+    def __init__(self):
+        super().__init__(0, 0, model_streams=2)
+        self.running = {}
+
+    def submit(self, share, lane, ticks):
+        job = SimpleNamespace(share=share)
+        self._follow(begun := self.begin(job, lane, share.charge))
+        self.running.setdefault(share, []).append([begun, ticks, 0.0])
+
+    def _ended(self):
+        busy = [slices for slices in self.running.values() if slices]
+        for slices in busy:
+            slices[0][1:] = slices[0][1] - 1, slices[0][2] + 0.001 / len(busy)
+        return [slices.pop(0)[::2] for slices in busy if not slices[0][1]]
+
+
+def side_by_side(floods, ticks=4000):
+    """Each flood is a share, a lane and the milliseconds of a slice. Returns the count of each one's slices."""
+    card, started = Streams(), Counter()
+    scheduler = Scheduler(lambda: min((job.share.weighted_seconds for job in card.rivals()), default=inf))
+    for _ in range(ticks):
+        card.poll()
+        for _ in range(2 * len(floods)):
+            for flood in floods:
+                if flood not in scheduler.waiting and len(card.running.get(flood[0], ())) < 2:
+                    scheduler.ask(*flood[:2], flood)
+            if flood := scheduler.pick({lane for lane in (Lane.DEVICE, Lane.MODELS) if card.has_room(lane)}):
+                card.submit(*flood)
+                started[flood] += 1
+    return [started[flood] for flood in floods]
+
+
+@pytest.mark.parametrize(
+    "lanes", [(Lane.MODELS, Lane.MODELS), (Lane.MODELS, Lane.DEVICE), (Lane.DEVICE, Lane.MODELS)]
+)
+def test_streams_overlap_fully_for_equals_and_still_share_time_by_weight(lanes):
+    assert side_by_side([(Share(1), lanes[0], 1), (Share(1), lanes[1], 4)]) == pytest.approx([4000, 1000], rel=0.02)
+    heavy, light = Share(3), Share(1)
+    side_by_side([(heavy, lanes[0], 1), (light, lanes[1], 1)])
+    assert heavy.seconds / light.seconds == pytest.approx(3, rel=0.05)
+
+
+def test_a_flood_stops_until_a_slice_that_it_starves_has_ended():
+    starved, flood = (Share(1), Lane.MODELS, inf), (Share(1), Lane.DEVICE, 1)
+    assert side_by_side([starved, flood])[1] <= 4 * HEAD_START_SECONDS / 0.001

@@ -4,28 +4,24 @@ An engine's folder has a module `backend`, with `survey() -> Survey` and `start(
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tensorbroker_protocol.messages.control import Capabilities, Obstacle
 from tensorbroker_protocol.ops.dtypes import Array, Spec
 from tensorbroker_protocol.ops.graph import Graph, Node
+from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.loop.tasks import Tasks
 from tensorbroker_worker.loop.tracing import Trace
 
 T = TypeVar("T")
 
-# One slice runs while the next waits. A deeper queue would only delay other clients' small requests.
-SLICES_IN_FLIGHT = 2
-# The next request often comes this soon after an answer, and waking for it would add a third to its time.
-LINGER_SECONDS = 0.001
 # An idle worker gives its pooled buffers back to the driver, for the card's other users.
 IDLE_SECONDS = 30
 # The device could run the node, so this is no fallback.
 BETTER_ON_HOST = Obstacle("", "")
-_RUN_SECONDS, _ENCODING_SECONDS = 0.00055, 1.5e-5
 
 
 class Setup(NamedTuple):
@@ -39,8 +35,9 @@ class Lane(IntEnum):
     INLINE = 0  # tiny NumPy work, on the loop itself
     HOST = 1  # long NumPy work, one slice at a time on a thread
     DEVICE = 2
-    ALONE = 3  # the whole worker, until `leave` is called
-    LONG = 4  # one op that cannot be sliced, beside all else. A client has one at a time
+    MODELS = 3  # the streams on which a card runs models beside its other work
+    ALONE = 4  # the whole worker, until `leave` is called
+    LONG = 5  # one op that cannot be sliced, beside all else. A client has one at a time
 
 
 class JobControl(Protocol):
@@ -50,12 +47,14 @@ class JobControl(Protocol):
     dispatches: int
     compiles: int
     traces: Sequence[Trace]
+    model: Hashable  # None for array work
 
     async def turn(self, lane: Lane) -> None: ...
     async def on_host(self, function: Callable[..., T], *arguments: Any) -> T: ...
     async def at_length(
         self, name: str, function: Callable[[], T], stop: Callable[[], None] | None = None
     ) -> T: ...
+    def least_served(self) -> float: ...
     def has_host_rivals(self) -> bool: ...
     def submitted(self) -> None: ...
     def charge(self, seconds: float) -> None: ...
@@ -102,16 +101,11 @@ class Executable(ABC):
         """What a run is expected to take, if earlier ones have told."""
         return None
 
-    @property
-    def loop_seconds(self) -> float:
-        """Roughly what a run costs the worker's loop, at any size of batch."""
-        return _RUN_SECONDS + self.dispatches * _ENCODING_SECONDS
-
     @abstractmethod
-    async def run(self, job: JobControl, inputs: Sequence[Any], scalars: bytes, wanted: Wanted) -> Results:
+    async def run(self, job: JobControl, inputs: Inputs, scalars: bytes, wanted: Wanted) -> Results:
         """An input is an array on the host. On a device, it is a buffer or Rows. Raises NodeError.
 
-        An output that was written in place has its input's memory.
+        An output that was written in place has its input's memory. The run may change the list of inputs.
         """
 
     def resized(self, nodes: Sequence[Node]) -> "Executable":
@@ -216,9 +210,13 @@ class Device(Backend):
         """How long the loop may wait before it polls; -1 is for ever."""
         return -1
 
-    def has_room(self) -> bool:
+    def has_room(self, lane: Lane) -> bool:
         """May another slice of work be submitted?"""
         return True
+
+    def rivals(self) -> Sequence[JobControl]:
+        """The jobs in flight that a new slice would take time from, if it would overtake any."""
+        return ()
 
     def idle(self) -> bool:
         return True

@@ -1,6 +1,6 @@
 """A run's inputs, some of which are still in its callers' own memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorbroker_protocol.ops.dtypes import Spec
@@ -18,6 +18,14 @@ def joined(spec: Spec, rows: Rows) -> Any:
     return b"".join([piece for row in rows for piece in (row, zeros[len(row) :])])
 
 
+def placed(spec: Spec, rows: Rows, start: int) -> Iterable[tuple[int, Any]]:
+    """The same bytes in pieces, each with its offset from `start` on. Full rows need no copy that joins them."""
+    size = spec.nbytes
+    if size and sum(map(len, rows)) == size:
+        return zip(range(start, start + size, size // len(rows)), rows)
+    return [(start, joined(spec, rows))]
+
+
 class WeightsToken:
     """Stands for some weights where they now lie. Hold it weakly, since they may be evicted."""
 
@@ -27,3 +35,10 @@ class Inputs(list[Any]):
 
     changing: Sequence[int]
     weights: WeightsToken
+
+    @classmethod
+    def of(cls, *given: Any) -> "Inputs":
+        """Inputs among which are no weights."""
+        inputs = cls(given)
+        inputs.changing, inputs.weights = range(len(given)), WeightsToken()
+        return inputs

@@ -168,4 +168,4 @@ def _as_many_as_pay(model: Model, calls: list[Call], bucket: SizedProgram) -> tu
 
 
 def _least_served(calls: list[Call], count: int) -> list[Call]:
-    return calls if len(calls) <= count else sorted(calls, key=lambda call: call.caller.share.spent)[:count]
+    return calls if len(calls) <= count else sorted(calls, key=attrgetter("caller.share.weighted_seconds"))[:count]

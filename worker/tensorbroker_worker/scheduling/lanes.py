@@ -1,10 +1,11 @@
 """Turns on the host and the device, as the scheduler hands them out."""
 
 import select
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from dataclasses import dataclass
+from math import inf
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tensorbroker_protocol.errors import Cancelled, Timeout
 from tensorbroker_protocol.messages.control import Obstacle
@@ -12,20 +13,21 @@ from tensorbroker_worker.backends.interface import Device, Lane
 from tensorbroker_worker.loop.tasks import Signal, Tasks
 from tensorbroker_worker.loop.tracing import Trace
 from tensorbroker_worker.scheduling.counters import Counters
-from tensorbroker_worker.scheduling.shares import Scheduler, Share
+from tensorbroker_worker.scheduling.shares import Scheduler, Share, weighted_seconds
 
 T = TypeVar("T")
 
 # The loop looks at its sockets at least this often, however much work is ready.
 _LOOP_SECONDS = 0.001
-_LONG_OPS = 8  # at once
+# Each takes a thread for as long as it lasts, and copies need some of the threads too.
+_LONG_OPS_AT_ONCE = 8
 
 
 @dataclass
 class _LongOp:
     stop: Callable[[], None] | None
     started: float
-    charged: float  # until when
+    charged_until: float
 
 
 class Lanes:
@@ -33,7 +35,7 @@ class Lanes:
         self.op_timeout: float | None = None
         self.long_ops: dict[Job, _LongOp] = {}
         self.tasks = tasks
-        self.scheduler: Scheduler[Signal[Any]] = Scheduler()
+        self.scheduler: Scheduler[Signal[Any]] = Scheduler(self._least_served_rival)
         self.host_busy = False
         self.deadline = 0.0
         self.counters = Counters()
@@ -47,10 +49,14 @@ class Lanes:
         if lane is Lane.HOST:
             return not self.host_busy
         if lane is Lane.LONG:
-            return len(self.scheduler.at_length) < _LONG_OPS
-        if lane is Lane.DEVICE:
-            return self._device is None or self._device.has_room()
-        return not self.host_busy and (self._device is None or self._device.idle())
+            return len(self.scheduler.in_long_op) < _LONG_OPS_AT_ONCE
+        if lane is Lane.ALONE:
+            return not self.host_busy and (self._device is None or self._device.idle())
+        return self._device is None or self._device.has_room(cast(Lane, lane))
+
+    def _least_served_rival(self) -> float:
+        rivals = () if self._device is None else self._device.rivals()
+        return min([job.least_served() for job in rivals]) if rivals else inf
 
     def begin_round(self) -> None:
         """Until the round ends, work that no one competes with takes its turns without queueing."""
@@ -68,11 +74,11 @@ class Lanes:
         return False
 
     def review(self) -> None:
-        """Charge for long ops as they go, so that they show, and stop those that are past the limit."""
+        """Charge for long ops while they run, so that their time shows, and stop those that are past the limit."""
         now = perf_counter()
         for job, op in self.long_ops.items():
-            job.charge(now - op.charged)
-            op.charged = now
+            job.charge(now - op.charged_until)
+            op.charged_until = now
             if op.stop is not None and self.op_timeout is not None and now - op.started > self.op_timeout:
                 op.stop()
 
@@ -96,7 +102,7 @@ class Job:
     dispatches = compiles = plans = repeated_plans = 0
     fallbacks: tuple[Obstacle, ...] = ()  # one for each op that fell back
     traces: Sequence[Trace] = ()
-    model: object = None  # what its calls have in common, if they may share a batch
+    model: Hashable = None  # what its calls have in common, if they may share a batch
     on_submission: Callable[[], None] | None = None
     _ticket: Signal[None] | None = None
 
@@ -112,6 +118,11 @@ class Job:
         job = Job(self.lanes, self.shares[:1])
         job.traces = [trace]
         return job
+
+    def least_served(self) -> float:
+        """The least virtual time among its callers."""
+        least: float = min(map(weighted_seconds, self.shares))
+        return least
 
     def has_host_rivals(self) -> bool:
         """Is other work using the host's cores, or waiting for them?"""
@@ -163,10 +174,10 @@ class Job:
             self.charge(perf_counter() - started)
 
     async def at_length(self, name: str, function: Callable[[], T], stop: Callable[[], None] | None = None) -> T:
-        """Run one op that cannot be sliced. If there is a `stop`, that makes it raise Cancelled."""
+        """Run one op that cannot be sliced. Calling `stop` must make `function` raise Cancelled."""
         lanes = self.lanes
         await self.turn(Lane.LONG)
-        lanes.scheduler.at_length.add(self.shares[0])
+        lanes.scheduler.in_long_op.add(self.shares[0])
         op = lanes.long_ops[self] = _LongOp(stop, now := perf_counter(), now)
         try:
             return await lanes.tasks.in_thread(function)
@@ -175,8 +186,8 @@ class Job:
             raise
         finally:
             del lanes.long_ops[self]
-            lanes.scheduler.at_length.remove(self.shares[0])
-            self.charge(perf_counter() - op.charged)
+            lanes.scheduler.in_long_op.remove(self.shares[0])
+            self.charge(perf_counter() - op.charged_until)
 
     def check_op_time(self, name: str, seconds: float) -> None:
         """Raise Timeout if one op may not take this long."""

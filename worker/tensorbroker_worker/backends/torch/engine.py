@@ -34,13 +34,16 @@ _QUICK_CALLS = 8
 class Buffer:
     """`mark` is the same for two only if a graph that was captured on one may run on the other."""
 
-    __slots__ = ("_engine", "mark", "size", "tensor")
+    __slots__ = ("_engine", "is_weight", "mark", "size", "tensor")
 
     def __init__(self, engine: "Engine", tensor: Tensor) -> None:
         self._engine, self.tensor, self.size, self.mark = engine, tensor, tensor.nbytes, tensor.data_ptr()
+        self.is_weight = False  # set once a model's stream may read it
         engine.used_bytes += self.size
 
     def release(self) -> None:
+        if self.is_weight:
+            self._engine.wait_for_models()
         self._engine.used_bytes -= self.size
         self._engine.forms.forget(self)
         del self.tensor
@@ -69,6 +72,9 @@ class Engine(Device):
 
     def finish(self) -> None:
         """On a slice's thread, wait for what it has started."""
+
+    def wait_for_models(self) -> None:
+        """Before the memory of a weight, or of one of its forms, goes to other work."""
 
     def adopt(self, result: Tensor | None) -> None:
         """A long step has made this, and slices will use it."""

@@ -18,10 +18,12 @@ from tensorbroker_worker.backends.interface import (
     Device,
     DeviceUsage,
     JobControl,
+    Lane,
     Setup,
     Wanted,
     cache_budget,
 )
+from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
 from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, WGSL_TYPES, device_bytes
@@ -32,7 +34,7 @@ from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer, BufferPool
 from tensorbroker_worker.backends.wgpu.runtime.command_cache import CommandCache
 from tensorbroker_worker.backends.wgpu.runtime.pacing import DevicePace
 from tensorbroker_worker.backends.wgpu.runtime.program import DeviceProgram, Resources
-from tensorbroker_worker.backends.wgpu.runtime.queue import Queue
+from tensorbroker_worker.backends.wgpu.runtime.queue import WgpuQueue
 from tensorbroker_worker.backends.wgpu.runtime.stopwatch import Stopwatch
 from tensorbroker_worker.backends.wgpu.runtime.transfers import Transfers
 from tensorbroker_worker.backends.wgpu.runtime.tuner import Tuner, trials
@@ -95,7 +97,7 @@ class WgpuBackend(Device):
         self.relieve = lambda count: None
         self._tasks = tasks
         self._pool = pool = BufferPool(gpu, memory_limit, traits.max_binding, lambda count: self.relieve(count))
-        self._queue = queue = Queue(gpu, software)
+        self._queue = queue = WgpuQueue(gpu, software)
         self._transfers = transfers = Transfers(gpu, queue, pool, tasks)
         stopwatch, pace = Stopwatch(gpu, queue, transfers, tasks), DevicePace(_SOFTWARE_PACE if software else 1.0)
         self._resources = Resources(tasks, gpu, pool, queue, transfers, CommandCache(gpu, tasks), stopwatch, pace)
@@ -145,7 +147,7 @@ class WgpuBackend(Device):
         )
         dispatch = shader.finish(f"{shader.buffer(0, 'f32', writable=True)}[0] = fma({x}, {x}, {y});", 1, 1)
         code = Code((), {0: 0}, [dispatch], {0: Spec("float32", ())}, workspace.scratch_bytes, {})
-        (result,), _, release = await (await self.build(job, code)).run(job, [], b"", Wanted((0,), ()))
+        (result,), _, release = await (await self.build(job, code)).run(job, Inputs.of(), b"", Wanted((0,), ()))
         self.traits = self.traits._replace(fused_fma=bool(result == 2**-24))
         assert release is not None
         release()
@@ -169,7 +171,7 @@ class WgpuBackend(Device):
             graph = Graph([Node("input", spec, (), spec), Node("positive", (), (0,), spec)], [1])
             code = self.compiler().generate(Subgraph(graph, (1,), (0,), (1,), steady=frozenset([0])))
             program = self._unpackers.put(spec, await self.build(job, code))
-        (result,) = (await program.run(job, [buffer], b"", Wanted())).buffers
+        (result,) = (await program.run(job, Inputs.of(buffer), b"", Wanted())).buffers
         assert isinstance(result, Buffer)
         return result
 
@@ -214,8 +216,8 @@ class WgpuBackend(Device):
     def sleep_ms(self) -> int:
         return self._queue.sleep_ms()
 
-    def has_room(self) -> bool:
-        return self._queue.has_room()
+    def has_room(self, lane: Lane) -> bool:
+        return self._queue.has_room(lane)
 
     def idle(self) -> bool:
         return self._queue.idle()

@@ -1,4 +1,4 @@
-"""A CUDA card. One thread starts kernels, and the loop starts copies, graphs and short repeats, on one stream."""
+"""A CUDA card. One thread starts kernels, and the loop starts copies, graphs and short repeats."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,11 +16,11 @@ from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 from tensorbroker_worker.backends.interface import IDLE_SECONDS, DeviceUsage, JobControl, Lane, Setup
 from tensorbroker_worker.backends.torch.card import kernels, speeds
 from tensorbroker_worker.backends.torch.card.errors import is_lack_of_memory
-from tensorbroker_worker.backends.torch.card.graphs import Graphs
 from tensorbroker_worker.backends.torch.card.locking import LEAST_BYTES, Locks
-from tensorbroker_worker.backends.torch.card.queue import Queue
+from tensorbroker_worker.backends.torch.card.queue import CardQueue
 from tensorbroker_worker.backends.torch.card.spares import Spares
 from tensorbroker_worker.backends.torch.card.staging import Block, Staging
+from tensorbroker_worker.backends.torch.card.streams import Stream, Streams
 from tensorbroker_worker.backends.torch.compiler.costs import DECOMPOSITIONS
 from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine
@@ -30,7 +30,7 @@ from tensorbroker_worker.loop.tasks import Signal
 T = TypeVar("T")
 
 _CHUNK_BYTES = 2**23
-# Beside the memory limit: the graphs' port, and the workspaces of cuBLAS.
+# Beside the memory limit: the graphs' ports, and the workspaces of cuBLAS.
 _OWN_BYTES = 2**29
 _SPARED_PART = 16
 
@@ -50,9 +50,9 @@ class CardDevice(Engine):
         super().__init__(setup, device, card.name, traits, card.total_memory * 9 // 10)
         torch.cuda.set_per_process_memory_fraction(min(1.0, (self.memory_limit + _OWN_BYTES) / card.total_memory))
         self.has_tensor_cores = traits.half_flops > 2 * traits.float32_flops
-        self.stream = torch.cuda.current_stream()
-        self.queue, self.graphs = Queue(self.stream), Graphs(device)
-        self.locks, self.staging = Locks(self.tasks), Staging(self.queue)
+        self.streams, self.staging = Streams(device), Staging()
+        self.main, self.queue = self.streams.main, CardQueue(self.staging)
+        self.locks = Locks(self.tasks, self.streams)
         self._spares = Spares(self.memory_limit // _SPARED_PART)
         self._spare_streams: list[torch.cuda.Stream] = []
         self._trimmed_since = 0.0
@@ -63,7 +63,7 @@ class CardDevice(Engine):
 
         def use() -> None:
             torch.cuda.set_device(self.device)
-            for stream in (self.graphs.stream, self.stream):
+            for stream in (self.main.graphs.stream, self.main.stream):
                 with torch.cuda.stream(stream):
                     x = torch.eye(64, device=self.device)
                     torch.linalg.det(x @ x + torch.addmm(x[0].half(), x.half(), x.half()))
@@ -81,16 +81,17 @@ class CardDevice(Engine):
 
     async def do(self, job: JobControl, function: Callable[[], T], is_quick: bool = False) -> T:
         def marked() -> tuple[torch.Event, T, torch.Event]:
-            return self.queue.mark(), function(), self.queue.mark()
+            return self.main.mark(), function(), self.main.mark()
 
         await job.turn(Lane.DEVICE)
-        self.queue.slices += 1
+        begun = self.queue.begin(job, Lane.DEVICE, job.charge)
         try:
             # Handing a few calls to the thread takes longer than making them.
             start, result, end = marked() if is_quick and not self._commands else await self.command(marked)
-        finally:
-            self.queue.slices -= 1
-        self.queue.track(end, start, job.charge)
+        except BaseException:
+            self.queue.drop(begun)
+            raise
+        self.queue.track(self.main, begun, start, end)
         return result
 
     async def do_at_length(self, job: JobControl, name: str, function: Callable[[], T]) -> T:
@@ -100,7 +101,7 @@ class CardDevice(Engine):
         def beside() -> T:
             torch.cuda.set_device(self.device)  # or this thread would open a context on card 0
             with torch.cuda.stream(stream):
-                stream.wait_stream(self.stream)
+                stream.wait_stream(self.main.stream)
                 try:
                     return function()
                 finally:
@@ -113,7 +114,10 @@ class CardDevice(Engine):
 
     def adopt(self, result: Tensor | None) -> None:
         if result is not None:
-            result.record_stream(self.stream)  # or its own stream could reuse it while the main one reads it
+            result.record_stream(self.main.stream)  # or its own stream could reuse it while the main one reads it
+
+    def wait_for_models(self) -> None:
+        self.streams.wait_for_models()
 
     def is_long(self, step: Step) -> bool:
         return step.op in DECOMPOSITIONS
@@ -151,32 +155,35 @@ class CardDevice(Engine):
         width = target.element_size()
         # The driver would copy past their ends, into other clients' tensors.
         assert first + count <= target.numel() and start + count <= source.numel()
-        self.queue.copy(target.data_ptr() + first * width, source.data_ptr() + start * width, count * width)
+        self.main.copy(target.data_ptr() + first * width, source.data_ptr() + start * width, count * width)
 
-    def send(self, target: int, pieces: Sequence[Any], starts: Sequence[int]) -> bool:
-        """Start copying buffers to these offsets from an address. True if one is read from a client's memory."""
+    def send(self, stream: Stream, target: int, pieces: Sequence[tuple[int, Any]]) -> bool:
+        """Start copying buffers, each given with its offset from an address, in rising order.
+
+        True if one is read from a client's memory.
+        """
         staged, locked = [], []
-        for start, piece in zip(starts, pieces):
+        for start, piece in pieces:
             if len(piece) < LEAST_BYTES or (address := self.locks.address(np.frombuffer(piece, "uint8"))) is None:
                 staged.append((start, piece))
             else:
                 locked.append((target + start, address, len(piece)))
         if staged:
-            self._send_staged(target, staged)
+            self._send_staged(stream, target, staged)
         for copy in locked:
-            self.queue.copy(*copy)
+            stream.copy(*copy)
         return bool(locked)
 
-    def _send_staged(self, target: int, pieces: Sequence[tuple[int, Any]]) -> None:
-        """In one copy, through one block. Each buffer comes with its offset, in rising order."""
-        block = self.staging.take(end := pieces[-1][0] + len(pieces[-1][1]))
+    def _send_staged(self, stream: Stream, target: int, pieces: Sequence[tuple[int, Any]]) -> None:
+        """In one copy, through one block."""
+        array, data, address = block = self.staging.take(end := pieces[-1][0] + len(pieces[-1][1]))
+        stream.blocks_in_use.append(block)
         for start, piece in pieces:
-            if len(piece) < LEAST_BYTES:
-                block.array.data[start : start + len(piece)] = piece
+            if (size := len(piece)) < LEAST_BYTES:
+                data[start : start + size] = piece
             else:
-                copy_into(block.array[start : start + len(piece)], np.frombuffer(piece, "uint8"))
-        self.queue.copy(target, block.address, end)
-        self.staging.give_back(block)
+                copy_into(array[start : start + size], np.frombuffer(piece, "uint8"))
+        stream.copy(target, address, end)
 
     async def upload(self, spec: Spec, array: Array) -> Buffer:
         result, source = self.empty(spec.size, spec.dtype), raw_bytes(array)
@@ -184,12 +191,12 @@ class CardDevice(Engine):
         for start in range(0, source.size, _CHUNK_BYTES):
             piece = source[start : start + _CHUNK_BYTES]
             if locked is None:
-                self._send_staged(target + start, [(0, piece.data)])
+                self._send_staged(self.main, target + start, [(0, piece.data)])
             else:
-                self.queue.copy(target + start, locked + start, piece.size)
+                self.main.copy(target + start, locked + start, piece.size)
             if earlier is not None:
                 await earlier
-            earlier = self.queue.track()
+            earlier = self.queue.track(self.main)
         if locked is not None and earlier is not None:
             await earlier
         if spec.dtype == "bool":
@@ -203,8 +210,8 @@ class CardDevice(Engine):
             piece = target[start : start + _CHUNK_BYTES]
             block = None if locked else self.staging.take(piece.size)
             place = block.address if block else piece.ctypes.data
-            self.queue.copy(place, tensor.data_ptr() + first * into.itemsize + start, piece.size)
-            coming.append((piece, block, self.queue.track()))
+            self.main.copy(place, tensor.data_ptr() + first * into.itemsize + start, piece.size)
+            coming.append((piece, block, self.queue.track(self.main)))
             if len(coming) > 1:
                 await self._land(*coming.popleft())
         if coming:
@@ -221,7 +228,8 @@ class CardDevice(Engine):
         return DeviceUsage(self.used_bytes, cached + self.forms.size + self._spares.size)
 
     def _forget(self) -> None:
-        self.graphs.clear()
+        self.streams.wait_for_models()
+        self.streams.clear_graphs()
         self.forms.clear()
         self._spares.by_address.clear()
 
@@ -230,7 +238,7 @@ class CardDevice(Engine):
         self.tasks.in_order(torch.cuda.empty_cache)  # which must not come during a capture
 
     def tick(self, now: float) -> None:
-        self.stream.query()  # raises if the context is spoilt
+        self.main.stream.query()  # raises if the context is spoilt
         self.tasks.in_order(kernels.unload_unused)
         self.locks.release_unused()
         if self._trimmed_since < self.queue.since < perf_counter() - IDLE_SECONDS and self.idle():
@@ -243,12 +251,14 @@ class CardDevice(Engine):
     def sleep_ms(self) -> int:
         return self.queue.sleep_ms()
 
-    def has_room(self) -> bool:
-        return self.queue.has_room()
+    def has_room(self, lane: Lane) -> bool:
+        return self.queue.has_room(lane)
+
+    def rivals(self) -> Sequence[JobControl]:
+        return self.queue.rivals()
 
     def idle(self) -> bool:
         return self.queue.idle()
 
     async def fence(self) -> None:
-        if not self.queue.idle():
-            await self.queue.track()
+        await self.queue.fence()

@@ -1,14 +1,17 @@
-"""CUDA graphs. All of a card's share one pool for their temporaries and one port for what goes in and out.
+"""CUDA graphs. All of a stream's share one pool for their temporaries and one port for what goes in and out.
 
-That is safe since they run one after another on one stream, and each run's copies go right before and after it.
+That is safe since they run one after another, and each run's copies go right before and after it. Graphs of
+different streams run at once, so they share neither, nor the cuBLAS workspace of the stream that captured them.
 """
 
 from collections.abc import Callable, Hashable
-from weakref import WeakSet
+from functools import cached_property
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
 from tensorbroker_protocol.cache import Cache
+from tensorbroker_worker.backends.rows import WeightsToken
 
 PORT_BYTES = 2**26
 _PER_PROGRAM = 16
@@ -19,11 +22,13 @@ _STEPS_PER_WAIT = 128  # a long program's capture holds up every client, so it m
 
 
 class Replays:
-    """One program's graphs, by the addresses of the inputs that they read in place."""
+    """One program's graphs on one stream, by the addresses of the inputs that they read in place."""
 
     def __init__(self, steps: int) -> None:
         self._patience = 2 + steps // _STEPS_PER_WAIT
         self.graphs: Cache[Hashable, torch.cuda.CUDAGraph] = Cache(_PER_PROGRAM)
+        # The part of a key that stands for the weights. Bytes remember their hash, so their length costs nothing.
+        self.weight_marks: WeakKeyDictionary[WeightsToken, bytes] = WeakKeyDictionary()
         self.is_open = True  # false during a capture, and for good if one has failed
         self._seen: Cache[Hashable, int] = Cache(_REMEMBERED)
         self._captures = 0.0  # that replays have not yet paid for
@@ -42,13 +47,18 @@ class Replays:
 
 
 class Graphs:
+    launching = 0  # the stream that fused kernels are started on, since asking PyTorch takes as long as a launch
+
     def __init__(self, device: torch.device) -> None:
-        self.port = torch.empty(PORT_BYTES, dtype=torch.uint8, device=device)
-        # The default stream cannot be captured. PyTorch hands out the same few for each priority, over and over.
+        self._device = device
+        # A stream that is in use cannot be captured. PyTorch hands out the same 32 for each priority, in turn.
         self.stream = torch.cuda.Stream(device, priority=-1)
-        self.launching = torch.cuda.current_stream().cuda_stream  # asking PyTorch takes as long as a launch
         self.programs: WeakSet[Replays] = WeakSet()
         self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts only while some graph has it
+
+    @cached_property
+    def port(self) -> torch.Tensor:
+        return torch.empty(PORT_BYTES, dtype=torch.uint8, device=self._device)
 
     def capture(self, function: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """On the thread that starts kernels. Other threads go on using the card."""
@@ -59,6 +69,7 @@ class Graphs:
         self._first = None
         for replays in self.programs:
             replays.graphs.clear()
+            replays.weight_marks.clear()
 
     def _start_pool(self) -> torch.cuda.CUDAGraph:
         """A graph keeps the address of the stream's cuBLAS workspace, which must so last as long as the graph does.
@@ -74,10 +85,10 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self.stream):
             graph.capture_begin(pool=pool, capture_error_mode="relaxed")
-            main, self.launching = self.launching, self.stream.cuda_stream
+            main, Graphs.launching = Graphs.launching, self.stream.cuda_stream
             try:
                 function()
             finally:
-                self.launching = main
+                Graphs.launching = main
                 graph.capture_end()
         return graph

@@ -49,14 +49,14 @@ class Module:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    def launch(self, graphs: Graphs, step: Step, *bases: Tensor) -> Tensor | list[Tensor]:
+    def launch(self, step: Step, *bases: Tensor) -> Tensor | list[Tensor]:
         if self._function is None:
             module = checked(driver.cuModuleLoadData(self._image))
             weakref.finalize(self, _unused.append, module)
             self._function = checked(driver.cuModuleGetFunction(module, b"fused"))
         result, given = fused_arguments(step, bases)
         arguments, sizes = array("q", given.buffer_info()), (-(-step.attrs.threads // THREADS), 1, 1, THREADS, 1, 1)
-        checked(driver.cuLaunchKernel(self._function, *sizes, 0, graphs.launching, arguments.buffer_info()[0], 0))
+        checked(driver.cuLaunchKernel(self._function, *sizes, 0, Graphs.launching, arguments.buffer_info()[0], 0))
         return result
 
 

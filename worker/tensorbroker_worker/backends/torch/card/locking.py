@@ -11,6 +11,7 @@ from cuda.bindings import driver
 from tensorbroker_protocol.host.linux import host_memory
 from tensorbroker_protocol.host.mapped import mapping_of
 from tensorbroker_protocol.ops.dtypes import Array
+from tensorbroker_worker.backends.torch.card.streams import Streams
 from tensorbroker_worker.loop.tasks import Tasks
 
 LEAST_BYTES = 2**18
@@ -18,8 +19,8 @@ _IDLE_SECONDS = 5
 
 
 class Locks:
-    def __init__(self, tasks: Tasks) -> None:
-        self._tasks = tasks
+    def __init__(self, tasks: Tasks, streams: Streams) -> None:
+        self._tasks, self._streams = tasks, streams
         self._context = driver.cuCtxGetCurrent()[1]
         self._room = host_memory() // 16
         # Locking costs several copies, so it waits for a second use. It is tried once.
@@ -62,6 +63,7 @@ class Locks:
             torch.cuda.current_stream().synchronize()
             driver.cuMemHostUnregister(_address(segment))
 
+        self._streams.wait_for_models()
         await self._tasks.in_order(unlock)
         self._room += len(segment)
         self._tried.discard(segment)

@@ -1,23 +1,28 @@
 """A program on a card. Its first runs start each kernel, and later ones replay a graph."""
 
 import logging
-from collections.abc import Callable, Container, Hashable, Sequence
+from array import array
+from collections.abc import Container, Hashable, Sequence
 from functools import partial
 from itertools import accumulate
 from time import perf_counter
 from typing import Any
 
-from torch import Tensor
+from torch import Event, Tensor
+from torch.cuda import CUDAGraph
 
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.ops.dtypes import COMPLEX, Array, Spec, raw_bytes
 from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted, cache_budget
-from tensorbroker_worker.backends.rows import joined
+from tensorbroker_worker.backends.rows import Inputs, joined, placed
+from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.card.device import CardDevice
 from tensorbroker_worker.backends.torch.card.errors import is_lack_of_memory
 from tensorbroker_worker.backends.torch.card.graphs import PORT_BYTES, Replays
 from tensorbroker_worker.backends.torch.card.kernels import Module
+from tensorbroker_worker.backends.torch.card.staging import Block
+from tensorbroker_worker.backends.torch.card.streams import Stream
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, REDONE_ON_HOST, Code
 from tensorbroker_worker.backends.torch.engine import Buffer, Program, Values
 from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes
@@ -25,13 +30,14 @@ from tensorbroker_worker.loop.tasks import Signal, finish_all
 
 log = logging.getLogger(__name__)
 
+Pieces = Sequence[tuple[int, Any]]  # buffers, each with its offset
+
 _ALIGNMENT = 256
 _MODULE_BYTES = 2**17
 _PACKED_BYTES = PORT_BYTES // 2  # of the inputs that go up in one copy
 _READ_BYTES = 2**23  # of the outputs that come back with the run
 # A graph cannot be cut into slices. A longer program gains little from one.
 _GRAPH_SECONDS = 0.02
-_REPLAY_SECONDS = 0.0006
 
 
 class Card(CardDevice):
@@ -49,60 +55,78 @@ class Card(CardDevice):
             compiling.append(module)
         program = await self.tasks.think(CardProgram, self, code, dict(zip(texts, await finish_all(compiling))))
         program.code_bytes = _MODULE_BYTES * (job.compiles - before)
-        self.graphs.programs.add(program.replays)
         return program
 
 
-def _key(inputs: Sequence[Any]) -> Hashable:
-    return tuple([None if type(given) is list else given.mark for given in inputs])
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _starts(sizes: Sequence[int]) -> list[int]:
     """Where each piece begins, and where the last ends."""
-    return [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
+    return [0, *accumulate(map(_aligned, sizes))]
+
+
+def _weight_marks(inputs: Inputs) -> bytes:
+    marks, changing = array("q", bytes(8 * len(inputs))), set(inputs.changing)
+    for position, given in enumerate(inputs):
+        if position not in changing:
+            marks[position], given.is_weight = given.mark, True
+    return marks.tobytes() + array("q", inputs.changing).tobytes()
 
 
 class CardProgram(Program):
     lane = Lane.DEVICE
 
     def __init__(self, card: Card, code: Code, modules: dict[str, Module]) -> None:
-        super().__init__(card, code, lambda step: partial(modules[step.attrs.text].launch, card.graphs, step))
+        super().__init__(card, code, lambda step: partial(modules[step.attrs.text].launch, step))
         self._card, self._inputs = card, list(code.inputs.items())
+        self._input_bytes = [spec.nbytes for _, spec in self._inputs]
+        self._output_bytes = [spec.nbytes for _, _, spec in code.outputs]
         self._seconds = self.estimate
         sizes = [*(spec.nbytes * (node not in code.overwrites) for node, _, spec in code.outputs), len(code.faults)]
         *starts, end = _starts(sizes)
-        self.replays = Replays(len(code.steps))
-        self.replays.is_open = not (
+        # Where in the port a graph leaves the outputs, and then the flags. A write in place stays where it is.
+        self._exits = [(_PACKED_BYTES + start, size) for start, size in zip(starts, sizes)]
+        self._takes_graphs = not (
             end > PORT_BYTES - _PACKED_BYTES
             or self.estimate > _GRAPH_SECONDS
             or any(step.op in ROUTINES for step in code.steps)
             or any(step.op in REDONE_ON_HOST and step.spec.dtype in COMPLEX for step in code.steps)
         )
-        # Where a graph leaves the outputs, and then the flags. A write in place stays where it is.
-        self._exits = [card.graphs.port[_PACKED_BYTES + start :][:size] for start, size in zip(starts, sizes)]
+        self._may_leave_main = self._takes_graphs and not code.overwrites and sum(self._output_bytes) <= _READ_BYTES
+        self._replays: dict[Stream, Replays] = {}
 
     @property
     def seconds(self) -> float:
         return self._seconds
 
-    @property
-    def loop_seconds(self) -> float:
-        return _REPLAY_SECONDS if self.replays.graphs else super().loop_seconds
-
-    async def run(self, job: JobControl, inputs: Sequence[Any], scalars: bytes, wanted: Wanted) -> Results:
+    async def run(self, job: JobControl, inputs: Inputs, scalars: bytes, wanted: Wanted) -> Results:
         card, uploaded = self._card, list[Buffer]()
-        brought = [position for position, given in enumerate(inputs) if type(given) is list]
+        brought = [position for position in inputs.changing if type(inputs[position]) is list]
+        starts = _starts([len(scalars), *map(self._input_bytes.__getitem__, brought)])
         try:
-            if _starts([len(scalars), *(self._inputs[p][1].nbytes for p in brought)])[-1] > _PACKED_BYTES:
-                inputs = list(inputs)
+            if starts[-1] > _PACKED_BYTES:
+                starts = _starts([len(scalars)])
                 while brought:
                     spec = self._inputs[position := brought.pop()][1]
                     uploaded.append(await card.upload(spec, spec.over(joined(spec, inputs[position]))))
                     inputs[position] = uploaded[-1]
+            pieces = [(0, scalars)]
+            for position, start in zip(brought, starts[1:]):
+                pieces += placed(self._inputs[position][1], inputs[position], start)
+            is_stateless = len(brought) == len(inputs.changing) and wanted.keep == ()
+            is_beside = job.model is not None and is_stateless and self._may_leave_main
+            stream = card.streams.of(job.model) if is_beside else card.main
             # A write in place may have been done in part, so it cannot be tried again.
             for _ in range(1 if self.code.overwrites else 2):
                 try:
-                    return await self._run(job, inputs, brought, scalars, wanted)
+                    if not job.traces and self._graph(stream, inputs) is not None:
+                        await job.turn(stream.lane)
+                        # It may have gone meanwhile, with its weights' forms.
+                        if (graph := self._graph(stream, inputs)) is not None:
+                            return await self._replay(job, stream, graph, inputs, pieces, wanted)
+                    return await self._launch(job, stream, inputs, pieces, starts, wanted)
                 except RuntimeError as error:
                     if not is_lack_of_memory(error):
                         raise
@@ -112,82 +136,125 @@ class CardProgram(Program):
             for buffer in uploaded:
                 buffer.release()
 
-    async def _run(
-        self, job: JobControl, inputs: Sequence[Any], brought: list[int], scalars: bytes, wanted: Wanted
+    def _graph(self, stream: Stream, inputs: Inputs) -> CUDAGraph | None:
+        replays = self._replays.get(stream)
+        return None if replays is None else replays.graphs.get(self._key(stream, replays, inputs))
+
+    def _key(self, stream: Stream, replays: Replays, inputs: Inputs) -> Hashable:
+        if (weights := replays.weight_marks.get(inputs.weights)) is None:
+            weights = replays.weight_marks[inputs.weights] = _weight_marks(inputs)
+            # New weights may lie where a graph's old ones did, and their upload may still be under way.
+            stream.wait_for(self._card.main)
+        return weights, *[None if type(given := inputs[at]) is list else given.mark for at in inputs.changing]
+
+    async def _replay(
+        self, job: JobControl, stream: Stream, graph: CUDAGraph, inputs: Inputs, pieces: Pieces, wanted: Wanted
     ) -> Results:
-        card, started, graph = self._card, perf_counter(), None
-        pieces = [scalars, *[joined(self._inputs[position][1], inputs[position]) for position in brought]]
-        starts = _starts(list(map(len, pieces)))
-        if not job.traces and (graph := self.replays.graphs.get(key := _key(inputs))) is not None:
-            await job.turn(Lane.DEVICE)
-            graph = self.replays.graphs.get(key)  # it goes when its weights' forms do
-        if graph is not None:
-            borrows, began = card.send(card.graphs.port.data_ptr(), pieces, starts), card.queue.mark()
-            graph.replay()
-            self.replays.note_replay()
-            job.dispatches += self.dispatches
-            outputs = list(self._exits)
-            for number, (node, _, _) in enumerate(self.code.outputs if self.code.overwrites else ()):
-                if (position := self.code.overwrites.get(node)) is not None:
-                    outputs[number] = inputs[position].tensor
-        else:
-            began, weights = None, await self.weights(job, inputs)
-            borrows = card.send((packed := card.empty(starts[-1], "uint8")).data_ptr(), pieces, starts)
-            resident = [None if type(given) is list else given.tensor for given in inputs]
-            await self.compute(job, values := self._values(resident, packed, starts) | weights)
-            outputs = self._outputs(values)
-            if not job.traces and self.keeps_weights(inputs, weights) and self.replays.is_due(key := _key(inputs)):
-                self.replays.is_open = False
-                card.tasks.start(self._capture(key, resident, weights, starts))
-        arrays, release = self._read(outputs, wanted)
+        card, port = self._card, stream.graphs.port.data_ptr()
+        must_wait, began = card.send(stream, port, pieces) or stream is not card.main, stream.mark()
+        stream.replay(graph)
+        self._replays[stream].note_replay()
+        self.lane = stream.lane
+        job.dispatches += self.dispatches
+        addresses = [port + start for start, _ in self._exits]
+        tensors: list[Tensor | None] = [None] * len(addresses)
+        for number, (node, _, _) in enumerate(self.code.outputs if self.code.overwrites else ()):
+            if (position := self.code.overwrites.get(node)) is not None:
+                tensors[number] = tensor = inputs[position].tensor
+                addresses[number] = tensor.data_ptr()
+        return await self._finish(job, stream, inputs, addresses, tensors, wanted, must_wait, began)
+
+    async def _launch(
+        self, job: JobControl, stream: Stream, inputs: Inputs, pieces: Pieces, starts: Sequence[int], wanted: Wanted
+    ) -> Results:
+        """Start each kernel on the main stream. A graph that falls due is for `stream`."""
+        card, started, weights = self._card, perf_counter(), await self.weights(job, inputs)
+        self.lane = Lane.DEVICE
+        must_wait = card.send(card.main, (packed := card.empty(starts[-1], "uint8")).data_ptr(), pieces)
+        resident = [None if type(given) is list else given.tensor for given in inputs]
+        await self.compute(job, values := self._values(resident, packed, starts) | weights)
+        if job.traces:
+            job.note("dispatch", f"{self.dispatches} kernels", started)
+        elif self._takes_graphs and self.keeps_weights(inputs, weights):
+            if (replays := self._replays.get(stream)) is None:
+                replays = self._replays[stream] = Replays(len(self.code.steps))
+                stream.graphs.programs.add(replays)
+            replays.weight_marks.pop(inputs.weights, None)  # a weight's first form changes its mark
+            if replays.is_due(key := self._key(stream, replays, inputs)):
+                replays.is_open = False
+                card.tasks.start(self._capture(stream, key, resident, weights, starts))
+        outputs = self._outputs(values)
+        addresses = [output.data_ptr() for output in outputs]
+        return await self._finish(job, card.main, inputs, addresses, outputs, wanted, must_wait, None)
+
+    async def _finish(
+        self,
+        job: JobControl,
+        stream: Stream,
+        inputs: Inputs,
+        addresses: Sequence[int],
+        tensors: Sequence[Tensor | None],
+        wanted: Wanted,
+        must_wait: bool,
+        began: Event | None,
+    ) -> Results:
+        """The outputs and then the flags lie at `addresses`. One that has no tensor is in the stream's port."""
+        card = self._card
+        arrays, block = self._read(stream, addresses, wanted)
         try:
-            kept = self._kept(outputs, arrays, wanted)
-            done = card.queue.track(None, began, partial(self._charge, job))
-            job.submitted()
-            if job.traces:
-                job.note("dispatch", f"{self.dispatches} kernels", started)
-            if arrays or borrows:
-                await done
-            if self.code.faults:
-                self.raise_fault(arrays[len(outputs) - 1])
+            kept = self._kept(addresses, tensors, arrays, wanted)
         except BaseException:
-            release()
+            stream.blocks_in_use.append(block)
             raise
+        begun = None if began is None else card.queue.begin(job, stream.lane, partial(self._charge, job))
+        done, release = card.queue.track(stream, begun, began), partial(card.staging.give_back, block)
+        job.submitted()
+        if arrays or must_wait:
+            await done
+        if self.code.faults:
+            try:
+                self.raise_fault(arrays[len(addresses) - 1])
+            except NodeError:
+                release()
+                raise
         return Results(list(map(arrays.get, range(len(kept)))), self.buffers(inputs, kept), release)
 
     def _charge(self, job: JobControl, seconds: float) -> None:
         job.charge(seconds)
         self._seconds += (seconds - self._seconds) / 4
 
-    def _read(self, outputs: Sequence[Tensor], wanted: Wanted) -> tuple[dict[int, Array], Callable[[], None]]:
-        """Start copying those that come back with the run. Returns their arrays by number, and what frees them."""
-        card, arrays, room = self._card, {}, _READ_BYTES
-        staged = [(len(outputs) - 1, Spec("bool", (len(self.code.faults),)))] if self.code.faults else []
+    def _read(self, stream: Stream, addresses: Sequence[int], wanted: Wanted) -> tuple[dict[int, Array], Block]:
+        """Start copying the outputs that come back with the run. Returns their arrays by number, and the block."""
+        card, arrays, room, flags = self._card, {}, _READ_BYTES, len(self.code.faults)
+        staged = [(len(addresses) - 1, Spec("bool", (flags,)), 0, flags)] if flags else []
+        end = _aligned(flags)
         for number, (node, _, spec) in enumerate(self.code.outputs):
+            size = self._output_bytes[number]
             if node in wanted.into and (address := card.locks.address(raw_bytes(wanted.into[node]))):
-                card.queue.copy(address, outputs[number].data_ptr(), spec.nbytes)
+                stream.copy(address, addresses[number], size)
                 arrays[number] = wanted.into[node]
-            elif node in wanted.fetch and spec.nbytes <= room:
-                staged.append((number, spec))
-                room -= spec.nbytes
-        starts = _starts(sizes := [spec.nbytes for _, spec in staged])
-        block = card.staging.take(starts[-1])
-        for (number, spec), start, size in zip(staged, starts, sizes):
-            card.queue.copy(block.address + start, outputs[number].data_ptr(), size)
-            arrays[number] = spec.over(block.array[start:])
-        return arrays, partial(card.staging.give_back, block)
+            elif node in wanted.fetch and size <= room:
+                staged.append((number, spec, end, size))
+                room, end = room - size, end + _aligned(size)
+        block = card.staging.take(end)
+        for number, spec, start, size in staged:
+            stream.copy(block.address + start, addresses[number], size)
+            arrays[number] = spec.over(block.data[start:])
+        return arrays, block
 
-    def _kept(self, outputs: Sequence[Tensor], read: Container[int], wanted: Wanted) -> list[Tensor | None]:
+    def _kept(
+        self, addresses: Sequence[int], tensors: Sequence[Tensor | None], read: Container[int], wanted: Wanted
+    ) -> list[Tensor | None]:
+        """A run on a model's stream keeps nothing, so any copy is on the main one."""
         card, kept = self._card, list[Tensor | None]()
         for number, (node, _, spec) in enumerate(self.code.outputs):
             if wanted.keep is not None and node not in wanted.keep and (number in read or node not in wanted.fetch):
                 kept.append(None)
-            elif outputs[number] is self._exits[number]:
-                own = card.empty(spec.size, spec.dtype)
-                card.queue.copy(own.data_ptr(), outputs[number].data_ptr(), spec.nbytes)
-                kept.append(own)
+            elif tensors[number] is None:
+                kept.append(own := card.empty(spec.size, spec.dtype))
+                card.main.copy(own.data_ptr(), addresses[number], spec.nbytes)
             else:
-                kept.append(outputs[number])
+                kept.append(tensors[number])
         return kept
 
     def _values(self, resident: Sequence[Tensor | None], packed: Tensor, starts: Sequence[int]) -> Values:
@@ -204,20 +271,28 @@ class CardProgram(Program):
         return [*tensors, values[FLAGS]] if self.code.faults else tensors
 
     async def _capture(
-        self, key: Hashable, resident: Sequence[Tensor | None], weights: Values, starts: Sequence[int]
+        self,
+        stream: Stream,
+        key: Hashable,
+        resident: Sequence[Tensor | None],
+        weights: Values,
+        starts: Sequence[int],
     ) -> None:
         def work() -> None:
-            values = self._values(resident, graphs.port, starts) | weights
+            values = self._values(resident, port := stream.graphs.port, starts) | weights
             self.perform(self.calls, values)
-            for target, output in zip(self._exits, self._outputs(values)):
-                if len(target):
-                    target.copy_(as_bytes(output))
+            for (start, size), output in zip(self._exits, self._outputs(values)):
+                if size:
+                    port[start : start + size].copy_(as_bytes(output))
 
-        graphs = self._card.graphs
+        card, replays = self._card, self._replays[stream]
         try:
-            self.replays.graphs.put(key, await self._card.command(graphs.capture, work))
+            replays.graphs.put(key, await card.command(stream.graphs.capture, work))
         except Exception as error:
             if not is_lack_of_memory(error):  # it may fit later
                 log.exception("a graph could not be captured")
                 return
-        self.replays.is_open = True
+        finally:
+            # A new port is memory that earlier work on the main stream may still be using.
+            stream.wait_for(card.main)
+        replays.is_open = True

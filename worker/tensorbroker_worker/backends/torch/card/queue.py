@@ -1,79 +1,57 @@
-"""Work in flight on the card's main stream: when each piece ends, and how long it took."""
+"""How CUDA tells that work has ended, and how long it took: by events, which end in order on each stream."""
 
 from collections import deque
-from collections.abc import Callable
-from time import perf_counter
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
-from cuda.bindings import driver
 
-from tensorbroker_worker.backends.interface import LINGER_SECONDS, SLICES_IN_FLIGHT
-from tensorbroker_worker.backends.torch.card.errors import checked
-from tensorbroker_worker.loop.tasks import Signal
+from tensorbroker_worker.backends.queue import LINGER_SECONDS, Queue, Ticket
+from tensorbroker_worker.backends.torch.card.staging import Block, Staging
+from tensorbroker_worker.backends.torch.card.streams import MODEL_STREAMS, Stream
 
-# A sleep lasts a millisecond or more, which only a longer wait than this can spare.
 _SPIN_SECONDS = 0.02
 
-Charge = Callable[[float], None]
+
+class _Tracked(NamedTuple):
+    end: torch.Event
+    start: torch.Event | None
+    ticket: Ticket
+    blocks: list[Block]  # that are free once it has ended
 
 
-class Queue:
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self.slices = 0  # in flight, or being started on a thread
-        self.ended = 0  # tickets
-        self._stream, self._handle = stream, driver.CUstream(stream.cuda_stream)
-        self._spare_events: list[torch.Event] = []
-        self._tickets: deque[tuple[torch.Event, Signal[None], torch.Event | None, Charge | None]] = deque()
-        self.since = 0.0  # when the card began what it is doing now, or last ended anything
-
-    @property
-    def started(self) -> int:
-        return self.ended + len(self._tickets)
-
-    def mark(self) -> torch.Event:
-        """Any thread may call this."""
-        try:
-            event = self._spare_events.pop()
-        except IndexError:
-            event = torch.Event("cuda", enable_timing=True)
-        event.record(self._stream)
-        return event
-
-    def copy(self, target: int, source: int, size: int) -> None:
-        """Between addresses on the card or in locked memory. It spares the views and checks of `copy_`."""
-        if size:
-            checked(driver.cuMemcpyAsync(target, source, size, self._handle))
+class CardQueue(Queue):
+    def __init__(self, staging: Staging) -> None:
+        super().__init__(_SPIN_SECONDS, LINGER_SECONDS, MODEL_STREAMS)
+        self._staging = staging
+        self._busy: dict[Stream, deque[_Tracked]] = {}
 
     def track(
-        self, end: torch.Event | None = None, start: torch.Event | None = None, charge: Charge | None = None
-    ) -> Signal[None]:
-        """Follow all that has been started. With `start` it is a slice, and `charge` is told its seconds."""
-        if not self._tickets:
-            self.since = perf_counter()
-        self.slices += start is not None
-        self._tickets.append((end or self.mark(), signal := Signal[None](), start, charge))
-        return signal
+        self,
+        stream: Stream,
+        ticket: Ticket | None = None,
+        start: torch.Event | None = None,
+        end: torch.Event | None = None,
+    ) -> Ticket:
+        """Follow all that the stream has been given, or what came before `end`. A slice is timed from `start`."""
+        self._follow(ticket := ticket or Ticket())
+        blocks: list[Block] = []
+        if end is None:
+            end, blocks, stream.blocks_in_use = stream.mark(), stream.blocks_in_use, blocks
+        self._busy.setdefault(stream, deque()).append(_Tracked(end, start, ticket, blocks))
+        return ticket
 
-    def poll(self) -> None:
+    def _ended(self) -> Iterable[tuple[Ticket, float]]:
         """An error that has spoilt CUDA's context is raised here, and ends the worker."""
-        while self._tickets and self._tickets[0][0].query():
-            end, signal, start, charge = self._tickets.popleft()
-            self.since, self.ended = perf_counter(), self.ended + 1
-            if start is not None and charge is not None:
-                self.slices -= 1
-                charge(start.elapsed_time(end) / 1000)
-                self._spare_events.append(start)
-            self._spare_events.append(end)
-            signal.set()
-
-    def has_room(self) -> bool:
-        return self.slices < SLICES_IN_FLIGHT
-
-    def idle(self) -> bool:
-        return not (self._tickets or self.slices)
-
-    def sleep_ms(self) -> int:
-        waited = perf_counter() - self.since
-        if self._tickets:
-            return 0 if waited < _SPIN_SECONDS else 1
-        return 0 if waited < LINGER_SECONDS and not self.slices else -1
+        ended = []
+        for stream, tracked in list(self._busy.items()):
+            while tracked and tracked[0].end.query():
+                end, start, ticket, blocks = tracked.popleft()
+                # Streams that are busy at once share the card's time, so the charges add up to no more than that.
+                ended.append((ticket, start.elapsed_time(end) / 1000 / len(self._busy) if start else 0.0))
+                stream.spare_events += (start, end) if start else (end,)
+                for block in blocks:
+                    self._staging.give_back(block)
+            if not tracked:
+                del self._busy[stream]
+        return ended

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import OutOfMemory
+from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch
 from tensorbroker_worker.backends.wgpu.runtime import native
 from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer
@@ -53,10 +54,15 @@ class Launches:
             self._block = gpu.allocate(max(_UNIFORM_ALIGNMENT, self._words.nbytes), native.UNIFORM)
         except native.GPUError:
             raise OutOfMemory("the GPU's driver has no memory left for a program's parameters") from None
+        self._last_run: tuple[object, ...] = ()
         self._last_numbers: list[int] = []
         self._last: list[native.Launch] = []
 
-    def on(self, buffers: list[Buffer]) -> list[native.Launch]:
+    def on(self, inputs: Inputs, buffers: list[Buffer]) -> list[native.Launch]:
+        """`buffers` begin with those of the inputs. A repeated run looks at none of its weights."""
+        changing = [*map(buffers.__getitem__, inputs.changing), *buffers[len(inputs) :]]
+        if (run := (inputs.weights, *map(_number, changing))) == self._last_run:
+            return self._last
         numbers = list(map(_number, buffers))
         if numbers != self._last_numbers:
             # Usually only an input and an output differ from the last run's.
@@ -66,6 +72,7 @@ class Launches:
                 for step, last in zip_longest(self._steps, self._last)
             ]
             self._last_numbers, self.identity = numbers, object()
+        self._last_run = run
         return self._last
 
     def load(self, scalars: bytes) -> None:

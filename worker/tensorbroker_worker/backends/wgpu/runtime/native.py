@@ -4,11 +4,9 @@ The request path calls wgpu's C functions, which take half the time of its Pytho
 to wgpu, so pyproject.toml bounds its version.
 """
 
-import copy
 import ctypes
 import logging
 import os
-import re
 import sys
 import tempfile
 import threading
@@ -39,16 +37,6 @@ MAX_TIMED_LAUNCHES = 2048
 _EXIT_DEVICE_LOST = 70
 _NULL = ffi.NULL
 _KNOWN_MAJOR_VERSION = 29  # of wgpu-native
-
-
-def _parse_type(text: str) -> Any:
-    """cffi reads all of wgpu's type names again for each type that it parses: a third of a worker's start."""
-    parser, words = copy.copy(ffi._parser), re.findall(r"\w+", text)
-    parser._declarations = {name: x for name, x in parser._declarations.items() if name.split()[-1] in words}
-    return parser.parse_type_and_quals(text)[0]
-
-
-ffi._parser.parse_type = _parse_type
 
 
 @cache

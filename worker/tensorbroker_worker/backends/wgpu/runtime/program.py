@@ -12,7 +12,7 @@ from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.messages.compute import label
 from tensorbroker_protocol.ops.dtypes import DTYPES, Array, Spec
 from tensorbroker_worker.backends.interface import Executable, JobControl, Lane, Results, Wanted
-from tensorbroker_worker.backends.rows import Rows
+from tensorbroker_worker.backends.rows import Inputs, Rows
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.wgpu.codegen.shader import FAULT_BUFFER
 from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, device_bytes
@@ -24,7 +24,7 @@ from tensorbroker_worker.backends.wgpu.runtime.command_cache import CommandCache
 from tensorbroker_worker.backends.wgpu.runtime.intake import Intake
 from tensorbroker_worker.backends.wgpu.runtime.launches import Launches
 from tensorbroker_worker.backends.wgpu.runtime.pacing import DevicePace, Pace
-from tensorbroker_worker.backends.wgpu.runtime.queue import Queue
+from tensorbroker_worker.backends.wgpu.runtime.queue import WgpuQueue
 from tensorbroker_worker.backends.wgpu.runtime.readback import Readback
 from tensorbroker_worker.backends.wgpu.runtime.stopwatch import Stopwatch
 from tensorbroker_worker.backends.wgpu.runtime.transfers import Transfers
@@ -44,7 +44,7 @@ class Resources(NamedTuple):
     tasks: Tasks
     gpu: native.Gpu
     pool: BufferPool
-    queue: Queue
+    queue: WgpuQueue
     transfers: Transfers
     commands: CommandCache
     stopwatch: Stopwatch
@@ -74,16 +74,14 @@ class DeviceProgram(Executable):
     def seconds(self) -> float:
         return self.pace.seconds
 
-    async def run(
-        self, job: JobControl, inputs: Sequence[Buffer | Rows], scalars: bytes, wanted: Wanted
-    ) -> Results:
+    async def run(self, job: JobControl, inputs: Inputs, scalars: bytes, wanted: Wanted) -> Results:
         """It waits for the device only if a small output is fetched, or a kernel can meet a bad value."""
         fetch, keep, _ = wanted
         device, readback = self._device, self._readbacks.get(fetch) or self._readback(fetch)
         await job.turn(Lane.DEVICE)
         if self._large:
             await device.pool.stock(self._large, partial(self._pause, job))
-        brought = [position for position, source in enumerate(inputs) if type(source) is list]
+        brought = [position for position in inputs.changing if type(inputs[position]) is list]
         intake, own = self._acquire(brought)
         buffers: list[Any] = [*inputs, *own[len(intake.sizes) :]]
         kept: list[Buffer | None] = []
@@ -101,7 +99,7 @@ class DeviceProgram(Executable):
                         buffers[position] = part
                 staging = device.transfers.borrow(readback.size, native.READBACK) if readback.reads else None
                 done = (
-                    await self._launch(job, buffers, scalars, readback, staging)
+                    await self._launch(job, inputs, buffers, scalars, readback, staging)
                     if self.dispatches or staging
                     else None
                 )
@@ -166,6 +164,7 @@ class DeviceProgram(Executable):
     async def _launch(
         self,
         job: JobControl,
+        inputs: Inputs,
         buffers: list[Buffer],
         scalars: bytes,
         readback: Readback,
@@ -174,11 +173,11 @@ class DeviceProgram(Executable):
         """Submit it all, in slices, starting on a turn that the job has. The signal tells of the last one's end."""
         device, pace, bound = self._device, self.pace, self._launches
 
-        def charge(seconds: float, estimated: float) -> None:
+        def charge(estimated: float, seconds: float) -> None:
             job.charge(seconds)
             pace.learn(seconds, estimated)
 
-        launches = bound.on(buffers)
+        launches = bound.on(inputs, buffers)
         copies = readback.copies(buffers, staging) if staging else ()
         work = native.Work(launches, copies, None if self._fault is None else buffers[self._fault].allocation)
         run = (bound.identity, *copies)
@@ -208,7 +207,9 @@ class DeviceProgram(Executable):
             else:
                 device.gpu.submit(work.slice(start, stop))
             mapping = (staging, readback.size) if last and staging else None
-            done = device.queue.track(mapping, pace.ends[stop] - pace.ends[start], charge)
+            estimate = pace.ends[stop] - pace.ends[start]
+            begun = device.queue.begin(job, Lane.DEVICE, partial(charge, estimate))
+            done = device.queue.track(mapping, begun, estimate)
             job.dispatches += stop - start
             if job.traces:
                 job.note("dispatch", f"{stop - start} kernels", started)

@@ -7,13 +7,13 @@ import numpy as np
 
 from tensorbroker_worker.backends.interface import JobControl
 from tensorbroker_worker.backends.wgpu.runtime import native
-from tensorbroker_worker.backends.wgpu.runtime.queue import Queue
+from tensorbroker_worker.backends.wgpu.runtime.queue import WgpuQueue
 from tensorbroker_worker.backends.wgpu.runtime.transfers import Transfers
 from tensorbroker_worker.loop.tasks import Signal, Tasks
 
 
 class Stopwatch:
-    def __init__(self, gpu: native.Gpu, queue: Queue, transfers: Transfers, tasks: Tasks) -> None:
+    def __init__(self, gpu: native.Gpu, queue: WgpuQueue, transfers: Transfers, tasks: Tasks) -> None:
         self._tasks = tasks
         self._gpu = gpu
         self._queue = queue

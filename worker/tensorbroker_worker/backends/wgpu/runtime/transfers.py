@@ -13,7 +13,7 @@ from tensorbroker_worker.backends.rows import Rows, joined
 from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, as_held, device_bytes
 from tensorbroker_worker.backends.wgpu.runtime import native
 from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer, BufferPool
-from tensorbroker_worker.backends.wgpu.runtime.queue import Queue
+from tensorbroker_worker.backends.wgpu.runtime.queue import WgpuQueue
 from tensorbroker_worker.loop.tasks import Tasks, finish_all
 
 # Up to this size, data is copied on the loop and travels with the submission that makes or needs it.
@@ -33,7 +33,7 @@ def held_bytes(spec: Spec, rows: Rows) -> Any:
 
 
 class Transfers:
-    def __init__(self, gpu: native.Gpu, queue: Queue, pool: BufferPool, tasks: Tasks) -> None:
+    def __init__(self, gpu: native.Gpu, queue: WgpuQueue, pool: BufferPool, tasks: Tasks) -> None:
         self._gpu = gpu
         self._queue = queue
         self._pool = pool

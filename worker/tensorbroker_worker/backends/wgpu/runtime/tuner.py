@@ -10,6 +10,7 @@ from pathlib import Path
 from tensorbroker_protocol.errors import OutOfMemory, Timeout
 from tensorbroker_protocol.host import places
 from tensorbroker_worker.backends.interface import JobControl, Wanted
+from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Tiling
 from tensorbroker_worker.backends.wgpu.kernels.matmul_tiles import Block, Strip
@@ -32,7 +33,7 @@ async def trials(job: JobControl, programs: Sequence[DeviceProgram], scalars: by
     for _ in range(_ROUNDS if programs[0].pace.seconds < _STEADY_SECONDS else 1):
         traces = [Trace() for _ in programs]
         for program, trace in zip(programs, traces):
-            if release := (await program.run(job.trial(trace), [], scalars, Wanted(keep=()))).release:
+            if release := (await program.run(job.trial(trace), Inputs.of(), scalars, Wanted(keep=()))).release:
                 release()
         for number, trace in enumerate(traces):
             kernels = [span for span in await trace.take() if span.stage == "kernel"]
