@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import urllib.request
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from support.arrays import same
 from support.models import parsed
 from support.network import Team
 from support.pools import until
-from support.releases import fetch
 from tensorbroker._programs.publishing import entry, handles, with_store
 from tensorbroker_protocol.messages import objects
 from tensorbroker_protocol.ops.dtypes import Spec
@@ -51,6 +51,11 @@ def bob(team):
 def root(team):
     with team.connect("root") as client:
         yield client.device
+
+
+def fetch(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as response:
+        return response.read().decode()
 
 
 def ask(device, request):

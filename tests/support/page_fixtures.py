@@ -115,7 +115,8 @@ def usage():
 
 def run(page, blocks):
     """In order and in one namespace, as a reader would type them. A traceback has the page's own lines."""
-    assert (name := Path(page).stem.lower()) in globals(), f"{page} has programs, so define {name}() in {__file__}"
+    name = Path(page).stem.lower()
+    assert name in globals(), f"{page} has programs, so define {name}() in {__file__}"
     fixture = globals()[name]()
     names = {"__name__": "__main__"} | ({} if page.endswith("README.md") else {"tb": tb}) | next(fixture)
     for line, code in blocks:
