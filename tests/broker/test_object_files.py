@@ -34,7 +34,7 @@ def test_an_upload_writes_the_bytes_that_the_safetensors_library_does(tmp_path, 
     data = np.random.default_rng(0).integers(0, 256, spec.nbytes, "uint8")
     write(files, digest := digest_of(spec, data), spec, data)
     with ThreadPoolExecutor(4) as threads:
-        upload = Upload(digest, spec, files.partial_path(digest), threads)
+        upload = Upload("", digest, spec, files.partial_path(digest), threads)
         [upload.add(data[at : at + 1000].data) for at in range(0, max(1, data.size), 1000)][-1].result()
     assert upload.partial.read_bytes() == files.path(digest).read_bytes()
 

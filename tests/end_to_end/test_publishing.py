@@ -216,6 +216,24 @@ def test_half_of_an_upload_survives_a_sweep_and_goes_when_its_client_gives_up(se
                 put(digest, piece, offset)
 
 
+def test_unfinished_uploads_cannot_fill_the_disk_past_the_stores_limit(serve, folder):
+    first, second, unheld = (letter * 64 for letter in "abc")
+
+    def begin(digest, size):
+        link._send(objects.Put(digest, "uint8", (size,), 0), np.zeros(size - 1, "uint8"))
+        link._receive()
+
+    serve("--no-gpu", "--store-limit", "1000")
+    with objects.StoreLink(f"ipc://{folder}/pool.store", None) as link:
+        link.ask(objects.Hold(b"client", (first, second), os.urandom(16)))
+        begin(first, 600)
+        with pytest.raises(tb.OutOfMemory, match="--store-limit"):
+            begin(second, 600)
+        with pytest.raises(tb.Error, match="held first"):
+            begin(unheld, 300)
+        begin(second, 400)
+
+
 def test_an_interrupted_client_on_another_host_gives_up_what_it_had_sent(serve, folder):
     code = """
     from tensorbroker_protocol.host import linux

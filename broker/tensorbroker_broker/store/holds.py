@@ -73,9 +73,10 @@ class Holds:
     def has(self, digest: str) -> bool:
         return any(digest in hold.digests for hold in self._holds.values())
 
-    def awaits(self, digest: str) -> bool:
-        """Would any client hold this content if it arrived?"""
-        return any(digest in hold.digests or digest in hold.wanted for hold in self._holds.values())
+    def awaits(self, owner: str, digest: str) -> bool:
+        """Would a client of this key hold this content if it arrived?"""
+        own = (hold for hold in self._holds.values() if hold.owner == owner)
+        return any(digest in hold.digests or digest in hold.wanted for hold in own)
 
     def add(self, client: Identity, claim: bytes, owner: str, digests: Collection[str]) -> None:
         if not (held := self._hold(client, claim, owner).digests).issuperset(digests):

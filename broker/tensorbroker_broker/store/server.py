@@ -270,6 +270,8 @@ class ObjectStore:
         try:
             if put.offset != upload.received or put.offset + len(piece) > upload.spec.nbytes:
                 raise ProtocolError(_BAD_PIECES)
+            if put.offset + len(piece) < upload.spec.nbytes and not self._holds.awaits(caller.name, put.digest):
+                raise ProtocolError("a tensor that comes in several pieces must be held first")
             yield (written := upload.add(piece))
             written.result()
             if not (is_over := put.offset + len(piece) == upload.spec.nbytes):
@@ -292,14 +294,17 @@ class ObjectStore:
         unfinished = [u for (own, _), u in self._uploads.items() if own == sender and u.received < u.spec.nbytes]
         if len(unfinished) >= objects.MAX_UPLOADS:
             raise ProtocolError(f"a connection sends at most {objects.MAX_UPLOADS} tensors at a time")
-        self._check_room({put.digest: spec.nbytes}, caller)
-        upload = Upload(put.digest, spec, self._files.partial_path(put.digest), self._threads)
+        # What a key has begun to send is on the disk too, so it counts against what that key begins next.
+        own = [u for u in self._uploads.values() if u.owner == caller.name and any(self._limits)]
+        arriving = {u.digest: u.spec.nbytes for u in own if self._holds.awaits(u.owner, u.digest)}
+        self._check_room(arriving | {put.digest: spec.nbytes}, caller)
+        upload = Upload(caller.name, put.digest, spec, self._files.partial_path(put.digest), self._threads)
         self._uploads[sender, put.digest] = upload
         return upload
 
     def _drop_abandoned(self, now: float) -> None:
         for key, upload in list(self._uploads.items()):
-            is_awaited = now - upload.heard < _ABANDONED_SECONDS and self._holds.awaits(upload.digest)
+            is_awaited = now - upload.heard < _ABANDONED_SECONDS and self._holds.awaits(upload.owner, upload.digest)
             if not is_awaited and upload.received < upload.spec.nbytes and upload.is_idle():
                 self._uploads.pop(key).discard()
 

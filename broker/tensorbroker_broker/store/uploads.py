@@ -12,9 +12,9 @@ from tensorbroker_protocol.ops.dtypes import Spec
 
 
 class Upload:
-    def __init__(self, digest: str, spec: Spec, partial: Path, threads: Executor) -> None:
+    def __init__(self, owner: str, digest: str, spec: Spec, partial: Path, threads: Executor) -> None:
         """`threads` must start their work in the order in which it is given, since a piece waits for the last."""
-        self.digest, self.spec, self.partial = digest, spec, partial
+        self.owner, self.digest, self.spec, self.partial = owner, digest, spec, partial
         self.received = 0
         self.heard = time.monotonic()
         self._threads = threads
