@@ -92,12 +92,10 @@ def test_streams_at_different_positions_share_steps(client):
         return await asyncio.gather(*(collect(*case) for case in cases))
 
     expected = [greedy(source, *case) for case in cases]
-
-    def is_merged():
-        assert asyncio.run(together()) == expected
-        return client.stats().merged_calls > 20
-
-    until(is_merged, 120)
+    assert asyncio.run(together()) == expected  # which traces, while the streams wait for that one by one
+    before = client.stats().merged_calls
+    assert asyncio.run(together()) == expected
+    assert client.stats().merged_calls - before >= sum(count for _, count in cases) // 2
 
 
 def test_clients_in_one_batch_see_nothing_of_one_another(pool, backend):
@@ -113,14 +111,12 @@ def test_clients_in_one_batch_see_nothing_of_one_another(pool, backend):
                 reads = [model(feed([[1]], past))[0].numpy_async() for model, past in zip(models, pasts)]
             return await asyncio.gather(*reads)
 
-        def is_merged():
+        tb.eval(pasts)
+        for _ in range(10):
             ours, theirs = asyncio.run(both())
             np.testing.assert_allclose(ours, expected, 1e-4, 1e-4)
             assert np.isnan(theirs).all()
-            return one.stats().merged_calls
-
-        tb.eval(pasts)
-        until(is_merged, 120)
+        assert one.stats().merged_calls >= 8
 
 
 @pytest.mark.long_on_torch

@@ -91,10 +91,16 @@ def test_a_cards_kernel_widens_as_it_multiplies(cpu, monkeypatch, dtype, rows):
         source, weights = quantised(dtype, rows=rows)
         expected = x @ weights
     model = tb.onnx.load(source)
-    call = model(x)._node.payload
-    values = [Value(node.spec, tb.Tensor(node).numpy(), digest=node.origin and "weight") for node in call.inputs]
+    call, stored = model(x)._node.payload, {w._node.origin: w for w in model._weights.values()}
+    values = [Value(node.spec, tb.Tensor(node).numpy()) for node in call.inputs]
+    for position, origin in sorted(call.program.weights.items()):
+        values.insert(position, Value(origin.spec, stored[origin].numpy(), digest="weight"))
     rig.memory.quota.limit = 3 * SIDE**2
-    actual = rig.lanes.complete(selftest.Bench(rig.memory, rig.lanes).compute(call.structure, values, call.scalars))
+    actual = rig.lanes.complete(
+        selftest.Bench(rig.memory, rig.lanes).compute(
+            call.program.structure, values, call.program.scalars + call.scalars
+        )
+    )
     np.testing.assert_allclose(actual, expected, 1e-4, 1e-3)
 
 

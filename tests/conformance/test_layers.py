@@ -52,7 +52,9 @@ def test_a_cards_code_for_layers(expected, cpu, monkeypatch, precision, slack):
             Value(Spec("float32", x.shape), x, digest=str(x.shape) if x.shape != X.shape else None) for x in arrays
         ]
         actual = rig.lanes.complete(
-            selftest.Bench(rig.memory, rig.lanes).compute(call.structure, values, call.scalars)
+            selftest.Bench(rig.memory, rig.lanes).compute(
+                call.program.structure, values, call.program.scalars + call.scalars
+            )
         )
         np.testing.assert_allclose(actual, expected[name], slack, slack, err_msg=name)
 

@@ -40,7 +40,7 @@ def layers_of(model, inputs):
     with mock.patch.object(Sender, "start", autospec=True, side_effect=Sender.start) as start:
         model(inputs)
     _, call, _ = start.call_args_list[0].args
-    return Counter(entry.op for entry in parse_template(call.structure).entries if entry.op in LAYERS)
+    return Counter(entry.op for entry in parse_template(call.program.structure).entries if entry.op in LAYERS)
 
 
 def mobilenet_v2():

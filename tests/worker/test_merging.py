@@ -54,7 +54,8 @@ def test_every_op_gives_each_caller_what_it_gives_alone(pool, backend):
             compiled = tb.compile(lambda x, function=function: results_of(function(tb, x)))
             inputs = [put(client, operand("float32", seed)) for seed, client in enumerate(crowd)]
             ops.update(
-                node.op for node in parse_template(compiled(inputs[0])[0]._node.payload.structure).at().nodes
+                node.op
+                for node in parse_template(compiled(inputs[0])[0]._node.payload.program.structure).at().nodes
             )
             alone = [[result.numpy() for result in compiled(x)] for x in inputs]
 

@@ -46,18 +46,18 @@ def check_padded(result, rng):
     if not call.sizes:
         return None
     arrays = [node.payload.array if node.op == "upload" else tb.Tensor(node).numpy() for node in call.inputs]
-    template = parse_template(call.structure)
-    program = Program(call.structure, template, costs.HOST)
+    template = parse_template(call.program.structure)
+    program = Program(call.program.structure, template, costs.HOST)
     program.variants.append(variant := Variant(template, call.sizes))
     sized = program.at(call.sizes)
     if (bucket := sized.wide_bucket or sized.bucket) is None:
         return None
     graph = variant.padded.template.at(bucket.sizes)
     given = [with_rubbish(array, spec, rng) for array, spec in zip(arrays, bucket.inputs)]
-    scalars = call.scalars + variant.padded.scalars(bucket.sizes)
+    scalars = call.program.scalars + call.scalars + variant.padded.scalars(bucket.sizes)
     with np.errstate(all="ignore"):
         padded = interpret(graph, [*given, np.frombuffer(sized.true_sizes, "int32")], scalars)
-        exact = interpret(template.at(call.sizes), arrays, call.scalars)
+        exact = interpret(template.at(call.sizes), arrays, call.program.scalars + call.scalars)
     for actual, expected in zip(padded, exact, strict=True):
         np.testing.assert_allclose(actual.ravel()[: expected.size], expected.ravel(), rtol=1e-5, atol=1e-5)
     return {node.op for node in template.entries}

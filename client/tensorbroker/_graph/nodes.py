@@ -1,15 +1,18 @@
 """A node: a value that never changes, which is yet to be computed or else is a source of others."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
+from weakref import ref
 
-from tensorbroker._graph.origins import Explain, Handle, HostData, Origin
+from msgspec import Struct
+
+from tensorbroker._graph.origins import Explain, Handle, HostData, Origin, Program, with_weights
 from tensorbroker_protocol.messages.compute import INLINE_BYTES
 from tensorbroker_protocol.ops.dtypes import Array, Spec
 
 SOURCE = "source"
+PUBLISHED = "published"  # the op of a source that is in the pool's store
 _by_serial = attrgetter("serial")
 
 
@@ -62,8 +65,8 @@ class HoldsNode(Protocol):
     _node: "Node"
 
 
-@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
-class Node:
+# A struct is made in a quarter of a dataclass's time, and every op makes a node.
+class Node(Struct, eq=False, weakref=True):
     """It is pending while `serial` is set, and otherwise its `payload` says what it is.
 
     That is a scalar's bytes, data on the host, the handle of a tensor on the worker, a call whose output number
@@ -82,6 +85,9 @@ class Node:
     readers: int = 0  # the pending nodes that read it
     may_fail: bool = False  # it depends on something that only the worker can check, such as an index
 
+    def __repr__(self) -> str:
+        return f"<Node: {self.op}>"  # its operands may lead to thousands more
+
     @property
     def origin(self) -> Origin | None:
         """Where its value comes from, once it has been given an id on the worker."""
@@ -96,40 +102,39 @@ class Node:
         self.operands = ()
 
 
-@dataclass(eq=False, repr=False, slots=True)
-class Call:
-    """A run of a structure that is yet to be sent, and afterwards its results."""
+class Call(Struct, eq=False):
+    """A run of a program that is yet to be sent, and afterwards its results. Its weights are not among `inputs`."""
 
-    structure: bytes
+    program: Program
     scalars: bytes
     inputs: Sequence[Node]
     specs: Sequence[Spec]
-    merge: bool
     small: bool  # do all of its results fit in one answer?
     sizes: tuple[int, ...] = ()
     explain: Explain | None = None
-    thread: int = 0  # that holds it back, if one does
+    outputs: Sequence[ref[Node]] = ()
+    fetchable: bool = False  # a read may run it and take its results in one request, leaving nothing on the worker
+    awaited: bool = False  # a read needs it, and sends it when its turn comes
     results: Sequence[Handle | HostData] | None = None
 
-    def is_request(self) -> bool:
-        """Does it make one result from host arrays and published tensors alone, as a served model's call does?"""
-        return len(self.specs) == 1 and all(
-            payload.origin.blob is not None
-            if type(payload := node.payload) is Handle
-            else isinstance(payload, HostData) and not (payload.fetched or node.tensors)
+    def is_stateless(self) -> bool:
+        """Are all of its inputs host arrays that no tensor holds, as those of a served model's call are?"""
+        return all(
+            isinstance(data := node.payload, HostData) and not (data.fetched or node.tensors)
             for node in self.inputs
         )
 
-    def finish(self, results: Sequence[Handle | HostData]) -> None:
-        self.results, self.inputs = results, ()
-
-    def hand_over(self, node: Node) -> None:
-        assert self.results is not None
-        if node.payload is self:
-            node.become(self.results[node.attrs])
-
 
 Payload = bytes | HostData | Handle | Call | Argument | Captured | Derived | Drawn | None
+
+
+def bind_published(program: Program, inputs: Sequence[Node]) -> tuple[Program, Sequence[Node]]:
+    """The program with the published tensors among its inputs as weights, and the inputs that are left."""
+    for node in inputs:
+        if node.op == PUBLISHED:
+            weights = {n: origin for n, x in enumerate(inputs) if x.op == PUBLISHED and (origin := x.origin)}
+            return with_weights(program, len(inputs), weights), [x for x in inputs if x.op != PUBLISHED]
+    return program, inputs
 
 
 def are_small(specs: Iterable[Spec]) -> bool:

@@ -1,9 +1,10 @@
 """Where a tensor's value is, and how it can be had again: from the host, from the pool's store, or by a run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from tensorbroker_protocol.host.mapped import drop_pages
 from tensorbroker_protocol.host.shared_memory import SegmentRef
 from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 
-# From a run's inputs, those that are known on the host, to the cause of its IndexError.
-Explain = Callable[[Sequence[Array | None]], str | None]
+# From those of a run's inputs that are known on the host, by their positions, to the cause of its IndexError.
+Explain = Callable[[Mapping[int, Array]], str | None]
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -79,17 +80,53 @@ class Origin:
     confirmed: bool = False  # a read has succeeded, so `data` can answer the next
     failure: Failure | None = None  # it must not be tried again
     is_enclosed: bool = False  # one run alone reads `data`, and brings it along
+    handle: "ref[Handle] | None" = None
+
+
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
+class Program:
+    """A graph's structure with the published tensors that it reads, which a worker is told of once.
+
+    Equal programs are one object, so a call finds its handle by identity, however many weights there are.
+    """
+
+    structure: bytes
+    scalars: bytes  # empty unless it may merge: the others take theirs with each call
+    merge: bool
+    weights: Mapping[int, Origin] = field(default_factory=dict)  # by position among the structure's inputs
+
+    def positions(self, count: int) -> list[int]:
+        """Where the structure has each of the `count` inputs that a call gives."""
+        return [position for position in range(count + len(self.weights)) if position not in self.weights]
+
+
+_programs: WeakValueDictionary[Hashable, Program] = WeakValueDictionary()
+
+
+def program_of(structure: bytes, scalars: bytes = b"", merge: bool = False) -> Program:
+    key = (structure, scalars, merge)
+    return _programs.get(key) or _programs.setdefault(key, Program(*key))
+
+
+def with_weights(program: Program, count: int, weights: Mapping[int, Origin]) -> Program:
+    """The program that no longer takes some of its `count` inputs, since they are these published tensors."""
+    key = (program, *weights.items())
+    if (known := _programs.get(key)) is not None:
+        return known
+    positions = program.positions(count)
+    added = {positions[number]: origin for number, origin in weights.items()}
+    made = Program(program.structure, program.scalars, program.merge, {**program.weights, **added})
+    return _programs.setdefault(key, made)
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Run:
     """A call that has been sent. It names its outputs by id alone, so that it does not keep them alive."""
 
-    structure: bytes
+    program: Program
     scalars: bytes
     inputs: list[Origin]
     outputs: tuple[int, ...]
-    merge: bool
     sizes: tuple[int, ...]
     explain: Explain | None
     serial: int = field(default_factory=count().__next__)
@@ -98,12 +135,13 @@ class Run:
 class Handle:
     """Keeps a tensor on the worker for as long as a node stands for it."""
 
-    __slots__ = ("_on_drop", "origin")
+    __slots__ = ("__weakref__", "_on_drop", "origin")
 
     def __init__(self, origin: Origin, on_drop: Callable[[int], None]) -> None:
         """`on_drop` gets the id, on any thread and in the middle of anything."""
         self.origin = origin
         self._on_drop = on_drop
+        origin.handle = ref(self)
 
     def __del__(self) -> None:
         self._on_drop(self.origin.id)

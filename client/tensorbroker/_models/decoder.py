@@ -100,17 +100,21 @@ class Decoder:
 
     def step(self, inputs: Sequence[Any], cache: Any, last_only: bool = False) -> Decoded:
         """`last_only`: the logits are those of the last position."""
-        outputs, best, rows = self._compiled.call(
-            self._traced, (*inputs, cache), {"last_only": True} if last_only else {}
-        )
+        outputs, best, rows = self._compiled.call(*self._call_of(inputs, cache, last_only))
         return Decoded(outputs, best, _appends.call(_appended, (cache, rows), {}))
 
+    def is_traced(self, inputs: Sequence[Any], cache: Any, last_only: bool) -> bool:
+        return self._compiled.is_traced(*self._call_of(inputs, cache, last_only))
+
     def trace_ahead(self, inputs: Sequence[Any], cache: Any, last_only: bool) -> None:
-        self._compiled.trace_ahead(self._traced, (*inputs, cache), {"last_only": True} if last_only else {})
+        self._compiled.trace_ahead(*self._call_of(inputs, cache, last_only))
 
     def empty(self, shape: Sequence[Any], dtype: Any) -> Any:
         batch, heads, _, depth = shape
         return np.zeros((1, len(self.ports.past), batch, heads, depth), dtype)
+
+    def _call_of(self, inputs: Sequence[Any], cache: Any, last_only: bool) -> tuple[Callable[..., Any], Any, Any]:
+        return self._traced, (*inputs, cache), {"last_only": True} if last_only else {}
 
     def _cache_of(self, past: Sequence[Any]) -> Any:
         first = past[0]

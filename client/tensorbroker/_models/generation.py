@@ -23,10 +23,10 @@ _NO_TOP = (
     "no token can be chosen, since the model's logits hold NaN, or their largest is infinite. "
     "Check its weights, and if it has float16, that its values fit that type."
 )
-# The prompt's step and the next may each have a model to trace, which an event loop must not wait for.
-_SLOW_STEPS = 3
 _TRACED_TOKENS = 11
 _NUMBERS = (int, float, np.integer, np.floating)
+
+_Step = tuple[list[Array], Any, bool]  # the inputs, the cache, and whether only the last logits are wanted
 
 
 def generate(
@@ -49,7 +49,7 @@ def generate(
 
     def tokens() -> Generator[int]:
         while stream.left:
-            yield stream.choose(stream.advance().numpy())
+            yield stream.choose(stream.advance(stream.next_step()).numpy())
 
     return tokens()
 
@@ -72,9 +72,11 @@ def generate_async(
 
     async def tokens() -> AsyncIterator[int]:
         while stream.left:
-            is_slow = max_new_tokens - stream.left < _SLOW_STEPS
-            wanted = await asyncio.to_thread(stream.advance) if is_slow else stream.advance()
-            yield stream.choose(await wanted.numpy_async())
+            step = stream.next_step()
+            if not stream.decoder.is_traced(*step):
+                with _explained():
+                    await asyncio.to_thread(stream.decoder.trace_ahead, *step)
+            yield stream.choose(await stream.advance(step).numpy_async())
 
     return tokens()
 
@@ -124,26 +126,21 @@ class _Stream:
             raise Unsupported(f"this model cannot generate. It needs: {'; '.join(lacking)}. {_EXPORT}")
         assert model._decoder is not None
         self.left = _count("max_new_tokens", count)
-        self._decoder, self._sampler, self._new, self._seen = model._decoder, sampler, _prompt(prompt), 0
+        self.decoder, self._sampler, self._new, self._seen = model._decoder, sampler, _prompt(prompt), 0
         ends = () if ends is None else ends if np.iterable(ends) else [ends]
         self._ends = {_count("eos_token_id", token) for token in ends}
-        self._ports = [model.inputs[n] for n in self._decoder.ports.inputs]
-        _, dtype, shape = model.inputs[self._decoder.ports.past[0]]
-        self._cache = self._decoder.empty((1, *(shape or ())[1:]), held_as(dtype or "float32"))
+        self._ports = [model.inputs[n] for n in self.decoder.ports.inputs]
+        _, dtype, shape = model.inputs[self.decoder.ports.past[0]]
+        self._cache = self.decoder.empty((1, *(shape or ())[1:]), held_as(dtype or "float32"))
 
-    def advance(self) -> Tensor:
-        """Start a step. Its token is chosen from what this gives."""
-        from tensorbroker._models.decoder import Irregular
+    def next_step(self) -> _Step:
+        return self._inputs(self._new, self._seen), self._cache, self._new.size > 1
 
-        decoder, total = self._decoder, self._seen + self._new.size
-        try:
-            outputs, best, self._cache = decoder.step(
-                self._inputs(self._new, self._seen), self._cache, self._new.size > 1
-            )
-        except Irregular:
-            raise Unsupported(f"this model's present is not its past and the new positions. {_EXPORT}") from None
-        except tracing.NeedsValue as need:
-            raise Unsupported(f"{need}. {_EXPORT}") from None
+    def advance(self, step: _Step) -> Tensor:
+        """Start the next step. Its token is chosen from what this gives."""
+        decoder, total = self.decoder, self._seen + self._new.size
+        with _explained():
+            outputs, best, self._cache = decoder.step(*step)
         if best is None or decoder.ports.logits is None:
             raise Unsupported(f"this model's logits do not have the axes batch, position and token. {_EXPORT}")
         self._seen = total
@@ -152,8 +149,8 @@ class _Stream:
 
     def trace_ahead(self) -> None:
         prompt, count = self._new, self._new.size
-        self._decoder.trace_ahead(self._inputs(prompt, 0), self._cache, True)
-        self._decoder.trace_ahead(self._inputs(prompt[:, :1], count), self._cache.repeat(1 + count, 0), False)
+        self.decoder.trace_ahead(self._inputs(prompt, 0), self._cache, True)
+        self.decoder.trace_ahead(self._inputs(prompt[:, :1], count), self._cache.repeat(1 + count, 0), False)
 
     def _inputs(self, new: Array, seen: int) -> list[Array]:
         total = seen + new.size
@@ -166,6 +163,19 @@ class _Stream:
             raise ValueError(_NO_TOP)
         self._new, self.left = np.array([[token]]), 0 if token in self._ends else self.left - 1
         return token
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """Says why a model whose step cannot be traced cannot generate."""
+    from tensorbroker._models.decoder import Irregular
+
+    try:
+        yield
+    except Irregular:
+        raise Unsupported(f"this model's present is not its past and the new positions. {_EXPORT}") from None
+    except tracing.NeedsValue as need:
+        raise Unsupported(f"{need}. {_EXPORT}") from None
 
 
 def _lacking(model: "Model") -> list[str]:

@@ -22,7 +22,7 @@ from tensorbroker._tensor import scopes
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.messages.objects import Entry, StoreLink, version_of
-from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.dtypes import NAMES, Array, Spec
 
 # The graphs that were looked up last, by digest. A model that comes back, or gets new weights, keeps its traces.
 _blueprints: Cache[str, "Blueprint"] = Cache(16)
@@ -90,14 +90,18 @@ class Model:
         return self._version
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        if len(positional) == 1 and isinstance(positional[0], Mapping):
+        given: dict[str, Any] = {}
+        if len(positional) == 1 and type(positional[0]) is not np.ndarray and isinstance(positional[0], Mapping):
             return self(**positional[0], **named)
-        defaults = self._blueprint.graph.defaults if named else ()
-        given = {port.name: _checked(port, named.pop(port.name)) for port in defaults if port.name in named}
-        values = [_checked(port, value) for port, value in zip(self.inputs, self._ordered(positional, named))]
-        if self._blueprint.traceable and tracing.current() is None:
+        if named or len(positional) != len(self.inputs):
+            defaults = self._blueprint.graph.defaults
+            given = {port.name: _checked(port, named.pop(port.name)) for port in defaults if port.name in named}
+            positional = self._ordered(positional, named)
+        values = list(map(_checked, self.inputs, positional))
+        if self._blueprint.traceable and not (tracing.active and tracing.current()):
             try:
-                return (not given and self._decoded(values)) or self._compiled.call(self._run, values, given)
+                decoded = None if given or self._decoder is None else self._decoded(values)
+                return decoded or self._compiled.call(self._run, values, given)
             except tracing.NeedsValue:
                 self._blueprint.traceable = False  # a shape or a branch depends on data
         with tracing.unwatched():
@@ -128,8 +132,10 @@ class Model:
             self._blueprint.decoder = None
             return None
 
-    def _ordered(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+    def _ordered(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = [port.name for port in self.inputs]
+        if not positional and named.keys() == set(names):
+            return tuple(map(named.__getitem__, names))
         problem = f"{len(positional)} inputs were given" if len(positional) > len(names) else None
         for name in named:
             if name not in names:
@@ -141,7 +147,7 @@ class Model:
             problem = f"no value was given for {', '.join(map(repr, missing))}"
         if problem is not None:
             raise TypeError(f"{problem}. The model takes {', '.join(map(_described, self.inputs)) or 'nothing'}.")
-        return [*positional, *(named[name] for name in names[len(positional) :])]
+        return (*positional, *[named[name] for name in names[len(positional) :]])
 
 
 def _outputs(
@@ -172,6 +178,8 @@ def _described(port: Port) -> str:
 
 def _checked(port: Port, value: Any) -> Any:
     """Python numbers and lists take the input's dtype. An array must have it already."""
+    if type(value) is np.ndarray and NAMES.get(value.dtype, "") == port.dtype and _fits(port.shape, value.shape):
+        return value
     if port.dtype in BY_NAME:
         is_narrow = isinstance(value, np.ndarray | np.generic) and value.dtype.name == port.dtype
         held = held_as(port.dtype)
@@ -186,9 +194,14 @@ def _checked(port: Port, value: Any) -> Any:
         raise TypeError(
             f"the input {_described(port)} was given {value.dtype}: cast it with .astype({port.dtype!r})"
         )
-    if port.shape is not None and (
-        len(port.shape) != value.ndim
-        or any(type(want) is int and want != got for want, got in zip(port.shape, value.shape))
-    ):
+    if not _fits(port.shape, value.shape):
         raise ValueError(f"the input {_described(port)} was given shape {value.shape}")
     return value
+
+
+def _fits(wanted: Sequence[Any] | None, shape: Sequence[int]) -> bool:
+    if wanted is None:
+        return True
+    if len(wanted) != len(shape):
+        return False
+    return not [want for want, size in zip(wanted, shape) if type(want) is int and want != size]

@@ -4,14 +4,14 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorbroker._client import default_session
 from tensorbroker._graph import dtypes, ops, tape, tracing, trees
-from tensorbroker._graph.nodes import Argument, Call, Captured, Drawn, Node
-from tensorbroker._graph.origins import HostData
+from tensorbroker._graph.nodes import PUBLISHED, Argument, Call, Captured, Drawn, Node, bind_published
+from tensorbroker._graph.origins import Explain, HostData, Origin, Program, program_of, with_weights
 from tensorbroker._programs.recording import Computed, Output, Recording, Source
 from tensorbroker._programs.traces import Bound, Key, Trace, Traces
 from tensorbroker._session.session import Session
@@ -39,6 +39,18 @@ class _Dropped(Exception):
     """A tensor that the trace reads has just been replaced."""
 
 
+class _Linked(NamedTuple):
+    """A trace with its published tensors bound, so that a call does no work for them."""
+
+    program: weakref.ref[Program]  # weakly, since it keeps the weights in the store
+    scalars: bytes  # that each call gives
+    inputs: list[Argument | Captured | Computed | Drawn | HostData | Node | weakref.ref[Storage]]  # the others
+    session: Session | None  # of the weights
+    tensors: Tensors  # that it was made for
+    weight_change: object  # the last one before it was made
+    explain: Explain | None
+
+
 class Compiled:
     """For a function that reads nothing that can change, such as a model's.
 
@@ -61,7 +73,8 @@ class Compiled:
         self._tables = tables
         self._home = home
         self._weights = weights
-        self._weight_nodes = [*(tensor._node for tensor in weights), None]
+        self._weight_nodes = [tensor._node for tensor in weights]
+        self._linked: weakref.WeakKeyDictionary[Recording, _Linked] = weakref.WeakKeyDictionary()
         # The host arrays that traces use, by client. Each is uploaded once.
         self._constants: weakref.WeakKeyDictionary[Session, weakref.WeakKeyDictionary[HostData, Node]]
         self._constants = weakref.WeakKeyDictionary()
@@ -69,19 +82,12 @@ class Compiled:
     def call(self, function: Callable[..., Any], positional: Any, named: Any) -> Any:
         if (tracing.active or tape.active) and (tracing.current() is not None or tape.is_recording()):
             return _inlined(function, positional, named)
-        key, leaves = _keyed(positional, named)
-        if self._traces.by_value:
-            key = _with_values(key, leaves, self._traces.by_value)
+        key, leaves = _keyed(positional, named, self._traces.by_value)
         found = self._known(function, key)
         find: Find = Traces.find
         while True:
-            try:
-                found = found or self._found(function, key, find, partial(self._trace, function, positional, named))
-            except tracing.NeedsValue as need:
-                if not (need.arguments and all(_is_setting(leaves[position]) for position in need.arguments)):
-                    raise
-                self._traces.by_value |= need.arguments
-                return self.call(function, positional, named)
+            if found is None:
+                key, found = self._traced(function, positional, named, find)
             try:
                 return self._run(*found, key, leaves)
             except _NotDerived:
@@ -91,12 +97,26 @@ class Compiled:
             except _Dropped:
                 found = None
 
+    def is_traced(self, function: Callable[..., Any], positional: Any, named: Any) -> bool:
+        return self._known(function, _keyed(positional, named, self._traces.by_value)[0]) is not None
+
     def trace_ahead(self, function: Callable[..., Any], positional: Any, named: Any) -> None:
         """Make the trace that such a call will need."""
-        self._traces.find(_keyed(positional, named)[0], partial(self._trace, function, positional, named))
+        self._traced(function, positional, named, Traces.find)
 
     def _known(self, function: Callable[..., Any], key: Key) -> Found | None:
-        return (bound := self._traces.bound.get(key)) and (bound, ())
+        """It takes no lock, so a call that needs no trace never waits for another thread's."""
+        return (bound := self._traces.bound.get(key) or self._traces.general(key)) and (bound, ())
+
+    def _traced(self, function: Callable[..., Any], positional: Any, named: Any, find: Find) -> tuple[Key, Found]:
+        while True:
+            key, leaves = _keyed(positional, named, self._traces.by_value)
+            try:
+                return key, self._found(function, key, find, partial(self._trace, function, positional, named))
+            except tracing.NeedsValue as need:
+                if not (need.arguments and all(_is_setting(leaves[position]) for position in need.arguments)):
+                    raise
+                self._traces.by_value |= need.arguments
 
     def _found(self, function: Callable[..., Any], key: Key, find: Find, trace: Trace) -> Found:
         return find(self._traces, key, trace), ()
@@ -108,50 +128,82 @@ class Compiled:
         stand_ins = [spec if type(spec) is Spec else leaf for leaf, spec in zip(leaves, key[1:])]
         return Recording(function, nesting, stand_ins, self._weights, scope, self._precision)
 
+    def _link(self, recording: Recording, tensors: Tensors) -> tuple[_Linked, Program]:
+        change, session = Storage.last_weight_change, self._home
+        inputs: dict[int, Any] = {
+            place: self._weight_nodes[n] for place, n in enumerate(recording.weights) if n >= 0
+        }
+        inputs.update([(place, tensors[number]) for place, number in recording.numbered])
+        inputs.update(recording.sources)
+        weights: dict[int, Origin] = {}
+        for place, source in inputs.items():
+            base = source.tensor if type(source) is Captured else source() if type(source) is weakref.ref else None
+            # Only these two classes tell of a change of their node.
+            node = base._node if type(base) is Tensor or type(base) is Storage else source
+            if type(node) is Node and node.op == PUBLISHED and node.origin is not None:
+                weights[place], session = node.origin, _session_with(node, session)
+        bound, own = (recording.scalars, b"") if self._batch else (b"", recording.scalars)
+        program = program_of(recording.structure, bound, self._batch)
+        if weights:
+            program = with_weights(program, len(inputs), weights)
+        others = [inputs[place] for place in sorted(inputs) if place not in weights]
+        explain = partial(_bad_index, self._tables, recording.sources) if self._tables else None
+        linked = _Linked(weakref.ref(program), own, others, session, tensors, change, explain)
+        self._linked[recording] = linked
+        return linked, program
+
     def _run(self, bound: Bound, tensors: Tensors, key: Key, leaves: Sequence[Any]) -> Any:
-        recording, session, started = bound.recording, self._home, perf_counter()
-        inputs: list[Any] = list(map(self._weight_nodes.__getitem__, recording.weights))
-        on_host, may_fail = [], recording.may_fail
-        for place, number in recording.numbered:
-            if (tensor := tensors[number]()) is None:
-                raise _Dropped
-            inputs[place] = node = tensor._node
-            if node.owner is not session or node.op == "disposed":
-                session = _session_with(node, session)
-        for source in recording.sources:
-            place, origin = source
-            if type(origin) is Argument and isinstance(leaf := leaves[origin.position], Tensor):
+        recording, started = bound.recording, perf_counter()
+        linked = self._linked.get(recording)
+        if (
+            linked is None
+            or linked.tensors is not tensors
+            or linked.weight_change is not Storage.last_weight_change
+            or (program := linked.program()) is None
+        ):
+            linked, program = self._link(recording, tensors)
+        session, may_fail = linked.session, recording.may_fail
+        inputs: list[Any] = linked.inputs.copy()
+        on_host, has_published = [], False
+        for place, source in enumerate(linked.inputs):
+            if type(source) is Argument and isinstance(leaf := leaves[source.position], Tensor):
                 node = node_of(leaf)
-            elif type(origin) is Captured:
-                node = origin.tensor._node  # a base lasts while its views do, even if it was disposed
+            elif type(source) is weakref.ref:
+                if (tensor := source()) is None:
+                    raise _Dropped
+                node = tensor._node
+            elif type(source) is Captured:
+                node = source.tensor._node  # a base lasts while its views do, even if it was disposed
+            elif type(source) is Node:
+                node = source
             else:
-                on_host.append(source)
+                on_host.append(place)
                 continue
             inputs[place] = node
             may_fail |= node.may_fail
+            has_published |= node.op == PUBLISHED
             if node.owner is not session or node.op == "disposed":
                 session = _session_with(node, session)
         if session is None:
             given = [base_node(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
             session = session_of(given[0]) if given else default_session()
-        for place, origin in on_host:
-            if type(origin) is Argument:
-                inputs[place] = session.host_copy(leaves[origin.position], key[1 + origin.position])
-            elif isinstance(origin, HostData):
-                inputs[place] = self._constant(session, origin)
-            elif isinstance(origin, Drawn | Computed):
-                array = _guarded(origin.draw) if isinstance(origin, Drawn) else _guarded(origin.at, bound.values)
+        for place in on_host:
+            if type(source := inputs[place]) is Argument:
+                inputs[place] = session.host_copy(leaves[source.position], key[1 + source.position])
+            elif isinstance(source, HostData):
+                inputs[place] = self._constant(session, source)
+            else:
+                array = _guarded(source.draw) if isinstance(source, Drawn) else _guarded(source.at, bound.values)
                 inputs[place] = session.host_copy(array, Spec(NAMES[array.dtype], array.shape))
+        nodes: Sequence[Node] = inputs
+        if has_published:
+            program, nodes = bind_published(program, inputs)
         results = recording.results
         if bound.values:
             results = [_guarded(x.at, bound.values) if type(x) is Computed else x for x in results]
         if bound.obstacle is not None:
             session.exact_sizes[bound.obstacle] += 1
-        call = Call(
-            recording.structure, recording.scalars, inputs, bound.specs, self._batch, bound.small, bound.sizes
-        )
-        if self._tables:
-            call.explain = partial(_bad_index, self._tables, recording.sources)
+        call = Call(program, linked.scalars, nodes, bound.specs, bound.small, bound.sizes, linked.explain)
         nodes = session.call(call) if bound.specs else []
         for node in nodes if may_fail else ():
             node.may_fail = True
@@ -192,9 +244,9 @@ def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
         raise _NotDerived from None
 
 
-def _bad_index(tables: Tables, sources: Sequence[Source], inputs: Sequence[Array | None]) -> str | None:
+def _bad_index(tables: Tables, sources: Sequence[Source], inputs: Mapping[int, Array]) -> str | None:
     for place, origin in sources:
-        if type(origin) is Argument and origin.position in tables and (indices := inputs[place]) is not None:
+        if type(origin) is Argument and origin.position in tables and (indices := inputs.get(place)) is not None:
             name, length = tables[origin.position]
             if (wrong := indices[(indices < -length) | (indices >= length)]).size:
                 return f"the input {name!r} holds {wrong[0]}, and the table that it indexes has {length} rows"
@@ -211,12 +263,13 @@ def _with_values(key: Key, leaves: Sequence[Any], positions: frozenset[int]) -> 
     return key[0], *((s, x.tobytes()) if n in positions and _is_setting(x) else s for n, (s, x) in enumerate(parts))
 
 
-def _keyed(positional: Any, named: Any) -> tuple[Key, Sequence[Any]]:
+def _keyed(positional: Any, named: Any, by_value: frozenset[int]) -> tuple[Key, Sequence[Any]]:
     leaves: Any = positional
     nesting = None
     if named or not _ARRAYS.issuperset(map(type, positional)):
         nesting = trees.flatten((positional, named), leaves := [])
-    return (nesting, *map(_signature, leaves)), leaves
+    key = (nesting, *map(_signature, leaves))
+    return _with_values(key, leaves, by_value) if by_value else key, leaves
 
 
 def _signature(leaf: Any) -> Any:

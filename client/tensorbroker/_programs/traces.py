@@ -93,10 +93,18 @@ class Traces:
         self._kinds: Cache[Key, _Kind] = Cache(_SIGNATURES)
         self._locks: dict[int, threading.RLock] = {}
 
+    def general(self, key: Key) -> Bound | None:
+        """A trace that is there already, for sizes that it has not served lately."""
+        axes, kind = _axes(key), self._kinds.get(_with_sizes(key, lambda _: None))
+        for known in kind.general if kind else ():
+            if (sizes := known.sizes(axes)) is not None:
+                return self.bound.put(key, _bound(known.recording, sizes, known.obstacle))
+        return None
+
     def find(self, key: Key, trace: Trace) -> Bound:
         # A forked child must not wait for a thread that it does not have.
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            return self.bound.get(key) or self.bound.put(key, self._find(key, trace))
+            return self.bound.get(key) or self.general(key) or self.bound.put(key, self._find(key, trace))
 
     def plainly(self, key: Key, trace: Trace) -> Bound:
         """For a call whose sizes, used as values, raise an error."""
@@ -105,9 +113,6 @@ class Traces:
     def _find(self, key: Key, trace: Trace) -> Bound:
         axes, outline = _axes(key), _with_sizes(key, lambda _: None)
         kind = self._kinds.get(outline) or self._kinds.put(outline, _Kind(axes, self._names_of(key)))
-        for known in kind.general:
-            if (sizes := known.sizes(axes)) is not None:
-                return _bound(known.recording, sizes, known.obstacle)
         symbols, obstacle = kind.symbols(axes)
         plain = None
         if given := list({symbol: size for symbol, size in zip(symbols, axes) if symbol is not None}.values()):

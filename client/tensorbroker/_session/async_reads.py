@@ -1,90 +1,271 @@
-"""Reads for event loops. A thread does the waiting, so any kind of loop works and none is blocked."""
+"""Reads for event loops. Any number may wait here, and no loop is ever blocked.
 
-from typing import TYPE_CHECKING
+One thread sends the waiting reads as credit allows, many in one message, and another receives their answers. So any
+kind of loop works, and a slow upload or a reconnection does not hold up the answers that have come.
+"""
+
+import contextlib
+import copy
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Coroutine
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
 
 from tensorbroker._graph.nodes import Node
-from tensorbroker._session.reader import Asked, known_value
-from tensorbroker._session.session import Session
-from tensorbroker._transport.deadline import Deadline
-from tensorbroker_protocol.errors import Timeout
+from tensorbroker._graph.origins import HostData
+from tensorbroker._session.connection import Connection, closed
+from tensorbroker._session.reader import Reader, known_value
+from tensorbroker._session.retries import Request
+from tensorbroker._session.sender import Sender
+from tensorbroker._session.worker_state import WorkerState
+from tensorbroker._transport.channel import Answer, Channel
+from tensorbroker._transport.deadline import NO_WAITING, Deadline
+from tensorbroker_protocol.errors import Blamed, WorkerLost
+from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.ops.dtypes import Array
 
 if TYPE_CHECKING:
-    from asyncio import Future
+    from asyncio import AbstractEventLoop, Future
+
+# The sending thread then lets go of the lock, so that other threads get their turns.
+_READS_PER_TURN = compute.CREDIT_BYTES // compute.CALL_COST
 
 
-class AsyncRead:
-    """Starts at once, and holds the value as it is now, whatever happens to its tensor.
+class _Read(Request, kw_only=True):
+    as_array: Callable[[HostData], Array]
+    answer: Answer | None = None  # one that is left for the sending thread to finish
+    outcome: Array | Exception | None = None
+    waiter: "Future[None] | None" = None
 
-    The caller sends the request if that takes no waiting. Otherwise the background thread does, as it does
-    whatever has to be tried again. The collector takes the answer.
-    """
 
-    def __init__(self, session: Session, node: Node, timeout: float | None, writeable: bool) -> None:
-        self._session = session
-        self._node = node
-        self._writeable = writeable
-        self._outcome: Array | Exception | None = None
-        self._waiter: Future[None] | None = None
-        self._deadline = Deadline(session.connection.deadline(timeout).seconds)
-        self._asked: Asked | None = None
-        if session.connection.closed or known_value(node):
-            self._finish()
-            return
+class AsyncReads:
+    def __init__(self, connection: Connection, sender: Sender, reader: Reader) -> None:
+        self._connection = connection
+        self._sender = sender
+        self._reader = reader
+        # Reads are sent from these three, in this order. Under overload, the oldest would all be answered just too
+        # late, so those that have used half of their time go last, the newest of them first.
+        self._again: deque[_Read] = deque()
+        self._waiting: OrderedDict[_Read, None] = OrderedDict()
+        self._late: OrderedDict[_Read, None] = OrderedDict()
+        self._lifetime = Deadline()  # which is cancelled when the client closes
+        self._sending = _Thread("tensorbroker sends", self._send_all)
+        self._receiving = _Thread("tensorbroker receives", self._receive_all)
+        self._channels: deque[Channel] = deque()  # that have reads in flight
+        self._due: dict[AbstractEventLoop, list[Future[None]]] = {}  # for the receiving thread to wake
+
+    def start(
+        self, node: Node, seconds: float | None, as_array: Callable[[HostData], Array]
+    ) -> Coroutine[Any, Any, Array]:
+        read = _Read((node,), Deadline(seconds), as_array=as_array)
         try:
-            self._await(session.reader.ask_at_once(node))
-        except Timeout:
-            session.background.run(self._ask)
+            if (known := known_value(node)) is not None:
+                read.outcome = as_array(known)
+            else:
+                self._start(read, node)
         except Exception as error:
-            self._end(error)
+            read.outcome = error
+        return self._result(read)
 
-    async def result(self) -> Array:
+    def stop(self) -> None:
+        self._lifetime.cancelled = True
+        self._sending.stop()
+        self._receiving.stop()
+
+    def _start(self, read: _Read, node: Node) -> None:
+        connection = self._connection
+        connection.require_open()
+        self._reader.prepare(node)
+        self._sender.leave_to_read(node)
+        # A lone read is spared a thread's delay. The others gather until the loop lets go of the interpreter.
+        is_alone = not (self._waiting or self._late) and (worker := connection.worker) and not worker.channel.reads
+        if not (is_alone and connection.at_once(self._ask, read, NO_WAITING)):
+            self._waiting[read] = None
+            self._sending.wake()
+
+    async def _result(self, read: _Read) -> Array:
         import asyncio  # it is slow to import, and whoever awaits this has it already
 
         # The outcome may come at any moment, so it is looked for only once the waiter is there to be woken.
-        waiter = self._waiter = asyncio.get_running_loop().create_future()
-        try:
-            if self._outcome is None and self._deadline.seconds is None:
+        loop = asyncio.get_running_loop()
+        waiter = read.waiter = loop.create_future()
+        if read.outcome is None:
+            timer = None if (left := read.deadline.left()) is None else loop.call_later(left, _release, [waiter])
+            try:
                 await waiter
-            elif self._outcome is None:
-                await asyncio.wait([waiter], timeout=self._deadline.left())
-        finally:
-            self._deadline.cancelled = True
-            if (outcome := self._outcome) is None and (asked := self._asked) is not None:
-                asked.worker.channel.unwatch(asked.number)
+            finally:
+                if timer is not None:
+                    timer.cancel()
+                if read.outcome is None:
+                    self._give_up(read)
+        outcome, read.outcome = read.outcome, None  # an error's traceback will hold the read
         if outcome is None:
-            raise self._deadline.timeout()
+            raise read.deadline.timeout()
         if isinstance(outcome, Exception):
-            raise outcome
+            try:
+                raise outcome
+            finally:
+                del outcome
         return outcome
 
-    def _ask(self) -> None:
-        try:
-            if not self._deadline.cancelled:
-                self._await(self._session.reader.ask(self._node, self._deadline))
-        except Exception as error:
-            self._end(error)
+    def _give_up(self, read: _Read) -> None:
+        read.deadline.cancelled = True
+        self._waiting.pop(read, None)
+        self._late.pop(read, None)
+        if (worker := read.worker) is not None:
+            worker.channel.unwatch(read.number)
 
-    def _await(self, asked: Asked | None) -> None:
-        if asked is None:
-            self._session.background.run(self._finish)
+    # Sending.
+
+    def _send_all(self) -> None:
+        connection = self._connection
+        while self._again or self._waiting or self._late:
+            try:
+                channel = connection.locked(self._lifetime, lambda worker: worker.channel)
+                # Which reads go is decided once there is credit, and the lock is free until then.
+                with contextlib.suppress(ConnectionError):
+                    channel.wait(channel.has_credit, self._lifetime)
+                connection.locked(self._lifetime, self._send_some)
+            except Blamed:
+                pass  # the read that was in flight on that worker gets it
+            except Exception as cause:
+                error = closed() if connection.closed else cause
+                while (read := self._next()) is not None:
+                    self._end(read, copy.copy(error))  # raising one adds to its traceback
+
+    def _send_some(self, worker: WorkerState) -> None:
+        with worker.channel.one_message():
+            for _ in range(_READS_PER_TURN):
+                if not worker.channel.has_credit() or (read := self._next()) is None:
+                    return
+                try:
+                    self._send(worker, read)
+                except Exception as error:
+                    if isinstance(error, ConnectionError) and not isinstance(error, WorkerLost):
+                        self._again.appendleft(read)
+                        raise
+                    if isinstance(error, Blamed):
+                        read.condemn(error)
+                    self._end(read, error)
+
+    def _send(self, worker: WorkerState, read: _Read) -> None:
+        read.deadline.slice()  # which raises if it has timed out or been cancelled
+        if (lost := read.worker) is not None and (blame := lost.blamed) is not None:
+            lost.blamed = None
+            raise blame
+        answer, read.answer = read.answer, None
+        # Another read may have brought the value while this one waited.
+        data = known_value(read.nodes[0]) if answer is None else self._reader.finish(read, answer)
+        if data is not None:
+            self._end(read, read.as_array(data))
+        elif worker.channel.broken:
+            raise ConnectionError("the worker is gone")
         else:
-            self._asked = asked
-            self._session.collector.watch(asked.worker.channel, asked.number, self._arrived)
+            self._ask(worker, read, read.deadline)
 
-    def _arrived(self, clean: bool) -> None:
-        if clean and self._asked is not None and not self._asked.worker.isolated:
-            self._finish()
-        else:
-            self._session.background.run(self._finish)
+    def _next(self) -> _Read | None:
+        if self._again:
+            return self._again.popleft()
+        while (read := _take(self._waiting, newest=False)) is not None:
+            if not read.deadline.is_half_over():
+                return read
+            self._late[read] = None
+        return _take(self._late, newest=True)
 
-    def _finish(self) -> None:
+    def _ask(self, worker: WorkerState, read: _Read, patience: Deadline) -> None:
+        channel = worker.channel
+        self._reader.ask(worker, read, patience)
+        channel.watch(read.number, partial(self._arrived, read))
+        if read.deadline.cancelled:
+            channel.unwatch(read.number)
+        if channel not in self._channels:
+            self._channels.append(channel)
+        self._receiving.wake()
+
+    # Receiving.
+
+    def _receive_all(self) -> None:
+        while self._channels:
+            self._channels.popleft().collect(self._wake_due)
+
+    def _arrived(self, read: _Read, answer: Answer | None) -> None:
         try:
-            self._end(self._session.read(self._node, self._deadline, self._asked, self._writeable))
+            if self._reader.may_wait(read, answer):
+                read.answer = answer
+            elif (data := self._reader.finish(read, answer)) is not None:
+                return self._end(read, read.as_array(data))
+            self._connection.require_open()
         except Exception as error:
-            self._end(error)
+            return self._end(read, error)
+        self._again.append(read)
+        return self._sending.wake()
 
-    def _end(self, outcome: Array | Exception) -> None:
-        self._outcome = outcome
-        if self._waiter is not None:
-            self._session.collector.wake(self._waiter)
+    def _end(self, read: _Read, outcome: Array | Exception) -> None:
+        read.outcome = outcome
+        if (waiter := read.waiter) is None:
+            return
+        if threading.get_ident() == self._receiving.ident:
+            # Waking a loop hands it the interpreter, so that is done once for all the answers that came together.
+            self._due.setdefault(waiter.get_loop(), []).append(waiter)
+        else:
+            _wake(waiter.get_loop(), [waiter])
+
+    def _wake_due(self) -> None:
+        while self._due:
+            _wake(*self._due.popitem())
+
+
+class _Thread:
+    """Calls a function after each `wake`. It runs only from the first, since most programs have no event loop."""
+
+    def __init__(self, name: str, work: Callable[[], None]) -> None:
+        self.ident: int | None = None
+        self._name = name
+        self._work = work
+        self._wakes: SimpleQueue[None] = SimpleQueue()
+        self._stopping = False
+        self._running = threading.Lock()
+
+    def wake(self) -> None:
+        if self._wakes.empty():
+            self._wakes.put(None)
+        if self._running.acquire(blocking=False):
+            try:
+                threading.Thread(target=self._run, name=self._name, daemon=True).start()
+            except RuntimeError:
+                self._running.release()
+                raise
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wakes.put(None)
+
+    def _run(self) -> None:
+        self.ident = threading.get_ident()
+        while not (self._stopping and self._wakes.empty()):
+            self._wakes.get()
+            self._work()
+        self.ident = None
+        self._running.release()
+        if not self._wakes.empty():
+            self.wake()  # a read that raced with the closing of its client must still end
+
+
+def _take(reads: OrderedDict[_Read, None], newest: bool) -> _Read | None:
+    try:
+        return reads.popitem(last=newest)[0]
+    except KeyError:
+        return None
+
+
+def _wake(loop: "AbstractEventLoop", waiters: "list[Future[None]]") -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(_release, waiters)
+
+
+def _release(waiters: "list[Future[None]]") -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

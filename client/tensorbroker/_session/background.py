@@ -1,4 +1,4 @@
-"""A client's one background thread: it serves async reads, and sends what an idle program left queued."""
+"""A client's background thread, which sends what the program has left queued and tidies up after it."""
 
 import contextlib
 import threading
@@ -19,7 +19,7 @@ class BackgroundThread:
     def after_fork(self) -> None:
         self.nudged = False
         # Unlike a lock or an event, this queue may be used from a finaliser.
-        self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._wakes: SimpleQueue[None] = SimpleQueue()
         self._stopping = False
         self._thread: threading.Thread | None = None
 
@@ -31,29 +31,21 @@ class BackgroundThread:
     def nudge(self) -> None:
         if not self.nudged:
             self.nudged = True
-            self._errands.put(None)
-
-    def run(self, errand: Callable[[], None]) -> None:
-        self._errands.put(errand)
-        self.start()
+            self._wakes.put(None)
 
     def stop(self) -> None:
         self._stopping = True
-        self._errands.put(None)
+        self._wakes.put(None)
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(1)
 
     def _work(self) -> None:
-        while not (self._stopping and self._errands.empty()):
+        while not self._stopping:
             try:
-                errand = self._errands.get(timeout=_ROUND_SECONDS if self.nudged else None)
+                self._wakes.get(timeout=_ROUND_SECONDS if self.nudged else None)
             except Empty:
                 self.nudged = False
                 # Whatever went wrong, the program's next call meets it too, and can report it.
                 with contextlib.suppress(ConnectionError, Error):
                     if self._chores():
                         self.nudged = True
-            else:
-                if errand is not None:
-                    errand()
-                del errand  # it holds its tensor

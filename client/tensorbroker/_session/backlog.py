@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterable
 
 from tensorbroker._graph.nodes import Node, pending
+from tensorbroker._graph.origins import HostData
 
 _AGE = 12
 _FIRST_LOOK = 20
@@ -37,15 +38,15 @@ class Backlog:
         if self._uploaded < _UPLOADED_BYTES:
             return []
         self._uploaded = 0
-        spent: set[Node] = set()
+        consumed: set[Node] = set()
         keeping: set[Node] = set()
         for node in pending(list(held)):
-            arrays = [x for x in node.operands if not x.tensors and (origin := x.origin) and origin.data]
-            spent.update(arrays)
+            arrays = [x for x in node.operands if not x.tensors and _is_upload(x)]
+            consumed.update(arrays)
             if arrays or not keeping.isdisjoint(node.operands):
                 keeping.add(node)
         results = [node for node in keeping if node.tensors]
-        freed, taken = (sum([node.spec.nbytes for node in nodes]) for nodes in (spent, results))
+        freed, taken = (sum([node.spec.nbytes for node in nodes]) for nodes in (consumed, results))
         return results if freed >= max(_UPLOADED_BYTES // 2, 2 * taken) else []
 
     def clear(self) -> None:
@@ -53,3 +54,7 @@ class Backlog:
         self._uploaded = 0
         if self._nodes:
             self._nodes, self._look_at = [], _FIRST_LOOK
+
+
+def _is_upload(node: Node) -> bool:
+    return isinstance(node.payload if (origin := node.origin) is None else origin.data, HostData)

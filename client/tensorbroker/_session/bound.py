@@ -1,9 +1,9 @@
-"""The programs that a client has bound on its worker, each with its weights."""
+"""The programs that a client has bound on its worker."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 
-from tensorbroker._graph.origins import Origin
+from tensorbroker._graph.origins import Origin, Program
 from tensorbroker._transport.channel import Channel
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.messages import compute
@@ -12,45 +12,59 @@ _WEIGHT_BYTES = 160  # at most, in a message
 
 
 class BoundPrograms:
-    """A handle lasts until one of its weights is freed, or until it is the longest unused of too many."""
+    """A handle lasts until one of its weights is freed, or until it is the longest unused of too many.
 
-    def __init__(self, channel: Channel) -> None:
-        self.users: dict[int, set[Hashable]] = {}  # for each weight's id, the keys of the handles that have it
+    This alone keeps a program between its calls, so the store may delete its weights once it is unbound.
+    """
+
+    def __init__(self, channel: Channel, live: Mapping[int, Origin], drop: Callable[[int], None]) -> None:
+        """`live` has the tensors that the client holds, and `drop` has one freed before the next message."""
         self._channel = channel
-        self._handles: Cache[Hashable, tuple[int, tuple[int, ...]]] = Cache(compute.MAX_HANDLES)
+        self._live = live
+        self._drop = drop
+        self._handles: Cache[Program, int] = Cache(compute.MAX_HANDLES)
+        self._users: dict[int, set[Program]] = {}  # of each weight, by its id
         self._numbers = count(1)
 
-    def handle(self, structure: bytes, weights: Sequence[tuple[int, Origin]], scalars: bytes, merge: bool) -> int:
-        """`weights` are the published tensors among the inputs, with their positions."""
-        key = (structure, scalars, merge, *[(position, origin.id) for position, origin in weights])
-        if (known := self._handles.get(key)) is not None:
-            return known[0]
+    def handle(self, program: Program) -> int:
+        return self._handles.get(program) or self._bind(program)
+
+    def forget(self, freed: Iterable[int]) -> None:
+        """Unbind the programs that have any of these tensors as a weight."""
+        if self._users:
+            for tensor in self._users.keys() & freed:
+                for program in list(self._users.get(tensor, ())):
+                    self._unbind(program)
+
+    def _bind(self, program: Program) -> int:
         if len(self._handles) >= compute.MAX_HANDLES:
             self._unbind(next(iter(self._handles)))
-        ids = tuple([origin.id for _, origin in weights])
-        for tensor in ids:
-            self.users.setdefault(tensor, set()).add(key)
-        records = [compute.Weight(position, *x.spec, x.blob.digest) for position, x in weights if x.blob]
-        step = compute.Bind(next(self._numbers), structure, tuple(records), scalars, merge)
+        weights = [compute.Weight(n, *x.spec, x.blob.digest) for n, x in sorted(program.weights.items()) if x.blob]
+        step = compute.Bind(next(self._numbers), program.structure, tuple(weights), program.scalars, program.merge)
         try:
-            self._channel.add(step, len(structure) + len(scalars) + _WEIGHT_BYTES * len(records))
-            self._handles.put(key, (step.handle, ids))
+            self._channel.add(step, len(step.structure) + len(step.scalars) + _WEIGHT_BYTES * len(weights))
+            self._handles.put(program, step.handle)
+            for origin in program.weights.values():
+                self._users.setdefault(origin.id, set()).add(program)
+                if origin.id not in self._live:
+                    self._drop(origin.id)  # a replay, or a call that has waited, may outlive its weights
         except BaseException:
-            self._handles.discard(key)
-            self._channel.add(compute.Unbind((step.handle,)))
+            # After an interrupt here, the two sides might disagree on the handles. A new lease starts clean.
+            self._channel.broken = True
             raise
         return step.handle
 
-    def forget(self, weight: int) -> None:
-        for key in list(self.users[weight]):
-            self._unbind(key)
-        self.users.pop(weight, None)
-
-    def _unbind(self, key: Hashable) -> None:
-        if (known := self._handles.get(key)) is None:
-            return
-        self._handles.discard(key)
-        self._channel.add(compute.Unbind((known[0],)))
-        for tensor in known[1]:
-            if (keys := self.users.get(tensor)) is not None:
-                keys.discard(key)
+    def _unbind(self, program: Program) -> None:
+        handle = self._handles.get(program)
+        assert handle is not None
+        try:
+            self._channel.add(compute.Unbind((handle,)))
+            self._channel.pins.append(program)  # the store must keep the weights for the runs that are on their way
+            self._handles.discard(program)
+            for tensor in {origin.id for origin in program.weights.values()}:
+                self._users[tensor].remove(program)
+                if not self._users[tensor]:
+                    del self._users[tensor]
+        except BaseException:
+            self._channel.broken = True
+            raise

@@ -1,8 +1,8 @@
-"""A client's tie to a worker, which outlives any one worker. Whatever is sent goes through `locked`."""
+"""A client's connection, which outlives any one worker. Whatever is sent goes through `locked` or `at_once`."""
 
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tensorbroker._session.lease import Leases
 from tensorbroker._session.options import Options
@@ -13,9 +13,10 @@ from tensorbroker._session.store import StoreClient
 from tensorbroker._session.worker_state import WorkerState
 from tensorbroker._transport.deadline import UNLIMITED, Deadline
 from tensorbroker._transport.locks import if_free, when_free
-from tensorbroker_protocol.errors import Blamed, Disposed, WorkerLost
+from tensorbroker_protocol.errors import Blamed, Disposed, Timeout, WorkerLost
 from tensorbroker_protocol.messages import compute
 
+P = ParamSpec("P")
 T = TypeVar("T")
 MAX_ATTEMPTS = 20
 
@@ -44,12 +45,43 @@ class Connection:
         if (worker := self.worker) is not None:
             worker.channel.drain()
         # A first lease may wait for a pool to start, however short the timeout.
-        self.locked(lambda worker: None, self.deadline() if self.leases.last else UNLIMITED)
+        self.locked(self.deadline() if self.leases.last else UNLIMITED, lambda worker: None)
 
-    def locked(self, action: Callable[[WorkerState], T], deadline: Deadline) -> T:
+    def locked(
+        self, deadline: Deadline, action: Callable[Concatenate[WorkerState, P], T], *given: P.args, **_: P.kwargs
+    ) -> T:
         """Act on a live worker, under the lock. The action is repeated if the worker dies under it."""
-        result: T = when_free(self.lock, deadline, self._on_live_worker, action, deadline)
+        result: T = when_free(self.lock, deadline, self._on_live_worker, deadline, action, given)
         return result
+
+    def at_once(
+        self, action: Callable[Concatenate[WorkerState, P], object], *given: P.args, **named: P.kwargs
+    ) -> bool:
+        """Like `locked`, for an event loop. False if that would mean waiting for the lock, credit or a worker.
+
+        The action must not wait either: it raises Timeout instead, and leaves the rest of its work for later.
+        """
+
+        def act() -> None:
+            if (worker := self.worker) is not None and not worker.channel.broken and worker.channel.has_credit():
+                try:
+                    if self.staging.dropped:
+                        self.release(worker)
+                    action(worker, *given, **named)
+                    done.append(True)
+                except (Timeout, ConnectionError) as error:
+                    if isinstance(error, WorkerLost):
+                        raise
+                    if isinstance(error, ConnectionError):
+                        worker.channel.broken = True
+
+        done: list[bool] = []
+        if_free(self.lock, 0, act)
+        return bool(done)
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise closed()
 
     def release(self, worker: WorkerState) -> None:
         """Queue the frees that finalisers have left."""
@@ -74,14 +106,14 @@ class Connection:
         self.store.share_claim()
 
     def after_fork(self) -> None:
-        """Start afresh in the child, where the sockets are the parent's and the lock may be held for ever."""
-        self.lock = threading.RLock()
+        """Start afresh in the child, where the sockets are the parent's and a lock may be held for ever."""
+        self.lock, self.segments.lock, self.staging.graph_lock = (threading.RLock() for _ in range(3))
         self.worker = self.recorder = None
         self.leases.after_fork()
         self.store.after_fork()
         self.recoveries = 0
 
-    def _on_live_worker(self, action: Callable[[WorkerState], T], deadline: Deadline) -> T:
+    def _on_live_worker(self, deadline: Deadline, action: Callable[..., T], given: tuple[Any, ...]) -> T:
         for _ in range(MAX_ATTEMPTS):
             worker = self.worker
             if worker is None or worker.channel.broken:
@@ -89,7 +121,7 @@ class Connection:
             if self.staging.dropped:
                 self.release(worker)
             try:
-                return action(worker)
+                return action(worker, *given)
             except ConnectionError as error:
                 if isinstance(error, WorkerLost):
                     raise
@@ -97,13 +129,12 @@ class Connection:
         raise WorkerLost(f"{MAX_ATTEMPTS} workers in a row died")
 
     def _reconnect(self, deadline: Deadline) -> WorkerState:
-        if self.closed:
-            raise Disposed("this tensor's client has been closed")
+        self.require_open()
         if (lost := self.worker) is not None:
             lost.channel.close()
         channel = self.leases.take(deadline, self.store.connect)
         self._drop_worker()
-        worker = self.worker = WorkerState(channel, self.staging.live, self.options.recover)
+        worker = self.worker = WorkerState(channel, self.staging.live, self.staging.drop, self.options.recover)
         lease = self.leases.current
         limit = dict(lease.capabilities.limits)["memory_bytes"]
         self.segments.enabled = bool(channel.shared_memory)
@@ -117,7 +148,8 @@ class Connection:
             if lost.isolated or lost.channel.worker != channel.worker:
                 worker.isolate(True)
             if lease.blamed:
-                raise Blamed("this work killed a worker while it ran alone, so it is not tried again")
+                lost.blamed = Blamed("this work killed a worker while it ran alone, so it is not tried again")
+                raise lost.blamed
         return worker
 
     def _drop_worker(self) -> None:
@@ -134,3 +166,7 @@ class Connection:
         self.segments.tidy(everything=True)
         self.segments.on_return = lambda: self.segments.tidy(everything=True)
         self.staging.live.clear()
+
+
+def closed() -> Disposed:
+    return Disposed("this tensor's client has been closed")

@@ -24,6 +24,7 @@ def measure(live: Mapping[int, Origin]) -> History:
     computed = [origin for origin in live.values() if origin.run is not None]
     runs = set()
     seen = set(live)
+    programs = set()
     nbytes = 0
     unvisited = list(computed)
     while unvisited:
@@ -31,13 +32,14 @@ def measure(live: Mapping[int, Origin]) -> History:
         if run is None or run in runs:
             continue
         runs.add(run)
-        nbytes += len(run.structure) + len(run.scalars)
+        programs.add(run.program)
+        nbytes += len(run.scalars)
         for origin in run.inputs:
             if origin.id not in seen:
                 seen.add(origin.id)
                 nbytes += 0 if origin.data is None else origin.spec.nbytes
                 unvisited.append(origin)
-    return History(len(runs), nbytes, computed)
+    return History(len(runs), nbytes + sum([len(program.structure) for program in programs]), computed)
 
 
 def cause_of_index_error(origins: Iterable[Origin]) -> str | None:
@@ -47,7 +49,8 @@ def cause_of_index_error(origins: Iterable[Origin]) -> str | None:
         if (run := unvisited.pop().run) is not None and run not in seen:
             seen.add(run)
             unvisited += run.inputs
-            arrays = [None if origin.data is None else origin.data.array for origin in run.inputs]
+            inputs = zip(run.program.positions(len(run.inputs)), run.inputs) if run.explain else ()
+            arrays = {position: origin.data.array for position, origin in inputs if origin.data is not None}
             if run.explain and (cause := run.explain(arrays)):
                 return cause
     return None

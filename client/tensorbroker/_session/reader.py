@@ -1,43 +1,31 @@
-"""The requests that wait for an answer: reading values, waiting for them, and asking for the worker's report."""
+"""The requests that wait for an answer: reading values, waiting for them, and asking for the worker's report.
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+A read is `ask` and then `finish`, repeated until that gives a value. A thread waits between the two, and
+`async_reads.py` does the same for event loops.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from time import perf_counter
-from typing import NamedTuple
 
 import numpy as np
+from zmq import Frame
 
 from tensorbroker._graph.nodes import Call, Node
 from tensorbroker._graph.origins import Handle, HostData, Origin
 from tensorbroker._session.connection import Connection
 from tensorbroker._session.fallbacks import warn_of_fallback
-from tensorbroker._session.retries import Retries, condemn
+from tensorbroker._session.retries import Request, Retries
 from tensorbroker._session.sender import Sender
 from tensorbroker._session.shared_memory import SHARED_BYTES
 from tensorbroker._session.worker_state import WorkerState
 from tensorbroker._transport.channel import Answer
 from tensorbroker._transport.deadline import Deadline
-from tensorbroker._transport.locks import when_free
 from tensorbroker_protocol.errors import Blamed
 from tensorbroker_protocol.messages import compute
-from tensorbroker_protocol.ops.dtypes import DTYPES, Spec
+from tensorbroker_protocol.ops.dtypes import DTYPES
 
 _IDS_PER_WAIT = 2**16
-_LOCK_SECONDS = 0.005
-_NO_WAITING = Deadline(0)
-
-
-class Asked(NamedTuple):
-    """A request that has gone out. A fetch has a `call`, and a read an `origin`."""
-
-    worker: WorkerState
-    number: int
-    started: float
-    data: HostData | None  # where its result will be, if not in the answer
-    origin: Origin | None = None
-    call: Call | None = None
-    outputs: Sequence[Node] = ()
 
 
 def known_value(node: Node) -> HostData | None:
@@ -56,208 +44,187 @@ class Reader:
         self._retries = retries
         self._host_threshold = connection.options.host_threshold
 
-    def ask(self, node: Node, deadline: Deadline) -> Asked | None:
-        """Send the request that `read` will wait for. None if the value is here already."""
-        self._sender.backlog.clear()
-        try:
-            fetchable = type(node.payload) is Call or (node.serial and prod(node.spec.shape) < self._host_threshold)
-            asked = self._ask_fetch(node, deadline) if fetchable else None
-            return asked or (None if known_value(node) else self._ask_read(node, deadline))
-        except Blamed as error:
-            condemn([node], error)
-            raise
-
-    def ask_at_once(self, node: Node) -> Asked | None:
-        """Like `ask`, but raises Timeout sooner than wait for another thread, for credit or for a worker."""
-        return when_free(self._connection.lock, Deadline(_LOCK_SECONDS), self._ask_at_once, node)
-
-    def read(self, node: Node, deadline: Deadline, asked: Asked | None = None) -> HostData:
-        if asked is None and (known_value(node) or (asked := self.ask(node, deadline)) is None):
-            known = known_value(node)
-            assert known is not None
+    def read(self, wanted: Node | Origin, deadline: Deadline) -> HostData:
+        """A node keeps the value that is read, and an origin does not."""
+        if isinstance(wanted, Origin):
+            request = Request((), deadline, wanted)
+        elif wanted.serial or type(wanted.payload) is Call or (known := known_value(wanted)) is None:
+            request = Request((wanted,), deadline)
+            self.prepare(wanted)
+        else:
             return known
-        self.round_trips += 1
-        if asked.call is not None and (data := self._finish_fetch(node, asked, asked.call, deadline)):
-            return data
-        unanswered = [asked] if asked.call is None else []
-
-        def attempt(last: bool) -> HostData:
-            return self._finish_read(
-                unanswered.pop() if unanswered else self._ask_read(node, deadline), deadline, last
-            )
-
-        data = self._retries.persist(attempt, [node])
-        origin = node.origin
-        assert origin is not None
-        # The value now serves as the tensor's whole history.
-        origin.data = data
-        origin.run = None
-        origin.confirmed = True
+        while (data := self.finish(request, self._exchange(request, self.ask))) is None:
+            pass
         return data
 
-    def read_staged(self, origin: Origin, deadline: Deadline) -> HostData:
-        return self._retries.persist(
-            lambda last: self._finish_read(self._ask_read(origin, deadline), deadline, last), []
-        )
+    def prepare(self, node: Node) -> None:
+        """Begin a read. It waits for nothing, so an event loop may call it."""
+        self.round_trips += 1
+        self._sender.backlog.clear()
+        if node.serial:
+            # Now, since the call's outputs would otherwise depend on how far the program gets before it is sent.
+            call = self._staging.bundle([node])[-1]
+            call.fetchable = call.small and prod(node.spec.shape) < self._host_threshold
+        if type(payload := node.payload) is Call:
+            payload.awaited = True
+
+    def ask(self, worker: WorkerState, request: Request, patience: Deadline) -> None:
+        """Send a read's request, under the connection's lock. `patience` limits the wait for credit."""
+        recorder = self._connection.recorder
+        started = 0.0 if recorder is None else perf_counter()
+        request.worker, request.call, request.data = worker, None, None
+        call = request.nodes[0].payload if request.nodes else None
+        if type(call) is Call and call.fetchable and not worker.isolated:
+            target = None if call.small else self._connection.segments.shared(call.specs[0])
+            if (call.small or (target and target.ref())) and (
+                number := self._staging.fetch(worker, call, target, patience, request.deadline)
+            ):
+                request.number, request.call, request.data = number, call, target
+        if request.call is None:
+            self._ask_read(worker, request, patience)
+        if recorder is not None:
+            recorder.add("client", "read" if request.call is None else "fetch", started)
+            request.sent_at = perf_counter()
+
+    def finish(self, request: Request, answer: Answer | None) -> HostData | None:
+        """Take a read's answer, which is None if its worker went away. None: it is to be asked again."""
+        if answer is None:
+            self._retries.after_loss(request)
+            return None
+        self._note(request)
+        (done, frame), call = answer, request.call
+        if call is None:
+            return self._finish_read(request, done, frame)
+        if done.failure is not None:
+            if done.failure.kind == "Timeout":
+                raise done.failure.exception()
+            call.fetchable = False  # an ordinary read is the one place that retries and explains
+            return None
+        if (target := request.data) is not None:
+            target.fetched = True
+            results = [target]
+        else:
+            results, offset = [], 0
+            for dtype, shape in call.specs:
+                array = np.ndarray(shape, DTYPES[dtype], done.data, offset)
+                results.append(HostData(array, True))
+                offset += array.nbytes
+        # Another thread may have made a run of the call meanwhile, whose outputs the nodes then stand for.
+        position: int = request.nodes[0].attrs
+        self._staging.finish(call, results)
+        return results[position]
+
+    def may_wait(self, request: Request, answer: Answer | None) -> bool:
+        """Does `finish` need the connection's lock, or the worker, for this answer?"""
+        if answer is None or request.call is not None:
+            return False
+        return answer[0].failure is not None or (request.worker is not None and request.worker.isolated)
 
     def wait(self, nodes: Sequence[Node], deadline: Deadline) -> None:
         """Compute the nodes, and raise the first failure among them."""
         self._sender.backlog.clear()
         for start in range(0, len(nodes), _IDS_PER_WAIT):
-            some = nodes[start : start + _IDS_PER_WAIT]
+            request = Request(nodes[start : start + _IDS_PER_WAIT], deadline)
             self.round_trips += 1
-            self._retries.persist(partial(self._wait, some, deadline), some)
+            while True:
+                if (answer := self._exchange(request, self._ask_wait)) is None:
+                    self._retries.after_loss(request)
+                    continue
+                self._note(request)
+                if self._retries.has_succeeded(request, answer[0].failure):
+                    break
 
     def inspect(self, held: Iterable[Node] = ()) -> compute.Inspected:
         """The worker's report, after every step so far. The `held` nodes are sent first, so that they count."""
         connection = self._connection
-        deadline = connection.deadline()
 
-        def ask(worker: WorkerState) -> tuple[WorkerState, int]:
-            self._sender.let_go(worker, list(self._sender.held_back), deadline)
+        def ask(worker: WorkerState, request: Request, deadline: Deadline) -> None:
+            self._sender.send_unsent(worker, deadline)
             origins = self._staging.stage(worker, [node for node in list(held) if not node.origin], deadline)
             worker.provide([origin for origin in origins if origin.data is not None], deadline)
             connection.release(worker)
             worker.channel.wait_for_credit(deadline)
-            return worker, worker.channel.ask(compute.Inspect(worker.channel.sent + 1))
+            request.worker, request.number = worker, worker.channel.ask(compute.Inspect(worker.channel.sent + 1))
 
-        def attempt(last: bool) -> compute.Inspected:
+        request, asked = Request((), connection.deadline()), perf_counter()
+        while (answer := self._exchange(request, ask)) is None:
+            self._retries.after_loss(request, needs_tensors=False)
             asked = perf_counter()
-            worker, number = connection.locked(ask, deadline)
-            report: compute.Inspected = worker.channel.receive(number, deadline)[0]
-            if connection.recorder is not None:
-                connection.recorder.take(report, asked)
-            _warn(worker)
-            return report
+        report: compute.Inspected = answer[0]
+        if connection.recorder is not None:
+            connection.recorder.take(report, asked)
+        self._note(request)
+        return report
 
-        return self._retries.persist(attempt, [], lossless=True)
-
-    def _ask_at_once(self, node: Node) -> Asked | None:
-        if (worker := self._connection.worker) and not worker.channel.broken and worker.channel.has_credit():
-            return self.ask(node, _NO_WAITING)
-        if node.serial:
-            # Its outputs would otherwise depend on how far the program gets before another thread sends it.
-            call, _ = self._staging.bundle([node])
-            call.small &= node.spec.size < self._host_threshold
-        raise _NO_WAITING.timeout()
-
-    def _ask_fetch(self, node: Node, deadline: Deadline) -> Asked | None:
-        """Compute and read a value with the least work on both ends. None: it takes an ordinary read."""
-
-        def ask(worker: WorkerState) -> Asked | None:
-            if worker.isolated:
-                return None
-            if node.serial:
-                call, outputs = self._staging.bundle([node])
-            elif type(node.payload) is Call:
-                call, outputs = node.payload, [node]
-            else:
-                return None
-            held = self._sender.held_back.get(call.thread) is call
-            large = held and not call.small and call.results is None
-            target = self._connection.segments.shared(node.spec) if large else None
-            if node.serial or call.results is not None or not (call.small or (target and target.ref())):
-                self._staging.queue(worker, call, deadline, outputs)
-                return None
-            number = self._staging.fetch(worker, call, target, deadline)
-            if held:
-                del self._sender.held_back[call.thread]
-            return Asked(worker, number, started, target, None, call, outputs)
-
-        started = perf_counter()
-        return self._connection.locked(ask, deadline)
-
-    def _finish_fetch(self, node: Node, asked: Asked, call: Call, deadline: Deadline) -> HostData | None:
-        """None after any failure, so that the ordinary read is the one place that retries and reports."""
-        done = None
+    def _exchange(self, request: Request, ask: Callable[[WorkerState, Request, Deadline], None]) -> Answer | None:
+        """Send a request and wait for its answer. None if the worker went away first."""
+        deadline = request.deadline
         try:
-            done = self._receive(asked, deadline, "fetch")[0]
+            self._connection.locked(deadline, ask, request, deadline)
+        except Blamed as error:
+            request.condemn(error)
+            raise
+        assert request.worker is not None
+        try:
+            return request.worker.channel.receive(request.number, deadline)
         except ConnectionError:
-            self._retries.require_recovery()
-        with self._connection.lock:
-            if done is not None and done.failure is None and call.results is None:
-                if asked.data:
-                    asked.data.fetched = True
-                call.finish([asked.data] if asked.data else _split(done.data, call.specs))
-            if call.results is not None:
-                for output in asked.outputs:
-                    call.hand_over(output)
-            return node.payload if isinstance(node.payload, HostData) else None
+            return None
 
-    def _ask_read(self, wanted: Node | Origin, deadline: Deadline) -> Asked:
-        def ask(worker: WorkerState) -> Asked:
-            connection, channel = self._connection, worker.channel
-            origin = wanted if isinstance(wanted, Origin) else self._staging.stage(worker, [wanted], deadline)[0]
-            if origin.id not in worker.resident:
-                worker.provide([origin], deadline)
-            if origin is not wanted and self._staging.dropped:
-                connection.release(worker)  # a write needs no copy if its old value is freed in the same message
-            channel.wait_for_credit(deadline)
-            if (data := origin.data) is not None:
-                # We have the value. The worker is only asked whether it took it.
-                return Asked(
-                    worker, channel.ask(compute.Wait(channel.sent + 1, (origin.id,))), started, data, origin
-                )
-            size = origin.spec.nbytes
-            data = connection.segments.shared(origin.spec) if size >= SHARED_BYTES else None
-            ref, may_stay = None, False
-            if data is not None:
-                channel.pins.append(data)
-                # Only a CPU worker computes in place, and holding a segment for nothing would cost another.
-                ref = data.ref()
-                if may_stay := worker.resident[origin.id] is None and connection.leases.current.backend == "cpu":
-                    worker.resident[origin.id] = data
-            number = channel.ask(compute.Read(channel.sent + 1, origin.id, ref, may_stay), size)
-            return Asked(worker, number, started, data, origin)
+    def _ask_read(self, worker: WorkerState, request: Request, deadline: Deadline) -> None:
+        connection, channel = self._connection, worker.channel
+        origin = request.origin = request.origin or self._staging.stage(worker, request.nodes, deadline)[0]
+        if origin.id not in worker.resident:
+            worker.provide([origin], deadline)
+        if self._staging.dropped:
+            connection.release(worker)  # a write needs no copy if its old value is freed in the same message
+        channel.wait_for_credit(deadline)
+        if (data := origin.data) is not None:
+            # We have the value. The worker is only asked whether it took it.
+            request.data, request.number = data, channel.ask(compute.Wait(channel.sent + 1, (origin.id,)))
+            return
+        size = origin.spec.nbytes
+        data = connection.segments.shared(origin.spec) if size >= SHARED_BYTES else None
+        ref, may_stay = None, False
+        if data is not None:
+            channel.pins.append(data)
+            # Only a CPU worker computes in place, and holding a segment for nothing would cost another.
+            ref = data.ref()
+            if may_stay := worker.resident[origin.id] is None and connection.leases.current.backend == "cpu":
+                worker.resident[origin.id] = data
+        request.data = data
+        request.number = channel.ask(compute.Read(channel.sent + 1, origin.id, ref, may_stay), size)
 
-        started = perf_counter()
-        return self._connection.locked(ask, deadline)
+    def _finish_read(self, request: Request, done: compute.Done, frame: Frame | None) -> HostData | None:
+        if not self._retries.has_succeeded(request, done.failure):
+            return None
+        origin = request.origin
+        assert origin is not None
+        data = request.data or HostData(origin.spec.over(done.data if frame is None else frame.buffer))
+        if request.nodes:
+            # The value now serves as the tensor's whole history.
+            origin.data = data
+            origin.run = None
+            origin.confirmed = True
+        return data
 
-    def _finish_read(self, asked: Asked, deadline: Deadline, last: bool) -> HostData:
-        done, frame = self._receive(asked, deadline, "read")
-        if done.failure is not None or asked.worker.isolated:
-            self._retries.conclude(asked.worker, done.failure, deadline, last)
-        assert asked.origin is not None
-        return asked.data or HostData(asked.origin.spec.over(done.data if frame is None else frame.buffer))
+    def _ask_wait(self, worker: WorkerState, request: Request, deadline: Deadline) -> None:
+        started, channel = perf_counter(), worker.channel
+        origins = self._staging.stage(worker, request.nodes, deadline)
+        worker.provide(origins, deadline)
+        self._connection.release(worker)
+        channel.wait_for_credit(deadline)
+        request.worker = worker
+        request.number = channel.ask(compute.Wait(channel.sent + 1, tuple([origin.id for origin in origins])))
+        if (recorder := self._connection.recorder) is not None:
+            recorder.add("client", "eval", started)
+            request.sent_at = perf_counter()
 
-    def _wait(self, nodes: Sequence[Node], deadline: Deadline, last: bool) -> None:
-        def ask(worker: WorkerState) -> Asked:
-            origins, channel = self._staging.stage(worker, nodes, deadline), worker.channel
-            worker.provide(origins, deadline)
-            self._connection.release(worker)
-            channel.wait_for_credit(deadline)
-            request = compute.Wait(channel.sent + 1, tuple([origin.id for origin in origins]))
-            return Asked(worker, channel.ask(request), started, None)
-
-        started = perf_counter()
-        asked = self._connection.locked(ask, deadline)
-        self._retries.conclude(asked.worker, self._receive(asked, deadline, "eval")[0].failure, deadline, last)
-
-    def _receive(self, asked: Asked, deadline: Deadline, name: str) -> Answer:
-        channel = asked.worker.channel
-        if (recorder := self._connection.recorder) is None:
-            answer = channel.receive(asked.number, deadline)
-        else:
-            recorder.add("client", name, asked.started)
-            sent = perf_counter()
-            answer = channel.receive(asked.number, deadline)
-            recorder.waited(asked.number, sent)
-        if channel.fallbacks:
-            _warn(asked.worker)
-        return answer
-
-
-def _warn(worker: WorkerState) -> None:
-    while worker.channel.fallbacks:
-        reason, remedy = worker.channel.fallbacks.popleft()
-        warn_of_fallback(f"an op ran on the worker's CPU, because {reason}. {remedy}".rstrip())
-
-
-def _split(content: bytes, specs: Sequence[Spec]) -> list[HostData]:
-    """Tensors whose bytes follow one another."""
-    pieces, offset = [], 0
-    for dtype, shape in specs:
-        array = np.ndarray(shape, DTYPES[dtype], content, offset)
-        pieces.append(HostData(array, True))
-        offset += array.nbytes
-    return pieces
+    def _note(self, request: Request) -> None:
+        """Tell the profile of an answer, and the user of the fallbacks that came before it."""
+        if request.sent_at and (recorder := self._connection.recorder) is not None:
+            recorder.waited(request.number, request.sent_at)
+        assert request.worker is not None
+        fallbacks = request.worker.channel.fallbacks
+        while fallbacks:
+            reason, remedy = fallbacks.popleft()
+            warn_of_fallback(f"an op ran on the worker's CPU, because {reason}. {remedy}".rstrip())

@@ -1,9 +1,11 @@
-"""What a request's failure means, and whether it is tried again."""
+"""A request that a caller waits for, what its failure means, and whether it is sent again."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
-from tensorbroker._graph.nodes import Node
+from msgspec import Struct
+
+from tensorbroker._graph.nodes import Call, Node
+from tensorbroker._graph.origins import HostData, Origin
 from tensorbroker._session.connection import MAX_ATTEMPTS, Connection
 from tensorbroker._session.lineage import cause_of_index_error
 from tensorbroker._session.worker_state import WorkerState
@@ -11,14 +13,26 @@ from tensorbroker._transport.deadline import Deadline
 from tensorbroker_protocol.errors import Blamed, Error, Failure, WorkerLost
 from tensorbroker_protocol.messages import compute
 
-T = TypeVar("T")
 
+class Request(Struct, eq=False):
+    """It lasts from the first attempt to the outcome. The fields from `worker` on describe the latest attempt."""
 
-class _Retry(Exception):
-    """The worker forgot a tensor for a passing reason. If `last`, running out of memory again is final."""
+    nodes: Sequence[Node]  # that it needs computed
+    deadline: Deadline
+    origin: Origin | None = None  # what it reads, once that has an id
+    failures: int = 0
+    was_out_of_memory: bool = False
+    worker: WorkerState | None = None
+    number: int = 0
+    call: Call | None = None  # if it is a fetch
+    data: HostData | None = None  # where its result will be, if not in the answer
+    sent_at: float = 0.0  # only in a profile
 
-    def __init__(self, last: bool) -> None:
-        self.last = last
+    def condemn(self, error: Blamed) -> None:
+        """See that the work which killed a worker is never replayed."""
+        for node in self.nodes:
+            if (origin := node.origin) is not None and origin.run is not None:
+                origin.failure = Failure.of(error)
 
 
 class Retries:
@@ -27,54 +41,43 @@ class Retries:
         self._recover = connection.options.recover
         self._spare_memory = spare_memory
 
-    def persist(self, attempt: Callable[[bool], T], nodes: Sequence[Node], lossless: bool = False) -> T:
-        """Repeat a request until a worker lives to answer it. `attempt` is told when not to ask for a retry."""
-        last = False
-        for _ in range(MAX_ATTEMPTS):
-            try:
-                return attempt(last or not self._recover)
-            except _Retry as retry:
-                last = retry.last
-            except IndexError as error:
-                if cause := cause_of_index_error(filter(None, [node.origin for node in nodes])):
-                    error.args = (f"{error}: {cause}",)
-                raise
-            except Blamed as error:
-                condemn(nodes, error)
-                raise
-            except WorkerLost:
-                raise
-            except ConnectionError:
-                if not lossless:
-                    self.require_recovery()
-        raise WorkerLost(f"{MAX_ATTEMPTS} workers in a row died")
+    def after_loss(self, request: Request, needs_tensors: bool = True) -> None:
+        """For a request whose worker went away. Raises unless it can be sent to the next one."""
+        if request.worker is not None and request.worker.channel.refusal is not None:
+            raise request.worker.channel.refusal
+        if needs_tensors and not (self._recover or self._connection.closed):
+            raise WorkerLost("the worker died, and the client was connected with recover=False")
+        request.failures += 1
+        if request.failures >= MAX_ATTEMPTS:
+            raise WorkerLost(f"{MAX_ATTEMPTS} workers in a row died")
 
-    def require_recovery(self) -> None:
-        """Raise WorkerLost unless the client can rebuild what a dead worker held."""
-        if not (self._recover or self._connection.closed):
-            raise WorkerLost("the worker died, and the client was connected with recover=False") from None
-
-    def conclude(self, worker: WorkerState, failure: Failure | None, deadline: Deadline, last: bool) -> None:
-        """Within `persist`, once a worker has answered. Raises the failure, or has the request repeated."""
-        connection = self._connection
+    def has_succeeded(self, request: Request, failure: Failure | None) -> bool:
+        """For an answered request. False if it is to be sent again. Raises a failure that is final."""
+        connection, worker = self._connection, request.worker
+        assert worker is not None
         if worker.isolated:
             with connection.lock:
                 worker.isolate(False)
         if failure is None:
-            return
+            return True
         if failure.kind == "Unmapped":
             connection.segments.enabled = worker.channel.shared_memory = False
         if out_of_memory := failure.kind == "OutOfMemory":
             self._spare_memory()
         if failure.passing and self._recover:
-            connection.locked(lambda current: self._purge(current, deadline), deadline)
+            connection.locked(request.deadline, self._purge, request.deadline)
+            request.failures += 1
             # A tensor can fail for want of memory that only its neighbours in the run needed.
-            if not (last and out_of_memory):
-                raise _Retry(out_of_memory)
+            if not (out_of_memory and request.was_out_of_memory) and request.failures < MAX_ATTEMPTS:
+                request.was_out_of_memory = out_of_memory
+                return False
         elif failure.kind == "Cancelled":
             raise Error(
                 "this tensor's work was dropped when a read gave up, and recover=False keeps no way to redo it"
             )
+        origins = filter(None, [node.origin for node in request.nodes])
+        if failure.kind == "IndexError" and (cause := cause_of_index_error(origins)):
+            raise IndexError(f"{failure.message}: {cause}")
         raise failure.exception()
 
     def _purge(self, worker: WorkerState, deadline: Deadline) -> None:
@@ -89,9 +92,3 @@ class Retries:
             raise
         worker.free(purged)
         worker.refused.update(purged)
-
-
-def condemn(nodes: Sequence[Node], error: Blamed) -> None:
-    for node in nodes:
-        if (origin := node.origin) is not None and origin.run is not None:
-            origin.failure = Failure.of(error)

@@ -2,30 +2,30 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from time import perf_counter
+from typing import Any
+from weakref import ref
 
 import numpy as np
 
 from tensorbroker._graph import ops
-from tensorbroker._graph.nodes import SOURCE, Call, Node
-from tensorbroker._graph.origins import Blob, private_copy
+from tensorbroker._graph.nodes import PUBLISHED, SOURCE, Call, Node
+from tensorbroker._graph.origins import Blob, HostData, private_copy
+from tensorbroker._session.async_reads import AsyncReads
 from tensorbroker._session.background import BackgroundThread
-from tensorbroker._session.collector import Collector
 from tensorbroker._session.connection import Connection
 from tensorbroker._session.options import Options
-from tensorbroker._session.reader import Asked, Reader
+from tensorbroker._session.reader import Reader
 from tensorbroker._session.recent import Recent
 from tensorbroker._session.recorder import Recorder
 from tensorbroker._session.retries import Retries
 from tensorbroker._session.sender import Sender
 from tensorbroker._session.shared_memory import SHARED_BYTES
 from tensorbroker._session.snapshots import Snapshots
-from tensorbroker._transport.deadline import Deadline
-from tensorbroker._transport.locks import when_free
 from tensorbroker_protocol.host.copying import copy_into
 from tensorbroker_protocol.messages import compute
-from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.dtypes import ITEMSIZE, MAX_RANK, Array, Spec
 
 _MAX_DEPTH = 256
 
@@ -40,81 +40,84 @@ class Session:
         self.local_limit = 4 * options.host_threshold
         self.exact_sizes: Counter[str] = Counter()
         self.background = BackgroundThread(self._chores)
-        self.collector = Collector()
         self.recent = Recent(self.background.nudge)
         self.connection = connection = Connection(address, options, self.background.nudge)
         connection.on_lease = self.background.start
         self._eager = options.eager
         self._sender = Sender(connection)
         self.reader = Reader(connection, self._sender, Retries(connection, self.recent.clear))
-        self._snapshots = Snapshots(connection, self.reader)
+        self._snapshots = Snapshots(connection, self.reader, self._sender.may_wait)
+        self._async_reads = AsyncReads(connection, self._sender, self.reader)
 
     def __str__(self) -> str:
         leases = self.connection.leases
         return f"the {leases.last.backend if leases.last else 'new'} client {leases.identity.hex()[:6]}"
 
     def upload(self, array: Array, spec: Spec) -> Node:
+        # Only its rank could be at fault in a spec that is so small.
+        if 0 < array.size * ITEMSIZE[spec.dtype] < SHARED_BYTES and array.ndim <= MAX_RANK and not self._eager:
+            return Node(SOURCE, spec, self, private_copy(array, spec))
         started = perf_counter()
         node = self.host_copy(array, spec.checked())
-        if spec.nbytes >= SHARED_BYTES or self._eager:
-            if (recorder := self.connection.recorder) is not None:
-                recorder.add("client", f"copy {compute.label(spec)}", started)
+        if (recorder := self.connection.recorder) is not None:
+            recorder.add("client", f"copy {compute.label(spec)}", started)
+        if spec.nbytes or self._eager:
             self._sender.send_early(self._sender.backlog.uploaded(spec.nbytes, self.held))
-            self.settle(node, at_once=False)
+            self.settle(node, flush=False)
         return node
 
     def host_copy(self, array: Array, spec: Spec) -> Node:
         """It stays here until work that needs it is sent."""
-        connection = self.connection
-        if spec.nbytes >= SHARED_BYTES and (
-            data := connection.locked(lambda worker: connection.segments.shared(spec), connection.deadline())
-        ):
+        if spec.nbytes >= SHARED_BYTES and (data := self.connection.segments.shared(spec)):
             copy_into(data.array, array)
             return Node(SOURCE, spec, self, data)
         return Node(SOURCE, spec, self, private_copy(array, spec))
 
     def published(self, spec: Spec, blob: Blob) -> Node:
-        connection = self.connection
-        handle = when_free(connection.lock, connection.deadline(), connection.staging.published, spec, blob)
-        return Node(SOURCE, spec, self, handle)
+        return Node(PUBLISHED, spec, self, self.connection.staging.published(spec, blob))
 
-    def settle(self, node: Node, at_once: bool = True) -> None:
-        """Send a node's work without waiting for it, unless the client is eager.
-
-        If it goes `at_once`, the worker computes while the program records what follows.
-        """
+    def settle(self, node: Node, flush: bool = True) -> None:
+        """Send a node's work without waiting for it, unless the client is eager."""
         if self._eager:
             self.wait([node])
         else:
-            self._sender.queue(node, at_once)
+            self._sender.send([node], flush)
             self.background.nudge()
             self._snapshots.consider()
 
     def note_large(self, node: Node) -> None:
-        self._sender.send_early(self._sender.backlog.add(node))
+        if nodes := self._sender.backlog.add(node):
+            self._sender.send_early(nodes)
+            self.background.nudge()
 
     def call(self, call: Call) -> list[Node]:
         """Start a run of a compiled program."""
-        nodes = [Node(SOURCE, spec, self, call, position) for position, spec in enumerate(call.specs)]
-        self._sender.start(call, nodes)
-        self.background.nudge()
+        if len(call.specs) == 1:
+            nodes = [Node(SOURCE, call.specs[0], self, call, 0)]
+            call.outputs = (ref(nodes[0]),)
+            call.fetchable = call.small or (self.connection.segments.enabled and call.is_stateless())
+        else:
+            nodes = [Node(SOURCE, spec, self, call, position) for position, spec in enumerate(call.specs)]
+            call.outputs, call.fetchable = list(map(ref, nodes)), call.small
         if self._eager:
             self.wait(nodes)
-        self._snapshots.consider()
+            return nodes
+        if self._sender.start(call, nodes):
+            self._snapshots.consider()
+        if not self.background.nudged:
+            self.background.nudge()
         return nodes
 
-    def read(self, node: Node, deadline: Deadline, asked: Asked | None = None, writeable: bool = True) -> Array:
-        data = self.reader.read(node, deadline, asked)
+    def read(self, node: Node, timeout: float | None, writeable: bool) -> Array:
+        data = self.reader.read(node, self.connection.deadline(timeout))
         if not data.fetched:
             self._snapshots.consider()
-        if not writeable:
-            return np.asarray(data)
-        if (recorder := self.connection.recorder) is None:
-            return data.copy()
-        started = perf_counter()
-        array = data.copy()
-        recorder.add("client", "copy the result", started)
-        return array
+        return self._copy_of(data) if writeable else np.asarray(data)
+
+    def read_async(self, node: Node, timeout: float | None, writeable: bool) -> Coroutine[Any, Any, Array]:
+        seconds = self.connection.options.timeout if timeout is None else timeout
+        self.background.nudge()  # for the snapshot that the read's runs may call for
+        return self._async_reads.start(node, seconds, self._copy_of if writeable else np.asarray)
 
     def wait(self, nodes: Sequence[Node], timeout: float | None = None) -> None:
         self.reader.wait(nodes, self.connection.deadline(timeout))
@@ -128,12 +131,12 @@ class Session:
                 self.reader.inspect()
         finally:
             connection.recorder, step = None, compute.Trace(recorder is not None)
-            connection.locked(lambda worker: worker.channel.add(step), connection.deadline())
+            connection.locked(connection.deadline(), lambda worker: worker.channel.add(step))
             connection.recorder = recorder
 
     def close(self) -> None:
         self.connection.interrupt()
-        self.collector.stop()
+        self._async_reads.stop()
         self.background.stop()
         self.recent.clear()
         self.connection.close()
@@ -141,18 +144,29 @@ class Session:
     def after_fork(self) -> None:
         """Start afresh in a forked child, which has none of the parent's threads."""
         self.background.after_fork()
-        self.collector = Collector()
         self.connection.after_fork()
         self._snapshots.after_fork()
-        self._sender.held_back = {}
+        self._sender.after_fork()
+        self._async_reads = AsyncReads(self.connection, self._sender, self.reader)
         self.exact_sizes.clear()
         self.reader.round_trips = 0
+
+    def _copy_of(self, data: HostData) -> Array:
+        if (recorder := self.connection.recorder) is None:
+            return data.copy()
+        started = perf_counter()
+        array = data.copy()
+        recorder.add("client", "copy the result", started)
+        return array
 
     def _chores(self) -> bool:
         """What the background thread does at a quiet moment. True while there is more to do."""
         worker, store, keeping = self.connection.worker, self.connection.store, self.recent.tidy()
         if worker is None or worker.channel.broken:
             return keeping
+        self._snapshots.consider()
+        while self._sender.send_next_deferred(worker):
+            self._snapshots.consider()
         if store.released:
             with contextlib.suppress(ConnectionError):
                 store.transact(store.hold)

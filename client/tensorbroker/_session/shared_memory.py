@@ -1,5 +1,6 @@
 """The client's own copies of tensors, in shared memory where that saves the worker a copy."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -41,7 +42,7 @@ class _SharedData(HostData):
 class SegmentPool:
     """Segments for reuse, since a fresh one costs more than sending its bytes through a socket.
 
-    Finalisers only append to `returned`. All else is called under the connection's lock.
+    Finalisers only append to `returned`. It has a lock of its own, which no one holds while waiting for the pool.
     """
 
     def __init__(self, on_return: Callable[[], None]) -> None:
@@ -51,6 +52,7 @@ class SegmentPool:
         self.returned: deque[tuple[Segment, int]] = deque()
         self.closed_names: list[str] = []  # for the worker to unmap
         self.on_return = on_return
+        self.lock = threading.RLock()
         self._idle: list[tuple[Segment, int, float]] = []
         # A segment holds a descriptor, and most of the process's are left to the program.
         self._room = min(1024, linux.descriptor_limit() // 8)
@@ -63,6 +65,14 @@ class SegmentPool:
         """Unfilled shared memory for a tensor. None if none is to be had."""
         if not self.enabled or spec.nbytes > self.largest:
             return None
+        with self.lock:
+            return self._shared(spec)
+
+    def tidy(self, everything: bool = False) -> None:
+        with self.lock:
+            self._tidy(everything)
+
+    def _shared(self, spec: Spec) -> HostData | None:
         self._take_back()
         size = size_class(spec.nbytes) if spec.nbytes > _SMALL_BYTES else 1 << (spec.nbytes - 1).bit_length()
         for position in reversed(range(len(self._idle))):
@@ -80,7 +90,7 @@ class SegmentPool:
         self._room -= 1
         return _SharedData(spec, segment, self)
 
-    def tidy(self, everything: bool = False) -> None:
+    def _tidy(self, everything: bool) -> None:
         self._take_back()
         now, idle, self._idle = time.monotonic(), self._idle, []
         for position, (segment, generation, since) in enumerate(idle):

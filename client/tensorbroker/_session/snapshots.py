@@ -3,13 +3,14 @@
 import contextlib
 import threading
 import warnings
+from collections.abc import Callable
 from time import monotonic
 
 from tensorbroker._graph.origins import HostData, Origin
 from tensorbroker._session import lineage
 from tensorbroker._session.connection import Connection
 from tensorbroker._session.reader import Reader
-from tensorbroker._transport.locks import if_free
+from tensorbroker._transport.locks import if_free, when_free
 from tensorbroker_protocol.errors import Error, Failure, Timeout
 
 # A history shorter than this replays quickly, and is never worth a snapshot.
@@ -26,7 +27,8 @@ _MAX_SLOWING = 4
 
 
 class Snapshots:
-    def __init__(self, connection: Connection, reader: Reader) -> None:
+    def __init__(self, connection: Connection, reader: Reader, may_wait: Callable[[], bool]) -> None:
+        self._may_wait = may_wait
         self._connection = connection
         self._staging = connection.staging
         self._reader = reader
@@ -41,13 +43,20 @@ class Snapshots:
     def consider(self) -> None:
         if self._staging.new_runs < self._runs_between_looks and self._staging.new_bytes < _MAX_BYTES // 4:
             return
+        if not self._may_wait():
+            return  # the background thread takes it
         # The caller did not ask for a snapshot, so a slow worker only puts it off.
         with contextlib.suppress(Timeout):
-            if_free(self._busy, 0, self._look)
+            if self._staging.new_bytes < _MAX_BYTES:
+                if_free(self._busy, 0, self._look)
+            else:  # this thread is making history faster than another's snapshot ends
+                when_free(self._busy, self._connection.deadline(), self._look)
 
     def _look(self) -> None:
         self._staging.new_runs = self._staging.new_bytes = 0
-        live = dict(self._staging.live)
+        # Other threads go on meanwhile. A tensor that they freed would leave its history to the one after it.
+        handles = [handle for x in list(self._staging.live.values()) if x.handle and (handle := x.handle())]
+        live = {handle.origin.id: handle.origin for handle in handles}
         history = lineage.measure(live)
         # Measuring takes time in proportion to the history and the tensors, so it is done that much less often.
         self._runs_between_looks = max(_MIN_RUNS, (history.runs + len(live)) // 4)
@@ -77,17 +86,12 @@ class Snapshots:
         self._runs_between_looks = _MIN_RUNS
 
     def _fetch(self, origin: Origin) -> HostData | None:
-        if origin.id not in self._staging.live:
-            return None
         try:
-            return self._reader.read_staged(origin, self._connection.deadline())
+            return self._reader.read(origin, self._connection.deadline())
         except (IndexError, KeyError, ValueError, NotImplementedError) as error:
             origin.failure, origin.run = Failure.of(error), None
         except Timeout:
             raise
         except (Error, MemoryError):
             pass  # the history stays, and the program meets the error when it reads
-        finally:
-            if origin.id not in self._staging.live:
-                self._staging.drop(origin.id)
         return None

@@ -1,12 +1,14 @@
 """Turns nodes into tensors on the worker: it gives them ids and lineage, and queues their runs and frees."""
 
+import threading
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate, count
+from weakref import ref
 
-from tensorbroker._graph.nodes import Call, Node, are_small, pending
-from tensorbroker._graph.origins import Blob, Handle, HostData, Origin, Run
+from tensorbroker._graph.nodes import Call, Node, are_small, bind_published, pending
+from tensorbroker._graph.origins import Blob, Handle, HostData, Origin, Run, program_of
 from tensorbroker._graph.structure import describe
 from tensorbroker._session.shared_memory import SHARED_BYTES
 from tensorbroker._session.worker_state import WorkerState
@@ -21,103 +23,104 @@ _FREES_AT_ONCE = 2**19  # well within what one message holds
 
 
 class Staging:
-    """Every method is called under the connection's lock."""
+    """A method that takes a worker is called under the connection's lock. Any thread may call the others."""
 
     def __init__(self, on_drop: Callable[[], None]) -> None:
         self._on_drop = on_drop
         self.live: dict[int, Origin] = {}
         self.dropped: deque[int] = deque()
         self.new_runs = self.new_bytes = 0  # since the history was last measured
+        # For turning nodes into calls, and calls into results. No one waits for the pool while holding it.
+        self.graph_lock = threading.RLock()
         self._ids = count(1)
 
     def published(self, spec: Spec, blob: Blob) -> Handle:
         return self._handle(Origin(next(self._ids), spec, blob=blob))
 
+    def bundle(self, targets: Sequence[Node]) -> list[Call]:
+        """Make calls of the pending work behind the targets. Their outputs are what can still be reached."""
+        calls = []
+        for start in range(0, len(targets), _NODES_PER_RUN):
+            some = targets[start : start + _NODES_PER_RUN]
+            with self.graph_lock:
+                while nodes := pending(some):
+                    calls.append(_call_of(nodes, some))
+                    if len(some) == 1 and not some[0].serial:
+                        break
+        return calls
+
+    def finish(self, call: Call, results: Sequence[Handle | HostData]) -> bool:
+        """Have a call's outputs stand for its results. False if it had results already, which it keeps."""
+        with self.graph_lock:
+            if is_first := call.results is None:
+                call.results, call.inputs = results, ()
+            assert call.results is not None
+            for output, result in zip(call.outputs, call.results):
+                if (node := output()) is not None and node.payload is call:
+                    node.become(result, node.attrs)
+        return is_first
+
     def stage(
         self, worker: WorkerState, targets: Sequence[Node], deadline: Deadline, room: int = 0
     ) -> list[Origin]:
-        """Queue the pending work behind the targets. If they are a run's, it may enclose `room` bytes."""
-        for start in range(0, len(targets), _NODES_PER_RUN):
-            while unsent := [node for node in targets[start : start + _NODES_PER_RUN] if node.serial]:
-                call, outputs = self.bundle(unsent)
-                self.queue(worker, call, deadline, outputs)
+        """Queue the work behind the targets. If they are a run's inputs, it may enclose `room` bytes of them."""
+        for call in self.bundle([node for node in targets if node.serial]):
+            self._queue(worker, call, deadline)
         origins = []
         for node in targets:
-            if type(node.payload) is Call:
-                self.queue(worker, node.payload, deadline, [node])
+            if type(payload := node.payload) is Call:
+                self._queue(worker, payload, deadline)
             if isinstance(data := node.payload, HostData):
                 self.new_bytes += data.array.nbytes
-                if data.array.nbytes < room and _is_passing(node):
+                if data.array.nbytes < room and not node.tensors and node.readers <= 0:
                     room -= data.array.nbytes
                     origins.append(Origin(next(self._ids), node.spec, data, is_enclosed=True))
                     continue
-                node.become(self._handle(Origin(next(self._ids), node.spec, data, confirmed=data.fetched)))
+                handle = self._handle(Origin(next(self._ids), node.spec, data, confirmed=data.fetched))
+                node.become(handle, node.attrs)
             assert type(node.payload) is Handle
             origins.append(node.payload.origin)
         return origins
 
-    def bundle(self, targets: Sequence[Node]) -> tuple[Call, list[Node]]:
-        """Make one call of the pending work, or of its start. Its outputs are what the program can still reach."""
-        nodes = pending(targets)
-        del nodes[_NODES_PER_RUN:]
-        if len(nodes) > _NARROW_NODES:
-            del nodes[bisect_right([*accumulate([len(node.operands) for node in nodes])], _OPERANDS_PER_RUN) :]
-        description = describe(nodes)
-        wanted = {nodes[-1], *targets}
-        kept = [node for node in nodes if node.tensors or node.readers > 0 or node in wanted]
-        specs = [node.spec for node in kept]
-        structure = description.structure(kept)
-        call = Call(structure, description.scalars, description.sources, specs, False, are_small(specs))
-        for position, node in enumerate(kept):
-            node.become(call, position)
-        return call, kept
+    def fetch(
+        self, worker: WorkerState, call: Call, target: HostData | None, patience: Deadline, deadline: Deadline
+    ) -> int:
+        """Ask for a call's values in one request, and return its number, or 0 if the call has results by now.
 
-    def queue(self, worker: WorkerState, call: Call, deadline: Deadline, outputs: Sequence[Node] = ()) -> None:
-        """Queue a call's run unless it has been made, and have these of its outputs stand for their results."""
-        run = None
-        if call.results is None:
-            inputs = self.stage(worker, call.inputs, deadline, compute.INLINE_BYTES if call.merge else 0)
-            origins = [Origin(next(self._ids), spec) for spec in call.specs]
-            ids = tuple([origin.id for origin in origins])
-            run = Run(call.structure, call.scalars, inputs, ids, call.merge, call.sizes, call.explain)
-            for origin in origins:
-                origin.run = run
-            self.new_runs += 1
-            call.finish(list(map(self._handle, origins)))
-        for node in outputs:
-            call.hand_over(node)
-        if run is not None:
-            worker.start(run, origins, deadline)
-
-    def fetch(self, worker: WorkerState, call: Call, target: HostData | None, deadline: Deadline) -> int:
-        """Ask for a call's values in one message. Host arrays that nothing else reads go along, and get no id."""
-        weights, inputs, pins = [], list[int | bytes | compute.SegmentRef](), []
+        Host arrays that no tensor holds and nothing else reads go along, and get no id.
+        """
+        nodes = call.inputs
+        if call.results is not None:
+            return 0
+        inputs: list[int | bytes | compute.SegmentRef] = []
+        pins = [] if target is None else [target]
         room = SHARED_BYTES
-        resident, channel = worker.resident, worker.channel
-        for position, node in enumerate(call.inputs):
-            if type(payload := node.payload) is Handle and payload.origin.blob is not None:
-                weights.append((position, payload.origin))
-                continue
-            passing = payload if isinstance(payload, HostData) and _is_passing(node) else None
-            if type(payload) is Handle and payload.origin.id in resident:
-                inputs.append(payload.origin.id)
-            elif passing and passing.array.nbytes <= room:
-                inputs.append(passing.array.tobytes())
-                room -= passing.array.nbytes
-            elif passing and channel.shared_memory and (ref := passing.ref()):
-                inputs.append(ref)
-                pins.append(passing)
-            else:
-                origins = self.stage(worker, [node], deadline)
-                worker.provide(origins, deadline)
-                inputs.append(origins[0].id)
-        channel.wait_for_credit(deadline)
-        bound, own = (call.scalars, b"") if call.merge else (b"", call.scalars)
-        handle = worker.programs.handle(call.structure, weights, bound, call.merge)
-        if pins or target:
-            channel.pins += [*pins, target]
-        where = target.ref() if target else None
-        return channel.ask(compute.Call(channel.sent + 1, handle, tuple(inputs), call.sizes, where, None, own))
+        channel = worker.channel
+        for node in nodes:
+            payload = node.payload
+            if isinstance(payload, HostData) and not node.tensors and node.readers <= 0:
+                if payload.array.nbytes <= room:
+                    room -= payload.array.nbytes
+                    inputs.append(payload.array.tobytes())
+                    continue
+                if channel.shared_memory and (segment := payload.ref()):
+                    inputs.append(segment)
+                    pins.append(payload)
+                    continue
+            if type(payload) is not Handle or (origin := payload.origin).id not in worker.resident:
+                (origin,) = self.stage(worker, [node], patience)
+                worker.provide([origin], patience)
+            inputs.append(origin.id)
+        channel.wait_for_credit(patience)
+        handle = worker.programs.handle(call.program)
+        channel.pins += pins
+        where = None if target is None else target.ref()
+        timeout = None if deadline.seconds is None else deadline.left()
+        request = compute.Call(channel.sent + 1, handle, tuple(inputs), call.sizes, where, timeout, call.scalars)
+        size = SHARED_BYTES - room + len(call.scalars)
+        if target is not None:
+            size += min(target.array.nbytes, compute.REQUEST_COST)  # which bounds the segments that are in flight
+        return channel.ask(request, size)
 
     def release(self, worker: WorkerState) -> None:
         ids: list[int] = []
@@ -125,11 +128,39 @@ class Staging:
             ids.append(self.dropped.popleft())
             self.live.pop(ids[-1], None)
         worker.free(ids)
+        worker.programs.forget(ids)
 
     def drop(self, tensor: int) -> None:
         """This can run on any thread, in the middle of anything, so it only leaves a note."""
         self.dropped.append(tensor)
         self._on_drop()
+
+    def _queue(self, worker: WorkerState, last: Call, deadline: Deadline) -> None:
+        """Queue a call's run, after those of the unsent calls that it reads. There may be any number in a chain."""
+        calls = [last]
+        while calls:
+            call = calls[-1]
+            nodes = call.inputs  # before `results`, since another thread's answer sets those and then drops these
+            if (results := call.results) is not None:
+                self.finish(calls.pop(), results)  # an interrupt may have left some of its outputs without theirs
+            elif earlier := [payload for node in nodes if type(payload := node.payload) is Call]:
+                deadline.slice()  # an event loop, which has no time to give, leaves a chain to a thread
+                calls += reversed(earlier)
+            else:
+                self._queue_run(worker, calls.pop(), nodes, deadline)
+
+    def _queue_run(self, worker: WorkerState, call: Call, nodes: Sequence[Node], deadline: Deadline) -> None:
+        inputs = self.stage(worker, nodes, deadline, compute.INLINE_BYTES if call.program.merge else 0)
+        # While the call is unsent it keeps its inputs, so it can be tried again if this has to give up.
+        worker.provide(inputs, deadline)
+        origins = [Origin(next(self._ids), spec) for spec in call.specs]
+        ids = tuple([origin.id for origin in origins])
+        run = Run(call.program, call.scalars, inputs, ids, call.sizes, call.explain)
+        for origin in origins:
+            origin.run = run
+        self.new_runs += 1
+        if self.finish(call, list(map(self._handle, origins))):
+            worker.start(run, origins, deadline)
 
     def _handle(self, origin: Origin) -> Handle:
         handle = Handle(origin, self.drop)
@@ -137,6 +168,18 @@ class Staging:
         return handle
 
 
-def _is_passing(node: Node) -> bool:
-    """Does nothing hold or read it, but the call that is being sent?"""
-    return not node.tensors and node.readers <= 0
+def _call_of(nodes: list[Node], targets: Sequence[Node]) -> Call:
+    """One call of these pending nodes, or of as many as a run holds."""
+    if len(nodes) > _NARROW_NODES:
+        del nodes[_NODES_PER_RUN:]
+        del nodes[bisect_right([*accumulate([len(node.operands) for node in nodes])], _OPERANDS_PER_RUN) :]
+    description = describe(nodes)
+    if len(nodes) > 1:
+        wanted = {nodes[-1], *targets}
+        nodes = [node for node in nodes if node.tensors or node.readers > 0 or node in wanted]
+    specs = [node.spec for node in nodes]
+    program, inputs = bind_published(program_of(description.structure(nodes)), description.sources)
+    call = Call(program, description.scalars, inputs, specs, are_small(specs), (), None, list(map(ref, nodes)))
+    for position, node in enumerate(nodes):
+        node.become(call, position)
+    return call

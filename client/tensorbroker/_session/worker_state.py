@@ -1,13 +1,13 @@
 """What the current worker holds for a client, and the steps that give it whatever it lacks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 
 from tensorbroker._graph.origins import HostData, Origin, Run
 from tensorbroker._session.bound import BoundPrograms
 from tensorbroker._transport.channel import Channel
 from tensorbroker._transport.deadline import Deadline
-from tensorbroker_protocol.errors import WorkerLost
+from tensorbroker_protocol.errors import Blamed, WorkerLost
 from tensorbroker_protocol.messages import compute
 
 _IDS_PER_FREE = 2**16
@@ -16,22 +16,23 @@ _IDS_PER_FREE = 2**16
 class WorkerState:
     """A step is queued before it is noted here, so an interrupt can repeat one but never skip it."""
 
-    def __init__(self, channel: Channel, live: Mapping[int, Origin], recover: bool) -> None:
+    def __init__(
+        self, channel: Channel, live: Mapping[int, Origin], drop: Callable[[int], None], recover: bool
+    ) -> None:
         self.channel = channel
         self.isolated = False
+        self.blamed: Blamed | None = None  # it died of this client's work, and no async read has been told yet
         # Each id on the worker, with the shared memory that the worker reads it from.
         self.resident: dict[int, HostData | None] = {}
         self.refused: set[int] = set()  # purged after a passing failure; made again only when needed
-        self.programs = BoundPrograms(channel)
+        self.programs = BoundPrograms(channel, live, drop)
         self._live = live
         self._recover = recover
 
     def free(self, ids: Iterable[int]) -> None:
-        resident, channel, weights = self.resident, self.channel, self.programs.users
+        resident, channel = self.resident, self.channel
         freed = []
         for tensor in ids:
-            if tensor in weights:
-                self.programs.forget(tensor)
             if tensor in resident:
                 freed.append(tensor)
                 if (shared := resident.pop(tensor)) is not None:
@@ -46,8 +47,7 @@ class WorkerState:
         self.isolated = on
 
     def start(self, run: Run, outputs: list[Origin], deadline: Deadline) -> None:
-        """Queue a new run."""
-        self.provide(filter(_needs_an_id, run.inputs), deadline)
+        """Queue a new run, whose inputs have been provided."""
         self._queue_run(run, run.outputs)
         if not self._recover:
             for origin in outputs:
@@ -67,6 +67,7 @@ class WorkerState:
             self._replay(computed, deadline)
 
     def _replay(self, targets: list[Origin], deadline: Deadline) -> None:
+        deadline.slice()  # an event loop, which has no time to give, leaves this to a thread
         needed: dict[int, Origin] = {}
         runs = set()
         unvisited = list(targets)
@@ -92,7 +93,7 @@ class WorkerState:
         passing = needed.keys() - self._live.keys() - {origin.id for origin in targets}
         try:
             for run in ordered:
-                for origin in filter(_needs_an_id, run.inputs):
+                for origin in run.inputs:
                     if origin.id not in self.resident:
                         self._send(origin, deadline)
                 self._queue_run(run, tuple(t if self._wants(t, needed) else 0 for t in run.outputs))
@@ -110,24 +111,23 @@ class WorkerState:
         return origin is not None and origin.data is None and not origin.failure and tensor not in self.resident
 
     def _queue_run(self, run: Run, outputs: tuple[int, ...]) -> None:
-        weights, inputs, size = [], list[int | bytes](), len(run.scalars)
-        for position, origin in enumerate(run.inputs):
-            if origin.blob is not None:
-                weights.append((position, origin))
-            elif origin.is_enclosed and origin.data is not None:
+        inputs, size = list[int | bytes](), len(run.scalars)
+        for origin in run.inputs:
+            if origin.is_enclosed and origin.data is not None:
                 inputs.append(origin.data.array.tobytes())
-                size += origin.spec.nbytes
+                size += origin.data.array.nbytes
             else:
                 inputs.append(origin.id)
-        bound, own = (run.scalars, b"") if run.merge else (b"", run.scalars)
-        handle = self.programs.handle(run.structure, weights, bound, run.merge)
-        self.channel.add(compute.Run(handle, tuple(inputs), outputs, run.sizes, own), size)
+        handle = self.programs.handle(run.program)
+        self.channel.add(compute.Run(handle, tuple(inputs), outputs, run.sizes, run.scalars), size)
         for tensor in outputs:
             if tensor != compute.UNWANTED:
                 self.resident[tensor] = None
 
     def _send(self, origin: Origin, deadline: Deadline) -> None:
         channel, data = self.channel, origin.data
+        if origin.is_enclosed:
+            return
         dtype, shape = origin.spec
         shared = None
         if origin.blob is not None:
@@ -147,6 +147,7 @@ class WorkerState:
         channel.flush_if_full(deadline)
 
     def _send_in_chunks(self, origin: Origin, data: HostData, deadline: Deadline) -> None:
+        deadline.slice()  # as for a replay
         channel = self.channel
         channel.add(compute.Upload(origin.id, *origin.spec, None))
         try:
@@ -157,8 +158,3 @@ class WorkerState:
         except BaseException:
             channel.add(compute.Free((origin.id,)))
             raise
-
-
-def _needs_an_id(origin: Origin) -> bool:
-    """Of a run's input. A published one is bound with the program, and an enclosed one goes with the run."""
-    return origin.blob is None and not origin.is_enclosed

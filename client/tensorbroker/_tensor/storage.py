@@ -4,10 +4,10 @@ A tensor is either a base, which holds a node, or a view, which holds a base and
 gives the base a new node, so every view of it sees the change.
 """
 
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from tensorbroker._graph import ops, tracing
-from tensorbroker._graph.nodes import Node, Owner, pending
+from tensorbroker._graph.nodes import PUBLISHED, Node, Owner, pending
 from tensorbroker._session.session import Session
 from tensorbroker._tensor import scopes
 from tensorbroker_protocol.errors import Disposed
@@ -21,6 +21,9 @@ S = TypeVar("S", bound="Storage")
 
 class Storage:
     __slots__ = ("__weakref__", "_base", "_disposed", "_frozen", "_last_read", "_node", "_view", "_viewers")
+
+    # A new object whenever a base gives up a published value, so that a call need not look at each weight.
+    last_weight_change: ClassVar[object] = object()
 
     _base: "Storage | None"
     _disposed: bool
@@ -73,13 +76,18 @@ class Storage:
         # The temporary takes over the old node, and lets go of it as any tensor would.
         temporary = Storage(node)
         self._node, temporary._node = node, self._node
+        if temporary._node.op == PUBLISHED:
+            Storage.last_weight_change = object()
 
     def _empty(self) -> None:
         """Keep only the shape, the dtype and the client."""
         husk = Node("disposed", Spec(dtype_of(self), view_of(self).shape), base_of(self)._node.owner)
         husk.tensors = 1
+        was_published = self._base is None and self._node.op == PUBLISHED
         self.__del__()
         self._node, self._base, self._last_read, self._viewers = husk, None, None, 0
+        if was_published:
+            Storage.last_weight_change = object()
 
 
 class Widened(Storage):
@@ -172,9 +180,9 @@ def node_in_shape(x: Storage, shape: tuple[int, ...]) -> Node:
 
 def node_to_read(x: Storage) -> Node:
     """A view keeps its last read beside the base's node, for as long as that is the base's value."""
-    source = base_node(x)
     if x._base is None:
-        return source
+        return base_node(x) if x._disposed or tracing.active else x._node
+    source = base_node(x)
     last = x._last_read
     if last is None or last[0] is not source:
         x._last_read = last = (source, restrided(source, x._view))

@@ -10,7 +10,6 @@ import numpy as np
 from tensorbroker._client import Device
 from tensorbroker._graph import ops, tracing
 from tensorbroker._graph.dtypes import DType
-from tensorbroker._session.async_reads import AsyncRead
 from tensorbroker._session.session import Session
 from tensorbroker._tensor import host_ufuncs, indexing, swaps
 from tensorbroker._tensor.complex_parts import part
@@ -160,15 +159,12 @@ class Tensor(Storage):
         One that need not be `writeable` takes no copy.
         """
         node = node_to_read(self)
-        session = session_of(node)
-        deadline = session.connection.deadline(None if timeout is None else parse_positive(timeout))
-        return session.read(node, deadline, None, writeable)
+        return session_of(node).read(node, None if timeout is None else parse_positive(timeout), writeable)
 
     def numpy_async(self, *, timeout: float | None = None, writeable: bool = True) -> Coroutine[Any, Any, Array]:
         """Like `numpy`, to be awaited. The read starts now, and is of the value as it is now."""
         node = node_to_read(self)
-        seconds = None if timeout is None else parse_positive(timeout)
-        return AsyncRead(session_of(node), node, seconds, writeable).result()
+        return session_of(node).read_async(node, None if timeout is None else parse_positive(timeout), writeable)
 
     def item(self) -> Any:
         if self.size != 1:

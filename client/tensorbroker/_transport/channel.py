@@ -4,7 +4,8 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -38,6 +39,8 @@ _CAN_SPIN = hasattr(os, "sched_yield")
 _CORES_TO_SPIN_ON_TCP = 4
 _OUTBOX_STEPS = 32
 _OUTBOX_BYTES = 2**22
+# The data of the calls that share a message. With their headers, they then still fit the shortcut.
+_MESSAGE_BYTES = compute.PACKET_BYTES - 2**14
 
 Answer = tuple[Any, Any]  # a record, and its raw frame if it has one
 
@@ -57,18 +60,21 @@ class Channel:
         self.pins: list[Any] = []  # what the worker may use until the outbox is acknowledged
         self.fallbacks: deque[compute.FellBack] = deque()  # that the user has not been warned of
         self.shared_memory: bool | None = None
+        self.refusal: Exception | None = None  # why the worker ended the session, if it said
         self._outbox_bytes = 0
-        self._unacknowledged: dict[int, tuple[int, list[Any]]] = {}  # each message's cost and pins
-        self._overtakable: set[int] = set()  # those of them that went by ZeroMQ
-        self._watchers: dict[int, Callable[[bool], None]] = {}
+        self._gathers = False  # do calls wait in `_message` for the next ones?
+        self._message: list[Any] = []  # the steps and requests that are about to go, which have taken their credit
+        self._message_bytes = self._first_number = 0
+        self._unacknowledged: dict[int, tuple[int, list[Any]]] = {}  # each request's cost and pins
+        self._overtakable: set[int] = set()  # the first of each such message that went by ZeroMQ
+        self._watchers: dict[int, Callable[[Answer | None], None]] = {}
         self._arrivals: deque[int] = deque()  # of watched requests
         self._spent = self._refunded = 0
         self._answers: dict[int, Answer | None] = {}
         self._silence = self._pinged_at = 0.0
-        self._refusal: Exception | None = None
         self._sending = threading.Lock()
         self._receiving = threading.Lock()
-        self._followers: dict[threading.Lock, Callable[[], bool]] = {}  # a bell for each, and what it waits for
+        self._followers: dict[threading.Lock, Callable[[], object]] = {}  # a bell for each, and what it waits for
         self._remote = is_tcp(lease.address)
         # On TCP, with few cores, spinning holds up the threads that encrypt, and makes a request slower.
         self._may_spin = may_spin() and _CAN_SPIN and (not self._remote or usable_cores() >= _CORES_TO_SPIN_ON_TCP)
@@ -98,7 +104,7 @@ class Channel:
             ref = probe.ref() if probe else None
             self._replies.send(compute.TO_WORKER.encode([compute.Open(token, True, ref)]))
             self.signal(compute.Open(token, False))
-            self._wait(lambda: self.shared_memory is not None, deadline)
+            self.wait(lambda: self.shared_memory is not None, deadline)
         finally:
             if probe is not None:
                 probe.close()
@@ -106,6 +112,11 @@ class Channel:
     @property
     def unsettled(self) -> bool:
         return bool(self.outbox or self._unacknowledged)
+
+    @property
+    def reads(self) -> int:
+        """How many requests are awaited."""
+        return len(self._answers)
 
     def add(self, step: Any, size: int = 0) -> None:
         self.outbox.append(step)
@@ -123,14 +134,27 @@ class Channel:
         return self._spent - self._refunded < compute.CREDIT_BYTES
 
     def wait_for_credit(self, deadline: Deadline) -> None:
-        if not self.has_credit():
-            self._wait(self.has_credit, deadline)
+        if self._spent - self._refunded >= compute.CREDIT_BYTES:
+            if self._message:
+                self._send_message(None)
+            self.wait(self.has_credit, deadline)
 
-    def ask(self, request: Any, answer_bytes: int = 0) -> int:
-        """Send a request, numbered `sent + 1`, whose answer `receive` or `abandon` will collect."""
+    @contextlib.contextmanager
+    def one_message(self) -> Iterator[None]:
+        """Calls that follow one another in this block go together."""
+        self._gathers = True
+        try:
+            yield
+        finally:
+            self._gathers = False
+            if self._message and not self.broken:
+                self._send_message(None)
+
+    def ask(self, request: Any, size: int = 0) -> int:
+        """Send a request, numbered `sent + 1`, for `receive` or `watch`. `size` is of its data and its answer's."""
         self._answers[request.request] = None
         # However large the answer, and however long it takes, other requests can still be sent.
-        self._outbox_bytes += min(answer_bytes, compute.CREDIT_BYTES // 2)
+        self._outbox_bytes += min(size, compute.CREDIT_BYTES // 2)
         self.send(request)
         return self.sent
 
@@ -138,15 +162,19 @@ class Channel:
         try:
             if chunk is not None:
                 self.add(chunk, frame.size)
-            self.outbox.append(request)
+            is_call, size = type(request) is compute.Call, self._outbox_bytes
+            if self._message and (self.outbox or not is_call or self._message_bytes + size > _MESSAGE_BYTES):
+                self._send_message(None)
             self.sent = request.request
-            least = compute.CALL_COST if type(request) is compute.Call else compute.REQUEST_COST
-            self._spent += (cost := max(least, self._outbox_bytes))
-            # Only a message that has none to overtake may take the shortcut.
-            hurried = frame is None and self.sent in self._answers and not self._overtakable
+            self._spent += (cost := max(compute.CALL_COST if is_call else compute.REQUEST_COST, size))
             self._unacknowledged[self.sent] = (cost, self.pins)
-            self._transmit(self.outbox, frame, hurried, self.sent)
+            if not self._message:
+                self._message, self._message_bytes, self._first_number = self.outbox, 0, self.sent
+            self._message.append(request)
+            self._message_bytes += size
             self.outbox, self.pins, self._outbox_bytes = [], [], 0
+            if not (is_call and self._gathers):
+                self._send_message(frame)
         except BaseException:
             # After an interrupt here, no one knows what the worker got. A new lease starts clean.
             self.broken = True
@@ -154,13 +182,17 @@ class Channel:
 
     def signal(self, record: Any) -> None:
         """Send a record that skips the queue and needs no credit."""
-        self._transmit([record], None, False)
+        header = compute.TO_WORKER.encode([record])
+        with self._sending:
+            if self.broken:
+                raise ConnectionError("the worker is gone")
+            self._requests.send(header)
 
     def receive(self, number: int, deadline: Deadline) -> Answer:
         """If the wait is given up, the work that the request needs is cancelled."""
         answers = self._answers
         try:
-            self._wait(lambda: answers.get(number) is not None, deadline)
+            self.wait(partial(answers.get, number), deadline)
         except BaseException:
             self._give_up(number)
             raise
@@ -168,8 +200,8 @@ class Channel:
         assert answer is not None
         return answer
 
-    def watch(self, number: int, arrived: Callable[[bool], None]) -> None:
-        """Have `collect` tell of an answer, which is then there for `receive`."""
+    def watch(self, number: int, arrived: Callable[[Answer | None], None]) -> None:
+        """Have `collect` hand over an answer, or None if the worker goes first."""
         self._watchers[number] = arrived
         if self._answers[number] is not None:
             self._arrivals.append(number)
@@ -180,15 +212,15 @@ class Channel:
             self._give_up(number)
 
     def collect(self, after_burst: Callable[[], None]) -> None:
-        """Tell watchers whether their answers are successes, for as long as there are any."""
+        """Hand answers to their watchers, for as long as there are any."""
         while self._watchers:
             try:
-                self._wait(lambda: bool(self._arrivals) or not self._watchers, UNLIMITED)
+                self.wait(lambda: self._arrivals or not self._watchers, UNLIMITED)
             except Exception:
-                self._arrivals.extend(list(self._watchers))  # `receive` raises it again
+                self._arrivals.extend(list(self._watchers))
             while self._arrivals:
                 if (arrived := self._watchers.pop(number := self._arrivals.popleft(), None)) is not None:
-                    arrived((answer := self._answers[number]) is not None and answer[0].failure is None)
+                    arrived(self._answers.pop(number))
             after_burst()
 
     def _give_up(self, number: int) -> None:
@@ -219,17 +251,23 @@ class Channel:
             if self._shortcut is not None:
                 self._shortcut.close()
 
-    def _transmit(self, records: list[Any], frame: Any, hurried: bool, number: int = 0) -> None:
-        header = compute.TO_WORKER.encode(records)
-        with self._sending:
-            if self.broken:
-                raise ConnectionError("the worker is gone")
-            if hurried and self._shortcut_name is not None:
-                self._open_shortcut(self._shortcut_name)
-            if not (hurried and self._shortcut is not None and self._shortcut.send(header)):
-                if number:
-                    self._overtakable.add(number)
+    def _send_message(self, frame: Any) -> None:
+        try:
+            header, self._message = compute.TO_WORKER.encode(self._message), []
+            with self._sending:
+                if self.broken:
+                    raise ConnectionError("the worker is gone")
+                # Only an awaited message that has none to overtake may take the shortcut.
+                if frame is None and self.sent in self._answers and not self._overtakable:
+                    if self._shortcut_name is not None:
+                        self._open_shortcut(self._shortcut_name)
+                    if self._shortcut is not None and self._shortcut.send(header):
+                        return
+                self._overtakable.add(self._first_number)
                 self._requests.send(header, frame)
+        except BaseException:
+            self.broken = True
+            raise
 
     def _open_shortcut(self, name: str) -> None:
         self._shortcut_name = None
@@ -238,11 +276,12 @@ class Channel:
             # It is read first, since what came by it is never the later.
             self._readable = [(self._shortcut.descriptor, sockets.POLLIN), *self._readable]
 
-    def _wait(self, done: Callable[[], bool], deadline: Deadline) -> None:
+    def wait(self, done: Callable[[], object], deadline: Deadline) -> None:
+        """Receive, or let another thread do so, until `done` gives something true."""
         try:
             while not done():
                 if self.broken:
-                    raise self._refusal or ConnectionError("the worker is gone")
+                    raise self.refusal or ConnectionError("the worker is gone")
                 seconds = deadline.slice()
                 if not if_free(self._receiving, 0, self._receive_for, done, seconds):
                     self._follow(done, seconds)
@@ -252,11 +291,11 @@ class Channel:
             if self._followers and not self._receiving.locked():
                 self._wake_followers(successor=True)
 
-    def _receive_for(self, done: Callable[[], bool], seconds: float) -> None:
+    def _receive_for(self, done: Callable[[], object], seconds: float) -> None:
         if not (self.broken or done()):
             self._receive_one(seconds)
 
-    def _follow(self, done: Callable[[], bool], seconds: float) -> None:
+    def _follow(self, done: Callable[[], object], seconds: float) -> None:
         bell = threading.Lock()
         bell.acquire()
         self._followers[bell] = done
@@ -271,7 +310,7 @@ class Channel:
         for bell, done in list(self._followers.items()):
             if ((over := self.broken or done()) or successor) and self._followers.pop(bell, None) is not None:
                 bell.release()
-                successor = successor and over
+                successor = successor and bool(over)
 
     def _receive_one(self, seconds: float) -> None:
         socket, readable = self._replies.socket, self._readable
@@ -344,7 +383,7 @@ class Channel:
                 self.fallbacks.append(record)
             case compute.Closed(failure):
                 if failure.kind != "WorkerLost":
-                    self._refusal = Error(f"the worker ended the session: {failure.message}")
+                    self.refusal = Error(f"the worker ended the session: {failure.message}")
                 self.broken = True
 
     def _endure(self, seconds: float) -> None:

@@ -30,8 +30,12 @@ class Deadline:
     def left(self) -> float | None:
         return None if self._deadline is None else max(0.0, self._deadline - monotonic())
 
+    def is_half_over(self) -> bool:
+        return self._deadline is not None and 2 * (self._deadline - monotonic()) < (self.seconds or 0)
+
     def timeout(self) -> Timeout:
         return Timeout(f"no result within {self.seconds:g} s. The tensor is unharmed: allow a longer timeout.")
 
 
 UNLIMITED = Deadline()
+NO_WAITING = Deadline(0)

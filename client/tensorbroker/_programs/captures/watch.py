@@ -40,7 +40,8 @@ class Watching(Compiled):
     def _known(self, function: Callable[..., Any], key: Key) -> Found | None:
         watch, roots = (self._usual, (function,)) if key[0] is None else self._watch(function, key)
         traces = watch.state.traces
-        bound, state = traces.bound.get(key), watch.state  # in this order, the state is as new as the trace
+        bound = traces.bound.get(key) or traces.general(key)
+        state = watch.state  # read after the trace, so that it is as new
         if bound and state.traces is traces and state.snapshot and state.snapshot.check.holds(roots):
             return bound, state.tensors
         return None

@@ -1,0 +1,298 @@
+"""No call blocks an event loop, whatever the load or the pool's state.
+
+A call that waited for a frozen worker would never return, or would raise Timeout on the wrong line.
+"""
+
+import asyncio
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+from support.arrays import same, sample
+from support.decoders import decoder, greedy
+from support.pools import frozen, is_gone, kill, until, with_startup
+from tensorbroker_protocol.messages import compute
+
+IN_FLIGHT = compute.CREDIT_BYTES // compute.CALL_COST
+double, add = tb.compile(lambda x: x * 2), tb.compile(lambda x, y: x + y)
+
+
+def long_chain(n, own):
+    x = tb.asarray([n])
+    for _ in range(300):  # past the depth at which ops are sent
+        x = x + 1
+    return x
+
+
+# Each makes a tensor whose first element is 2 * n + 300.
+KINDS = {
+    "stateless": lambda n, own: double(np.array([n + 150])),
+    "on a private tensor": lambda n, own: add(np.array([2 * n]), own),
+    "dependent": lambda n, own: add(double(double(np.array([0]))), add(np.array([2 * n]), own)),
+    "large": lambda n, own: double(np.full(2**15, n + 150)),
+    "eager": lambda n, own: tb.asarray([n]) * 2 + own,
+    "a long chain": lambda n, own: long_chain(2 * n, own),
+    "an upload": lambda n, own: (tb.asarray(np.full(2**15, 2 * n)) + own)[:1],
+}
+
+
+def channel(client):
+    return client._session.connection.worker.channel
+
+
+@pytest.fixture
+def patient(pool):
+    """A wait that blocks ends in an error, and does not hang the test."""
+    with tb.connect(pool.address, backend="cpu", timeout=20) as client:
+        yield client
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_calls_to_a_frozen_worker_time_out_while_the_loop_goes_on(patient, kind):
+    make, count = KINDS[kind], IN_FLIGHT + 50
+    tb.eval(own := tb.asarray([300]))
+
+    async def call(n):
+        tensor = make(n, own)
+        with pytest.raises(tb.Timeout, match=r"0\.2 s"):
+            await tensor.numpy_async(timeout=0.2)
+        return tensor
+
+    async def main():
+        with frozen(pid):
+            tensors = await asyncio.gather(*map(call, range(count)))
+        return await asyncio.gather(*[tensor.numpy_async() for tensor in tensors])
+
+    pid = patient.worker.pid
+    assert [array[0] for array in asyncio.run(main())] == [2 * n + 300 for n in range(count)]
+    assert patient.stats().recoveries == 0
+
+
+def test_calls_time_out_while_the_pool_is_away_and_are_answered_once_it_is_back(serve):
+    pool = serve("--no-gpu")
+
+    async def main():
+        reads = [make(1, own).numpy_async(timeout=0.2) for make in KINDS.values()]
+        waiting = [make(2, own).numpy_async() for make in KINDS.values()]
+        assert {type(error) for error in await asyncio.gather(*reads, return_exceptions=True)} == {tb.Timeout}
+        await asyncio.to_thread(pool.start)
+        return await asyncio.gather(*waiting)
+
+    with tb.connect(pool.address, backend="cpu") as client:
+        tb.eval(own := tb.asarray([300]))
+        pid = client.worker.pid
+        pool.kill()
+        until(lambda: is_gone(pid))
+        assert [array[0] for array in asyncio.run(main())] == [304] * len(KINDS)
+
+
+def test_every_waiting_call_hears_that_the_pool_is_gone_for_good(serve, monkeypatch):
+    monkeypatch.setattr("tensorbroker._session.lease.RETURN_SECONDS", 0.2)
+
+    async def main():
+        return await asyncio.gather(*[double(sample(2)).numpy_async() for _ in range(500)], return_exceptions=True)
+
+    with tb.connect((pool := serve("--no-gpu")).address, backend="cpu") as client:
+        pid = client.worker.pid
+        pool.kill()
+        until(lambda: is_gone(pid))
+        assert {type(error) for error in asyncio.run(main())} == {tb.WorkerLost}
+
+
+def test_closing_a_client_ends_its_waiting_calls(patient):
+    async def main():
+        with frozen(pid):
+            reads = [double(sample(2)).numpy_async() for _ in range(2 * IN_FLIGHT)]
+            await asyncio.to_thread(patient.close)
+            return await asyncio.gather(*reads, return_exceptions=True)
+
+    pid = patient.worker.pid
+    assert {type(error) for error in asyncio.run(main())} == {tb.Disposed}
+
+
+def test_a_thread_that_waits_for_credit_does_not_hold_up_the_loop(patient):
+    def produce():
+        x = tb.zeros(1)
+        for _ in range(5000):
+            x = add(x, np.ones(1, "float32"))
+        totals.append(x.item())
+
+    async def main():
+        for make in KINDS.values():
+            with pytest.raises(tb.Timeout, match=r"0\.01 s"):
+                await make(1, own).numpy_async(timeout=0.01)
+
+    tb.eval(own := tb.asarray([300]))
+    totals, producer = [], threading.Thread(target=produce)
+    with frozen(patient.worker.pid):
+        producer.start()
+        until(lambda: not channel(patient).has_credit())
+        asyncio.run(main())
+    producer.join()
+    assert totals == [5000]
+
+
+def test_any_number_of_calls_may_wait_and_they_go_out_together(cpu, monkeypatch):
+    count, messages, encode = 30_000, [], compute.TO_WORKER.encode
+    monkeypatch.setattr(compute.TO_WORKER, "encode", lambda records: messages.append(1) or encode(records))
+
+    async def main():
+        with frozen(pid):
+            reads = [double(np.array([n])).numpy_async() for n in range(count)]
+        return await asyncio.gather(*reads)
+
+    pid = cpu.worker.pid
+    assert [array[0] for array in asyncio.run(main())] == list(range(0, 2 * count, 2))
+    assert len(messages) < count // 8
+
+
+def test_calls_that_have_used_half_of_their_time_go_last(cpu, monkeypatch):
+    sent, encode, now = [], compute.TO_WORKER.encode, [0.0]
+
+    def noting(records):
+        sent.extend([record.timeout for record in records if type(record) is compute.Call and record.timeout])
+        return encode(records)
+
+    async def main():
+        with frozen(pid):
+            reads = [double(sample(2)).numpy_async() for _ in range(IN_FLIGHT)]
+            until(lambda: not channel(cpu).has_credit())
+            reads += [double(sample(2)).numpy_async(timeout=seconds) for seconds in (150, 1000, 500)]
+            now[0] = 100
+        await asyncio.gather(*reads)
+
+    pid = cpu.worker.pid
+    monkeypatch.setattr(compute.TO_WORKER, "encode", noting)
+    monkeypatch.setattr("tensorbroker._transport.deadline.monotonic", lambda: now[0])
+    asyncio.run(main())
+    assert sent == [900, 400, 50]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_call_that_the_worker_finds_too_late_is_not_sent_again(cpu, monkeypatch, is_async):
+    double(sample(2)).numpy()
+    monkeypatch.setattr("tensorbroker._transport.deadline.Deadline.left", lambda self: 1e-9)
+    before, y = channel(cpu).sent, double(sample(2))
+    with pytest.raises(tb.Timeout, match="too busy"):
+        if is_async:
+            monkeypatch.setattr(asyncio.SelectorEventLoop, "call_later", lambda *_: None)
+            asyncio.run(y.numpy_async(timeout=60))
+        else:
+            y.numpy(timeout=60)
+    assert channel(cpu).sent == before + 1
+
+
+@pytest.mark.parametrize("recover", [True, False])
+def test_a_long_chain_of_calls_may_wait(pool, recover):
+    async def main():
+        x = tb.zeros(1)
+        with frozen(pid):
+            for _ in range(10_000):
+                x = add(x, np.ones(1, "float32"))
+            read = x.numpy_async()
+        return await read
+
+    with tb.connect(pool.address, backend="cpu", timeout=60, recover=recover) as client:
+        pid = client.worker.pid
+        assert asyncio.run(main()).tolist() == [10_000]
+
+
+def test_work_that_a_loop_never_reads_is_still_done(cpu):
+    async def main():
+        x = tb.zeros(1)
+        with frozen(pid):
+            for _ in range(5000):
+                x = add(x, np.ones(1, "float32"))
+            x = add(x, np.ones((2**15, 1), "float32"))
+        return x
+
+    pid = cpu.worker.pid
+    x = asyncio.run(main())
+    until(lambda: x._node.origin)
+    assert set(x.numpy().ravel()) == {5001}
+
+
+@pytest.mark.parametrize("step", [add, lambda x, batch: x + batch], ids=["compiled", "eager"])
+def test_synchronous_code_inside_a_loop_still_waits_so_its_memory_is_bounded(serve, step):
+    async def cell():
+        x = tb.zeros(30_000)
+        for _ in range(6000):  # 720 MB of inputs
+            x = step(x, np.ones(30_000, "float32"))
+        return x
+
+    with tb.connect(serve("--no-gpu").address, backend="cpu") as client:
+        tracemalloc.start()
+        x = asyncio.run(cell())
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 400e6
+        tb.eval(x)
+        kill(client.worker.pid)
+        same(x, np.full(30_000, 6000, "float32"))
+
+
+def test_synchronous_code_inside_a_loop_waits_for_a_frozen_worker(pool):
+    async def cell():
+        x = tb.zeros(2**18)
+        for _ in range(400):  # 400 MiB of inputs
+            x = add(x, np.ones(2**18, "float32"))
+
+    with tb.connect(pool.address, backend="cpu", timeout=0.5) as client:
+        with frozen(client.worker.pid), pytest.raises(tb.Timeout):
+            asyncio.run(cell())
+        assert client.stats().recoveries == 0
+
+
+def test_a_first_call_on_a_thread_leaves_the_loop_serving(patient):
+    entered, released = threading.Event(), threading.Event()
+
+    @tb.compile
+    def slow(x):
+        if x.ndim == 2:
+            entered.set()
+            released.wait(30)
+        return x + 1
+
+    async def main():
+        first = asyncio.ensure_future(asyncio.to_thread(lambda: slow(np.ones((1, 1))).numpy()))
+        await asyncio.to_thread(entered.wait)
+        served = [await function(np.ones(n)).numpy_async() for function in (double, slow) for n in (2, 9)]
+        assert not first.done()
+        released.set()
+        return [*served, await first]
+
+    for n in (2, 3):
+        slow(np.ones(n)).numpy()
+    assert {value for array in asyncio.run(main()) for value in array.flat} == {2}
+
+
+def test_streams_and_lookups_time_out_while_the_loop_goes_on(serve):
+    async def collect():
+        return [token async for token in tb.generate_async(model, [5, 17, 3], 4)]
+
+    async def main():
+        with frozen(pid), frozen(pool.process.pid):
+            tasks = [tb.lookup_async("absent"), *[collect() for _ in range(100)]]
+            return await asyncio.gather(*tasks, return_exceptions=True)
+
+    with tb.connect((pool := serve("--no-gpu")).address, backend="cpu", timeout=2) as client:
+        model, pid = tb.onnx.load(source := decoder()), client.worker.pid
+        assert {type(error) for error in asyncio.run(main())} == {tb.Timeout}
+        assert asyncio.run(collect()) == greedy(source, [5, 17, 3], 4)
+
+
+def test_work_that_kills_workers_fails_only_its_own_read(serve, folder):
+    async def main():
+        healthy = tb.ones(3) + 1
+        return await asyncio.gather(
+            tb.atanh(healthy).numpy_async(), double(sample(2)).numpy_async(), return_exceptions=True
+        )
+
+    poison = "import numpy; numpy.atanh = lambda x: os._exit(1)"
+    with tb.connect(serve("--no-gpu", env=with_startup(folder, "serve", poison)).address, backend="cpu"):
+        fatal, innocent = asyncio.run(main())
+    assert isinstance(fatal, tb.WorkerLost) and "killed a worker" in str(fatal)
+    np.testing.assert_array_equal(innocent, sample(2) * 2)
