@@ -23,6 +23,19 @@ def test_chains_views_and_epilogues_fuse_into_one_kernel(wgsl):
     assert dispatches(wgsl, lambda: tb.maximum(x @ w + x[0, :8], 0)) == 1
 
 
+def test_empty_pieces_of_a_concatenation_cost_nothing(client):
+    x, others = tb.asarray(array := sample((8, 16))), [tb.asarray(sample((4, 16)) + n) for n in range(100)]
+    tb.eval(x, others)
+    assert dispatches(client, lambda: tb.concat([-x, *[other[:0] for other in others]])) <= 2
+    same(tb.concat([others[0][:0], x, *[other[2:2] for other in others], -x]), np.concatenate([array, -array]))
+
+
+def test_an_empty_piece_that_is_computed_still_raises_its_error(cpu):
+    x = tb.asarray(sample((8, 16)))
+    with pytest.raises(IndexError):
+        tb.concat([x, x[tb.asarray([3]) * 4][:0]]).numpy()
+
+
 def test_reductions_of_rows_fuse_with_what_is_spread_back_over_them(wgsl):
     x, w = tb.asarray(sample((8, 16))), tb.asarray(sample(16))
     assert dispatches(wgsl, lambda: tb.nn.softmax(x * 2)) == 1

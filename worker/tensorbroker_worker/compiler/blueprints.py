@@ -12,6 +12,7 @@ from tensorbroker_protocol.ops.layers import LAYERS
 from tensorbroker_worker.backends.interface import Compiler
 from tensorbroker_worker.backends.subgraph import NodeError, OversizedView
 from tensorbroker_worker.compiler import writes
+from tensorbroker_worker.compiler.empty_pieces import without_empty_pieces
 from tensorbroker_worker.compiler.expanding import Expanded, expanded
 from tensorbroker_worker.compiler.stages import Layout, lay_out
 from tensorbroker_worker.compiler.vmap import vmap
@@ -26,8 +27,8 @@ class Recipe(NamedTuple):
     wanted: tuple[int, ...]
     private: tuple[int, ...]  # the inputs that differ between callers
     published: tuple[int, ...]  # the inputs that are the same in every run
-    far: tuple[int, ...]  # the small inputs that have no host copy
-    spent: tuple[int, ...]  # the inputs that nothing reads afterwards
+    off_host: tuple[int, ...]  # the small inputs that have no host copy
+    donated: tuple[int, ...]  # the inputs that nothing reads afterwards
     terms: Terms
     whole: bool  # may small ops go to the device, if that spares a stop on the host?
 
@@ -53,7 +54,9 @@ class Blueprint(NamedTuple):
 
 def draw(recipe: Recipe, compiler: Compiler | None) -> Blueprint:
     """`compiler` is None on a worker without a device. Raises NodeError."""
-    graph = recipe.source if isinstance(recipe.source, Graph) else recipe.source.at(recipe.sizes)
+    source = recipe.source
+    # A template's pieces all stay, since its plan may be resized to sizes at which none is empty.
+    graph = without_empty_pieces(source) if isinstance(source, Graph) else source.at(recipe.sizes)
     if recipe.callers > 1:
         private = set(recipe.private)
         graph = vmap(graph, recipe.callers, [position in private for position in range(len(graph.inputs))])
@@ -71,12 +74,12 @@ def _draw(whole: Graph, recipe: Recipe, compiler: Compiler | None, views_stored:
         raise NodeError(origins[index], Unsupported(message))
     wanted = tuple([graph.outputs[position] for position in recipe.wanted])
     steady = frozenset([graph.inputs[position] for position in recipe.published])
-    spent = writes.expendable(graph, [graph.inputs[position] for position in recipe.spent], wanted)
+    donated = writes.expendable(graph, [graph.inputs[position] for position in recipe.donated], wanted)
     parts = []
     for number, (on_device, subgraph) in enumerate(layout.stages):
-        later = [stage.subgraph.inputs for stage in layout.stages[number + 1 :]] if spent else ()
-        if spent or on_device:
-            subgraph = writes.in_place(subgraph, spent.difference(*later))
+        later = [stage.subgraph.inputs for stage in layout.stages[number + 1 :]] if donated else ()
+        if donated or on_device:
+            subgraph = writes.in_place(subgraph, donated.difference(*later))
         subgraph = subgraph._replace(steady=steady)
         code = compiler.generate(subgraph) if on_device and compiler is not None else subgraph
         inputs, outputs = ({i: graph.nodes[i].spec for i in some} for some in (subgraph.inputs, subgraph.outputs))
@@ -102,8 +105,8 @@ def _placed(graph: Graph, recipe: Recipe, compiler: Compiler | None, views_store
 
 def _layout(graph: Graph, recipe: Recipe, compiler: Compiler | None, views_stored: bool) -> Layout:
     obstacle = partial(compiler.obstacle, views_stored=views_stored) if compiler else None
-    far, wanted = set(recipe.far), [graph.outputs[position] for position in recipe.wanted]
-    on_host = [position not in far for position in range(len(graph.inputs))]
+    off_host, wanted = set(recipe.off_host), [graph.outputs[position] for position in recipe.wanted]
+    on_host = [position not in off_host for position in range(len(graph.inputs))]
     layout = lay_out(graph, wanted, on_host, recipe.terms.host_threshold, obstacle)
     if (
         recipe.whole

@@ -37,8 +37,8 @@ def expendable(graph: Graph, inputs: Collection[int], wanted: Sequence[int]) -> 
     }
 
 
-def in_place(subgraph: Subgraph, spent: Collection[int]) -> Subgraph:
-    """`spent` are the subgraph's inputs that nothing reads afterwards."""
+def in_place(subgraph: Subgraph, donated: Collection[int]) -> Subgraph:
+    """`donated` are the subgraph's inputs that nothing reads afterwards."""
     nodes, members = subgraph.graph.nodes, set(subgraph.members)
     writes = [i for i in subgraph.members if nodes[i].op in _WRITES and nodes[i].spec.nbytes >= LEAST_BYTES]
     if not writes:
@@ -65,7 +65,7 @@ def in_place(subgraph: Subgraph, spent: Collection[int]) -> Subgraph:
         base, *given = nodes[write].operands
         while is_reshape(base):
             base = nodes[base].operands[0]
-        if base not in spent and not (base in members and nodes[base].op in _WRITES):
+        if base not in donated and not (base in members and nodes[base].op in _WRITES):
             continue
         old = set(names(base))
         others = {reader for name in old for reader in readers.get(name, ())} - old - {write}

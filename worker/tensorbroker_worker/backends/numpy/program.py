@@ -193,9 +193,9 @@ class HostProgram(Executable):
                 apart = Apart(node, job.has_host_rivals())
                 result = await job.at_length(node.op, partial(apart.compute, *operands), apart.stop)
             elif isinstance(function, InPieces):
-                pieces, spent = function.pieces(*operands, out=out), job.seconds
+                pieces, seconds_before = function.pieces(*operands, out=out), job.seconds
                 while (result := await job.on_host(advance, pieces, _SLICE_SECONDS)) is None:
-                    job.check_op_time(node.op, job.seconds - spent)
+                    job.check_op_time(node.op, job.seconds - seconds_before)
             else:
                 function = function if out is None else partial(function, out=out)
                 result = await job.at_length(node.op, partial(function, *operands))

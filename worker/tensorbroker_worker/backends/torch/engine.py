@@ -234,12 +234,12 @@ class Program(Executable):
             raise NodeError(*self.code.faults[int(flags.argmax())])
 
     async def _in_blocks(self, job: JobControl, call: _Call, values: Values) -> None:
-        step, spent = call.step, job.seconds
+        step, seconds_before = call.step, job.seconds
         operands = await self._engine.do(job, lambda: [view(values[base]) for base, view in call.viewers])
         blocks = blocks_of(step, self._engine.device)(*operands)
         try:
             while (result := await self._engine.do(job, blocks.__next__)) is None:
-                job.check_op_time(step.op, job.seconds - spent)
+                job.check_op_time(step.op, job.seconds - seconds_before)
         except Timeout as error:
             if step.op == "matmul" and len(operands) > PRODUCTS[step.op]:
                 raise  # with its bias, it is no one node
