@@ -11,15 +11,8 @@ import tensorbroker as tb
 from support.arrays import same
 from support.cards import stand_in_card
 from support.crowd import clients
-from support.pools import ServedPool, with_startup
+from support.pools import ServedPool, run_python, with_startup
 from support.rig import Rig
-from tensorbroker_protocol.ops.dtypes import Spec
-from tensorbroker_protocol.ops.graph import Graph, Node
-from tensorbroker_worker.backends.interface import Lane, Wanted
-from tensorbroker_worker.backends.rows import Inputs
-from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.scheduling.lanes import Job
-from tensorbroker_worker.scheduling.shares import Share
 
 torch = pytest.importorskip("torch")
 on_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a CUDA card")
@@ -84,67 +77,24 @@ def test_more_models_than_streams_and_array_work_each_get_their_own_results(fold
     ]
 
 
-class Layer:
-    """A model of one product, whose graph is captured, on a card that the test drives itself."""
-
-    SPEC = Spec("float32", (WIDTH, WIDTH))
-
-    def __init__(self, rig, factor):
-        self.rig, self.x = rig, np.arange(WIDTH**2, dtype="float32").reshape(WIDTH, WIDTH)
-        given = Node("input", self.SPEC, (), self.SPEC)
-        graph = Graph([given, given, Node("matmul", (), (0, 1), self.SPEC)], [2])
-        code = rig.device.compiler().generate(Subgraph(graph, (2,), (0, 1), (2,), steady=frozenset([1])))
-        self.program = rig.lanes.complete(rig.device.build(Job(rig.lanes, [Share(1)]), code))
-        self.load(factor)
-        for _ in range(20):
-            np.testing.assert_array_equal(rig.lanes.complete(self.run()), self.x * factor)
-            rig.lanes.complete(rig.device.command(int))  # which follows any capture
-        assert self.program.lane is Lane.MODELS
-        self.stream = rig.device.streams.of(self).stream
-
-    def load(self, factor):
-        weight = np.eye(WIDTH, dtype="float32") * factor
-        self.inputs = Inputs.of(None, self.rig.lanes.complete(self.rig.device.upload_published(self.SPEC, weight)))
-        self.inputs.changing = [0]
-
-    async def run(self, on_submission=None):
-        job = Job(self.rig.lanes, [Share(1)])
-        job.model, job.on_submission, self.inputs[0] = self, on_submission, [self.x.tobytes()]
-        (result,), _, release = await self.program.run(job, self.inputs, b"", Wanted((2,), ()))
-        result = result.copy()
-        release()
-        return result
-
-
-def hold_up(stream):
-    """Keep a stream busy for about a second."""
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(2 * 10**9)
-
-
 @on_a_card
 def test_a_model_is_answered_while_the_main_stream_and_another_models_are_busy():
+    from support.card_layer import Layer, hold_up
+
     rig = Rig("torch")
     first, second = Layer(rig, 2), Layer(rig, 3)
     hold_up(rig.device.main.stream), hold_up(first.stream)
-    np.testing.assert_array_equal(rig.lanes.complete(second.run()), second.x * 3)
+    second.check(3)
     assert not (rig.device.main.stream.query() or first.stream.query())
     torch.cuda.synchronize()
 
 
-@on_a_card
-def test_a_weights_memory_changes_hands_only_between_the_runs_that_read_it():
-    layer = Layer(rig := Rig("torch"), 2)
-    address = layer.inputs[1].tensor.data_ptr()
-
-    def overwrite():
-        layer.inputs[1].release()
-        assert rig.device.empty(WIDTH**2, "float32").fill_(7).data_ptr() == address
-
-    hold_up(layer.stream)
-    np.testing.assert_array_equal(rig.lanes.complete(layer.run(overwrite)), layer.x * 2)
-    # The next weight lies where the graph expects it, but is still on its way when the model is called.
-    hold_up(rig.device.main.stream)
-    layer.load(5)
-    assert layer.inputs[1].tensor.data_ptr() == address
-    np.testing.assert_array_equal(rig.lanes.complete(layer.run()), layer.x * 5)
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
+def test_a_weights_memory_changes_hands_only_between_the_runs_that_read_it(is_real):
+    run_python(f"""
+    sys.path.append({str(Path(__file__).parents[1])!r})
+    {"" if is_real else stand_in_card()}
+    from support import card_layer
+    card_layer.change_hands_while_in_flight()
+    card_layer.replace_a_weight_in_place()
+    """)

@@ -1,0 +1,90 @@
+"""A model on a card that a test drives itself, so that it decides what is in flight when memory changes hands."""
+
+import numpy as np
+import torch
+
+from support.rig import Rig
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import Graph, Node
+from tensorbroker_protocol.ops.rules import OPS
+from tensorbroker_worker.backends.interface import Lane, Wanted
+from tensorbroker_worker.backends.rows import Inputs
+from tensorbroker_worker.backends.subgraph import Subgraph
+from tensorbroker_worker.scheduling.lanes import Job
+from tensorbroker_worker.scheduling.shares import Share
+
+WIDTH = 256
+
+
+class Layer:
+    """One product with a multiple of the identity, whose graph is captured."""
+
+    SPEC = Spec("float32", (WIDTH, WIDTH))
+
+    def __init__(self, rig, factor, precision="float16"):
+        self.rig, self.x = rig, np.arange(WIDTH**2, dtype="float32").reshape(WIDTH, WIDTH) % 101
+        given = Node("input", self.SPEC, (), self.SPEC)
+        graph = Graph(
+            [given, given, Node("matmul", OPS["matmul"].attrs(precision=precision), (0, 1), self.SPEC)], [2]
+        )
+        code = rig.device.compiler().generate(Subgraph(graph, (2,), (0, 1), (2,), steady=frozenset([1])))
+        self.program = rig.lanes.complete(rig.device.build(Job(rig.lanes, [Share(1)]), code))
+        weight = np.eye(WIDTH, dtype="float32") * factor
+        self.bind(rig.lanes.complete(rig.device.upload_published(self.SPEC, weight)))
+        self.warm_up(factor)
+
+    def bind(self, weight):
+        self.inputs = Inputs.of(None, weight)
+        self.inputs.changing = [0]
+
+    def warm_up(self, factor):
+        for _ in range(20):
+            self.check(factor)
+            self.rig.lanes.complete(self.rig.device.command(int))  # which follows any capture
+        assert self.program.lane is Lane.MODELS
+        self.stream = self.rig.device.streams.of(self).stream
+
+    def check(self, factor, on_submission=None):
+        np.testing.assert_array_equal(self.rig.lanes.complete(self._run(on_submission)), self.x * factor)
+
+    async def _run(self, on_submission):
+        job = Job(self.rig.lanes, [Share(1)])
+        job.model, job.on_submission, self.inputs[0] = self, on_submission, [self.x.tobytes()]
+        (result,), _, release = await self.program.run(job, self.inputs, b"", Wanted((2,), ()))
+        result = result.copy()
+        release()
+        return result
+
+
+def hold_up(stream):
+    """Keep a real stream busy for about a second. The stand-in's streams are always late."""
+    if isinstance(stream, torch.Stream):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(2 * 10**9)
+
+
+def change_hands_while_in_flight():
+    layer = Layer(rig := Rig("torch"), 2)
+    assert rig.device.forms.size
+
+    def reuse_memory():
+        return [rig.device.empty(WIDTH**2, dtype).fill_(7) for dtype in ("float16", "float32") * 8]
+
+    hold_up(layer.stream)
+    layer.check(2, lambda: (rig.device.trim(), reuse_memory()))
+    layer.warm_up(2)
+    hold_up(layer.stream)
+    layer.check(2, lambda: (layer.inputs[1].release(), reuse_memory()))
+
+
+def replace_a_weight_in_place():
+    """The next weight lies where the graph expects it, but is still on its way when the model is called."""
+    layer = Layer(rig := Rig("torch"), 2, "highest")
+    weight = layer.inputs[1]
+    hold_up(rig.device.main.stream)
+    rig.device.send(
+        rig.device.main, weight.tensor.data_ptr(), [(0, (np.eye(WIDTH, dtype="float32") * 5).tobytes())]
+    )
+    layer.bind(weight)
+    layer.check(5)
+    assert layer.program.lane is Lane.MODELS
