@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks.measure import Row, check
+from benchmarks.measure import Row, check, in_new_process
 
 _LOAD = 5
 _TIMEOUT = 1.0
 _SECONDS = 8.0
 # The model grows until the pool is this slow, since the loop must be able to offer several times as much.
-_MOST_CAPACITY = 1500
+_MOST_CAPACITY = 1000
 _IN_FLIGHT = 256
 _WIDTH = 256
 
@@ -80,9 +80,7 @@ async def _overload(model: Model, row: np.ndarray, rate: float) -> tuple[float, 
     return stall, slowest, in_time / _SECONDS
 
 
-def run(address: str) -> Iterator[Row]:
-    """On a GPU if there is one."""
-    backend = "gpu" if tb.backends(address)[0].available else "cpu"
+def _measure(address: str, backend: str) -> tuple[float, ...]:
     row, rows = np.random.default_rng(1).standard_normal(_WIDTH, "float32"), 32
     with tb.connect(address, backend=backend):
         while True:
@@ -91,7 +89,14 @@ def run(address: str) -> Iterator[Row]:
             if (capacity := asyncio.run(_capacity(model, row, 2))) <= _MOST_CAPACITY:
                 break
             rows *= max(2, round(capacity / _MOST_CAPACITY))
-        stall, slowest, in_time = asyncio.run(_overload(model, row, _LOAD * capacity))
+        return capacity, *asyncio.run(_overload(model, row, _LOAD * capacity))
+
+
+def run(address: str) -> Iterator[Row]:
+    """On a GPU if there is one."""
+    backend = "gpu" if tb.backends(address)[0].available else "cpu"
+    # Python's garbage collector stalls a loop too, and here it has the other groups' libraries to visit.
+    capacity, stall, slowest, in_time = in_new_process(_measure, address, backend)
     work = f"{backend}, {_LOAD} x capacity"
     yield Row(f"{work}, the loop's longest stall", "ms", stall * 1e3, None, None, stall * 1e3, at_most=50)
     yield Row(f"{work}, the slowest call", "s", slowest, "its timeout", _TIMEOUT, slowest, at_most=1.2)

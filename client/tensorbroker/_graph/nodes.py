@@ -1,6 +1,7 @@
 """A node: a value that never changes, which is yet to be computed or else is a source of others."""
 
 from collections.abc import Callable, Iterable, Sequence
+from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 from weakref import ref
@@ -9,7 +10,7 @@ from msgspec import Struct
 
 from tensorbroker._graph.origins import Explain, Handle, HostData, Origin, Program, with_weights
 from tensorbroker_protocol.messages.compute import INLINE_BYTES
-from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.dtypes import ITEMSIZE, Array, Spec
 
 SOURCE = "source"
 PUBLISHED = "published"  # the op of a source that is in the pool's store
@@ -138,7 +139,10 @@ def bind_published(program: Program, inputs: Sequence[Node]) -> tuple[Program, S
 
 
 def are_small(specs: Iterable[Spec]) -> bool:
-    return sum([spec.nbytes for spec in specs]) < INLINE_BYTES
+    total = 0
+    for dtype, shape in specs:
+        total += prod(shape) * ITEMSIZE[dtype]
+    return total < INLINE_BYTES
 
 
 def pending(targets: Iterable[Node]) -> list[Node]:

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary, ref
 
 import numpy as np
+from msgspec import Struct
 
 from tensorbroker_protocol.errors import Failure
 from tensorbroker_protocol.host.copying import copy_of
@@ -18,8 +19,7 @@ from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 Explain = Callable[[Mapping[int, Array]], str | None]
 
 
-@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
-class HostData:
+class HostData(Struct, eq=False, weakref=True):
     """A contiguous array that never changes once it is filled. It is `fetched` if the worker computed it."""
 
     array: Array
@@ -45,8 +45,6 @@ class HostData:
 
 class FileData(HostData):
     """In a file that never changes, and in memory only while it is read."""
-
-    __slots__ = ()
 
     def copy(self) -> Array:
         array = super().copy()

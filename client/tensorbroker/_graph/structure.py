@@ -1,20 +1,22 @@
 """Pending nodes, numbered for the wire."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from tensorbroker._graph.nodes import Node
 from tensorbroker_protocol.ops.graph import pack_structure
 
 
-class Description(NamedTuple):
+class Description(Struct):
     entries: list[tuple[str, Any, Sequence[int]]]
     positions: dict[Node, int]
     scalars: bytes
     sources: list[Node]
 
     def structure(self, outputs: Iterable[Node]) -> bytes:
-        return pack_structure(self.entries, [self.positions[node] for node in outputs])
+        return pack_structure(self.entries, [*map(self.positions.__getitem__, outputs)])
 
 
 def describe(nodes: Sequence[Node]) -> Description:

@@ -34,14 +34,18 @@ _READS_PER_TURN = compute.CREDIT_BYTES // compute.CALL_COST
 
 
 class _Read(Request, kw_only=True):
-    as_array: Callable[[HostData], Array]
+    writeable: bool
     answer: Answer | None = None  # one that is left for the sending thread to finish
     outcome: Array | Exception | None = None
     waiter: "Future[None] | None" = None
 
 
 class AsyncReads:
-    def __init__(self, connection: Connection, sender: Sender, reader: Reader) -> None:
+    def __init__(
+        self, connection: Connection, sender: Sender, reader: Reader, as_array: Callable[[HostData, bool], Array]
+    ) -> None:
+        """`as_array` gives a value to the caller, who may want it writeable."""
+        self._as_array = as_array
         self._connection = connection
         self._sender = sender
         self._reader = reader
@@ -56,13 +60,11 @@ class AsyncReads:
         self._channels: deque[Channel] = deque()  # that have reads in flight
         self._due: dict[AbstractEventLoop, list[Future[None]]] = {}  # for the receiving thread to wake
 
-    def start(
-        self, node: Node, seconds: float | None, as_array: Callable[[HostData], Array]
-    ) -> Coroutine[Any, Any, Array]:
-        read = _Read((node,), Deadline(seconds), as_array=as_array)
+    def start(self, node: Node, seconds: float | None, writeable: bool) -> Coroutine[Any, Any, Array]:
+        read = _Read((node,), Deadline(seconds), writeable=writeable)
         try:
             if (known := known_value(node)) is not None:
-                read.outcome = as_array(known)
+                read.outcome = self._as_array(known, writeable)
             else:
                 self._start(read, node)
         except Exception as error:
@@ -92,7 +94,7 @@ class AsyncReads:
         loop = asyncio.get_running_loop()
         waiter = read.waiter = loop.create_future()
         if read.outcome is None:
-            timer = None if (left := read.deadline.left()) is None else loop.call_later(left, _release, [waiter])
+            timer = None if (left := read.deadline.left()) is None else loop.call_later(left, _release, waiter)
             try:
                 await waiter
             finally:
@@ -159,7 +161,7 @@ class AsyncReads:
         # Another read may have brought the value while this one waited.
         data = known_value(read.nodes[0]) if answer is None else self._reader.finish(read, answer)
         if data is not None:
-            self._end(read, read.as_array(data))
+            self._end(read, self._as_array(data, read.writeable))
         elif worker.channel.broken:
             raise ConnectionError("the worker is gone")
         else:
@@ -195,7 +197,7 @@ class AsyncReads:
             if self._reader.may_wait(read, answer):
                 read.answer = answer
             elif (data := self._reader.finish(read, answer)) is not None:
-                return self._end(read, read.as_array(data))
+                return self._end(read, self._as_array(data, read.writeable))
             self._connection.require_open()
         except Exception as error:
             return self._end(read, error)
@@ -262,10 +264,10 @@ def _take(reads: OrderedDict[_Read, None], newest: bool) -> _Read | None:
 
 def _wake(loop: "AbstractEventLoop", waiters: "list[Future[None]]") -> None:
     with contextlib.suppress(RuntimeError):  # the loop has closed
-        loop.call_soon_threadsafe(_release, waiters)
+        loop.call_soon_threadsafe(_release, *waiters)
 
 
-def _release(waiters: "list[Future[None]]") -> None:
+def _release(*waiters: "Future[None]") -> None:
     for waiter in waiters:
         if not waiter.done():
             waiter.set_result(None)

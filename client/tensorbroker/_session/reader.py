@@ -61,10 +61,9 @@ class Reader:
         """Begin a read. It waits for nothing, so an event loop may call it."""
         self.round_trips += 1
         self._sender.backlog.clear()
-        if node.serial:
-            # Now, since the call's outputs would otherwise depend on how far the program gets before it is sent.
-            call = self._staging.bundle([node])[-1]
-            call.fetchable = call.small and prod(node.spec.shape) < self._host_threshold
+        # Now, since the call's outputs would otherwise depend on how far the program gets before it is sent.
+        if node.serial and (calls := self._staging.bundle([node])):
+            calls[-1].fetchable = calls[-1].small and prod(node.spec.shape) < self._host_threshold
         if type(payload := node.payload) is Call:
             payload.awaited = True
 
@@ -91,8 +90,8 @@ class Reader:
         if answer is None:
             self._retries.after_loss(request)
             return None
-        self._note(request)
         (done, frame), call = answer, request.call
+        self._note(request)
         if call is None:
             return self._finish_read(request, done, frame)
         if done.failure is not None:

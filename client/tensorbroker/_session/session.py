@@ -47,7 +47,7 @@ class Session:
         self._sender = Sender(connection)
         self.reader = Reader(connection, self._sender, Retries(connection, self.recent.clear))
         self._snapshots = Snapshots(connection, self.reader, self._sender.may_wait)
-        self._async_reads = AsyncReads(connection, self._sender, self.reader)
+        self._async_reads = AsyncReads(connection, self._sender, self.reader, self._as_array)
 
     def __str__(self) -> str:
         leases = self.connection.leases
@@ -112,12 +112,12 @@ class Session:
         data = self.reader.read(node, self.connection.deadline(timeout))
         if not data.fetched:
             self._snapshots.consider()
-        return self._copy_of(data) if writeable else np.asarray(data)
+        return self._as_array(data, writeable)
 
     def read_async(self, node: Node, timeout: float | None, writeable: bool) -> Coroutine[Any, Any, Array]:
         seconds = self.connection.options.timeout if timeout is None else timeout
         self.background.nudge()  # for the snapshot that the read's runs may call for
-        return self._async_reads.start(node, seconds, self._copy_of if writeable else np.asarray)
+        return self._async_reads.start(node, seconds, writeable)
 
     def wait(self, nodes: Sequence[Node], timeout: float | None = None) -> None:
         self.reader.wait(nodes, self.connection.deadline(timeout))
@@ -147,11 +147,13 @@ class Session:
         self.connection.after_fork()
         self._snapshots.after_fork()
         self._sender.after_fork()
-        self._async_reads = AsyncReads(self.connection, self._sender, self.reader)
+        self._async_reads = AsyncReads(self.connection, self._sender, self.reader, self._as_array)
         self.exact_sizes.clear()
         self.reader.round_trips = 0
 
-    def _copy_of(self, data: HostData) -> Array:
+    def _as_array(self, data: HostData, writeable: bool) -> Array:
+        if not writeable:
+            return np.asarray(data)
         if (recorder := self.connection.recorder) is None:
             return data.copy()
         started = perf_counter()

@@ -20,23 +20,19 @@ _SMALL_BYTES = 2**20
 _IDLE_SMALL_SEGMENTS = 64
 
 
-class _SharedData(HostData):
+class _SharedData(HostData, kw_only=True):
     """Its segment is reused once this is dropped, so `array` must not be used after that."""
 
-    __slots__ = ("_generation", "_pool", "segment")
-
-    def __init__(self, spec: Spec, segment: Segment, pool: "SegmentPool") -> None:
-        self.array, self.fetched = spec.over(segment.memory), False
-        self.segment = segment
-        self._pool = pool
-        self._generation = pool.generation
+    segment: Segment
+    pool: "SegmentPool"
+    generation: int
 
     def ref(self) -> SegmentRef | None:
         return self.segment.ref()
 
     def __del__(self) -> None:
-        self._pool.returned.append((self.segment, self._generation))
-        self._pool.on_return()
+        self.pool.returned.append((self.segment, self.generation))
+        self.pool.on_return()
 
 
 class SegmentPool:
@@ -79,7 +75,7 @@ class SegmentPool:
             segment, generation, _ = self._idle[position]
             if segment.size == size and generation == self.generation:
                 del self._idle[position]
-                return _SharedData(spec, segment, self)
+                return self._data_in(segment, spec)
         self.tidy()
         if self._room <= 0:
             return None
@@ -88,7 +84,10 @@ class SegmentPool:
         except OSError:
             return None
         self._room -= 1
-        return _SharedData(spec, segment, self)
+        return self._data_in(segment, spec)
+
+    def _data_in(self, segment: Segment, spec: Spec) -> HostData:
+        return _SharedData(spec.over(segment.memory), segment=segment, pool=self, generation=self.generation)
 
     def _tidy(self, everything: bool) -> None:
         self._take_back()

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate, count
+from operator import attrgetter
 from weakref import ref
 
 from tensorbroker._graph.nodes import Call, Node, are_small, bind_published, pending
@@ -20,6 +21,7 @@ _NODES_PER_RUN = 4096
 _OPERANDS_PER_RUN = 2**14
 _NARROW_NODES = 16  # too few to have that many
 _FREES_AT_ONCE = 2**19  # well within what one message holds
+_spec_of = attrgetter("spec")
 
 
 class Staging:
@@ -40,13 +42,13 @@ class Staging:
     def bundle(self, targets: Sequence[Node]) -> list[Call]:
         """Make calls of the pending work behind the targets. Their outputs are what can still be reached."""
         calls = []
-        for start in range(0, len(targets), _NODES_PER_RUN):
-            some = targets[start : start + _NODES_PER_RUN]
-            with self.graph_lock:
+        with self.graph_lock:
+            if len(targets) == 1 and targets[0].depth == 1:
+                return [_call_of([*targets], targets)]  # one op alone, as a small read often has
+            for start in range(0, len(targets), _NODES_PER_RUN):
+                some = targets[start : start + _NODES_PER_RUN]
                 while nodes := pending(some):
                     calls.append(_call_of(nodes, some))
-                    if len(some) == 1 and not some[0].serial:
-                        break
         return calls
 
     def finish(self, call: Call, results: Sequence[Handle | HostData]) -> bool:
@@ -64,7 +66,8 @@ class Staging:
         self, worker: WorkerState, targets: Sequence[Node], deadline: Deadline, room: int = 0
     ) -> list[Origin]:
         """Queue the work behind the targets. If they are a run's inputs, it may enclose `room` bytes of them."""
-        for call in self.bundle([node for node in targets if node.serial]):
+        unbundled = [node for node in targets if node.serial]
+        for call in self.bundle(unbundled) if unbundled else ():
             self._queue(worker, call, deadline)
         origins = []
         for node in targets:
@@ -113,7 +116,8 @@ class Staging:
             inputs.append(origin.id)
         channel.wait_for_credit(patience)
         handle = worker.programs.handle(call.program)
-        channel.pins += pins
+        if pins:
+            channel.pins += pins
         where = None if target is None else target.ref()
         timeout = None if deadline.seconds is None else deadline.left()
         request = compute.Call(channel.sent + 1, handle, tuple(inputs), call.sizes, where, timeout, call.scalars)
@@ -177,7 +181,7 @@ def _call_of(nodes: list[Node], targets: Sequence[Node]) -> Call:
     if len(nodes) > 1:
         wanted = {nodes[-1], *targets}
         nodes = [node for node in nodes if node.tensors or node.readers > 0 or node in wanted]
-    specs = [node.spec for node in nodes]
+    specs = [*map(_spec_of, nodes)]
     program, inputs = bind_published(program_of(description.structure(nodes)), description.sources)
     call = Call(program, description.scalars, inputs, specs, are_small(specs), (), None, list(map(ref, nodes)))
     for position, node in enumerate(nodes):

@@ -21,7 +21,9 @@ def owner_for(device: Device | None) -> Owner:
     """Where a new tensor goes."""
     if device is not None and not isinstance(device, Device):
         raise ValueError(f"device must be a client's .device, not {device!r}. Choose a backend with tb.connect.")
-    return tracing.current() or (default_session() if device is None else device._owner)
+    return (tracing.current() if tracing.active else None) or (
+        default_session() if device is None else device._owner
+    )
 
 
 def derive(function: Callable[..., Array], operands: tuple[Any, ...], spec: Spec) -> Node:

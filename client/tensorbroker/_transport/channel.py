@@ -332,21 +332,14 @@ class Channel:
         try:
             if ready[0][0] is socket:
                 self._take(socket.recv(), socket)
-            else:
-                # A batch's answers come together, and are passed on together.
-                while (header := self._from_shortcut()) is not None:
+            elif self._shortcut is not None:
+                if header := self._shortcut.receive():
                     self._take(header, None)
-                    if not 0 < len(self._arrivals) < len(self._watchers):
-                        break
+                elif header is not None:
+                    self._readable = self._readable[1:]  # ZeroMQ tells why, and may still bring a last answer
         except BaseException:
             self.broken = True
             raise
-
-    def _from_shortcut(self) -> bytes | None:
-        assert self._shortcut is not None
-        if (header := self._shortcut.receive()) == b"":
-            self._readable = self._readable[1:]  # ZeroMQ tells why, and may still bring a last answer
-        return header or None
 
     def _take(self, header: bytes, socket: sockets.Socket | None) -> None:
         """`socket` has the message's raw frame, if there is one."""
@@ -358,22 +351,19 @@ class Channel:
             elif isinstance(record, compute.Inspected | compute.Purged):
                 self._settle(record, None)
             elif type(record) is compute.Settled:
-                self._refund(record.request)
+                self._refunded += self._unacknowledged.pop(record.request)[0]
             else:
                 self._note(record)
 
     def _settle(self, record: Any, frame: Any) -> None:
         number = record.request
         if not (type(record) is compute.Done and record.unsettled):
-            self._refund(number)
+            self._refunded += self._unacknowledged.pop(number)[0]
         self._overtakable.discard(number)
         if number in self._answers:
             self._answers[number] = (record, frame)
             if number in self._watchers:
                 self._arrivals.append(number)
-
-    def _refund(self, number: int) -> None:
-        self._refunded += self._unacknowledged.pop(number)[0]
 
     def _note(self, record: Any) -> None:
         match record:
