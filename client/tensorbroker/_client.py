@@ -214,6 +214,11 @@ def default_session() -> Session:
     return _open[-1]
 
 
+def is_connected() -> bool:
+    """Is there a default client? If not, asking for it connects, which may take seconds."""
+    return bool(_open)
+
+
 def session_for(device: Device | None) -> Session:
     owner = default_session() if device is None else getattr(device, "_owner", None)
     if not isinstance(owner, Session):

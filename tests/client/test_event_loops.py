@@ -13,7 +13,7 @@ import pytest
 import tensorbroker as tb
 from support.arrays import same, sample
 from support.decoders import decoder, greedy
-from support.pools import frozen, is_gone, kill, until, with_startup
+from support.pools import frozen, is_gone, kill, run_python, until, with_startup
 from tensorbroker_protocol.messages import compute
 
 IN_FLIGHT = compute.CREDIT_BYTES // compute.CALL_COST
@@ -215,6 +215,42 @@ def test_work_that_a_loop_never_reads_is_still_done(cpu):
     assert set(x.numpy().ravel()) == {5001}
 
 
+def test_work_that_a_loop_never_reads_goes_to_the_next_worker(serve):
+    async def main():
+        return add(double(np.ones(2**15)), np.ones(1))
+
+    with tb.connect(serve("--no-gpu").address, backend="cpu") as client:
+        kill(client.worker.pid)
+        channel(client).broken = True
+        x = asyncio.run(main())
+        until(lambda: x._node.origin)
+        assert set(x.numpy()) == {3}
+
+
+def test_a_forked_childs_first_call_does_not_wait_for_its_lease(serve):
+    code = """
+    import asyncio, signal
+    tb.connect(sys.argv[1], backend="cpu", timeout=20)
+    weights, own = tb.publish("w", np.full(2**15, 2)), tb.ones(1, dtype="int64") + 1
+    scale = tb.compile(lambda x, y: x * weights * y)
+    async def main():
+        os.kill(int(sys.argv[2]), signal.SIGSTOP)
+        try:
+            y = scale(np.ones(2**15, "int64"), own)
+            print(type((await asyncio.gather(y.numpy_async(timeout=0.1), return_exceptions=True))[0]).__name__)
+        finally:
+            os.kill(int(sys.argv[2]), signal.SIGCONT)
+        print(*set(await y.numpy_async()))
+    asyncio.run(scale(np.ones(2**15, "int64"), own).numpy_async())
+    if not os.fork():
+        asyncio.run(main())
+        os._exit(0)
+    os.wait()
+    """
+    pool = serve("--no-gpu")
+    assert run_python(code, pool.address, pool.process.pid).split() == ["Timeout", "4"]
+
+
 @pytest.mark.parametrize("step", [add, lambda x, batch: x + batch], ids=["compiled", "eager"])
 def test_synchronous_code_inside_a_loop_still_waits_so_its_memory_is_bounded(serve, step):
     async def cell():
@@ -275,7 +311,7 @@ def test_streams_and_lookups_time_out_while_the_loop_goes_on(serve):
 
     async def main():
         with frozen(pid), frozen(pool.process.pid):
-            tasks = [tb.lookup_async("absent"), *[collect() for _ in range(100)]]
+            tasks = [start() for start in (lambda: tb.lookup_async("absent"), collect) for _ in range(200)]
             return await asyncio.gather(*tasks, return_exceptions=True)
 
     with tb.connect((pool := serve("--no-gpu")).address, backend="cpu", timeout=2) as client:

@@ -8,7 +8,7 @@ from weakref import ref
 
 from msgspec import Struct
 
-from tensorbroker._graph.origins import Explain, Handle, HostData, Origin, Program, with_weights
+from tensorbroker._graph.origins import Explain, HostData, Origin, Program, RemoteValue, with_weights
 from tensorbroker_protocol.messages.compute import INLINE_BYTES
 from tensorbroker_protocol.ops.dtypes import ITEMSIZE, Array, Spec
 
@@ -70,7 +70,7 @@ class HoldsNode(Protocol):
 class Node(Struct, eq=False, weakref=True):
     """It is pending while `serial` is set, and otherwise its `payload` says what it is.
 
-    That is a scalar's bytes, data on the host, the handle of a tensor on the worker, a call whose output number
+    That is a scalar's bytes, data on the host, a value on the worker, a call whose output number
     `attrs` this is, or one of a trace's four kinds of input.
     """
 
@@ -92,7 +92,7 @@ class Node(Struct, eq=False, weakref=True):
     @property
     def origin(self) -> Origin | None:
         """Where its value comes from, once it has been given an id on the worker."""
-        return payload.origin if type(payload := self.payload) is Handle else None
+        return payload.origin if type(payload := self.payload) is RemoteValue else None
 
     def become(self, payload: "Payload", position: int = 0) -> None:
         """Be a source from now on. It calls nothing, so Ctrl-C cannot leave it half done."""
@@ -116,7 +116,7 @@ class Call(Struct, eq=False):
     outputs: Sequence[ref[Node]] = ()
     fetchable: bool = False  # a read may run it and take its results in one request, leaving nothing on the worker
     awaited: bool = False  # a read needs it, and sends it when its turn comes
-    results: Sequence[Handle | HostData] | None = None
+    results: Sequence[RemoteValue | HostData] | None = None
 
     def is_stateless(self) -> bool:
         """Are all of its inputs host arrays that no tensor holds, as those of a served model's call are?"""
@@ -126,7 +126,7 @@ class Call(Struct, eq=False):
         )
 
 
-Payload = bytes | HostData | Handle | Call | Argument | Captured | Derived | Drawn | None
+Payload = bytes | HostData | RemoteValue | Call | Argument | Captured | Derived | Drawn | None
 
 
 def bind_published(program: Program, inputs: Sequence[Node]) -> tuple[Program, Sequence[Node]]:

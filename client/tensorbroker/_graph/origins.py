@@ -78,7 +78,7 @@ class Origin:
     confirmed: bool = False  # a read has succeeded, so `data` can answer the next
     failure: Failure | None = None  # it must not be tried again
     is_enclosed: bool = False  # one run alone reads `data`, and brings it along
-    handle: "ref[Handle] | None" = None
+    remote: "ref[RemoteValue] | None" = None
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -130,7 +130,7 @@ class Run:
     serial: int = field(default_factory=count().__next__)
 
 
-class Handle:
+class RemoteValue:
     """Keeps a tensor on the worker for as long as a node stands for it."""
 
     __slots__ = ("__weakref__", "_on_drop", "origin")
@@ -139,7 +139,7 @@ class Handle:
         """`on_drop` gets the id, on any thread and in the middle of anything."""
         self.origin = origin
         self._on_drop = on_drop
-        origin.handle = ref(self)
+        origin.remote = ref(self)
 
     def __del__(self) -> None:
         self._on_drop(self.origin.id)

@@ -36,6 +36,7 @@ _READS_PER_TURN = compute.CREDIT_BYTES // compute.CALL_COST
 class _Read(Request, kw_only=True):
     writeable: bool
     answer: Answer | None = None  # one that is left for the sending thread to finish
+    watched: tuple[Channel, int] | None = None  # its latest request, as one value since two threads use it
     outcome: Array | Exception | None = None
     waiter: "Future[None] | None" = None
 
@@ -54,7 +55,6 @@ class AsyncReads:
         self._again: deque[_Read] = deque()
         self._waiting: OrderedDict[_Read, None] = OrderedDict()
         self._late: OrderedDict[_Read, None] = OrderedDict()
-        self._lifetime = Deadline()  # which is cancelled when the client closes
         self._sending = _Thread("tensorbroker sends", self._send_all)
         self._receiving = _Thread("tensorbroker receives", self._receive_all)
         self._channels: deque[Channel] = deque()  # that have reads in flight
@@ -72,7 +72,6 @@ class AsyncReads:
         return self._result(read)
 
     def stop(self) -> None:
-        self._lifetime.cancelled = True
         self._sending.stop()
         self._receiving.stop()
 
@@ -116,8 +115,8 @@ class AsyncReads:
         read.deadline.cancelled = True
         self._waiting.pop(read, None)
         self._late.pop(read, None)
-        if (worker := read.worker) is not None:
-            worker.channel.unwatch(read.number)
+        if (watched := read.watched) is not None:
+            watched[0].unwatch(watched[1])
 
     # Sending.
 
@@ -125,11 +124,11 @@ class AsyncReads:
         connection = self._connection
         while self._again or self._waiting or self._late:
             try:
-                channel = connection.locked(self._lifetime, lambda worker: worker.channel)
+                channel = connection.locked(connection.until_closed, lambda worker: worker.channel)
                 # Which reads go is decided once there is credit, and the lock is free until then.
                 with contextlib.suppress(ConnectionError):
-                    channel.wait(channel.has_credit, self._lifetime)
-                connection.locked(self._lifetime, self._send_some)
+                    channel.wait(channel.has_credit, connection.until_closed)
+                connection.locked(connection.until_closed, self._send_some)
             except Blamed:
                 pass  # the read that was in flight on that worker gets it
             except Exception as cause:
@@ -179,9 +178,11 @@ class AsyncReads:
     def _ask(self, worker: WorkerState, read: _Read, patience: Deadline) -> None:
         channel = worker.channel
         self._reader.ask(worker, read, patience)
-        channel.watch(read.number, partial(self._arrived, read))
+        number = read.number
+        read.watched = (channel, number)
+        channel.watch(number, partial(self._arrived, read))
         if read.deadline.cancelled:
-            channel.unwatch(read.number)
+            channel.unwatch(number)
         if channel not in self._channels:
             self._channels.append(channel)
         self._receiving.wake()

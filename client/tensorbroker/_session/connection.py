@@ -26,6 +26,7 @@ class Connection:
         """`on_garbage` is called, perhaps by a finaliser, when there is something to free."""
         self.options = options
         self.closed = False
+        self.until_closed = Deadline()  # for the waits of the client's own threads
         self.recoveries = 0
         self.leases = Leases(address, options)
         self.store = StoreClient(self.leases.broker.keys, options.timeout, on_garbage)
@@ -91,7 +92,7 @@ class Connection:
 
     def interrupt(self) -> None:
         """The first half of closing, which ends every wait."""
-        self.closed = True
+        self.closed = self.until_closed.cancelled = True
         if (worker := self.worker) is not None:
             worker.channel.broken = True
 

@@ -12,7 +12,7 @@ import numpy as np
 from zmq import Frame
 
 from tensorbroker._graph.nodes import Call, Node
-from tensorbroker._graph.origins import Handle, HostData, Origin
+from tensorbroker._graph.origins import HostData, Origin, RemoteValue
 from tensorbroker._session.connection import Connection
 from tensorbroker._session.fallbacks import warn_of_fallback
 from tensorbroker._session.retries import Request, Retries
@@ -30,7 +30,7 @@ _IDS_PER_WAIT = 2**16
 
 def known_value(node: Node) -> HostData | None:
     """The node's value, if reading it takes no request."""
-    if type(payload := node.payload) is Handle:
+    if type(payload := node.payload) is RemoteValue:
         return payload.origin.data if payload.origin.confirmed else None
     return payload if isinstance(payload, HostData) and payload.fetched else None
 

@@ -8,7 +8,7 @@ import contextlib
 import sys
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakSet, ref
 
@@ -41,7 +41,8 @@ def _running_loop() -> "AbstractEventLoop | None":
 
 
 class Sender:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, on_defer: Callable[[], None]) -> None:
+        self._on_defer = on_defer
         self.backlog = Backlog()
         self._connection = connection
         self._staging = connection.staging
@@ -59,17 +60,7 @@ class Sender:
 
     def send(self, nodes: Sequence[Node], flush: bool) -> None:
         """Queue the nodes' work. With `flush` it leaves now, so the worker computes while the program records."""
-        connection = self._connection
-        if (loop := _running_loop()) is not None and not self._ahead.is_synchronous():
-            connection.require_open()
-            self._ahead.add(loop, nodes, self._staging.bundle(nodes))
-            if self._deferred or not connection.at_once(self._send, nodes, flush, NO_WAITING):
-                self._deferred.append([ref(node) for node in nodes])
-            return
-        deadline = connection.deadline()
-        if self._deferred:
-            connection.locked(deadline, self._send_deferred, deadline)
-        connection.locked(deadline, self._send, nodes, flush, deadline)
+        self._send_or_defer(self._send, nodes, flush)
 
     def send_early(self, nodes: Sequence[Node]) -> None:
         if nodes:
@@ -85,8 +76,7 @@ class Sender:
         thread = threading.get_ident()
         earlier = _still_unsent(self._latest.pop(thread, ()))
         if earlier:
-            with _left_to_the_read():
-                self.send(earlier, False)
+            self._send_or_defer(self._send_earlier, earlier, False)
         if call.fetchable and not self._connection.closed:
             self._latest[thread] = call.outputs
             return bool(earlier)
@@ -107,12 +97,17 @@ class Sender:
         self._deferred.extend([self._latest.pop(thread, ()) for thread in list(self._latest)])
         self._send_deferred(worker, deadline)
 
-    def send_next_deferred(self, worker: WorkerState) -> bool:
+    def send_next_deferred(self) -> bool:
         """False if there is none. It waits for credit without the lock, so that reads can go in between."""
-        if not self._deferred:
+        connection, worker = self._connection, self._connection.worker
+        # If work that ran alone has killed its worker, only a read has someone to tell.
+        if not self._deferred or (worker is not None and worker.isolated and worker.channel.broken):
             return False
-        worker.channel.wait(worker.channel.has_credit, UNLIMITED)
-        self._connection.locked(UNLIMITED, self._send_deferred, UNLIMITED, 1)
+        channel = connection.locked(connection.until_closed, lambda worker: worker.channel)
+        with contextlib.suppress(ConnectionError):
+            channel.wait(channel.has_credit, connection.until_closed)
+        if not channel.broken:
+            connection.locked(connection.until_closed, self._send_deferred, connection.until_closed, 1)
         return True
 
     def send_leftovers(self, worker: WorkerState) -> bool:
@@ -122,6 +117,30 @@ class Sender:
             return True
         return bool(worker.channel.unsettled or self._latest or self._staging.dropped or connection.segments)
 
+    def _send_or_defer(
+        self,
+        send: Callable[[WorkerState, Sequence[Node], bool, Deadline], None],
+        nodes: Sequence[Node],
+        flush: bool,
+    ) -> None:
+        connection = self._connection
+        if (loop := _running_loop()) is not None and not self._ahead.is_synchronous():
+            connection.require_open()
+            self._ahead.add(loop, nodes, self._staging.bundle(nodes))
+            if self._deferred or not connection.at_once(send, nodes, flush, NO_WAITING):
+                self._deferred.append([ref(node) for node in nodes])
+                self._on_defer()
+            return
+        deadline = connection.deadline()
+        if self._deferred:
+            connection.locked(deadline, self._send_deferred, deadline)
+        connection.locked(deadline, send, nodes, flush, deadline)
+
+    def _send_earlier(self, worker: WorkerState, nodes: Sequence[Node], flush: bool, deadline: Deadline) -> None:
+        # If an input of this work is lost for good, it is the read of its result that says so.
+        with contextlib.suppress(WorkerLost, Unsupported, LookupError, ValueError):
+            self._send(worker, nodes, flush, deadline)
+
     def _send(self, worker: WorkerState, nodes: Sequence[Node], flush: bool, deadline: Deadline) -> None:
         worker.provide(self._staging.stage(worker, nodes, deadline), deadline)
         if flush and worker.channel.has_credit():
@@ -130,8 +149,7 @@ class Sender:
 
     def _send_deferred(self, worker: WorkerState, deadline: Deadline, most: int = sys.maxsize) -> None:
         for _ in range(min(most, len(self._deferred))):
-            with _left_to_the_read():
-                self._send(worker, _still_unsent(self._deferred[0]), False, deadline)
+            self._send_earlier(worker, _still_unsent(self._deferred[0]), False, deadline)
             self._deferred.popleft()
 
     def _send_if_quiet(self, worker: WorkerState) -> None:
@@ -181,8 +199,3 @@ def _still_unsent(unsent: Unsent) -> list[Node]:
         if not (isinstance(payload, HostData) and payload.fetched):
             nodes.append(node)
     return nodes
-
-
-def _left_to_the_read() -> contextlib.suppress:
-    """If an input of earlier work is lost for good, it is the read of that work's result that says so."""
-    return contextlib.suppress(WorkerLost, Unsupported, LookupError, ValueError)

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from contextvars import copy_context
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import ref
 
 import numpy as np
@@ -27,6 +28,10 @@ from tensorbroker_protocol.host.copying import copy_into
 from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.ops.dtypes import ITEMSIZE, MAX_RANK, Array, Spec
 
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
+
+T = TypeVar("T")
 _MAX_DEPTH = 256
 
 
@@ -44,7 +49,8 @@ class Session:
         self.connection = connection = Connection(address, options, self.background.nudge)
         connection.on_lease = self.background.start
         self._eager = options.eager
-        self._sender = Sender(connection)
+        self._threads: ThreadPoolExecutor | None = None
+        self._sender = Sender(connection, self._catch_up_soon)
         self.reader = Reader(connection, self._sender, Retries(connection, self.recent.clear))
         self._snapshots = Snapshots(connection, self.reader, self._sender.may_wait)
         self._async_reads = AsyncReads(connection, self._sender, self.reader, self._as_array)
@@ -119,6 +125,19 @@ class Session:
         self.background.nudge()  # for the snapshot that the read's runs may call for
         return self._async_reads.start(node, seconds, writeable)
 
+    async def on_thread(self, work: Callable[[], T]) -> T:
+        """For work that waits for the pool. The loop's own executor stays free, however long the pool is away."""
+        import asyncio  # it is slow to import, and whoever awaits this has it already
+        from concurrent.futures import ThreadPoolExecutor
+
+        def in_time() -> T:
+            deadline.slice()  # which raises if the timeout has passed in the queue
+            return context.run(work)
+
+        deadline, context = self.connection.deadline(), copy_context()
+        self._threads = self._threads or ThreadPoolExecutor(thread_name_prefix="tensorbroker")
+        return await asyncio.get_running_loop().run_in_executor(self._threads, in_time)
+
     def wait(self, nodes: Sequence[Node], timeout: float | None = None) -> None:
         self.reader.wait(nodes, self.connection.deadline(timeout))
         self._snapshots.consider()
@@ -138,12 +157,14 @@ class Session:
         self.connection.interrupt()
         self._async_reads.stop()
         self.background.stop()
+        self._threads = None  # whose threads end once it is dropped
         self.recent.clear()
         self.connection.close()
 
     def after_fork(self) -> None:
         """Start afresh in a forked child, which has none of the parent's threads."""
         self.background.after_fork()
+        self._threads = None
         self.connection.after_fork()
         self._snapshots.after_fork()
         self._sender.after_fork()
@@ -161,14 +182,18 @@ class Session:
         recorder.add("client", "copy the result", started)
         return array
 
+    def _catch_up_soon(self) -> None:
+        self.background.start()  # which a forked child without a lease has yet to do
+        self.background.nudge()
+
     def _chores(self) -> bool:
         """What the background thread does at a quiet moment. True while there is more to do."""
-        worker, store, keeping = self.connection.worker, self.connection.store, self.recent.tidy()
-        if worker is None or worker.channel.broken:
+        store, keeping = self.connection.store, self.recent.tidy()
+        while self._sender.send_next_deferred():
+            self._snapshots.consider()
+        if (worker := self.connection.worker) is None or worker.channel.broken:
             return keeping
         self._snapshots.consider()
-        while self._sender.send_next_deferred(worker):
-            self._snapshots.consider()
         if store.released:
             with contextlib.suppress(ConnectionError):
                 store.transact(store.hold)

@@ -55,8 +55,8 @@ class Snapshots:
     def _look(self) -> None:
         self._staging.new_runs = self._staging.new_bytes = 0
         # Other threads go on meanwhile. A tensor that they freed would leave its history to the one after it.
-        handles = [handle for x in list(self._staging.live.values()) if x.handle and (handle := x.handle())]
-        live = {handle.origin.id: handle.origin for handle in handles}
+        kept = [value for x in list(self._staging.live.values()) if x.remote and (value := x.remote())]
+        live = {value.origin.id: value.origin for value in kept}
         history = lineage.measure(live)
         # Measuring takes time in proportion to the history and the tensors, so it is done that much less often.
         self._runs_between_looks = max(_MIN_RUNS, (history.runs + len(live)) // 4)

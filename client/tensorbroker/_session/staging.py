@@ -9,7 +9,7 @@ from operator import attrgetter
 from weakref import ref
 
 from tensorbroker._graph.nodes import Call, Node, are_small, bind_published, pending
-from tensorbroker._graph.origins import Blob, Handle, HostData, Origin, Run, program_of
+from tensorbroker._graph.origins import Blob, HostData, Origin, RemoteValue, Run, program_of
 from tensorbroker._graph.structure import describe
 from tensorbroker._session.shared_memory import SHARED_BYTES
 from tensorbroker._session.worker_state import WorkerState
@@ -36,8 +36,8 @@ class Staging:
         self.graph_lock = threading.RLock()
         self._ids = count(1)
 
-    def published(self, spec: Spec, blob: Blob) -> Handle:
-        return self._handle(Origin(next(self._ids), spec, blob=blob))
+    def published(self, spec: Spec, blob: Blob) -> RemoteValue:
+        return self._remote(Origin(next(self._ids), spec, blob=blob))
 
     def bundle(self, targets: Sequence[Node]) -> list[Call]:
         """Make calls of the pending work behind the targets. Their outputs are what can still be reached."""
@@ -51,7 +51,7 @@ class Staging:
                     calls.append(_call_of(nodes, some))
         return calls
 
-    def finish(self, call: Call, results: Sequence[Handle | HostData]) -> bool:
+    def finish(self, call: Call, results: Sequence[RemoteValue | HostData]) -> bool:
         """Have a call's outputs stand for its results. False if it had results already, which it keeps."""
         with self.graph_lock:
             if is_first := call.results is None:
@@ -79,9 +79,9 @@ class Staging:
                     room -= data.array.nbytes
                     origins.append(Origin(next(self._ids), node.spec, data, is_enclosed=True))
                     continue
-                handle = self._handle(Origin(next(self._ids), node.spec, data, confirmed=data.fetched))
-                node.become(handle, node.attrs)
-            assert type(node.payload) is Handle
+                remote = self._remote(Origin(next(self._ids), node.spec, data, confirmed=data.fetched))
+                node.become(remote, node.attrs)
+            assert type(node.payload) is RemoteValue
             origins.append(node.payload.origin)
         return origins
 
@@ -110,7 +110,7 @@ class Staging:
                     inputs.append(segment)
                     pins.append(payload)
                     continue
-            if type(payload) is not Handle or (origin := payload.origin).id not in worker.resident:
+            if type(payload) is not RemoteValue or (origin := payload.origin).id not in worker.resident:
                 (origin,) = self.stage(worker, [node], patience)
                 worker.provide([origin], patience)
             inputs.append(origin.id)
@@ -163,13 +163,13 @@ class Staging:
         for origin in origins:
             origin.run = run
         self.new_runs += 1
-        if self.finish(call, list(map(self._handle, origins))):
+        if self.finish(call, list(map(self._remote, origins))):
             worker.start(run, origins, deadline)
 
-    def _handle(self, origin: Origin) -> Handle:
-        handle = Handle(origin, self.drop)
+    def _remote(self, origin: Origin) -> RemoteValue:
+        remote = RemoteValue(origin, self.drop)
         self.live[origin.id] = origin
-        return handle
+        return remote
 
 
 def _call_of(nodes: list[Node], targets: Sequence[Node]) -> Call:

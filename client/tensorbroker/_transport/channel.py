@@ -203,7 +203,7 @@ class Channel:
     def watch(self, number: int, arrived: Callable[[Answer | None], None]) -> None:
         """Have `collect` hand over an answer, or None if the worker goes first."""
         self._watchers[number] = arrived
-        if self._answers[number] is not None:
+        if self._answers.get(number) is not None:
             self._arrivals.append(number)
             self._wake_followers()
 
