@@ -6,7 +6,7 @@ The table of ONNX's ops is loaded only for a model.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorbroker._client import Device, session_for
+from tensorbroker._client import Device, is_connected, session_for
 from tensorbroker._graph.dtypes import bfloat16_bits
 from tensorbroker._models.generation import trace_ahead
 from tensorbroker._programs.arrays import as_arrays, has_arrays
@@ -84,7 +84,8 @@ async def lookup_async(name: str, *, device: Device | None = None) -> Any:
     """Like `lookup`, without blocking the event loop."""
     import asyncio  # it is slow to import, and whoever awaits this has it already
 
-    return await asyncio.to_thread(lookup, name, device=device)
+    session = session_for(device) if is_connected() else await asyncio.to_thread(session_for, device)
+    return await session.on_thread(lambda: lookup(name, device=Device(session)))
 
 
 def published(*, device: Device | None = None) -> list[str]:
