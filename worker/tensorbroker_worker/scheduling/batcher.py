@@ -27,7 +27,7 @@ from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
 from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.scheduling.runner import Runner
-from tensorbroker_worker.scheduling.shapes import Shape, exactly
+from tensorbroker_worker.scheduling.shapes import MAX_CALLERS, Shape, exactly
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Batcher:
         due, self.due = self.due, {}
         lanes = self._lanes
         for model in due:
-            if not model.waiting or model.turn or model.is_submitting or model.running >= _RUNNING_BATCHES:
+            if not model.waiting or model.turn or (model.running and not _may_overlap(model)):
                 continue
             lane = model.program.lane
             if lane in lanes and lanes.scheduler.uncontested(model.waiting[0].caller.share, lane):
@@ -244,6 +244,14 @@ class Batcher:
         plan = None if shape.donated or not family.on_host else self._plans.resized(family, call.sized)
         fits = plan and call.caller.quota.has_room(plan.peak_bytes) and self._memory.quota.has_room(plan.peak_bytes)
         return plan if fits else None
+
+
+def _may_overlap(model: Model) -> bool:
+    """Is a second batch worth starting? Calls whose work is less than a run's fixed cost wait to join the next."""
+    if model.is_submitting or model.running >= _RUNNING_BATCHES:
+        return False
+    once, each = model.waiting[0].sized.seconds
+    return len(model.waiting) * each >= once or len(model.waiting) >= MAX_CALLERS or not model.merge
 
 
 def _wants_all(call: Call) -> bool:

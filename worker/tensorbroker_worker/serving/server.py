@@ -115,17 +115,22 @@ class Server:
                     elif item == tasks.wake_descriptor:
                         tasks.collect()
                 next_look = time.monotonic() + _LOOK_SECONDS
+            # Answers go first, so that the callers who come straight back are in time for the next batch.
+            if device is not None:
+                device.poll()
+                tasks.run_ready()
+                self._flush()
             if shortcuts is not None:
                 self._lanes.begin_round()
                 shortcuts.receive()
-            if device is not None:
-                device.poll()
-                tasks.run_ready()  # the batches that have ended are answered before the next is packed
             if batcher.due:
                 batcher.step()
             busy = self._lanes.run() or bool(batcher.due)
-            while self._unsent:
-                self._unsent.popitem()[0].flush()
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._unsent:
+            self._unsent.popitem()[0].flush()
 
     def close(self) -> None:
         self._socket.close()
