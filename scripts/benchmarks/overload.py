@@ -12,8 +12,9 @@ from benchmarks.measure import Row, check, in_new_process
 _LOAD = 5
 _TIMEOUT = 1.0
 _SECONDS = 8.0
-# The model grows until the pool is this slow, since the loop must be able to offer several times as much.
-_MOST_CAPACITY = 1000
+# The model grows until the pool is this slow. Each waiting call is a task for Python's garbage collector to visit,
+# so at a higher rate its pauses are all that the stall would measure.
+_MOST_CAPACITY = 400
 _IN_FLIGHT = 256
 _WIDTH = 256
 

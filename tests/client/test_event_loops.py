@@ -149,7 +149,7 @@ def test_any_number_of_calls_may_wait_and_they_go_out_together(cpu, monkeypatch)
     assert len(messages) < count // 8
 
 
-def test_calls_that_have_used_half_of_their_time_go_last(cpu, monkeypatch):
+def test_under_overload_the_calls_with_most_time_left_go_first(cpu, monkeypatch):
     sent, encode, now = [], compute.TO_WORKER.encode, [0.0]
 
     def noting(records):
@@ -160,7 +160,7 @@ def test_calls_that_have_used_half_of_their_time_go_last(cpu, monkeypatch):
         with frozen(pid):
             reads = [double(sample(2)).numpy_async() for _ in range(IN_FLIGHT)]
             until(lambda: not channel(cpu).has_credit())
-            reads += [double(sample(2)).numpy_async(timeout=seconds) for seconds in (150, 1000, 500)]
+            reads += [double(sample(2)).numpy_async(timeout=seconds) for seconds in (150, 160, 1000, 500, 600)]
             now[0] = 100
         await asyncio.gather(*reads)
 
@@ -168,7 +168,7 @@ def test_calls_that_have_used_half_of_their_time_go_last(cpu, monkeypatch):
     monkeypatch.setattr(compute.TO_WORKER, "encode", noting)
     monkeypatch.setattr("tensorbroker._transport.deadline.monotonic", lambda: now[0])
     asyncio.run(main())
-    assert sent == [900, 400, 50]
+    assert sent == [900, 500, 400, 60, 50]
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -50,11 +50,9 @@ class AsyncReads:
         self._connection = connection
         self._sender = sender
         self._reader = reader
-        # Reads are sent from these three, in this order. Under overload, the oldest would all be answered just too
-        # late, so those that have used half of their time go last, the newest of them first.
-        self._again: deque[_Read] = deque()
+        self._again: deque[_Read] = deque()  # which were sent, and failed for a passing reason
         self._waiting: OrderedDict[_Read, None] = OrderedDict()
-        self._late: OrderedDict[_Read, None] = OrderedDict()
+        self._late: OrderedDict[_Read, None] = OrderedDict()  # which have used half of their time
         self._sending = _Thread("tensorbroker sends", self._send_all)
         self._receiving = _Thread("tensorbroker receives", self._receive_all)
         self._channels: deque[Channel] = deque()  # that have reads in flight
@@ -167,13 +165,24 @@ class AsyncReads:
             self._ask(worker, read, read.deadline)
 
     def _next(self) -> _Read | None:
+        """The oldest, unless some have used half of their time. That is overload, in which the oldest would always
+        be answered just too late. So those go last, and a new read goes before one that has less time left.
+        """
         if self._again:
             return self._again.popleft()
-        while (read := _take(self._waiting, newest=False)) is not None:
-            if not read.deadline.is_half_over():
-                return read
-            self._late[read] = None
-        return _take(self._late, newest=True)
+        while (oldest := _take(self._waiting, newest=False)) is not None and oldest.deadline.is_half_over():
+            self._late[oldest] = None
+        if oldest is None:
+            return _take(self._late, newest=True)
+        if not self._late or (newest := _take(self._waiting, newest=True)) is None:
+            return oldest
+        if oldest.deadline.end >= newest.deadline.end:
+            self._waiting[newest] = None
+            return oldest
+        self._waiting[oldest] = None
+        with contextlib.suppress(KeyError):  # its caller has just given up
+            self._waiting.move_to_end(oldest, last=False)
+        return newest
 
     def _ask(self, worker: WorkerState, read: _Read, patience: Deadline) -> None:
         channel = worker.channel
@@ -206,6 +215,8 @@ class AsyncReads:
         return self._sending.wake()
 
     def _end(self, read: _Read, outcome: Array | Exception) -> None:
+        if read.deadline.cancelled:
+            return  # no one would take an error, whose traceback keeps the read and its inputs in a cycle
         read.outcome = outcome
         if (waiter := read.waiter) is None:
             return

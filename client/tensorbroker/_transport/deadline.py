@@ -1,5 +1,6 @@
 """How long a caller will wait."""
 
+from math import inf
 from time import monotonic
 
 from tensorbroker_protocol.errors import Cancelled, Timeout
@@ -9,29 +10,29 @@ SLICE_SECONDS = 0.02
 
 
 class Deadline:
-    __slots__ = ("_deadline", "cancelled", "seconds")
+    __slots__ = ("cancelled", "end", "seconds")
 
     def __init__(self, seconds: float | None = None) -> None:
         self.seconds = seconds
         self.cancelled = False
-        self._deadline = None if seconds is None else monotonic() + seconds
+        self.end = inf if seconds is None else monotonic() + seconds
 
     def slice(self) -> float:
         """How long the next wait may be. Raises Timeout or Cancelled."""
         if self.cancelled:
             raise Cancelled("the read was cancelled")
-        if self._deadline is None:
+        if self.seconds is None:
             return SLICE_SECONDS
-        left = self._deadline - monotonic()
+        left = self.end - monotonic()
         if left <= 0:
             raise self.timeout()
         return min(left, SLICE_SECONDS)
 
     def left(self) -> float | None:
-        return None if self._deadline is None else max(0.0, self._deadline - monotonic())
+        return None if self.seconds is None else max(0.0, self.end - monotonic())
 
     def is_half_over(self) -> bool:
-        return self._deadline is not None and 2 * (self._deadline - monotonic()) < (self.seconds or 0)
+        return self.seconds is not None and 2 * (self.end - monotonic()) < self.seconds
 
     def timeout(self) -> Timeout:
         return Timeout(f"no result within {self.seconds:g} s. The tensor is unharmed: allow a longer timeout.")
