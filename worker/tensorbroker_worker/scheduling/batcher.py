@@ -116,9 +116,11 @@ class Batcher:
         job = self._job(calls, lane)
         self._count(job, calls, started)
 
-        is_short = choice.plan is not None and choice.plan.seconds() < _SHORT_SECONDS
-        model.is_submitting, model.running = is_short, model.running + is_short
-        if is_short:
+        # Calls with timeouts wait in the queue, where they are triaged, or all would share the device and be late.
+        is_timed = len(calls) > 1 and calls[0].deadline < inf
+        holds_queue = choice.plan is not None and (is_timed or choice.plan.seconds() < _SHORT_SECONDS)
+        model.is_submitting, model.running = holds_queue, model.running + holds_queue
+        if holds_queue:
             job.on_submission = partial(self._submitted, model)
         else:
             self._go_on(model)
@@ -130,7 +132,7 @@ class Batcher:
                 await self._run_alone(self._job([call]), call)
 
         job.submitted()
-        model.running -= is_short
+        model.running -= holds_queue
         if choice.plan is not None:
             model.batch_seconds = perf_counter() - started
         self._go_on(model)

@@ -36,5 +36,5 @@ class Model:
         self.has_deadlines = False  # may any of the waiting calls have one?
         self.turn: Signal[None] | None = None  # that the waiting calls have asked for
         self.is_submitting = False  # one short batch's slices are not mixed with the next one's
-        self.running = 0  # short batches
+        self.running = 0  # batches that are short, or of calls with timeouts
         self.batch_seconds = 0.0  # that its last batch took from start to finish
