@@ -71,6 +71,23 @@ def test_calls_to_a_frozen_worker_time_out_while_the_loop_goes_on(patient, kind)
     assert patient.stats().recoveries == 0
 
 
+@pytest.mark.parametrize("has_shared_memory", [True, False])
+def test_many_tasks_may_upload_more_in_one_turn_than_synchronous_code_may(patient, has_shared_memory):
+    async def call(n):
+        total = tb.asarray(np.full(2**18, n, "int32")).max()
+        await asyncio.sleep(0)
+        return total.numpy_async()
+
+    async def main():
+        with frozen(pid):
+            reads = await asyncio.gather(*map(call, range(200)))
+        return await asyncio.gather(*reads)
+
+    pid = patient.worker.pid
+    patient._session.connection.segments.enabled = channel(patient).shared_memory = has_shared_memory
+    assert [int(array) for array in asyncio.run(main())] == list(range(200))
+
+
 def test_calls_time_out_while_the_pool_is_away_and_are_answered_once_it_is_back(serve):
     pool = serve("--no-gpu")
 

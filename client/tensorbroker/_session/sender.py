@@ -56,7 +56,7 @@ class Sender:
 
     def may_wait(self) -> bool:
         """May this thread wait for the pool, though its caller has not asked for a value?"""
-        return _running_loop() is None or self._ahead.is_synchronous()
+        return (loop := _running_loop()) is None or self._ahead.is_synchronous(loop)
 
     def send(self, nodes: Sequence[Node], flush: bool) -> None:
         """Queue the nodes' work. With `flush` it leaves now, so the worker computes while the program records."""
@@ -124,7 +124,7 @@ class Sender:
         flush: bool,
     ) -> None:
         connection = self._connection
-        if (loop := _running_loop()) is not None and not self._ahead.is_synchronous():
+        if (loop := _running_loop()) is not None and not self._ahead.is_synchronous(loop):
             connection.require_open()
             self._ahead.add(loop, nodes, self._staging.bundle(nodes))
             if self._deferred or not connection.at_once(send, nodes, flush, NO_WAITING):
@@ -169,13 +169,19 @@ class _Ahead(threading.local):
     """The bytes of the work that the code on a thread's event loop has made since it last let the loop go on."""
 
     def __init__(self) -> None:
-        self._total = self._largest = 0
+        self._total = self._largest = self._task = 0
         self._counted: WeakSet[HostData] = WeakSet()  # an upload and several calls may have the same array
 
     def clear(self) -> None:
         self._total = self._largest = 0
 
-    def is_synchronous(self) -> bool:
+    def is_synchronous(self, loop: "AbstractEventLoop") -> bool:
+        import asyncio  # it is slow to import, and whoever has a loop has it already
+
+        # Any number of tasks may run before the loop comes to the callback that clears this.
+        if (task := id(asyncio.current_task(loop))) != self._task:
+            self._task = task
+            self.clear()
         return self._total - self._largest > _AHEAD_BYTES  # one request may bring an array of any size
 
     def add(self, loop: "AbstractEventLoop", nodes: Sequence[Node], bundled: Sequence[Call]) -> None:
