@@ -17,7 +17,7 @@ from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.compiler.expanding import expanded
 from tensorbroker_worker.compiler.padding import RULES
 from tensorbroker_worker.compiler.variants import Variant
-from tensorbroker_worker.scheduling.programs import Program
+from tensorbroker_worker.scheduling.programs import Program, next_power
 
 
 def interpret(graph, arrays, scalars):
@@ -50,8 +50,11 @@ def check_padded(result, rng):
     program = Program(call.program.structure, template, costs.HOST)
     program.variants.append(variant := Variant(template, call.sizes))
     sized = program.at(call.sizes)
-    if (bucket := sized.wide_bucket or sized.bucket) is None:
+    if (bucket := sized.bucket) is None:
         return None
+    # A larger plan may stand in, with far more padding.
+    if (larger := program.at(tuple(map(next_power, call.sizes)))) and larger.covers(sized):
+        bucket = larger
     graph = variant.padded.template.at(bucket.sizes)
     given = [with_rubbish(array, spec, rng) for array, spec in zip(arrays, bucket.inputs)]
     scalars = call.program.scalars + call.scalars + variant.padded.scalars(bucket.sizes)

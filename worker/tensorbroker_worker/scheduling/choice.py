@@ -18,8 +18,6 @@ _STEADY_REPEATS = 32
 # A plan that is quick to make is waited for, unless a ready one takes at most this many times as long.
 _CLOSE_ENOUGH = 2
 _SLOW_PLAN_SECONDS = 0.1
-# A slow plan that a caller must wait for is made for a wider bucket, if that adds less than this to a run.
-_WIDENING_SECONDS = 0.005
 # An answer's bytes count this many times, since all of a batch's should fit in one staging buffer.
 _ANSWER_WEIGHT = 4
 # A decoder's step reads all of its weights, so copying caches pays for longer: on the host, and on a device.
@@ -116,19 +114,13 @@ class Chooser:
         taken = 0.0 if plan is None else shapes.seconds(plan.shape, plan.sized)
         if plan is not None and taken <= (best + _SLOW_PLAN_SECONDS if slow else best * _CLOSE_ENOUGH):
             taken *= max(1, len(calls) / plan.shape.callers)
-            # A wider bucket gains from more batches than this one does, so at first it is planned sooner.
-            if shape.padding and (wide := sized.wide_bucket) is not None and wide is not sized:
-                plans.miss(family, shape._replace(sizes=wide.sizes), wide, taken, calls[0].caller)
             plans.miss(family, shape, sized, taken, calls[0].caller)
             return _least_served(calls, plan.shape.callers), ideal._replace(plan=plan)
         if not slow:
             return calls, ideal
         # No one else waits while a large product is tuned.
         call = max(calls, key=lambda call: call.sized.seconds[1])
-        sized = call.sized
-        if shape.padding and (bucket := sized.bucket) is not None:
-            wide = sized.wide_bucket
-            sized = wide if wide and wide.seconds[1] - bucket.seconds[1] < _WIDENING_SECONDS else bucket
+        sized = (shape.padding and call.sized.bucket) or call.sized
         shape = Shape(sized.sizes, 1, shape.padding)
         return [call], Choice(family, shape, sized, plans.ready(family, shape))
 

@@ -82,11 +82,19 @@ class SizedProgram:
 
     @cached_property
     def bucket(self) -> "SizedProgram | None":
-        return self._rounded(next_bucket_size)
-
-    @cached_property
-    def wide_bucket(self) -> "SizedProgram | None":
-        return self._rounded(next_power)
+        """The program at the sizes that this one is padded to."""
+        if self.variant is None or self.variant.padded is None:
+            return None
+        rounded, highs = list(map(next_bucket_size, self.sizes)), self.variant.guards.highs
+        for position, symbol in self._program.growing.items():
+            rounded[symbol] = capacity_rows(self.inputs[position])
+        for _ in range(_BUCKETS_TRIED):
+            for extra in (0, 1):  # a program may insist on odd sizes
+                bucket = self._at(tuple([min(size + extra, high) for size, high in zip(rounded, highs)]))
+                if bucket is not None and bucket.covers(self):
+                    return bucket
+            rounded = [next_bucket_size(size + 1) for size in rounded]
+        return None
 
     @property
     def obstacle(self) -> str:
@@ -107,20 +115,6 @@ class SizedProgram:
             return other
         whole = self._at(tuple(map(max, self.sizes, other.sizes)))
         return whole if whole is not None and whole.covers(self) and whole.covers(other) else None
-
-    def _rounded(self, rounding: Callable[[int], int]) -> "SizedProgram | None":
-        if self.variant is None or self.variant.padded is None:
-            return None
-        rounded, highs = list(map(rounding, self.sizes)), self.variant.guards.highs
-        for position, symbol in self._program.growing.items():
-            rounded[symbol] = capacity_rows(self.inputs[position])
-        for _ in range(_BUCKETS_TRIED):
-            for extra in (0, 1):  # a program may insist on odd sizes
-                bucket = self._at(tuple([min(size + extra, high) for size, high in zip(rounded, highs)]))
-                if bucket is not None and bucket.covers(self):
-                    return bucket
-            rounded = [rounding(size + 1) for size in rounded]
-        return None
 
     def _at(self, sizes: tuple[int, ...]) -> "SizedProgram | None":
         found: SizedProgram | None = self._program.at(sizes)
