@@ -203,7 +203,7 @@ class Batcher:
         return True
 
     async def _run_alone(self, job: Job, call: Call, choice: Choice | None = None) -> None:
-        """In the end it runs at its exact sizes, where an error spoils only the outputs that depend on it."""
+        """If a padded plan fails, the call runs at its exact sizes, where an error spoils only its dependants."""
         model, sized, wanted, call.job = call.model, call.sized, call.wanted, job
         if call.cancelled:
             job.cancel()
@@ -242,7 +242,7 @@ class Batcher:
             call.answer(None, failed[min(failed)].failure if failed else None)
 
     def _resized(self, call: Call, family: Family, shape: Shape) -> Plan | None:
-        """Its need of memory is only an upper bound, so near a limit it gives way to a plan of its own."""
+        """A resized plan overestimates its memory, so near a limit the call gets a plan of its own instead."""
         plan = None if shape.donated or not family.on_host else self._plans.resized(family, call.sized)
         fits = plan and call.caller.quota.has_room(plan.peak_bytes) and self._memory.quota.has_room(plan.peak_bytes)
         return plan if fits else None

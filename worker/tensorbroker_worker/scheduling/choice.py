@@ -20,7 +20,8 @@ _CLOSE_ENOUGH = 2
 _SLOW_PLAN_SECONDS = 0.1
 # An answer's bytes count this many times, since all of a batch's should fit in one staging buffer.
 _ANSWER_WEIGHT = 4
-# A decoder's step reads all of its weights, so copying caches pays for longer: on the host, and on a device.
+# A KV cache's bytes are divided by these, on the host and on a device. Each step of a decoder reads all of its
+# weights, so a batch saves enough to pay for copying large caches.
 _GROWING_DISCOUNTS = (8, 32)
 _sized, _held, _sizes = attrgetter("sized"), attrgetter("held"), attrgetter("sized.sizes")
 
@@ -33,7 +34,7 @@ class Choice(NamedTuple):
 
 
 def family_of(model: Model, calls: Sequence[Call], wanted: tuple[int, ...]) -> Family:
-    """Only a small input's place matters, so weights that move to the device need no new plan."""
+    """The plans that suit these calls. A plan depends on where small inputs lie, but not on where large ones do."""
     off_host = [position for position, weight in model.small_weights.items() if weight.host is None]
     for call in filter(_held, calls):
         counts, threshold = call.sized.input_counts, model.terms.host_threshold
@@ -82,7 +83,7 @@ class Chooser:
     def _bucket(
         self, family: Family, calls: list[Call], exact: Shape, common: SizedProgram | None
     ) -> SizedProgram | None:
-        """None: the calls run at their exact sizes."""
+        """The sizes to pad the calls to, or None if they run at their exact sizes."""
         program, sized = family.program, calls[0].sized
         alike = common is None or len(set(map(_sizes, calls))) == 1
         if program.growing:
@@ -118,7 +119,7 @@ class Chooser:
             return _least_served(calls, plan.shape.callers), ideal._replace(plan=plan)
         if not slow:
             return calls, ideal
-        # No one else waits while a large product is tuned.
+        # Only the largest call waits while its products are tuned. The others stay in the queue for a ready plan.
         call = max(calls, key=lambda call: call.sized.seconds[1])
         sized = (shape.padding and call.sized.bucket) or call.sized
         shape = Shape(sized.sizes, 1, shape.padding)
@@ -126,7 +127,7 @@ class Chooser:
 
 
 def _as_many_as_pay(model: Model, calls: list[Call], bucket: SizedProgram) -> tuple[list[Call], tuple[int, ...]]:
-    """The calls worth batching, and the inputs that differ between them. One client's often share weights."""
+    """The calls that are worth batching, and the positions of the inputs that differ between them."""
 
     def private(calls: list[Call]) -> tuple[int, ...]:
         first = calls[0]

@@ -30,11 +30,11 @@ class Model:
             if weight.spec.nbytes > KEEP_HOST_BYTES and weight.spec.size < terms.host_threshold
         }
         self.loaded_at = -1  # the value of `Memory.weight_moves` when all of its weights were last seen to be here
-        self.family: Any = None  # of its plans, for the usual case in which every small input is on the host
+        self.family: Any = None  # its plans, for the usual case in which every small input is on the host
 
-        self.waiting: list[Any] = []  # its calls
+        self.waiting: list[Any] = []  # the queue of its calls
         self.has_deadlines = False  # may any of the waiting calls have one?
-        self.turn: Signal[None] | None = None  # that the waiting calls have asked for
+        self.turn: Signal[None] | None = None  # the turn that the waiting calls have asked for
         self.is_submitting = False  # one short batch's slices are not mixed with the next one's
         self.running = 0  # batches that are short, or of calls with timeouts
-        self.batch_seconds = 0.0  # that its last batch took from start to finish
+        self.batch_seconds = 0.0  # how long its last batch took from start to finish

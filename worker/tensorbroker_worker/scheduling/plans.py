@@ -26,19 +26,20 @@ from tensorbroker_worker.scheduling.shares import Share
 
 log = logging.getLogger(__name__)
 
-# A plan's bytes are estimated. The least also bounds the number of small plans, whose upkeep is the driver's too.
+# A plan's size in the cache is estimated. The minimum limits the number of small plans, which cost the driver too.
 _LEAST_BYTES = 2**19
 _NODE_BYTES = 1500
 _REMEMBERED = 2**13  # plans that were made, to count those that are made again
 _MAX_PREPARING = max(2, helpers.COUNT)
-# A shape is planned once its absence has cost this long, for each plan that its program already has.
+# A shape gets its own plan once stand-ins have wasted this long, times the number of plans that its program has.
 _LOSS_FOR_A_PLAN_SECONDS = 0.0005
-_LEAST_LOSS = 0.05  # of a run's time, since the estimates miss what a tiling that fits would gain
+# A stand-in is taken to waste at least this part of its time, since estimates miss the gain of a better tiling.
+_LEAST_LOSS = 0.05
 _LARGE_WORK = 2 * 10**7
 
 
 class Stage(NamedTuple):
-    """Its numbers are places in a run's list of values: the inputs, and then each stage's outputs."""
+    """A plan's part for the host or the device. Places number a run's values: inputs, then stages' outputs."""
 
     program: Executable
     on_device: bool
@@ -127,7 +128,7 @@ class Plans:
         return plan and self._cache.get(plan)
 
     def resized(self, family: Family, sized: SizedProgram) -> Plan | None:
-        """For a lone call on the host, from the plan for nearby sizes."""
+        """A plan for a lone call on the host, made quickly from the one for nearby sizes."""
         plan: Plan | None = sized.resized.get(family)
         if plan is None and (model := family.on_host.get(_size_class(sized))) is not None:
             self._cache.get(model)
@@ -261,7 +262,7 @@ def _forget(plan: Plan) -> None:
 
 
 def _work(sized: SizedProgram) -> Any:
-    """As a product counts it: a GPU computes this much in the time that it takes to move a byte."""
+    """A run's arithmetic, in flops. Reading a byte of weights takes a GPU as long as 16 of those."""
     work = sized.outline.work
     return work.flops + work.narrow_flops + 16 * work.weight_bytes
 

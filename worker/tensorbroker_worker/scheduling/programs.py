@@ -29,7 +29,7 @@ _MAX_SIZES = 1024
 _MAX_PADDED_ELEMENTS = 2**31 - 1  # masks and indices are int32
 _BUCKETS_TRIED = 4
 _LEAST_CAPACITY_ROWS, _LEAST_CAPACITY_BYTES = 256, 2**26
-# A run's temporaries are taken to be this many of its largest.
+# A run's temporaries are estimated as this many times its largest value.
 _TEMPORARIES = 3
 _APPEND = [("concat", Join(0, True), (0, 1))]
 _NO_BUCKET = "the program's checks on its sizes pass at no bucket"
@@ -37,7 +37,7 @@ _TOO_VARIED = "the program's sizes are too varied, or their formulas too long, t
 
 
 def next_bucket_size(size: int) -> int:
-    """Buckets come four to an octave, and past 8 they are multiples of 4, as the kernels' wide reads like."""
+    """There are four for each doubling. Past 8 they are multiples of 4, since kernels read four at a time."""
     step = max(2 if size <= 8 else 4, 1 << max(0, (size - 1).bit_length() - 3))
     return -(-size // step) * step
 
@@ -47,7 +47,7 @@ def next_power(size: int) -> int:
 
 
 def capacity_rows(spec: Spec) -> int:
-    """The capacity of a growing tensor, and its bucket. There are few such sizes, since it passes through all."""
+    """A KV cache's capacity in rows, which is also its bucket. It passes through all, so they are few."""
     length = spec.shape[0]
     return next_power(max(length, min(_LEAST_CAPACITY_ROWS, _LEAST_CAPACITY_BYTES * length // max(1, spec.nbytes))))
 
@@ -69,7 +69,7 @@ class SizedProgram:
 
     @cached_property
     def seconds(self) -> tuple[float, float]:
-        """For a run, and for each caller in it."""
+        """The estimated fixed cost of a run, and what each caller adds to that."""
         return self._program.speed.once(self.outline.work), self._program.speed.each(self.outline.work)
 
     @cached_property
@@ -134,21 +134,19 @@ class Program:
         self.symbols = 0 if isinstance(source, Graph) else source.symbols
         self.inputs = [index for index, node in enumerate(nodes) if node.op == "input"]
         written = writes.written_inputs(nodes)
-        # Of the inputs, by position.
+        # The positions of the inputs whose sizes vary, and of those that the program writes to.
         self.varying = [n for n, index in enumerate(self.inputs) if tuple in map(type, nodes[index].attrs.shape)]
         self.written = [n for n, index in enumerate(self.inputs) if index in written]
-        self.growing: dict[
-            int, int
-        ] = {}  # those that have come with spare capacity, and the symbol of each one's length
+        self.growing: dict[int, int] = {}  # for each input that is a KV cache, the symbol of its length
         self.appends = [node[:3] for node in nodes[2:]] == _APPEND and self.inputs == [0, 1]
 
         self.lane = Lane.INLINE  # where its last run began
         self.last_sizes: tuple[int, ...] | None = None
-        self.repeats = 0  # of runs in a row that had just those sizes
+        self.repeats = 0  # how many runs in a row have had those sizes
         self.families: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
         self.variants: list[Variant] = []
         self.analysing: Signal[None] | None = None
-        # What is resized refers to its SizedProgram, and would otherwise wait for a full collection.
+        # A resized plan refers back to its SizedProgram, so an eviction breaks that cycle.
         self.by_sizes: Cache[tuple[int, ...], SizedProgram] = Cache(_MAX_SIZES, lambda old: old.resized.clear())
         self._input_bytes: list[int] | None = None
         if isinstance(source, Graph):
@@ -156,7 +154,7 @@ class Program:
             self.remember((), None, known._replace(inputs=list(map(canonical, known.inputs))))
 
     def at(self, sizes: tuple[int, ...]) -> SizedProgram | None:
-        """None if that takes `Programs.analyse`."""
+        """The program at these sizes, or None if `Programs.analyse` must look at them first."""
         if (known := self.by_sizes.get(sizes)) is not None or len(sizes) != self.symbols:
             return known
         for variant in self.variants:
@@ -175,7 +173,7 @@ class Program:
                 self.growing[position] = symbol
 
     def bytes_of(self, inputs: Sequence[Any]) -> list[int]:
-        """A model has hundreds of inputs, and few of them vary."""
+        """Each input's bytes. Only those that vary are counted again, since a model has hundreds."""
         if self._input_bytes is None:
             self._input_bytes = [spec.nbytes for spec in inputs]
         sizes = self._input_bytes.copy()

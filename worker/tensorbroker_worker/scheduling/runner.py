@@ -117,7 +117,7 @@ class Runner:
                     batch.made.append(batch.values[position])
 
     async def _stacked(self, batch: _Batch, position: int, spec: Spec, rows: list[Any]) -> Value | Rows:
-        """Of rows among which are tensors. They are joined on the device if any is only there."""
+        """Join the callers' rows, some of which are tensors. That is done on the device if any is only there."""
         if len(rows) == 1 and (cache := rows[0].growable) and cache.buffer and cache.size >= spec.size:
             return Value(spec, buffer=cache.buffer)  # its spare capacity serves as its padding
         if all(type(row) is not Value or row.host is not None for row in rows):
@@ -130,7 +130,7 @@ class Runner:
         return whole
 
     def _inputs(self, model: Model, stage: Stage) -> Inputs:
-        """With the weights that lie where the stage runs, so that a run's cost does not grow with their number."""
+        """A stage's inputs, with the weights filled in from a cache, so that their number costs a run nothing."""
         if not model.weights:
             inputs = Inputs(stage.sources)
             inputs.changing, inputs.weights = range(len(inputs)), _NO_WEIGHTS
@@ -210,7 +210,7 @@ def _rows(batch: _Batch, position: int) -> list[Any]:
 
 
 def _wanted(batch: _Batch, stage: Stage, on_host: Wanted) -> Wanted:
-    """Of a stage on the device."""
+    """Which outputs of a stage on the device are read back, and which stay there."""
     plan, calls = batch.plan, batch.calls
     if any(map(_keeps, calls)):
         read = {position for call in calls for position in call.fetch}

@@ -27,7 +27,7 @@ class Shape(NamedTuple):
     donated: tuple[int, ...] = ()  # the inputs that may be written to
 
 
-exactly = lru_cache(1024)(Shape)  # for a lone call, of whose time making one is a noticeable part
+exactly = lru_cache(1024)(Shape)  # cached, since making a tuple is a noticeable part of a lone call's time
 
 
 class Ready(Protocol):
@@ -73,7 +73,7 @@ def batch_with_first(by_sizes: Sequence[SizedProgram]) -> tuple[list[int], Sized
     is_chain = all(map(SizedProgram.covers, buckets[1:], buckets))  # as the buckets of one varying size are
     if wasted <= once and (is_chain or all(map(largest.covers, buckets))):
         return sorted(chain(*members.values())), largest
-    # For the first so many buckets: their least time, where their last run starts, and its bucket.
+    # Dynamic programming: best[n] has the least time for the first n buckets, and their last run's start and size.
     best: list[tuple[float, int, SizedProgram]] = [(0.0, 0, first)]
     for end, last in enumerate(buckets):
         options, count = [], 0

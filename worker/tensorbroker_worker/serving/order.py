@@ -21,10 +21,10 @@ class Order:
     def __init__(self, *quotas: Quota) -> None:
         self.work: dict[Work, None] = {}  # all that is unfinished, the earliest first
         self.unblocked: deque[Work] = deque()
-        self.deferred: dict[Work, None] = {}  # it lacks only the memory to go ahead
+        self.deferred: dict[Work, None] = {}  # work that is ready, but may not take the memory to go ahead
         self.last_serial = 0
         self.stored = 0  # the bytes of the session's tensors
-        self._stored_before = 0  # when the earliest work became that
+        self._stored_before = 0  # what was stored when the earliest work became the earliest
         self._started = self._ahead_bytes = 0
         self._quotas = quotas
 

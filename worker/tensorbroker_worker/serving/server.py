@@ -229,7 +229,7 @@ class Server:
                 continue
             if session is not None and session.replies.shortcut and self._shortcuts is not None:
                 while session.replies.shortcut and self._shortcuts.take(session):
-                    pass  # what was sent that way was sent first
+                    pass  # packets on the shortcut were sent before this message
                 session.replies.by_shortcut = False
             try:
                 if excess:
@@ -244,7 +244,7 @@ class Server:
                     self._send(peer, compute.FROM_WORKER.encode([compute.Closed(Failure.of(error))]), None)
                 else:
                     self._end(session, Failure.of(error))
-            # Small work is answered before the next message is looked for. Calls that can merge wait for all.
+            # Small work is answered before the next message is read. Calls that can merge wait for the round's end.
             self._lanes.tasks.run_ready()
             # Decoding the largest message takes a second, and the broker must not take a run of them for a hang.
             if len(header) > _LARGE_BYTES and time.perf_counter() > self._lanes.deadline + _OVERTIME_SECONDS:

@@ -16,9 +16,8 @@ class Tensors:
     def __init__(self, memory: Memory, published: Published, quota: Quota, order: Order, replies: Replies) -> None:
         self.by_id: dict[int, Value] = {}
         self.arriving: dict[int, int] = {}  # uploads in chunks: the bytes still to come
-        self.retiring: deque[tuple[int, Value]] = (
-            deque()
-        )  # freed published ones, with the last work that may read each
+        # Published tensors that the client has freed, each with the serial of the last work that may read it.
+        self.retiring: deque[tuple[int, Value]] = deque()
         self._memory, self._published, self._quota = memory, published, quota
         self._order, self._replies = order, replies
 

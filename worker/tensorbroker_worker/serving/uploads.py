@@ -33,7 +33,7 @@ class Uploads:
 
     async def _upload_when_room(self, session: Session, step: compute.Upload, spec: Spec) -> None:
         amounts = (session.quota, spec.nbytes), (self._memory.quota, spec.nbytes)
-        with contextlib.suppress(MemoryError):  # which the upload then meets too, and keeps
+        with contextlib.suppress(MemoryError):  # the upload then fails likewise, and its tensor keeps the error
             await self._memory.reserve(amounts, lambda: not session.closed)
             self._memory.give_back(amounts)
         if not session.closed:

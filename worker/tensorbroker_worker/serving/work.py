@@ -21,7 +21,7 @@ class Owner(Protocol):
 class Work:
     """It starts once the values that it holds are made, and ends with its owner's `end`."""
 
-    name = ""  # of its step, for profiles
+    name = ""  # the name of its step, for profiles
     is_stateless = False  # it reads none of its session's tensors and makes none, so it has no place in their order
     request = 0
     held: Sequence[Value] = ()
