@@ -12,9 +12,9 @@ from benchmarks.measure import Row, check, in_new_process
 _LOAD = 5
 _TIMEOUT = 1.0
 _SECONDS = 8.0
-# The model grows until the pool is this slow. Each waiting call is a task for Python's garbage collector to visit,
-# so at a higher rate its pauses are all that the stall would measure.
-_MOST_CAPACITY = 400
+# The model grows until the pool answers no more calls a second than this. Each waiting call is a task for Python's
+# garbage collector to visit, so at a higher rate its pauses are all that the stall would measure.
+_CAPACITIES = (400, 60)
 _IN_FLIGHT = 256
 _WIDTH = 256
 
@@ -81,26 +81,27 @@ async def _overload(model: Model, row: np.ndarray, rate: float) -> tuple[float, 
     return stall, slowest, in_time / _SECONDS
 
 
-def _measure(address: str, backend: str) -> tuple[float, ...]:
+def _measure(address: str, backend: str, most: int) -> tuple[float, ...]:
     row, rows = np.random.default_rng(1).standard_normal(_WIDTH, "float32"), 32
     with tb.connect(address, backend=backend):
         while True:
             model = _model(rows, row)
             asyncio.run(_capacity(model, row, 2))  # each size of batch is planned when first met
-            if (capacity := asyncio.run(_capacity(model, row, 2))) <= _MOST_CAPACITY:
+            if (capacity := asyncio.run(_capacity(model, row, 2))) <= most:
                 break
-            rows *= max(2, round(capacity / _MOST_CAPACITY))
+            rows *= max(2, round(capacity / most))
         return capacity, *asyncio.run(_overload(model, row, _LOAD * capacity))
 
 
 def run(address: str) -> Iterator[Row]:
     """On a GPU if there is one."""
     backend = "gpu" if tb.backends(address)[0].available else "cpu"
-    # Python's garbage collector stalls a loop too, and here it has the other groups' libraries to visit.
-    capacity, stall, slowest, in_time = in_new_process(_measure, address, backend)
-    work = f"{backend}, {_LOAD} x capacity"
-    yield Row(f"{work}, the loop's longest stall", "ms", stall * 1e3, None, None, stall * 1e3, at_most=50)
-    yield Row(f"{work}, the slowest call", "s", slowest, "its timeout", _TIMEOUT, slowest, at_most=1.2)
-    yield Row(
-        f"{work}, answers in time", "calls/s", in_time, "capacity", capacity, in_time / capacity, at_least=0.8
-    )
+    for most in _CAPACITIES:
+        # Python's garbage collector stalls a loop too, and here it has the other groups' libraries to visit.
+        capacity, stall, slowest, in_time = in_new_process(_measure, address, backend, most)
+        work = f"{backend}, {_LOAD} x {capacity:.0f} calls/s"
+        yield Row(f"{work}, the loop's longest stall", "ms", stall * 1e3, None, None, stall * 1e3, at_most=50)
+        yield Row(f"{work}, the slowest call", "s", slowest, "its timeout", _TIMEOUT, slowest, at_most=1.2)
+        yield Row(
+            f"{work}, answers in time", "calls/s", in_time, "capacity", capacity, in_time / capacity, at_least=0.8
+        )

@@ -15,7 +15,7 @@ from tensorbroker_protocol.host import sockets
 from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.messages.compute import Bind, Call, Done, Wait
 from tensorbroker_protocol.ops.graph import pack_structure
-from tensorbroker_worker.scheduling.deadlines import triage
+from tensorbroker_worker.scheduling.deadlines import most_in_time, triage
 
 NEGATE = Bind(1, pack_structure([("input", ("float32", (2,)), ()), ("negative", (), (0,))], [1]), merge=True)
 encode = compute.TO_WORKER.encode
@@ -59,13 +59,19 @@ def names(calls):
 
 def test_under_overload_calls_with_time_left_go_first_and_hopeless_ones_are_refused():
     calls = waiting(over=(8, 9), short=(9.05, 10.05), old=(9.2, 10.2), newer=(9.4, 10.4), new=(9.9, 10.9))
-    served, refused = triage([*calls, *waiting(patient=(9.95, float("inf")))], now=10, batch_seconds=0.1)
+    served, refused = triage([*calls, *waiting(patient=(9.95, float("inf")))], now=10, least_seconds=0.1)
     assert (names(served), names(refused)) == ("new patient newer old", "over short")
 
 
 def test_a_call_is_tried_against_the_estimate_when_no_other_needs_the_device():
-    served, refused = triage(waiting(only=(10, 11)), now=10, batch_seconds=30)
+    served, refused = triage(waiting(only=(10, 11)), now=10, least_seconds=30)
     assert (names(served), refused) == ("only", [])
+
+
+@pytest.mark.parametrize(("left", "count"), [(0.01, 1), (0.3, 2), (0.75, 6), (1.3, 12), (9, 20)])
+def test_a_batch_takes_no_more_calls_than_can_end_in_time(left, count):
+    calls = waiting(**{str(n): (0, 10 + left + n) for n in range(20)})
+    assert most_in_time(calls, now=10, seconds=lambda size: size / 10) == count
 
 
 def test_a_call_is_as_long_with_many_weights_as_with_one(client, monkeypatch):

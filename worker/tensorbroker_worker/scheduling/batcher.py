@@ -17,9 +17,10 @@ from tensorbroker_worker.backends.interface import Lane
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.compiler.writes import LEAST_BYTES
 from tensorbroker_worker.loop.tasks import Signal
+from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.choice import Choice, Chooser, family_of
-from tensorbroker_worker.scheduling.deadlines import triage
+from tensorbroker_worker.scheduling.deadlines import most_in_time, triage
 from tensorbroker_worker.scheduling.growing import append
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
@@ -117,7 +118,7 @@ class Batcher:
         self._count(job, calls, started)
 
         # Calls with timeouts wait in the queue, where they are triaged, or all would share the device and be late.
-        is_timed = len(calls) > 1 and calls[0].deadline < inf
+        is_timed = model.merge and calls[0].deadline < inf
         holds_queue = choice.plan is not None and (is_timed or choice.plan.seconds() < _SHORT_SECONDS)
         model.is_submitting, model.running = holds_queue, model.running + holds_queue
         if holds_queue:
@@ -134,18 +135,15 @@ class Batcher:
         job.submitted()
         model.running -= holds_queue
         if choice.plan is not None:
-            model.batch_seconds = perf_counter() - started
+            model.slowness = (perf_counter() - started) / shapes.seconds(choice.plan.shape, choice.plan.sized)
         self._go_on(model)
 
     def _choose(self, model: Model, now: float) -> tuple[list[Call], Choice] | None:
         """Take the next batch out of the queue."""
-        if model.has_deadlines:
-            model.waiting, hopeless = triage(model.waiting, now, model.batch_seconds)
-            for call in hopeless:
-                call.fail(_TOO_LATE)
-        if not model.waiting:
+        candidates = _in_time(model, now) if model.has_deadlines and model.waiting else model.waiting
+        if not candidates:
             return None
-        calls, choice = self._chooser.choose(model, model.waiting)
+        calls, choice = self._chooser.choose(model, candidates)
         if len(calls) == len(model.waiting):
             model.waiting, model.has_deadlines = [], False
         else:
@@ -246,6 +244,19 @@ class Batcher:
         plan = None if shape.donated or not family.on_host else self._plans.resized(family, call.sized)
         fits = plan and call.caller.quota.has_room(plan.peak_bytes) and self._memory.quota.has_room(plan.peak_bytes)
         return plan if fits else None
+
+
+def _in_time(model: Model, now: float) -> list[Call]:
+    """Refuse the calls that would be late, and return those that the next batch may take."""
+    once, each = min([call.sized.seconds for call in model.waiting])
+
+    def seconds(callers: int) -> float:
+        return float(once + callers * each) * model.slowness
+
+    model.waiting, hopeless = triage(model.waiting, now, seconds(1))
+    for call in hopeless:
+        call.fail(_TOO_LATE)
+    return model.waiting[: most_in_time(model.waiting, now, seconds)]
 
 
 def _may_overlap(model: Model) -> bool:

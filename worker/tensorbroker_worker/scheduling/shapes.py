@@ -10,8 +10,8 @@ from tensorbroker_worker.compiler.variants import Variant
 from tensorbroker_worker.scheduling.programs import SizedProgram
 
 # The number of callers is rounded up to one of these, which bounds the plans.
-_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-MAX_CALLERS = _SIZES[-1]
+BATCH_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+MAX_CALLERS = BATCH_SIZES[-1]
 # Callers' own inputs and outputs are copied, which stops paying when they are large.
 _MAX_COPIED_BYTES = 2**25
 _MASKING = 1.1  # what a padded run costs beside an exact one of the same size
@@ -41,12 +41,12 @@ R = TypeVar("R", bound=Ready)
 
 
 def batch_size(callers: int) -> int:
-    return _SIZES[bisect_left(_SIZES, callers)] if callers <= MAX_CALLERS else callers
+    return BATCH_SIZES[bisect_left(BATCH_SIZES, callers)] if callers <= MAX_CALLERS else callers
 
 
 def most_callers(copied_bytes: int) -> int:
     """The largest batch that pays, if each call brings and takes this many bytes."""
-    return _SIZES[max(1, bisect_left(_SIZES, _MAX_COPIED_BYTES // max(1, copied_bytes) + 1)) - 1]
+    return BATCH_SIZES[max(1, bisect_left(BATCH_SIZES, _MAX_COPIED_BYTES // max(1, copied_bytes) + 1)) - 1]
 
 
 def seconds(shape: Shape, sized: SizedProgram) -> float:
