@@ -91,11 +91,26 @@ def test_streams_at_different_positions_share_steps(client):
     async def together():
         return await asyncio.gather(*(collect(*case) for case in cases))
 
-    expected = [greedy(source, *case) for case in cases]
-    assert asyncio.run(together()) == expected  # which traces, while the streams wait for that one by one
-    before = client.stats().merged_calls
+    async def in_step():
+        """A worker that is quicker than its client would otherwise finish each step before the next has come."""
+        streams = {n: tb.generate_async(model, *case) for n, case in enumerate(cases)}
+        texts, channel = [[] for _ in cases], client._session.connection.worker.channel
+        while streams := {n: stream for n, stream in streams.items() if len(texts[n]) < cases[n][1]}:
+            with frozen(pid):
+                steps = [asyncio.ensure_future(anext(stream)) for stream in streams.values()]
+                async with asyncio.timeout(30):
+                    while channel.reads < len(steps):
+                        await asyncio.sleep(0.001)
+                tb.backends()  # by then the client's I/O thread has sent them all
+            for n, token in zip(streams, await asyncio.gather(*steps)):
+                texts[n].append(token)
+        return texts
+
+    expected, pid = [greedy(source, *case) for case in cases], client.worker.pid
     assert asyncio.run(together()) == expected
-    assert client.stats().merged_calls - before >= sum(count for _, count in cases) // 2
+    before = client.stats().merged_calls
+    assert asyncio.run(in_step()) == expected
+    assert client.stats().merged_calls - before >= 0.75 * sum(count for _, count in cases)
 
 
 def test_clients_in_one_batch_see_nothing_of_one_another(pool, backend):

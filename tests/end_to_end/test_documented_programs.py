@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from support.network import Team
 from support.pages import PAGES, ROOT, python_blocks
 
 TEAMS_POOL = "tcp://head:7600"
+NEEDS_TORCH = re.compile(r"^[^#\n]*tb\.torch\.", re.MULTILINE)
 ON_A_CLUSTER = "docs/ray.md"  # network/on_ray.py runs its blocks
 
 
@@ -21,7 +23,7 @@ def blocks_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page) and page != ON_A_CLUSTER])
 def test_a_pages_programs_run_and_give_the_right_values(page, serve, folder):
-    blocks = [block for block in blocks_of(page) if find_spec("torch") or "tb.torch." not in block.code]
+    blocks = [block for block in blocks_of(page) if find_spec("torch") or not NEEDS_TORCH.search(block.code)]
     environment = os.environ | {
         "TENSORBROKER_ADDRESS": serve("--no-gpu").address,
         "TENSORBROKER_BACKEND": "cpu",
