@@ -4,16 +4,21 @@ A call that waited for a frozen worker would never return, or would raise Timeou
 """
 
 import asyncio
+import contextlib
+import queue
 import threading
 import tracemalloc
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import tensorbroker as tb
 from support.arrays import same, sample
 from support.decoders import decoder, greedy
 from support.pools import frozen, is_gone, kill, run_python, until, with_startup
+from tensorbroker._graph.origins import HostData
+from tensorbroker._session import shared_memory
 from tensorbroker_protocol.messages import compute
 
 IN_FLIGHT = compute.CREDIT_BYTES // compute.CALL_COST
@@ -287,15 +292,21 @@ def test_synchronous_code_inside_a_loop_still_waits_so_its_memory_is_bounded(ser
         same(x, np.full(30_000, 6000, "float32"))
 
 
-def test_synchronous_code_inside_a_loop_waits_for_a_frozen_worker(pool):
+@pytest.mark.parametrize(
+    ("step", "size"),
+    [(add, 2**18), (lambda x, batch: double(x + batch), 30_000)],
+    ids=["a call", "an op and a call"],
+)
+def test_synchronous_code_inside_a_loop_waits_for_a_frozen_worker(pool, step, size):
     async def cell():
-        x = tb.zeros(2**18)
-        for _ in range(400):  # 400 MiB of inputs
-            x = add(x, np.ones(2**18, "float32"))
+        x = tb.zeros(size)
+        for _ in range(100 * 2**20 // size):  # 400 MiB of inputs
+            x = step(x, np.ones(size, "float32"))
 
     with tb.connect(pool.address, backend="cpu", timeout=0.5) as client:
         with frozen(client.worker.pid), pytest.raises(tb.Timeout):
             asyncio.run(cell())
+        until(lambda: not (client._session._sender._deferred or channel(client).unsettled))
         assert client.stats().recoveries == 0
 
 
@@ -349,3 +360,85 @@ def test_work_that_kills_workers_fails_only_its_own_read(serve, folder):
         fatal, innocent = asyncio.run(main())
     assert isinstance(fatal, tb.WorkerLost) and "killed a worker" in str(fatal)
     np.testing.assert_array_equal(innocent, sample(2) * 2)
+
+
+@pytest.mark.parametrize("first_gives_up", [False, True])
+def test_reads_of_a_calls_several_results_share_one_run(cpu, monkeypatch, first_gives_up):
+    several, sent, encode = tb.compile(lambda x: [x * n for n in range(4)]), [], compute.TO_WORKER.encode
+
+    async def main():
+        with frozen(pid):
+            results = several(np.array([3]))
+            first = results[0].numpy_async(timeout=0.1 if first_gives_up else None)
+            reads = [result.numpy_async() for result in results]
+            until(lambda: not cpu._session._async_reads._waiting)
+            if first_gives_up:
+                with pytest.raises(tb.Timeout):
+                    await first
+        if not first_gives_up:
+            await first
+        return await asyncio.gather(*reads)
+
+    pid = cpu.worker.pid
+    monkeypatch.setattr(compute.TO_WORKER, "encode", lambda records: sent.extend(records) or encode(records))
+    assert [array[0] for array in asyncio.run(main())] == [0, 3, 6, 9]
+    assert sum(type(record) in (compute.Call, compute.Run) for record in sent) == 1 + first_gives_up
+
+
+def test_a_large_result_is_made_room_for_and_copied_off_the_loop(patient, monkeypatch):
+    entered, released, copiers = threading.Event(), threading.Event(), []
+    make, copy = shared_memory.Segment, HostData.copy
+
+    def slowly(size):
+        if size >= 2**23:
+            entered.set()
+            assert released.wait(10)
+        return make(size)
+
+    async def main():
+        large = add(np.ones((2**10, 1)), np.ones(2**10))
+        read = large.numpy_async()
+        await asyncio.to_thread(entered.wait)
+        other = double(np.ones(2**15))  # whose input needs a segment too
+        released.set()
+        return await read, await large.numpy_async(), await other.numpy_async()
+
+    monkeypatch.setattr(shared_memory, "Segment", slowly)
+    monkeypatch.setattr(HostData, "copy", lambda data: copiers.append(threading.current_thread()) or copy(data))
+    assert [np.unique(array).tolist() for array in asyncio.run(main())] == [[2]] * 3
+    assert len(copiers) == 3 and threading.current_thread() not in copiers
+
+
+def test_a_read_that_times_out_between_two_attempts_does_not_cost_the_lease(pool, monkeypatch):
+    def freezing(records):
+        if any(type(record) is compute.Purge for record in records):
+            stack.enter_context(frozen(pid))
+            now[0] = 100
+        return encode(records)
+
+    async def main():
+        with stack, pytest.raises(tb.Timeout):
+            await add(tb.ones((2**10, 1)), np.ones(2**10, "float32")).numpy_async(timeout=1)
+
+    now, stack, encode = [0], contextlib.ExitStack(), compute.TO_WORKER.encode
+    with tb.connect(pool.address, backend="cpu", memory_limit="1MiB") as client:
+        pid = client.worker.pid
+        monkeypatch.setattr(compute.TO_WORKER, "encode", freezing)
+        monkeypatch.setattr("tensorbroker._transport.deadline.monotonic", lambda: now[0])
+        asyncio.run(main())
+        assert client.stats().recoveries == 0
+
+
+def test_any_number_of_a_sessions_runs_may_wait_on_a_few_threads(patient):
+    text = '<ir_version: 10, opset_import: ["": 20]> m (int64[1] x) => (int64[1] y) { y = Neg(x) }'
+    session, answers = tb.onnx.InferenceSession(onnx.parser.parse_model(text).SerializeToString()), queue.Queue()
+
+    async def main():
+        for n in range(300):
+            session.run_async(None, {"x": np.array([n])}, lambda y, n, error: answers.put((n, y[0][0], error)), n)
+
+    before = threading.active_count()
+    with frozen(patient.worker.pid):
+        asyncio.run(main())
+        assert threading.active_count() - before <= 64
+    assert sorted(answers.get(timeout=60) for _ in range(300)) == [(n, -n, "") for n in range(300)]

@@ -13,7 +13,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from tensorbroker._graph.nodes import Node
+from tensorbroker._graph.nodes import Call, Node
 from tensorbroker._graph.origins import HostData
 from tensorbroker._session.connection import Connection, closed
 from tensorbroker._session.reader import Reader, known_value
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 # The sending thread then lets go of the lock, so that other threads get their turns.
 _READS_PER_TURN = compute.CREDIT_BYTES // compute.CALL_COST
+# Making room for a result of this size, or copying it, takes milliseconds, so a thread does it.
+_LARGE_BYTES = 2**22
 
 
 class _Read(Request, kw_only=True):
@@ -57,14 +59,19 @@ class AsyncReads:
         self._receiving = _Thread("tensorbroker receives", self._receive_all)
         self._channels: deque[Channel] = deque()  # that have reads in flight
         self._due: dict[AbstractEventLoop, list[Future[None]]] = {}  # for the receiving thread to wake
+        # A fetch brings all of a call's results, so the reads of the others wait for it here.
+        self._fetches: dict[Call, list[_Read]] = {}
+        self._fetches_lock = threading.Lock()
 
     def start(self, node: Node, seconds: float | None, writeable: bool) -> Coroutine[Any, Any, Array]:
         read = _Read((node,), Deadline(seconds), writeable=writeable)
         try:
-            if (known := known_value(node)) is not None:
-                read.outcome = self._as_array(known, writeable)
-            else:
+            if (known := known_value(node)) is None:
                 self._start(read, node)
+            elif writeable and known.array.nbytes >= _LARGE_BYTES:
+                return self._copied(known)
+            else:
+                read.outcome = self._as_array(known, writeable)
         except Exception as error:
             read.outcome = error
         return self._result(read)
@@ -80,9 +87,14 @@ class AsyncReads:
         self._sender.leave_to_read(node)
         # A lone read is spared a thread's delay. The others gather until the loop lets go of the interpreter.
         is_alone = not (self._waiting or self._late) and (worker := connection.worker) and not worker.channel.reads
-        if not (is_alone and connection.at_once(self._ask, read, NO_WAITING)):
+        if not (is_alone and node.spec.nbytes < _LARGE_BYTES and connection.at_once(self._ask, read, NO_WAITING)):
             self._waiting[read] = None
             self._sending.wake()
+
+    async def _copied(self, data: HostData) -> Array:
+        import asyncio  # it is slow to import, and whoever awaits this has it already
+
+        return await asyncio.to_thread(self._as_array, data, True)
 
     async def _result(self, read: _Read) -> Array:
         import asyncio  # it is slow to import, and whoever awaits this has it already
@@ -115,6 +127,16 @@ class AsyncReads:
         self._late.pop(read, None)
         if (watched := read.watched) is not None:
             watched[0].unwatch(watched[1])
+            self._resume_others(read.call)
+
+    def _resume_others(self, call: Call | None) -> None:
+        """A fetch is over. The reads that waited for it will find their values, or else ask for themselves."""
+        if call is not None and call in self._fetches:
+            with self._fetches_lock:
+                others = self._fetches.pop(call, None)
+            if others:
+                self._again.extend(others)
+                self._sending.wake()
 
     # Sending.
 
@@ -186,15 +208,22 @@ class AsyncReads:
 
     def _ask(self, worker: WorkerState, read: _Read, patience: Deadline) -> None:
         channel = worker.channel
+        if self._fetches and type(call := read.nodes[0].payload) is Call:
+            with self._fetches_lock:
+                if call in self._fetches:
+                    return self._fetches[call].append(read)
         self._reader.ask(worker, read, patience)
+        if read.call is not None and len(read.call.specs) > 1:
+            self._fetches[read.call] = []
         number = read.number
         read.watched = (channel, number)
         channel.watch(number, partial(self._arrived, read))
         if read.deadline.cancelled:
             channel.unwatch(number)
+            self._resume_others(read.call)
         if channel not in self._channels:
             self._channels.append(channel)
-        self._receiving.wake()
+        return self._receiving.wake()
 
     # Receiving.
 
@@ -205,12 +234,15 @@ class AsyncReads:
     def _arrived(self, read: _Read, answer: Answer | None) -> None:
         try:
             if self._reader.may_wait(read, answer):
-                read.answer = answer
+                # Its caller has a timer of its own, so the sending thread can see a purge through.
+                read.answer, read.patience = answer, self._connection.until_closed
             elif (data := self._reader.finish(read, answer)) is not None:
                 return self._end(read, self._as_array(data, read.writeable))
             self._connection.require_open()
         except Exception as error:
             return self._end(read, error)
+        finally:
+            self._resume_others(read.call)
         self._again.append(read)
         return self._sending.wake()
 

@@ -22,6 +22,7 @@ class Request(Struct, eq=False):
     origin: Origin | None = None  # what it reads, once that has an id
     failures: int = 0
     was_out_of_memory: bool = False
+    patience: Deadline | None = None  # for a purge, if not `deadline`. One that is given up costs the lease
     worker: WorkerState | None = None
     number: int = 0
     call: Call | None = None  # if it is a fetch
@@ -65,7 +66,8 @@ class Retries:
         if out_of_memory := failure.kind == "OutOfMemory":
             self._spare_memory()
         if failure.passing and self._recover:
-            connection.locked(request.deadline, self._purge, request.deadline)
+            patience = request.patience or request.deadline
+            connection.locked(patience, self._purge, patience)
             request.failures += 1
             # A tensor can fail for want of memory that only its neighbours in the run needed.
             if not (out_of_memory and request.was_out_of_memory) and request.failures < MAX_ATTEMPTS:

@@ -126,7 +126,9 @@ class Sender:
         connection = self._connection
         if (loop := _running_loop()) is not None and not self._ahead.is_synchronous(loop):
             connection.require_open()
-            self._ahead.add(loop, nodes, self._staging.bundle(nodes))
+            # The ops that make a call's arguments keep host arrays too.
+            arguments = [x for node in nodes if type(call := node.payload) is Call for x in call.inputs if x.serial]
+            self._ahead.add(loop, nodes, self._staging.bundle([*nodes, *arguments]))
             if self._deferred or not connection.at_once(send, nodes, flush, NO_WAITING):
                 self._deferred.append([ref(node) for node in nodes])
                 self._on_defer()

@@ -61,30 +61,29 @@ class SegmentPool:
         """Unfilled shared memory for a tensor. None if none is to be had."""
         if not self.enabled or spec.nbytes > self.largest:
             return None
-        with self.lock:
-            return self._shared(spec)
-
-    def tidy(self, everything: bool = False) -> None:
-        with self.lock:
-            self._tidy(everything)
-
-    def _shared(self, spec: Spec) -> HostData | None:
-        self._take_back()
         size = size_class(spec.nbytes) if spec.nbytes > _SMALL_BYTES else 1 << (spec.nbytes - 1).bit_length()
-        for position in reversed(range(len(self._idle))):
-            segment, generation, _ = self._idle[position]
-            if segment.size == size and generation == self.generation:
-                del self._idle[position]
-                return self._data_in(segment, spec)
-        self.tidy()
-        if self._room <= 0:
-            return None
+        with self.lock:
+            self._take_back()
+            for position in reversed(range(len(self._idle))):
+                segment, generation, _ = self._idle[position]
+                if segment.size == size and generation == self.generation:
+                    del self._idle[position]
+                    return self._data_in(segment, spec)
+            self._tidy(False)
+            if self._room <= 0:
+                return None
+        # A large one takes long to make, and an event loop may need the lock meanwhile.
         try:
             segment = Segment(size)
         except OSError:
             return None
-        self._room -= 1
+        with self.lock:
+            self._room -= 1
         return self._data_in(segment, spec)
+
+    def tidy(self, everything: bool = False) -> None:
+        with self.lock:
+            self._tidy(everything)
 
     def _data_in(self, segment: Segment, spec: Spec) -> HostData:
         return _SharedData(spec.over(segment.memory), segment=segment, pool=self, generation=self.generation)

@@ -1,13 +1,15 @@
 """A model behind onnxruntime's interface."""
 
+import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorbroker._client import Device
+from tensorbroker._client import Device, session_for
 from tensorbroker._models.graph import Port
 from tensorbroker._models.narrow import BY_NAME
 from tensorbroker._tensor.tensor import Tensor
@@ -17,6 +19,7 @@ from tensorbroker_protocol.ops.dtypes import Array
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1"}
 _POLL_SECONDS = 0.01  # between looks at a run's `terminate`
+_WAITING_THREADS = 64  # a whole batch. Thousands would starve an event loop of the interpreter
 
 
 class NodeArg(NamedTuple):
@@ -79,13 +82,17 @@ class InferenceSession:
 
         def finish() -> None:
             try:
+                deadline.slice()  # which raises if the timeout has passed in the queue
                 outputs, problem = _read_unless_ended(started, run_options), ""
             except Exception as error:
                 outputs, problem = [], f"{type(error).__name__}: {error}"
+            runs.make_room()
             callback(outputs, user_data, problem)
 
         started = self._start(output_names, input_feed, run_options)
-        threading.Thread(target=finish, name="tensorbroker run_async").start()
+        deadline = session_for(self._model._device).connection.deadline()
+        runs = _runs.get(os.getpid()) or _runs.setdefault(os.getpid(), _Runs())
+        runs.add(finish)
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(_described, self._model.inputs))
@@ -150,6 +157,34 @@ class InferenceSession:
         return [pairs[name] for name in chosen or names]
 
 
+class _Runs:
+    """Each run gets a thread, in turn, and makes room for the next once it has stopped waiting."""
+
+    def __init__(self) -> None:
+        self._queue: deque[Callable[[], None]] = deque()
+        self._room = _WAITING_THREADS
+        self._lock = threading.Lock()
+
+    def add(self, finish: Callable[[], None]) -> None:
+        self._queue.append(finish)
+        self._start_next(0)
+
+    def make_room(self) -> None:
+        self._start_next(1)
+
+    def _start_next(self, freed: int) -> None:
+        with self._lock:
+            self._room += freed
+            if not (self._room and self._queue):
+                return
+            self._room -= 1
+            finish = self._queue.popleft()
+        threading.Thread(target=finish, name="tensorbroker run_async").start()
+
+
+_runs: dict[int, _Runs] = {}  # by process, since a forked child has none of its parent's threads
+
+
 class _Lacking(Unsupported, AttributeError):
     pass
 
@@ -178,8 +213,10 @@ def _read_unless_ended(outputs: Sequence[tuple[Port, Tensor]], options: Any) -> 
     if options is None:
         return _read(outputs)
     answer: Future[list[Array]] = Future()
-    threading.Thread(target=read, name="tensorbroker run", daemon=True).start()
+    reader = threading.Thread(target=read, name="tensorbroker run", daemon=True)
     while outputs and not getattr(options, "terminate", False):
+        if reader.ident is None:
+            reader.start()
         if wait([answer], _POLL_SECONDS).done:
             return answer.result()
     raise Cancelled("the run was ended, since the `terminate` of its options is set. Clear that to use them again.")
