@@ -121,3 +121,34 @@ def test_work_that_fits_alone_waits_for_the_temporaries_of_others(serve, backend
     pool = serve("--memory-limit", "64MiB")
     with clients(pool.address, 4, backend=backend, recover=False) as crowd, ThreadPoolExecutor(4) as threads:
         list(threads.map(call, crowd))
+
+
+def test_sizes_that_overflow_a_known_programs_formulas_still_give_the_result(pool, backend):
+    nodes = [("input", ("float32", ((3,), (3,))), ()), ("matmul", (), (0, 0))]
+    formulas = [("size", 0, 0), ("size", 1, 0), ("multiply", (1,), -1), ("add", (0,), (2,))]
+    x = np.float32([[1, 2, 3], [4, 5, 6], [7, 8, 9]])
+    with raw_session(pool, backend) as ask:
+        ask(encode([Bind(1, pack_structure(nodes, [1], formulas), merge=True), Wait(1)]))
+        for base in (4, 2**47):
+            assert ask(encode([Call(2, 1, (x.tobytes(),), (base + 3, base))])).data == (x @ x).tobytes()
+
+
+def test_a_client_that_cancels_and_is_gone_before_the_answer_harms_no_other(serve, folder, monkeypatch):
+    # A peer's departure races with its last messages. Here no batch starts, and a Cancelled finds its peer gone.
+    code = (
+        "from tensorbroker_protocol.host import sockets as s; "
+        "s.reply = lambda r, p, h, f=None, reply=s.reply: b'Cancelled' not in h and reply(r, p, h, f); "
+        "from tensorbroker_worker.scheduling.batcher import Batcher; Batcher.step = lambda self: self.due.clear()"
+    )
+    pool = serve("--no-gpu", env=with_startup(folder, "tensorbroker_worker", code))
+    with raw_session(pool, "cpu") as other, raw_session(pool, "cpu") as ask:
+        (worker,) = status(pool.address).workers
+        other(encode([compute.Upload(1, "uint8", (2,), b"ok"), Wait(1)]))
+        ask(encode([compute.Upload(1, "uint8", (4096,), bytes(4096)), Wait(1)]))
+        until(lambda: usage(pool.address, worker.pid).bytes == 4098)
+        with monkeypatch.context() as patch:
+            patch.setattr(sockets.Link, "receive", lambda *_: [compute.FROM_WORKER.encode([compute.Pong()])])
+            ask(encode([NEGATE, compute.Run(1, (pair(1).tobytes(),), (7,)), Call(2, 1, (7,))]))
+            ask(encode([compute.Cancel(2)]))
+        until(lambda: usage(pool.address, worker.pid).bytes == 2)
+        assert other(encode([compute.Read(2, 1)])).data == b"ok"

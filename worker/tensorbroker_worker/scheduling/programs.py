@@ -1,5 +1,6 @@
 """Programs, which all clients that send the same structure share, and what each is at given sizes."""
 
+import contextlib
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
@@ -159,7 +160,9 @@ class Program:
             return known
         for variant in self.variants:
             if variant.guards.hold(sizes):
-                return self.remember(sizes, variant, variant.outline(sizes))
+                # A term of a formula can overflow although the graph is right at these sizes.
+                with contextlib.suppress(ArithmeticError):
+                    return self.remember(sizes, variant, variant.outline(sizes))
         return None
 
     def remember(self, sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> SizedProgram:

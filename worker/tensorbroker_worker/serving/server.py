@@ -125,8 +125,9 @@ class Server:
                 shortcuts.receive()
             if batcher.due:
                 batcher.step()
-            busy = self._lanes.run() or bool(batcher.due)
+            busy = self._lanes.run()
             self._flush()
+            busy = busy or bool(batcher.due or tasks.ready)
 
     def _flush(self) -> None:
         while self._unsent:
@@ -191,8 +192,12 @@ class Server:
         # Credit keeps a client's answers far below the queue's limit, so this one is gone or misbehaves.
         if (session := self._by_peer.get(peer)) is not None:
             session.replies.listener = None
-            self._end(session, Failure("WorkerLost", "the client stopped reading"))
+            self._lanes.tasks.ready.append(self._end_later(session))
         return False
+
+    async def _end_later(self, session: Session) -> None:
+        """The work whose answer could not be sent is halfway through ending, and must not be dropped as well."""
+        self._end(session, Failure("WorkerLost", "the client stopped reading"))
 
     def _end(self, session: Session, failure: Failure) -> None:
         session.replies.tell(compute.Closed(failure))
