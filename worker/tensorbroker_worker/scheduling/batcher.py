@@ -39,6 +39,7 @@ _SHORT_SECONDS = 0.05
 # One of a model's batches is packed and copied while the one before it is computed.
 _RUNNING_BATCHES = 2
 _failure, _share, _arrival = attrgetter("failure"), attrgetter("caller.share"), attrgetter("arrival")
+_virtual_time = attrgetter("caller.share.weighted_seconds")
 
 
 class Batcher:
@@ -60,6 +61,7 @@ class Batcher:
         model.has_deadlines |= is_timed
         if model.turn is None:
             self.due[model] = None
+            self._lanes.scheduler.limit_head_start(call.caller.share)
         else:
             self._lanes.scheduler.ask(call.caller.share, model.program.lane, model.turn)
 
@@ -70,13 +72,14 @@ class Batcher:
         for model in due:
             if not model.waiting or model.turn or (model.running and not _may_overlap(model)):
                 continue
-            lane = model.program.lane
-            if lane in lanes and lanes.scheduler.uncontested(model.waiting[0].caller.share, lane):
+            lane, waiting = model.program.lane, model.waiting
+            first = min(waiting, key=_virtual_time) if len(waiting) > 1 else waiting[0]
+            if lane in lanes and lanes.scheduler.uncontested(first.caller.share, lane):
                 lanes.tasks.begin(self._serve(model, lane))
             else:
                 model.turn = turn = Signal[None]()
                 lanes.tasks.begin(self._serve(model, lane))
-                for share in set(map(_share, model.waiting)):
+                for share in set(map(_share, waiting)):
                     lanes.scheduler.ask(share, lane, turn)
 
     def cancel(self, call: Call) -> None:
@@ -120,6 +123,9 @@ class Batcher:
         # Calls with timeouts wait in the queue, where they are triaged, or all would share the device and be late.
         is_timed = model.merge and calls[0].deadline < inf
         holds_queue = choice.plan is not None and (is_timed or choice.plan.seconds() < _SHORT_SECONDS)
+        if choice.plan is not None and len(calls) == 1:
+            # A call that must wait for room in its own client's quota holds up no other client.
+            holds_queue &= calls[0].caller.quota.has_room(choice.plan.peak_bytes + calls[0].shared_bytes)
         model.is_submitting, model.running = holds_queue, model.running + holds_queue
         if holds_queue:
             job.on_submission = partial(self._submitted, model)
@@ -129,8 +135,7 @@ class Batcher:
             await self._run_alone(job, calls[0], choice)
         elif not await self._run_batch(job, calls, choice):
             job.submitted()
-            for call in [call for call in calls if not call.finished]:
-                await self._run_alone(self._job([call]), call)
+            await self._run_each(calls)
 
         job.submitted()
         model.running -= holds_queue
@@ -140,6 +145,9 @@ class Batcher:
 
     def _choose(self, model: Model, now: float) -> tuple[list[Call], Choice] | None:
         """Take the next batch out of the queue."""
+        # Clients with one call each take turns by arrival. One with many must not put them all before another's.
+        if len(model.waiting) > 1 and len(set(map(_share, model.waiting))) < len(model.waiting):
+            model.waiting.sort(key=_virtual_time)
         candidates = _in_time(model, now) if model.has_deadlines and model.waiting else model.waiting
         if not candidates:
             return None
@@ -199,6 +207,15 @@ class Batcher:
         finally:
             del self._batches[job]
         return True
+
+    async def _run_each(self, calls: Sequence[Call]) -> None:
+        """One at a time, since their batch may have lacked memory. None waits on another client's quota."""
+        for call in [call for call in calls if not call.finished]:
+            run = self._run_alone(self._job([call]), call)
+            if call.caller.quota.may_gain_room(0):
+                self._lanes.tasks.begin(run)
+            else:
+                await run
 
     async def _run_alone(self, job: Job, call: Call, choice: Choice | None = None) -> None:
         """If a padded plan fails, the call runs at its exact sizes, where an error spoils only its dependants."""

@@ -55,7 +55,7 @@ class Chooser:
         self._has_device = has_device
 
     def choose(self, model: Model, calls: list[Call]) -> tuple[list[Call], Choice]:
-        """The oldest call and those that suit it. If they are too many, the least served clients go first."""
+        """The first call and those that suit it. If they are too many, the least served clients go first."""
         program, sized = model.program, calls[0].sized
         bucket, calls = None, calls if model.merge else _least_served(calls, 1)
         if program.symbols and len(calls) > 1 and len(set(map(_sizes, calls))) > 1:

@@ -97,7 +97,7 @@ class Lanes:
 class Job:
     """One run, as the backends see it: whose turns it takes, who pays, and what it has done."""
 
-    cancelled = False
+    cancelled = is_trial = False
     seconds = 0.0
     dispatches = compiles = plans = repeated_plans = 0
     fallbacks: tuple[Obstacle, ...] = ()  # one for each op that fell back
@@ -116,7 +116,7 @@ class Job:
     def trial(self, trace: Trace) -> "Job":
         """A job at the same client's cost, whose kernels are timed in this trace."""
         job = Job(self.lanes, self.shares[:1])
-        job.traces = [trace]
+        job.traces, job.is_trial = [trace], True
         return job
 
     def least_served(self) -> float:
@@ -157,7 +157,11 @@ class Job:
             signal = self._ticket = Signal()
             lanes.scheduler.ask(share, lane, signal)
             asked = perf_counter()
+            if self.is_trial:
+                lanes.scheduler.trials.add(signal)
             await signal
+            if self.is_trial:
+                lanes.scheduler.trials.remove(signal)
             self.waited(lane, asked)
         if self.cancelled:
             raise Cancelled("the work was cancelled")

@@ -43,12 +43,13 @@ class Scheduler(Generic[T]):
     def __init__(self, least_served_rival: Callable[[], float] = lambda: inf) -> None:
         self.waiting: dict[T, tuple[Lane, list[Share]]] = {}
         self.sole: Share | None = None  # the client that has the worker to itself
+        self.trials: set[T] = set()  # tickets that go even then, since that client's plan may wait for them
         self.in_long_op: set[Share] = set()
         self._least_served_rival = least_served_rival
         self._virtual_time = 0.0  # the greatest with which a client has started a slice
 
     def ask(self, share: Share, lane: Lane, ticket: T) -> None:
-        self._limit_head_start(share)
+        self.limit_head_start(share)
         if ticket in self.waiting:
             self.waiting[ticket][1].append(share)
         else:
@@ -61,7 +62,7 @@ class Scheduler(Generic[T]):
         """Take a turn without asking, if no one else wants one."""
         if self.waiting or self.sole is not None or self._is_too_far_ahead(share, lane):
             return False
-        self._limit_head_start(share)
+        self.limit_head_start(share)
         self._start(share, lane)
         return True
 
@@ -73,7 +74,7 @@ class Scheduler(Generic[T]):
             if lane is not Lane.ALONE and lane not in free:
                 continue
             share = min(shares, key=weighted_seconds)
-            if share.weighted_seconds < least and self._may_start(share, lane):
+            if share.weighted_seconds < least and self._may_start(share, lane, ticket):
                 chosen, least = (ticket, lane, share), share.weighted_seconds
         # Once it is the turn of a client that must be alone, no other starts, so the lanes drain.
         if chosen is None or chosen[1] not in free:
@@ -89,15 +90,17 @@ class Scheduler(Generic[T]):
         """The client that had the worker to itself has finished."""
         self.sole = None
 
-    def _may_start(self, share: Share, lane: Lane) -> bool:
-        if self.sole not in (None, share) or (lane is Lane.LONG and share in self.in_long_op):
+    def _may_start(self, share: Share, lane: Lane, ticket: T) -> bool:
+        if self.sole not in (None, share) and ticket not in self.trials:
+            return False
+        if lane is Lane.LONG and share in self.in_long_op:
             return False
         return not self._is_too_far_ahead(share, lane)
 
     def _is_too_far_ahead(self, share: Share, lane: Lane) -> bool:
         return lane in _ON_DEVICE and share.weighted_seconds > self._least_served_rival() + HEAD_START_SECONDS
 
-    def _limit_head_start(self, share: Share) -> None:
+    def limit_head_start(self, share: Share) -> None:
         """A client cannot save up the time for which it was idle."""
         if share.weighted_seconds < (least := self._virtual_time - HEAD_START_SECONDS):
             share.weighted_seconds = least
