@@ -134,3 +134,18 @@ def test_a_replay_binds_dropped_weights_again_and_then_lets_them_go(serve, folde
         same(y, sample(5000) * 3)
         until(lambda: list(with_weights.values()) == [False])
         until(lambda: not list(Path(folder).glob("pool.objects/*.safetensors")))
+
+
+@pytest.mark.parametrize("size", [2**11, 2**14, 2**16])
+def test_a_captured_host_array_is_sent_once_to_each_worker(serve, monkeypatch, size):
+    table, sizes, encode = np.arange(size, dtype="float32"), [], compute.TO_WORKER.encode
+    largest = tb.compile(lambda x: (x + table).max())
+    monkeypatch.setattr(compute.TO_WORKER, "encode", lambda records: sizes.append(len(x := encode(records))) or x)
+    with tb.connect(serve("--no-gpu").address, backend="cpu", recover=False) as client:
+        assert largest(np.ones(1, "float32")).item() == size
+        sizes.clear()
+        assert largest(np.zeros(1, "float32")).item() == size - 1
+        assert max(sizes) < 150
+        kill(client.worker.pid)
+        client._session.connection.worker.channel.broken = True
+        assert largest(np.ones(1, "float32")).item() == size

@@ -24,6 +24,7 @@ from tensorbroker_protocol.symbolic.symbols import Symbols
 
 _ARRAYS = frozenset({Tensor, np.ndarray})
 _SETTING_ELEMENTS = 8
+_ENCLOSED_BYTES = 2**12  # a constant this small travels with each call, which then needs nothing on the worker
 
 Tables = Mapping[int, tuple[str, int]]
 Tensors = Sequence[weakref.ref[Storage]]
@@ -75,7 +76,7 @@ class Compiled:
         self._weights = weights
         self._weight_nodes = [tensor._node for tensor in weights]
         self._linked: weakref.WeakKeyDictionary[Recording, _Linked] = weakref.WeakKeyDictionary()
-        # The host arrays that traces use, by client. Each is uploaded once.
+        # The host arrays that traces use, by client.
         self._constants: weakref.WeakKeyDictionary[Session, weakref.WeakKeyDictionary[HostData, Node]]
         self._constants = weakref.WeakKeyDictionary()
 
@@ -220,7 +221,12 @@ class Compiled:
         if constants is None:
             constants = self._constants[session] = weakref.WeakKeyDictionary()
         if data not in constants:
-            constants[data] = session.upload(data.array, Spec(NAMES[data.array.dtype], data.array.shape))
+            node = session.host_copy(data.array, Spec(NAMES[data.array.dtype], data.array.shape))
+            if data.array.nbytes > _ENCLOSED_BYTES:
+                # Like a tensor that has been read, it stays on the worker, and can be sent again to any other.
+                assert isinstance(node.payload, HostData)
+                node.tensors, node.payload.fetched = 1, True
+            constants[data] = node
         return constants[data]
 
 
