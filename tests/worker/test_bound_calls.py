@@ -1,5 +1,6 @@
 """Handles, stateless calls and their timeouts."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -121,6 +122,24 @@ def test_work_that_fits_alone_waits_for_the_temporaries_of_others(serve, backend
     pool = serve("--memory-limit", "64MiB")
     with clients(pool.address, 4, backend=backend, recover=False) as crowd, ThreadPoolExecutor(4) as threads:
         list(threads.map(call, crowd))
+
+
+def test_weights_that_fit_alone_wait_for_the_temporaries_of_others(serve, backend):
+    def keep_busy(client):
+        x = tb.asarray(np.ones((2850, 8), "float32"), device=client.device)
+        while not done.is_set():
+            tb.eval((x @ x.T) @ x)
+
+    pool, done = serve("--memory-limit", "64MiB"), threading.Event()
+    with clients(pool.address, 4, backend=backend, recover=False) as crowd, ThreadPoolExecutor(3) as threads:
+        busy = [threads.submit(keep_busy, client) for client in crowd[1:]]
+        try:
+            for n in range(2):
+                weights = tb.publish("late", np.full((6000, 1024), n, "float32"), device=crowd[0].device)
+                same(weights[0, :2] + 1, np.float32([n + 1] * 2))
+        finally:
+            done.set()
+    assert [future.exception() for future in busy] == [None] * 3
 
 
 def test_sizes_that_overflow_a_known_programs_formulas_still_give_the_result(pool, backend):

@@ -123,6 +123,11 @@ class Memory:
         while not self._took(amounts, may_wait):
             await (self._given_back or self._expect_return())
 
+    async def wait_for_room(self, amounts: Amounts, may_wait: Callable[[], bool] = lambda: True) -> None:
+        """Like `reserve`, for a tensor that will stay. The caller then takes the bytes, before it waits again."""
+        await self.reserve(amounts, may_wait)
+        self.give_back(amounts)
+
     def give_back(self, amounts: Amounts) -> None:
         for quota, count in amounts:
             quota.used -= count

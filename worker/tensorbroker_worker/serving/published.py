@@ -60,7 +60,8 @@ class Published:
 
     async def load(self, values: Sequence[Value]) -> None:
         """For work that has started, which keeps them from being evicted."""
-        self._memory.quota.admit(sum(value.spec.nbytes for value in values if value not in self._fetching))
+        needed = sum(value.spec.nbytes for value in values if value not in self._fetching)
+        self._memory.quota.admit(needed - self._memory.quota.temporary)  # so that a model too large fails at once
         # The largest go first, so that no long fetch is left to run alone at the end.
         waiting = sorted(values, key=lambda value: value.spec.nbytes)
         tasks, uploads = self._memory.tasks, list[Signal[None]]()
@@ -109,6 +110,7 @@ class Published:
 
     async def _load(self, value: Value, uploads: list[Signal[None]]) -> None:
         try:
+            await self._memory.wait_for_room([(self._memory.quota, value.spec.nbytes)])
             self._memory.quota.take(value.spec.nbytes)
             value.nbytes = value.spec.nbytes
             value.host = await self._memory.tasks.in_thread(self._fetch, value.digest, value.spec)

@@ -34,8 +34,7 @@ class Uploads:
     async def _upload_when_room(self, session: Session, step: compute.Upload, spec: Spec) -> None:
         amounts = (session.quota, spec.nbytes), (self._memory.quota, spec.nbytes)
         with contextlib.suppress(MemoryError):  # the upload then fails likewise, and its tensor keeps the error
-            await self._memory.reserve(amounts, lambda: not session.closed)
-            self._memory.give_back(amounts)
+            await self._memory.wait_for_room(amounts, lambda: not session.closed)
         if not session.closed:
             self._take_upload(session, step, spec)
 
