@@ -117,6 +117,18 @@ def test_a_pool_whose_home_was_deleted_leaves_its_successor_alone(folder, monkey
                     kill(pid)
 
 
+def test_a_restarted_pool_deletes_unfinished_files_at_once_and_keeps_unnamed_content(serve, folder):
+    pool, store = serve("--no-gpu"), Path(folder, "pool.objects")
+    with tb.connect(pool.address, backend="cpu"):
+        tb.publish("w", np.arange(4))
+    pool.kill()
+    (unfinished := store / f"{'a' * 64}.0123abcd.partial").touch()
+    (unnamed := store / f"{'b' * 64}.safetensors").touch()  # a client may yet say that it holds this
+    pool.start()
+    pool.close()
+    assert (unfinished.exists(), unnamed.exists()) == (False, True)
+
+
 def test_a_kill_while_publishing_leaves_nothing(serve, folder, no_grace):
     pool, store = serve("--no-gpu", env=no_grace), Path(folder, "pool.objects")
     code = "tb.connect(sys.argv[1], backend='cpu')\nfor n in range(99): tb.publish('w', np.full(2**23, n))"

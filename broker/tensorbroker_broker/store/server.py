@@ -94,6 +94,7 @@ class ObjectStore:
         with contextlib.suppress(Error, OSError):
             self._open()
             self._list_published()
+            self._drop_unfinished()
         while True:
             watched = [self._stop, self._wake, *([self._socket] if self._waiting < _MOST_WAITING else [])]
             ready = [item for item, _ in sockets.poll([(item, sockets.POLLIN) for item in watched], _POLL_MS)]
@@ -301,6 +302,12 @@ class ObjectStore:
         upload = Upload(caller.name, put.digest, spec, self._files.partial_path(put.digest), self._threads)
         self._uploads[sender, put.digest] = upload
         return upload
+
+    def _drop_unfinished(self) -> None:
+        """What a killed pool was writing needs no time of grace, since no client can hold it."""
+        with self._files.alone() as alone:
+            if alone and self._sweep_after < inf:
+                self._files.sweep(held=self._files.digests())
 
     def _drop_abandoned(self, now: float) -> None:
         for key, upload in list(self._uploads.items()):
