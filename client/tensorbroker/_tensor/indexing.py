@@ -14,11 +14,10 @@ _SEQUENCES = (list, tuple, range, bool, np.bool_)
 
 def is_array(item: Any) -> bool:
     """Is this item of a key a mask or an array of integers?"""
-    if type(item) in _BASIC:
+    if (kind := type(item)) in _BASIC:
         return False
-    if isinstance(item, _SEQUENCES):
-        return True
-    return hasattr(item, "shape") and not isinstance(item, np.generic)
+    # A failing `isinstance` would ask an array for its `__class__`, which is slow.
+    return issubclass(kind, _SEQUENCES) or (hasattr(item, "shape") and not issubclass(kind, np.generic))
 
 
 def is_advanced(key: Any) -> bool:
