@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,6 @@ from tensorbroker_worker.loop.tasks import Signal, Tasks
 # A tensor up to this size keeps its host copy once it is on the device too.
 KEEP_HOST_BYTES = 2**16
 _COPIED_ON_LOOP_BYTES = 2**23
-
-
-@lru_cache(4096)
-def canonical(spec: Spec) -> Spec:
-    """One object for equal specs, which makes a model's hundreds of inputs quick to check."""
-    return spec
 
 
 @dataclass(eq=False, repr=False, slots=True)

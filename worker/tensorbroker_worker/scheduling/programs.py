@@ -20,7 +20,7 @@ from tensorbroker_worker.backends.subgraph import SMALL_NODES
 from tensorbroker_worker.compiler import costs, writes
 from tensorbroker_worker.compiler.variants import Outline, Variant, outline
 from tensorbroker_worker.loop.tasks import Signal
-from tensorbroker_worker.scheduling.memory import Memory, canonical
+from tensorbroker_worker.scheduling.memory import Memory
 
 T = TypeVar("T")
 
@@ -151,8 +151,7 @@ class Program:
         self.by_sizes: Cache[tuple[int, ...], SizedProgram] = Cache(_MAX_SIZES, lambda old: old.resized.clear())
         self._input_bytes: list[int] | None = None
         if isinstance(source, Graph):
-            known = outline(source)
-            self.remember((), None, known._replace(inputs=list(map(canonical, known.inputs))))
+            self.remember((), None, outline(source))
 
     def at(self, sizes: tuple[int, ...]) -> SizedProgram | None:
         """The program at these sizes, or None if `Programs.analyse` must look at them first."""

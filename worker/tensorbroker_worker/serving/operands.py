@@ -56,8 +56,7 @@ def _look_up(session: Session, call: CallWork) -> None:
             call.inputs[position] = value = session.tensors.get(given)
             if value.digest is not None:
                 raise ProtocolError(f"tensor {given} is published, so a program must be bound to it as a weight")
-            if value.spec is not sized.inputs[position]:
-                _check(value, sized.inputs[position])
+            _check(value, sized.inputs[position])
             held.append(value)
         elif type(given) is not bytes:
             call.inputs[position] = memoryview(session.mappings.of(given, size))[:size]

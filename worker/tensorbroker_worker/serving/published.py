@@ -14,7 +14,7 @@ from tensorbroker_protocol.messages.objects import MayRead, Missing, StoreLink
 from tensorbroker_protocol.ops.dtypes import Array, Spec
 from tensorbroker_protocol.tensor_files import TensorFile, path_of
 from tensorbroker_worker.loop.tasks import Signal, finish_all
-from tensorbroker_worker.scheduling.memory import Memory, Value, canonical
+from tensorbroker_worker.scheduling.memory import Memory, Value
 
 # An unused copy stays this many ticks, for the next client that names it.
 _IDLE_TICKS = 60
@@ -38,7 +38,7 @@ class Published:
 
     def acquire(self, digest: str, spec: Spec) -> Value:
         if (value := self._values.get((digest, spec))) is None:
-            value = self._values[digest, spec] = Value(canonical(spec))
+            value = self._values[digest, spec] = Value(spec)
             value.digest = digest
             self.absent.add(value)
         self._users[value] += 1
