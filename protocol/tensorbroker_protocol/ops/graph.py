@@ -8,7 +8,7 @@ from tensorbroker_protocol import codec
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.ops.dtypes import Spec, scalar_width
 from tensorbroker_protocol.ops.routines import Length
-from tensorbroker_protocol.ops.rules import OPS, infer
+from tensorbroker_protocol.ops.rules import ALL_OPS, OPS, infer
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_protocol.symbolic.formulas import MAX_STEPS, OPERATORS, Formula, evaluate, value_of
 
@@ -80,7 +80,7 @@ class Template(NamedTuple):
 
 def map_sizes(op: str, attrs: Any, function: Callable[[Any], Any]) -> Any:
     """An op's attributes, with a function applied to each place where a size may vary."""
-    kind = OPS[op].attrs
+    kind = ALL_OPS[op].attrs
     if kind is View:
         return View(tuple(map(function, attrs[0])), tuple(map(function, attrs[1])), function(attrs[2]))
     if kind is Spec:

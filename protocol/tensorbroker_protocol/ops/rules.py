@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.ops import layers, routines
+from tensorbroker_protocol.ops import layers, routines, segments
 from tensorbroker_protocol.ops.dtypes import ALL, BOOL, MAX_RANK, NUMBERS, REALS, Shape, Spec, check_precision
 from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops.views import View, broadcast_shapes
@@ -213,13 +213,21 @@ OPS = {
     **{name: Op(routines.Length, row.infer) for name, row in routines.TRANSFORMS.items()},
     **{name: Op(Nothing, row.infer) for name, row in ELEMENTWISE.items()},
 }
+# With those that only a worker's compiler makes.
+ALL_OPS = OPS | {
+    "packed_attention": Op(segments.PackedAttention, segments.packed_attention),
+    "reduce_segments": Op(segments.SegmentReduction, segments.reduce_segments),
+}
 
 # The ops that have a precision, and how many of their operands are factors.
-PRODUCTS = {"attention": 3, "convolve": 2, "matmul": 2}
+PRODUCTS = {"attention": 3, "convolve": 2, "matmul": 2, "packed_attention": 3}
 
 
 def operations(op: str, attrs: Any, result: Spec, operands: Sequence[Shape]) -> int:
     """The multiplications and additions of one of the products."""
+    if op == "packed_attention":  # at most, since it depends on the texts' lengths
+        keys: int = min(attrs.longest, attrs.before + attrs.after + 1, operands[1][0])
+        return 2 * prod(result.shape[:-1]) * keys * (operands[1][-1] + result.shape[-1])
     if op == "attention":
         return 2 * prod(result.shape[:-1]) * operands[1][-2] * (operands[1][-1] + result.shape[-1])
     return 2 * result.size * (operands[0][-1] if op == "matmul" else prod(operands[1][-len(attrs.steps) - 1 :]))
@@ -227,4 +235,4 @@ def operations(op: str, attrs: Any, result: Spec, operands: Sequence[Shape]) -> 
 
 def infer(op: str, attrs: Any, *operands: Spec) -> Spec:
     """The result of an op. Raises ValueError, TypeError or IndexError if the operands do not fit it."""
-    return OPS[op].rule(attrs, *operands).checked()
+    return ALL_OPS[op].rule(attrs, *operands).checked()

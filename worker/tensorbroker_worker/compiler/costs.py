@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops.graph import Graph
-from tensorbroker_protocol.ops.rules import OPS, PRODUCTS, operations
+from tensorbroker_protocol.ops.rules import ALL_OPS, PRODUCTS, operations
 from tensorbroker_protocol.symbolic.symbols import Size
 
 _FUSED = frozenset({"cast", "gelu", "input", "iota", "scalar", "view", *ELEMENTWISE})
@@ -51,7 +51,7 @@ def measure(graph: Graph) -> Cost:
             kernels += 1
             kernel_bytes += node.spec.nbytes
         if node.op in PRODUCTS:
-            is_narrow = node.spec.dtype == "float16" or OPS[node.op].attrs(*node.attrs).precision != "highest"
+            is_narrow = node.spec.dtype == "float16" or ALL_OPS[node.op].attrs(*node.attrs).precision != "highest"
             shapes = [nodes[operand].spec.shape for operand in node.operands]
             flops[is_narrow] += operations(node.op, node.attrs, node.spec, shapes)
             sizes: list[Any] = [nodes[operand].spec.nbytes for operand in node.operands]

@@ -12,7 +12,7 @@ from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_protocol.ops.views import View
-from tensorbroker_worker.backends.numpy import special, sums
+from tensorbroker_worker.backends.numpy import segments, special, sums
 from tensorbroker_worker.backends.numpy.products import ByPanels, matmul
 from tensorbroker_worker.backends.numpy.routines import routine
 from tensorbroker_worker.backends.numpy.short_reductions import is_short, reducer
@@ -81,6 +81,10 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
             return partial(_find, getattr(np, node.attrs.kind), node.attrs.axes, node.spec)
         case "matmul":
             return matmul(node.spec, *operands)
+        case "packed_attention":
+            return partial(segments.attention, node.attrs)
+        case "reduce_segments":
+            return partial(segments.reduce, node.attrs.kind, _REDUCERS[node.attrs.kind])
         case "panels":
             return ByPanels(node, node.attrs.factors(partial(kernel, owns_first=False)))
         case "round" if dtype in INTEGERS:
