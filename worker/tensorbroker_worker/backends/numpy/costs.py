@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
-from tensorbroker_protocol.ops.dtypes import COMPLEX, FLOATS
+from tensorbroker_protocol.ops.dtypes import COMPLEX, FLOATS, ITEMSIZE
 from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_protocol.ops.routines import ROUTINES, TRANSFORMS
+from tensorbroker_worker.backends.numpy.segments import BLOCK_QUERIES, BLOCK_SCORES
 from tensorbroker_worker.backends.numpy.sums import LONGEST_RUN
 
+CALL_COST = 500
+_SOFTMAX_PASSES = 6
 _HARD_COST = 20  # for each element, of an op that makes many passes
 _HARD_OPS = frozenset({"argsort", "erf", "scramble", "searchsorted", "sort", *TRANSFORMS})
 # These may make an operand contiguous.
@@ -26,13 +29,19 @@ def cost(nodes: Sequence[Node], index: int) -> int:
     if node.op == "panels":
         rows = node.spec.size // node.spec.shape[-1]
         return touched + int(node.attrs.rows * node.attrs.width * (2 * node.attrs.passes + 1 + rows // 16))
+    if node.op == "packed_attention":  # at most, since it depends on the texts' lengths
+        queries, heads, depth = nodes[node.operands[0]].spec.shape
+        each = _SOFTMAX_PASSES + (depth + node.spec.shape[-1]) // 16
+        return touched + queries * heads * _most_seen(nodes, node) * each
+    if node.op == "reduce_segments":  # a segment with rows takes a call of its own
+        return touched + CALL_COST * min(node.spec.shape[0], nodes[node.operands[0]].spec.shape[0])
     if _is_lapack(node):
         return touched * (_HARD_COST + min(nodes[node.operands[0]].spec.shape[-2:]))
     return touched * (_HARD_COST if node.op in _HARD_OPS else 1)
 
 
 def needs_process(nodes: Sequence[Node], index: int) -> bool:
-    if nodes[index].op in ("matmul", "panels", "view"):
+    if nodes[index].op in ("matmul", "packed_attention", "panels", "view"):
         return False
     if _is_lapack(nodes[index]):
         return cost(nodes, index) > _LOCKING_COST
@@ -58,6 +67,15 @@ def scratch(nodes: Sequence[Node], index: int) -> int:
         extra += double * node.attrs.n * (2 if _is_smooth(node.attrs.n) else 9)
     elif node.op == "panels":
         extra += node.attrs.scratch + node.spec.nbytes
+    elif node.op == "packed_attention":
+        (queries, heads, _), seen = node.spec.shape, _most_seen(nodes, node)
+        scores = min(min(queries, BLOCK_QUERIES) * heads * seen, max(BLOCK_SCORES, heads * seen))
+        # Beside a block's scores, there are the queries' totals and a window's mask, which all heads share.
+        extra += ITEMSIZE[node.spec.dtype] * (scores + 2 * queries * heads) + 4 * scores // max(1, heads)
+        extra += sum(nodes[x].spec.nbytes for x in node.operands[:3] if nodes[x].op == "view")
+    elif node.op == "reduce_segments":
+        rows, columns = operands[0].shape
+        extra += 8 * columns * (1 + (rows // LONGEST_RUN).bit_length())
     elif _is_lapack(node):
         # NumPy computes in double precision. LAPACK gets one matrix at a time, and its workspace.
         matrices = max(1, node.spec.size // max(1, node.spec.shape[-1]) if node.op != "solve" else 1)
@@ -76,6 +94,12 @@ def scratch(nodes: Sequence[Node], index: int) -> int:
 
 def _is_lapack(node: Node) -> bool:
     return node.op in ROUTINES and node.op not in TRANSFORMS
+
+
+def _most_seen(nodes: Sequence[Node], node: Node) -> int:
+    """The most keys that a block of packed attention's queries sees."""
+    window: int = node.attrs.before + node.attrs.after + BLOCK_QUERIES
+    return min(nodes[node.operands[1]].spec.shape[0], int(node.attrs.longest), window)
 
 
 def _stored(nodes: Sequence[Node], index: int) -> int:

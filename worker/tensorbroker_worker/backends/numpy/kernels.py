@@ -82,7 +82,7 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
         case "matmul":
             return matmul(node.spec, *operands)
         case "packed_attention":
-            return partial(segments.attention, node.attrs)
+            return segments.Attention(node.attrs)
         case "reduce_segments":
             return partial(segments.reduce, node.attrs.kind, _REDUCERS[node.attrs.kind])
         case "panels":

@@ -22,8 +22,7 @@ from tensorbroker_worker.backends.numpy.short_reductions import is_short
 from tensorbroker_worker.backends.panels import with_panels
 from tensorbroker_worker.backends.subgraph import NodeError, Subgraph
 
-# Work is counted in elements touched. A call costs about as much as this many.
-_CALL_COST = 500
+# Work is counted in elements touched.
 _INLINE_COST = 300_000
 _SLICE_COST = 4_000_000
 _LONG_COST = 30_000_000
@@ -124,7 +123,7 @@ class HostProgram(Executable):
             self.peak_bytes = max(self.peak_bytes, held + scratch - (0 if spare is None else node.spec.nbytes))
             held -= sum(nodes[x].spec.nbytes for x in dead if nodes[x].op != "view" and x not in subgraph.reuses)
             members = recipe.members if owns else node.operands[1:]
-            cost = _CALL_COST + costs.flattened(nodes, index) + sum(costs.cost(nodes, member) for member in members)
+            cost = costs.CALL_COST + costs.flattened(nodes, index) + sum(costs.cost(nodes, x) for x in members)
             if cost > _LONG_COST:
                 self._long[index] = node
                 if is_plain and costs.needs_process(nodes, index):

@@ -1,54 +1,83 @@
 """The ops on packed tokens, one segment at a time."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 
-from tensorbroker_protocol.ops.dtypes import Array, identity
+from tensorbroker_protocol.ops.dtypes import FLOATS, Array, identity
 from tensorbroker_protocol.ops.segments import PackedAttention
+from tensorbroker_worker.backends.numpy import sums
+from tensorbroker_worker.backends.numpy.pieces import InPieces, Pieces
 
-_QUERIES = 256  # of a long text are taken at a time, which bounds the scores' memory
+# A block of a long text has at most this many queries, and this many scores unless one query has more.
+BLOCK_QUERIES = 128
+BLOCK_SCORES = 2**23
 
 
-def attention(
-    attrs: PackedAttention,
-    query: Array,
-    key: Array,
-    value: Array,
-    query_starts: Array,
-    key_starts: Array,
-    bias: Array | None = None,
-) -> Array:
-    (count, heads, depth), (_, groups, width) = query.shape, value.shape
-    result = np.zeros((count, heads, width), query.dtype)
-    for (begin, end), (first, last) in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist())):
-        for start in range(begin, end, _QUERIES):
-            stop = min(end, start + _QUERIES)
-            places = np.arange(start, stop)[:, None] + (last - end)
-            low, high = max(first, places[0, 0] - attrs.before), min(last, places[-1, 0] + attrs.after + 1)
-            if low >= high:
-                continue
-            queries = query[start:stop].reshape(-1, groups, heads // groups, depth).transpose(1, 2, 0, 3)
-            scores = queries @ key[low:high, :, None].transpose(1, 2, 3, 0) * attrs.scale
-            distances = np.arange(low, high) - places
-            hidden = (distances < -attrs.before) | (distances > attrs.after)
+class Attention(InPieces):
+    """A block's scores have a row for each key, so that even a short text gives NumPy long rows to work along."""
+
+    def __init__(self, attrs: PackedAttention) -> None:
+        self._attrs = attrs
+
+    def pieces(self, *operands: Array, out: Array | None = None) -> Pieces:
+        query, key, value, query_starts, key_starts, *biases = operands
+        (count, heads, depth), (_, groups, width), dtype = query.shape, value.shape, query.dtype
+        scale, _, before, after, _ = self._attrs
+        by_group, least = (groups, heads // groups), np.finfo(dtype).min
+        result, totals = np.zeros((count, heads, width), dtype), np.zeros((heads, count), dtype)
+        queries = _for_blas(query).reshape(count, *by_group, depth).transpose(1, 2, 3, 0)
+        keys, values = (_for_blas(x).transpose(1, 0, 2)[:, None] for x in (key, value))
+        mixed = result.reshape(count, *by_group, width).transpose(1, 2, 0, 3)
+        bias = biases[0][:, None, None] if biases and biases[0].any() else None
+        for rows, seen, place in self._blocks(query_starts, key_starts, heads):
+            height, length = seen.stop - seen.start, rows.stop - rows.start
+            scores = np.empty((height, heads, length), dtype)
+            matrices = scores.reshape(height, *by_group, length).transpose(1, 2, 0, 3)
+            np.matmul(keys[:, :, seen], queries[..., rows], out=matrices)
+            scores *= scale
             if bias is not None:
-                scores += bias[low:high]
-                hidden |= np.isneginf(bias[low:high])
-            np.copyto(scores, -np.inf, where=hidden)
-            top = scores.max(-1, keepdims=True)
-            weights = np.exp(scores - np.where(np.isneginf(top), 0, top))
-            # The total is at least 1, unless every key is hidden.
-            weights /= np.maximum(weights.sum(-1, keepdims=True), 0.5)
-            mixed = weights @ value[low:high, :, None].transpose(1, 2, 0, 3)
-            result[start:stop] = mixed.transpose(2, 0, 1, 3).reshape(-1, heads, width)
-    return result
+                scores += bias[seen]
+                scores[bias[seen, 0, 0] == -np.inf] = -np.inf
+            if place + length - 1 > before or height - 1 - place > after:
+                others, places = np.arange(height)[:, None, None], np.arange(place, place + length)
+                np.copyto(scores, -np.inf, where=(others < places - before) | (others > places + after))
+            scores -= np.maximum.reduce(scores, initial=least)
+            np.exp(scores, out=scores)
+            totals[:, rows] = np.add.reduce(scores) if height <= BLOCK_QUERIES else sums.total((0,), scores)
+            np.matmul(matrices.swapaxes(2, 3), values[:, :, seen], out=mixed[:, :, rows])
+            del scores, matrices
+            yield
+        # A total is at least 1, unless every key is hidden.
+        return np.divide(result, np.maximum(totals, 0.5).T[..., None], out=result if out is None else out)
+
+    def _blocks(self, query_starts: Array, key_starts: Array, heads: int) -> Iterator[tuple[slice, slice, int]]:
+        """Some queries of one text, the keys that any of them sees, and the first query's place among those."""
+        before, after = self._attrs.before, self._attrs.after
+        for (begin, end), (first, last) in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist())):
+            most_seen = min(last - first, before + after + BLOCK_QUERIES)
+            step = max(1, min(BLOCK_QUERIES, BLOCK_SCORES // (heads * most_seen or 1)))
+            for start in range(begin, end, step):
+                stop, place = min(end, start + step), start + last - end
+                low, high = max(first, place - before), min(last, place + stop - start + after)
+                if low < high:
+                    yield slice(start, stop), slice(low, high), place - low
+
+
+def _for_blas(x: Array) -> Array:
+    """It takes matrices whose rows lie apart, as they do in a slice of merged products, but not their columns."""
+    is_dense = x.strides[2] == x.itemsize and x.strides[0] >= x.shape[2] * x.itemsize
+    return x if is_dense else np.ascontiguousarray(x)
 
 
 def reduce(kind: str, combine: np.ufunc, x: Array, starts: Array) -> Array:
     result = np.full((len(starts) - 1, x.shape[1]), identity(kind, x.dtype.name), x.dtype)
     dtype = "float32" if x.dtype == "float16" else x.dtype
+    rounds = kind == "sum" and x.dtype.name in FLOATS
     for number, (start, stop) in enumerate(pairwise(starts.tolist())):
-        if start < stop:
+        if rounds and stop - start > sums.LONGEST_RUN:
+            result[number] = sums.total((0,), x[start:stop])
+        elif start < stop:
             result[number] = combine.reduce(x[start:stop], 0, dtype)
     return result

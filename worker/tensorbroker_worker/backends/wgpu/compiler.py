@@ -11,6 +11,7 @@ from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.graph import Graph
 from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_worker.backends.decoding import packed_inputs
+from tensorbroker_worker.backends.interface import BETTER_ON_HOST
 from tensorbroker_worker.backends.subgraph import OversizedView, Subgraph, index_error, negative_power_error
 from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel
 from tensorbroker_worker.backends.wgpu.codegen.fusion import fuse
@@ -32,7 +33,9 @@ _GENERATORS = {
     "argsort": sorting.sort,
     "attention": attention.attention,
     "gather": pointwise.gather,
+    "packed_attention": attention.packed_attention,
     "reduce": reduction.reduce,
+    "reduce_segments": reduction.reduce_segments,
     "scan": scan.scan,
     "scatter": pointwise.scatter,
     "searchsorted": sorting.searchsorted,
@@ -102,6 +105,19 @@ class Compiler(NamedTuple):
                 return Obstacle(
                     f"a tensor is larger than the {format_size(largest)} that this adapter can bind", ""
                 )
+        if graph.nodes[index].op in ("packed_attention", "reduce_segments"):
+            return self._obstacle_to_segments(graph, index)
+        return None
+
+    def _obstacle_to_segments(self, graph: Graph, index: int) -> Obstacle | None:
+        node = graph.nodes[index]
+        operands = [graph.nodes[operand].spec for operand in node.operands]
+        if not all(spec.size for spec in operands):
+            return BETTER_ON_HOST
+        if node.op == "packed_attention" and not attention.fits(graph, index, self.traits.max_shared):
+            return Obstacle(f"this adapter has no attention kernel for keys of {label(operands[1])}", "")
+        if node.op == "reduce_segments" and operands[0].shape[0] > reduction.MAX_SEGMENTED_ROWS:
+            return Obstacle(f"a GPU reduces texts of at most {reduction.MAX_SEGMENTED_ROWS:,} tokens in all", "")
         return None
 
     def generate(self, subgraph: Subgraph) -> Code:

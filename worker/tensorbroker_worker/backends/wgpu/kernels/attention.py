@@ -4,9 +4,13 @@ A thread keeps one query and its running result in registers, and goes through t
 larger score comes, it scales down what it has so far. Where queries are many, a workgroup's threads have one each,
 and share tiles of keys. Where they are few, several lanes divide one query's keys. A result that is wider than a
 thread can hold is made in strips, each by its own workgroups.
+
+Each query sees one range of keys. Packed texts differ from a batch only in those ranges, so a workgroup takes
+neighbouring queries whatever texts they belong to, and no workgroup is idle because a text is short.
 """
 
 from tensorbroker_protocol.ops.graph import Graph
+from tensorbroker_protocol.ops.segments import PackedAttention
 from tensorbroker_worker.backends.wgpu.codegen.access import LANES, Access
 from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel
 from tensorbroker_worker.backends.wgpu.codegen.folds import power_of_two
@@ -19,13 +23,16 @@ _PITCH = _THREADS + 1  # so that a column of cells lies in different banks
 _SHARED_BYTES = 16 * _STRIP * _PITCH + 8 * _THREADS
 _MAX_DEPTH = 256
 _BUSY_THREADS = 2**15
+_TILED_LENGTH = 64  # of the mean text
 # lavapipe stops a shader's loops after 65,535 iterations in all.
 _MAX_TILED_KEYS, _MAX_KEYS = 2**15, 2**23
 
 
 def fits(graph: Graph, index: int, max_shared: int) -> bool:
-    keys, depth = graph.nodes[graph.nodes[index].operands[1]].spec.shape[-2:]
-    return depth <= _MAX_DEPTH and keys <= _MAX_KEYS and max_shared >= _SHARED_BYTES
+    node = graph.nodes[index]
+    shape = graph.nodes[node.operands[1]].spec.shape
+    keys = shape[-2] if node.op == "attention" else _most_seen(node.attrs, shape[0])
+    return shape[-1] <= _MAX_DEPTH and keys <= _MAX_KEYS and max_shared >= _SHARED_BYTES
 
 
 def attention(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
@@ -33,24 +40,96 @@ def attention(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
     shader, attrs = Shader(workspace), kernel.anchor.attrs
     outer = len(kernel.operands[0].shape) - 2
     query, key, value, *masks = (Access(x, [range(outer), [outer], [outer + 1]]) for x in kernel.operands)
-    (batches, rows, depth), (_, keys, width) = query.sizes, value.sizes
-    deep, wide = -(-depth // 4), min(_STRIP, -(-width // 4))
-    lanes = _lanes(batches, rows, keys)
-    blocks, strips = -(-rows * lanes // _THREADS), -(-width // (4 * wide))
-    for name, access in (("query", query), ("key", key), ("value", value)):
-        access.define_wide(shader, f"{name}_at", 2)
+    (batches, rows, _), keys = query.sizes, value.sizes[1]
+    masked = "product"
     for mask in masks:
         mask.define(shader, "mask_at")
-    tile = min(32, power_of_two(_STRIP * _PITCH // (deep + wide) + 1) // 2) if lanes == 1 else 0
+        mark = "mask_at(batch, row, key)"
+        masked = f"keep(product + {mark})" if mask.kind == "f32" else f"shown_if({mark} != 0u, product)"
+    end = f"min({shader.size(keys)}, row + 1u)" if attrs.causal else shader.size(keys)
+    shader.define(f"""
+fn seen_by(row: u32) -> vec2<u32> {{ return vec2(0u, {end}); }}
+fn key_batch(batch: u32) -> u32 {{ return batch; }}
+fn key_row(key: u32) -> u32 {{ return key; }}
+fn masked(product: f32, batch: u32, row: u32, key: u32) -> f32 {{ return {masked}; }}
+fn result_row(batch: u32, row: u32) -> u32 {{ return batch * {shader.size(rows)} + row; }}""")
+    lanes = _lanes(batches, rows, keys)
+    return [_attend(shader, kernel, (query, key, value), keys, lanes, tiled=lanes == 1)]
+
+
+def packed_attention(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
+    assert kernel.anchor is not None
+    shader, attrs = Shader(workspace), kernel.anchor.attrs
+    query, key, value = (Access(x, [[1], [0], [2]]) for x in kernel.operands[:3])
+    query_starts, key_starts, *biases = (Access(x, [[0]]) for x in kernel.operands[3:])
+    (heads, rows, _), (groups, keys, _), segments = query.sizes, value.sizes, key_starts.sizes[0] - 1
+    query_starts.define(shader, "query_start")
+    key_starts.define(shader, "key_start")
+    masked = "product"
+    for bias in biases:
+        bias.define(shader, "bias_at")
+        masked = "shown_if(!is_hidden(bias_at(key_row(key))), keep(product + bias_at(key_row(key))))"
+    count, before, after = map(shader.size, (segments, min(attrs.before, keys), min(attrs.after, rows)))
+    shader.define(f"""
+fn seen_by(row: u32) -> vec2<u32> {{
+    // The last boundary that is not past the row. In the padding it is the last of all, and no key is seen.
+    var segment = 0u;
+    for (var step = {shader.size(power_of_two(segments + 1) // 2)}; step > 0u; step >>= 1u) {{
+        let later = min(segment + step, {count});
+        segment = select(segment, later, i32(row) >= query_start(later));
+    }}
+    let next = min(segment + 1u, {count});
+    let end = key_start(next);
+    let place = i32(row) + end - query_start(next);
+    let window = vec2(place - i32({before}), place + i32({after}) + 1);
+    return vec2<u32>(clamp(window, vec2(key_start(segment)), vec2(end)));
+}}
+fn key_batch(head: u32) -> u32 {{ return head / {shader.size(heads // groups)}; }}
+fn key_row(key: u32) -> u32 {{ return key; }}
+fn masked(product: f32, head: u32, row: u32, key: u32) -> f32 {{ return {masked}; }}
+fn result_row(head: u32, row: u32) -> u32 {{ return row * {shader.size(heads)} + head; }}""")
+    seen = _most_seen(attrs, keys)
+    lanes = _lanes(heads, rows, seen)
+    # A workgroup's tiles cover the keys of all its texts, one after another, which wastes time on short ones.
+    tiled = lanes == 1 and keys <= _MAX_TILED_KEYS and rows >= _TILED_LENGTH * segments
+    return [_attend(shader, kernel, (query, key, value), seen, lanes, tiled)]
+
+
+def _most_seen(attrs: PackedAttention, keys: int) -> int:
+    return max(1, min(keys, attrs.longest, attrs.before + attrs.after + 1))
+
+
+def _attend(
+    shader: Shader, kernel: Kernel, operands: tuple[Access, Access, Access], keys: int, lanes: int, tiled: bool
+) -> Dispatch:
+    """Operands are read by (batch, row, column), and a query sees at most `keys`. The shader must define:
+
+    - `seen_by(row)`: the first key that a query sees, and the end. Neither falls as the row grows.
+    - `key_batch(batch)` and `key_row(key)`: where a key and its value are stored.
+    - `masked(product, batch, row, key)`: the score.
+    - `result_row(batch, row)`: the query's place among all rows of the result.
+    """
+    assert kernel.anchor is not None
+    query, _, value = operands
+    (batches, rows, depth), width = query.sizes, value.sizes[2]
+    deep, wide = -(-depth // 4), min(_STRIP, -(-width // 4))
+    blocks, strips = -(-rows * lanes // _THREADS), -(-width // (4 * wide))
+    for name, access in zip(("query", "key", "value"), operands):
+        access.define_wide(shader, f"{name}_at", 2)
+    tile = min(32, power_of_two(_STRIP * _PITCH // (deep + wide) + 1) // 2) if tiled else 0
     shader.define(f"""
 var<workgroup> cells: array<vec4<f32>, {max(wide * _PITCH, tile * (deep + wide))}>;
 var<workgroup> tops: array<f32, {_THREADS}>;
 var<workgroup> totals: array<f32, {_THREADS}>;
-fn origin(top: f32) -> f32 {{ return select(top, 0.0, is_inf(top) && is_negative(top)); }}""")
+fn is_hidden(score: f32) -> bool {{ return is_inf(score) && is_negative(score); }}
+fn shown_if(shown: bool, score: f32) -> f32 {{ return select(negated(infinity()), score, shown); }}
+fn origin(top: f32) -> f32 {{ return select(top, 0.0, is_hidden(top)); }}
+fn scored(terms: vec4<f32>) -> f32 {{
+    return keep((terms.x + terms.y + terms.z + terms.w) * {shader.real(kernel.anchor.attrs.scale)});
+}}""")
     _define_put(shader, kernel, width)
-    _define_score(shader, attrs.scale, masks[0].kind if masks else None)
 
-    row_count, key_count, block_count, strip_count = map(shader.size, (rows, keys, blocks, strips))
+    row_count, block_count, strip_count = map(shader.size, (rows, blocks, strips))
     last_column = shader.size(width - (4 if value.divisible(2) else 1))
     body = f"""
     let lanes = {shader.size(lanes)};
@@ -59,11 +138,12 @@ fn origin(top: f32) -> f32 {{ return select(top, 0.0, is_inf(top) && is_negative
     let first_row = (group % {block_count} * {_THREADS}u) >> shift;
     let first_column = group / {block_count} % {strip_count} * {4 * wide}u;
     let batch = group / {block_count} / {strip_count};
-    let row = min(first_row + (thread >> shift), {row_count} - 1u);
+    let source = key_batch(batch);
+    let last_row = {row_count} - 1u;
+    let row = min(first_row + (thread >> shift), last_row);
     let last_column = {last_column};
-    let end = {f"min({key_count}, first_row + ({_THREADS}u >> shift))" if attrs.causal else key_count};
-    let seen = {"min(end, row + 1u)" if attrs.causal else "end"};
     {" ".join(f"let q{d} = {_within(f'query_at(batch, row, {4 * d}u)', depth - 4 * d)};" for d in range(deep))}
+    let seen = seen_by(row);
     {" ".join(f"var sum{c} = vec4(0.0);" for c in range(wide))}
     var top = negated(infinity());
     var total = 0.0;
@@ -88,11 +168,11 @@ fn origin(top: f32) -> f32 {{ return select(top, 0.0, is_inf(top) && is_negative
         if {row_count} > first_row + own {{
             // The total is at least 1, unless every key is hidden.
             let column = first_column + item % {wide}u * 4u;
-            put(batch * {row_count} + first_row + own, column, sum / larger(total, 0.5));
+            put(result_row(batch, first_row + own), column, sum / larger(total, 0.5));
         }}
     }}"""
     flops = 4 * batches * rows * keys * (strips * depth + width)
-    return [shader.finish(body, _THREADS, batches * strips * blocks, flops)]
+    return shader.finish(body, _THREADS, batches * strips * blocks, flops)
 
 
 def _lanes(batches: int, rows: int, keys: int) -> int:
@@ -113,50 +193,53 @@ def _by_tiles(depth: int, wide: int, tile: int) -> str:
     step = _step(
         depth,
         wide,
-        f"cells[(at + {{n}}u) * {deep}u + {{d}}u]",
-        f"cells[{tile * deep}u + (at + {{n}}u) * {wide}u + {{c}}u]",
+        f"cells[(key{{n}} - start) * {deep}u + {{d}}u]",
+        f"cells[{tile * deep}u + (key{{n}} - start) * {wide}u + {{c}}u]",
     )
 
     def filled(count: int, start: int, read: str) -> str:
         return "\n        ".join(
             f"{{ let item = min(thread + {first}u, {tile * count - 1}u);"
-            f" let key = min(start + item / {count}u, end - 1u);"
+            f" let key = key_row(min(start + item / {count}u, last - 1u));"
             f" let column = item % {count}u * 4u; cells[{start}u + item] = {read}; }}"
             for first in range(0, tile * count, _THREADS)
         )
 
     return f"""
-    for (var start = 0u; end > start; start += {tile}u) {{
-        {filled(deep, 0, "key_at(batch, key, column)")}
-        {filled(wide, tile * deep, "value_at(batch, key, min(first_column + column, last_column))")}
+    let last = seen_by(min(first_row + {_THREADS - 1}u, last_row)).y;
+    for (var start = seen_by(first_row).x; last > start; start += {tile}u) {{
+        {filled(deep, 0, "key_at(source, key, column)")}
+        {filled(wide, tile * deep, "value_at(source, key, min(first_column + column, last_column))")}
         workgroupBarrier();
-        for (var at = 0u; min({tile}u, end - start) > at; at += {_STEP}u) {{
-            let first = start + at;
-            {step}
-        }}
+        let end = min(start + {tile}u, seen.y);
+        for (var first = max(start, seen.x); end > first; first += {_STEP}u) {{ {step} }}
         workgroupBarrier();
     }}"""
 
 
 def _by_lanes(depth: int, wide: int) -> str:
-    key = "min(first + {n}u, end - 1u)"
     step = _step(
         depth,
         wide,
-        f"key_at(batch, {key}, {{d}}u * 4u)",
-        f"value_at(batch, {key}, min(first_column + {{c}}u * 4u, last_column))",
+        "key_at(source, key_row(key{n}), {d}u * 4u)",
+        "value_at(source, key_row(key{n}), min(first_column + {c}u * 4u, last_column))",
     )
-    return f"for (var first = lane * {_STEP}u; seen > first; first += lanes * {_STEP}u) {{ {step} }}"
+    return f"""
+    let end = seen.y;
+    for (var first = seen.x + lane * {_STEP}u; end > first; first += lanes * {_STEP}u) {{ {step} }}"""
 
 
 def _step(depth: int, wide: int, key: str, value: str) -> str:
-    """Takes in the keys from `first` on. `key` and `value` read vector `d` or `c` of the `n`th."""
+    """Takes in the keys from `first` on. `key` and `value` read vector `d` or `c` of `key{n}`.
+
+    Past `end` the last key is read again, since a weight of 0 would not hide a NaN in another text's value.
+    """
     lines = []
     for n in range(_STEP):
-        lines.append(f"var dot{n} = vec4(0.0);")
+        lines.append(f"let key{n} = min(first + {n}u, end - 1u); var dot{n} = vec4(0.0);")
         for d in range(-(-depth // 4)):
             lines.append(f"dot{n} += q{d} * {_within(key.format(n=n, d=d), depth - 4 * d)};")
-        lines.append(f"let score{n} = score(dot{n}, batch, row, first + {n}u, seen);")
+        lines.append(f"let score{n} = shown_if(end > first + {n}u, masked(scored(dot{n}), batch, row, key{n}));")
     lines += [
         "let higher = max(max(top, max(score0, score1)), max(score2, score3));",
         "let base = origin(higher);",
@@ -170,16 +253,6 @@ def _step(depth: int, wide: int, key: str, value: str) -> str:
             f"sum{c} = sum{c} * kept + {' + '.join(f'weight{n} * {value.format(n=n, c=c)}' for n in range(_STEP))};"
         )
     return "\n            ".join(lines)
-
-
-def _define_score(shader: Shader, scale: float, mask: str | None) -> None:
-    mark = "mask_at(batch, row, min(key, seen - 1u))"
-    shader.define(f"""
-fn score(terms: vec4<f32>, batch: u32, row: u32, key: u32, seen: u32) -> f32 {{
-    let product = keep((terms.x + terms.y + terms.z + terms.w) * {shader.real(scale)});
-    let shown = (seen > key) {f"& ({mark} != 0u)" if mask == "u32" else ""};
-    return select(negated(infinity()), {f"keep(product + {mark})" if mask == "f32" else "product"}, shown);
-}}""")
 
 
 def _define_put(shader: Shader, kernel: Kernel, width: int) -> None:

@@ -21,6 +21,7 @@ _STEPS = 32  # elements for each lane, in a split reduction
 _MAX_STEPS = 256
 _ENOUGH_GROUPS = 1024
 _MAX_WINDOW = 49
+MAX_SEGMENTED_ROWS = _THREADS * 2**15
 
 
 def reduce(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
@@ -51,6 +52,46 @@ def reduce(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
         source.define(shader, "source")
         fetch = "return Cell(lift(source(output, step), step));"
     return _pass(shader, kernel, Fold(kind, operand.dtype), fetch, outputs, length, width, lanes_first)
+
+
+def reduce_segments(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
+    """The host does not know the segments' lengths, so none is split over workgroups.
+
+    A lane folds its share in short runs, which keeps a long sum accurate.
+    """
+    assert kernel.anchor is not None
+    shader, (operand, boundaries) = Shader(workspace), kernel.operands
+    source, starts = Access(operand, [[1], [0]]), Access(boundaries, [[0]])
+    (columns, rows), segments = source.sizes, starts.sizes[0] - 1
+    width = 4 if source.divisible(0) else 1
+    source.define(shader, "source", 0 if width > 1 else None)
+    starts.define(shader, "start_at")
+    Access.storing(kernel).define(shader, "store")
+    values = ", ".join(f"values[{lane}]" for lane in LANES) if width > 1 else "values"
+    fetch = f"let values = source(output, step); return Cell({values});"
+    _define_cells(shader, Fold(kernel.anchor.attrs.kind, operand.dtype), width, fetch)
+    # Enough for a segment of the mean length, and for one that has all the rows.
+    lanes = min(_THREADS, power_of_two(max(-(-rows // (4 * segments)), -(-rows // _STEPS**2))))
+    across = _THREADS // lanes
+    lane_count, shift, outputs = map(shader.size, (lanes, across.bit_length() - 1, segments * columns))
+    body = f"""
+    let lane = thread >> {shift};
+    let output = ((group << {shift}) + thread - (lane << {shift})) * {width}u;
+    let segment = min(output, {outputs} - 1u) / {shader.size(columns)};
+    let column = output - segment * {shader.size(columns)};
+    let end = select(0u, u32(start_at(segment + 1u)), {outputs} > output);
+    var cell = empty_cell();
+    for (var step = u32(start_at(segment)) + lane; end > step;) {{
+        var run = empty_cell();
+        let stop = min(end, step + {_STEPS}u * {lane_count});
+        for (; stop > step; step += {lane_count}) {{ run = merge(run, fetch(column, step)); }}
+        cell = merge(cell, run);
+    }}
+    {_tree(lane_count, shift)}
+    if {outputs} > output && lane == 0u {{
+        {" ".join(f"store(output + {cell}u, result(cell[{cell}]));" for cell in range(width))}
+    }}"""
+    return [shader.finish(body, _THREADS, -(-segments * columns // (across * width)))]
 
 
 def _is_window(operand: Expression, axes: Sequence[int]) -> bool:
@@ -134,11 +175,7 @@ def _pass(
         buffer_id = workspace.scratch(splits * outputs * fold.acc_bytes)
         place = f"{shader.buffer(buffer_id, 'Acc', writable=True)}[split * {shader.size(outputs)} + output"
         put = " ".join(f"{place} + {cell}u] = cell[{cell}];" for cell in cells)
-    shader.define(f"""{fold.code()}
-alias Cell = array<Acc, {width}>;
-var<workgroup> cells: array<Cell, {_THREADS}>;
-fn fetch(output: u32, step: u32) -> Cell {{ {fetch} }}
-fn merge(a: Cell, b: Cell) -> Cell {{ return Cell({", ".join(f"combine(a[{c}], b[{c}])" for c in cells)}); }}""")
+    _define_cells(shader, fold, width, fetch)
 
     size = shader.size
     lane_count, column_count, tile_count, span_length = map(size, (lanes, columns, tiles, span))
@@ -151,17 +188,33 @@ fn merge(a: Cell, b: Cell) -> Cell {{ return Cell({", ".join(f"combine(a[{c}], b
     let output = ((group - split * {tile_count}) * {column_count} + column) * {width}u;
     let inside = {size(outputs)} > output;
     let end = select(0u, min((split + 1u) * {span_length}, {size(length)}), inside);
-    var cell = Cell({", ".join("empty()" for _ in cells)});
+    var cell = empty_cell();
     for (var step = split * {span_length} + lane; step < end; step += {lane_count}) {{
         cell = merge(cell, fetch(output, step));
     }}
-    for (var half = {lane_count} >> 1u; half > 0u; half >>= 1u) {{
-        if lane >= half && half * 2u > lane {{ cells[thread] = cell; }}
-        workgroupBarrier();
-        if half > lane {{ cell = merge(cell, cells[thread + (half << {lane_shift})]); }}
-    }}
+    {_tree(lane_count, lane_shift)}
     if inside && lane == 0u {{ {put} }}"""
     dispatch = shader.finish(body, _THREADS, tiles * splits)
     if splits == 1:
         return [dispatch]
     return [dispatch, *_combine_partials(workspace, kernel, fold, buffer_id, splits)]
+
+
+def _define_cells(shader: Shader, fold: Fold, width: int, fetch: str) -> None:
+    cells = range(width)
+    shader.define(f"""{fold.code()}
+alias Cell = array<Acc, {width}>;
+var<workgroup> cells: array<Cell, {_THREADS}>;
+fn empty_cell() -> Cell {{ return Cell({", ".join("empty()" for _ in cells)}); }}
+fn fetch(output: u32, step: u32) -> Cell {{ {fetch} }}
+fn merge(a: Cell, b: Cell) -> Cell {{ return Cell({", ".join(f"combine(a[{c}], b[{c}])" for c in cells)}); }}""")
+
+
+def _tree(lane_count: str, lane_shift: str) -> str:
+    """Statements that merge each lane's `cell` into that of lane 0."""
+    return f"""
+    for (var half = {lane_count} >> 1u; half > 0u; half >>= 1u) {{
+        if lane >= half && half * 2u > lane {{ cells[thread] = cell; }}
+        workgroupBarrier();
+        if half > lane {{ cell = merge(cell, cells[thread + (half << {lane_shift})]); }}
+    }}"""
