@@ -20,6 +20,8 @@ DECOMPOSITIONS = ROUTINES.difference(TRANSFORMS)
 SEARCHES = frozenset({"argsort", "searchsorted", "sort"})
 DIGIT_BITS = 16  # float64 holds a sum of 2**20 products of two such digits exactly
 PRODUCT_SECONDS = 0.008  # a longer product runs in blocks
+# On the CPU, one call of attention over packed tokens has this many scores, or else this many queries.
+SCORES_AT_ONCE, LEAST_QUERIES = 2**21, 32
 
 _CALL_SECONDS = 4e-6
 _PASSES = 20  # of a sort, a transform or a hash
@@ -80,6 +82,10 @@ def scratch(step: Step) -> int:
         return 2 * bytes_of(operands[0].dtype, operands[0].view.shape) + 8 * step.spec.size
     if op == "attention":
         return 2 * bytes_of(*step.spec) + (_causal_bytes(step) if step.attrs.causal else 0)
+    if op == "packed_attention":  # padded copies of the texts that share a call, and their scores and mask
+        keys, heads = min(step.attrs.longest, operands[1].view.shape[0]), step.spec.shape[1]
+        scores = min(step.spec.shape[0] * heads * keys, max(SCORES_AT_ONCE, LEAST_QUERIES * heads * keys))
+        return flipped + 3 * (size + scores) * WIDTHS[step.spec.dtype]
     if op in ("gather", "scatter"):
         return flipped + 48 * operands[1].view.size + (bytes_of(operands[-1].dtype, operands[-1].view.shape))
     if op == "reduce":

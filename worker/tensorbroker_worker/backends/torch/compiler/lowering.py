@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorbroker_protocol.ops.dtypes import SIGNED, Spec, identity
 from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
-from tensorbroker_protocol.ops.rules import OPS, PRODUCTS, Product, Target
+from tensorbroker_protocol.ops.rules import ALL_OPS, PRODUCTS, Product, Target
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends import decoding
 from tensorbroker_worker.backends.subgraph import Subgraph, index_error, negative_power_error
@@ -123,7 +123,7 @@ class Lowering:
 
     def _precision(self, index: int) -> str:
         op, attrs, _, spec = self._nodes[index]
-        precision: str = OPS[op].attrs(*attrs).precision
+        precision: str = ALL_OPS[op].attrs(*attrs).precision
         if not self._traits.is_card or spec.dtype != "float32":
             return "highest"
         return "tf32" if precision == "bfloat16" and not self._traits.has_bfloat16 else precision
@@ -134,12 +134,14 @@ class Lowering:
         if op == "matmul" and (fold := self._fold(index, precision)):
             self._folds.add(index)
             return fold
-        attrs, given = OPS[op].attrs(*attrs)._replace(precision=precision), [self._places[x] for x in operands]
+        attrs, given = ALL_OPS[op].attrs(*attrs)._replace(precision=precision), [self._places[x] for x in operands]
         own = Spec(precision if precision in HALVES else spec.dtype, spec.shape)
         if own != spec and op != "convolve":  # which narrows and reorders in one pass
             given[: PRODUCTS[op]] = [self._narrow(x, precision) for x in operands[: PRODUCTS[op]]]
         if op == "attention":
             result = layers.attention(draft, index, attrs, given, own)
+        elif op == "packed_attention":
+            result = draft.add(index, op, attrs, given, spec if index in self._exact else own)
         elif op == "convolve":
             result = layers.over_planes(draft, self._traits, index, attrs, given, own)
         else:

@@ -11,7 +11,7 @@ from tensorbroker_protocol.ops.dtypes import SIGNED, Spec
 from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_protocol.ops.routines import ROUTINES, TRANSFORMS
 from tensorbroker_worker.backends.torch.compiler.steps import Step, whole
-from tensorbroker_worker.backends.torch.kernels import layers, products, routines
+from tensorbroker_worker.backends.torch.kernels import layers, products, routines, segments
 from tensorbroker_worker.backends.torch.kernels.elementwise import cast, elementwise
 from tensorbroker_worker.backends.torch.kernels.tensors import (
     HELD,
@@ -60,6 +60,10 @@ def function_of(step: Step, device: torch.device) -> Function:
             return lambda *operands: search(*[sort_keys(x, dtype).contiguous() for x in operands])
         case "reduce":
             return partial(_reduce, step.attrs.kind, step.attrs.axes, dtype)
+        case "reduce_segments":
+            return partial(segments.reduce, step, partial(_reduce, step.attrs.kind, (0,), step.spec.dtype))
+        case "packed_attention":
+            return partial(segments.attention, step)
         case "matmul":
             return partial(products.matmul, step)
         case "panels":
@@ -83,6 +87,8 @@ def blocks_of(step: Step, device: torch.device) -> Callable[..., Generator[Tenso
 
     if step.op == "panels":
         return partial(products.by_panels, step, step.attrs.factors(decoder))
+    if step.op == "packed_attention":
+        return partial(segments.attention_in_parts, step)
     return partial(products.in_blocks if step.op == "matmul" else layers.in_parts, step)
 
 

@@ -1,0 +1,275 @@
+"""The torch engine's kernels for packed tokens: on its CPU, as a card's code on the CPU, and on a real card."""
+
+from functools import cache
+from importlib import import_module
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from support.rig import Rig
+from tensorbroker_protocol.errors import Timeout
+from tensorbroker_protocol.ops.dtypes import BOOL, REALS, Spec, identity
+from tensorbroker_protocol.ops.graph import Entry, Template
+from tensorbroker_protocol.ops.rules import Product
+from tensorbroker_protocol.ops.segments import PackedAttention, SegmentReduction
+from tensorbroker_protocol.ops.views import View
+from tensorbroker_worker.backends.interface import Wanted
+from tensorbroker_worker.backends.rows import Inputs
+from tensorbroker_worker.backends.subgraph import NodeError, Subgraph
+from tensorbroker_worker.scheduling.lanes import Job
+from tensorbroker_worker.scheduling.shares import Share
+
+torch = pytest.importorskip("torch")
+
+LEAST = np.finfo("float32").min
+SLACKS = {"highest": 3e-6, "tf32": 5e-3, "float16": 5e-3, "bfloat16": 4e-2}
+
+
+@cache
+def real_card():
+    return Rig("torch")
+
+
+@pytest.fixture(params=["cpu", "cards_code", "card"])
+def rig(request, monkeypatch):
+    if request.param == "card":
+        return real_card() if torch.cuda.is_available() else pytest.skip("there is no CUDA card")
+    if request.param == "cards_code":
+        import_module("support.card_on_cpu").install(monkeypatch)
+    return Rig("torch", adapters=False)
+
+
+class Plan:
+    """The last of `entries`, which follow one input for each array. No client may send these ops."""
+
+    def __init__(self, rig, arrays, entries, compiler=None):
+        inputs = [("input", Spec(x.dtype.name, x.shape), ()) for x in arrays]
+        last = len(arrays) + len(entries) - 1
+        graph = Template(tuple(Entry(*entry) for entry in (*inputs, *entries)), (last,)).at()
+        subgraph = Subgraph(graph, tuple(range(len(arrays), last + 1)), tuple(graph.inputs), (last,))
+        self.rig, self.last, self.code = rig, last, (compiler or rig.device.compiler()).generate(subgraph)
+        self.program = rig.lanes.complete(rig.device.build(Job(rig.lanes, [Share(1)]), self.code))
+
+    def __call__(self, *arrays):
+        inputs, job = Inputs.of(*([x.tobytes()] for x in arrays)), Job(self.rig.lanes, [Share(1)])
+        results = self.rig.lanes.complete(self.program.run(job, inputs, b"", Wanted((self.last,))))
+        (array,), (buffer,) = results.arrays, results.buffers
+        if array is None:
+            spec = self.code.outputs[0][2]
+            self.rig.lanes.complete(self.rig.device.download(buffer, array := np.empty(spec.shape, spec.dtype), 0))
+        buffer.release()
+        return array.copy()
+
+
+def boundaries(lengths):
+    return np.cumsum([0, *lengths], dtype="int32")
+
+
+def texts(lengths, heads=2, groups=2, depth=32, width=None, key_lengths=None, dtype="float32", padding=3):
+    """The operands of attention. Their padding rows hold NaN."""
+    rng, starts, key_starts = np.random.default_rng(0), boundaries(lengths), boundaries(key_lengths or lengths)
+
+    def rows(count, *shape):
+        return np.r_[rng.standard_normal((count, *shape)), np.full((padding, *shape), np.nan)].astype(dtype)
+
+    query, key = rows(starts[-1], heads, depth), rows(keys := key_starts[-1], groups, depth)
+    return [query, key, rows(keys, groups, width or depth), starts, key_starts, rows(keys)]
+
+
+@np.errstate(invalid="ignore")
+def dense(attrs, query, key, value, starts, key_starts, bias=None):
+    """In float64, for the rows that are not padding."""
+    key, value = (x.astype("float64").repeat(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    bias, results = np.zeros(len(key)) if bias is None else bias, []
+    for (begin, end), (first, last) in zip(pairwise(starts), pairwise(key_starts)):
+        scores = query[begin:end].swapaxes(0, 1) @ key[first:last].transpose(1, 2, 0) * attrs.scale
+        distances = np.arange(first - last, 0) - np.arange(begin - end, 0)[:, None]
+        seen = (-attrs.before <= distances) & (distances <= attrs.after) & (bias[first:last] != -np.inf)
+        scores = np.where(seen, scores + bias[first:last], -np.inf)
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo("float64").min))
+        weights /= np.where(seen.any(-1, keepdims=True), weights.sum(-1, keepdims=True), 1)
+        results.append((weights @ value[first:last].swapaxes(0, 1)).swapaxes(0, 1))
+    return np.concatenate(results)
+
+
+def attention(attrs, arrays):
+    return [("packed_attention", attrs, tuple(range(len(arrays))))]
+
+
+def check(rig, arrays, slack=None, compiler=None, **attrs):
+    attrs = PackedAttention(**{"scale": arrays[0].shape[2] ** -0.5, "longest": len(arrays[1]), **attrs})
+    actual = Plan(rig, arrays, attention(attrs, arrays), compiler)(*arrays)[: arrays[3][-1]]
+    slack = slack or SLACKS[attrs.precision if rig.device.compiler().traits.is_card else "highest"]
+    np.testing.assert_allclose(actual, dense(attrs, *arrays), slack, slack, equal_nan=False)
+
+
+@pytest.mark.parametrize("precision", SLACKS)
+def test_each_text_attends_to_itself(rig, precision):
+    check(rig, texts([0, 1, 24, 0, 0, 150, 64, 17, 2, 65, 20, 0]), precision=precision)
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "precision"),
+    [
+        (8, 8, "float16"),
+        (26, 26, "float16"),
+        (26, 5, "highest"),
+        (64, 64, "float16"),
+        (80, 48, "bfloat16"),
+        (128, 128, "highest"),
+        (256, 256, "tf32"),
+        (576, 300, "float16"),
+    ],
+)
+def test_heads_of_any_depth_and_width(rig, depth, width, precision):
+    check(rig, texts([5, 70], 1, 1, depth, width), precision=precision)
+
+
+def test_float64_keeps_its_accuracy(rig):
+    arrays = texts([3, 0, 70, 9], 4, 2, 20, 36, [3, 4, 90, 2], "float64")
+    arrays[5][[0, 1, 2, 30]] = -np.inf
+    check(rig, arrays, 1e-13, before=40, after=1)
+
+
+@pytest.mark.parametrize(("before", "after"), [(2**30, 0), (0, 0), (70, 0), (9, 20), (5, 2**30)])
+def test_grouped_heads_see_a_window_from_the_last_places(rig, before, after):
+    arrays = texts([1, 100, 0, 30, 7, 4], 6, 2, 16, 16, [200, 100, 5, 131, 3, 0])[:5]
+    check(rig, arrays, before=before, after=after, precision="float16")
+
+
+def test_a_long_text_with_a_window_among_short_ones(rig):
+    check(rig, texts([3, 900, 5], 1, 1, 16), before=64, after=64)
+
+
+def test_a_thousand_texts_that_are_mostly_empty(rig):
+    lengths = np.zeros(1100, int)
+    lengths[[0, 31, 32, 33, 500, 501, 700, *range(800, 900)]] = [3, 1, 70, 2, 9, 1, 4, *[1, 2] * 50]
+    check(rig, texts(lengths.tolist(), 1, 1), precision="float16")
+
+
+@pytest.mark.parametrize("precision", ["highest", "float16"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_nothing_in_a_text_reaches_its_neighbours(rig, precision, poison):
+    arrays = texts([20, 19, 21, 1, 70, 18])
+    attrs = PackedAttention(0.2, 128, precision=precision)
+    plan, expected, spoilt = Plan(rig, arrays, attention(attrs, arrays)), dense(attrs, *arrays), np.r_[20:39, 60]
+    for position in (0, 1, 2, 5):
+        given = [x.copy() for x in arrays]
+        given[position][spoilt] = poison
+        actual = plan(*given)[: len(expected)]
+        assert not np.isfinite(actual[20:39]).any()
+        others = [np.delete(x, spoilt, 0) for x in (actual, expected)]
+        np.testing.assert_allclose(*others, SLACKS[precision], SLACKS[precision])
+
+
+@pytest.mark.parametrize("precision", ["highest", "float16"])
+def test_hidden_keys(rig, precision):
+    arrays = query, key, value, _, _, bias = texts([80, 80, 80, 80, 80])
+    bias[:70], key[:70:3], key[1] = -np.inf, np.nan, np.inf  # so a whole tile is hidden before any key is seen
+    bias[80:160], query[80], value[81] = -np.inf, np.nan, np.nan
+    bias[160:240] = LEAST
+    bias[240:310] = LEAST
+    bias[320:400:2], bias[321:340:2] = -1e30, -10000
+    attrs = PackedAttention(0.2, 128, precision=precision)
+    actual, expected = Plan(rig, arrays, attention(attrs, arrays))(*arrays)[:400], dense(attrs, *arrays)
+    expected[80:160], expected[160:240] = 0, value[160:240].mean(0)
+    np.testing.assert_allclose(actual, expected, SLACKS[precision], SLACKS[precision], equal_nan=False)
+
+
+def test_a_key_of_nan_outside_the_window_is_not_seen(rig):
+    arrays = texts([12, 10])
+    arrays[1][8], attrs = np.nan, PackedAttention(0.2, 32, after=0)
+    actual = Plan(rig, arrays, attention(attrs, arrays))(*arrays)[:22]
+    assert np.isnan(actual).any((1, 2)).nonzero()[0].tolist() == [8, 9, 10, 11]
+    np.testing.assert_allclose(actual, dense(attrs, *arrays), 3e-6, 3e-6)
+
+
+def test_one_plan_follows_its_boundaries_from_run_to_run(rig):
+    """On a card, the later runs replay a graph."""
+    arrays, attrs = texts([200], padding=0), PackedAttention(0.2, 200, precision="float16")
+    arrays[3:5] = [np.zeros(9, "int32")] * 2
+    plan, rng = Plan(rig, arrays, attention(attrs, arrays)), np.random.default_rng(1)
+    for _ in range(8):
+        arrays[3:5] = [np.sort([0, *rng.integers(0, 201, 8)]).astype("int32")] * 2
+        np.testing.assert_allclose(plan(*arrays)[: arrays[3][-1]], dense(attrs, *arrays), 5e-3, 5e-3)
+
+
+@pytest.mark.parametrize("strides", [(192, 32, 1), (193, 32, 1), (192, 1, 2), (-192, 32, 1)])
+def test_operands_are_slices_of_one_value(rig, strides):
+    rng, starts = np.random.default_rng(0), boundaries([30, 9])
+    merged, first = rng.standard_normal(40 * 193, "float32"), 39 * 192 * (strides[0] < 0)
+    views = [View((40, 2, 32), strides, first + offset) for offset in (0, 64, 128)]
+    attrs = PackedAttention(0.2, 40, precision="float16")
+    entries = [*(("view", view, (0,)) for view in views), ("packed_attention", attrs, (2, 3, 4, 1, 1))]
+    sliced = [merged[view.offset + np.tensordot(strides, np.indices(view.shape), 1)] for view in views]
+    actual = Plan(rig, [merged, starts], entries)(merged, starts)[:39]
+    np.testing.assert_allclose(actual, dense(attrs, *sliced, starts, starts), 5e-3, 5e-3)
+
+
+def test_between_narrow_products_a_card_casts_nothing(rig):
+    rng, starts = np.random.default_rng(0), boundaries([30, 9])
+    x, first, second = (rng.standard_normal(shape, "float32") / 4 for shape in ((40, 16), (16, 192), (64, 16)))
+    attrs = PackedAttention(0.2, 40, precision="float16")
+    entries = [
+        ("matmul", Product("float16"), (0, 1)),
+        *(("view", View((40, 2, 32), (192, 32, 1), offset), (4,)) for offset in (0, 64, 128)),
+        ("packed_attention", attrs, (5, 6, 7, 3, 3)),
+        ("view", View.of((40, 64)), (8,)),
+        ("matmul", Product("float16"), (9, 2)),
+    ]
+    plan = Plan(rig, arrays := [x, first, second, starts], entries)
+    mixed = dense(attrs, *(x @ first).reshape(40, 3, 2, 32).swapaxes(0, 1), starts, starts)
+    np.testing.assert_allclose(plan(*arrays)[:39], mixed.reshape(39, 64) @ second, 5e-3, 5e-3)
+    read = {step.value: {x.base for x in step.operands} for step in plan.code.steps}
+    assert read[8] == {3, 4} and 8 in read[10]
+
+
+def test_long_attention_runs_in_parts_and_can_be_stopped(rig, monkeypatch):
+    compiler = rig.device.compiler()
+    slow = compiler._replace(traits=compiler.traits._replace(float32_flops=1e8, tf32_flops=1e8))
+    arrays, turns, do = texts([3, 300, 40, 0]), [], rig.device.do
+    monkeypatch.setattr(rig.device, "do", lambda *given: turns.append(1) or do(*given))
+    check(rig, arrays, compiler=slow)
+    assert len(turns) > 4
+
+    def out_of_time(job, name, seconds):
+        raise Timeout(name)
+
+    monkeypatch.setattr(Job, "check_op_time", out_of_time)
+    with pytest.raises(NodeError, match="packed_attention"):
+        check(rig, arrays, compiler=slow)
+
+
+def reduced(rig, kind, x, starts):
+    return Plan(rig, [x, starts], [("reduce_segments", SegmentReduction(kind), (0, 1))])(x, starts)
+
+
+@pytest.mark.parametrize("dtype", sorted(REALS | BOOL))
+def test_each_reduction_of_segments(rig, dtype):
+    rng, starts = np.random.default_rng(0), boundaries([0, 1, 150, 0, 7, 2, 0])
+    if dtype.startswith("float"):
+        x = rng.uniform(0.9, 1.1, (163, 36)).astype(dtype) * rng.choice([-1, 1], (163, 36)).astype(dtype)
+        x[5, 0], x[153, 1], x[160:] = np.nan, np.inf, np.nan
+    else:
+        x = rng.integers(0, 256, (163, 36 * np.dtype(dtype).itemsize), "uint8")
+        x = x < np.linspace(0, 256, 36) if dtype == "bool" else x.view(dtype) | 1
+    wide = "float64" if dtype.startswith("float") else dtype
+    for kind, combine in {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}.items():
+        parts = [combine.reduce(x[a:b], 0, wide, initial=identity(kind, dtype)) for a, b in pairwise(starts)]
+        actual = reduced(rig, kind, x, starts)
+        assert actual.dtype == dtype
+        if wide == "float64":
+            slack = np.finfo(dtype).eps * (1 if dtype == "float16" else 100)
+            np.testing.assert_allclose(actual, parts, slack, slack, err_msg=kind)
+        else:
+            np.testing.assert_array_equal(actual, parts, kind)
+
+
+@pytest.mark.parametrize(
+    ("width", "lengths"), [(1, [100_000, 3]), (3, [5, 8192]), (768, [40]), (5, [2, 0, 0, 1] + [0] * 1020)]
+)
+def test_sums_of_segments_are_accurate_at_any_size(rig, width, lengths):
+    starts = boundaries(lengths)
+    x = np.full((starts[-1], width), 0.1, "float32") * np.arange(1, width + 1, dtype="float32")
+    np.testing.assert_allclose(reduced(rig, "sum", x, starts), np.outer(lengths, x[0]), 1e-6)
