@@ -11,6 +11,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from tensorbroker_protocol.host.linux import usable_cores
+
 T = TypeVar("T")
 
 # A peer may use CUDA, which does not survive a fork.
@@ -135,6 +137,15 @@ def through_pinned_cache(work: Callable) -> Callable[[np.ndarray], np.ndarray]:
         return answer.numpy()
 
     return forward
+
+
+def cpu_session(content: bytes):
+    """onnxruntime on every core that a CPU worker may use."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
 def cuda_torch():

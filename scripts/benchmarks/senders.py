@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
@@ -17,13 +18,14 @@ CLIENTS = (1, 2, 4, 8, 12, 24, 48)
 
 
 class Script(NamedTuple):
-    """What one process sends. With `in_flight`, its model is a coroutine function."""
+    """What one process sends. With several in flight, its model is a coroutine function, unless it is pipelined."""
 
-    make_model: Callable[[], Callable[[np.ndarray], Any]]
+    make_model: Callable[[], Any]
     cases: Mapping[int, tuple[np.ndarray, np.ndarray]]  # requests, each with its right answer
     order: Sequence[int]
     tolerance: float = 1e-4
-    in_flight: int = 0
+    in_flight: int = 1
+    pipelined: bool = False  # its model has `send` and `receive`, and answers in order
 
 
 def repeating(
@@ -31,6 +33,50 @@ def repeating(
 ) -> list[Script]:
     """One process for each request, which comes with its right answer."""
     return [Script(make_model, {0: request}, [0], tolerance) for request in requests]
+
+
+class _Round:
+    """One process's requests until `end`, in each of the three ways to send them."""
+
+    def __init__(self, script: Script, model: Any, order: Iterator[int], end: float) -> None:
+        self._script, self._model, self._order, self._end = script, model, order, end
+        # Sent and answered, in turn. A pair for each request would give the garbage collector work.
+        self.times: list[float] = []
+        self.answers: dict[int, np.ndarray] = {}
+
+    def _due(self) -> Iterator[tuple[int, np.ndarray, float]]:
+        while (now := time.monotonic()) < self._end:
+            case = next(self._order)
+            yield case, self._script.cases[case][0], now
+
+    def in_turn(self) -> None:
+        for case, request, started in self._due():
+            self.answers[case] = self._model(request)
+            self.times += started, time.monotonic()
+
+    async def in_tasks(self) -> None:
+        async def task() -> None:
+            for case, request, started in self._due():
+                self.answers[case] = await self._model(request)
+                self.times += started, time.monotonic()
+
+        await asyncio.gather(*[task() for _ in range(self._script.in_flight)])
+
+    def in_pipeline(self) -> None:
+        sent: deque[tuple[int, float]] = deque()
+
+        def receive() -> None:
+            case, started = sent.popleft()
+            self.answers[case] = self._model.receive()
+            self.times += started, time.monotonic()
+
+        for case, request, started in self._due():
+            self._model.send(request)
+            sent.append((case, started))
+            if len(sent) == self._script.in_flight:
+                receive()
+        while sent:
+            receive()
 
 
 def _send(pipe: Connection) -> None:
@@ -41,31 +87,17 @@ def _send(pipe: Connection) -> None:
         if span == "stats":
             pipe.send(Client(default_session()).stats())
             continue
-        times: list[tuple[float, float]] = []
-        answers: dict[int, np.ndarray] = {}
-
-        def due(end: float = span[1]) -> Iterator[tuple[int, float]]:
-            while (now := time.monotonic()) < end:
-                yield next(order), now
-
-        async def one_task(times: list = times, answers: dict = answers) -> None:
-            for case, started in due():
-                answers[case] = await model(script.cases[case][0])
-                times.append((started, time.monotonic()))
-
-        async def all_tasks() -> None:
-            await asyncio.gather(*[one_task() for _ in range(script.in_flight)])
-
+        requests = _Round(script, model, order, span[1])
         time.sleep(max(0, span[0] - time.monotonic()))
-        if script.in_flight:
-            asyncio.run(all_tasks())
+        if script.pipelined:
+            requests.in_pipeline()
+        elif script.in_flight > 1:
+            asyncio.run(requests.in_tasks())
         else:
-            for case, started in due():
-                answers[case] = model(script.cases[case][0])
-                times.append((started, time.monotonic()))
-        for case, answer in answers.items():
+            requests.in_turn()
+        for case, answer in requests.answers.items():
             check(answer, script.cases[case][1], script.tolerance)
-        pipe.send(np.array(times).reshape(-1, 2) - span[0])
+        pipe.send(np.array(requests.times).reshape(-1, 2) - span[0])
 
 
 class Senders:
@@ -120,12 +152,20 @@ def rates(*crowds: Senders, seconds: float, clients: int | None = None, rounds: 
     return in_turns(*[partial(crowd.rate, seconds, clients) for crowd in crowds], rounds=rounds, uncounted=1)
 
 
+def seconds_to_reach(rate: float, times: np.ndarray) -> float:
+    """The end of the first second, to a tenth, in which this many requests were answered."""
+    answered = np.sort(times[:, 1])
+    ends = np.arange(1, answered[-1], 0.1)
+    enough = np.searchsorted(answered, ends) - np.searchsorted(answered, ends - 1) >= rate
+    return float(ends[enough.argmax()]) if enough.any() else float("inf")
+
+
 def curve(
     name: str, ours: Senders, theirs: Senders, peer_name: str, most: int, targets: Mapping[int, float]
 ) -> Iterator[Row]:
     """A row for each number of clients. One that has no target is only for the plot, and takes one round."""
     for clients in CLIENTS[: CLIENTS.index(most) + 1]:
-        seconds, rounds = (1, 5) if clients in targets else (0.5, 1)
+        seconds, rounds = (0.4, 5) if clients in targets else (0.25, 1)
         mine, peer = rates(ours, theirs, seconds=seconds, clients=clients, rounds=rounds)
         work = f"{name}, {clients} client{'s' * (clients > 1)}"
         yield Row(work, "requests/s", mine, peer_name, peer, mine / peer, targets.get(clients))

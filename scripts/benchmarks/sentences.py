@@ -11,7 +11,7 @@ from benchmarks.measure import cuda_torch, through_pinned_cache
 Model = Callable[[np.ndarray], np.ndarray]
 
 WIDTH, HEADS, LAYERS = 384, 12, 6
-SHORTEST, LONGEST = 4, 128
+SHORTEST, MEDIAN, LONGEST = 4, 24, 128
 _SERVER_LENGTHS = (16, 24, 32, 48, 64, 96, 128)
 _SERVER_BATCHES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48)
 
@@ -47,9 +47,8 @@ def save_weights(path: str) -> None:
     np.savez(path, **arrays)
 
 
-def lengths(count: int, seed: int) -> np.ndarray:
-    """Log-normal, with a median of 24 tokens."""
-    return np.random.default_rng(seed).lognormal(np.log(24), 0.7, count).clip(SHORTEST, LONGEST).astype(int)
+def lengths(count: int, seed: int, median: int = MEDIAN, longest: int = LONGEST) -> np.ndarray:
+    return np.random.default_rng(seed).lognormal(np.log(median), 0.7, count).clip(SHORTEST, longest).astype(int)
 
 
 def sentence(length: int) -> np.ndarray:

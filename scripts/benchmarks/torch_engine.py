@@ -8,10 +8,9 @@ import numpy as np
 
 import tensorbroker as tb
 from benchmarks import networks, sentences
-from benchmarks.measure import Row, Skipped, between_pinned_copies, check, cuda_torch, interleaved
+from benchmarks.measure import Row, Skipped, between_pinned_copies, check, cpu_session, cuda_torch, interleaved
 from benchmarks.senders import Senders, repeating
 from benchmarks.serving import gpu_mebibytes
-from tensorbroker_protocol.host.linux import usable_cores
 
 _SIDE, _RESULTS = 4096, 10
 # Each work's dtype, elements, and tolerance beside NumPy in float64.
@@ -66,8 +65,9 @@ def _model_row(name: str, precision: str) -> Row:
     check(graphed(x), expected, 0.2)
     ours, peer = interleaved(lambda: model(x).numpy(), partial(graphed, x), repeats=5, warm_up=2)
     check(model(x), expected, allowed)
+    target = 1 if (name, precision) == ("BERT-base", "float16") else 0.8
     return Row(
-        f"{name}, batch 32, {precision}, speed", "ms", ours * 1e3, "CUDA graph", peer * 1e3, peer / ours, 0.8
+        f"{name}, batch 32, {precision}, speed", "ms", ours * 1e3, "CUDA graph", peer * 1e3, peer / ours, target
     )
 
 
@@ -98,11 +98,7 @@ def run_memory(address: str) -> Iterator[Row]:
 
 
 def _cpu_row(name: str, content: bytes, inputs: dict[str, np.ndarray]) -> Row:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = usable_cores()
-    session, model = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"]), tb.onnx.load(content)
+    session, model = cpu_session(content), tb.onnx.load(content)
     check(model(inputs), session.run(None, inputs)[0], 1e-4)
     # Each side's threads spin for a while after its last call, and would take the other's cores.
     ours, peer = interleaved(

@@ -14,10 +14,10 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks import sentences
 from benchmarks.measure import PROCESSES, Row, check, cuda_torch
-from benchmarks.senders import Script, Senders, curve, rates
+from benchmarks.senders import Script, Senders, curve, rates, seconds_to_reach
 
 _CLIENTS, _MOST, _IN_FLIGHT = 12, 48, 32
-_COLD_SECONDS, _RESTART_SECONDS = 20, 8
+_COLD_SECONDS, _RESTART_SECONDS, _WARM_UP_SECONDS = 20, 8, 4
 # The traffic leaves these lengths out, and has one token fewer in their place.
 _UNSEEN = (11, 19, 27, 38, 45, 59, 75, 91, 110)
 
@@ -38,14 +38,6 @@ def _new_pool(clients: int) -> Iterator[tuple[str, tb.onnx.Model, Senders]]:
         model = tb.publish("sentences", tb.onnx.load(sentences.graph()))
         with Senders(scripts(partial(sentences.on_pool, pool.address), clients)) as ours:
             yield pool.address, model, ours
-
-
-def _seconds_to_reach(rate: float, times: np.ndarray) -> float:
-    """The end of the first second, to a tenth, in which this many requests were answered."""
-    answered = np.sort(times[:, 1])
-    ends = np.arange(1, answered[-1], 0.1)
-    enough = np.searchsorted(answered, ends) - np.searchsorted(answered, ends - 1) >= rate
-    return float(ends[enough.argmax()]) if enough.any() else float("inf")
 
 
 def unseen_length(model: tb.onnx.Model, unseen: tuple[int, ...], target: float, name: str) -> Row:
@@ -90,10 +82,12 @@ def run_in_float16(address: str) -> Iterator[Row]:
     cuda_torch()
     with tb.connect(address, backend="gpu"), tempfile.TemporaryDirectory() as folder:
         tb.publish("sentences", tb.onnx.load(sentences.graph(), precision="float16"))
-        with Senders(scripts(partial(sentences.on_pool, address), _MOST, tolerance=1e-2)) as ours:
-            ours.run(_COLD_SECONDS, _CLIENTS)
-            with _peers(folder, "float16", 2e-2) as peers:
-                yield from _curves("sentences in float16", ours, *peers, 6, {_CLIENTS: 0.7, _MOST: 0.8})
+        with (
+            Senders(scripts(partial(sentences.on_pool, address), _MOST, tolerance=1e-2)) as ours,
+            _peers(folder, "float16", 2e-2) as peers,
+        ):
+            ours.run(_RESTART_SECONDS, _CLIENTS)
+            yield from _curves("sentences in float16", ours, *peers, 6, {_CLIENTS: 0.7, _MOST: 2})
 
 
 def _curves(
@@ -101,7 +95,7 @@ def _curves(
 ) -> Iterator[Row]:
     yield from curve(name, ours, separate, "a PyTorch process each", _CLIENTS, {_CLIENTS: times})
     for clients in (_MOST // 2, _MOST):
-        ours.run(_RESTART_SECONDS, clients)  # larger batches have plans of their own
+        ours.run(_WARM_UP_SECONDS, clients)  # larger batches have plans of their own
     yield from curve(name, ours, served, "a padding server", _MOST, targets)
 
 
@@ -110,7 +104,7 @@ def _beside_peers(address: str, ours: Senders, folder: str) -> Iterator[Row]:
         _peers(folder, "float32", 1e-3) as (separate, served),
         Senders(scripts(partial(_awaited, address), 1, in_flight=_IN_FLIGHT)) as awaiting,
     ):
-        yield from _curves("sentences", ours, separate, served, 3, {_CLIENTS: 0.8, _MOST: 0.9})
+        yield from _curves("sentences", ours, separate, served, 3, {_CLIENTS: 0.8, _MOST: 1.8})
         awaiting.run(4)
         one, processes = rates(awaiting, separate, seconds=1)
     work = f"sentences, one process with {_IN_FLIGHT} in flight"
@@ -136,6 +130,6 @@ def run(address: str) -> Iterator[Row]:
             restarted = ours.run(_RESTART_SECONDS)
     rate = 0.8 * max(len(steady) / 5, *(row.ours for row in rows if row.work == f"sentences, {_CLIENTS} clients"))
     for name, times, target in (("from a cold pool", cold, 15), ("after a restart", restarted, 5)):
-        seconds, p99 = _seconds_to_reach(rate, times), np.percentile(times[:, 1] - times[:, 0], 99) * 1e3
+        seconds, p99 = seconds_to_reach(rate, times), np.percentile(times[:, 1] - times[:, 0], 99) * 1e3
         yield Row(f"sentences, p99 {name}", "ms", p99, None, None, p99)
         yield Row(f"sentences, 80% of the rate {name}", "s", seconds, None, None, seconds, at_most=target)
