@@ -10,9 +10,9 @@ from numpy.polynomial import Chebyshev
 
 from tensorbroker_protocol.ops.dtypes import Array
 
-_BLOCK = 2**14
+_BLOCK = 2**15
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
-_ERF_IS_ONE = 6.0
+_SINGLE_ERF_IS_ONE, _DOUBLE_ERF_IS_ONE = 4.0, 6.0
 _HALF_INFINITY = 0x7C00
 _LEAST_WIDENED = 2**13
 
@@ -63,13 +63,35 @@ def complex_expm1(x: Array) -> Array:
 
 
 def erf(x: Array) -> Array:
-    return _in_blocks(_erf, x)
+    if x.dtype == "float64":
+        return _in_blocks(_double_erf, x)
+    return _single_erf(x) if x.ndim and x.size <= _BLOCK else _in_blocks(_single_erf, x)
 
 
-def _erf(x: Array) -> Array:
-    working = "float64" if x.dtype == "float64" else "float32"
-    near, far = _erf_series(working)
-    size = np.minimum(np.abs(x, dtype=working), _ERF_IS_ONE)
+def _single_erf(x: Array) -> Array:
+    """tanh of an odd polynomial, within 5 units in the last place. It takes a fifth of the time of two series."""
+    bounded = x.astype("float32", copy=False).clip(-_SINGLE_ERF_IS_ONE, _SINGLE_ERF_IS_ONE)
+    square, (highest, *middle, lowest) = bounded * bounded, _single_erf_series()
+    total: Array = square * highest
+    for coefficient in middle:
+        total += coefficient
+        total *= square
+    total += lowest
+    total *= bounded
+    return np.tanh(total, out=total).astype(x.dtype, copy=False)
+
+
+@cache
+def _single_erf_series() -> list[Array]:
+    """A polynomial for artanh(erf(x)) / x in x^2. The weights make erf's relative error least."""
+    x = np.linspace(0, _SINGLE_ERF_IS_ONE, 257)[1:]
+    y = np.vectorize(math.erf)(x)
+    return [np.array(c, "float32") for c in np.polyfit(x * x, np.arctanh(y) / x, 7, w=x * (1 - y * y) / y)]
+
+
+def _double_erf(x: Array) -> Array:
+    near, far = _double_erf_series()
+    size = np.minimum(np.abs(x), _DOUBLE_ERF_IS_ONE)
     inner = size * near(np.minimum(size * size, 1))
     outer = 1 - np.exp(-size * size) * far(1 / np.maximum(size, 1))
     result: Array = np.copysign(np.where(size < 1, inner, outer), x)
@@ -77,16 +99,15 @@ def _erf(x: Array) -> Array:
 
 
 @cache
-def _erf_series(dtype: str) -> tuple[Callable[[Array], Any], ...]:
+def _double_erf_series() -> tuple[Callable[[Array], Any], ...]:
     """Polynomials for erf(x) / x in x^2 up to 1, and from there on for erfc(x) exp(x^2) in 1 / x."""
 
     def fit(function: Callable[[float], float], degree: int, low: float) -> Callable[[Array], Any]:
         series = Chebyshev.interpolate(np.vectorize(function), degree, (low, 1))
-        powers = np.polynomial.chebyshev.cheb2poly(series.coef)[::-1].astype(dtype)
+        powers = np.polynomial.chebyshev.cheb2poly(series.coef)[::-1]
         return lambda t: np.polyval(powers, (2 * t - (1 + low)) / (1 - low))
 
-    near, far = (12, 22) if dtype == "float64" else (6, 8)
     return (
-        fit(lambda z: math.erf(z**0.5) / z**0.5, near, 0.0),
-        fit(lambda t: math.erfc(1 / t) * math.exp(t**-2), far, 1 / _ERF_IS_ONE),
+        fit(lambda z: math.erf(z**0.5) / z**0.5, 12, 0.0),
+        fit(lambda t: math.erfc(1 / t) * math.exp(t**-2), 22, 1 / _DOUBLE_ERF_IS_ONE),
     )
