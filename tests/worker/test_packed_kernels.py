@@ -94,12 +94,13 @@ def check_attention(rig, operands, **window):
     np.testing.assert_allclose(attend(rig, attrs, operands), dense(attrs, *operands), rtol=2e-5, atol=3e-6)
 
 
-@pytest.fixture(params=["lanes", "tiles", "numpy"])
+@pytest.fixture(params=["few queries", "many queries", "no tiles", "numpy"])
 def attender(request, monkeypatch):
-    """wgpu shares tiles of keys only among many queries, unless it is told that few fill the device."""
-    if request.param == "tiles":
+    """Each way in which wgpu divides the work, some of which only much larger texts would take."""
+    if request.param == "many queries":
         monkeypatch.setattr(attention, "_BUSY_THREADS", 1)
-        monkeypatch.setattr(attention, "_TILED_LENGTH", 0)
+    if request.param == "no tiles":
+        monkeypatch.setattr(attention, "_MAX_TILED_KEYS", 0)
     return rig_of("numpy" if request.param == "numpy" else "wgpu")
 
 
@@ -114,6 +115,7 @@ def test_a_query_sees_its_window_of_its_own_text(attender, window):
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_queries_take_the_last_places_among_more_keys_or_fewer(attender, window):
     check_attention(attender, texts([1, 0, 40, 9, 4, 1], [70, 6, 140, 2, 0, 1]), **window)
+    check_attention(attender, texts([1, 0, 40, 150, 4, 1], [70, 6, 50, 2, 0, 1]), **window)
 
 
 @pytest.mark.parametrize(("heads", "groups", "depth", "width"), [(6, 2, 26, 26), (3, 1, 3, 80), (1, 1, 128, 1)])

@@ -1,9 +1,9 @@
 """Attention as one kernel that never stores the scores.
 
 A thread keeps one query and its running result in registers, and goes through the keys a few at a time. When a
-larger score comes, it scales down what it has so far. Where queries are many, a workgroup's threads have one each,
-and share tiles of keys. Where they are few, several lanes divide one query's keys. A result that is wider than a
-thread can hold is made in strips, each by its own workgroups.
+larger score comes, it scales down what it has so far. Where queries are too few to fill the device, several lanes
+divide one query's keys. A workgroup with enough queries reads the keys in tiles, which they share. A result that is
+wider than a thread can hold is made in strips, each by its own workgroups.
 
 Each query sees one range of keys. Packed texts differ from a batch only in those ranges, so a workgroup takes
 neighbouring queries whatever texts they belong to, and no workgroup is idle because a text is short.
@@ -20,10 +20,11 @@ _THREADS = 64
 _STEP = 4  # keys at a time
 _STRIP = 16  # vectors of four
 _PITCH = _THREADS + 1  # so that a column of cells lies in different banks
-_SHARED_BYTES = 16 * _STRIP * _PITCH + 8 * _THREADS
+_CELLS = 1088  # enough for a strip of each thread, and for 32 keys and values of 64
+_SHARED_BYTES = 16 * _CELLS + 8 * _THREADS
 _MAX_DEPTH = 256
 _BUSY_THREADS = 2**15
-_TILED_LENGTH = 64  # of the mean text
+_MAX_TILED_LANES = 8
 # lavapipe stops a shader's loops after 65,535 iterations in all.
 _MAX_TILED_KEYS, _MAX_KEYS = 2**15, 2**23
 
@@ -54,7 +55,8 @@ fn key_row(key: u32) -> u32 {{ return key; }}
 fn masked(product: f32, batch: u32, row: u32, key: u32) -> f32 {{ return {masked}; }}
 fn result_row(batch: u32, row: u32) -> u32 {{ return batch * {shader.size(rows)} + row; }}""")
     lanes = _lanes(batches, rows, keys)
-    return [_attend(shader, kernel, (query, key, value), keys, lanes, tiled=lanes == 1)]
+    tiled = lanes <= _MAX_TILED_LANES and rows * lanes >= _THREADS
+    return [_attend(shader, kernel, (query, key, value), keys, lanes, tiled)]
 
 
 def packed_attention(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
@@ -90,8 +92,8 @@ fn masked(product: f32, head: u32, row: u32, key: u32) -> f32 {{ return {masked}
 fn result_row(head: u32, row: u32) -> u32 {{ return row * {shader.size(heads)} + head; }}""")
     seen = _most_seen(attrs, keys)
     lanes = _lanes(heads, rows, seen)
-    # A workgroup's tiles cover the keys of all its texts, one after another, which wastes time on short ones.
-    tiled = lanes == 1 and keys <= _MAX_TILED_KEYS and rows >= _TILED_LENGTH * segments
+    # A workgroup's tiles cover the keys of all its texts in turn, which is slow if each has few queries.
+    tiled = lanes <= _MAX_TILED_LANES and keys <= min(rows, _MAX_TILED_KEYS)
     return [_attend(shader, kernel, (query, key, value), seen, lanes, tiled)]
 
 
@@ -116,9 +118,10 @@ def _attend(
     blocks, strips = -(-rows * lanes // _THREADS), -(-width // (4 * wide))
     for name, access in zip(("query", "key", "value"), operands):
         access.define_wide(shader, f"{name}_at", 2)
-    tile = min(32, power_of_two(_STRIP * _PITCH // (deep + wide) + 1) // 2) if tiled else 0
+    pitches = (deep | 1) + (wide | 1)
+    tile = min(32, power_of_two(_CELLS // pitches + 1) // 2) if tiled else 0
     shader.define(f"""
-var<workgroup> cells: array<vec4<f32>, {max(wide * _PITCH, tile * (deep + wide))}>;
+var<workgroup> cells: array<vec4<f32>, {max(wide * _PITCH, tile * pitches)}>;
 var<workgroup> tops: array<f32, {_THREADS}>;
 var<workgroup> totals: array<f32, {_THREADS}>;
 fn is_hidden(score: f32) -> bool {{ return is_inf(score) && is_negative(score); }}
@@ -179,7 +182,9 @@ def _lanes(batches: int, rows: int, keys: int) -> int:
     if keys > _MAX_TILED_KEYS:
         return _THREADS
     wanted = max(_BUSY_THREADS // (batches * rows), _THREADS // power_of_two(rows), 1)
-    return min(_THREADS, power_of_two(wanted), power_of_two(-(-keys // _STEP)))
+    return min(
+        _MAX_TILED_LANES if rows >= keys else _THREADS, power_of_two(wanted), power_of_two(-(-keys // _STEP))
+    )
 
 
 def _within(vector: str, left: int) -> str:
@@ -189,30 +194,33 @@ def _within(vector: str, left: int) -> str:
 
 
 def _by_tiles(depth: int, wide: int, tile: int) -> str:
+    """A key takes an odd number of cells, so that the lanes' keys lie in different banks."""
     deep = -(-depth // 4)
+    values = tile * (deep | 1)
     step = _step(
         depth,
         wide,
-        f"cells[(key{{n}} - start) * {deep}u + {{d}}u]",
-        f"cells[{tile * deep}u + (key{{n}} - start) * {wide}u + {{c}}u]",
+        f"cells[(key{{n}} - start) * {deep | 1}u + {{d}}u]",
+        f"cells[{values}u + (key{{n}} - start) * {wide | 1}u + {{c}}u]",
     )
 
     def filled(count: int, start: int, read: str) -> str:
         return "\n        ".join(
             f"{{ let item = min(thread + {first}u, {tile * count - 1}u);"
             f" let key = key_row(min(start + item / {count}u, last - 1u));"
-            f" let column = item % {count}u * 4u; cells[{start}u + item] = {read}; }}"
+            f" let column = item % {count}u * 4u;"
+            f" cells[{start}u + item / {count}u * {count | 1}u + item % {count}u] = {read}; }}"
             for first in range(0, tile * count, _THREADS)
         )
 
     return f"""
-    let last = seen_by(min(first_row + {_THREADS - 1}u, last_row)).y;
+    let last = seen_by(min(first_row + ({_THREADS - 1}u >> shift), last_row)).y;
     for (var start = seen_by(first_row).x; last > start; start += {tile}u) {{
         {filled(deep, 0, "key_at(source, key, column)")}
-        {filled(wide, tile * deep, "value_at(source, key, min(first_column + column, last_column))")}
+        {filled(wide, values, "value_at(source, key, min(first_column + column, last_column))")}
         workgroupBarrier();
         let end = min(start + {tile}u, seen.y);
-        for (var first = max(start, seen.x); end > first; first += {_STEP}u) {{ {step} }}
+        for (var first = max(start, seen.x) + lane; end > first; first += lanes * {_STEP}u) {{ {step} }}
         workgroupBarrier();
     }}"""
 
@@ -226,20 +234,21 @@ def _by_lanes(depth: int, wide: int) -> str:
     )
     return f"""
     let end = seen.y;
-    for (var first = seen.x + lane * {_STEP}u; end > first; first += lanes * {_STEP}u) {{ {step} }}"""
+    for (var first = seen.x + lane; end > first; first += lanes * {_STEP}u) {{ {step} }}"""
 
 
 def _step(depth: int, wide: int, key: str, value: str) -> str:
-    """Takes in the keys from `first` on. `key` and `value` read vector `d` or `c` of `key{n}`.
+    """Takes in a lane's keys from `first` on. `key` and `value` read vector `d` or `c` of `key{n}`.
 
     Past `end` the last key is read again, since a weight of 0 would not hide a NaN in another text's value.
     """
     lines = []
     for n in range(_STEP):
-        lines.append(f"let key{n} = min(first + {n}u, end - 1u); var dot{n} = vec4(0.0);")
+        lines.append(f"let key{n} = min(first + {n}u * lanes, end - 1u); var dot{n} = vec4(0.0);")
         for d in range(-(-depth // 4)):
             lines.append(f"dot{n} += q{d} * {_within(key.format(n=n, d=d), depth - 4 * d)};")
-        lines.append(f"let score{n} = shown_if(end > first + {n}u, masked(scored(dot{n}), batch, row, key{n}));")
+        score = f"masked(scored(dot{n}), batch, row, key{n})"
+        lines.append(f"let score{n} = shown_if(end > first + {n}u * lanes, {score});")
     lines += [
         "let higher = max(max(top, max(score0, score1)), max(score2, score3));",
         "let base = origin(higher);",
