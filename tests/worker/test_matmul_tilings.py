@@ -9,7 +9,7 @@ import pytest
 from support.arrays import sample
 from support.rig import Rig
 from tensorbroker_protocol.ops.views import View
-from tensorbroker_worker.backends.wgpu.compiler import worth_tuning
+from tensorbroker_worker.backends.wgpu.compiler import Compiler, worth_tuning
 from tensorbroker_worker.backends.wgpu.kernels import matmul
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Product, Tiling
 from tensorbroker_worker.backends.wgpu.runtime.tuner import Tuner
@@ -35,6 +35,46 @@ def test_tile_is_right_for_aligned_and_odd_shapes(rig, monkeypatch, tile):
         a, b = sample((2, rows, depth)), sample((2, depth, columns), seed=1)
         transposed = transposed and tile.rows % 4 == 0
         np.testing.assert_array_equal(multiply(rig, a, b, transposed), a @ b)
+
+
+def kernels_of(rig, arrays, entries):
+    """The result, and the names of the products' kernels."""
+    names = []
+
+    def generate(compiler, subgraph, usual=Compiler.generate):
+        code = usual(compiler, subgraph)
+        names.extend(one.name.split()[1] for one in code.dispatches if one.name.startswith("matmul"))
+        return code
+
+    with mock.patch.object(Compiler, "generate", generate):
+        return rig.run(arrays, entries), set(names)
+
+
+@pytest.mark.parametrize("tiling", [Tiling(matmul.TILES[-3], 1), Tiling(matmul.TILES[-1], 2)], ids=str)
+def test_products_of_one_operand_share_a_kernel(rig, monkeypatch, tiling):
+    monkeypatch.setattr(rig.device, "traits", rig.device.traits._replace(tuned_work=np.inf))
+    monkeypatch.setattr(Product, "candidates", lambda *_: [tiling])
+    x, bias = sample((37, 600)), sample((72,), seed=4)
+    a, b, c = (sample((600, columns), seed=columns) for columns in (72, 7, 40))
+    products = [("matmul", (), (0, 1)), ("add", (), (5, 4)), ("matmul", (), (0, 2)), ("matmul", (), (0, 3))]
+    result, names = kernels_of(rig, [x, a, b, c, bias], [*products, *side_by_side(37, {6: 72, 7: 7, 8: 40}, 9)])
+    np.testing.assert_array_equal(result, np.concatenate([x @ a + bias, x @ b, x @ c], axis=1).T)
+    assert names == {"1x37x600x72+7+40"}
+
+
+def side_by_side(rows, widths, first):
+    """Entries that join some nodes' transposes. A product cannot write those itself, so it has its own buffer."""
+    views = [("view", View.of((rows, width)).permuted((1, 0)), (node,)) for node, width in widths.items()]
+    return [*views, ("concat", (0,), tuple(range(first, first + len(views))))]
+
+
+@pytest.mark.parametrize("last", [("matmul", (), (0, 3)), ("matmul", (), (0, 4))], ids=["directly", "later"])
+def test_a_product_that_needs_its_siblings_result_runs_after_it(rig, last):
+    x, a, b = (sample((8, 8), seed=seed) for seed in range(3))
+    entries = [("matmul", (), (0, 1)), ("matmul", (), (2, 3)), last, ("add", (), (5, 4))]
+    result, names = kernels_of(rig, [x, a, b], entries)
+    np.testing.assert_array_equal(result, x @ (x @ a if last[2][1] == 3 else b @ x @ a) + b @ x @ a)
+    assert names == {"1x8x8x8"}
 
 
 def test_tuning_times_the_candidates_and_leaves_no_buffer_in_use(rig, monkeypatch, tmp_path):

@@ -20,6 +20,7 @@ from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Workspace
 from tensorbroker_worker.backends.wgpu.codegen.storage import device_bytes
 from tensorbroker_worker.backends.wgpu.kernels import attention, pointwise, reduction, rows, scan, sorting
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Product, Tiling
+from tensorbroker_worker.backends.wgpu.kernels.siblings import with_products
 
 _MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
 # A class of shapes is tuned if it is this part of its program's products, or about 0.1 ms of work.
@@ -130,14 +131,15 @@ def _generate(subgraph: Subgraph, traits: Traits, known: Mapping[str, Tiling]) -
     stored = [*subgraph.inputs, *(kernel.output for kernel in kernels)]
     if any(device_bytes(graph.nodes[index].spec) > traits.max_binding for index in stored):
         raise OversizedView
-    products = {n: Product(k) for n, k in enumerate(kernels) if k.anchor is not None and k.anchor.op == "matmul"}
-    tuned = worth_tuning([product for product in products.values() if product.work >= traits.tuned_work])
+    steps = with_products(subgraph, kernels, traits.max_loads)
+    tuned = worth_tuning([step for step in steps if isinstance(step, Product) and step.work >= traits.tuned_work])
     trials: dict[str, Trial] = {}
     dispatches, texts = [], dict[str, str]()
-    for number, kernel in enumerate(kernels):
-        if (product := products.get(number)) is None:
-            name, own = _without_product(workspace, graph, kernel)
+    for step in steps:
+        if isinstance(step, Kernel):
+            name, own = _without_product(workspace, graph, kernel := step)
         else:
+            product, kernel = step, step.siblings[0].kernel
             shape_class = product.shape_class()
             if product not in tuned or (tiling := known.get(shape_class)) is None:
                 tiling, *others = candidates = product.candidates(workspace, traits.software)

@@ -1,6 +1,6 @@
 """Matrix products: what all their kernels share, and which tilings are worth trying for a shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ _BLOCKS = (
     Block(16, 32, 64, 4, 4, 8),
     Block(32, 32, 64, 8, 4, 8),
     Block(32, 64, 64, 8, 4, 4),
+    Block(32, 64, 32, 8, 4, 2),
 )
 _STRIPS = tuple(Strip(rows, columns) for rows in (1, 2, 4, 8) for columns in (16, 32))
 # Small tiles keep compiling short on a software adapter, which tuning cannot make fast anyway.
@@ -66,11 +67,11 @@ def _axis_groups(rank: int, rows: int, columns: int) -> tuple[list[int], list[in
     return axes[: -rows - columns], axes[-rows - columns : -columns], axes[-columns:]
 
 
-class Product:
-    """One matmul kernel, as (batch, rows, depth) times (batch, depth, columns)."""
+class Factors:
+    """One matmul, as (batch, rows, depth) times (batch, depth, columns)."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
+        self.kernel = kernel
         left, right = kernel.operands
         batch, rows, left_depth = _axis_groups(len(left.shape), *kernel.matrix_axes[0])
         _, right_depth, columns = _axis_groups(len(right.shape), *kernel.matrix_axes[1])
@@ -88,43 +89,55 @@ class Product:
             batch, rows = [], batch + rows
         # The columns of one matrix of the result. Narrow ones that share a left operand, as a convolution's
         # do, are laid side by side, so that no tile is half empty.
-        self._width = prod(right.shape[axis] for axis in columns)
-        if self._width < _NARROW and not any(load.view.strides[axis] for load in left.loads for axis in batch):
+        self.width = prod(right.shape[axis] for axis in columns)
+        if self.width < _NARROW and not any(load.view.strides[axis] for load in left.loads for axis in batch):
             batch, columns = [], batch + columns
-        self._left = Access(left, [batch, rows, left_depth])
-        self._right = Access(right, [batch, columns, right_depth])
-        self._dtype = left.dtype
-        self.batch, self.rows, self.depth = self._left.sizes
-        self.columns = self._right.sizes[1]
+        self.left = Access(left, [batch, rows, left_depth])
+        self.right = Access(right, [batch, columns, right_depth])
+        _, height, depth = self.left.sizes
+        self.columns = self.right.sizes[1]
+        self.operands = Operands(
+            kind=self.left.kind,
+            left_by_depth=height < 4 or self.left.contiguous(2) >= self.left.contiguous(1),
+            # A strided convolution's windows are in order too, but only for a few elements.
+            right_by_depth=self.right.contiguous(2) > self.right.contiguous(1)
+            and self.right.run(2) >= min(8, depth),
+        )
+        self.is_light = len(kernel.result.terms) <= _LIGHT_EPILOGUE
+        # Siblings have the same kinship. Arithmetic in the branch that picks one's operand would stall its reads.
+        may_share = self.is_light and len(right.terms) == 1
+        self.kinship = (left, *map(type, left.terms), len(batch), len(rows), self.operands) if may_share else None
+
+
+class Product:
+    """One kernel, for one matmul or for siblings: those with the same left operand, such as attention's three.
+
+    Siblings' tiles lie side by side in the grid, so together they fill a device that none would fill alone.
+    """
+
+    def __init__(self, siblings: Sequence[Factors]) -> None:
+        self.siblings, first = siblings, siblings[0]
+        self._left, self._operands, self._dtype = first.left, first.operands, first.kernel.operands[0].dtype
+        self.batch, self.rows, self.depth = first.left.sizes
+        self.columns = sum(one.columns for one in siblings)
         self.flops = 2 * self.batch * self.rows * self.depth * self.columns
         elements = self.batch * (self.rows * self.depth + self.depth * self.columns + self.rows * self.columns)
         self.work = self.flops + _FLOPS_PER_ELEMENT * elements
-        self._operands = Operands(
-            kind=self._left.kind,
-            left_by_depth=self.rows < 4 or self._left.contiguous(2) >= self._left.contiguous(1),
-            # A strided convolution's windows are in order too, but only for a few elements.
-            right_by_depth=self._right.contiguous(2) > self._right.contiguous(1)
-            and self._right.run(2) >= min(8, self.depth),
-        )
 
     def __str__(self) -> str:
-        return f"matmul {self.batch}x{self.rows}x{self.depth}x{self.columns}"
+        columns = "+".join(str(one.columns) for one in self.siblings)
+        return f"matmul {self.batch}x{self.rows}x{self.depth}x{columns}"
 
     def shape_class(self) -> str:
-        sizes = (_rounded(n) for n in (self.batch, self.rows, self.depth, self.columns))
-        return " ".join(
-            map(
-                str,
-                (
-                    *self._operands,
-                    *sizes,
-                    self.depth % 4 == 0,
-                    self._right.divisible(1),
-                    len(self._kernel.result.terms) > _LIGHT_EPILOGUE,
-                    *sorted({load.dtype for x in self._kernel.operands for load in x.loads} - {self._dtype}),
-                ),
-            )
+        sizes = (self.batch, self.rows, self.depth, *(one.columns for one in self.siblings))
+        dtypes = {load.dtype for one in self.siblings for x in one.kernel.operands for load in x.loads}
+        traits = (
+            self.depth % 4 == 0,
+            all(one.right.divisible(1) for one in self.siblings),
+            not self.siblings[0].is_light,
+            *sorted(dtypes - {self._dtype}),
         )
+        return " ".join(map(str, (*self._operands, *map(_rounded, sizes), *traits)))
 
     def candidates(self, workspace: Workspace, software: bool) -> list[Tiling]:
         """Tilings for this shape, the likeliest first."""
@@ -147,43 +160,64 @@ class Product:
 
     def dispatches(self, workspace: Workspace, tiling: Tiling) -> list[Dispatch]:
         tile = tiling.tile
-        outputs = self.batch * self.rows * self.columns
-        output_bytes = outputs * HELD_AS[self._dtype].itemsize
+        column_bytes = self.batch * self.rows * HELD_AS[self._dtype].itemsize
         splits = max(tiling.splits, -(-self.depth // (_MAX_THREAD_DEPTH * tile.depth_lanes)))
-        splits = min(splits, workspace.max_binding // output_bytes)
+        splits = min(splits, *(workspace.max_binding // (column_bytes * one.columns) for one in self.siblings))
         span = -(-self.depth // (splits * tile.depth)) * tile.depth
         splits = -(-self.depth // span)
-        buffer_id = workspace.scratch(splits * output_bytes) if splits > 1 else None
 
-        shader = Shader(workspace)
+        shader, second_passes = Shader(workspace), []
         self._define_loader(shader, "left", self._left, self._operands.left_by_depth)
-        self._define_loader(shader, "right", self._right, self._operands.right_by_depth)
-        self._define_put(shader, buffer_id)
-        shader.define(tile.declarations(self._operands))
-        down, across = -(-self.rows // tile.rows), -(-self.columns // tile.columns)
-        tiles_down, tiles_across, batches, length = map(shader.size, (down, across, self.batch, span))
+        for number, one in enumerate(self.siblings):
+            buffer_id = workspace.scratch(splits * column_bytes * one.columns) if splits > 1 else None
+            self._define_loader(shader, f"right{number}", one.right, self._operands.right_by_depth)
+            self._define_put(shader, number, buffer_id)
+            if buffer_id is not None:
+                second_passes += reduction.sum_partials(workspace, one.kernel, self._dtype, buffer_id, splits)
+        kind = self._operands.kind
+        shader.define(f"""{tile.declarations(self._operands)}
+var<private> sibling: u32;
+fn right(batch: u32, line: u32, k: u32) -> vec4<{kind}> {{ {self._by_sibling("return right{}(batch, line, k);")} }}
+fn put(layer: u32, row: u32, column: u32, values: vec4<{kind}>) {{
+    {self._by_sibling("put{}(layer, row, column, values);")}
+}}""")
+        down, counts = -(-self.rows // tile.rows), self._tiles_across(tile)
+        tiles_down, tiles_across, batches, length = map(shader.size, (down, sum(counts), self.batch, span))
+        passing = (
+            f"if sibling == {number}u && across >= {count} {{ sibling++; across -= {count}; }}"
+            for number, count in enumerate(map(shader.size, counts[:-1]))
+        )
         body = f"""
-    let first_column = group % {tiles_across} * {tile.columns}u;
+    var across = group % {tiles_across};
+    {" ".join(passing)}
+    let first_column = across * {tile.columns}u;
     let first_row = group / {tiles_across} % {tiles_down} * {tile.rows}u;
     let layer = group / {tiles_across} / {tiles_down};
     let batch = layer % {batches};
     let start = layer / {batches} * {length};
     let end = min(start + {length}, {shader.size(self.depth)});
 {tile.body(self._operands)}"""
-        dispatch = shader.finish(body, tile.threads, splits * self.batch * down * across, self.flops)
-        if buffer_id is None:
-            return [dispatch]
-        return [dispatch, *reduction.sum_partials(workspace, self._kernel, self._dtype, buffer_id, splits)]
+        groups = splits * self.batch * down * sum(counts)
+        return [shader.finish(body, tile.threads, groups, self.flops), *second_passes]
+
+    def _tiles_across(self, tile: Tile) -> list[int]:
+        return [-(-one.columns // tile.columns) for one in self.siblings]
+
+    def _by_sibling(self, statement: str) -> str:
+        *others, last = range(len(self.siblings))
+        return "".join(f"if sibling == {n}u {{ {statement.format(n)} }} else " for n in others) + (
+            f"{{ {statement.format(last)} }}"
+        )
 
     def _guess(self, tiling: Tiling) -> float:
         """A relative time: padded work and loads, slowed where too few threads run, plus the second pass."""
         tile, splits = tiling
-        groups = splits * self.batch * -(-self.rows // tile.rows) * -(-self.columns // tile.columns)
+        groups = splits * self.batch * -(-self.rows // tile.rows) * sum(self._tiles_across(tile))
         span = -(-self.depth // (splits * tile.depth)) * tile.depth
         work = span * (tile.rows * tile.columns * tile.overhead + 16 * (tile.rows + tile.columns))
         work += 100 * tile.rows * tile.columns * tile.depth_lanes
-        second_pass = 0 if splits == 1 else 10**8 + 60 * splits * self.batch * self.rows * self.columns
-        return work * max(groups, _BUSY_THREADS / tile.threads) + second_pass
+        second_passes = 10**8 * len(self.siblings) + 60 * splits * self.batch * self.rows * self.columns
+        return work * max(groups, _BUSY_THREADS / tile.threads) + (splits > 1) * second_passes
 
     def _define_loader(self, shader: Shader, name: str, access: Access, by_depth: bool) -> None:
         """`name(batch, line, k)`: four values along the depth or the line, zero past the depth's end.
@@ -205,35 +239,32 @@ fn {name}(batch: u32, line: u32, k: u32) -> vec4<{access.kind}> {{
     return select(vec4<{access.kind}>(), values, {inside});
 }}""")
 
-    def _define_put(self, shader: Shader, scratch: int | None) -> None:
-        """`put(layer, row, column, values)`: four neighbours in a row, where they are inside the result."""
-        kind = self._operands.kind
-        wide = self._width % 4 == 0
+    def _define_put(self, shader: Shader, number: int, scratch: int | None) -> None:
+        """`put<number>(layer, row, column, values)`: four neighbours in a row, where they are inside the result."""
+        kind, one = self._operands.kind, self.siblings[number]
+        wide = one.width % 4 == 0
         write: Callable[[str, str], str]
         if scratch is None:
-            store = Access.storing(self._kernel)
+            store = Access.storing(one.kernel)
             wide = wide and store.divisible(0)
-            store.define(shader, "store", 0 if wide else None)
-            write = "store({}, {});".format
+            store.define(shader, f"store{number}", 0 if wide else None)
+            write = f"store{number}({{}}, {{}});".format
         else:
             buffer = shader.buffer(scratch, f"vec4<{kind}>" if wide else kind, writable=True)
             write = (f"{buffer}[{{}} >> 2u] = {{}};" if wide else f"{buffer}[{{}}] = {{}};").format
-        rows, columns = shader.size(self.rows), shader.size(self.columns)
+        rows, columns = shader.size(self.rows), shader.size(one.columns)
         place = f"(layer * {rows} + row) * {columns} + column"
-        if self._width != self.columns:
-            width, gap = shader.size(self._width), shader.size((self.rows - 1) * self._width)
-            matrix = shader.quotient("column", self._width)
+        if one.width != one.columns:
+            width, gap = shader.size(one.width), shader.size((self.rows - 1) * one.width)
+            matrix = shader.quotient("column", one.width)
             place = f"layer * {rows} * {columns} + row * {width} + column + {matrix} * {gap}"
-        shader.define(f"fn place(layer: u32, row: u32, column: u32) -> u32 {{ return {place}; }}")
-        writes = write("place(layer, row, column)", "values")
+        shader.define(f"fn place{number}(layer: u32, row: u32, column: u32) -> u32 {{ return {place}; }}")
+        writes = write(f"place{number}(layer, row, column)", "values")
         if not wide:
-            each = (
-                f"if {columns} > column + {i}u {{ {write(f'place(layer, row, column + {i}u)', f'values[{i}]')} }}"
-                for i in LANES
-            )
-            writes = "\n    ".join(each)
+            each = (write(f"place{number}(layer, row, column + {i}u)", f"values[{i}]") for i in LANES)
+            writes = "\n    ".join(f"if {columns} > column + {i}u {{ {own} }}" for i, own in enumerate(each))
         shader.define(f"""
-fn put(layer: u32, row: u32, column: u32, values: vec4<{kind}>) {{
+fn put{number}(layer: u32, row: u32, column: u32, values: vec4<{kind}>) {{
     if row >= {rows} || column >= {columns} {{ return; }}
     {writes}
 }}""")
