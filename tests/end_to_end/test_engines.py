@@ -140,7 +140,7 @@ def test_wgpu_serves_beside_a_pytorch_that_cannot_and_the_cause_is_shown(
 
 @needs_torch
 def test_wgpu_takes_over_on_a_joined_host_when_pytorch_fails_its_self_test(folder, card):
-    wrong = "from support import card_on_cpu as c; c.launch = lambda *given, right=c.launch: right(*given) + 1"
+    wrong = "from support import card_on_cpu as c; c.launch = lambda *x, f=c.launch, **y: f(*x, **y) + 1"
     code = f"{AS_CARD}\nif {{'probe', 'torch'}} & {{*sys.orig_argv}}: {stand_in_card(card)}; {wrong}"
     with Team(folder) as team:
         team.serve("--cpu-workers", "0")

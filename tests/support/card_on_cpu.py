@@ -52,8 +52,8 @@ def built(text):
         return ctypes.PyDLL(f"{folder}/kernel.so").launch
 
 
-def launch(step, *bases):
-    result, given = fused_arguments(step, bases)
+def launch(step, *bases, values=None):
+    result, given = fused_arguments(step, bases, {} if values is None else values)
     built(step.attrs.text)(
         ctypes.c_long(-(-step.attrs.threads // THREADS)), ctypes.c_void_p(given.buffer_info()[0])
     )

@@ -94,8 +94,8 @@ def _checking_reads(perform):
 
 def _noting_frees(forget):
     def noted(forms, weight):
-        for form, _ in forms._kept.get(weight, {}).values():
-            _freed[form.data_ptr()] = time.perf_counter()
+        for key in forms._made_of.get(weight, ()):
+            _freed[forms.get(*key).data_ptr()] = time.perf_counter()
         forget(forms, weight)
 
     return noted
@@ -198,10 +198,10 @@ def _allocating(function):
     return allocate
 
 
-def _launch_kernel(step, *bases):
+def _launch_kernel(step, *bases, **values):
     if step.spec.nbytes > _LARGEST_BYTES:
         raise RuntimeError(_NO_MEMORY)
-    return card_on_cpu.launch(step, *bases)
+    return card_on_cpu.launch(step, *bases, **values)
 
 
 def install(*cards):

@@ -18,7 +18,7 @@ from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executab
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.compiler import costs
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
-from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits, bytes_of
+from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, MOST_COPIED_BYTES, Code, Step, Traits, bytes_of
 from tensorbroker_worker.backends.torch.forms import Forms
 from tensorbroker_worker.backends.torch.kernels.onednn import layout_of
 from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, function_of
@@ -51,8 +51,9 @@ class Buffer:
 
 class Engine(Device):
     def __init__(self, setup: Setup, device: torch.device, name: str, traits: Traits, default_limit: int) -> None:
-        self.tasks, self.device, self.traits, self.is_gpu = setup.tasks, device, traits, traits.is_card
+        self.tasks, self.device, self.is_gpu = setup.tasks, device, traits.is_card
         self.memory_limit = setup.memory_limit or default_limit
+        self.traits = traits._replace(memory_bytes=self.memory_limit)
         limits = (Limit("memory_bytes", self.memory_limit),)
         self.capabilities = Capabilities(name, tuple(sorted(ALL)), limits, "torch")
         self.relieve = lambda count: None
@@ -123,7 +124,7 @@ class _Call(NamedTuple):
 
 class _Form(NamedTuple):
     step: Step
-    position: int  # of its weight among the inputs
+    positions: Sequence[int]  # of its weights among the inputs
     key: Hashable
 
 
@@ -140,9 +141,11 @@ class Program(Executable):
             {x.value for x in code.forms if x.op == "pack"},
         )
         self._forms = [
-            _Form(step, positions[base], (step.op, step.attrs, step.spec, view))
+            _Form(
+                step, [positions[x.base] for x in given], (step.op, step.attrs, step.spec, *(x.view for x in given))
+            )
             for step in code.forms
-            for base, _, view in step.operands
+            for given in [step.operands]
         ]
         filled = float("inf")
         for step in code.steps:
@@ -162,21 +165,32 @@ class Program(Executable):
     async def weights(self, job: JobControl, inputs: Sequence[Any]) -> Values:
         """The other forms of its steady inputs. They are kept if there is room."""
         engine, values = self._engine, Values()
-        for number, (step, position, key) in enumerate(self._forms):
-            if (form := engine.forms.get(buffer := inputs[position], key)) is None:
-                form = await engine.do(job, partial(_formed, step, buffer.tensor))
+        for number, (step, positions, key) in enumerate(self._forms):
+            if (form := engine.forms.get(buffers := tuple([inputs[at] for at in positions]), key)) is None:
+                form = await engine.do(job, partial(_formed, step, [buffer.tensor for buffer in buffers]))
                 if step.op == "pack" and step.attrs is not None:
                     # A convolution's layout depends on its images' size, and many sizes share each one.
                     key = (step.operands[0].view, await engine.do(job, partial(layout_of, form)))
-                    self._forms[number] = _Form(step, position, key)
+                    self._forms[number] = _Form(step, positions, key)
                 if engine.used_bytes + engine.forms.size + (size := bytes_of(*step.spec)) <= engine.memory_limit:
-                    form = engine.forms.keep(buffer, key, form, size)
+                    form = engine.forms.keep(buffers, key, form, size)
             values[step.value] = form
         return values
 
-    def keeps_weights(self, inputs: Sequence[Any], values: Values) -> bool:
-        forms = self._engine.forms
-        return all(forms.get(inputs[at], key) is values[step.value] for step, at, key in self._forms)
+    def kept_forms(self, inputs: Sequence[Any], values: Values) -> Values | None:
+        """Those of a run's forms that last. None if the others are too large for a graph to make in each run."""
+        forms, kept, others = self._engine.forms, Values(), 0
+        for step, positions, key in self._forms:
+            if forms.get(tuple([inputs[at] for at in positions]), key) is values[step.value]:
+                kept[step.value] = values[step.value]
+            else:
+                others += bytes_of(*step.spec)
+        return kept if others <= MOST_COPIED_BYTES else None
+
+    def make_missing_forms(self, values: Values) -> None:
+        for step in self.code.forms:
+            if step.value not in values:
+                values[step.value] = _formed(step, [values[x.base] for x in step.operands])
 
     async def compute(self, job: JobControl, values: Values) -> None:
         """Add the outputs to `values`."""
@@ -203,11 +217,9 @@ class Program(Executable):
             started = perf_counter()
             operands = [view(values[base]) for base, view in viewers]
             try:
-                result = function(*operands)
+                result = function(*operands, values=values) if step.op == "fused" else function(*operands)
             except ValueError as error:
                 raise NodeError(step.value, error) from None
-            if step.twin is not None:
-                result, values[step.twin[0]] = result
             values[step.value] = result.contiguous()
             for value in step.dead:
                 del values[value]
@@ -241,16 +253,16 @@ class Program(Executable):
             while (result := await self._engine.do(job, blocks.__next__)) is None:
                 job.check_op_time(step.op, job.seconds - seconds_before)
         except Timeout as error:
-            if step.op == "matmul" and len(operands) > PRODUCTS[step.op]:
-                raise  # with its bias, it is no one node
+            if step.value >= self.code.nodes:
+                raise
             raise NodeError(step.value, error) from None
         values[step.value] = result
         for value in step.dead:
             del values[value]
 
 
-def _formed(step: Step, weight: Tensor) -> Tensor:
-    form = function_of(step, weight.device)(viewer(step.operands[0].view)(weight))
+def _formed(step: Step, weights: Sequence[Tensor]) -> Tensor:
+    form = function_of(step, weights[0].device)(*[viewer(x.view)(own) for x, own in zip(step.operands, weights)])
     return form if form.is_mkldnn else form.contiguous()
 
 

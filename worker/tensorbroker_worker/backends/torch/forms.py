@@ -12,28 +12,40 @@ class Weight(Protocol):
     tensor: Tensor
 
 
+Weights = tuple[Weight, ...]
+
+
 class Forms:
+    """A form may be made of several weights, and then goes with the first of them to go."""
+
     def __init__(self) -> None:
         self.size = 0
-        self._kept: dict[Weight, dict[Hashable, tuple[Tensor, int]]] = {}
+        self._kept: dict[tuple[Weights, Hashable], tuple[Tensor, int]] = {}
+        self._made_of: dict[Weight, set[tuple[Weights, Hashable]]] = {}
         self._marks = count(-1, -1)
 
-    def get(self, weight: Weight, key: Hashable) -> Tensor | None:
-        return self._kept[weight][key][0] if key in self._kept.get(weight, ()) else None
+    def get(self, weights: Weights, key: Hashable) -> Tensor | None:
+        found = self._kept.get((weights, key))
+        return None if found is None else found[0]
 
-    def keep(self, weight: Weight, key: Hashable, form: Tensor, size: int) -> Tensor:
+    def keep(self, weights: Weights, key: Hashable, form: Tensor, size: int) -> Tensor:
         """Returns the one that is kept, since another run may have made it meanwhile."""
-        if weight not in self._kept:
-            # A later weight may lie at the same address, and have its forms elsewhere.
-            self._kept[weight], weight.mark = {}, next(self._marks)
-        self.size += size * (key not in self._kept[weight])
-        return self._kept[weight].setdefault(key, (form, size))[0]
+        for weight in weights:
+            if weight not in self._made_of:
+                # A later weight may lie at the same address, and have its forms elsewhere.
+                self._made_of[weight], weight.mark = set(), next(self._marks)
+            self._made_of[weight].add((weights, key))
+        self.size += size * ((weights, key) not in self._kept)
+        return self._kept.setdefault((weights, key), (form, size))[0]
 
     def forget(self, weight: Weight) -> None:
-        if weight in self._kept:
-            self.size -= sum(size for _, size in self._kept.pop(weight).values())
+        if weight in self._made_of:
+            for weights, key in self._made_of.pop(weight):
+                self.size -= self._kept.pop((weights, key))[1]
+                for other in set(weights) - {weight}:
+                    self._made_of[other].remove((weights, key))
             weight.mark = weight.tensor.data_ptr()
 
     def clear(self) -> None:
-        for weight in list(self._kept):
+        for weight in list(self._made_of):
             self.forget(weight)

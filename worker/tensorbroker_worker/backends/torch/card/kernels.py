@@ -49,12 +49,12 @@ class Module:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    def launch(self, step: Step, *bases: Tensor) -> Tensor | list[Tensor]:
+    def launch(self, step: Step, *bases: Tensor, values: dict[int, Tensor] | None = None) -> Tensor:
         if self._function is None:
             module = checked(driver.cuModuleLoadData(self._image))
             weakref.finalize(self, _unused.append, module)
             self._function = checked(driver.cuModuleGetFunction(module, b"fused"))
-        result, given = fused_arguments(step, bases)
+        result, given = fused_arguments(step, bases, {} if values is None else values)
         arguments, sizes = array("q", given.buffer_info()), (-(-step.attrs.threads // THREADS), 1, 1, THREADS, 1, 1)
         checked(driver.cuLaunchKernel(self._function, *sizes, 0, Graphs.launching, arguments.buffer_info()[0], 0))
         return result

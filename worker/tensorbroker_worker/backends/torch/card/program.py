@@ -175,14 +175,14 @@ class CardProgram(Program):
         await self.compute(job, values := self._values(resident, packed, starts) | weights)
         if job.traces:
             job.note("dispatch", f"{self.dispatches} kernels", started)
-        elif self._takes_graphs and self.keeps_weights(inputs, weights):
+        elif self._takes_graphs and (forms := self.kept_forms(inputs, weights)) is not None:
             if (replays := self._replays.get(stream)) is None:
                 replays = self._replays[stream] = Replays(len(self.code.steps))
                 stream.graphs.programs.add(replays)
             replays.weight_marks.pop(inputs.weights, None)  # a weight's first form changes its mark
             if replays.is_due(key := self._key(stream, replays, inputs)):
                 replays.is_open = False
-                card.tasks.start(self._capture(stream, key, resident, weights, starts))
+                card.tasks.start(self._capture(stream, key, resident, forms, starts))
         outputs = self._outputs(values)
         addresses = [output.data_ptr() for output in outputs]
         return await self._finish(job, card.main, inputs, addresses, outputs, wanted, must_wait, None)
@@ -280,6 +280,7 @@ class CardProgram(Program):
     ) -> None:
         def work() -> None:
             values = self._values(resident, port := stream.graphs.port, starts) | weights
+            self.make_missing_forms(values)
             self.perform(self.calls, values)
             for (start, size), output in zip(self._exits, self._outputs(values)):
                 if size:

@@ -13,6 +13,7 @@ from tensorbroker_worker.backends.torch.compiler import costs, layers
 from tensorbroker_worker.backends.torch.compiler.affine import absorb
 from tensorbroker_worker.backends.torch.compiler.fusion import fuse
 from tensorbroker_worker.backends.torch.compiler.lowering import Lowering
+from tensorbroker_worker.backends.torch.compiler.rewrites import rewritten
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits, bytes_of, whole
 
 _MAX_AXES = 24
@@ -45,14 +46,15 @@ class Compiler(NamedTuple):
         return None
 
     def generate(self, subgraph: Subgraph) -> Code:
-        subgraph = subgraph if self.traits.is_card else with_panels(subgraph)
+        nodes = len(subgraph.graph.nodes)
+        subgraph = rewritten(subgraph, self.traits) if self.traits.is_card else with_panels(subgraph)
         graph, lowered = subgraph.graph, Lowering(subgraph, self.traits)
         kept = {FLAGS, *(value for _, value, _ in lowered.outputs)}
         steps = lowered.steps
         # What a write changes must have been read by then, so no reader may be put off past it.
         changed = {step.operands[0].base for step in steps if step.in_place}
-        stored = kept | {step.value for step in steps if any(x.base in changed for x in step.operands)}
-        steps = fuse(steps, stored, lowered.decoders) if self.traits.is_card else absorb(steps, stored)
+        pinned = {step.value for step in steps if any(x.base in changed for x in step.operands)}
+        steps = fuse(steps, kept, pinned, lowered.decoders) if self.traits.is_card else absorb(steps, kept | pinned)
         last_reader = {operand.base: number for number, step in enumerate(steps) for operand in step.operands}
         sizes: dict[int, int] = {}  # of the values that are alive
         timed, held, peak = [], 0, 0
@@ -62,9 +64,9 @@ class Compiler(NamedTuple):
             else:
                 sizes[step.value] = bytes_of(*step.spec)
                 held += sizes[step.value]
-            if step.twin is not None:
-                sizes[step.twin[0]] = bytes_of(step.twin[1], step.spec.shape)
-                held += sizes[step.twin[0]]
+            for value, dtype in step.extras:
+                sizes[value] = bytes_of(dtype, step.spec.shape)
+                held += sizes[value]
             used = {step.value, *(operand.base for operand in step.operands)}
             dead = tuple([value for value in used - kept if last_reader.get(value, number) == number])
             timed.append(step._replace(seconds=costs.seconds(step, self.traits), dead=dead))
@@ -80,4 +82,5 @@ class Compiler(NamedTuple):
             {i: positions[base] for i in subgraph.outputs if (base := subgraph.memory_of(i)) in positions},
             peak,
             lowered.faults,
+            nodes,
         )

@@ -34,6 +34,7 @@ _COMPOSED = frozenset({"bitwise_right_shift", "floor_divide", "logaddexp", "pow"
 
 def seconds(step: Step, traits: Traits) -> float:
     touched = bytes_of(*step.spec) if not step.in_place else 0
+    touched += sum(bytes_of(dtype, step.spec.shape) for _, dtype in step.extras)
     for _, dtype, (shape, strides, _) in step.operands[step.op in ("assign", "gather", "scatter") :]:
         # What a fused kernel reads again is in a register or a cache.
         touched += bytes_of(dtype, [n for n, stride in zip(shape, strides) if stride or step.op != "fused"])

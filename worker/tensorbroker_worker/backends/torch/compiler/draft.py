@@ -48,11 +48,11 @@ class Draft:
         self.steps.append(Step(value, op, attrs, tuple(operands), spec, in_place))
         return whole(value, spec)
 
-    def derived(self, op: str, attrs: Any, x: Operand, spec: Spec) -> Operand:
-        """Made once for the program. Where x is a weight, it is made once for all runs."""
-        if (key := (op, attrs, x, spec)) not in self._made:
-            self._made[key] = self.add(None, op, attrs, [x], spec)
-            if x.base in self.steady and not x.view.overlaps():
+    def derived(self, op: str, attrs: Any, x: Operand, spec: Spec, *others: Operand) -> Operand:
+        """Made once for the program. Where its operands are weights, it is made once for all runs."""
+        if (key := (op, attrs, operands := (x, *others), spec)) not in self._made:
+            self._made[key] = self.add(None, op, attrs, operands, spec)
+            if all(base in self.steady and not view.overlaps() for base, _, view in operands):
                 self.forms.append(self.steps.pop())
         return self._made[key]
 

@@ -47,6 +47,10 @@ DEVICE bfloat16 to_bfloat16(float x) {
 template <class T> DEVICE Complex<T> times(Complex<T> a, Complex<T> b) {
   return {fma(a.re, b.re, -(a.im * b.im)), fma(a.re, b.im, a.im * b.re)};
 }
+template <class T> DEVICE T gelu(T x) { return x * (T)0.5 * (erf(x * (T)0.7071067811865476) + 1); }
+template <class T> DEVICE T gelu_by_tanh(T x) {
+  return x * (T)0.5 * (tanh((x + x * x * x * (T)0.044715) * (T)0.7978845608028654) + 1);
+}
 DEVICE long long check(long long x, const bool* flag, long long least, long long most) {
   if (x >= least && x <= most) return x < 0 ? x - least : x;
   *(bool*)flag = true;
@@ -152,6 +156,8 @@ def template(step: Step) -> str | None:
     dtype = dtypes[-1]
     if step.op == "check":
         return "check({0}, {1}, {2}, {3})"
+    if step.op == "gelu":
+        return "gelu_by_tanh({0})" if step.attrs.tanh else "gelu({0})"
     if step.op == "pick":
         return loaded(dtypes[0], "({0})[{1} * {2}]")
     if dtype in COMPLEX:

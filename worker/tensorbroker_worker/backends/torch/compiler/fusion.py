@@ -2,16 +2,18 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
 from tensorbroker_worker.backends.torch.compiler.source import BY_ADDRESS, LONGEST_ROW, fused
-from tensorbroker_worker.backends.torch.compiler.steps import HALVES, ROW_OPS, Operand, Step
+from tensorbroker_worker.backends.torch.compiler.steps import HALVES, ROW_OPS, Operand, Step, whole
 
 _MAX_OPS = 96
 _MAX_LEAVES = 24
 _MAX_AXES = 8
+_MAX_EXTRAS = 3
 
 
 @dataclass(eq=False)
@@ -19,64 +21,107 @@ class _Group:
     root: Step
     members: list[Step] = field(default_factory=list)  # last first, with operands of the root's shape
     leaves: int = 1
-    twin: tuple[int, str] | None = None
+    extras: list[tuple[int, str]] = field(default_factory=list)  # the members that are stored too
 
 
-def fuse(steps: Sequence[Step], stored: Collection[int], decoders: Collection[int]) -> list[Step]:
-    """A step joins the kernel that all of its readers are in, if they read each of its elements once, and alike.
+class _Use(NamedTuple):
+    """How a value is read by the first kernel that reads it."""
 
-    A fold may read a decoder's elements more than once, and a gather its indices.
+    earliness: int
+    group: _Group | None  # None if that kernel cannot compute it
+    view: View
+    is_only: bool
+
+
+def fuse(
+    steps: Sequence[Step], kept: Collection[int], pinned: Collection[int], decoders: Collection[int]
+) -> list[Step]:
+    """A step joins the first kernel that reads it, if that reads each of its elements once, and always alike.
+
+    The kernel stores it too if it is `kept` or has later readers, as a residual sum has beside its norm. A `pinned`
+    step stays where it is. A fold may read a decoder's elements more than once, and a gather its indices.
     """
-    wanted_by: dict[int, tuple[_Group, View] | None] = dict.fromkeys(stored)
+    uses = dict.fromkeys(kept, unused := _Use(-1, None, View.of(()), False))
     result: list[Step | _Group] = []
-    for step in reversed(steps):
+    earliness: dict[_Group | None, int] = {}
+    for step in reversed(_with_early_narrowing(_without_widening(steps, kept, pinned))):
         step = _elementwise(step)
         group, operands = None, step.operands
         if step.op == "fold":
             result.append(group := _Group(step, [step], len(operands)))
         elif _fuses(step):
-            group, view = (step.op != "put" and wanted_by.get(step.value)) or (None, View.of(()))
-            has_room = group and len(group.members) < _MAX_OPS and group.leaves + len(operands) <= _MAX_LEAVES
-            is_once = view.size == step.spec.size and not view.overlaps()
-            is_cheap = is_once or _is_index(step) or (group and group.root.op == "fold" and step.value in decoders)
-            if not (group and has_room and is_cheap and (operands := _spread(step, view))):
+            use = unused if step.op == "put" or step.value in pinned else uses.get(step.value, unused)
+            if (
+                (group := use.group)
+                and _may_join(step, use, group, decoders)
+                and (operands := _spread(step, use.view))
+            ):
+                group.extras += [] if use.is_only else [(step.value, step.spec.dtype)]
+            else:
                 result.append(group := _Group(step))
                 operands = _spread(step, View.of(step.spec.shape))
             group.members.append(step._replace(operands=operands))
             group.leaves += len(operands) - 1
         else:
             result.append(step)
-        for base, _, view in operands:
-            use = None if group is None else (group, _plain(view))
-            wanted_by[base] = use if wanted_by.get(base, use) == use else None
-        if step.op in BY_ADDRESS:
-            wanted_by[operands[BY_ADDRESS[step.op]].base] = None
-    kept = _with_twins(result[::-1])
-    return [fused(x.members[::-1], x.twin) if isinstance(x, _Group) else x for x in kept]
+        own = earliness.setdefault(group, len(result)) if group else len(result)
+        for number, (base, _, view) in enumerate(operands):
+            use = _Use(own, None if BY_ADDRESS.get(step.op) == number else group, _plain(view), True)
+            uses[base] = _earlier(uses.get(base, use), use)
+    return [fused(x.members[::-1], tuple(x.extras)) if isinstance(x, _Group) else x for x in reversed(result)]
 
 
-def _with_twins(items: Sequence[Step | _Group]) -> list[Step | _Group]:
-    """A kernel whose result is wanted both wide and narrow writes both."""
-    makers, kept = (
-        {item.root.value: item for item in items if isinstance(item, _Group) and not item.root.in_place},
-        [],
-    )
-    for item in items:
-        if isinstance(item, _Group) and len(item.members) == 1 and item.root.op == "cast" and not item.twin:
-            (x,), dtype = item.root.operands, item.root.spec.dtype
-            maker = makers.get(x.base)
-            if (
-                maker
-                and not maker.twin
-                and dtype in HALVES
-                and x.dtype == "float32"
-                and x.view.covers(maker.root.spec.size)
-            ):
-                maker.twin = (item.root.value, dtype)
-                del makers[item.root.value]
-                continue
-        kept.append(item)
-    return kept
+def _earlier(known: _Use, use: _Use) -> _Use:
+    if known.earliness != use.earliness:
+        return (known if known.earliness > use.earliness else use)._replace(is_only=False)
+    return known if (known.group, known.view) == (use.group, use.view) else known._replace(group=None)
+
+
+def _may_join(step: Step, use: _Use, group: _Group, decoders: Collection[int]) -> bool:
+    if len(group.members) >= _MAX_OPS or group.leaves + len(step.operands) > _MAX_LEAVES:
+        return False
+    folds = group.root.op == "fold"
+    if not use.is_only:
+        can_store = not (folds or group.root.in_place) and len(group.extras) < _MAX_EXTRAS
+        return can_store and use.view.covers(step.spec.size)
+    is_once = use.view.size == step.spec.size and not use.view.overlaps()
+    return is_once or _is_index(step) or (folds and step.value in decoders)
+
+
+def _without_widening(steps: Sequence[Step], kept: Collection[int], pinned: Collection[int]) -> list[Step]:
+    """A kernel widens what it loads, so however many read a widened value, they can read the narrow one."""
+    narrow: dict[int, Operand] = {}
+    read, result = set(kept), []
+    for step in steps:
+        if step.op != "check" and any(x.base in narrow for x in step.operands) and _fuses(step):
+            operands = [narrow[x.base]._replace(view=x.view) if x.base in narrow else x for x in step.operands]
+            step = step._replace(operands=tuple(operands))
+        if (x := _converted(step, HALVES, ("float32",))) and step.value not in pinned:
+            narrow[step.value] = x
+        read.update([x.base for x in step.operands])
+        result.append(step)
+    return [step for step in result if step.value in read or step.value not in narrow]
+
+
+def _with_early_narrowing(steps: Sequence[Step]) -> list[Step]:
+    """A narrow copy comes right after the value that it is made of, and in its shape, so one kernel makes both."""
+    made: dict[int, list[Step]] = {}
+    for step in steps:
+        x = _converted(step, ("float32",), HALVES)
+        if x and x.base in made and (maker := made[x.base][0]).spec.size == step.spec.size and _fuses(maker):
+            spec = Spec(step.spec.dtype, maker.spec.shape)
+            made[x.base].append(step._replace(operands=(whole(x.base, maker.spec),), spec=spec))
+        else:
+            made[step.value] = [step]
+    return [step for some in made.values() for step in some]
+
+
+def _converted(step: Step, sources: Collection[str], targets: Collection[str]) -> Operand | None:
+    """The operand of a cast between such dtypes, if each element keeps its place."""
+    if step.op != "cast" or step.spec.dtype not in targets:
+        return None
+    (x,) = step.operands
+    return x if x.dtype in sources and x.view.covers(step.spec.size) else None
 
 
 def _elementwise(step: Step) -> Step:
@@ -124,8 +169,8 @@ def _spread(step: Step, view: View) -> tuple[Operand, ...]:
             return ()
     operands = []
     for operand in step.operands:
-        whole = operand.view.broadcast(step.spec.shape)
-        if (own := whole.reshaped(view.shape) if view.covers(whole.size) else view.through(whole)) is None:
+        full = operand.view.broadcast(step.spec.shape)
+        if (own := full.reshaped(view.shape) if view.covers(full.size) else view.through(full)) is None:
             return ()
         operands.append(operand._replace(view=own))
     return tuple(operands)

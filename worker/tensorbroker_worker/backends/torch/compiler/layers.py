@@ -26,7 +26,7 @@ def has_kernel(graph: Graph, index: int, traits: Traits) -> bool:
     op, attrs, operands, spec = graph.nodes[index]
     given = [graph.nodes[operand].spec for operand in operands]
     if op == "gelu":
-        return not traits.is_card  # where its expansion fuses
+        return True
     if op in ROW_OPS:
         return attrs.axes == (len(spec.shape) - 1,) and 0 <= getattr(attrs, "epsilon", 0) < math.inf
     if op == "attention":

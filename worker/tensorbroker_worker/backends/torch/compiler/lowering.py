@@ -7,13 +7,23 @@ from typing import Any
 
 from tensorbroker_protocol.ops.dtypes import SIGNED, Spec, identity
 from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
-from tensorbroker_protocol.ops.rules import ALL_OPS, PRODUCTS, Product, Target
+from tensorbroker_protocol.ops.rules import ALL_OPS, PRODUCTS, Target
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends import decoding
 from tensorbroker_worker.backends.subgraph import Subgraph, index_error, negative_power_error
 from tensorbroker_worker.backends.torch.compiler import folding, layers
 from tensorbroker_worker.backends.torch.compiler.draft import Draft, order_of, turned, turned_back
-from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, HALVES, WIDTHS, Bounds, Operand, Traits, whole
+from tensorbroker_worker.backends.torch.compiler.editing import precision_of
+from tensorbroker_worker.backends.torch.compiler.steps import (
+    FLAGS,
+    HALVES,
+    WIDTHS,
+    Bounds,
+    Epilogue,
+    Operand,
+    Traits,
+    whole,
+)
 
 # A factor is narrowed before it is viewed, where its maker's kernel can do that, unless it is a small part.
 _SMALL_PART = 4
@@ -29,20 +39,20 @@ class Lowering:
         self._places = {index: whole(index, self._nodes[index].spec) for index in subgraph.inputs}
         self._narrowed: dict[tuple[int, str], Operand] = {}
         self._viewed: dict[int, int] = {}  # for a view that is not stored, what it shows
-        self._members, self._readers = set(subgraph.members), Counter(subgraph.outputs)
+        self._members = set(subgraph.members)
         self._casts = {index for index in self._members - subgraph.saved if self._nodes[index].op == "cast"}
         self.decoders = decoding.decoders(subgraph) if traits.is_card else set()
-        self._folds: set[int] = set()
         self.faults: list[tuple[int, Exception]] = []
         self.scalars: dict[int, tuple[str, slice]] = {}
         self._graph = subgraph.graph
-        self._find_factors(subgraph)
+        self._exact = self._find_exact(subgraph)
         draft, outputs, claims = self._draft, set(subgraph.outputs), Counter(subgraph.outputs)
         for index in subgraph.members:
             op, attrs, operands, spec = self._nodes[index]
             given = [self._places[operand] for operand in operands]
             if op == "view":
-                place = draft.viewed(given[0], attrs)
+                shown = self._past_reshapes(operands[0])
+                place = draft.viewed(self._places[shown], attrs)
                 if index in outputs and index not in subgraph.reuses:
                     claims[place.base] += 1
                     needs_copy = claims[place.base] > 1 or not self._is_spare(place, subgraph)
@@ -52,7 +62,7 @@ class Lowering:
                     place = draft.add(index, "copy", (), [place], spec)
                     claims[index] += 1
                 else:
-                    self._viewed[index] = operands[0]
+                    self._viewed[index] = shown
             else:
                 place = self._computed(index, given, index in subgraph.reuses)
                 if index in outputs and not place.view.covers(spec.size):
@@ -67,17 +77,24 @@ class Lowering:
             [step for step in some if step.value in live] for some in (draft.steps, draft.forms)
         )
 
-    def _find_factors(self, subgraph: Subgraph) -> None:
-        """`_wide` are read as more than narrow factors. `_exact` are too, or lead to such by elementwise ops."""
-        self._wide, self._exact = {*subgraph.outputs, *subgraph.saved}, set(subgraph.outputs)
+    def _find_exact(self, subgraph: Subgraph) -> set[int]:
+        """The nodes that lead to more than narrow factors, directly or by elementwise ops."""
+        exact = set(subgraph.outputs)
         for index in reversed(subgraph.members):
-            op, _, operands, _ = self._nodes[index]
-            self._readers.update(operands)
-            others = operands[PRODUCTS[op] :] if op in PRODUCTS and self._precision(index) in HALVES else operands
-            if op != "view" or index in self._wide:
-                self._wide.update(others)
-            if not (op == "view" or op in _POINTWISE) or index in self._exact:
-                self._exact.update(others)
+            op, _, operands, _ = node = self._nodes[index]
+            if op in PRODUCTS and precision_of(node, self._traits) in HALVES:
+                exact.update(operands[PRODUCTS[op] :])
+            elif op != "narrowed" and (index in exact or not (op == "view" or op in _POINTWISE)):
+                exact.update(operands)
+        return exact
+
+    def _past_reshapes(self, index: int) -> int:
+        """A view counts elements in C order, so it can skip a reshape, which may have needed a copy."""
+        while (base := self._viewed.get(index)) is not None:
+            if not self._nodes[index].attrs.covers(self._nodes[base].spec.size):
+                break
+            index = base
+        return index
 
     def _is_spare(self, place: Operand, subgraph: Subgraph) -> bool:
         """Is it a reshape of a temporary, whose memory an output can have?"""
@@ -99,6 +116,11 @@ class Lowering:
             given[0], in_place = self._draft.add(None, "copy", (), given[:1], spec), True
         if op in PRODUCTS:
             return self._product(index)
+        if op == "join":
+            return self._joined(index, spec.dtype)
+        if op == "narrowed":
+            narrow = self._narrow(self._nodes[index].operands[0], attrs.dtype)
+            return self._draft.pointwise(index, "cast", Target(spec.dtype), [narrow], spec)
         if op == "pool":
             return layers.over_planes(self._draft, self._traits, index, attrs, given, spec)
         if op in _POINTWISE:
@@ -121,23 +143,28 @@ class Lowering:
         self.faults.append((index, error))
         return self._draft.add(None, "check", bounds, [x, flag], Spec(dtype, x.view.shape))
 
-    def _precision(self, index: int) -> str:
-        op, attrs, _, spec = self._nodes[index]
-        precision: str = ALL_OPS[op].attrs(*attrs).precision
-        if not self._traits.is_card or spec.dtype != "float32":
-            return "highest"
-        return "tf32" if precision == "bfloat16" and not self._traits.has_bfloat16 else precision
+    def _joined(self, index: int, dtype: str) -> Operand:
+        _, attrs, operands, spec = self._nodes[index]
+        order = range(len(spec.shape))[::-1]
+        first, *others = (turned(self._places[x], order) for x in operands)
+        return turned(self._draft.derived("join", attrs, first, Spec(dtype, spec.shape[::-1]), *others), order)
 
     def _product(self, index: int) -> Operand:
-        op, attrs, operands, spec = self._nodes[index]
-        precision, draft = self._precision(index), self._draft
+        op, attrs, operands, spec = node = self._nodes[index]
+        precision, draft = precision_of(node, self._traits), self._draft
+        given = [self._places[x] for x in operands]
         if op == "matmul" and (fold := self._fold(index, precision)):
-            self._folds.add(index)
+            if type(attrs) is Epilogue:
+                fold = draft.pointwise(None, "add", (), [fold, given[2]], spec)
+                fold = draft.pointwise(None, "gelu", attrs.gelu, [fold], spec) if attrs.gelu else fold
             return fold
-        attrs, given = ALL_OPS[op].attrs(*attrs)._replace(precision=precision), [self._places[x] for x in operands]
         own = Spec(precision if precision in HALVES else spec.dtype, spec.shape)
         if own != spec and op != "convolve":  # which narrows and reorders in one pass
             given[: PRODUCTS[op]] = [self._narrow(x, precision) for x in operands[: PRODUCTS[op]]]
+        if type(attrs) is Epilogue:
+            given[2] = self._bias(operands[2], attrs, own.dtype)
+        else:
+            attrs = ALL_OPS[op].attrs(*attrs)._replace(precision=precision)
         if op == "attention":
             result = layers.attention(draft, index, attrs, given, own)
         elif op == "packed_attention":
@@ -152,7 +179,7 @@ class Lowering:
         return draft.pointwise(None, "cast", Target(spec.dtype), [result], spec)
 
     def _fold(self, index: int, precision: str) -> Operand | None:
-        _, _, (a, b), spec = self._nodes[index]
+        _, _, (a, b, *_), spec = self._nodes[index]
         *batch, depth, columns = self._nodes[b].spec.shape
         if b not in self.decoders or spec.dtype != "float32" or prod(batch) != 1 or columns < 2 or not depth:
             return None
@@ -165,7 +192,7 @@ class Lowering:
         weight = self._draft.viewed(self._places[last], View(shape[len(batch) :], strides[len(batch) :], offset))
         return folding.folded(self._draft, index, self._places[a], weight, counts[-2], spec)
 
-    def _matmul(self, index: int | None, attrs: Any, given: Sequence[Operand], spec: Spec) -> Operand:
+    def _matmul(self, index: int, attrs: Any, given: Sequence[Operand], spec: Spec) -> Operand:
         """Where all rows meet one matrix, they are taken in the order in which they are stored."""
         (a, b, *bias), draft = given, self._draft
         rank, (depth, columns) = len(spec.shape), b.view.shape[-2:]
@@ -183,26 +210,21 @@ class Lowering:
     def _narrow(self, index: int, dtype: str) -> Operand:
         if (index, dtype) not in self._narrowed:
             node, base, place = self._nodes[index], self._viewed.get(index), self._places[index]
-            if base is not None and self._nodes[base].spec.size <= _SMALL_PART * node.spec.size:
+            is_large_part = base is not None and self._nodes[base].spec.size <= _SMALL_PART * node.spec.size
+            if base is not None and (is_large_part or (base, dtype) in self._narrowed):
                 place = self._draft.viewed(self._narrow(base, dtype), node.attrs)
             elif index in self._casts and self._nodes[node.operands[0]].spec.dtype == dtype:
                 place = self._places[node.operands[0]]
+            elif node.op == "join":
+                place = self._joined(index, dtype)
             else:
-                place = self._with_bias(index, dtype) or self._draft.dense(place, dtype, order_of(place.view))
+                place = self._draft.dense(place, dtype, order_of(place.view))
             self._narrowed[index, dtype] = place
         return self._narrowed[index, dtype]
 
-    def _with_bias(self, index: int, dtype: str) -> Operand | None:
-        """A product plus a row, where only narrow factors are made of that, is one call of cuBLAS."""
-        op, _, operands, spec = self._nodes[index]
-        is_sum = op == "add" and index in self._members and index not in self._wide
-        for product, row in (operands, operands[::-1]) if is_sum else ():
-            inner, shape = self._nodes[product], self._nodes[row].spec.shape
-            is_product = inner.op == "matmul" and product in self._members and self._readers[product] == 1
-            is_product = is_product and product not in self._folds
-            if is_product and self._precision(product) == dtype and inner.spec == spec and shape == spec.shape[-1:]:
-                factors = [self._narrow(x, dtype) for x in inner.operands]
-                if len(factors[1].view.shape) == 2:
-                    bias = self._draft.dense(self._places[row], dtype)
-                    return self._matmul(None, Product(), [*factors, bias], Spec(dtype, spec.shape))
-        return None
+    def _bias(self, index: int, attrs: Epilogue, dtype: str) -> Operand:
+        row = self._places[index]
+        if attrs.gelu and dtype == "float16":  # the GELU of -inf is NaN, and that of any other low number is 0
+            return self._draft.derived("saturate", (), row, Spec(dtype, row.view.shape))
+        row = row if dtype == row.dtype else self._narrow(index, dtype)
+        return row if row.view.strides == (1,) else self._draft.dense(row, dtype)

@@ -11,13 +11,14 @@ from tensorbroker_protocol.ops.dtypes import COMPLEX
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
 from tensorbroker_worker.backends.torch.compiler.expressions import TYPES, loaded, stored_type, to_store
-from tensorbroker_worker.backends.torch.compiler.steps import ROW_OPS, WIDTHS, Step
+from tensorbroker_worker.backends.torch.compiler.steps import HALVES, ROW_OPS, WIDTHS, Step
 
 THREADS = 128
 LONGEST_ROW = 2048
 BY_ADDRESS = {"check": 1, "pick": 0, "put": 0}  # the operand whose address each takes
 _TEAM = 32
 _LANES = 4  # elements in a pack, where rows are multiples of it
+_NARROW_LANES = 8  # for results of 16 bits, whose packs are then as long as the widest load
 
 
 class Kernel(NamedTuple):
@@ -30,20 +31,23 @@ class Kernel(NamedTuple):
     numbers: tuple[int, ...]
 
 
-def fused(members: Sequence[Step], twin: tuple[int, str] | None) -> Step:
+def fused(members: Sequence[Step], extras: tuple[tuple[int, str], ...]) -> Step:
     """The last member is the result, and all operands have its shape. A fold's have one more axis, in front."""
     root, by_row = members[-1], [step.op for step in members if step.op in ROW_OPS]
     folds = root.op == "fold"
     names = {step.value: f"v{number}" for number, step in enumerate(members)}
     read = [x for step in members for x in step.operands if x.base not in names]
     leaves = list(dict.fromkeys([*root.operands[: root.in_place], *read]))
-    results = [] if root.in_place else [root.spec.dtype, *([twin[1]] if twin else [])]
+    results = [] if root.in_place else [(root.value, root.spec.dtype), *extras]
     views = [View(shape[folds:], strides[folds:], offset) for _, _, (shape, strides, offset) in leaves]
     sizes, strides = _merged(root.spec.shape, views, bool(by_row))
     lanes = 1 if sizes[-1] % _LANES or root.in_place else _LANES
+    if lanes > 1 and not by_row and all(dtype in HALVES for _, dtype in results):
+        runs = [n for view, own in zip(views, strides) if own[-1] == 1 for n in (view.offset, *own[:-1])]
+        lanes = lanes if any(n % _NARROW_LANES for n in (sizes[-1], *runs)) else _NARROW_LANES
     threads = root.spec.size // sizes[-1] * _TEAM if by_row else root.spec.size // lanes
     reach = max([root.spec.size, threads, *(leaf.view.bounds()[1] for leaf in leaves)])
-    index = "int" if reach < 2**31 - THREADS * _LANES else "long long"
+    index = "int" if reach < 2**31 - THREADS * _NARROW_LANES else "long long"
     numbers: list[int] = []
 
     def argument(number: int, kind: str = index) -> str:
@@ -120,12 +124,12 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
             kind = TYPES[dtype] if dtype in COMPLEX else f"({TYPES[dtype]})"
             value = f"{kind}({(expressions.template(step) or '').format(*given)})"
             lines.append(f"EACH(n, COUNT) {name}[n] = {loaded(dtype, to_store(dtype, value))};")
-    for number, dtype in enumerate(results):
+    for number, (stored, dtype) in enumerate(results):
         pack = f"Pack<{stored_type(dtype)}, LANES>"
         lines.append(f"""
 EACH(p, PACKS) if (real[p]) {{
   {pack} result;
-  EACH(n, LANES) result.at[n] = {to_store(dtype, f"{names[root.value]}[p * LANES + n]")};
+  EACH(n, LANES) result.at[n] = {to_store(dtype, f"{names[stored]}[p * LANES + n]")};
   (({pack}*)given.at[{number}])[(row * length + column[p]) / LANES] = result;
 }}""")
     words = len(results) + len(leaves) + len(numbers)
@@ -137,7 +141,13 @@ EACH(p, PACKS) if (real[p]) {{
         tuple(numbers),
     )
     return Step(
-        root.value, "fused", kernel, tuple(leaves), root.attrs if root.in_place else root.spec, root.in_place, twin
+        root.value,
+        "fused",
+        kernel,
+        tuple(leaves),
+        root.attrs if root.in_place else root.spec,
+        root.in_place,
+        extras,
     )
 
 

@@ -5,6 +5,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol.ops.dtypes import ITEMSIZE, Spec
+from tensorbroker_protocol.ops.layers import Gelu
 from tensorbroker_protocol.ops.views import View
 
 WIDTHS = ITEMSIZE | {"bfloat16": 2}
@@ -14,6 +15,8 @@ ROW_OPS = ("normalise", "softmax")
 REDONE_ON_HOST = frozenset(
     ["acosh", "asin", "asinh", "cos", "cosh", "log1p", "pow", "reciprocal", "sign", "sin", "sinh", "tan", "tanh"]
 )
+# Of one program's forms, so much may be copies that only spare kernels.
+MOST_COPIED_BYTES = 2**28
 FLAGS = -1  # the value that has a bool for each of a program's faults
 
 
@@ -28,6 +31,7 @@ class Traits(NamedTuple):
     half_flops: float
     has_bfloat16: bool = False
     packs: bool = False  # has it oneDNN, whose kernels want weights in layouts of their own?
+    memory_bytes: int = 2**40
 
 
 class Operand(NamedTuple):
@@ -39,7 +43,7 @@ class Operand(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`op` is the protocol's, or bias, check, copy, fold, fused, linear, pack, panels, pick or put.
+    """`op` is the protocol's, or bias, check, copy, fold, fused, join, linear, pack, panels, pick, put or saturate.
 
     `value` is its node, or a new number.
     """
@@ -50,7 +54,9 @@ class Step(NamedTuple):
     operands: tuple[Operand, ...]
     spec: Spec
     in_place: bool = False  # it changes its first operand
-    twin: tuple[int, str] | None = None  # a second value, which is the result in another dtype
+    extras: tuple[
+        tuple[int, str], ...
+    ] = ()  # more values of the same size that its kernel stores, with their dtypes
     seconds: float = 0.0
     dead: tuple[int, ...] = ()  # the values that nothing reads afterwards
 
@@ -65,6 +71,19 @@ class Bounds(NamedTuple):
     most: int
 
 
+class Epilogue(NamedTuple):
+    """The attributes of a matmul whose third operand is a bias."""
+
+    precision: str
+    gelu: Gelu | None = None  # which follows the bias
+
+
+class Joined(NamedTuple):
+    """The attributes of a join, which lays weights side by side along its first axis. Any gaps are zeros."""
+
+    starts: tuple[int, ...]
+
+
 class Planes(NamedTuple):
     """The attributes of a convolution or a pool, as a step: over two axes of a dense (batch, channels, ...)."""
 
@@ -76,12 +95,13 @@ class Planes(NamedTuple):
 class Code(NamedTuple):
     inputs: Mapping[int, Spec]
     scalars: Mapping[int, tuple[str, slice]]  # each value is these bytes of a run's scalars, in this dtype
-    forms: Sequence[Step]  # each makes another form of a steady input, which is kept beside it
+    forms: Sequence[Step]  # each makes another form of steady inputs, which is kept beside them
     steps: Sequence[Step]
     outputs: Sequence[tuple[int, int, Spec]]  # each one's node, stored value and spec
     overwrites: Mapping[int, int]  # the outputs that take over an input's memory, and that input's position
     peak_bytes: int
     faults: Sequence[tuple[int, Exception]]  # for each flag, its node and what it means
+    nodes: int  # how many the graph has. A value with a higher number is no one node's
 
 
 def bytes_of(dtype: str, shape: Sequence[int]) -> int:

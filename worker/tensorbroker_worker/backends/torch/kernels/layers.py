@@ -47,6 +47,18 @@ def pack(step: Step, w: Tensor) -> Tensor:
     return onednn.pack_filters(w, [*outer, height, width], attrs.steps, padding, attrs.gaps, attrs.groups)
 
 
+def join(step: Step, *weights: Tensor) -> Tensor:
+    result = weights[0].new_zeros(step.spec.shape, dtype=HELD[step.spec.dtype])
+    for start, weight in zip(step.attrs.starts, weights):
+        result[start : start + len(weight)] = weight
+    return result
+
+
+def saturate(step: Step, x: Tensor) -> Tensor:
+    """A cast that stops at the least finite number."""
+    return x.clamp(min=torch.finfo(dtype := HELD[step.spec.dtype]).min).to(dtype)
+
+
 def linear(step: Step, x: Tensor, packed: Tensor, row: Tensor | None = None) -> Tensor:
     return onednn.linear(x, packed, row)
 
@@ -140,5 +152,5 @@ def in_parts(step: Step, x: Tensor, *others: Tensor) -> Generator[Tensor | None]
 
 FUNCTIONS = {
     function.__name__: function
-    for function in (attention, bias, convolve, gelu, linear, normalise, pack, pool, softmax)
+    for function in (attention, bias, convolve, gelu, join, linear, normalise, pack, pool, saturate, softmax)
 }

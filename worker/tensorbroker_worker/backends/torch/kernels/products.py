@@ -1,11 +1,13 @@
 """Matrix products. A card has no kernels for integers, so those go through float64, digit by digit."""
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from itertools import product
 from math import prod
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tensorbroker_protocol.ops.dtypes import INTEGERS
 from tensorbroker_protocol.ops.rules import Product
@@ -19,11 +21,22 @@ _THIN, _LONGEST_RUN = 4, 256
 
 
 def matmul(step: Step, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    if bias is not None and _is_thin(a, prod(a.shape[:-1]), b):
-        return _product(step, a, b, a.dtype).add_(bias).to(a.dtype)
-    if bias is not None:
-        return torch.addmm(bias, a.reshape(prod(a.shape[:-1]), len(b)), b)
-    return _product(step, a, b, dtype := HELD[step.spec.dtype]).to(dtype)
+    if bias is None:
+        return _product(step, a, b, dtype := HELD[step.spec.dtype]).to(dtype)
+    if a.is_cpu:
+        return _with_epilogue(step, _product(step, a, b, a.dtype), bias).to(a.dtype)
+    factors = a.reshape(-1, a.shape[-1]), b.reshape(b.shape[-2:])
+    with _allowing(step.attrs.precision):
+        return (
+            torch._addmm_activation(bias, *factors, use_gelu=True)
+            if step.attrs.gelu
+            else torch.addmm(bias, *factors)
+        )
+
+
+def _with_epilogue(step: Step, result: Tensor, bias: Tensor) -> Tensor:
+    result = result.add_(bias)
+    return functional.gelu(result, approximate="tanh") if step.attrs.gelu else result
 
 
 def in_blocks(step: Step, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Generator[Tensor | None]:
@@ -41,7 +54,7 @@ def in_blocks(step: Step, a: Tensor, b: Tensor, bias: Tensor | None = None) -> G
             total = term if total is None else total.add_(term)
             yield None
         result[(*cuts,)] = total
-    yield result if bias is None else result.add_(bias)
+    yield result if bias is None else _with_epilogue(step, result, bias)
 
 
 def by_panels(
@@ -63,12 +76,19 @@ def _product(step: Step, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         return _of_integers(a, b, digits(step.spec.dtype))
     if a.is_cpu and a.element_size() == 2:
         return _of_floats(a.float(), b.float(), torch.float32)
-    if step.attrs.precision != "tf32":
+    with _allowing(step.attrs.precision):
         return _of_floats(a, b, dtype)
-    # The setting is the process's. Only one thread starts a card's products of float32.
+
+
+@contextmanager
+def _allowing(precision: str) -> Iterator[None]:
+    """TF32 is a setting of the process. Only one thread starts a card's products of float32."""
+    if precision != "tf32":
+        yield
+        return
     torch.set_float32_matmul_precision("high")
     try:
-        return _of_floats(a, b, dtype)
+        yield
     finally:
         torch.set_float32_matmul_precision("highest")
 

@@ -67,10 +67,16 @@ def sort_keys(x: Tensor, dtype: str) -> Tensor:
     return signed_order(x) if dtype in WORDS else x.view(torch.uint8) if dtype == "bool" else x
 
 
-def fused_arguments(step: Step, bases: Sequence[Tensor]) -> tuple[Tensor | list[Tensor], "array[int]"]:
-    """A fused step's result, with its twin if it has one, and the array that its kernel takes."""
-    dtypes = [] if step.in_place else [step.spec.dtype, *(step.twin or ())[1:]]
-    results = [bases[0].new_empty(step.spec.size, dtype=HELD[dtype]) for dtype in dtypes]
+def fused_arguments(step: Step, bases: Sequence[Tensor], values: dict[int, Tensor]) -> tuple[Tensor, "array[int]"]:
+    """A fused step's result, and the array that its kernel takes. It puts the step's extras among the values.
+
+    A result that has a tensor there already is stored in that.
+    """
+    results = []
+    for value, dtype in () if step.in_place else ((step.value, step.spec.dtype), *step.extras):
+        if value not in values:
+            values[value] = bases[0].new_empty(step.spec.size, dtype=HELD[dtype])
+        results.append(values[value])
     operands = map(add, map(Tensor.data_ptr, bases), step.attrs.offsets)
     words = [*map(Tensor.data_ptr, results), *operands, *step.attrs.numbers, 0]  # the struct may end in padding
-    return results if step.twin else (results or bases)[0], array("q", words)
+    return (results or bases)[0], array("q", words)
