@@ -4,6 +4,7 @@ import ctypes
 import subprocess
 import tempfile
 from functools import cache, partial
+from pathlib import Path
 
 from tensorbroker_worker.backends.torch import cpu, engine
 from tensorbroker_worker.backends.torch.compiler.expressions import PRELUDE
@@ -14,8 +15,6 @@ _FUNCTIONS = "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 fabs 
 _HEAD = """
 #define __device__
 #define __global__
-#define TEAM 1
-template <class T> T across(T x, int distance) { return x; }
 struct { unsigned x; } blockIdx, threadIdx;
 #define __uint_as_float(x) __builtin_bit_cast(float, x)
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
@@ -30,14 +29,19 @@ BOTH(atan2) BOTH(fma) BOTH(hypot) BOTH(pow)
 _HALVES = """
 DEVICE float widen(float16 x) { return __builtin_bit_cast(_Float16, x); }
 DEVICE float16 to_float16(float x) { return __builtin_bit_cast(float16, (_Float16)x); }
+DEVICE unsigned pair(float16, float x, float y) { return to_float16(x).bits | to_float16(y).bits << 16; }
+DEVICE unsigned pair(bfloat16, float x, float y) { return to_bfloat16(x).bits | to_bfloat16(y).bits << 16; }
 """
-_LAUNCH = f"""
+_APART = f"""
+#define TEAM 1
+template <class T> T across(T x, int distance) {{ return x; }}
 template <class Given> void each(void (*kernel)(Given), long blocks, void* given) {{
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
     for (threadIdx.x = 0; threadIdx.x < {THREADS}; threadIdx.x++) kernel(*(Given*)given);
 }}
-extern "C" void launch(long blocks, void* given) {{ each(fused, blocks, given); }}
 """
+_TOGETHER = Path(__file__).with_name("warps.h").read_text()
+_LAUNCH = 'extern "C" void launch(long blocks, void* given) { each(fused, blocks, given); }'
 
 
 @cache
@@ -45,7 +49,8 @@ def built(text):
     with tempfile.TemporaryDirectory() as folder:
         # An access that a card would fault on for its alignment traps here.
         flags = "-shared -fPIC -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error -xc++ -"
-        source = _HEAD + PRELUDE + _HALVES + text + _LAUNCH
+        threads = _TOGETHER if "__syncthreads" in text or "__shfl_sync" in text else _APART
+        source = _HEAD + threads + PRELUDE + _HALVES + text + _LAUNCH
         subprocess.run(
             ["cc", *flags.split(), "-lm", "-o", f"{folder}/kernel.so"], input=source, text=True, check=True
         )
@@ -62,7 +67,7 @@ def launch(step, *bases, values=None):
 
 def install(monkeypatch):
     compiler, program = cpu.Cpu.compiler, engine.Program.__init__
-    card = {"is_card": True, "has_bfloat16": True, "packs": False}
+    card = {"is_card": True, "has_bfloat16": True, "packs": False, "capability": 90}
     monkeypatch.setattr(
         cpu.Cpu, "compiler", lambda self: compiler(self)._replace(traits=self.traits._replace(**card))
     )

@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import torch
 
 from support import card_on_cpu
+from tensorbroker_worker.backends.torch.compiler.steps import Traits, bytes_of
 
 _DELAY_SECONDS = 0.003
 _CARD = SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=2**32)
@@ -199,7 +200,7 @@ def _allocating(function):
 
 
 def _launch_kernel(step, *bases, **values):
-    if step.spec.nbytes > _LARGEST_BYTES:
+    if bytes_of(*step.spec) > _LARGEST_BYTES:
         raise RuntimeError(_NO_MEMORY)
     return card_on_cpu.launch(step, *bases, **values)
 
@@ -228,7 +229,6 @@ def install(*cards):
     from tensorbroker_protocol.host import cuda
     from tensorbroker_worker.backends.torch import engine, forms
     from tensorbroker_worker.backends.torch.card import device, graphs, program, speeds, staging
-    from tensorbroker_worker.backends.torch.compiler.steps import Traits
 
     cuda.has_driver, cuda.visible_cards = lambda: True, lambda: list(cards or ["1" * 32])
     speeds.measure = lambda device, has_bfloat16: Traits(True, 2e12, 4e13, 4e13, 3e14, 6e14, has_bfloat16)

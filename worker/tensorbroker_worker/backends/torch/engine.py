@@ -1,7 +1,7 @@
 """What the CPU and a card have in common: buffers, and a program as calls that run in slices."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from tensorbroker_protocol.ops.dtypes import ALL, Array, Spec
 from tensorbroker_protocol.ops.rules import PRODUCTS
 from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executable, JobControl, Setup
 from tensorbroker_worker.backends.subgraph import NodeError
-from tensorbroker_worker.backends.torch.compiler import costs
+from tensorbroker_worker.backends.torch.compiler import costs, segments
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, MOST_COPIED_BYTES, Code, Step, Traits, bytes_of
 from tensorbroker_worker.backends.torch.forms import Forms
@@ -133,7 +133,7 @@ class Program(Executable):
         self.code, self.peak_bytes, self.dispatches = code, code.peak_bytes, len(code.steps)
         self.estimate = sum(step.seconds for step in code.steps)
         self.calls: list[_Call] = []
-        self._engine = engine
+        self._engine, self._fused = engine, fused
         self._slices: list[list[_Call]] = []
         self._has_run = False
         positions, packed = (
@@ -198,7 +198,7 @@ class Program(Executable):
         for calls in self._slices:
             step, started = calls[0].step, perf_counter()
             work = partial(self.perform, calls, values, job if job.traces else None)
-            if step.op in (*PRODUCTS, "panels") and step.seconds > costs.PRODUCT_SECONDS and step.spec.size:
+            if _is_cut(step):
                 await self._in_blocks(job, calls[0], values)
                 job.note("kernel", _name(step), started)
             elif engine.is_long(step):
@@ -248,10 +248,13 @@ class Program(Executable):
     async def _in_blocks(self, job: JobControl, call: _Call, values: Values) -> None:
         step, seconds_before = call.step, job.seconds
         operands = await self._engine.do(job, lambda: [view(values[base]) for base, view in call.viewers])
-        blocks = blocks_of(step, self._engine.device)(*operands)
+        if self._fused is not None and step.op == "fused":
+            name, blocks = step.attrs.name, _launches(self._fused, step, operands)
+        else:
+            name, blocks = step.op, blocks_of(step, self._engine.device)(*operands)
         try:
             while (result := await self._engine.do(job, blocks.__next__)) is None:
-                job.check_op_time(step.op, job.seconds - seconds_before)
+                job.check_op_time(name, job.seconds - seconds_before)
         except Timeout as error:
             if step.value >= self.code.nodes:
                 raise
@@ -259,6 +262,21 @@ class Program(Executable):
         values[step.value] = result
         for value in step.dead:
             del values[value]
+
+
+def _is_cut(step: Step) -> bool:
+    if step.op == "fused":
+        return bool(step.attrs.tasks_per_part)
+    return step.op in (*PRODUCTS, "panels") and step.seconds > costs.PRODUCT_SECONDS and step.spec.size > 0
+
+
+def _launches(fused: Callable[[Step], Function], step: Step, bases: Sequence[Tensor]) -> Generator[Tensor | None]:
+    """Yields None after each part of a long kernel, and at last the result."""
+    values = Values()
+    for own in segments.parts(step):
+        fused(own)(*bases, values=values)
+        yield None
+    yield values[step.value]
 
 
 def _formed(step: Step, weights: Sequence[Tensor]) -> Tensor:

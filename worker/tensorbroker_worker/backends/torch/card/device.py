@@ -45,7 +45,7 @@ class CardDevice(Engine):
         torch.backends.cuda.enable_cudnn_sdp(False)  # which compiles a kernel for each shape
         card = torch.cuda.get_device_properties(device)
         self.capability = card.major * 10 + card.minor
-        traits = speeds.measure(device, has_bfloat16=card.major >= 8)
+        traits = speeds.measure(device, has_bfloat16=card.major >= 8)._replace(capability=self.capability)
         torch.cuda.empty_cache()
         super().__init__(setup, device, card.name, traits, card.total_memory * 9 // 10)
         torch.cuda.set_per_process_memory_fraction(min(1.0, (self.memory_limit + _OWN_BYTES) / card.total_memory))

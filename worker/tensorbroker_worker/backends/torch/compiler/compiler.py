@@ -9,7 +9,7 @@ from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_worker.backends.interface import BETTER_ON_HOST
 from tensorbroker_worker.backends.panels import with_panels
 from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.backends.torch.compiler import costs, layers
+from tensorbroker_worker.backends.torch.compiler import costs, layers, segments
 from tensorbroker_worker.backends.torch.compiler.affine import absorb
 from tensorbroker_worker.backends.torch.compiler.fusion import fuse
 from tensorbroker_worker.backends.torch.compiler.lowering import Lowering
@@ -55,6 +55,7 @@ class Compiler(NamedTuple):
         changed = {step.operands[0].base for step in steps if step.in_place}
         pinned = {step.value for step in steps if any(x.base in changed for x in step.operands)}
         steps = fuse(steps, kept, pinned, lowered.decoders) if self.traits.is_card else absorb(steps, kept | pinned)
+        steps = [segments.with_kernel(step, self.traits) for step in steps] if self.traits.is_card else steps
         last_reader = {operand.base: number for number, step in enumerate(steps) for operand in step.operands}
         sizes: dict[int, int] = {}  # of the values that are alive
         timed, held, peak = [], 0, 0

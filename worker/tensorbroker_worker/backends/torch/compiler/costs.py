@@ -40,6 +40,8 @@ def seconds(step: Step, traits: Traits) -> float:
         touched += bytes_of(dtype, [n for n, stride in zip(shape, strides) if stride or step.op != "fused"])
     passes = _PASSES if step.op in SEARCHES or step.op in TRANSFORMS or step.op == "scramble" else 1
     moving = _CALL_SECONDS + passes * touched / traits.bytes_per_second
+    if step.op == "fused":
+        return moving + float(step.attrs.seconds)
     attrs = step.attrs.layer if type(step.attrs) is Planes else step.attrs
     if (op := "matmul" if step.op == "linear" else step.op) in PRODUCTS:
         count = operations(op, attrs, step.spec, [x.view.shape for x in step.operands])

@@ -29,6 +29,8 @@ class Kernel(NamedTuple):
     threads: int
     offsets: tuple[int, ...]  # in bytes, of each operand in its base
     numbers: tuple[int, ...]
+    seconds: float = 0.0  # of a product's arithmetic
+    tasks_per_part: int = 0  # if it is so long that it runs in parts
 
 
 def fused(members: Sequence[Step], extras: tuple[tuple[int, str], ...]) -> Step:

@@ -32,6 +32,7 @@ class Traits(NamedTuple):
     has_bfloat16: bool = False
     packs: bool = False  # has it oneDNN, whose kernels want weights in layouts of their own?
     memory_bytes: int = 2**40
+    capability: int = 0  # a card's, such as 90 for sm_90
 
 
 class Operand(NamedTuple):

@@ -15,7 +15,7 @@ from tensorbroker_protocol.ops.dtypes import identity, raw_bytes
 from tensorbroker_protocol.ops.segments import PackedAttention
 from tensorbroker_worker.backends.torch.compiler.costs import LEAST_QUERIES, PRODUCT_SECONDS, SCORES_AT_ONCE
 from tensorbroker_worker.backends.torch.compiler.steps import Step
-from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes
+from tensorbroker_worker.backends.torch.kernels.tensors import Function, from_bytes
 
 _MOST_QUERIES = 256
 _VECTOR = 16  # PyTorch's kernel takes about as long for any count of keys up to the next multiple of this
@@ -46,10 +46,7 @@ def attention_in_parts(
 ) -> Generator[Tensor | None]:
     """Yields None after each part, and at last the result."""
     attrs, (count, heads, _) = step.attrs, step.spec.shape
-    result = query.new_zeros(
-        step.spec.shape, dtype=torch.float64 if query.dtype == torch.float64 else torch.float32
-    )
-    query, key, value = (x.to(result.dtype) for x in (query, key, value))
+    result = query.new_zeros(step.spec.shape)
     bias = key.new_zeros(len(key)) if bias is None else bias
     # The step's time is that of the most pairs of a query and a key that there could be.
     most_pairs = count * min(attrs.longest, attrs.before + attrs.after + 1, len(key))
@@ -61,7 +58,7 @@ def attention_in_parts(
             yield None
         _attend(attrs, spans, query, key, value, bias, result)
         pairs += len(spans) * spans[0].queries * spans[0].keys
-    yield result.to(HELD[step.spec.dtype])
+    yield result
 
 
 def _batches(

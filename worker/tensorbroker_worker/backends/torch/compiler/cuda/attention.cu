@@ -1,0 +1,50 @@
+// What both kernels for attention over packed tokens have in common. `segments.py` puts the types and sizes in front.
+
+struct Strides { long long row, head, element; };
+struct Given {
+  Result* result;
+  const Factor *query, *key, *value;
+  const int *query_starts, *key_starts;
+#if HAS_BIAS
+  const Real* bias;
+#endif
+  Strides query_strides, key_strides, value_strides;
+  long long query_starts_stride, key_starts_stride, bias_stride;
+  double scale;
+  long long before, after, segments;
+  long long blocks, first_task, end_task;  // a block takes every so many of these tasks
+};
+
+#define HIDDEN __uint_as_float(0xff800000)
+#define LANE (int)(threadIdx.x % 32)
+#define WARP (int)(threadIdx.x / 32)
+DEVICE int least(int a, int b) { return a < b ? a : b; }
+DEVICE int most(int a, int b) { return a > b ? a : b; }
+
+struct Segment { int number, first_query, queries, first_key, keys; };
+
+DEVICE int query_start(const Given& given, int number) { return given.query_starts[number * given.query_starts_stride]; }
+
+// The last segment that passes a test, which the first passes, and none does after one that fails.
+// A warp tries 32 at a time, so that a thousand take two reads, one after the other.
+template <class Test> DEVICE Segment last_segment(const Given& given, Test passes) {
+  if (!given.segments) return {};
+  int number = 0;
+  for (int count = given.segments; count > 1;) {
+    int step = (count + 31) / 32, tried = number + LANE * step;
+    bool passed = LANE * step < count && passes(tried, query_start(given, tried));
+    int skipped = (__popc(__ballot_sync(~0u, passed)) - 1) * step;
+    number += skipped;
+    count = least(step, count - skipped);
+  }
+  const int* key_starts = given.key_starts + number * given.key_starts_stride;
+  int first_query = query_start(given, number), first_key = *key_starts;
+  int queries = query_start(given, number + 1) - first_query;
+  return {number, first_query, queries, first_key, key_starts[given.key_starts_stride] - first_key};
+}
+
+// Where a segment's key, its value and its bias are stored. Nothing else assumes that its keys lie together.
+DEVICE int key_row(const Segment& segment, int place) { return segment.first_key + place; }
+
+// The place of a query among its segment's keys.
+DEVICE int place_of(const Segment& segment, int query) { return query + segment.keys - segment.queries; }
