@@ -9,7 +9,7 @@ from tensorbroker_protocol.ops.graph import Graph, Node
 from tensorbroker_protocol.ops.rules import OPS
 from tensorbroker_worker.backends.interface import Lane, Wanted
 from tensorbroker_worker.backends.rows import Inputs
-from tensorbroker_worker.backends.subgraph import Subgraph
+from tensorbroker_worker.backends.subgraph import NodeError, Subgraph
 from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.shares import Share
 
@@ -75,6 +75,48 @@ def change_hands_while_in_flight():
     layer.warm_up(2)
     hold_up(layer.stream)
     layer.check(2, lambda: (layer.inputs[1].release(), reuse_memory()))
+
+
+def overlap_copies_and_kernels():
+    """Several runs are in flight, with large inputs and results. One has a bad index."""
+    rig, table = Rig("torch"), np.arange(2**12, dtype="float32").reshape(-1, 4)
+    specs = Spec("float32", table.shape), Spec("int64", (count := 2**16,))
+    nodes = [*(Node("input", x, (), x) for x in specs), Node("gather", (), (0, 1), Spec("float32", (count, 4)))]
+    code = rig.device.compiler().generate(Subgraph(Graph(nodes, [2]), (2,), (0, 1), (2,), steady=frozenset([0])))
+    program = rig.lanes.complete(rig.device.build(Job(rig.lanes, [Share(1)]), code))
+    weights = Inputs.of(rig.lanes.complete(rig.device.upload_published(specs[0], table)))
+
+    async def run(rows):
+        job, inputs = Job(rig.lanes, [Share(1)]), Inputs([*weights, [rows.tobytes()]])
+        job.model, inputs.changing, inputs.weights = program, [1], weights.weights
+        try:
+            (result,), _, release = await program.run(job, inputs, b"", Wanted((2,), ()))
+        except NodeError as error:
+            return error.error
+        result = result.copy()
+        release()
+        return result
+
+    async def together(batches):
+        return [await result for result in [rig.lanes.tasks.start(run(rows)) for rows in batches]]
+
+    batches = np.random.default_rng(0).integers(len(table), size=(5, count))
+    rig.lanes.complete(run(batches[0]))
+    rig.lanes.complete(rig.device.command(int))  # which follows the capture
+    stream, batches[2, -1] = rig.device.streams.of(program), len(table)
+    for _ in range(2):
+        hold_up(stream.stream)
+        results = rig.lanes.complete(together(batches))
+        assert (program.lane, type(results.pop(2))) == (Lane.MODELS, IndexError) and stream.relay is not None
+        np.testing.assert_array_equal(results, table[batches[[0, 1, 3, 4]]])
+
+
+def make_a_form_in_the_graph():
+    """There is no room to keep the narrow weight."""
+    rig = Rig("torch")
+    rig.device.memory_limit = Layer.SPEC.nbytes
+    Layer(rig, 3).check(3)
+    assert not rig.device.forms.size
 
 
 def replace_a_weight_in_place():

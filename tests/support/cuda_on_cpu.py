@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections import deque
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -20,6 +21,7 @@ from support import card_on_cpu
 from tensorbroker_worker.backends.torch.compiler.steps import Traits, bytes_of
 
 _DELAY_SECONDS = 0.003
+_SLOW_COPY_STEPS = 8
 _CARD = SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=2**32)
 _LARGEST_BYTES = 2**27
 _NO_MEMORY = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830'
@@ -38,9 +40,16 @@ class Stream:
     def wait_stream(self, other):
         if other is _main:
             self.waited_at = time.perf_counter()
+        elif self is not _main:
+            (reached := Event()).record(other)
+            self.steps.append(partial(self._wait, reached))
         elif threading.current_thread() is threading.main_thread():
             while other.steps:
                 _step_all()
+
+    def _wait(self, event):
+        if not event.is_reached:
+            self.steps.appendleft(partial(self._wait, event))
 
     def synchronize(self):
         assert not self.steps
@@ -117,6 +126,8 @@ def _is_locked(address):
 
 def _copy(target, source, size, handle):
     if (stream := _streams[handle]) is not _main:
+        # The host is far away, so the other streams take a few steps meanwhile.
+        stream.steps += [nothing] * (_SLOW_COPY_STEPS if _is_locked(source) or _is_locked(target) else 0)
         stream.steps.append(lambda: ctypes.memmove(target, source, size))
         return (0,)
     _uploaded[target] = time.perf_counter()

@@ -89,12 +89,21 @@ def test_a_model_is_answered_while_the_main_stream_and_another_models_are_busy()
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
-def test_a_weights_memory_changes_hands_only_between_the_runs_that_read_it(is_real):
+def drive(is_real, *functions):
+    """Call these of `card_layer`, in a process of their own."""
     run_python(f"""
     sys.path.append({str(Path(__file__).parents[1])!r})
     {"" if is_real else stand_in_card()}
     from support import card_layer
-    card_layer.change_hands_while_in_flight()
-    card_layer.replace_a_weight_in_place()
+    {"; ".join(f"card_layer.{function}()" for function in functions)}
     """)
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
+def test_a_weights_memory_changes_hands_only_between_the_runs_that_read_it(is_real):
+    drive(is_real, "change_hands_while_in_flight", "replace_a_weight_in_place", "make_a_form_in_the_graph")
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
+def test_runs_whose_copies_overlap_kernels_keep_their_own_inputs_results_and_faults(is_real):
+    drive(is_real, "overlap_copies_and_kernels")

@@ -84,7 +84,9 @@ class CpuProgram(Program):
                 scalars,
                 self.scalars_in(torch.from_numpy(np.frombuffer(scalars, "uint8").copy())),
             )
-        values = self._last_scalars[1] | self.new_flags() | await self.weights(job, inputs)
+        values = self._last_scalars[1] | await self.weights(job, inputs)
+        if code.faults:
+            values[FLAGS] = torch.zeros(len(code.faults), dtype=torch.bool)
         for (index, spec), given in zip(code.inputs.items(), inputs):
             if type(given) is Buffer:
                 values[index] = given.tensor

@@ -18,7 +18,7 @@ from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executab
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.compiler import costs, segments
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
-from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, MOST_COPIED_BYTES, Code, Step, Traits, bytes_of
+from tensorbroker_worker.backends.torch.compiler.steps import MOST_COPIED_BYTES, Code, Step, Traits, bytes_of
 from tensorbroker_worker.backends.torch.forms import Forms
 from tensorbroker_worker.backends.torch.kernels.onednn import layout_of
 from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, function_of
@@ -229,10 +229,6 @@ class Program(Executable):
 
     def scalars_in(self, data: Tensor) -> Values:
         return {value: from_bytes(data[place], dtype) for value, (dtype, place) in self.code.scalars.items()}
-
-    def new_flags(self) -> Values:
-        count = len(self.code.faults)
-        return {FLAGS: torch.zeros(count, dtype=torch.bool, device=self._engine.device)} if count else {}
 
     def buffers(self, inputs: Sequence[Any], tensors: Sequence[Tensor | None]) -> list[Buffer | None]:
         overwrites = self.code.overwrites

@@ -20,7 +20,7 @@ from tensorbroker_worker.backends.torch.card.locking import LEAST_BYTES, Locks
 from tensorbroker_worker.backends.torch.card.queue import CardQueue
 from tensorbroker_worker.backends.torch.card.spares import Spares
 from tensorbroker_worker.backends.torch.card.staging import Block, Staging
-from tensorbroker_worker.backends.torch.card.streams import Stream, Streams
+from tensorbroker_worker.backends.torch.card.streams import Channel, Streams
 from tensorbroker_worker.backends.torch.compiler.costs import DECOMPOSITIONS
 from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine
@@ -157,7 +157,7 @@ class CardDevice(Engine):
         assert first + count <= target.numel() and start + count <= source.numel()
         self.main.copy(target.data_ptr() + first * width, source.data_ptr() + start * width, count * width)
 
-    def send(self, stream: Stream, target: int, pieces: Sequence[tuple[int, Any]]) -> bool:
+    def send(self, stream: Channel, target: int, pieces: Sequence[tuple[int, Any]]) -> bool:
         """Start copying buffers, each given with its offset from an address, in rising order.
 
         True if one is read from a client's memory.
@@ -174,7 +174,7 @@ class CardDevice(Engine):
             stream.copy(*copy)
         return bool(locked)
 
-    def _send_staged(self, stream: Stream, target: int, pieces: Sequence[tuple[int, Any]]) -> None:
+    def _send_staged(self, stream: Channel, target: int, pieces: Sequence[tuple[int, Any]]) -> None:
         """In one copy, through one block."""
         array, data, address = block = self.staging.take(end := pieces[-1][0] + len(pieces[-1][1]))
         stream.blocks_in_use.append(block)

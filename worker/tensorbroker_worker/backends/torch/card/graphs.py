@@ -2,6 +2,9 @@
 
 That is safe since they run one after another, and each run's copies go right before and after it. Graphs of
 different streams run at once, so they share neither, nor the cuBLAS workspace of the stream that captured them.
+
+A port has the outputs, then the flags, then the inputs. So one copy brings the inputs and clears the flags, and one
+takes the outputs and the flags back.
 """
 
 from collections.abc import Callable, Hashable
@@ -13,19 +16,23 @@ import torch
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_worker.backends.rows import WeightsToken
 
-PORT_BYTES = 2**26
+ENTRY_BYTES = 2**25  # of what goes up for a run
+EXIT_BYTES = 2**25  # of a graph's outputs
+READ_BYTES = 2**23  # of the outputs that come back with their run, as all do on a model's stream
 _PER_PROGRAM = 16
 _FREE_CAPTURES = 4
 _REPLAYS_PER_CAPTURE = 8
 _REMEMBERED = 64
-_STEPS_PER_WAIT = 128  # a long program's capture holds up every client, so it must have come more often
+# A long program's capture holds up every client, so it must have come more often.
+_STEPS_PER_WAIT, _MODEL_STEPS_PER_WAIT = 128, 512
 
 
 class Replays:
     """One program's graphs on one stream, by the addresses of the inputs that they read in place."""
 
-    def __init__(self, steps: int) -> None:
-        self._patience = 2 + steps // _STEPS_PER_WAIT
+    def __init__(self, steps: int, is_model: bool) -> None:
+        """A model's inputs never move, and its plans are made for sizes that keep coming."""
+        self._patience = 1 + steps // _MODEL_STEPS_PER_WAIT if is_model else 2 + steps // _STEPS_PER_WAIT
         self.graphs: Cache[Hashable, torch.cuda.CUDAGraph] = Cache(_PER_PROGRAM)
         # The part of a key that stands for the weights. Bytes remember their hash, so their length costs nothing.
         self.weight_marks: WeakKeyDictionary[WeightsToken, bytes] = WeakKeyDictionary()
@@ -49,8 +56,8 @@ class Replays:
 class Graphs:
     launching = 0  # the stream that fused kernels are started on, since asking PyTorch takes as long as a launch
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, exit_bytes: int) -> None:
+        self._device, self.exit_bytes = device, exit_bytes
         # A stream that is in use cannot be captured. PyTorch hands out the same 32 for each priority, in turn.
         self.stream = torch.cuda.Stream(device, priority=-1)
         self.programs: WeakSet[Replays] = WeakSet()
@@ -58,7 +65,12 @@ class Graphs:
 
     @cached_property
     def port(self) -> torch.Tensor:
-        return torch.empty(PORT_BYTES, dtype=torch.uint8, device=self._device)
+        return torch.empty(self.exit_bytes + ENTRY_BYTES, dtype=torch.uint8, device=self._device)
+
+    @cached_property
+    def entry(self) -> int:
+        """The address at which the outputs end and the flags begin."""
+        return int(self.port.data_ptr()) + self.exit_bytes
 
     def capture(self, function: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """On the thread that starts kernels. Other threads go on using the card."""

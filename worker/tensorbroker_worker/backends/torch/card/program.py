@@ -19,13 +19,13 @@ from tensorbroker_worker.backends.rows import Inputs, joined, placed
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.card.device import CardDevice
 from tensorbroker_worker.backends.torch.card.errors import is_lack_of_memory
-from tensorbroker_worker.backends.torch.card.graphs import PORT_BYTES, Replays
+from tensorbroker_worker.backends.torch.card.graphs import ENTRY_BYTES, EXIT_BYTES, READ_BYTES, Replays
 from tensorbroker_worker.backends.torch.card.kernels import Module
 from tensorbroker_worker.backends.torch.card.staging import Block
-from tensorbroker_worker.backends.torch.card.streams import Stream
+from tensorbroker_worker.backends.torch.card.streams import Channel, Stream
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, REDONE_ON_HOST, Code
 from tensorbroker_worker.backends.torch.engine import Buffer, Program, Values
-from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes
+from tensorbroker_worker.backends.torch.kernels.tensors import HELD, as_bytes, from_bytes
 from tensorbroker_worker.loop.tasks import Signal, finish_all
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ Pieces = Sequence[tuple[int, Any]]  # buffers, each with its offset
 
 _ALIGNMENT = 256
 _MODULE_BYTES = 2**17
-_PACKED_BYTES = PORT_BYTES // 2  # of the inputs that go up in one copy
-_READ_BYTES = 2**23  # of the outputs that come back with the run
+# A smaller copy takes less time than the calls that would put it beside the kernels.
+_RELAYED_BYTES = 2**18
 # A graph cannot be cut into slices. A longer program gains little from one.
 _GRAPH_SECONDS = 0.02
 
@@ -84,17 +84,22 @@ class CardProgram(Program):
         self._input_bytes = [spec.nbytes for _, spec in self._inputs]
         self._output_bytes = [spec.nbytes for _, _, spec in code.outputs]
         self._seconds = self.estimate
-        sizes = [*(spec.nbytes * (node not in code.overwrites) for node, _, spec in code.outputs), len(code.faults)]
-        *starts, end = _starts(sizes)
-        # Where in the port a graph leaves the outputs, and then the flags. A write in place stays where it is.
-        self._exits = [(_PACKED_BYTES + start, size) for start, size in zip(starts, sizes)]
+        self._clear_flags = bytes(_aligned(len(code.faults)))
+        self._flags = Spec("bool", (len(code.faults),))
+        # A write in place stays where it is.
+        *starts, self._exit_bytes = _starts(
+            [spec.nbytes * (n not in code.overwrites) for n, _, spec in code.outputs]
+        )
+        # Where a graph leaves each output and then the flags, counted from the port's entry.
+        self._exits = [*(start - self._exit_bytes for start in starts), 0]
         self._takes_graphs = not (
-            end > PORT_BYTES - _PACKED_BYTES
+            self._exit_bytes > EXIT_BYTES
             or self.estimate > _GRAPH_SECONDS
             or any(step.op in ROUTINES for step in code.steps)
             or any(step.op in REDONE_ON_HOST and step.spec.dtype in COMPLEX for step in code.steps)
         )
-        self._may_leave_main = self._takes_graphs and not code.overwrites and sum(self._output_bytes) <= _READ_BYTES
+        is_read = self._exit_bytes + len(code.faults) <= READ_BYTES
+        self._may_leave_main = self._takes_graphs and is_read and not code.overwrites
         self._replays: dict[Stream, Replays] = {}
 
     @property
@@ -102,17 +107,17 @@ class CardProgram(Program):
         return self._seconds
 
     async def run(self, job: JobControl, inputs: Inputs, scalars: bytes, wanted: Wanted) -> Results:
-        card, uploaded = self._card, list[Buffer]()
+        card, uploaded, head = self._card, list[Buffer](), self._clear_flags + scalars
         brought = [position for position in inputs.changing if type(inputs[position]) is list]
-        starts = _starts([len(scalars), *map(self._input_bytes.__getitem__, brought)])
+        starts = _starts([len(head), *map(self._input_bytes.__getitem__, brought)])
         try:
-            if starts[-1] > _PACKED_BYTES:
-                starts = _starts([len(scalars)])
+            if starts[-1] > ENTRY_BYTES:
+                starts = _starts([len(head)])
                 while brought:
                     spec = self._inputs[position := brought.pop()][1]
                     uploaded.append(await card.upload(spec, spec.over(joined(spec, inputs[position]))))
                     inputs[position] = uploaded[-1]
-            pieces = [(0, scalars)]
+            pieces = [(0, head)]
             for position, start in zip(brought, starts[1:]):
                 pieces += placed(self._inputs[position][1], inputs[position], start)
             is_stateless = len(brought) == len(inputs.changing) and wanted.keep == ()
@@ -125,7 +130,7 @@ class CardProgram(Program):
                         await job.turn(stream.lane)
                         # It may have gone meanwhile, with its weights' forms.
                         if (graph := self._graph(stream, inputs)) is not None:
-                            return await self._replay(job, stream, graph, inputs, pieces, wanted)
+                            return await self._replay(job, stream, graph, inputs, pieces, starts[-1], wanted)
                     return await self._launch(job, stream, inputs, pieces, starts, wanted)
                 except RuntimeError as error:
                     if not is_lack_of_memory(error):
@@ -148,21 +153,42 @@ class CardProgram(Program):
         return weights, *[None if type(given := inputs[at]) is list else given.mark for at in inputs.changing]
 
     async def _replay(
-        self, job: JobControl, stream: Stream, graph: CUDAGraph, inputs: Inputs, pieces: Pieces, wanted: Wanted
+        self,
+        job: JobControl,
+        stream: Stream,
+        graph: CUDAGraph,
+        inputs: Inputs,
+        pieces: Pieces,
+        size: int,
+        wanted: Wanted,
     ) -> Results:
-        card, port = self._card, stream.graphs.port.data_ptr()
-        must_wait, began = card.send(stream, port, pieces) or stream is not card.main, stream.mark()
+        card, entry = self._card, stream.graphs.entry
+        is_beside = stream is not card.main
+        overlaps = is_beside and card.queue.is_busy(stream)
+        if overlaps and size >= _RELAYED_BYTES:
+            relay = card.streams.relay(stream)
+            card.send(relay.up, relay.inbox, pieces)
+            relay.take_in(size)
+            must_wait = True
+        else:
+            must_wait = card.send(stream, entry, pieces) or is_beside
+        began = stream.mark()
         stream.replay(graph)
         self._replays[stream].note_replay()
         self.lane = stream.lane
         job.dispatches += self.dispatches
-        addresses = [port + start for start, _ in self._exits]
+        reader: Channel = stream
+        if overlaps and self._exit_bytes >= _RELAYED_BYTES:
+            relay = card.streams.relay(stream)
+            outbox = relay.put_out(entry - self._exit_bytes, self._exit_bytes + len(self.code.faults))
+            reader, entry = relay.down, outbox + self._exit_bytes
+        addresses = [entry + start for start in self._exits]
         tensors: list[Tensor | None] = [None] * len(addresses)
         for number, (node, _, _) in enumerate(self.code.outputs if self.code.overwrites else ()):
             if (position := self.code.overwrites.get(node)) is not None:
                 tensors[number] = tensor = inputs[position].tensor
                 addresses[number] = tensor.data_ptr()
-        return await self._finish(job, stream, inputs, addresses, tensors, wanted, must_wait, began)
+        return await self._finish(job, stream, reader, inputs, addresses, tensors, wanted, must_wait, began)
 
     async def _launch(
         self, job: JobControl, stream: Stream, inputs: Inputs, pieces: Pieces, starts: Sequence[int], wanted: Wanted
@@ -177,7 +203,7 @@ class CardProgram(Program):
             job.note("dispatch", f"{self.dispatches} kernels", started)
         elif self._takes_graphs and (forms := self.kept_forms(inputs, weights)) is not None:
             if (replays := self._replays.get(stream)) is None:
-                replays = self._replays[stream] = Replays(len(self.code.steps))
+                replays = self._replays[stream] = Replays(len(self.code.steps), stream is not card.main)
                 stream.graphs.programs.add(replays)
             replays.weight_marks.pop(inputs.weights, None)  # a weight's first form changes its mark
             if replays.is_due(key := self._key(stream, replays, inputs)):
@@ -185,12 +211,13 @@ class CardProgram(Program):
                 card.tasks.start(self._capture(stream, key, resident, forms, starts))
         outputs = self._outputs(values)
         addresses = [output.data_ptr() for output in outputs]
-        return await self._finish(job, card.main, inputs, addresses, outputs, wanted, must_wait, None)
+        return await self._finish(job, card.main, card.main, inputs, addresses, outputs, wanted, must_wait, None)
 
     async def _finish(
         self,
         job: JobControl,
         stream: Stream,
+        reader: Channel,
         inputs: Inputs,
         addresses: Sequence[int],
         tensors: Sequence[Tensor | None],
@@ -200,14 +227,14 @@ class CardProgram(Program):
     ) -> Results:
         """The outputs and then the flags lie at `addresses`. One that has no tensor is in the stream's port."""
         card = self._card
-        arrays, block = self._read(stream, addresses, wanted)
+        arrays, block = self._read(reader, addresses, wanted, began is not None and not self.code.overwrites)
         try:
             kept = self._kept(addresses, tensors, arrays, wanted)
         except BaseException:
             stream.blocks_in_use.append(block)
             raise
         begun = None if began is None else card.queue.begin(job, stream.lane, partial(self._charge, job))
-        done, release = card.queue.track(stream, begun, began), partial(card.staging.give_back, block)
+        done, release = card.queue.track(stream, begun, began, None, reader), partial(card.staging.give_back, block)
         job.submitted()
         if arrays or must_wait:
             await done
@@ -223,23 +250,33 @@ class CardProgram(Program):
         job.charge(seconds)
         self._seconds += (seconds - self._seconds) / 4
 
-    def _read(self, stream: Stream, addresses: Sequence[int], wanted: Wanted) -> tuple[dict[int, Array], Block]:
-        """Start copying the outputs that come back with the run. Returns their arrays by number, and the block."""
-        card, arrays, room, flags = self._card, {}, _READ_BYTES, len(self.code.faults)
-        staged = [(len(addresses) - 1, Spec("bool", (flags,)), 0, flags)] if flags else []
-        end = _aligned(flags)
+    def _read(
+        self, reader: Channel, addresses: Sequence[int], wanted: Wanted, is_port: bool
+    ) -> tuple[dict[int, Array], Block]:
+        """Start copying the outputs that come back with the run. Returns their arrays by number, and the block.
+
+        If all lie in the port, neighbours come in one copy.
+        """
+        card, arrays, staged, room, end = self._card, {}, [], READ_BYTES, 0
         for number, (node, _, spec) in enumerate(self.code.outputs):
             size = self._output_bytes[number]
             if node in wanted.into and (address := card.locks.address(raw_bytes(wanted.into[node]))):
-                stream.copy(address, addresses[number], size)
+                reader.copy(address, addresses[number], size)
                 arrays[number] = wanted.into[node]
             elif node in wanted.fetch and size <= room:
                 staged.append((number, spec, end, size))
                 room, end = room - size, end + _aligned(size)
-        block = card.staging.take(end)
+        if flags := len(self.code.faults):
+            staged.append((len(addresses) - 1, self._flags, end, flags))
+        block, copies = card.staging.take(end + flags), list[list[int]]()
         for number, spec, start, size in staged:
-            stream.copy(block.address + start, addresses[number], size)
             arrays[number] = spec.over(block.data[start:])
+            if is_port and copies and copies[-1][1] - copies[-1][0] == addresses[number] - start:
+                copies[-1][2] = start + size - copies[-1][0]
+            else:
+                copies.append([start, addresses[number], size])
+        for start, address, size in copies:
+            reader.copy(block.address + start, address, size)
         return arrays, block
 
     def _kept(
@@ -258,8 +295,9 @@ class CardProgram(Program):
         return kept
 
     def _values(self, resident: Sequence[Tensor | None], packed: Tensor, starts: Sequence[int]) -> Values:
-        """The inputs that are not resident follow the scalars in `packed`."""
-        values, places = self.scalars_in(packed) | self.new_flags(), iter(starts[1:])
+        """`packed` has the flags, the scalars, and the inputs that are not resident."""
+        values, places = self.scalars_in(packed[len(self._clear_flags) :]), iter(starts[1:])
+        values[FLAGS] = packed[: len(self.code.faults)].view(HELD["bool"])
         for (index, spec), tensor in zip(self._inputs, resident):
             values[index] = (
                 from_bytes(packed[next(places) :][: spec.nbytes], spec.dtype) if tensor is None else tensor
@@ -279,12 +317,19 @@ class CardProgram(Program):
         starts: Sequence[int],
     ) -> None:
         def work() -> None:
-            values = self._values(resident, port := stream.graphs.port, starts) | weights
+            port, entry = stream.graphs.port, stream.graphs.exit_bytes
+            exits = [
+                (value, port[entry + start :][: spec.nbytes].view(HELD[spec.dtype]))
+                for (node, value, spec), start in zip(self.code.outputs, self._exits)
+                if spec.size and node not in self.code.overwrites
+            ]
+            # A fused kernel stores its result where it finds a tensor, and any other step puts its own there.
+            values = dict(exits) | self._values(resident, port[entry:], starts) | weights
             self.make_missing_forms(values)
             self.perform(self.calls, values)
-            for (start, size), output in zip(self._exits, self._outputs(values)):
-                if size:
-                    port[start : start + size].copy_(as_bytes(output))
+            for value, place in exits:
+                if values[value] is not place:
+                    as_bytes(place).copy_(as_bytes(values[value]))
 
         card, replays = self._card, self._replays[stream]
         try:

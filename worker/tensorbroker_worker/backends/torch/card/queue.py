@@ -8,7 +8,7 @@ import torch
 
 from tensorbroker_worker.backends.queue import LINGER_SECONDS, Queue, Ticket
 from tensorbroker_worker.backends.torch.card.staging import Block, Staging
-from tensorbroker_worker.backends.torch.card.streams import MODEL_STREAMS, Stream
+from tensorbroker_worker.backends.torch.card.streams import MODEL_STREAMS, Channel, Stream
 
 _SPIN_SECONDS = 0.02
 
@@ -32,14 +32,21 @@ class CardQueue(Queue):
         ticket: Ticket | None = None,
         start: torch.Event | None = None,
         end: torch.Event | None = None,
+        last: Channel | None = None,
     ) -> Ticket:
-        """Follow all that the stream has been given, or what came before `end`. A slice is timed from `start`."""
+        """Follow all that the stream has been given, or what came before `end`. A slice is timed from `start`.
+
+        `last` is another stream that has waited for this one, and ends the work.
+        """
         self._follow(ticket := ticket or Ticket())
         blocks: list[Block] = []
         if end is None:
-            end, blocks, stream.blocks_in_use = stream.mark(), stream.blocks_in_use, blocks
+            end, blocks, stream.blocks_in_use = (last or stream).mark(), stream.blocks_in_use, blocks
         self._busy.setdefault(stream, deque()).append(_Tracked(end, start, ticket, blocks))
         return ticket
+
+    def is_busy(self, stream: Stream) -> bool:
+        return stream in self._busy
 
     def _ended(self) -> Iterable[tuple[Ticket, float]]:
         """An error that has spoilt CUDA's context is raised here, and ends the worker."""

@@ -16,7 +16,7 @@ from cuda.bindings import driver
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_worker.backends.interface import Lane
 from tensorbroker_worker.backends.torch.card.errors import checked
-from tensorbroker_worker.backends.torch.card.graphs import Graphs
+from tensorbroker_worker.backends.torch.card.graphs import ENTRY_BYTES, EXIT_BYTES, READ_BYTES, Graphs
 from tensorbroker_worker.backends.torch.card.staging import Block
 
 # Each has a port, a workspace and temporaries of its own. Further busy models share them.
@@ -26,13 +26,13 @@ _IDLE_SECONDS = 1.0
 _REMEMBERED_MODELS = 1024
 
 
-class Stream:
-    def __init__(self, stream: torch.cuda.Stream, lane: Lane, graphs: Graphs) -> None:
-        self.stream, self.lane, self.graphs = stream, lane, graphs
+class Channel:
+    """One of CUDA's streams."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.stream = stream
         self.spare_events: list[torch.Event] = []
         self.blocks_in_use: list[Block] = []  # by copies that no ticket follows yet
-        self.model: int | None = None  # that had it last
-        self.last_used = -inf
         self._handle = driver.CUstream(stream.cuda_stream)
 
     def mark(self) -> torch.Event:
@@ -49,22 +49,64 @@ class Stream:
         if size:
             checked(driver.cuMemcpyAsync(target, source, size, self._handle))
 
-    def replay(self, graph: torch.cuda.CUDAGraph) -> None:
-        """The graph's own `replay` takes the current stream, and changing that costs more than the launch."""
-        checked(driver.cuGraphLaunch(graph.raw_cuda_graph_exec(), self._handle))
-
-    def wait_for(self, other: "Stream") -> None:
+    def wait_for(self, other: "Channel") -> None:
         """What this stream is given next waits on the card for all that the other has been given."""
         if other is not self:
             self.stream.wait_stream(other.stream)
 
 
+class Stream(Channel):
+    def __init__(self, stream: torch.cuda.Stream, lane: Lane, graphs: Graphs) -> None:
+        super().__init__(stream)
+        self.lane, self.graphs = lane, graphs
+        self.model: int | None = None  # that had it last
+        self.last_used = -inf
+        self.relay: Relay | None = None
+
+    def replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        """The graph's own `replay` takes the current stream, and changing that costs more than the launch."""
+        checked(driver.cuGraphLaunch(graph.raw_cuda_graph_exec(), self._handle))
+
+
+class Relay:
+    """Two more streams for a model's large copies, so that these overlap the kernels of the runs before and after.
+
+    The port is in use meanwhile. So they stop in an inbox and an outbox, from which the way is far quicker.
+    """
+
+    def __init__(self, stream: Stream, main: Stream, device: torch.device) -> None:
+        self._stream, self._memory = stream, torch.empty(ENTRY_BYTES + READ_BYTES, dtype=torch.uint8, device=device)
+        self.inbox: int = self._memory.data_ptr()
+        self.up, self.down = (Channel(torch.cuda.Stream(device, priority=-1)) for _ in range(2))
+        self.down.spare_events = stream.spare_events  # to which the queue gives them back
+        # Earlier work on the main stream may still be using the new memory.
+        for channel in (stream, self.up):
+            channel.wait_for(main)
+
+    def take_in(self, size: int) -> None:
+        """Move what `up` is bringing to the port."""
+        stream, up = self._stream, self.up
+        stream.blocks_in_use += up.blocks_in_use
+        up.blocks_in_use = []
+        stream.wait_for(up)
+        stream.copy(stream.graphs.entry, self.inbox, size)
+        up.wait_for(stream)
+
+    def put_out(self, address: int, size: int) -> int:
+        """Move bytes from the port to where `down` can read them. Returns that address."""
+        self._stream.wait_for(self.down)
+        self._stream.copy(outbox := self.inbox + ENTRY_BYTES, address, size)
+        self.down.wait_for(self._stream)
+        return outbox
+
+
 class Streams:
     def __init__(self, device: torch.device) -> None:
-        self.main = Stream(torch.cuda.current_stream(), Lane.DEVICE, Graphs(device))
+        self._device = device
+        self.main = Stream(torch.cuda.current_stream(), Lane.DEVICE, Graphs(device, EXIT_BYTES))
         # With a higher priority, a model's small kernels go between the thread blocks of a large one.
         self.for_models = [
-            Stream(torch.cuda.Stream(device, priority=-1), Lane.MODELS, Graphs(device))
+            Stream(torch.cuda.Stream(device, priority=-1), Lane.MODELS, Graphs(device, READ_BYTES))
             for _ in range(MODEL_STREAMS)
         ]
         # By the models' hashes, so that none is kept alive. Two with one hash would only take turns.
@@ -80,11 +122,18 @@ class Streams:
         stream.model, stream.last_used = identity, now
         return stream
 
+    def relay(self, stream: Stream) -> Relay:
+        if stream.relay is None:
+            stream.relay = Relay(stream, self.main, self._device)
+        return stream.relay
+
     def wait_for_models(self) -> None:
         """Have the main stream wait for them, before memory that they may be reading goes to other work."""
         for stream in self.for_models:
             if stream.model is not None:
                 self.main.wait_for(stream)
+            if stream.relay is not None:
+                self.main.wait_for(stream.relay.down)
 
     def clear_graphs(self) -> None:
         for stream in (self.main, *self.for_models):
