@@ -197,6 +197,7 @@ class WgpuBackend(Device):
         return spec.dtype in self.traits.dtypes and device_bytes(spec) <= self.traits.max_binding
 
     def usage(self) -> DeviceUsage:
+        self._pool.settle()
         return DeviceUsage(self._pool.used_bytes, self._pool.free_bytes, self._pool.free_count)
 
     def trim(self) -> None:

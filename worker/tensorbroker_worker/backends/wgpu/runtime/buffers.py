@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import count
+from operator import attrgetter
 
 from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_protocol.host.sizes import format_size, size_class
@@ -9,17 +10,18 @@ from tensorbroker_worker.backends.wgpu.runtime import native
 
 # Every buffer slows submissions down. More than this many are kept free only once as many have been in use.
 _FREE_BUFFERS = 4096
+_is_free = attrgetter("is_free")
 
 
 class Buffer:
-    __slots__ = ("allocation", "is_packed", "number", "pool", "size")
+    __slots__ = ("allocation", "is_free", "is_packed", "number", "pool", "size")
     offset = 0
 
     def __init__(self, pool: "BufferPool", allocation: native.Allocation, number: int) -> None:
         self.pool = pool
         self.allocation = allocation
         self.size = allocation.size
-        self.is_packed = False
+        self.is_free = self.is_packed = False
         self.number = number  # never reused, so it can key a bind group
 
     def release(self) -> None:
@@ -39,12 +41,14 @@ class BufferPool:
         self._largest = largest
         self._free: dict[int, dict[Buffer, None]] = {}  # by size; the size that was freed longest ago is first
         self._numbers = count()
+        self._lent: Sequence[Buffer] = ()  # in use, but listed and counted as free until `settle`
 
     def rounded(self, size: int) -> int:
         return min(size_class(size), self._largest)
 
     def acquire(self, size: int) -> Buffer:
         """`size` is already rounded."""
+        self.settle()
         self.acquired += 1
         if size in self._free:
             buffer = self._remove(size)
@@ -67,14 +71,19 @@ class BufferPool:
             raise
         return buffers
 
-    def acquire_again(self, buffers: Sequence[Buffer]) -> list[Buffer]:
-        """Buffers of the same sizes, and the very same where they are free, so their bind groups are ready."""
-        free = [buffer for buffer in buffers if buffer in self._free.get(buffer.size, ())]
-        for buffer in free:
-            self.used_bytes += self._remove(buffer.size, buffer).size
-        self.acquired += len(free)
-        if len(free) == len(buffers):
-            return free
+    def acquire_again(self, buffers: list[Buffer]) -> list[Buffer]:
+        """Buffers of the same sizes, and the very same where they are free, so their bind groups are ready.
+
+        If all are free it is the same list. That mostly comes back before any other use of the pool, and then
+        has cost no bookkeeping.
+        """
+        self.settle()
+        self.acquired += 1
+        if all(map(_is_free, buffers)):
+            self._lent = buffers
+            return buffers
+        self._lent = free = list(filter(_is_free, buffers))
+        self.settle()
         kept = set(free)
         try:
             others = iter(self.acquire_all([buffer.size for buffer in buffers if buffer not in kept]))
@@ -84,11 +93,29 @@ class BufferPool:
             raise
         return [buffer if buffer in kept else next(others) for buffer in buffers]
 
+    def release_all(self, buffers: list[Buffer], kept: Sequence[Buffer | None]) -> None:
+        """All but those that are kept."""
+        if buffers is self._lent and not any(kept):
+            self._lent = ()
+            return
+        self.settle()
+        retained = set(kept)
+        for buffer in reversed(buffers):
+            if buffer not in retained:
+                buffer.release()
+
+    def settle(self) -> None:
+        """Bring the lists and the counts up to date."""
+        for buffer in self._lent:
+            self.used_bytes += self._remove(buffer.size, buffer).size
+        self._lent = ()
+
     async def stock(self, sizes: Iterable[int], pause: Callable[[], Awaitable[None]]) -> None:
         """Leave buffers of these sizes free, with a pause after each one that has to be made."""
         buffers: list[Buffer] = []
         try:
             for size in sizes:
+                self.settle()
                 is_new = size not in self._free
                 buffers.append(self.acquire(size))
                 if is_new:
@@ -103,13 +130,14 @@ class BufferPool:
             self.trim(self.limit // 2)
 
     def trim(self, keep_bytes: int) -> None:
+        self.settle()
         while self._free and (self.free_bytes > keep_bytes or self.free_count > self._most_free):
             self._gpu.destroy(self._remove(next(iter(self._free))).allocation)
             self._buffers -= 1
 
     def _add(self, buffer: Buffer) -> None:
         self._free[buffer.size] = spare = self._free.pop(buffer.size, {})
-        spare[buffer] = None
+        spare[buffer], buffer.is_free = None, True
         self.used_bytes -= buffer.size
         self.free_bytes += buffer.size
         self.free_count += 1
@@ -122,6 +150,7 @@ class BufferPool:
             del spare[buffer]
         if not spare:
             del self._free[size]
+        buffer.is_free = False
         self.free_bytes -= size
         self.free_count -= 1
         return buffer

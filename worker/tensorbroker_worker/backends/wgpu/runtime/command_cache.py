@@ -27,23 +27,26 @@ class Encoded:
         self.finishing: Signal[None] | None = None
 
 
+_NOTHING = Encoded(())
+
+
 class CommandCache:
     def __init__(self, gpu: native.Gpu, tasks: Tasks) -> None:
         self._gpu = gpu
         self._tasks = tasks
         self._runs: Cache[Hashable, Encoded] = Cache(_LAUNCHES)
 
-    def take(self, run: Hashable) -> Encoded | None:
+    def take(self, work: native.Work) -> Encoded | None:
         """None if the run is new, or unsent commands would leak. It may have no commands."""
         if not self._gpu.frees_unsent:
             return None
-        encoded = self._runs.get(run)
-        self._runs.put(run, Encoded(()), _LEAST_LAUNCHES)
+        encoded = self._runs.get(work.identity)
+        self._runs.put(work.identity, _NOTHING, _LEAST_LAUNCHES)
         return encoded
 
-    def encode(self, run: Hashable, cuts: Sequence[int], work: native.Work) -> None:
-        launches = work.launches
-        encoded, gpu = self._runs.put(run, Encoded(cuts), max(_LEAST_LAUNCHES, len(launches))), self._gpu
+    def encode(self, work: native.Work, cuts: Sequence[int]) -> None:
+        launches, gpu = work.launches, self._gpu
+        encoded = self._runs.put(work.identity, Encoded(cuts), max(_LEAST_LAUNCHES, len(launches)))
         encoders = [gpu.record(work.slice(start, stop)) for start, stop in pairwise(cuts)]
         destroyed = gpu.destroyed
 

@@ -26,16 +26,18 @@ class Intake:
         """`brought` are positions among the specs."""
         self.brought = brought
         self.large: list[int] = []
-        self._small: list[tuple[int, Spec, int, int, bytes]] = []  # position, spec, offset, size, the gap before
-        self._parts: tuple[Buffer | None, list[tuple[int, Part]]] = (None, [])
+        self._small: list[tuple[int, int, int]] = []  # position, offset, size
+        # Position, spec, the size of rows that need no padding or widening, and the gap before.
+        self._pieces: list[tuple[int, Spec, int | None, bytes]] = []
         end = filled = 0
         for position in brought:
-            size = device_bytes(specs[position])
+            size = device_bytes(spec := specs[position])
             if end + size > SMALL_BYTES:
                 self.large.append(position)
                 continue
             room = max(1, -(-size // _ALIGNMENT)) * _ALIGNMENT
-            self._small.append((position, specs[position], end, room, bytes(end - filled)))
+            self._small.append((position, end, room))
+            self._pieces.append((position, spec, size if size == spec.nbytes else None, bytes(end - filled)))
             end, filled = end + room, end + size
         # The buffers' bytes: each large input's, and then those of the one that is shared.
         self.sizes = [device_bytes(specs[position]) for position in self.large] + [end] * bool(end)
@@ -43,16 +45,15 @@ class Intake:
     def content(self, inputs: Sequence[Any]) -> Any:
         """The bytes of the shared buffer."""
         pieces = []
-        for position, spec, _, _, gap in self._small:
-            pieces += [gap, held_bytes(spec, inputs[position])]
+        for position, spec, size, gap in self._pieces:
+            rows = inputs[position]
+            pieces += [gap, *rows] if sum(map(len, rows)) == size else [gap, held_bytes(spec, rows)]
         return pieces[1] if len(pieces) == 2 else b"".join(pieces)
 
-    def parts(self, shared: Buffer) -> list[tuple[int, Part]]:
-        """The ranges of the shared buffer, each with its input's position."""
-        if self._parts[0] is not shared:
-            allocation, number = shared.allocation, shared.number
-            parts = [
-                (position, Part(allocation, at, size, (number, at))) for position, _, at, size, _ in self._small
-            ]
-            self._parts = (shared, parts)
-        return self._parts[1]
+    def placed(self, buffers: Sequence[Buffer]) -> list[tuple[int, Buffer | Part]]:
+        """Each input's position, with its buffer or its range of the shared one. `buffers` begin as `sizes` do."""
+        placed: list[tuple[int, Buffer | Part]] = list(zip(self.large, buffers))
+        for position, at, size in self._small:
+            shared = buffers[len(self.large)]
+            placed.append((position, Part(shared.allocation, at, size, (shared.number, at))))
+        return placed

@@ -9,7 +9,6 @@ import numpy as np
 
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import OutOfMemory
-from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch
 from tensorbroker_worker.backends.wgpu.runtime import native
 from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer
@@ -35,7 +34,6 @@ class Launches:
         pipelines: Sequence[native.Pipeline],
         positions: Mapping[int, int],
     ) -> None:
-        self.identity = object()  # of the launches that `on` last gave
         self.scalars: bytes | None = None  # that the block holds
         self._gpu = gpu
         self._steps = []
@@ -54,15 +52,10 @@ class Launches:
             self._block = gpu.allocate(max(_UNIFORM_ALIGNMENT, self._words.nbytes), native.UNIFORM)
         except native.GPUError:
             raise OutOfMemory("the GPU's driver has no memory left for a program's parameters") from None
-        self._last_run: tuple[object, ...] = ()
         self._last_numbers: list[int] = []
         self._last: list[native.Launch] = []
 
-    def on(self, inputs: Inputs, buffers: list[Buffer]) -> list[native.Launch]:
-        """`buffers` begin with those of the inputs. A repeated run looks at none of its weights."""
-        changing = [*map(buffers.__getitem__, inputs.changing), *buffers[len(inputs) :]]
-        if (run := (inputs.weights, *map(_number, changing))) == self._last_run:
-            return self._last
+    def on(self, buffers: list[Buffer]) -> list[native.Launch]:
         numbers = list(map(_number, buffers))
         if numbers != self._last_numbers:
             # Usually only an input and an output differ from the last run's.
@@ -71,8 +64,7 @@ class Launches:
                 last if last and changed.isdisjoint(step.positions) else self._launch(step, buffers, numbers)
                 for step, last in zip_longest(self._steps, self._last)
             ]
-            self._last_numbers, self.identity = numbers, object()
-        self._last_run = run
+            self._last_numbers = numbers
         return self._last
 
     def load(self, scalars: bytes) -> None:

@@ -11,8 +11,9 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cache, wraps
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 # Mesa complains on every start without this.
 os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
@@ -31,6 +32,8 @@ STORAGE: int = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST
 UNIFORM: int = _USAGE.UNIFORM | _USAGE.COPY_DST
 READBACK: int = _USAGE.MAP_READ | _USAGE.COPY_DST
 OUTGOING: int = _USAGE.MAP_WRITE | _USAGE.COPY_SRC
+
+_READ, _WRITE = wgpu.MapMode.READ, wgpu.MapMode.WRITE
 
 _WANTED_FEATURES = ("shader-int64", "timestamp-query")
 MAX_TIMED_LAUNCHES = 2048
@@ -122,15 +125,19 @@ Launch = tuple[Handle, Handle, int, int]  # pipeline, bind group, workgroups in 
 Copy = tuple[Allocation, int, Allocation, int, int]  # source, its offset, target, its offset, bytes
 
 
-class Work(NamedTuple):
+@dataclass(slots=True)
+class Work:
     """The first word of `flag` is cleared before the launches, and the copies follow them."""
 
     launches: Sequence[Launch] = ()
     copies: Sequence[Copy] = ()
     flag: Allocation | None = None
+    identity: object = field(default_factory=object)  # a key that keeps none of its buffers alive
 
     def slice(self, start: int, stop: int) -> "Work":
         last = stop == len(self.launches)
+        if last and not start:
+            return self
         return Work(self.launches[start:stop], self.copies if last else (), None if start else self.flag)
 
 
@@ -186,7 +193,7 @@ class Gpu:
         def record(status: int, message: Any, number: Any, unused: Any) -> None:
             if status != success:
                 exit_for_lost_device(f"a submission ended with status {status}")
-            self._finished.append(int(ffi.cast("size_t", number)))
+            self._finished.append(number - _NULL)
 
         info.mode = lib.WGPUCallbackMode_AllowProcessEvents
         info.callback = callback = ffi.callback(ffi.typeof(info.callback), record)
@@ -249,22 +256,29 @@ class Gpu:
             lib.wgpuBufferDestroy(allocation.handle)
 
     def submit(self, work: Work, stamps: Allocation | None = None) -> None:
-        self.send(self.finish(self.record(work, stamps)))
+        """`stamps` receives the device's clock before and after each launch."""
+        encoder = self._encoder(work, stamps)
+        lib.wgpuQueueSubmit(self._queue, 1, [commands := lib.wgpuCommandEncoderFinish(encoder, _NULL)])
+        lib.wgpuCommandBufferRelease(commands)
+        lib.wgpuCommandEncoderRelease(encoder)
 
     def copy(self, copies: Sequence[Copy]) -> None:
         self.submit(Work((), copies))
 
-    def record(self, work: Work, stamps: Allocation | None = None) -> Handle:
-        """An encoder. `stamps` receives the device's clock before and after each launch."""
-        launches, copies, flag = work
-        encoder = ffi.gc(lib.wgpuDeviceCreateCommandEncoder(self._device, _NULL), lib.wgpuCommandEncoderRelease)
+    def record(self, work: Work) -> Handle:
+        """An encoder, which is released with its last reference."""
+        return ffi.gc(self._encoder(work, None), lib.wgpuCommandEncoderRelease)
+
+    def _encoder(self, work: Work, stamps: Allocation | None) -> Handle:
+        launches, flag = work.launches, work.flag
+        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, _NULL)
         if flag is not None:
             lib.wgpuCommandEncoderClearBuffer(encoder, flag.handle, 0, 4)
         if stamps is not None:
             self._encode_timed(encoder, launches, stamps)
         elif launches:
             _encode_pass(encoder, launches, _NULL)
-        for source, start, target, at, size in copies:
+        for source, start, target, at, size in work.copies:
             lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, source.handle, start, target.handle, at, size)
         return encoder
 
@@ -294,13 +308,12 @@ class Gpu:
         )
 
     def report_when_done(self, number: int) -> None:
-        self._on_done.userdata1 = ffi.cast("void *", number)
+        self._on_done.userdata1 = _NULL + number
         lib.wgpuQueueOnSubmittedWorkDone(self._queue, self._on_done[0])
 
     def report_when_mapped(self, number: int, staging: Allocation, size: int, write: bool) -> None:
-        self._on_mapped.userdata1 = ffi.cast("void *", number)
-        mode = wgpu.MapMode.WRITE if write else wgpu.MapMode.READ
-        lib.wgpuBufferMapAsync(staging.handle, mode, 0, size, self._on_mapped[0])
+        self._on_mapped.userdata1 = _NULL + number
+        lib.wgpuBufferMapAsync(staging.handle, _WRITE if write else _READ, 0, size, self._on_mapped[0])
 
     def poll(self) -> list[int]:
         """The numbers reported since the last call. It does not block."""
@@ -319,12 +332,13 @@ class Gpu:
 
 def _encode_pass(encoder: Handle, launches: Sequence[Launch], descriptor: Handle) -> None:
     compute = lib.wgpuCommandEncoderBeginComputePass(encoder, descriptor)
+    set_group, dispatch = lib.wgpuComputePassEncoderSetBindGroup, lib.wgpuComputePassEncoderDispatchWorkgroups
     current = None
     for pipeline, group, x, y in launches:
         if pipeline is not current:
             lib.wgpuComputePassEncoderSetPipeline(compute, pipeline)
             current = pipeline
-        lib.wgpuComputePassEncoderSetBindGroup(compute, 0, group, 0, _NULL)
-        lib.wgpuComputePassEncoderDispatchWorkgroups(compute, x, y, 1)
+        set_group(compute, 0, group, 0, _NULL)
+        dispatch(compute, x, y, 1)
     lib.wgpuComputePassEncoderEnd(compute)
     lib.wgpuComputePassEncoderRelease(compute)

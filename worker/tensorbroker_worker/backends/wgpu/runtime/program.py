@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import pairwise
 from time import perf_counter, sleep
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,13 @@ from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.messages.compute import label
 from tensorbroker_protocol.ops.dtypes import DTYPES, Array, Spec
 from tensorbroker_worker.backends.interface import Executable, JobControl, Lane, Results, Wanted
-from tensorbroker_worker.backends.rows import Inputs, Rows
+from tensorbroker_worker.backends.rows import Inputs, Rows, WeightsToken
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.wgpu.codegen.shader import FAULT_BUFFER
 from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, device_bytes
 from tensorbroker_worker.backends.wgpu.compiler import Code
 from tensorbroker_worker.backends.wgpu.runtime import native
+from tensorbroker_worker.backends.wgpu.runtime.binding import Binding
 from tensorbroker_worker.backends.wgpu.runtime.buffer_plan import plan_buffers
 from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer, BufferPool
 from tensorbroker_worker.backends.wgpu.runtime.command_cache import CommandCache
@@ -68,7 +69,7 @@ class DeviceProgram(Executable):
         self._names = [dispatch.name for dispatch in code.dispatches]
         self._continues = {number for number, dispatch in enumerate(code.dispatches) if dispatch.continues}
         self._readbacks: Cache[Collection[int], Readback] = Cache(_READBACKS)
-        self._last_own: tuple[Intake, list[Buffer]] | None = None
+        self._last: tuple[Binding, WeightsToken, list[int | None]] | None = None
 
     @property
     def seconds(self) -> float:
@@ -81,28 +82,20 @@ class DeviceProgram(Executable):
         await job.turn(Lane.DEVICE)
         if self._large:
             await device.pool.stock(self._large, partial(self._pause, job))
-        brought = [position for position in inputs.changing if type(inputs[position]) is list]
-        intake, own = self._acquire(brought)
-        buffers: list[Any] = [*inputs, *own[len(intake.sizes) :]]
+        binding = self._bind(inputs)
+        intake, own, buffers = binding.intake, binding.own, binding.buffers
         kept: list[Buffer | None] = []
-        staging = None
+        staging = done = None
         try:
             try:
-                for position, buffer in zip(intake.large, own):
-                    rows, buffers[position] = buffers[position], buffer
-                    await self._fill(job, buffer, self._input_specs[position], rows)
-                if len(brought) > len(intake.large):
-                    shared = own[len(intake.large)]
-                    if content := intake.content(inputs):
-                        device.gpu.write(shared.allocation, content)
-                    for position, part in intake.parts(shared):
-                        buffers[position] = part
+                for position in intake.large:
+                    await self._fill(job, buffers[position], self._input_specs[position], inputs[position])
+                if content := intake.content(inputs):
+                    device.gpu.write(own[len(intake.large)].allocation, content)
                 staging = device.transfers.borrow(readback.size, native.READBACK) if readback.reads else None
-                done = (
-                    await self._launch(job, inputs, buffers, scalars, readback, staging)
-                    if self.dispatches or staging
-                    else None
-                )
+                if self.dispatches or staging:
+                    mapping = (staging, readback.size) if staging else None
+                    done = await self._launch(job, binding.work(readback, staging), scalars, mapping)
                 kept = [
                     buffers[position]
                     if keep is None or i in keep or (i in fetch and i not in readback.offsets)
@@ -111,10 +104,7 @@ class DeviceProgram(Executable):
                 ]
             finally:
                 # The queue keeps its order, so the next run can have the same buffers, and their bind groups.
-                retained = set(kept)
-                for buffer in reversed(own):
-                    if buffer not in retained:
-                        buffer.release()
+                device.pool.release_all(own, kept)
             job.submitted()
             if staging is None or done is None:
                 return Results([None] * len(kept), kept)
@@ -140,14 +130,27 @@ class DeviceProgram(Executable):
         staging.unmap()
         self._device.transfers.give_back(staging, native.READBACK)
 
-    def _acquire(self, brought: list[int]) -> tuple[Intake, list[Buffer]]:
-        pool = self._device.pool
-        if self._last_own is not None and (intake := self._last_own[0]).brought == brought:
-            self._last_own = (intake, pool.acquire_again(self._last_own[1]))
+    def _bind(self, inputs: Inputs) -> Binding:
+        """Acquire a run's buffers. A repeated run looks at none of its weights."""
+        pool, own = self._device.pool, None
+        numbers = [None if type(x) is list else x.number for x in map(inputs.__getitem__, inputs.changing)]
+        last, weights, last_numbers = self._last or (None, None, None)
+        is_repeat = weights is inputs.weights and numbers == last_numbers
+        if last is not None and is_repeat and (own := pool.acquire_again(last.own)) is last.own:
+            return last
+        brought = [position for position, number in zip(inputs.changing, numbers) if number is None]
+        if last is not None and last.intake.brought == brought:
+            intake, own = last.intake, own or pool.acquire_again(last.own)
         else:
             intake = Intake(self._input_specs, brought)
-            self._last_own = (intake, pool.acquire_all([*map(pool.rounded, intake.sizes), *self._sizes]))
-        return self._last_own
+            own = pool.acquire_all([*map(pool.rounded, intake.sizes), *self._sizes])
+        try:
+            binding = Binding(self._launches, inputs, intake, own, self._fault, last)
+        except BaseException:
+            pool.release_all(own, ())
+            raise
+        self._last = (binding, inputs.weights, numbers)
+        return binding
 
     async def _fill(self, job: JobControl, buffer: Buffer, spec: Spec, rows: Rows) -> None:
         started = perf_counter()
@@ -162,13 +165,7 @@ class DeviceProgram(Executable):
         return self._readbacks.put(fetch, Readback(self._fault, results))
 
     async def _launch(
-        self,
-        job: JobControl,
-        inputs: Inputs,
-        buffers: list[Buffer],
-        scalars: bytes,
-        readback: Readback,
-        staging: native.Allocation | None,
+        self, job: JobControl, work: native.Work, scalars: bytes, mapping: tuple[native.Allocation, int] | None
     ) -> Signal[None]:
         """Submit it all, in slices, starting on a turn that the job has. The signal tells of the last one's end."""
         device, pace, bound = self._device, self.pace, self._launches
@@ -177,12 +174,8 @@ class DeviceProgram(Executable):
             job.charge(seconds)
             pace.learn(seconds, estimated)
 
-        launches = bound.on(inputs, buffers)
-        copies = readback.copies(buffers, staging) if staging else ()
-        work = native.Work(launches, copies, None if self._fault is None else buffers[self._fault].allocation)
-        run = (bound.identity, *copies)
-        encoded = device.commands.take(run) if self.dispatches in _CACHED_DISPATCHES else None
-        timed = bool(job.traces) and device.gpu.can_time and bool(launches)
+        encoded = device.commands.take(work) if self.dispatches in _CACHED_DISPATCHES else None
+        timed = bool(job.traces) and device.gpu.can_time and bool(work.launches)
         if encoded and encoded.finishing and not (encoded.commands or timed):
             await encoded.finishing  # which is sooner than encoding them again
             await job.turn(Lane.DEVICE)
@@ -196,7 +189,7 @@ class DeviceProgram(Executable):
                     job.check_op_time(self._names[start].partition(" in ")[0], job.seconds - before)
                 if not self._continues.issuperset(range(start, stop)):
                     before = job.seconds
-            started, last = perf_counter(), stop == self.dispatches
+            started = perf_counter()
             # Checked for every slice, since another client's run of this program may come between two.
             if scalars != bound.scalars:
                 bound.load(scalars)
@@ -206,15 +199,14 @@ class DeviceProgram(Executable):
                 device.stopwatch.submit(job, self._names[start:stop], work.slice(start, stop))
             else:
                 device.gpu.submit(work.slice(start, stop))
-            mapping = (staging, readback.size) if last and staging else None
             estimate = pace.ends[stop] - pace.ends[start]
             begun = device.queue.begin(job, Lane.DEVICE, partial(charge, estimate))
-            done = device.queue.track(mapping, begun, estimate)
+            done = device.queue.track(mapping if stop == self.dispatches else None, begun, estimate)
             job.dispatches += stop - start
             if job.traces:
                 job.note("dispatch", f"{stop - start} kernels", started)
         if encoded is not None and not timed:
-            device.commands.encode(run, pace.cuts(device.pool.most_buffers, early_start=False), work)
+            device.commands.encode(work, pace.cuts(device.pool.most_buffers, early_start=False))
         return done
 
     def _unpack(self, data: memoryview, readback: Readback) -> list[Array | None]:

@@ -52,6 +52,8 @@ class Transfers:
         spare = self._staging.setdefault((allocation.size, usage), [])
         if len(spare) < _SPARE_STAGING:
             spare.append(allocation)
+        else:
+            self._gpu.destroy(allocation)  # a program's last runs may still name it
 
     @contextmanager
     def staging(self, size: int, usage: int) -> Iterator[native.Allocation]:
