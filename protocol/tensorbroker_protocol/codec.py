@@ -1,6 +1,10 @@
 """Values and records to and from msgpack, within limits that are checked before anything is built."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import or_
+from types import GenericAlias
 from typing import Any, TypeVar
 
 import msgpack
@@ -15,6 +19,7 @@ MAX_NESTING = 32
 _SHORT_ITEMS = 2**10
 _ARRAY_HEADS = frozenset({*range(0x90, 0xA0), 0xDC, 0xDD})
 _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_UNKNOWN_TAG = re.compile(r"Invalid value (\S+) - at `\$\[\d+\]\[0\]`")
 
 
 def _plain(value: Any) -> Any:
@@ -97,29 +102,25 @@ def _invalid(error: Exception) -> ProtocolError:
 class Codec:
     """Messages of one conversation. A message is an array of [tag, record] pairs."""
 
-    _pairs = msgspec.msgpack.Decoder(list[tuple[int, msgspec.Raw]]).decode
-
     def __init__(self, records: Mapping[int, type]) -> None:
         self.tags = {record: tag for tag, record in records.items()}
-        self._decoders: dict[int, Callable[[msgspec.Raw], Any]] = {
-            tag: msgspec.msgpack.Decoder(record).decode for tag, record in records.items()
-        }
+        # A pair is what msgspec calls a tagged struct, so one call of it decodes and checks a whole message.
+        pairs = [
+            msgspec.defstruct("Pair", [("record", record)], tag=tag, array_like=True, forbid_unknown_fields=True)
+            for tag, record in records.items()
+        ]
+        self._decode = msgspec.msgpack.Decoder(GenericAlias(list, reduce(or_, pairs))).decode
 
     def encode(self, records: Iterable[Any]) -> bytes:
         tags = self.tags
         return pack([(tags[type(record)], record) for record in records])
 
-    def encode_pair(self, record: Any) -> msgspec.Raw:
-        """One record, for a message that `pack` makes of a list of these."""
-        return msgspec.Raw(pack((self.tags[type(record)], record)))
-
     def decode(self, data: bytes | memoryview) -> list[Any]:
         if len(data) > MAX_ITEMS:
             check_extent(data)
-        decoders = self._decoders
         try:
-            return [decoders[tag](fields) for tag, fields in self._pairs(data)]
-        except KeyError as error:
-            raise ProtocolError(f"unknown kind of record: {error}") from None
+            return [pair.record for pair in self._decode(data)]
         except _MALFORMED as error:
+            if unknown := _UNKNOWN_TAG.fullmatch(str(error)):
+                raise ProtocolError(f"unknown kind of record: {unknown[1]}") from None
             raise _invalid(error) from None

@@ -39,6 +39,7 @@ MESSAGES = {
     "at least one record": encode([]),
     "must end with a request": encode([PAIR]),
     "middle of this message": encode([Wait(1), Wait(2)]),
+    "Call cannot stand": encode([Call(1, 0, ()), Wait(2)]),
     "has no tensor 1": encode([Read(1, 1)]),
     "has 8 bytes, not 1": encode([PAIR.replace(data=b"x"), Wait(1)]),
     "unknown dtype": encode([PAIR.replace(dtype="O"), Wait(1)]),

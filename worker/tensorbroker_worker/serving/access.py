@@ -17,8 +17,8 @@ class Access:
     def start(self, work: Work) -> None:
         """Start work once the published tensors that it reads are on this worker."""
         model, moves = work.model if type(work) is CallWork else None, self._memory.weight_moves
-        if self._published.absent and (model is None or model.loaded_at != moves):
-            if lacking := self._published.lacking(work.published):
+        if model is None or model.loaded_at != moves:
+            if self._published.absent and (lacking := self._published.lacking(work.published)):
                 return self._memory.tasks.begin(self._load_and_start(work, lacking))
             if model is not None:
                 model.loaded_at = moves

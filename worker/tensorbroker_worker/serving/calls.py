@@ -16,7 +16,7 @@ from tensorbroker_worker.scheduling.programs import Programs, SizedProgram
 from tensorbroker_worker.serving.access import Access
 from tensorbroker_worker.serving.handles import Models
 from tensorbroker_worker.serving.mappings import unmapped
-from tensorbroker_worker.serving.operands import awaited_call, call_of
+from tensorbroker_worker.serving.operands import call_of
 from tensorbroker_worker.serving.replies import Debt
 from tensorbroker_worker.serving.session import Session, Waiting
 from tensorbroker_worker.serving.work import CallWork
@@ -35,7 +35,7 @@ class Dropped(NamedTuple):
 class Calls:
     def __init__(self, lanes: Lanes, memory: Memory, models: Models, access: Access, blame_file: Path) -> None:
         self._tasks, self._access, self._blame_file = lanes.tasks, access, blame_file
-        self._programs = Programs(memory)
+        self._memory, self._programs = memory, Programs(memory)
         self.batcher = Batcher(lanes, memory, self._programs)
         self.models = models
 
@@ -68,10 +68,10 @@ class Calls:
             raise ProtocolError(
                 f"a run names {len(step.outputs)} outputs, and its program has {len(sized.outputs)}"
             )
-        call = call_of(session, model, sized, step)
+        call = call_of(session, model, sized, step, session.replies.debts[0])
         if not all(step.outputs):
             call.wanted = tuple([position for position, tensor in enumerate(step.outputs) if tensor])
-        call.name, call.keeps, call.debt = "Run", True, session.replies.debts[0]
+        call.name, call.keeps = "Run", True
         call.debt.open += 1
         for later in islice(session.steps, _LOOKAHEAD):
             if type(later) is compute.Read and later.id and later.id in step.outputs:
@@ -109,25 +109,27 @@ class Calls:
             assert failure is not None
             session.steps.appendleft(Dropped(step.outputs, failure))
         else:
-            session.replies.done(session.replies.debts.popleft(), step.request, None, failure)
+            session.replies.answer(session.replies.debts.popleft(), compute.Done(step.request, None, failure))
 
     def _start_call(
         self, session: Session, model: Model, sized: SizedProgram, record: compute.Call, debt: Debt
     ) -> None:
         try:
-            call = awaited_call(session, model, sized, record)
+            call = call_of(session, model, sized, record, debt)
         except OSError as error:
-            return session.replies.done(debt, record.request, None, unmapped(error))
-        call.name, call.debt = "Call", debt
+            return session.replies.answer(debt, compute.Done(record.request, None, unmapped(error)))
         if call.held or session.isolated:
             return self._add_call(session, call)
         call.is_stateless = call.started = True
-        call.start, session.stateless[call] = self.batcher.submit, None
-        self._access.start(call)
+        session.stateless[call] = None
+        if model.loaded_at == self._memory.weight_moves:
+            return self.batcher.submit(call)
+        call.start = self.batcher.submit
+        return self._access.start(call)
 
     def _add_call(self, session: Session, call: CallWork) -> None:
         call.start = partial(self._start_isolated, session.token) if session.isolated else self.batcher.submit
-        session.order.add(call)
+        session.add(call)
 
     def _start_isolated(self, token: bytes, call: CallWork) -> None:
         self._tasks.begin(self.batcher.isolate(call, self._blame_file, token))

@@ -4,47 +4,56 @@ from time import perf_counter
 
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.messages import compute
-from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.dtypes import Array, Spec
 from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.programs import SizedProgram
+from tensorbroker_worker.serving.replies import Debt
 from tensorbroker_worker.serving.session import Session
 from tensorbroker_worker.serving.work import CallWork
 
 
-def call_of(session: Session, model: Model, sized: SizedProgram, record: compute.Run | compute.Call) -> CallWork:
+def call_of(
+    session: Session, model: Model, sized: SizedProgram, record: compute.Run | compute.Call, debt: Debt
+) -> CallWork:
     """It wants every output. Raises OSError for a segment that cannot be mapped."""
-    scalars = model.scalars + record.scalars if record.scalars else model.scalars
-    if len(record.inputs) != len(model.unbound) or len(scalars) != sized.scalar_bytes:
+    scalars, given, unbound = model.scalars, record.inputs, model.unbound
+    if record.scalars:
+        if model.merge:
+            raise ProtocolError("a program whose calls merge takes all of its scalars when it is bound")
+        scalars += record.scalars
+    if len(given) != len(unbound) or len(scalars) != sized.scalar_bytes:
         raise ProtocolError("a run's inputs or scalars do not match its program")
-    if record.scalars and model.merge:
-        raise ProtocolError("a program whose calls merge takes all of its scalars when it is bound")
     call = CallWork()
     call.caller = call.owner = session
-    call.model, call.sized, call.scalars, call.wanted = model, sized, scalars, model.program.all_outputs
-    call.arrival = session.last_used = perf_counter()
-    call.inputs = inputs = dict(zip(model.unbound, record.inputs))
-    for position, given in inputs.items():
-        if type(given) is not bytes or len(given) != sized.input_bytes[position]:
-            _look_up(session, call)
-            break
-    for position, weight in model.padded_weights.items() if model.padded_weights else ():
-        _check(weight, sized.inputs[position])
+    call.model, call.sized, call.scalars = model, sized, scalars
+    call.wanted, call.debt, call.arrival = model.program.all_outputs, debt, perf_counter()
+    call.inputs = inputs = {}
+    is_enclosed = True
+    for position, data in zip(unbound, given):
+        inputs[position] = data
+        if type(data) is not bytes or len(data) != sized.input_bytes[position]:
+            is_enclosed = False
+    if not is_enclosed:
+        _look_up(session, call)
+    if model.padded_weights:
+        for position, weight in model.padded_weights.items():
+            _check(weight, sized.inputs[position])
+    if type(record) is compute.Call:
+        call.request, call.fetch = record.request, call.wanted
+        if record.timeout is not None:
+            call.deadline = call.arrival + record.timeout
+        if record.target is not None:
+            call.into = _into(session, sized, record.target)
+        elif sized.result_bytes >= compute.INLINE_BYTES:
+            raise ProtocolError(f"{sized.result_bytes} bytes are too many for a call's answer")
     return call
 
 
-def awaited_call(session: Session, model: Model, sized: SizedProgram, record: compute.Call) -> CallWork:
-    call = call_of(session, model, sized, record)
-    call.request, call.fetch = record.request, call.wanted
-    if record.timeout is not None:
-        call.deadline = call.arrival + record.timeout
-    if record.target is not None:
-        if len(sized.outputs) != 1:
-            raise ProtocolError(f"a call into a segment takes one output, not {len(sized.outputs)}")
-        call.into = {0: sized.outputs[0].over(session.mappings.of(record.target, sized.result_bytes))}
-    elif sized.result_bytes >= compute.INLINE_BYTES:
-        raise ProtocolError(f"{sized.result_bytes} bytes are too many for a call's answer")
-    return call
+def _into(session: Session, sized: SizedProgram, target: compute.SegmentRef) -> dict[int, Array]:
+    if len(sized.outputs) != 1:
+        raise ProtocolError(f"a call into a segment takes one output, not {len(sized.outputs)}")
+    return {0: sized.outputs[0].over(session.mappings.of(target, sized.result_bytes))}
 
 
 def _look_up(session: Session, call: CallWork) -> None:

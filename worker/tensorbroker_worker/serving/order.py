@@ -5,7 +5,6 @@ work may take only a small part of the free memory, so that a program which fits
 """
 
 from collections import deque
-from itertools import count
 
 from tensorbroker_worker.compiler.writes import LEAST_BYTES
 from tensorbroker_worker.scheduling.memory import Quota, Value
@@ -14,7 +13,6 @@ from tensorbroker_worker.serving.work import CallWork, Work
 _MAX_AHEAD_BYTES = 2**30
 _FREE_MEMORY_DIVISOR = 8
 _MAX_STARTED = 256
-_serials = count(1)
 
 
 class Order:
@@ -22,19 +20,16 @@ class Order:
         self.work: dict[Work, None] = {}  # all that is unfinished, the earliest first
         self.unblocked: deque[Work] = deque()
         self.deferred: dict[Work, None] = {}  # work that is ready, but may not take the memory to go ahead
-        self.last_serial = 0
         self.stored = 0  # the bytes of the session's tensors
         self._stored_before = 0  # what was stored when the earliest work became the earliest
         self._started = self._ahead_bytes = 0
         self._quotas = quotas
 
     def add(self, work: Work) -> None:
-        work.serial = self.last_serial = next(_serials)
         if not self.work:
             self._stored_before = self.stored
         self.work[work] = None
         for value in work.held:
-            value.references += 1
             if (producer := value.producer) is not None:
                 work.blockers += 1
                 if not producer.followers:
@@ -64,10 +59,6 @@ class Order:
             if (limit := quota.limit) is not None:
                 most = min(most, (limit - quota.used) // _FREE_MEMORY_DIVISOR)
         return most - self._ahead_bytes - max(0, self.stored - self._stored_before)
-
-    def has_passed(self, serial: int) -> bool:
-        """Has all work up to this one ended?"""
-        return not self.work or next(iter(self.work)).serial > serial
 
     def end(self, work: Work) -> None:
         work.finished = True

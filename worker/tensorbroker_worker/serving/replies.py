@@ -5,23 +5,22 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Raw, Struct
+
 from tensorbroker_protocol.codec import pack
-from tensorbroker_protocol.errors import Failure
 from tensorbroker_protocol.messages import compute
 
 Send = Callable[[bytes, bytes, Any], bool]
-_ARRAY_HEADER_BYTES = 5
+_TAGS = compute.FROM_WORKER.tags
+_PACKET_ROOM = compute.ANSWER_PACKET_BYTES - 5  # without the header of the array of answers
 
 
-class Debt:
+class Debt(Struct, eq=False):
     """The credit that a request and the steps before it have taken. It returns once nothing of them is `open`."""
 
-    __slots__ = ("cost", "notice", "open")
-
-    def __init__(self, cost: int) -> None:
-        self.cost = cost
-        self.open = 1  # the request, the runs, and the frees of tensors that are still in use
-        self.notice: Any = None  # what the client is told then
+    cost: int
+    open: int = 1  # the request, the runs, and the frees of tensors that are still in use
+    notice: Any = None  # what the client is told then
 
 
 class Replies:
@@ -34,45 +33,40 @@ class Replies:
         self.owed = 0
         self.requests = 0  # that have been answered
         self._send, self._unsent = send, unsent
-        self._waiting: list[Any] = []
+        self._waiting: list[Raw] = []
         self._waiting_bytes = 0
 
     def tell(self, record: Any, frame: Any = None) -> None:
-        if self._waiting:
-            self.flush()
+        self.flush()
         self._transmit(compute.FROM_WORKER.encode((record,)), frame)
 
-    def tell_soon(self, record: Any) -> None:
-        """It is encoded now, since its data may lie in memory that is about to be reused."""
-        pair = compute.FROM_WORKER.encode_pair(record)
-        if self._waiting_bytes + len(pair) > compute.ANSWER_PACKET_BYTES - _ARRAY_HEADER_BYTES:
-            self.flush()
-        self._waiting.append(pair)
-        self._waiting_bytes += len(pair)
-        self._unsent[self] = None
-
-    def flush(self) -> None:
-        pairs, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        if pairs:
-            self._transmit(pack(pairs), None)
-
-    def done(
-        self, debt: Debt, request: int, data: Any = None, failure: Failure | None = None, frame: Any = None
-    ) -> None:
-        self.answer(debt, compute.Done(request, data, failure, debt.open > 1), frame)
-
     def answer(self, debt: Debt, record: Any, frame: Any = None) -> None:
-        """A client that has other requests under way is likely to get more answers from the same batch."""
-        if frame is None and (self._waiting or self.owed > debt.cost):
-            self.tell_soon(record)
-        else:
-            self.tell(record, frame)
+        """Answer the debt's request. The record is encoded now, since its data may be about to be overwritten."""
         self.requests += 1
         debt.open -= 1
         if debt.open:
             debt.notice = compute.Settled(record.request)
+            record = record.replace(unsettled=True) if type(record) is compute.Done else record
         else:
             self.owed -= debt.cost
+        if frame is not None:
+            return self.tell(record, frame)
+        pair = (_TAGS[type(record)], record)
+        if not (self.owed or self._waiting):
+            return self._transmit(pack((pair,)), None)
+        # A client that has other requests under way is likely to get more answers from the same batch.
+        packed = pack(pair)
+        if self._waiting_bytes + len(packed) > _PACKET_ROOM:
+            self.flush()
+        self._waiting.append(Raw(packed))
+        self._waiting_bytes += len(packed)
+        self._unsent[self] = None
+        return None
+
+    def flush(self) -> None:
+        if self._waiting:
+            pairs, self._waiting, self._waiting_bytes = self._waiting, [], 0
+            self._transmit(pack(pairs), None)
 
     def settle(self, debt: Debt) -> None:
         """One more part of it is done."""

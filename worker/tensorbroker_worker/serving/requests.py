@@ -39,14 +39,14 @@ class Requests:
             failure = unmapped(error)
         if self._lanes.traces and (trace := self._lanes.traces.get(session.share)):
             trace.add("read", compute.label(value.spec), started)
-        session.replies.done(work.debt, step.request, data, failure, frame)
+        session.replies.answer(work.debt, compute.Done(step.request, data, failure), frame)
         self._memory.drop_spare_copy(value)
 
     async def wait(self, session: Session, work: Work, step: compute.Wait) -> None:
         if self._memory.device is not None and any(value.host is None for value in work.held):
             await self._memory.device.fence()
         failure = next((value.failure for value in work.held if value.failure), None)
-        session.replies.done(work.debt, step.request, None, failure)
+        session.replies.answer(work.debt, compute.Done(step.request, None, failure))
 
     async def inspect(self, session: Session, work: Work, step: compute.Inspect) -> None:
         spans = await trace.take() if (trace := self._lanes.traces.get(session.share)) else ()

@@ -32,6 +32,7 @@ from tensorbroker_worker.serving.uploads import Piece
 from tensorbroker_worker.serving.usage import usage
 
 _REQUESTS = frozenset({compute.Call, compute.Read, compute.Wait, compute.Purge, compute.Inspect})
+_CALLS = frozenset({compute.Call})
 _UNQUEUED = frozenset({compute.Open, compute.Chunk, compute.Cancel, compute.Ping})
 _MESSAGES_PER_ROUND = 128
 _LARGE_BYTES = 2**12
@@ -76,7 +77,7 @@ class Server:
         self._heard = 0.0  # when a client's last message came
         self._shortcuts: Shortcuts | None = None
         with contextlib.suppress(OSError):
-            self._shortcuts = None if self._remote else Shortcuts(self._by_token, self._deliver)
+            self._shortcuts = None if self._remote else Shortcuts(self._by_token, self._accept)
         memory.quota.relieve = partial(self._relieve, lambda value: value.nbytes)
         if memory.device is not None:
             memory.device.relieve = partial(self._relieve, lambda value: value.buffer.size if value.buffer else 0)
@@ -93,7 +94,7 @@ class Server:
         busy, next_look, spins = False, 0.0, may_spin()
         while not (self._draining and self._drained()):
             timeout = 0 if busy else device.sleep_ms() if device else -1
-            now = time.monotonic()
+            now = time.perf_counter()
             if now < self._heard + _LINGER_SECONDS and not self._lanes.host_busy:
                 timeout = 0
             if not (spins or busy or timeout):
@@ -114,7 +115,7 @@ class Server:
                         self._gate.answer()
                     elif item == tasks.wake_descriptor:
                         tasks.collect()
-                next_look = time.monotonic() + _LOOK_SECONDS
+                next_look = time.perf_counter() + _LOOK_SECONDS
             # Answers go first, so that the callers who come straight back are in time for the next batch.
             if device is not None:
                 device.poll()
@@ -166,7 +167,7 @@ class Server:
                     self._calls.models.release_unclaimed()
                     self._published.tick()
                     self._lanes.review()
-                    if gc.get_count()[2] > _COLLECTIONS_OWED and time.monotonic() > self._heard + 1:
+                    if gc.get_count()[2] > _COLLECTIONS_OWED and time.perf_counter() > self._heard + 1:
                         gc.collect()
                     # Work that outlives its session still counts against the key.
                     self._accounts = {key: a for key, a in self._accounts.items() if a.sessions or a.quota.used}
@@ -214,13 +215,6 @@ class Server:
             self._shortcuts.drop(session)
         self._steps.close(session)
 
-    def _deliver(self, session: Session, packet: memoryview) -> None:
-        try:
-            if not session.closed:
-                self._accept(session, compute.TO_WORKER.decode(packet), len(packet), None)
-        except ProtocolError as error:
-            self._end(session, Failure.of(error))
-
     def _receive(self) -> None:
         guarded = self._gate is not None
         self._lanes.begin_round()
@@ -239,11 +233,10 @@ class Server:
             try:
                 if excess:
                     raise ProtocolError(sockets.TOO_MANY_FRAMES)
-                records = compute.TO_WORKER.decode(header.bytes)
                 if session is None:
-                    self._open(peer, records, header)
-                elif not session.closed:
-                    self._accept(session, records, len(header), None if frame is None else frame.buffer)
+                    self._open(peer, compute.TO_WORKER.decode(header.bytes), header)
+                else:
+                    self._accept(session, header.bytes, None if frame is None else frame.buffer)
             except (ProtocolError, AuthError) as error:
                 if session is None:
                     self._send(peer, compute.FROM_WORKER.encode([compute.Closed(Failure.of(error))]), None)
@@ -273,31 +266,37 @@ class Server:
             case _:
                 self._send(peer, _NO_SESSION, None)
 
-    def _accept(self, session: Session, records: list[Any], size: int, frame: memoryview | None) -> None:
-        if not records:
-            raise ProtocolError("a message needs at least one record")
-        self._heard = time.monotonic()
-        if type(records[-1]) not in _REQUESTS:
-            return self._signal(session, records)
-        if self._draining:
+    def _accept(self, session: Session, header: bytes | memoryview, frame: memoryview | None = None) -> None:
+        """Take one of a session's messages. A wrong one ends the session."""
+        if session.closed:
             return
-        # The first request pays for the steps before it, and for whatever the calls after it do not.
-        first = len(records) - 1
-        while first and type(records[first]) is compute.Call and type(records[first - 1]) in _REQUESTS:
-            first -= 1
-        size += self._with_frame(records, first, frame) if first else 0
-        least = compute.CALL_COST if type(records[first]) is compute.Call else compute.REQUEST_COST
-        later = (len(records) - 1 - first) * compute.CALL_COST
-        debt, replies = Debt(max(least, size - later)), session.replies
-        replies.owed += debt.cost + later
-        if replies.owed > _MAX_DEBT:
-            raise ProtocolError("the client sent more than its credit allows")
-        if first or type(records[0]) is not compute.Call or not self._calls.call_at_once(session, records[0], debt):
-            self._steps.add(session, records[: first + 1], debt)
-        for record in records[first + 1 :]:
-            debt = Debt(compute.CALL_COST)
-            if not (session.closed or self._calls.call_at_once(session, record, debt)):
-                self._steps.add(session, [record], debt)
+        self._heard = session.last_used = time.perf_counter()
+        try:
+            records, size = compute.TO_WORKER.decode(header), len(header)
+            if not records or type(records[-1]) not in _REQUESTS:
+                return self._signal(session, records)
+            if self._draining:
+                return
+            # The first request pays for the steps before it, and for whatever the calls after it do not.
+            steps, cost = None, compute.CALL_COST
+            if not _CALLS.issuperset(map(type, records)):
+                steps, records, frame_size = _split(records, frame)
+                size += frame_size
+                cost = cost if type(steps[-1]) is compute.Call else compute.REQUEST_COST
+            later = (len(records) - (steps is None)) * compute.CALL_COST
+            cost = max(cost, size - later)
+            session.replies.owed += cost + later
+            if session.replies.owed > _MAX_DEBT:
+                raise ProtocolError("the client sent more than its credit allows")
+            if steps is not None:
+                self._steps.add(session, steps, Debt(cost))
+                cost = compute.CALL_COST
+            for record in records:
+                debt, cost = Debt(cost), compute.CALL_COST
+                if not (session.closed or self._calls.call_at_once(session, record, debt)):
+                    self._steps.add(session, [record], debt)
+        except ProtocolError as error:
+            self._end(session, Failure.of(error))
 
     def _signal(self, session: Session, records: list[Any]) -> None:
         match records:
@@ -305,18 +304,23 @@ class Server:
                 self._steps.cancel(session, request)
             case [compute.Ping()]:
                 session.replies.tell(compute.Pong())
+            case []:
+                raise ProtocolError("a message needs at least one record")
             case _:
                 raise ProtocolError("a message must end with a request")
 
-    def _with_frame(self, records: list[Any], count: int, frame: memoryview | None) -> int:
-        """Check the steps, and join a Chunk with the message's raw frame. Returns the bytes of that."""
-        size = 0
-        for position, record in enumerate(records[:count]):
-            if (kind := type(record)) in _UNQUEUED or kind in _REQUESTS:
-                if kind is not compute.Chunk or frame is None:
-                    raise ProtocolError(f"{kind.__name__} cannot stand in the middle of this message")
-                records[position], size, frame = Piece(record.id, frame), len(frame), None
-        return size
+
+def _split(records: list[Any], frame: memoryview | None) -> tuple[list[Any], list[Any], int]:
+    """A message's steps with their request, the calls after that, and the bytes of the frame that a Chunk took."""
+    end, size = len(records), 0
+    while end > 1 and type(records[end - 1]) is compute.Call and type(records[end - 2]) in _REQUESTS:
+        end -= 1
+    for position, record in enumerate(records[: end - 1]):
+        if (kind := type(record)) in _UNQUEUED or kind in _REQUESTS:
+            if kind is not compute.Chunk or frame is None:
+                raise ProtocolError(f"{kind.__name__} cannot stand in the middle of this message")
+            records[position], size, frame = Piece(record.id, frame), len(frame), None
+    return records[:end], records[end:], size
 
 
 def _owns(header: zmq.Frame, session: Session) -> bool:

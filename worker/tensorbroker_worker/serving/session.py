@@ -53,7 +53,7 @@ class Session(Caller):
         self.readable: Cache[str, bool] = Cache(_READABLE_DIGESTS)  # the digests that the store has let its key use
         self.handles = Handles()
         self.stateless: dict[Work, None] = {}  # its unfinished calls that are not in its order
-        self.last_used = 0.0
+        self.last_used = 0.0  # when its last message came
         self.mappings = Mappings(remote)
         self.order = Order(self.quota, memory.quota)
         self.tensors = Tensors(memory, published, self.quota, self.order, self.replies)
@@ -64,6 +64,12 @@ class Session(Caller):
 
     def warn(self, reason: str, remedy: str) -> None:
         self.replies.tell(compute.FellBack(reason, remedy))
+
+    def add(self, work: Work) -> None:
+        """Give a piece of work its place in the order."""
+        for value in work.held:
+            self.tensors.hold(value)
+        self.order.add(work)
 
     def end(self, work: Work, results: Mapping[int, Value] | None = None) -> None:
         """Finish a piece of work. A run has `results`, and no answer of its own."""
@@ -87,8 +93,6 @@ class Session(Caller):
         self.order.end(work)
         for value in work.held:
             tensors.release(value)
-        if tensors.retiring:
-            tensors.return_published()
 
     def free_all(self) -> None:
         self.handles.clear()

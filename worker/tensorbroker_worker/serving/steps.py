@@ -183,7 +183,7 @@ class Steps:
         )
         work.name, work.waits_for_all = type(step).__name__ if ids else "", not ids
         work.owner, work.start = session, partial(self._start_request, session, step)
-        session.order.add(work)
+        session.add(work)
 
     def _start_request(self, session: Session, step: Any, work: Work) -> None:
         async def answer() -> None:

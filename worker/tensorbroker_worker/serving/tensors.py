@@ -1,7 +1,5 @@
 """One client's tensors, by the ids that it gave them, and the bytes that it is charged for them."""
 
-from collections import deque
-
 from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.ops.dtypes import Spec
@@ -16,8 +14,6 @@ class Tensors:
     def __init__(self, memory: Memory, published: Published, quota: Quota, order: Order, replies: Replies) -> None:
         self.by_id: dict[int, Value] = {}
         self.arriving: dict[int, int] = {}  # uploads in chunks: the bytes still to come
-        # Published tensors that the client has freed, each with the serial of the last work that may read it.
-        self.retiring: deque[tuple[int, Value]] = deque()
         self._memory, self._published, self._quota = memory, published, quota
         self._order, self._replies = order, replies
 
@@ -58,18 +54,22 @@ class Tensors:
         if value is None:
             return
         self.arriving.pop(tensor, None)
-        if value.digest is not None:
-            self.retiring.append((self._order.last_serial, value))
-            self.return_published()
-            return
-        if value.references > 1:
+        if value.digest is None and value.references > 1:
             # The client reuses the tensor's shared memory once this message is settled.
             value.freed_by = self._replies.debts[0]
             value.freed_by.open += 1
         self.release(value)
 
+    def hold(self, value: Value) -> None:
+        """Keep a tensor until `release`, even if it is freed. All sessions share a published one, and its count."""
+        if value.digest is not None:
+            self._published.acquire(value.digest, value.spec)
+        else:
+            value.references += 1
+
     def release(self, value: Value) -> None:
         if value.digest is not None:
+            self._published.release(value)
             return
         value.references -= 1
         if not value.references:
@@ -77,10 +77,6 @@ class Tensors:
             self._memory.discard(value)
             if value.freed_by is not None:
                 self._replies.settle(value.freed_by)
-
-    def return_published(self) -> None:
-        while self.retiring and self._order.has_passed(self.retiring[0][0]):
-            self._published.release(self.retiring.popleft()[1])
 
     def usage(self) -> compute.Memory:
         own = [value for value in self.by_id.values() if value.digest is None and value.failure is None]

@@ -34,7 +34,6 @@ class Work:
 
     owner: Owner
     debt: Debt
-    serial: int
     arrival: float
     start: Callable[[Any], None]
 
@@ -49,11 +48,13 @@ class Work:
         return self.held
 
     def fail(self, failure: Failure) -> None:
-        self.owner.replies.done(self.debt, self.request, None, failure)
+        self.owner.replies.answer(self.debt, Done(self.request, None, failure))
         self.owner.end(self)
 
 
 class CallWork(Call, Work):
+    name = "Call"
+
     @property
     def footprint(self) -> int:
         return self.sized.footprint + self.shared_bytes
@@ -69,5 +70,5 @@ class CallWork(Call, Work):
         self.owner.end(self, results)
 
     def answer(self, data: Any, failure: Failure | None = None) -> None:
-        self.owner.replies.answer(self.debt, Done(self.request, data, failure, self.debt.open > 1))
+        self.owner.replies.answer(self.debt, Done(self.request, data, failure))
         self.owner.end(self)
