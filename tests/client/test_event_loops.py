@@ -5,9 +5,12 @@ A call that waited for a frozen worker would never return, or would raise Timeou
 
 import asyncio
 import contextlib
+import gc
 import queue
 import threading
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx.parser
@@ -19,6 +22,7 @@ from support.decoders import decoder, greedy
 from support.pools import frozen, is_gone, kill, run_python, until, with_startup
 from tensorbroker._graph.origins import HostData
 from tensorbroker._session import shared_memory
+from tensorbroker._session.alarms import Alarms
 from tensorbroker_protocol.messages import compute
 
 IN_FLIGHT = compute.CREDIT_BYTES // compute.CALL_COST
@@ -171,6 +175,121 @@ def test_any_number_of_calls_may_wait_and_they_go_out_together(cpu, monkeypatch)
     assert len(messages) < count // 8
 
 
+def test_a_loop_sends_its_calls_itself_and_some_before_its_turn_ends(cpu, monkeypatch):
+    senders, encode = [], compute.TO_WORKER.encode
+
+    def noting(records):
+        senders.extend([threading.current_thread() for record in records if type(record) is compute.Call])
+        return encode(records)
+
+    async def main():
+        reads = [double(np.array([n])).numpy_async() for n in range(40)]
+        assert 1 < len(senders) < 40
+        return await asyncio.gather(*reads)
+
+    double(np.array([0])).numpy()
+    cpu._session.background.stop()
+    monkeypatch.setattr(compute.TO_WORKER, "encode", noting)
+    assert [array[0] for array in asyncio.run(main())] == list(range(0, 80, 2))
+    assert senders == [threading.current_thread()] * 40
+
+
+def test_a_loop_that_spins_takes_its_answers_itself(cpu, monkeypatch):
+    async def main():
+        return [(await double(np.array([n])).numpy_async())[0] for n in range(20)]
+
+    double(np.array([0])).numpy()
+    cpu._session.background.stop()
+    monkeypatch.setattr(type(channel(cpu)), "spin_seconds", 60)
+    monkeypatch.setattr(asyncio.SelectorEventLoop, "call_soon_threadsafe", lambda *_: pytest.fail("by a thread"))
+    assert asyncio.run(asyncio.wait_for(main(), 30)) == list(range(0, 40, 2))
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_reads_end_although_the_loop_that_started_them_has_stopped(patient, is_closed):
+    def start():
+        reads.extend([double(np.array([n])).numpy_async() for n in range(5)])
+        loop.stop()
+
+    async def finish():
+        return await asyncio.gather(*reads, return_exceptions=True)
+
+    reads, loop = [], asyncio.new_event_loop()
+    with frozen(patient.worker.pid):
+        loop.call_soon(start)
+        loop.run_forever()
+        loop.close()
+        if is_closed:
+            patient.close()
+    if is_closed:
+        assert {type(error) for error in asyncio.run(finish())} == {tb.Disposed}
+    else:
+        assert [array[0] for array in asyncio.run(finish())] == [0, 2, 4, 6, 8]
+
+
+def test_several_loops_and_threads_share_a_client(patient):
+    async def task(first):
+        return [(await double(np.array([n])).numpy_async())[0] for n in range(first, first + 100)]
+
+    async def tasks(first):
+        return np.concatenate(await asyncio.gather(*[task(first + 100 * n) for n in range(5)]))
+
+    def work(number):
+        if number % 3:
+            return asyncio.run(tasks(500 * number))
+        return [double(np.array([n])).item() for n in range(500 * number, 500 * number + 500)]
+
+    with ThreadPoolExecutor(6) as threads:
+        assert np.concatenate(list(threads.map(work, range(6)))).tolist() == list(range(0, 6000, 2))
+
+
+def test_each_call_times_out_at_its_own_time_whatever_becomes_of_the_others(patient):
+    async def timed(seconds):
+        started = time.monotonic()
+        with pytest.raises(tb.Timeout):
+            await double(sample(2)).numpy_async(timeout=seconds)
+        return time.monotonic() - started
+
+    async def main():
+        with frozen(pid):
+            tasks = [asyncio.ensure_future(timed(seconds)) for seconds in limits for _ in range(2)]
+            patient_read = asyncio.ensure_future(double(sample(2)).numpy_async(timeout=1e308))
+            await asyncio.sleep(0)
+            for task in tasks[::2]:
+                task.cancel()
+            taken = await asyncio.gather(*tasks[1::2])
+        return taken, await patient_read
+
+    limits, pid = [0.05, 0.05, 0.051, 0.2, 0.1], patient.worker.pid
+    double(sample(2)).numpy()
+    taken, answer = asyncio.run(main())
+    assert np.all(np.greater_equal(taken, limits))
+    np.testing.assert_array_equal(answer, sample(2) * 2)
+
+
+def test_a_waiting_call_leaves_few_objects_to_the_garbage_collector(patient):
+    async def objects_for_each(wait):
+        gc.collect()
+        before, tasks = len(gc.get_objects()), [asyncio.ensure_future(wait()) for _ in range(4000)]
+        await asyncio.sleep(0)
+        gc.collect()
+        count = len(gc.get_objects()) - before
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        return count / len(tasks)
+
+    async def nothing():
+        await asyncio.get_running_loop().create_future()
+
+    async def call():
+        await double(np.ones(2)).numpy_async(timeout=60)
+
+    double(np.ones(2)).numpy()
+    with frozen(patient.worker.pid):
+        assert asyncio.run(objects_for_each(call)) - asyncio.run(objects_for_each(nothing)) < 10
+
+
 def test_under_overload_the_calls_with_most_time_left_go_first(cpu, monkeypatch):
     sent, encode, now = [], compute.TO_WORKER.encode, [0.0]
 
@@ -200,7 +319,7 @@ def test_a_call_that_the_worker_finds_too_late_is_not_sent_again(cpu, monkeypatc
     before, y = channel(cpu).sent, double(sample(2))
     with pytest.raises(tb.Timeout, match="too busy"):
         if is_async:
-            monkeypatch.setattr(asyncio.SelectorEventLoop, "call_later", lambda *_: None)
+            monkeypatch.setattr(Alarms, "add", lambda *_: None)
             asyncio.run(y.numpy_async(timeout=60))
         else:
             y.numpy(timeout=60)

@@ -30,6 +30,17 @@ def test_a_function_is_traced_once_more_at_its_second_size(client):
     assert client.stats().exact_sizes == {}
 
 
+def test_numbers_that_depend_on_sizes_are_right_when_the_sizes_come_again(cpu):
+    scaled, traces = counted(lambda x, y: (x.mean() * y.shape[0], x / x.shape[0]))
+    for n, m in [(2, 3), (4, 5), (4, 6), (7, 5)] * 3:
+        x, y = sample(n), sample(m)
+        for finish in (tb.eval, lambda _: None):  # as a run, and as a call that keeps nothing
+            finish(results := scaled(x, y))
+            close(results[0], x.mean() * m)
+            close(results[1], x / n)
+    assert len(traces) == 2
+
+
 def test_small_ops_beside_a_layer_on_the_device_keep_their_own_functions(pool, backend):
     def small(xp, s):
         return -xp.cos(xp.sin(xp.sin(xp.tanh(abs(xp.sin(s))))))

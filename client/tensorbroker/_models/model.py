@@ -204,4 +204,7 @@ def _fits(wanted: Sequence[Any] | None, shape: Sequence[int]) -> bool:
         return True
     if len(wanted) != len(shape):
         return False
-    return not [want for want, size in zip(wanted, shape) if type(want) is int and want != size]
+    for want, size in zip(wanted, shape):  # noqa: SIM110, since a generator would take twice as long
+        if type(want) is int and want != size:
+            return False
+    return True

@@ -2,15 +2,15 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tensorbroker._client import default_session
 from tensorbroker._graph import dtypes, ops, tape, tracing, trees
-from tensorbroker._graph.nodes import PUBLISHED, Argument, Call, Captured, Drawn, Node, bind_published
+from tensorbroker._graph.nodes import PUBLISHED, SOURCE, Argument, Call, Captured, Drawn, Node, bind_published
 from tensorbroker._graph.origins import Explain, HostData, Origin, Program, program_of, with_weights
 from tensorbroker._programs.recording import Computed, Output, Recording, Source
 from tensorbroker._programs.traces import Bound, Key, Trace, Traces
@@ -25,6 +25,9 @@ from tensorbroker_protocol.symbolic.symbols import Symbols
 _ARRAYS = frozenset({Tensor, np.ndarray})
 _SETTING_ELEMENTS = 8
 _ENCLOSED_BYTES = 2**12  # a constant this small travels with each call, which then needs nothing on the worker
+_DERIVED_BYTES = 2**8  # an input this small that depends only on the sizes is worked out once for each
+# Each call that waits keeps its arguments' specs, and shared ones are fewer for the garbage collector to visit.
+_shared_spec = lru_cache(2**12)(Spec)
 
 Tables = Mapping[int, tuple[str, int]]
 Tensors = Sequence[weakref.ref[Storage]]
@@ -191,16 +194,21 @@ class Compiled:
         for place in on_host:
             if type(source := inputs[place]) is Argument:
                 inputs[place] = session.host_copy(leaves[source.position], key[1 + source.position])
+            elif derived := bound.derived.get(place):
+                inputs[place] = Node(SOURCE, derived[0], session, derived[1])
             elif isinstance(source, HostData):
                 inputs[place] = self._constant(session, source)
             else:
                 array = _guarded(source.draw) if isinstance(source, Drawn) else _guarded(source.at, bound.values)
-                inputs[place] = session.host_copy(array, Spec(NAMES[array.dtype], array.shape))
+                inputs[place] = node = session.host_copy(array, Spec(NAMES[array.dtype], array.shape))
+                if type(source) is Computed and array.nbytes <= _DERIVED_BYTES:
+                    bound.derived[place] = node.spec, cast(HostData, node.payload)
         nodes: Sequence[Node] = inputs
         if has_published:
             program, nodes = bind_published(program, inputs)
         results = recording.results
-        if bound.values:
+        is_lone = recording.nesting is None and bound.specs
+        if bound.values and not is_lone:
             results = [_guarded(x.at, bound.values) if type(x) is Computed else x for x in results]
         if bound.obstacle is not None:
             session.exact_sizes[bound.obstacle] += 1
@@ -210,7 +218,7 @@ class Compiled:
             node.may_fail = True
         if (recorder := session.connection.recorder) is not None:
             recorder.add("client", "call", started)
-        if recording.nesting is None and nodes:
+        if is_lone:
             return Tensor(nodes[0])
         return trees.rebuild(
             recording.nesting, (Tensor(nodes[x.position]) if type(x) is Output else x for x in results)
@@ -281,7 +289,9 @@ def _keyed(positional: Any, named: Any, by_value: frozenset[int]) -> tuple[Key, 
 def _signature(leaf: Any) -> Any:
     if type(leaf) is Tensor and leaf._base is None:
         return leaf._node.spec
-    if (type(leaf) is np.ndarray and leaf.dtype in NAMES) or isinstance(leaf, Tensor):
+    if type(leaf) is np.ndarray and (dtype := NAMES.get(leaf.dtype)):
+        return _shared_spec(dtype, leaf.shape)
+    if isinstance(leaf, Tensor):
         return Spec(NAMES[leaf.dtype], leaf.shape)
     if isinstance(leaf, np.ndarray):
         return Spec(dtypes.host_array(leaf)[1], leaf.shape)

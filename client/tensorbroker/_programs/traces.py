@@ -11,6 +11,7 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from tensorbroker._graph.nodes import are_small
+from tensorbroker._graph.origins import HostData
 from tensorbroker._programs.comparison import agree
 from tensorbroker._programs.recording import Recording
 from tensorbroker_protocol.cache import Cache
@@ -20,6 +21,8 @@ from tensorbroker_protocol.symbolic.formulas import Guards
 from tensorbroker_protocol.symbolic.symbols import LEAST, Fixed, Symbols
 
 _SIGNATURES = 256
+# Sizes that a general trace serves are only a few numbers each, and texts come in many lengths.
+_SIZES_PER_TRACE = 16
 _GENERAL_TRACES = 64
 
 Key = tuple[Any, ...]  # the nesting, and then a Spec for each array and a value for each other leaf
@@ -36,6 +39,7 @@ class Bound(NamedTuple):
     specs: list[Spec]
     small: bool
     obstacle: str | None  # why some size that varies is not a symbol
+    derived: dict[int, tuple[Spec, HostData]]  # the small inputs that earlier calls have worked out from the sizes
 
 
 class _General(NamedTuple):
@@ -87,7 +91,7 @@ class _Kind:
 class Traces:
     def __init__(self, names: Names | None = None) -> None:
         """A model gives `names`. It cannot tell a symbol from a number, so its traces are not compared."""
-        self.bound: Cache[Key, Bound] = Cache(_SIGNATURES)
+        self.bound: Cache[Key, Bound] = Cache(_SIGNATURES * _SIZES_PER_TRACE)
         self.by_value: frozenset[int] = frozenset()  # arguments that are constants where they are small host arrays
         self._names = names
         self._kinds: Cache[Key, _Kind] = Cache(_SIGNATURES)
@@ -104,11 +108,14 @@ class Traces:
     def find(self, key: Key, trace: Trace) -> Bound:
         # A forked child must not wait for a thread that it does not have.
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            return self.bound.get(key) or self.general(key) or self.bound.put(key, self._find(key, trace))
+            return self.bound.get(key) or self.general(key) or self._keep(key, self._find(key, trace))
 
     def plainly(self, key: Key, trace: Trace) -> Bound:
         """For a call whose sizes, used as values, raise an error."""
-        return self.bound.put(key, _bound(trace(key, None), (), "a value that is worked out from a size fails"))
+        return self._keep(key, _bound(trace(key, None), (), "a value that is worked out from a size fails"))
+
+    def _keep(self, key: Key, traced: Bound) -> Bound:
+        return self.bound.put(key, traced, _SIZES_PER_TRACE)
 
     def _find(self, key: Key, trace: Trace) -> Bound:
         axes, outline = _axes(key), _with_sizes(key, lambda _: None)
@@ -175,7 +182,8 @@ class Traces:
 
 def _bound(recording: Recording, sizes: Sequence[int], obstacle: str | None) -> Bound:
     values, specs = recording.at(sizes)
-    return Bound(recording, values, tuple([sizes[n] for n in recording.needed]), specs, are_small(specs), obstacle)
+    needed = tuple([sizes[n] for n in recording.needed])
+    return Bound(recording, values, needed, specs, are_small(specs), obstacle, {})
 
 
 def _axes(key: Key) -> list[int]:

@@ -32,7 +32,7 @@ _CALL_BYTES = 2**10  # about what a deferred call takes, without its inputs
 Unsent = Sequence[ref[Node]]  # weakly, since work whose results have been dropped need not be done
 
 
-def _running_loop() -> "AbstractEventLoop | None":
+def running_loop() -> "AbstractEventLoop | None":
     try:
         loop: AbstractEventLoop = sys.modules["asyncio"].get_running_loop()  # it is too slow to import for this
     except (KeyError, AttributeError, RuntimeError):
@@ -56,7 +56,7 @@ class Sender:
 
     def may_wait(self) -> bool:
         """May this thread wait for the pool, though its caller has not asked for a value?"""
-        return (loop := _running_loop()) is None or self._ahead.is_synchronous(loop)
+        return (loop := running_loop()) is None or self._ahead.is_synchronous(loop)
 
     def send(self, nodes: Sequence[Node], flush: bool) -> None:
         """Queue the nodes' work. With `flush` it leaves now, so the worker computes while the program records."""
@@ -124,7 +124,7 @@ class Sender:
         flush: bool,
     ) -> None:
         connection = self._connection
-        if (loop := _running_loop()) is not None and not self._ahead.is_synchronous(loop):
+        if (loop := running_loop()) is not None and not self._ahead.is_synchronous(loop):
             connection.require_open()
             # The ops that make a call's arguments keep host arrays too.
             arguments = [x for node in nodes if type(call := node.payload) is Call for x in call.inputs if x.serial]

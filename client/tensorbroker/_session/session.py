@@ -122,7 +122,7 @@ class Session:
 
     def read_async(self, node: Node, timeout: float | None, writeable: bool) -> Coroutine[Any, Any, Array]:
         seconds = self.connection.options.timeout if timeout is None else timeout
-        self.background.nudge()  # for the snapshot that the read's runs may call for
+        self.background.nudge()  # in case the loop leaves the read unsent, and for a snapshot
         return self._async_reads.start(node, seconds, writeable)
 
     async def on_thread(self, work: Callable[[], T]) -> T:
@@ -188,6 +188,7 @@ class Session:
 
     def _chores(self) -> bool:
         """What the background thread does at a quiet moment. True while there is more to do."""
+        self._async_reads.take_over()
         store, keeping = self.connection.store, self.recent.tidy()
         while self._sender.send_next_deferred():
             self._snapshots.consider()

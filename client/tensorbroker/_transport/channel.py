@@ -11,7 +11,7 @@ from typing import Any
 
 import zmq
 
-from tensorbroker._transport.deadline import SLICE_SECONDS, UNLIMITED, Deadline
+from tensorbroker._transport.deadline import UNLIMITED, Deadline
 from tensorbroker._transport.locks import if_free
 from tensorbroker._transport.shortcut import Shortcut
 from tensorbroker_protocol.errors import Error
@@ -41,6 +41,7 @@ _OUTBOX_STEPS = 32
 _OUTBOX_BYTES = 2**22
 # The data of the calls that share a message. With their headers, they then still fit the shortcut.
 _MESSAGE_BYTES = compute.PACKET_BYTES - 2**14
+_ANSWERS = frozenset({compute.Done, compute.Inspected, compute.Purged})
 
 Answer = tuple[Any, Any]  # a record, and its raw frame if it has one
 
@@ -61,14 +62,16 @@ class Channel:
         self.fallbacks: deque[compute.FellBack] = deque()  # that the user has not been warned of
         self.shared_memory: bool | None = None
         self.refusal: Exception | None = None  # why the worker ended the session, if it said
+        self.watchers: dict[
+            int, Any
+        ] = {}  # for each request that no thread waits for, whoever is to get its answer
+        self.arrivals: deque[int] = deque()  # the watched requests that have their answers
         self._outbox_bytes = 0
         self._gathers = False  # do calls wait in `_message` for the next ones?
         self._message: list[Any] = []  # the steps and requests that are about to go, which have taken their credit
         self._message_bytes = self._first_number = 0
         self._unacknowledged: dict[int, tuple[int, list[Any]]] = {}  # each request's cost and pins
         self._overtakable: set[int] = set()  # the first of each such message that went by ZeroMQ
-        self._watchers: dict[int, Callable[[Answer | None], None]] = {}
-        self._arrivals: deque[int] = deque()  # of watched requests
         self._spent = self._refunded = 0
         self._answers: dict[int, Answer | None] = {}
         self._silence = self._pinged_at = 0.0
@@ -200,28 +203,51 @@ class Channel:
         assert answer is not None
         return answer
 
-    def watch(self, number: int, arrived: Callable[[Answer | None], None]) -> None:
-        """Have `collect` hand over an answer, or None if the worker goes first."""
-        self._watchers[number] = arrived
+    def watch(self, number: int, watcher: object) -> None:
+        """Have `next_arrival` give the answer with this object."""
+        self.watchers[number] = watcher
         if self._answers.get(number) is not None:
-            self._arrivals.append(number)
+            self.arrivals.append(number)
             self._wake_followers()
 
     def unwatch(self, number: int) -> None:
-        if self._watchers.pop(number, None) is not None:
+        if self.watchers.pop(number, None) is not None:
             self._give_up(number)
 
-    def collect(self, after_burst: Callable[[], None]) -> None:
-        """Hand answers to their watchers, for as long as there are any."""
-        while self._watchers:
+    def wait_for_arrivals(self) -> None:
+        """If the worker goes first, every watched request arrives without an answer."""
+        try:
+            self.wait(lambda: self.arrivals or not self.watchers, UNLIMITED)
+        except Exception:
+            self.arrivals.extend(list(self.watchers))
+
+    def next_arrival(self, is_for_others: Callable[[Any], bool] | None) -> tuple[Any, Answer | None] | None:
+        """A watcher and its answer. Several threads may be taking them."""
+        while True:
             try:
-                self.wait(lambda: self._arrivals or not self._watchers, UNLIMITED)
-            except Exception:
-                self._arrivals.extend(list(self._watchers))
-            while self._arrivals:
-                if (arrived := self._watchers.pop(number := self._arrivals.popleft(), None)) is not None:
-                    arrived(self._answers.pop(number))
-            after_burst()
+                number = self.arrivals.popleft()
+            except IndexError:
+                return None
+            if is_for_others and (watcher := self.watchers.get(number)) is not None and is_for_others(watcher):
+                self.arrivals.appendleft(number)
+                return None
+            if (watcher := self.watchers.pop(number, None)) is not None:
+                return watcher, self._answers.pop(number)
+
+    def look(self) -> bool:
+        """Take a message if one has come. False if another thread is receiving, or the worker is gone."""
+        try:
+            return if_free(self._receiving, 0, self._receive_ready) and not self.broken
+        except Exception:
+            return False  # the channel is now broken, which every waiter finds out for itself
+        finally:
+            if self._followers:
+                self._wake_followers(successor=True)
+
+    @property
+    def spin_seconds(self) -> float:
+        """For how long it pays to `look` again and again, where a thread would otherwise wait."""
+        return _SPIN_SECONDS if self._last_wait < _SPIN_SECONDS else 0.0
 
     def _give_up(self, number: int) -> None:
         del self._answers[number]
@@ -238,9 +264,15 @@ class Channel:
 
     def _receive_all(self) -> None:
         ended = self.broken or self._replies.broken()  # a broken channel may be closed
-        while not self.broken and sockets.poll(self._readable, 0):
-            self._receive_one(SLICE_SECONDS)
+        while self._receive_ready():
+            pass
         self.broken = self.broken or ended
+
+    def _receive_ready(self) -> bool:
+        if self.broken or not (ready := sockets.poll(self._readable, 0)):
+            return False
+        self._read(ready[0][0])
+        return True
 
     def close(self) -> None:
         self.broken = True
@@ -313,10 +345,9 @@ class Channel:
                 successor = successor and bool(over)
 
     def _receive_one(self, seconds: float) -> None:
-        socket, readable = self._replies.socket, self._readable
-        started, ready = perf_counter(), None
+        readable, started, ready = self._readable, perf_counter(), None
         # Other waiters would need the interpreter.
-        if self._last_wait < _FORESEEN_SECONDS and len(self._answers) < 2 and not self._watchers:
+        if self._last_wait < _FORESEEN_SECONDS and len(self._answers) < 2 and not self.watchers:
             nap = int((self._last_wait - _EARLY_SECONDS) * 1000) if self._last_wait > _SPIN_SECONDS else 0
             ready = sockets.poll(readable, nap)
             until = perf_counter() + _SPIN_SECONDS
@@ -329,8 +360,12 @@ class Channel:
             return
         if self._may_spin:
             self._last_wait = perf_counter() - started
+        self._read(ready[0][0])
+
+    def _read(self, source: object) -> None:
+        """Take a message from the socket or the descriptor that has one."""
         try:
-            if ready[0][0] is socket:
+            if source is (socket := self._replies.socket):
                 self._take(socket.recv(), socket)
             elif self._shortcut is not None:
                 if header := self._shortcut.receive():
@@ -345,30 +380,27 @@ class Channel:
         """`socket` has the message's raw frame, if there is one."""
         self._silence = self._pinged_at = 0.0
         for record in compute.FROM_WORKER.decode(header):
-            if type(record) is compute.Done:
-                has_frame = record.data is None and socket is not None and socket.get(zmq.RCVMORE)
-                self._settle(record, socket.recv(copy=False) if socket and has_frame else None)
-            elif isinstance(record, compute.Inspected | compute.Purged):
-                self._settle(record, None)
-            elif type(record) is compute.Settled:
-                self._refunded += self._unacknowledged.pop(record.request)[0]
-            else:
+            kind, frame = type(record), None
+            if kind not in _ANSWERS:
                 self._note(record)
-
-    def _settle(self, record: Any, frame: Any) -> None:
-        number = record.request
-        if not (type(record) is compute.Done and record.unsettled):
-            self._refunded += self._unacknowledged.pop(number)[0]
-        self._overtakable.discard(number)
-        if number in self._answers:
-            self._answers[number] = (record, frame)
-            if number in self._watchers:
-                self._arrivals.append(number)
+                continue
+            number = record.request
+            if kind is compute.Done and record.data is None and socket is not None and socket.get(zmq.RCVMORE):
+                frame = socket.recv(copy=False)
+            if not (kind is compute.Done and record.unsettled):
+                self._refunded += self._unacknowledged.pop(number)[0]
+            self._overtakable.discard(number)
+            if number in self._answers:
+                self._answers[number] = (record, frame)
+                if number in self.watchers:
+                    self.arrivals.append(number)
 
     def _note(self, record: Any) -> None:
         match record:
             case compute.Opened(shared_memory, shortcut):
                 self._shortcut_name, self.shared_memory = shortcut, shared_memory
+            case compute.Settled(number):
+                self._refunded += self._unacknowledged.pop(number)[0]
             case compute.FellBack():
                 self.fallbacks.append(record)
             case compute.Closed(failure):

@@ -3,19 +3,22 @@
 from math import inf
 from time import monotonic
 
+from msgspec import Struct
+
 from tensorbroker_protocol.errors import Cancelled, Timeout
 
 # Every wait wakes this often, to look at its deadline and its peer.
 SLICE_SECONDS = 0.02
 
 
-class Deadline:
-    __slots__ = ("cancelled", "end", "seconds")
+class Deadline(Struct, eq=False, gc=False):
+    seconds: float | None = None
+    cancelled: bool = False
+    end: float = inf
 
-    def __init__(self, seconds: float | None = None) -> None:
-        self.seconds = seconds
-        self.cancelled = False
-        self.end = inf if seconds is None else monotonic() + seconds
+    def __post_init__(self) -> None:
+        if self.seconds is not None:
+            self.end = monotonic() + self.seconds
 
     def slice(self) -> float:
         """How long the next wait may be. Raises Timeout or Cancelled."""
