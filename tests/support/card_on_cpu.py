@@ -29,8 +29,8 @@ BOTH(atan2) BOTH(fma) BOTH(hypot) BOTH(pow)
 _HALVES = """
 DEVICE float widen(float16 x) { return __builtin_bit_cast(_Float16, x); }
 DEVICE float16 to_float16(float x) { return __builtin_bit_cast(float16, (_Float16)x); }
-DEVICE unsigned pair(float16, float x, float y) { return to_float16(x).bits | to_float16(y).bits << 16; }
-DEVICE unsigned pair(bfloat16, float x, float y) { return to_bfloat16(x).bits | to_bfloat16(y).bits << 16; }
+DEVICE unsigned pair(float16, const float* x) { return to_float16(x[0]).bits | to_float16(x[1]).bits << 16; }
+DEVICE unsigned pair(bfloat16, const float* x) { return to_bfloat16(x[0]).bits | to_bfloat16(x[1]).bits << 16; }
 """
 _APART = f"""
 #define TEAM 1

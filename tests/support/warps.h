@@ -1,5 +1,5 @@
-// For kernels whose threads work together. Each of a block's threads has a stack of its own, and runs until it must wait
-// for another. A warp goes as far ahead of the others as it can. Layouts are those of NVIDIA's PTX manual.
+// For kernels whose threads work together. Each of a block's threads has a stack of its own, and runs until it must
+// wait for another. A warp goes as far ahead of the others as it can. This stands in for `tensor_cores.cu` too.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -24,7 +24,8 @@ static void meet(Barrier& barrier, unsigned count) {
   for (volatile int turns = 0; barrier.round == round; turns++) {
     if (turns > 1 << 24) __builtin_trap();  // some thread will never come
     unsigned own = threadIdx.x;
-    if (!_setjmp(threads[own].place)) _longjmp(threads[threadIdx.x = own / count * count + (own + 1) % count].place, 1);
+    threadIdx.x = own / count * count + (own + 1) % count;
+    if (!_setjmp(threads[own].place)) _longjmp(threads[threadIdx.x].place, 1);
   }
 }
 static void __syncthreads() { meet(block_barrier, 128); }
@@ -65,7 +66,9 @@ template <class Chunk> Chunk load_transposed(const Chunk* row) {
   const Chunk* rows = gathered(*row);
   Chunk x;
   for (int matrix = 0, lane = threadIdx.x % 32; matrix < 4; matrix++) {
-    auto half = [&](int n) { return rows[8 * matrix + lane % 4 * 2 + n].at[lane / 8] >> lane / 4 % 2 * 16 & 0xffff; };
+    auto half = [&](int n) {
+      return rows[8 * matrix + lane % 4 * 2 + n].at[lane / 8] >> lane / 4 % 2 * 16 & 0xffff;
+    };
     x.at[matrix] = half(0) | half(1) << 16;
   }
   return x;

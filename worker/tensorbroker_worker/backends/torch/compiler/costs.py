@@ -91,7 +91,7 @@ def scratch(step: Step) -> int:
         return flipped + 3 * (size + scores) * WIDTHS[step.spec.dtype]
     if op in ("gather", "scatter"):
         return flipped + 48 * operands[1].view.size + (bytes_of(operands[-1].dtype, operands[-1].view.shape))
-    if op == "reduce":
+    if op in ("reduce", "reduce_segments"):
         is_plain = step.attrs.kind == "sum" or (
             step.attrs.kind in ("max", "min") and step.spec.dtype in REAL_FLOATS
         )

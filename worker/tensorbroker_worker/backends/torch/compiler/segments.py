@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 from importlib.resources import files
 from math import ceil
+from typing import NamedTuple
 
 from tensorbroker_protocol.ops.dtypes import REAL_FLOATS, identity
 from tensorbroker_protocol.ops.rules import operations
@@ -15,18 +16,30 @@ from tensorbroker_worker.backends.torch.compiler.expressions import TYPES, loade
 from tensorbroker_worker.backends.torch.compiler.source import THREADS, Kernel
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, WIDTHS, Operand, Step, Traits
 
-_TEXTS = {path.name: path.read_text() for path in (files(__package__) / "cuda").iterdir()}
-_WARPS = THREADS // 32
+_TEXTS = {path.name: path.read_text() for path in (files(__package__) / "cuda").iterdir() if path.is_file()}
+_TILE_ROWS = 64
 _CHUNK_BYTES = 16
-_SHARED_BYTES = 48 * 1024  # what a block has on any card
-_REGISTERS, _SPARE_REGISTERS = 2**16, 40  # of a multiprocessor, and a thread's beside its queries, scores and sums
+_SHARED_BYTES = 48 * 1024  # what a block may have on any card
+_REGISTERS = 2**16  # of a multiprocessor
+_OTHER_REGISTERS, _OTHER_EXACT_REGISTERS = 24, 64  # a thread's, beside those for its queries, scores and sums
 _LONGEST_HEAD = 256  # a longer one does not fit in registers
-_FIRST_TENSOR_CORES = {"float16": 75, "bfloat16": 80, "float32": 80}
+_LEAST_CAPABILITY = {"float16": 75, "bfloat16": 80, "float32": 80}  # for tensor cores
 _FILLING_BLOCKS = 1024  # about as many as a large card runs at once
 # How many times as long a long text takes as a product of matrices with as many operations.
-_TILES_SLOWNESS, _ROWS_SLOWNESS = 3, 24
+_TILES_SLOWNESS, _EXACT_SLOWNESS, _ROWS_SLOWNESS = 3, 8, 24
 _COMBINING = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _LANES, _BAND = 4, 8  # a thread of a reduction has so many columns, and so many threads lie side by side
+
+
+class _Schedule(NamedTuple):
+    """How one of the two kernels for attention goes about a step."""
+
+    texts: list[str]
+    constants: dict[str, object]
+    tasks: int
+    full_tasks: int  # as many as would have work if all rows were one text
+    blocks: int
+    flops: float
 
 
 def with_kernel(step: Step, traits: Traits) -> Step:
@@ -47,11 +60,13 @@ def parts(step: Step) -> Iterator[Step]:
 
 
 def _attention(step: Step, traits: Traits) -> Kernel:
-    attrs, (query, key, value, query_starts, key_starts, *bias) = step.attrs, step.operands
-    (queries, heads, depth), (keys, groups, width) = query.view.shape, value.view.shape
-    dtype, segments = query.dtype, query_starts.view.size - 1
-    reach = max(queries, keys)
-    constants = {
+    attrs, (query, key, value, starts, _, *bias) = step.attrs, step.operands
+    (queries, heads, depth), (keys, groups, width), dtype = query.view.shape, value.view.shape, query.dtype
+    has_tensor_cores = dtype in _LEAST_CAPABILITY and traits.capability >= _LEAST_CAPABILITY[dtype]
+    has_short_strides = all(abs(_strides(x)[0]) * WIDTHS[x.dtype] < 2**31 for x in (key, value, *bias))
+    takes_tiles = has_tensor_cores and has_short_strides and depth > 0 and max(depth, width) <= _LONGEST_HEAD
+    schedule = _by_tiles(step, traits) if takes_tiles else _by_rows(step, traits)
+    constants = schedule.constants | {
         "Factor": stored_type(dtype),
         "Real": TYPES[dtype],
         "Result": stored_type(step.spec.dtype),
@@ -63,51 +78,53 @@ def _attention(step: Step, traits: Traits) -> Kernel:
         "GROUP_SIZE": heads // groups,
         "HAS_BIAS": len(bias),
     }
-    has_tensor_cores = dtype in _FIRST_TENSOR_CORES and traits.capability >= _FIRST_TENSOR_CORES[dtype]
-    has_near_rows = all(abs(x.view.strides[0]) * WIDTHS[dtype] < 2**31 for x in (key, value, *bias))
-    if has_tensor_cores and has_near_rows and 0 < depth <= _LONGEST_HEAD and width <= _LONGEST_HEAD:
-        is_exact = dtype == "float32" and attrs.precision == "highest"
-        tiling = _tiling(dtype, depth, width, is_exact)
-        constants |= tiling | {
-            "HAS_WINDOW": int(min(attrs.before, attrs.after) < attrs.longest),
-            "IS_EXACT": int(is_exact),
-            "IS_ALIGNED": int(all(_is_aligned(x, _CHUNK_BYTES // WIDTHS[dtype]) for x in (query, key, value))),
-        }
-        rows, tile = queries * heads // groups, 16 * _WARPS * tiling["STRIPS"]
-        name, tasks = "attention_by_tiles.cu", (rows + max(1, segments) * (tile - 1)) // tile * groups
-        full_tasks = -(-rows // tile) * groups
-        # Most segments may be empty, so the blocks are counted by the rows, and take several tasks if they must.
-        blocks = min(tasks, max(_FILLING_BLOCKS, 2 * full_tasks))
-        flops = (
-            traits.half_flops if dtype in HALVES else traits.tf32_flops / (3 if is_exact else 1)
-        ) / _TILES_SLOWNESS
-    else:
-        name, tasks = "attention_by_rows.cu", -(-queries * heads // _WARPS)
-        blocks = full_tasks = tasks
-        flops = (traits.float64_flops if dtype == "float64" else traits.float32_flops) / _ROWS_SLOWNESS
     numbers = (
-        *(stride for x in (query, key, value, query_starts, key_starts) for stride in x.view.strides),
-        bias[0].view.strides[0] if bias else 0,
+        *(stride for x in step.operands for stride in _strides(x)),
         *struct.unpack("q", struct.pack("d", attrs.scale)),
-        *(min(attrs.before, reach), min(attrs.after, reach), segments),
-        *(blocks, 0, tasks),
+        *(min(reach, max(queries, keys)) for reach in (attrs.before, attrs.after)),
+        *(starts.view.size - 1, schedule.blocks, 0, schedule.tasks),
     )
-    seconds = operations(step.op, attrs, step.spec, [x.view.shape for x in step.operands]) / flops
-    per_part = ceil(full_tasks * costs.PRODUCT_SECONDS / seconds) if seconds > costs.PRODUCT_SECONDS else 0
-    kernel = _kernel(step, constants, ["attention.cu", name], blocks, numbers)
+    kernel = _kernel(step, constants, ["attention.cu", *schedule.texts], schedule.blocks, numbers)
+    seconds = operations(step.op, attrs, step.spec, [x.view.shape for x in step.operands]) / schedule.flops
+    per_part = ceil(schedule.full_tasks * costs.PRODUCT_SECONDS / seconds) if seconds > costs.PRODUCT_SECONDS else 0
     return kernel._replace(seconds=seconds, tasks_per_part=per_part)
 
 
-def _tiling(dtype: str, depth: int, width: int, is_exact: bool) -> dict[str, int]:
-    """Two stages must fit in shared memory. Models with small heads have short texts, so their stages are short."""
-    size = WIDTHS[dtype]
-    spans, columns = ceil(depth * size / 64), ceil(width / 16) * 16
-    bytes_per_key = (spans | 1) * 64 + columns * size + _CHUNK_BYTES + 4
+def _by_rows(step: Step, traits: Traits) -> _Schedule:
+    queries, heads, _ = step.spec.shape
+    tasks = ceil(queries * heads / (THREADS // 32))
+    flops = traits.float64_flops if step.spec.dtype == "float64" else traits.float32_flops
+    return _Schedule(["attention_by_rows.cu"], {}, tasks, tasks, tasks, flops / _ROWS_SLOWNESS)
+
+
+def _by_tiles(step: Step, traits: Traits) -> _Schedule:
+    attrs, (query, key, value, starts, *_) = step.attrs, step.operands
+    (queries, heads, depth), (_, groups, width), size = query.view.shape, value.view.shape, WIDTHS[query.dtype]
+    is_exact = query.dtype == "float32" and attrs.precision == "highest"
+    spans, columns = ceil(depth * size / (4 * _CHUNK_BYTES)), ceil(width / 16) * 16
+    bytes_per_key = (spans | 1) * 4 * _CHUNK_BYTES + columns * size + _CHUNK_BYTES + 4
+    # Two stages must fit in shared memory. With a small head, short stages leave room for more blocks.
     keys = next(n for n in (64, 32, 16, 8) if n <= max(32, depth) and 2 * n * bytes_per_key <= _SHARED_BYTES)
     # Left to itself, the compiler takes so many registers that too few blocks hide one another's waits.
-    registers = 8 * spans + (columns + keys) // 2 + _SPARE_REGISTERS * (1 + is_exact)
-    resident = max(1, _REGISTERS // (THREADS * registers))
-    return {"KEYS": keys, "FEW_KEYS": max(keys // 2, 32 // size), "STRIPS": 1, "RESIDENT": resident}
+    registers = 8 * spans + columns // 2 + keys + (_OTHER_EXACT_REGISTERS if is_exact else _OTHER_REGISTERS)
+    constants: dict[str, object] = {
+        "KEYS": keys,
+        "FEW_KEYS": max(keys // 2, 2 * _CHUNK_BYTES // size),
+        "RESIDENT": max(1, _REGISTERS // (THREADS * registers)),
+        "HAS_WINDOW": int(min(attrs.before, attrs.after) < attrs.longest),
+        "IS_EXACT": int(is_exact),
+        "IS_ALIGNED": int(all(_is_aligned(x, _CHUNK_BYTES // size) for x in (query, key, value))),
+    }
+    rows, segments = queries * heads // groups, max(1, starts.view.size - 1)
+    tasks, full_tasks = (
+        (rows + segments * (_TILE_ROWS - 1)) // _TILE_ROWS * groups,
+        ceil(rows / _TILE_ROWS) * groups,
+    )
+    # Most segments may be empty, so the blocks are counted by the rows, and take several tasks if they must.
+    blocks = min(tasks, max(_FILLING_BLOCKS, 2 * full_tasks))
+    flops = traits.half_flops if query.dtype in HALVES else traits.tf32_flops
+    flops /= _EXACT_SLOWNESS if is_exact else _TILES_SLOWNESS
+    return _Schedule(["tensor_cores.cu", "attention_by_tiles.cu"], constants, tasks, full_tasks, blocks, flops)
 
 
 def _reduction(step: Step) -> Kernel:
@@ -134,15 +151,18 @@ def _reduction(step: Step) -> Kernel:
         "ACROSS": across,
     }
     bands = -(-width // (lanes * across))
-    numbers = (width, bands, *x.view.strides, *starts.view.strides)
+    numbers = (width, bands, *_strides(x), *_strides(starts))
     return _kernel(step, constants, ["reduce_segments.cu"], segments * bands, numbers)
+
+
+def _strides(x: Operand) -> list[int]:
+    return [stride * (size > 1) for size, stride in zip(x.view.shape, x.view.strides)]
 
 
 def _is_aligned(x: Operand, count: int) -> bool:
     """Can its rows be read so many elements at a time?"""
-    (*outer, length), (*strides, inner), offset = x.view
-    steps = [stride for size, stride in zip(outer, strides) if size > 1]
-    return inner == 1 and not any(n % count for n in (length, offset, *steps))
+    *outer, inner = _strides(x)
+    return inner == 1 and not any(n % count for n in (x.view.shape[-1], x.view.offset, *outer))
 
 
 def _kernel(

@@ -13,11 +13,12 @@ from torch.nn import functional
 
 from tensorbroker_protocol.ops.dtypes import identity, raw_bytes
 from tensorbroker_protocol.ops.segments import PackedAttention
+from tensorbroker_worker.backends.segments import blocks
 from tensorbroker_worker.backends.torch.compiler.costs import LEAST_QUERIES, PRODUCT_SECONDS, SCORES_AT_ONCE
 from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.kernels.tensors import Function, from_bytes
 
-_MOST_QUERIES = 256
+_HEIGHTS = range(LEAST_QUERIES, 257)
 _VECTOR = 16  # PyTorch's kernel takes about as long for any count of keys up to the next multiple of this
 
 
@@ -66,17 +67,9 @@ def _batches(
 ) -> Generator[Sequence[_Span]]:
     """Spans of about one size share a call, so that short texts do not spend their time in Python."""
     by_size: dict[tuple[int, int], list[_Span]] = defaultdict(list)
-    for (begin, end), (first, last) in zip(pairwise(query_starts), pairwise(key_starts)):
-        if begin == end or first == last:
-            continue
-        seen = min(last - first, attrs.before + attrs.after + _MOST_QUERIES)
-        height = max(LEAST_QUERIES, min(_MOST_QUERIES, most_pairs // seen))
-        for start in range(begin, end, height):
-            queries, place = min(height, end - start), start + last - end
-            low, high = max(first, place - attrs.before), min(last, place + queries + attrs.after)
-            if low < high:
-                size = (_rounded(queries), _rounded(high - low))
-                by_size[size].append(_Span(start, queries, low, high - low, place - low))
+    for rows, seen, place in blocks(attrs, query_starts, key_starts, most_pairs, _HEIGHTS):
+        span = _Span(rows.start, rows.stop - rows.start, seen.start, seen.stop - seen.start, place)
+        by_size[_rounded(span.queries), _rounded(span.keys)].append(span)
     for (queries, keys), spans in by_size.items():
         count = max(1, most_pairs // (queries * keys))
         yield from (spans[at : at + count] for at in range(0, len(spans), count))

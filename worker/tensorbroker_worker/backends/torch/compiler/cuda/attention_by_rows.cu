@@ -1,7 +1,7 @@
-// Attention with no tensor cores, for any dtype and size. A warp has one head of one query, and a task is four of those.
-// Its lanes share each product along the depth or the width, and hold the scores of 32 keys at a time.
+// Attention with no tensor cores, for any dtype and size. A warp has one head of one query, and a task is four of
+// those. Its lanes share each product along the depth or the width, and hold the scores of 32 keys at a time.
 
-constexpr int DEPTHS = DEPTH / 32 + 1, WIDTHS = (WIDTH + 31) / 32, HEADS = GROUPS * GROUP_SIZE;
+constexpr int DEPTHS = DEPTH / 32 + 1, WIDTHS = (WIDTH + 31) / 32;
 
 DEVICE void attend(const Given& given, int row, int head) {
   Segment segment = last_segment(given, [&](int, int start) { return start <= row; });

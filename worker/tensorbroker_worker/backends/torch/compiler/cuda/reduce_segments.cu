@@ -1,5 +1,5 @@
-// A block reduces a band of one segment's columns. Each thread has LANES of them in every so many rows, and the threads'
-// results meet in a tree. The order depends only on the segment's length and the width, so every run gives the same bits.
+// A block reduces a band of one segment's columns. Each thread has LANES of them in every so many rows, and the
+// threads' results meet in a tree. Other segments have no say in that order, and every run gives the same bits.
 
 struct Given {
   Stored* result;
@@ -15,14 +15,16 @@ extern "C" __global__ void fused(Given given) {
   __shared__ Total totals[LANES][128];
   int segment = blockIdx.x / (unsigned)given.bands, down = threadIdx.x / ACROSS;
   long long column = ((long long)(blockIdx.x % (unsigned)given.bands) * ACROSS + threadIdx.x % ACROSS) * LANES;
-  int start = given.starts[segment * given.starts_stride], count = given.starts[(segment + 1) * given.starts_stride] - start;
+  int start = given.starts[segment * given.starts_stride];
+  int count = given.starts[(segment + 1) * given.starts_stride] - start;
   const Stored* x = given.x + start * given.row_stride + column * given.column_stride;
   Total total[LANES];
   EACH(n, LANES) total[n] = IDENTITY;
   for (long long first = down; first < count && column < given.width; first += DOWN * AT_ONCE) {
     // All of these reads are under way before the first is needed.
     Piece pieces[AT_ONCE];
-    EACH(k, AT_ONCE) if (first + k * DOWN < count) pieces[k] = *(const Piece*)(x + (first + k * DOWN) * given.row_stride);
+    EACH(k, AT_ONCE)
+      if (first + k * DOWN < count) pieces[k] = *(const Piece*)(x + (first + k * DOWN) * given.row_stride);
     EACH(n, LANES) {
       Computed part = LOADED(pieces[0].at[n]);
       EACH(k, AT_ONCE) if (k && first + k * DOWN < count) part = COMBINED(part, LOADED(pieces[k].at[n]));
