@@ -9,15 +9,14 @@ import pytest
 
 from support.arrays import DEVICE_DTYPES, sample
 from support.rig import Rig
-from tensorbroker_protocol.ops.dtypes import Spec, identity
-from tensorbroker_protocol.ops.graph import Entry, Template
+from support.segments import boundaries, dense, whole
+from tensorbroker_protocol.ops.dtypes import identity
 from tensorbroker_protocol.ops.segments import PackedAttention, SegmentReduction
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.interface import Wanted
 from tensorbroker_worker.backends.numpy import segments
 from tensorbroker_worker.backends.numpy.program import HostProgram
 from tensorbroker_worker.backends.rows import Inputs
-from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.wgpu.kernels import attention
 from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.shares import Share
@@ -29,13 +28,6 @@ rig_of = cache(Rig)
 @pytest.fixture(params=["wgpu", "numpy"])
 def rig(request):
     return rig_of(request.param)
-
-
-def whole(arrays, *entries):
-    """A subgraph of one input for each array and then the entries, which gives the last of them."""
-    inputs = [Entry("input", Spec(x.dtype.name, x.shape), ()) for x in arrays]
-    graph = Template((*inputs, *map(Entry._make, entries)), (len(arrays) + len(entries) - 1,)).at()
-    return Subgraph(graph, tuple(range(len(arrays), len(graph.nodes))), tuple(graph.inputs), graph.outputs)
 
 
 def run(rig, arrays, *entries):
@@ -58,31 +50,12 @@ def run(rig, arrays, *entries):
         return rig.lanes.complete(compute())
 
 
-def boundaries(lengths):
-    return np.cumsum([0, *lengths], dtype="int32")
-
-
 def texts(lengths, key_lengths=None, heads=2, groups=2, depth=8, width=8):
     """Queries, keys, values and both boundaries. The padding holds NaN."""
     generator, starts = np.random.default_rng(0), [boundaries(lengths), boundaries(key_lengths or lengths)]
     shapes = [(starts[0][-1], heads, depth), (starts[1][-1], groups, depth), (starts[1][-1], groups, width)]
     values = [generator.standard_normal(shape, "float32") for shape in shapes]
     return [np.pad(x, ((0, 5), (0, 0), (0, 0)), constant_values=np.nan) for x in values] + starts
-
-
-def dense(attrs, query, key, value, query_starts, key_starts, bias=None):
-    key, value = (np.repeat(x, query.shape[1] // x.shape[1], axis=1).astype("float64") for x in (key, value))
-    bias = np.zeros(len(key)) if bias is None else bias
-    rows = []
-    for (begin, end), (first, last) in zip(pairwise(query_starts), pairwise(key_starts)):
-        for row in range(begin, end):
-            distances = np.arange(first, last) - (int(row) + int(last) - int(end))
-            shown = (-attrs.before <= distances) & (distances <= attrs.after) & (bias[first:last] != -np.inf)
-            seen = first + np.flatnonzero(shown)
-            scores = np.einsum("hd,khd->hk", query[row], key[seen]) * attrs.scale + bias[seen]
-            weights = np.exp(scores - scores.max(axis=1, keepdims=True, initial=-np.inf))
-            rows.append(np.einsum("hk,khw->hw", weights / weights.sum(axis=1, keepdims=True), value[seen]))
-    return np.array(rows)
 
 
 def attend(rig, attrs, operands):

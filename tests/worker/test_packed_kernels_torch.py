@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 
 from support.rig import Rig
+from support.segments import boundaries, dense, whole
 from tensorbroker_protocol.errors import Timeout
-from tensorbroker_protocol.ops.dtypes import BOOL, REALS, Spec, identity
-from tensorbroker_protocol.ops.graph import Entry, Template
+from tensorbroker_protocol.ops.dtypes import BOOL, REALS, identity
 from tensorbroker_protocol.ops.rules import Product
 from tensorbroker_protocol.ops.segments import PackedAttention, SegmentReduction
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.interface import Wanted
 from tensorbroker_worker.backends.rows import Inputs
-from tensorbroker_worker.backends.subgraph import NodeError, Subgraph
+from tensorbroker_worker.backends.subgraph import NodeError
+from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
+from tensorbroker_worker.backends.torch.compiler.steps import Traits
 from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.shares import Share
 
@@ -41,29 +43,20 @@ def rig(request, monkeypatch):
 
 
 class Plan:
-    """The last of `entries`, which follow one input for each array. No client may send these ops."""
+    """The last of `entries`, which follow one input for each array."""
 
     def __init__(self, rig, arrays, entries, compiler=None):
-        inputs = [("input", Spec(x.dtype.name, x.shape), ()) for x in arrays]
-        last = len(arrays) + len(entries) - 1
-        graph = Template(tuple(Entry(*entry) for entry in (*inputs, *entries)), (last,)).at()
-        subgraph = Subgraph(graph, tuple(range(len(arrays), last + 1)), tuple(graph.inputs), (last,))
-        self.rig, self.last, self.code = rig, last, (compiler or rig.device.compiler()).generate(subgraph)
+        self.rig, self.code = rig, (compiler or rig.device.compiler()).generate(whole(arrays, *entries))
         self.program = rig.lanes.complete(rig.device.build(Job(rig.lanes, [Share(1)]), self.code))
 
     def __call__(self, *arrays):
         inputs, job = Inputs.of(*([x.tobytes()] for x in arrays)), Job(self.rig.lanes, [Share(1)])
-        results = self.rig.lanes.complete(self.program.run(job, inputs, b"", Wanted((self.last,))))
-        (array,), (buffer,) = results.arrays, results.buffers
-        if array is None:
-            spec = self.code.outputs[0][2]
-            self.rig.lanes.complete(self.rig.device.download(buffer, array := np.empty(spec.shape, spec.dtype), 0))
-        buffer.release()
-        return array.copy()
-
-
-def boundaries(lengths):
-    return np.cumsum([0, *lengths], dtype="int32")
+        wanted = Wanted([node for node, _, _ in self.code.outputs], ())
+        (result,), _, release = self.rig.lanes.complete(self.program.run(job, inputs, b"", wanted))
+        result = result.copy()
+        if release:
+            release()
+        return result
 
 
 def texts(lengths, heads=2, groups=2, depth=32, width=None, key_lengths=None, dtype="float32", padding=3):
@@ -75,22 +68,6 @@ def texts(lengths, heads=2, groups=2, depth=32, width=None, key_lengths=None, dt
 
     query, key = rows(starts[-1], heads, depth), rows(keys := key_starts[-1], groups, depth)
     return [query, key, rows(keys, groups, width or depth), starts, key_starts, rows(keys)]
-
-
-@np.errstate(invalid="ignore")
-def dense(attrs, query, key, value, starts, key_starts, bias=None):
-    """In float64, for the rows that are not padding."""
-    key, value = (x.astype("float64").repeat(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    bias, results = np.zeros(len(key)) if bias is None else bias, []
-    for (begin, end), (first, last) in zip(pairwise(starts), pairwise(key_starts)):
-        scores = query[begin:end].swapaxes(0, 1) @ key[first:last].transpose(1, 2, 0) * attrs.scale
-        distances = np.arange(first - last, 0) - np.arange(begin - end, 0)[:, None]
-        seen = (-attrs.before <= distances) & (distances <= attrs.after) & (bias[first:last] != -np.inf)
-        scores = np.where(seen, scores + bias[first:last], -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo("float64").min))
-        weights /= np.where(seen.any(-1, keepdims=True), weights.sum(-1, keepdims=True), 1)
-        results.append((weights @ value[first:last].swapaxes(0, 1)).swapaxes(0, 1))
-    return np.concatenate(results)
 
 
 def attention(attrs, arrays):
@@ -124,6 +101,34 @@ def test_each_text_attends_to_itself(rig, precision):
 )
 def test_heads_of_any_depth_and_width(rig, depth, width, precision):
     check(rig, texts([5, 70], 1, 1, depth, width), precision=precision)
+
+
+@pytest.mark.parametrize("precision", ["highest", "float16"])
+def test_a_card_without_tensor_cores(rig, precision):
+    compiler, arrays = rig.device.compiler(), texts([0, 40, 1, 9], 2, 1)
+    arrays[5][:35], arrays[5][40], arrays[1][3] = -np.inf, -np.inf, np.nan
+    old = compiler._replace(traits=compiler.traits._replace(capability=70, has_bfloat16=False))
+    check(rig, arrays, compiler=old, precision=precision)
+
+
+def test_highest_is_as_accurate_as_float32_over_many_keys(rig):
+    arrays = texts([4], 1, 1, 64, key_lengths=[8000])
+    arrays[2] += 10  # so that a sum that always rounds down would show
+    check(rig, arrays, 1.5e-6)
+
+
+def test_an_infinite_value_stays_infinite(rig):
+    arrays, attrs = texts([20, 17]), PackedAttention(0.2, 32)
+    arrays[2][36, 0, 5] = np.inf
+    actual = Plan(rig, arrays, attention(attrs, arrays))(*arrays)[:37]
+    assert np.isposinf(actual[20:, 0, 5]).all()
+    np.testing.assert_allclose(actual, dense(attrs, *arrays), 3e-6, 3e-6)
+
+
+def test_attention_with_no_keys_or_no_texts(rig):
+    check(rig, texts([3, 2], key_lengths=[0, 0], padding=0), longest=3)
+    arrays = texts([])
+    assert Plan(rig, arrays, attention(PackedAttention(1, 3), arrays))(*arrays).shape == (3, 2, 32)
 
 
 def test_float64_keeps_its_accuracy(rig):
@@ -173,7 +178,8 @@ def test_hidden_keys(rig, precision):
     bias[320:400:2], bias[321:340:2] = -1e30, -10000
     attrs = PackedAttention(0.2, 128, precision=precision)
     actual, expected = Plan(rig, arrays, attention(attrs, arrays))(*arrays)[:400], dense(attrs, *arrays)
-    expected[80:160], expected[160:240] = 0, value[160:240].mean(0)
+    expected[160:240] = value[160:240].mean(0)
+    assert not actual[80:160].any()
     np.testing.assert_allclose(actual, expected, SLACKS[precision], SLACKS[precision], equal_nan=False)
 
 
@@ -207,22 +213,41 @@ def test_operands_are_slices_of_one_value(rig, strides):
     np.testing.assert_allclose(actual, dense(attrs, *sliced, starts, starts), 5e-3, 5e-3)
 
 
-def test_between_narrow_products_a_card_casts_nothing(rig):
-    rng, starts = np.random.default_rng(0), boundaries([30, 9])
-    x, first, second = (rng.standard_normal(shape, "float32") / 4 for shape in ((40, 16), (16, 192), (64, 16)))
-    attrs = PackedAttention(0.2, 40, precision="float16")
+@pytest.mark.parametrize(
+    ("depth", "precision"), [(32, "float16"), (24, "bfloat16"), (26, "float16"), (7, "float16")]
+)
+def test_between_narrow_products_a_card_casts_nothing(rig, depth, precision):
+    rng, starts, width = np.random.default_rng(0), boundaries([30, 9]), 2 * depth
+    shapes = (40, 16), (16, 3 * width), (width, 16)
+    x, first, second = (rng.standard_normal(shape, "float32") / 4 for shape in shapes)
+    attrs = PackedAttention(0.2, 40, precision=precision)
     entries = [
-        ("matmul", Product("float16"), (0, 1)),
-        *(("view", View((40, 2, 32), (192, 32, 1), offset), (4,)) for offset in (0, 64, 128)),
+        ("matmul", Product(precision), (0, 1)),
+        *(("view", View((40, 2, depth), (3 * width, depth, 1), n * width), (4,)) for n in range(3)),
         ("packed_attention", attrs, (5, 6, 7, 3, 3)),
-        ("view", View.of((40, 64)), (8,)),
-        ("matmul", Product("float16"), (9, 2)),
+        ("view", View.of((40, width)), (8,)),
+        ("matmul", Product(precision), (9, 2)),
     ]
-    plan = Plan(rig, arrays := [x, first, second, starts], entries)
-    mixed = dense(attrs, *(x @ first).reshape(40, 3, 2, 32).swapaxes(0, 1), starts, starts)
-    np.testing.assert_allclose(plan(*arrays)[:39], mixed.reshape(39, 64) @ second, 5e-3, 5e-3)
+    plan, slack = Plan(rig, arrays := [x, first, second, starts], entries), SLACKS[precision] / 4
+    mixed = dense(attrs, *(x @ first).reshape(40, 3, 2, depth).swapaxes(0, 1), starts, starts)
+    np.testing.assert_allclose(plan(*arrays)[:39], mixed.reshape(39, width) @ second, slack, slack)
     read = {step.value: {x.base for x in step.operands} for step in plan.code.steps}
     assert read[8] == {3, 4} and 8 in read[10]
+
+
+def test_a_card_starts_one_kernel_whose_blocks_ignore_the_bounds_and_stores_no_scores():
+    compiler = Compiler(Traits(True, 2e12, 4e13, 4e13, 3e14, 6e14, True, capability=90))
+
+    def threads(longest, segments):
+        rows, starts = np.broadcast_to(np.float32(0), (16384, 12, 64)), np.zeros(segments + 1, "int32")
+        code = compiler.generate(
+            whole([rows, starts], ("packed_attention", PackedAttention(1, longest), (0, 0, 0, 1, 1)))
+        )
+        (step,) = code.steps
+        assert code.peak_bytes == rows.nbytes
+        return step.attrs.threads
+
+    assert threads(512, 512) == threads(16384, 8192)
 
 
 def test_long_attention_runs_in_parts_and_can_be_stopped(rig, monkeypatch):
@@ -273,3 +298,13 @@ def test_sums_of_segments_are_accurate_at_any_size(rig, width, lengths):
     starts = boundaries(lengths)
     x = np.full((starts[-1], width), 0.1, "float32") * np.arange(1, width + 1, dtype="float32")
     np.testing.assert_allclose(reduced(rig, "sum", x, starts), np.outer(lengths, x[0]), 1e-6)
+
+
+@pytest.mark.parametrize("view", [View((20, 8), (1, 20), 0), View((20, 4), (-8, 1), 156), View((20, 4), (8, 1), 2)])
+def test_a_reduction_of_segments_reads_through_strides(rig, view):
+    x, starts = np.random.default_rng(0).permutation(160).astype("float32"), boundaries([3, 16])
+    entries = [("view", view, (0,)), ("reduce_segments", SegmentReduction("sum"), (2, 1))]
+    shown = x[view.offset + np.tensordot(view.strides, np.indices(view.shape), 1)]
+    np.testing.assert_array_equal(
+        Plan(rig, [x, starts], entries)(x, starts), [shown[:3].sum(0), shown[3:19].sum(0)]
+    )

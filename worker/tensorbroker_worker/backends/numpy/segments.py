@@ -1,6 +1,5 @@
 """The ops on packed tokens, one segment at a time."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +8,7 @@ from tensorbroker_protocol.ops.dtypes import FLOATS, Array, identity
 from tensorbroker_protocol.ops.segments import PackedAttention
 from tensorbroker_worker.backends.numpy import sums
 from tensorbroker_worker.backends.numpy.pieces import InPieces, Pieces
+from tensorbroker_worker.backends.segments import blocks
 
 # A block of a long text has at most this many queries, and this many scores unless one query has more.
 BLOCK_QUERIES = 128
@@ -31,7 +31,8 @@ class Attention(InPieces):
         keys, values = (_for_blas(x).transpose(1, 0, 2)[:, None] for x in (key, value))
         mixed = result.reshape(count, *by_group, width).transpose(1, 2, 0, 3)
         bias = biases[0][:, None, None] if biases and biases[0].any() else None
-        for rows, seen, place in self._blocks(query_starts, key_starts, heads):
+        starts, heights = (query_starts.tolist(), key_starts.tolist()), range(1, BLOCK_QUERIES + 1)
+        for rows, seen, place in blocks(self._attrs, *starts, BLOCK_SCORES // (heads or 1), heights):
             height, length = seen.stop - seen.start, rows.stop - rows.start
             scores = np.empty((height, heads, length), dtype)
             matrices = scores.reshape(height, *by_group, length).transpose(1, 2, 0, 3)
@@ -51,18 +52,6 @@ class Attention(InPieces):
             yield
         # A total is at least 1, unless every key is hidden.
         return np.divide(result, np.maximum(totals, 0.5).T[..., None], out=result if out is None else out)
-
-    def _blocks(self, query_starts: Array, key_starts: Array, heads: int) -> Iterator[tuple[slice, slice, int]]:
-        """Some queries of one text, the keys that any of them sees, and the first query's place among those."""
-        before, after = self._attrs.before, self._attrs.after
-        for (begin, end), (first, last) in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist())):
-            most_seen = min(last - first, before + after + BLOCK_QUERIES)
-            step = max(1, min(BLOCK_QUERIES, BLOCK_SCORES // (heads * most_seen or 1)))
-            for start in range(begin, end, step):
-                stop, place = min(end, start + step), start + last - end
-                low, high = max(first, place - before), min(last, place + stop - start + after)
-                if low < high:
-                    yield slice(start, stop), slice(low, high), place - low
 
 
 def _for_blas(x: Array) -> Array:
