@@ -17,6 +17,7 @@ _HEAD = """
 #define __global__
 struct { unsigned x; } blockIdx, threadIdx;
 #define __uint_as_float(x) __builtin_bit_cast(float, x)
+#define power_of_two __builtin_exp2f
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
 #define BOTH(name) \\
   template <class... T> float name(float x, T... y) { return __builtin_##name##f(x, y...); } \\

@@ -21,7 +21,7 @@ from support import card_on_cpu
 from tensorbroker_worker.backends.torch.compiler.steps import Traits, bytes_of
 
 _DELAY_SECONDS = 0.003
-_SLOW_COPY_STEPS = 8
+_UPLOAD_STEPS, _DOWNLOAD_STEPS = 8, 24
 _CARD = SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=2**32)
 _LARGEST_BYTES = 2**27
 _NO_MEMORY = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830'
@@ -127,7 +127,7 @@ def _is_locked(address):
 def _copy(target, source, size, handle):
     if (stream := _streams[handle]) is not _main:
         # The host is far away, so the other streams take a few steps meanwhile.
-        stream.steps += [nothing] * (_SLOW_COPY_STEPS if _is_locked(source) or _is_locked(target) else 0)
+        stream.steps += [nothing] * (_UPLOAD_STEPS * _is_locked(source) + _DOWNLOAD_STEPS * _is_locked(target))
         stream.steps.append(lambda: ctypes.memmove(target, source, size))
         return (0,)
     _uploaded[target] = time.perf_counter()

@@ -8,7 +8,6 @@
 #define __popc __builtin_popcount
 #define __fdividef(x, y) ((x) / (y))
 #define fmaxf __builtin_fmaxf
-#define power_of_two __builtin_exp2f
 #define TEAM 32
 
 struct Barrier { int arrived, round; };

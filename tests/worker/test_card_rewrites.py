@@ -117,12 +117,23 @@ def encoder(n, x, wq, wk, wv, wo, up, down, bq, bv, bo, gain, b_up, tanh=False):
         ("bfloat16", False, True),
     ],
 )
-def test_an_encoders_layer_takes_seven_kernels_and_one_for_a_gelu_that_cublas_lacks(
+def test_an_encoders_layer_takes_seven_kernels_and_one_for_each_epilogue_that_does_not_fit(
     card, precision, tanh, has_epilogue
 ):
     kernels = card.kernels(lambda *given: encoder(*given, tanh), X, ENCODER, precision)
     gelu = [] if has_epilogue else ["elementwise"]
-    assert kernels[1:] == ["matmul", "attention", "matmul", "normalise", "matmul", *gelu, "matmul", "normalise"]
+    bias = [] if "16" in precision else ["add"]
+    assert kernels[1:] == [
+        "matmul",
+        *bias,
+        "attention",
+        "matmul",
+        "normalise",
+        "matmul",
+        *gelu,
+        "matmul",
+        "normalise",
+    ]
 
 
 def test_joined_weights_have_no_narrow_copies_of_their_own_and_go_with_any_of_them(card):

@@ -13,7 +13,7 @@ from tensorbroker_protocol.host.copying import copy_into
 from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted
 from tensorbroker_worker.backends.rows import joined
-from tensorbroker_worker.backends.subgraph import SMALL_NODES
+from tensorbroker_worker.backends.subgraph import SMALL_NODES, NodeError
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine, Program
 from tensorbroker_worker.backends.torch.kernels import onednn
@@ -100,8 +100,8 @@ class CpuProgram(Program):
             job.dispatches += self.dispatches
         else:
             await self.compute(job, values)
-        if code.faults:
-            self.raise_fault(values[FLAGS].numpy())
+        if code.faults and (flags := values[FLAGS].numpy()).any():
+            raise NodeError(*code.faults[int(flags.argmax())])
         arrays = [
             spec.over(as_bytes(values[value]).numpy()) if node in wanted.fetch else None
             for node, value, spec in code.outputs

@@ -12,7 +12,7 @@ from torch import Tensor
 from tensorbroker_protocol.errors import Timeout
 from tensorbroker_protocol.messages.compute import label
 from tensorbroker_protocol.messages.control import Capabilities, Limit
-from tensorbroker_protocol.ops.dtypes import ALL, Array, Spec
+from tensorbroker_protocol.ops.dtypes import ALL, Spec
 from tensorbroker_protocol.ops.rules import PRODUCTS
 from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executable, JobControl, Setup
 from tensorbroker_worker.backends.subgraph import NodeError
@@ -236,10 +236,6 @@ class Program(Executable):
             inputs[overwrites[node]] if node in overwrites else None if own is None else Buffer(self._engine, own)
             for (node, _, _), own in zip(self.code.outputs, tensors)
         ]
-
-    def raise_fault(self, flags: Array) -> None:
-        if flags.any():
-            raise NodeError(*self.code.faults[int(flags.argmax())])
 
     async def _in_blocks(self, job: JobControl, call: _Call, values: Values) -> None:
         step, seconds_before = call.step, job.seconds

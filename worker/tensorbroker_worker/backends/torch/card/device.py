@@ -81,7 +81,7 @@ class CardDevice(Engine):
 
     async def do(self, job: JobControl, function: Callable[[], T], is_quick: bool = False) -> T:
         def marked() -> tuple[torch.Event, T, torch.Event]:
-            return self.main.mark(), function(), self.main.mark()
+            return self.main.mark(True), function(), self.main.mark(True)
 
         await job.turn(Lane.DEVICE)
         begun = self.queue.begin(job, Lane.DEVICE, job.charge)

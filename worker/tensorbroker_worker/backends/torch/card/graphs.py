@@ -7,8 +7,9 @@ A port has the outputs, then the flags, then the inputs. So one copy brings the 
 takes the outputs and the flags back.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
+from itertools import accumulate
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -19,12 +20,22 @@ from tensorbroker_worker.backends.rows import WeightsToken
 ENTRY_BYTES = 2**25  # of what goes up for a run
 EXIT_BYTES = 2**25  # of a graph's outputs
 READ_BYTES = 2**23  # of the outputs that come back with their run, as all do on a model's stream
+_ALIGNMENT = 256
 _PER_PROGRAM = 16
 _FREE_CAPTURES = 4
 _REPLAYS_PER_CAPTURE = 8
 _REMEMBERED = 64
 # A long program's capture holds up every client, so it must have come more often.
 _STEPS_PER_WAIT, _MODEL_STEPS_PER_WAIT = 128, 512
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def starts_of(sizes: Iterable[int]) -> list[int]:
+    """Where each piece of a port begins, and where the last ends."""
+    return [0, *accumulate(map(aligned, sizes))]
 
 
 class Replays:
@@ -60,6 +71,7 @@ class Graphs:
         self._device, self.exit_bytes = device, exit_bytes
         # A stream that is in use cannot be captured. PyTorch hands out the same 32 for each priority, in turn.
         self.stream = torch.cuda.Stream(device, priority=-1)
+        self.clearings = 0
         self.programs: WeakSet[Replays] = WeakSet()
         self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts only while some graph has it
 
@@ -78,7 +90,7 @@ class Graphs:
         return self._captured(function, first.pool())
 
     def clear(self) -> None:
-        self._first = None
+        self._first, self.clearings = None, self.clearings + 1
         for replays in self.programs:
             replays.graphs.clear()
             replays.weight_marks.clear()

@@ -2,9 +2,8 @@
 
 import logging
 from array import array
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
-from itertools import accumulate
 from time import perf_counter
 from typing import Any
 
@@ -12,15 +11,23 @@ from torch import Event, Tensor
 from torch.cuda import CUDAGraph
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.ops.dtypes import COMPLEX, Array, Spec, raw_bytes
+from tensorbroker_protocol.ops.dtypes import COMPLEX, Array
 from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted, cache_budget
 from tensorbroker_worker.backends.rows import Inputs, joined, placed
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.card.device import CardDevice
 from tensorbroker_worker.backends.torch.card.errors import is_lack_of_memory
-from tensorbroker_worker.backends.torch.card.graphs import ENTRY_BYTES, EXIT_BYTES, READ_BYTES, Replays
+from tensorbroker_worker.backends.torch.card.graphs import (
+    ENTRY_BYTES,
+    EXIT_BYTES,
+    READ_BYTES,
+    Replays,
+    aligned,
+    starts_of,
+)
 from tensorbroker_worker.backends.torch.card.kernels import Module
+from tensorbroker_worker.backends.torch.card.outputs import Outputs
 from tensorbroker_worker.backends.torch.card.staging import Block
 from tensorbroker_worker.backends.torch.card.streams import Channel, Stream
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, REDONE_ON_HOST, Code
@@ -32,12 +39,14 @@ log = logging.getLogger(__name__)
 
 Pieces = Sequence[tuple[int, Any]]  # buffers, each with its offset
 
-_ALIGNMENT = 256
 _MODULE_BYTES = 2**17
 # A smaller copy takes less time than the calls that would put it beside the kernels.
 _RELAYED_BYTES = 2**18
 # A graph cannot be cut into slices. A longer program gains little from one.
 _GRAPH_SECONDS = 0.02
+# Timing would lengthen a short model's run by a few parts in a hundred. So only its first replays and a sample of
+# the later ones are timed, and the others are taken to last as long.
+_SHORT_SECONDS, _FIRST_TIMED, _REPLAYS_PER_TIMING = 0.001, 16, 8
 
 
 class Card(CardDevice):
@@ -58,15 +67,6 @@ class Card(CardDevice):
         return program
 
 
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-def _starts(sizes: Sequence[int]) -> list[int]:
-    """Where each piece begins, and where the last ends."""
-    return [0, *accumulate(map(_aligned, sizes))]
-
-
 def _weight_marks(inputs: Inputs) -> bytes:
     marks, changing = array("q", bytes(8 * len(inputs))), set(inputs.changing)
     for position, given in enumerate(inputs):
@@ -82,23 +82,15 @@ class CardProgram(Program):
         super().__init__(card, code, lambda step: partial(modules[step.attrs.text].launch, step))
         self._card, self._inputs = card, list(code.inputs.items())
         self._input_bytes = [spec.nbytes for _, spec in self._inputs]
-        self._output_bytes = [spec.nbytes for _, _, spec in code.outputs]
-        self._seconds = self.estimate
-        self._clear_flags = bytes(_aligned(len(code.faults)))
-        self._flags = Spec("bool", (len(code.faults),))
-        # A write in place stays where it is.
-        *starts, self._exit_bytes = _starts(
-            [spec.nbytes * (n not in code.overwrites) for n, _, spec in code.outputs]
-        )
-        # Where a graph leaves each output and then the flags, counted from the port's entry.
-        self._exits = [*(start - self._exit_bytes for start in starts), 0]
+        self._outputs, self._clear_flags = Outputs(card, code), bytes(aligned(len(code.faults)))
+        self._seconds, self._model_runs = self.estimate, 0
         self._takes_graphs = not (
-            self._exit_bytes > EXIT_BYTES
+            self._outputs.port_bytes > EXIT_BYTES
             or self.estimate > _GRAPH_SECONDS
             or any(step.op in ROUTINES for step in code.steps)
             or any(step.op in REDONE_ON_HOST and step.spec.dtype in COMPLEX for step in code.steps)
         )
-        is_read = self._exit_bytes + len(code.faults) <= READ_BYTES
+        is_read = self._outputs.port_bytes <= READ_BYTES
         self._may_leave_main = self._takes_graphs and is_read and not code.overwrites
         self._replays: dict[Stream, Replays] = {}
 
@@ -109,10 +101,10 @@ class CardProgram(Program):
     async def run(self, job: JobControl, inputs: Inputs, scalars: bytes, wanted: Wanted) -> Results:
         card, uploaded, head = self._card, list[Buffer](), self._clear_flags + scalars
         brought = [position for position in inputs.changing if type(inputs[position]) is list]
-        starts = _starts([len(head), *map(self._input_bytes.__getitem__, brought)])
+        starts = starts_of([len(head), *map(self._input_bytes.__getitem__, brought)])
         try:
             if starts[-1] > ENTRY_BYTES:
-                starts = _starts([len(head)])
+                starts = starts_of([len(head)])
                 while brought:
                     spec = self._inputs[position := brought.pop()][1]
                     uploaded.append(await card.upload(spec, spec.over(joined(spec, inputs[position]))))
@@ -126,11 +118,14 @@ class CardProgram(Program):
             # A write in place may have been done in part, so it cannot be tried again.
             for _ in range(1 if self.code.overwrites else 2):
                 try:
-                    if not job.traces and self._graph(stream, inputs) is not None:
+                    if not job.traces and (graph := self._graph(stream, inputs)) is not None:
+                        clearings = stream.graphs.clearings
                         await job.turn(stream.lane)
                         # It may have gone meanwhile, with its weights' forms.
-                        if (graph := self._graph(stream, inputs)) is not None:
-                            return await self._replay(job, stream, graph, inputs, pieces, starts[-1], wanted)
+                        if stream.graphs.clearings == clearings:
+                            if is_beside:
+                                return await self._replay_beside(job, stream, graph, pieces, starts[-1], wanted)
+                            return await self._replay(job, graph, inputs, pieces, wanted)
                     return await self._launch(job, stream, inputs, pieces, starts, wanted)
                 except RuntimeError as error:
                     if not is_lack_of_memory(error):
@@ -152,43 +147,56 @@ class CardProgram(Program):
             stream.wait_for(self._card.main)
         return weights, *[None if type(given := inputs[at]) is list else given.mark for at in inputs.changing]
 
-    async def _replay(
-        self,
-        job: JobControl,
-        stream: Stream,
-        graph: CUDAGraph,
-        inputs: Inputs,
-        pieces: Pieces,
-        size: int,
-        wanted: Wanted,
-    ) -> Results:
-        card, entry = self._card, stream.graphs.entry
-        is_beside = stream is not card.main
-        overlaps = is_beside and card.queue.is_busy(stream)
-        if overlaps and size >= _RELAYED_BYTES:
-            relay = card.streams.relay(stream)
-            card.send(relay.up, relay.inbox, pieces)
-            relay.take_in(size)
-            must_wait = True
-        else:
-            must_wait = card.send(stream, entry, pieces) or is_beside
-        began = stream.mark()
+    def _start(self, job: JobControl, stream: Stream, graph: CUDAGraph) -> None:
         stream.replay(graph)
         self._replays[stream].note_replay()
         self.lane = stream.lane
         job.dispatches += self.dispatches
+
+    async def _replay_beside(
+        self, job: JobControl, stream: Stream, graph: CUDAGraph, pieces: Pieces, size: int, wanted: Wanted
+    ) -> Results:
+        """On a model's stream, where all outputs come back with the run and none stays."""
+        card, outputs, entry = self._card, self._outputs, stream.graphs.entry
+        overlaps = max(size, outputs.port_bytes) >= _RELAYED_BYTES and card.queue.is_busy(stream)
+        relay = card.streams.relay(stream) if overlaps else None
+        if relay is not None and size >= _RELAYED_BYTES:
+            card.send(relay.up, relay.inbox, pieces)
+            relay.take_in(size)
+        else:
+            card.send(stream, entry, pieces)
+        runs = self._model_runs = self._model_runs + 1
+        is_timed = runs <= _FIRST_TIMED or not runs % _REPLAYS_PER_TIMING or self._seconds > _SHORT_SECONDS
+        began = stream.mark(True) if is_timed else None
+        self._start(job, stream, graph)
         reader: Channel = stream
-        if overlaps and self._exit_bytes >= _RELAYED_BYTES:
-            relay = card.streams.relay(stream)
-            outbox = relay.put_out(entry - self._exit_bytes, self._exit_bytes + len(self.code.faults))
-            reader, entry = relay.down, outbox + self._exit_bytes
-        addresses = [entry + start for start in self._exits]
+        address = entry + outputs.exits[0]
+        if relay is not None and outputs.port_bytes >= _RELAYED_BYTES:
+            reader, address = relay.down, relay.put_out(address, outputs.port_bytes)
+        arrays, block = outputs.read_port(reader, address, wanted)
+        begun = card.queue.begin(job, stream.lane, partial(self._charge, job, is_timed))
+        done = card.queue.track(stream, begun, began, None, reader)
+        job.submitted()
+        await done
+        return Results(
+            self._unless_faulty(arrays, block),
+            [None] * len(self.code.outputs),
+            partial(card.staging.give_back, block),
+        )
+
+    async def _replay(
+        self, job: JobControl, graph: CUDAGraph, inputs: Inputs, pieces: Pieces, wanted: Wanted
+    ) -> Results:
+        card, entry = self._card, self._card.main.graphs.entry
+        must_wait, began = card.send(card.main, entry, pieces), card.main.mark(True)
+        self._start(job, card.main, graph)
+        addresses = [entry + start for start in self._outputs.exits]
         tensors: list[Tensor | None] = [None] * len(addresses)
         for number, (node, _, _) in enumerate(self.code.outputs if self.code.overwrites else ()):
             if (position := self.code.overwrites.get(node)) is not None:
                 tensors[number] = tensor = inputs[position].tensor
                 addresses[number] = tensor.data_ptr()
-        return await self._finish(job, stream, reader, inputs, addresses, tensors, wanted, must_wait, began)
+        return await self._finish(job, inputs, addresses, tensors, wanted, must_wait, began)
 
     async def _launch(
         self, job: JobControl, stream: Stream, inputs: Inputs, pieces: Pieces, starts: Sequence[int], wanted: Wanted
@@ -209,15 +217,13 @@ class CardProgram(Program):
             if replays.is_due(key := self._key(stream, replays, inputs)):
                 replays.is_open = False
                 card.tasks.start(self._capture(stream, key, resident, forms, starts))
-        outputs = self._outputs(values)
+        outputs = [*(values[value] for _, value, _ in self.code.outputs), values[FLAGS]]
         addresses = [output.data_ptr() for output in outputs]
-        return await self._finish(job, card.main, card.main, inputs, addresses, outputs, wanted, must_wait, None)
+        return await self._finish(job, inputs, addresses, outputs, wanted, must_wait, None)
 
     async def _finish(
         self,
         job: JobControl,
-        stream: Stream,
-        reader: Channel,
         inputs: Inputs,
         addresses: Sequence[int],
         tensors: Sequence[Tensor | None],
@@ -225,74 +231,32 @@ class CardProgram(Program):
         must_wait: bool,
         began: Event | None,
     ) -> Results:
-        """The outputs and then the flags lie at `addresses`. One that has no tensor is in the stream's port."""
+        """On the main stream. The outputs and then the flags lie at `addresses`."""
         card = self._card
-        arrays, block = self._read(reader, addresses, wanted, began is not None and not self.code.overwrites)
+        arrays, block = self._outputs.read(card.main, addresses, wanted)
         try:
-            kept = self._kept(addresses, tensors, arrays, wanted)
+            kept = self._outputs.kept(addresses, tensors, arrays, wanted)
         except BaseException:
-            stream.blocks_in_use.append(block)
+            card.main.blocks_in_use.append(block)
             raise
-        begun = None if began is None else card.queue.begin(job, stream.lane, partial(self._charge, job))
-        done, release = card.queue.track(stream, begun, began, None, reader), partial(card.staging.give_back, block)
+        begun = None if began is None else card.queue.begin(job, Lane.DEVICE, partial(self._charge, job, True))
+        done = card.queue.track(card.main, begun, began)
         job.submitted()
-        if arrays or must_wait:
+        if must_wait or any(array is not None for array in arrays):
             await done
-        if self.code.faults:
-            try:
-                self.raise_fault(arrays[len(addresses) - 1])
-            except NodeError:
-                release()
-                raise
-        return Results(list(map(arrays.get, range(len(kept)))), self.buffers(inputs, kept), release)
+        arrays = self._unless_faulty(arrays, block)
+        return Results(arrays, self.buffers(inputs, kept), partial(card.staging.give_back, block))
 
-    def _charge(self, job: JobControl, seconds: float) -> None:
-        job.charge(seconds)
-        self._seconds += (seconds - self._seconds) / 4
+    def _unless_faulty(self, arrays: list[Array | None], block: Block) -> list[Array | None]:
+        """The arrays without the last, which is the flags."""
+        if (flags := arrays.pop()) is not None and (number := flags.tobytes().find(1)) >= 0:
+            self._card.staging.give_back(block)
+            raise NodeError(*self.code.faults[number])
+        return arrays
 
-    def _read(
-        self, reader: Channel, addresses: Sequence[int], wanted: Wanted, is_port: bool
-    ) -> tuple[dict[int, Array], Block]:
-        """Start copying the outputs that come back with the run. Returns their arrays by number, and the block.
-
-        If all lie in the port, neighbours come in one copy.
-        """
-        card, arrays, staged, room, end = self._card, {}, [], READ_BYTES, 0
-        for number, (node, _, spec) in enumerate(self.code.outputs):
-            size = self._output_bytes[number]
-            if node in wanted.into and (address := card.locks.address(raw_bytes(wanted.into[node]))):
-                reader.copy(address, addresses[number], size)
-                arrays[number] = wanted.into[node]
-            elif node in wanted.fetch and size <= room:
-                staged.append((number, spec, end, size))
-                room, end = room - size, end + _aligned(size)
-        if flags := len(self.code.faults):
-            staged.append((len(addresses) - 1, self._flags, end, flags))
-        block, copies = card.staging.take(end + flags), list[list[int]]()
-        for number, spec, start, size in staged:
-            arrays[number] = spec.over(block.data[start:])
-            if is_port and copies and copies[-1][1] - copies[-1][0] == addresses[number] - start:
-                copies[-1][2] = start + size - copies[-1][0]
-            else:
-                copies.append([start, addresses[number], size])
-        for start, address, size in copies:
-            reader.copy(block.address + start, address, size)
-        return arrays, block
-
-    def _kept(
-        self, addresses: Sequence[int], tensors: Sequence[Tensor | None], read: Container[int], wanted: Wanted
-    ) -> list[Tensor | None]:
-        """A run on a model's stream keeps nothing, so any copy is on the main one."""
-        card, kept = self._card, list[Tensor | None]()
-        for number, (node, _, spec) in enumerate(self.code.outputs):
-            if wanted.keep is not None and node not in wanted.keep and (number in read or node not in wanted.fetch):
-                kept.append(None)
-            elif tensors[number] is None:
-                kept.append(own := card.empty(spec.size, spec.dtype))
-                card.main.copy(own.data_ptr(), addresses[number], spec.nbytes)
-            else:
-                kept.append(tensors[number])
-        return kept
+    def _charge(self, job: JobControl, is_timed: bool, seconds: float) -> None:
+        job.charge(seconds if is_timed else self._seconds)
+        self._seconds += is_timed * (seconds - self._seconds) / 4
 
     def _values(self, resident: Sequence[Tensor | None], packed: Tensor, starts: Sequence[int]) -> Values:
         """`packed` has the flags, the scalars, and the inputs that are not resident."""
@@ -303,10 +267,6 @@ class CardProgram(Program):
                 from_bytes(packed[next(places) :][: spec.nbytes], spec.dtype) if tensor is None else tensor
             )
         return values
-
-    def _outputs(self, values: Values) -> list[Tensor]:
-        tensors = [values[value] for _, value, _ in self.code.outputs]
-        return [*tensors, values[FLAGS]] if self.code.faults else tensors
 
     async def _capture(
         self,
@@ -320,7 +280,7 @@ class CardProgram(Program):
             port, entry = stream.graphs.port, stream.graphs.exit_bytes
             exits = [
                 (value, port[entry + start :][: spec.nbytes].view(HELD[spec.dtype]))
-                for (node, value, spec), start in zip(self.code.outputs, self._exits)
+                for (node, value, spec), start in zip(self.code.outputs, self._outputs.exits)
                 if spec.size and node not in self.code.overwrites
             ]
             # A fused kernel stores its result where it finds a tensor, and any other step puts its own there.

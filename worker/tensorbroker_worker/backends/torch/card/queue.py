@@ -41,7 +41,11 @@ class CardQueue(Queue):
         self._follow(ticket := ticket or Ticket())
         blocks: list[Block] = []
         if end is None:
-            end, blocks, stream.blocks_in_use = (last or stream).mark(), stream.blocks_in_use, blocks
+            end, blocks, stream.blocks_in_use = (
+                (last or stream).mark(start is not None),
+                stream.blocks_in_use,
+                blocks,
+            )
         self._busy.setdefault(stream, deque()).append(_Tracked(end, start, ticket, blocks))
         return ticket
 
@@ -56,7 +60,7 @@ class CardQueue(Queue):
                 end, start, ticket, blocks = tracked.popleft()
                 # Streams that are busy at once share the card's time, so the charges add up to no more than that.
                 ended.append((ticket, start.elapsed_time(end) / 1000 / len(self._busy) if start else 0.0))
-                stream.spare_events += (start, end) if start else (end,)
+                stream.spare_events[start is not None] += (start, end) if start else (end,)
                 for block in blocks:
                     self._staging.give_back(block)
             if not tracked:

@@ -31,16 +31,16 @@ class Channel:
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self.stream = stream
-        self.spare_events: list[torch.Event] = []
+        self.spare_events: dict[bool, list[torch.Event]] = {False: [], True: []}  # by whether they are timed
         self.blocks_in_use: list[Block] = []  # by copies that no ticket follows yet
         self._handle = driver.CUstream(stream.cuda_stream)
 
-    def mark(self) -> torch.Event:
-        """Any thread may call this."""
+    def mark(self, is_timed: bool) -> torch.Event:
+        """Any thread may call this. A timed event holds the stream up for about as long as a small copy."""
         try:
-            event = self.spare_events.pop()
+            event = self.spare_events[is_timed].pop()
         except IndexError:
-            event = torch.Event("cuda", enable_timing=True)
+            event = torch.Event("cuda", enable_timing=is_timed)
         event.record(self.stream)
         return event
 

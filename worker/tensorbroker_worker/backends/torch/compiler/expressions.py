@@ -29,6 +29,7 @@ template <class T> struct Complex {
 template <class T> DEVICE T across(T x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
 DEVICE float widen(float16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
 DEVICE float16 to_float16(float x) { float16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
+DEVICE float power_of_two(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 #endif
 template <class T> DEVICE T team_sum(T x) {
   for (int distance = TEAM / 2; distance; distance /= 2) x += across(x, distance);
@@ -47,7 +48,17 @@ DEVICE bfloat16 to_bfloat16(float x) {
 template <class T> DEVICE Complex<T> times(Complex<T> a, Complex<T> b) {
   return {fma(a.re, b.re, -(a.im * b.im)), fma(a.re, b.im, a.im * b.re)};
 }
-template <class T> DEVICE T gelu(T x) { return x * (T)0.5 * (erf(x * (T)0.7071067811865476) + 1); }
+DEVICE double gelu(double x) { return x * 0.5 * (erf(x * 0.7071067811865476) + 1); }
+// As exact as the formula with erf, whose arithmetic would take longer than the loads and stores. The polynomial is
+// a fit of log2 of the normal distribution's tail, and falls for ever.
+DEVICE float gelu(float x) {
+  const float terms[] = {-1.66233405e-6f, 2.70184853e-5f, -1.35256169e-4f, -2.41649729e-4f, 7.17706774e-3f,
+                         -5.25593442e-2f, -0.459192313f, -1.15110649f, -1};
+  float exponent = terms[0];
+  EACH(n, 8) exponent = fma(exponent, (float)fabs(x), terms[n + 1]);
+  float tail = power_of_two(exponent);
+  return x * (x > 0 ? 1 - tail : tail);
+}
 template <class T> DEVICE T gelu_by_tanh(T x) {
   return x * (T)0.5 * (tanh((x + x * x * x * (T)0.044715) * (T)0.7978845608028654) + 1);
 }

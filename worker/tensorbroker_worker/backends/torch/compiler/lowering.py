@@ -226,5 +226,5 @@ class Lowering:
         row = self._places[index]
         if attrs.gelu and dtype == "float16":  # the GELU of -inf is NaN, and that of any other low number is 0
             return self._draft.derived("saturate", (), row, Spec(dtype, row.view.shape))
-        row = row if dtype == row.dtype else self._narrow(index, dtype)
+        row = self._narrow(index, dtype)
         return row if row.view.strides == (1,) else self._draft.dense(row, dtype)

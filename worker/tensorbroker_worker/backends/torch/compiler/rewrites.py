@@ -53,18 +53,19 @@ def _unflatten_rows(editor: Editor) -> None:
 
 
 def _add_epilogues(editor: Editor) -> None:
-    """A product takes over its bias, and a GELU after that, where only other products read the result.
+    """A narrow product takes over its bias, and a GELU after that, where only such products read the result.
 
-    Anywhere else the bias joins the next kernel for nothing, and is not rounded there.
+    Anywhere else the bias joins the next kernel for nothing, and is not rounded there. In float32, cuBLAS has
+    slower kernels for a product with a bias than for the two apart.
     """
     nodes = editor.nodes
     for index, node in editor.each("matmul"):
         (a, b), precision = node.operands, precision_of(node, editor.traits)
         is_matrix = prod(nodes[b].spec.shape[:-2]) == 1 and nodes[b].spec.size
-        if node.spec.dtype != "float32" or not is_matrix or (bias := editor.bias(index)) is None:
+        if precision not in HALVES or not is_matrix or (bias := editor.bias(index)) is None:
             continue
         end, gelu = bias[0], None
-        found = editor.only_reader(end, "gelu") if precision in HALVES else None
+        found = editor.only_reader(end, "gelu")
         if found and (nodes[found[0]].attrs.tanh or precision in _COARSER_THAN_TANH):
             end, gelu = found[0], nodes[found[0]].attrs
         if all(taken == precision for _, taken in editor.uses(end)):

@@ -1,7 +1,6 @@
 """Matrix products. A card has no kernels for integers, so those go through float64, digit by digit."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
 from itertools import product
 from math import prod
 
@@ -26,12 +25,9 @@ def matmul(step: Step, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tens
     if a.is_cpu:
         return _with_epilogue(step, _product(step, a, b, a.dtype), bias).to(a.dtype)
     factors = a.reshape(-1, a.shape[-1]), b.reshape(b.shape[-2:])
-    with _allowing(step.attrs.precision):
-        return (
-            torch._addmm_activation(bias, *factors, use_gelu=True)
-            if step.attrs.gelu
-            else torch.addmm(bias, *factors)
-        )
+    return (
+        torch._addmm_activation(bias, *factors, use_gelu=True) if step.attrs.gelu else torch.addmm(bias, *factors)
+    )
 
 
 def _with_epilogue(step: Step, result: Tensor, bias: Tensor) -> Tensor:
@@ -76,19 +72,12 @@ def _product(step: Step, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         return _of_integers(a, b, digits(step.spec.dtype))
     if a.is_cpu and a.element_size() == 2:
         return _of_floats(a.float(), b.float(), torch.float32)
-    with _allowing(step.attrs.precision):
+    if step.attrs.precision != "tf32":
         return _of_floats(a, b, dtype)
-
-
-@contextmanager
-def _allowing(precision: str) -> Iterator[None]:
-    """TF32 is a setting of the process. Only one thread starts a card's products of float32."""
-    if precision != "tf32":
-        yield
-        return
+    # The setting is the process's. Only one thread starts a card's products of float32.
     torch.set_float32_matmul_precision("high")
     try:
-        yield
+        return _of_floats(a, b, dtype)
     finally:
         torch.set_float32_matmul_precision("highest")
 

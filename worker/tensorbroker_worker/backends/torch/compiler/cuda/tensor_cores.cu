@@ -4,7 +4,6 @@
 typedef Pack<unsigned, 4> Chunk;
 
 DEVICE unsigned shared_address(const void* x) { return __cvta_generic_to_shared(x); }
-DEVICE float power_of_two(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 
 // Four matrices of 8 by 8 halves, transposed. Each lane names one of their rows.
 DEVICE Chunk load_transposed(const Chunk* row) {
