@@ -17,6 +17,7 @@ from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.interface import Wanted
 from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.subgraph import NodeError
+from tensorbroker_worker.backends.torch.compiler import segments
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
 from tensorbroker_worker.backends.torch.compiler.steps import Traits
 from tensorbroker_worker.scheduling.lanes import Job
@@ -151,6 +152,11 @@ def test_a_thousand_texts_that_are_mostly_empty(rig):
     lengths = np.zeros(1100, int)
     lengths[[0, 31, 32, 33, 500, 501, 700, *range(800, 900)]] = [3, 1, 70, 2, 9, 1, 4, *[1, 2] * 50]
     check(rig, texts(lengths.tolist(), 1, 1), precision="float16")
+
+
+def test_more_texts_than_a_card_has_blocks(rig, monkeypatch):
+    monkeypatch.setattr(segments, "_FILLING_BLOCKS", 1)
+    check(rig, texts([30, 2, 50, 0, 5, 20, *[1, 3] * 15, 18], 1, 1), precision="float16")
 
 
 @pytest.mark.parametrize("precision", ["highest", "float16"])
