@@ -68,7 +68,11 @@ class AsyncReads:
         self._connection = connection
         self._sender = sender
         self._reader = reader
-        self._again: deque[_Read] = deque()  # which were sent, and failed for a passing reason
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        """A child has none of the threads, and must not take the answers to its parent's reads."""
+        self._again: deque[_Read] = deque()  # which failed for a passing reason, or which a loop could not send
         self._waiting: OrderedDict[_Read, None] = OrderedDict()
         self._late: OrderedDict[_Read, None] = OrderedDict()  # which have used half of their time
         self._sending = _Thread("tensorbroker sends", self._send_all)

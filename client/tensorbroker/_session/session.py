@@ -168,7 +168,7 @@ class Session:
         self.connection.after_fork()
         self._snapshots.after_fork()
         self._sender.after_fork()
-        self._async_reads = AsyncReads(self.connection, self._sender, self.reader, self._as_array)
+        self._async_reads.after_fork()
         self.exact_sizes.clear()
         self.reader.round_trips = 0
 

@@ -89,6 +89,7 @@ class Channel:
         self._shortcut: Shortcut | None = None
         self._readable: list[tuple[Any, int]] = [(self._replies.socket, sockets.POLLIN)]
         self._last_wait = float("inf")
+        self._looking_since = 0.0  # if a loop has looked in vain since the last message, which counts as waiting
         try:
             self._open(lease.token, deadline)
         except BaseException as error:
@@ -236,6 +237,7 @@ class Channel:
 
     def look(self) -> bool:
         """Take a message if one has come. False if another thread is receiving, or the worker is gone."""
+        self._looking_since = self._looking_since or perf_counter()
         try:
             return if_free(self._receiving, 0, self._receive_ready) and not self.broken
         except Exception:
@@ -359,7 +361,7 @@ class Channel:
             self._endure(seconds)
             return
         if self._may_spin:
-            self._last_wait = perf_counter() - started
+            self._last_wait = perf_counter() - (self._looking_since or started)
         self._read(ready[0][0])
 
     def _read(self, source: object) -> None:
@@ -378,7 +380,7 @@ class Channel:
 
     def _take(self, header: bytes, socket: sockets.Socket | None) -> None:
         """`socket` has the message's raw frame, if there is one."""
-        self._silence = self._pinged_at = 0.0
+        self._silence = self._pinged_at = self._looking_since = 0.0
         for record in compute.FROM_WORKER.decode(header):
             kind, frame = type(record), None
             if kind not in _ANSWERS:
