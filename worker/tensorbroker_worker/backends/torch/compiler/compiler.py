@@ -71,7 +71,7 @@ class Compiler(NamedTuple):
             used = {step.value, *(operand.base for operand in step.operands)}
             dead = tuple([value for value in used - kept if last_reader.get(value, number) == number])
             timed.append(step._replace(seconds=costs.seconds(step, self.traits), dead=dead))
-            peak = max(peak, held + costs.scratch(timed[-1]))
+            peak = max(peak, held + costs.scratch(timed[-1], self.traits))
             held -= sum(sizes.pop(value, 0) for value in dead)
         positions = {index: position for position, index in enumerate(subgraph.inputs)}
         return Code(

@@ -58,7 +58,7 @@ def seconds(step: Step, traits: Traits) -> float:
     return moving
 
 
-def scratch(step: Step) -> int:
+def scratch(step: Step, traits: Traits) -> int:
     op, operands = step.op, step.operands
     if op == "fused" or not step.spec.size:
         return 0
@@ -75,9 +75,8 @@ def scratch(step: Step) -> int:
         sizes = [prod(batch) * rows * depth, matrices * depth * columns, prod(batch) * rows * columns]
         copied = [size for x, size in zip(operands[:2], sizes) if _is_copied(x, step.spec.shape[:-2])]
         copied += [4 * sizes[-1]] if step.seconds > PRODUCT_SECONDS else []
-        widened = (
-            8 * (digits(step.spec.dtype) + 1) if step.spec.dtype in INTEGERS else 4 * (step.spec.dtype == "float16")
-        )
+        halves_are_widened = step.spec.dtype == "float16" and not traits.is_card
+        widened = 8 * (digits(step.spec.dtype) + 1) if step.spec.dtype in INTEGERS else 4 * halves_are_widened
         return flipped + sum(copied) * WIDTHS[operands[0].dtype] + widened * sum(sizes)
     if op == "panels":
         return flipped + int(step.attrs.scratch) + bytes_of(*step.spec)
