@@ -72,7 +72,7 @@ DEVICE void fetch_rows(Chunk (*to)[PITCH], const Factor* from, Strides strides, 
   constexpr int AT_ONCE = 128 / CHUNKS;
   if (128 % CHUNKS && threadIdx.x >= AT_ONCE * CHUNKS) return;
   int chunk = threadIdx.x % CHUNKS, row_bytes = strides.row * sizeof(Factor);
-  const char* start = (const char*)(from + seen.group * strides.head) + IS_ALIGNED * chunk * sizeof(Chunk);
+  const char* start = (const char*)(from + seen.group * strides.head + IS_ALIGNED * chunk * PER_CHUNK);
   EACH(turn, (KEYS + AT_ONCE - 1) / AT_ONCE) {
     int key = turn * AT_ONCE + threadIdx.x / CHUNKS;
     if (KEYS % AT_ONCE && key >= KEYS) break;
@@ -197,20 +197,19 @@ DEVICE void attend(Rows& rows, const Stage& stage, const Given& given, const Seg
   mix<COUNT>(Factor(), scores, kept, rows, stage);
 }
 
-// Two octets of a row, of which this lane has `x`.
-template <class T> DEVICE void store_octets(T* to, int first, const float (*x)[2], bool is_real) {
+// Two octets of a row, of which this lane has `x`. A row that has seen no key is zeros, whatever the values are.
+template <class T> DEVICE void store_octets(T* row, int first, const float (*x)[2], bool has_keys, bool is_real) {
   if constexpr (sizeof(T) == 2 && WIDTH % 4 == 0) {
     // Neighbours swap halves, so that a quad writes a whole sector of 32 bytes at once.
-    unsigned left = pair(T(), x[0]), right = pair(T(), x[1]), is_odd = LANE % 2;
-    unsigned other = across(is_odd ? left : right, 1);
-    int column = first + 8 * is_odd + IN_QUAD / 2 * 4;
-    if (is_real && (WIDTH % 16 == 0 || column < WIDTH))
-      *(Pack<unsigned, 2>*)(to + column) = {{is_odd ? other : left, is_odd ? right : other}};
+    unsigned left = has_keys ? pair(T(), x[0]) : 0, right = has_keys ? pair(T(), x[1]) : 0;
+    int is_odd = LANE % 2, own = 8 * is_odd + IN_QUAD / 2 * 4;
+    Wide other = across(is_odd ? left : right, 1), four = is_odd ? other | (Wide)right << 32 : left | other << 32;
+    if (is_real && (WIDTH % 16 == 0 || first + own < WIDTH)) *(Wide*)(row + own + first) = four;
   } else EACH(octet, 2) {
     int column = first + 8 * octet + 2 * IN_QUAD;
-    Pack<T, 2> two = {{TO_STORE(x[octet][0]), TO_STORE(x[octet][1])}};
-    if (WIDTH % 2 == 0 && is_real && column < WIDTH) *(Pack<T, 2>*)(to + column) = two;
-    if (WIDTH % 2) EACH(n, 2) if (is_real && column + n < WIDTH) to[column + n] = two.at[n];
+    Pack<T, 2> two = {{TO_STORE(has_keys ? x[octet][0] : 0), TO_STORE(has_keys ? x[octet][1] : 0)}};
+    if (WIDTH % 2 == 0 && is_real && column < WIDTH) *(Pack<T, 2>*)(row + column) = two;
+    if (WIDTH % 2) EACH(n, 2) if (is_real && column + n < WIDTH) row[column + n] = two.at[n];
   }
 }
 
@@ -223,8 +222,8 @@ DEVICE void store(const Rows& rows, const Given& given, const Segment& segment, 
     Result* to = given.result + ((long long)(segment.first_query + query) * HEADS + head) * WIDTH;
     EACH(two, OCTETS / 2) {
       float x[2][2];
-      EACH(n, 4) x[n / 2][n % 2] = total == 0 ? 0 : rows.mixed[2 * two + n / 2][2 * row + n % 2] * scale;
-      store_octets(to, 16 * two, x, query < segment.queries);
+      EACH(n, 4) x[n / 2][n % 2] = rows.mixed[2 * two + n / 2][2 * row + n % 2] * scale;
+      store_octets(to, 16 * two, x, total != 0, query < segment.queries);
     }
   }
 }
