@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks.measure import PROCESSES, Row, check, interleaved
+from benchmarks.measure import PROCESSES, Row, Skipped, check, interleaved
 from tensorbroker._transport.broker_link import BrokerLink
 from tensorbroker._transport.shortcut import Shortcut
 from tensorbroker_protocol.host import sockets
@@ -96,6 +96,8 @@ def _loop(address: str, backend: str) -> Iterator[Row]:
         counted(_Load(32, 1), lead=6)  # for the processes to start, and the plans to be made
         lone, apart, together = counted(_Load(1, 1)), counted(_Load(32, 1)), counted(_Load(2, 64))
     batch, request = np.linalg.solve([lone, apart], [_SECONDS * 1e6] * 2)
+    if min(batch, request) <= 0:
+        raise Skipped("the senders or other programs took the worker's core, so its costs cannot be told apart")
     shared = (_SECONDS * 1e6 - batch * together[0]) / together[1]
     yield Row("the worker's loop, for a batch", "us", batch, None, None, batch, at_most=120)
     yield Row("for a request with a message of its own", "us", request, None, None, request, at_most=12)
