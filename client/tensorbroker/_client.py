@@ -57,6 +57,7 @@ class Stats:
 
     `plans` were made for this client's calls, and `repeated_plans` of them had been made before and forgotten.
     `ready_calls` found their plan ready. `exact_sizes` counts, by cause, the calls that could not be padded.
+    `packed_calls` ran on tokens that lay end to end, and `unpacked` counts, by cause, those whose program cannot.
     """
 
     dispatches: int
@@ -70,6 +71,8 @@ class Stats:
     repeated_plans: int = 0
     ready_calls: int = 0
     exact_sizes: dict[str, int] = field(default_factory=dict)
+    packed_calls: int = 0
+    unpacked: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)
@@ -134,6 +137,8 @@ class Client:
             repeated_plans=report.repeated_plans,
             ready_calls=report.ready_calls,
             exact_sizes=dict(session.exact_sizes) | dict(report.exact_sizes),
+            packed_calls=report.packed_calls,
+            unpacked=dict(report.unpacked),
         )
 
     def close(self) -> None:

@@ -139,6 +139,29 @@ def test_a_pytorch_module_gives_its_own_answers(run, repo, inputs):
     """)
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("name", ["Bert", "Roberta", "ModernBert"])
+def test_an_exported_encoder_runs_packed(run, name, attention):
+    run(f"""
+        import torch, transformers
+        sizes = dict(hidden_size=32, num_hidden_layers=3, num_attention_heads=2, intermediate_size=64)
+        config = transformers.{name}Config(**sizes, local_attention=8, attn_implementation={attention!r})
+        module = transformers.{name}Model(config).eval()
+
+        def inputs(*shape):
+            mask = (torch.rand(shape) < torch.rand(shape[0], 1)).long().index_fill(1, torch.tensor(0), 1)
+            return dict(input_ids=torch.randint(3, 9000, shape), attention_mask=mask)
+
+        free = dict.fromkeys(inputs(2, 9), {{0: "batch", 1: "length"}})
+        model, requests = tb.torch.load(module, inputs(2, 9), free), [inputs(n, 30 // n) for n in (1, 2, 3, 5)]
+        results = [model({{name: x.numpy() for name, x in given.items()}}) for given in requests]
+        for given, result in zip(requests, results):
+            ours = (result[0] if type(result) is tuple else result).numpy()
+            np.testing.assert_allclose(ours, module(**given)[0].detach().numpy(), atol=1e-4)
+        assert (client.stats().packed_calls, client.stats().unpacked) == (4, {{}})
+    """)
+
+
 def test_the_chat_example_answers(exported, packages, pool):
     if not exported[0].with_name("chat_template.jinja").exists():
         pytest.skip("this model does not chat")

@@ -6,38 +6,16 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from support.graphs import interpret, with_rubbish
 from support.layers import LAYERS, LINE, W, images
 from support.sized_programs import SizedProgram, inputs
 from tensorbroker._session.sender import Sender
-from tensorbroker_protocol.ops.dtypes import scalar_bytes
 from tensorbroker_protocol.ops.graph import parse_template
 from tensorbroker_protocol.ops.rules import OPS
-from tensorbroker_worker.backends.numpy.kernels import kernel
 from tensorbroker_worker.compiler import costs
-from tensorbroker_worker.compiler.expanding import expanded
 from tensorbroker_worker.compiler.padding import RULES
 from tensorbroker_worker.compiler.variants import Variant
 from tensorbroker_worker.scheduling.programs import Program, next_power
-
-
-def interpret(graph, arrays, scalars):
-    graph, _, numbers = expanded(graph)
-    scalars += b"".join(scalar_bytes(value, dtype) for dtype, value in numbers)
-    values = dict(zip(graph.inputs, arrays, strict=True))
-    for index, node in enumerate(graph.nodes):
-        if node.op == "scalar":
-            values[index] = np.ndarray((), node.spec.dtype, scalars, graph.scalar_offsets[index])
-        elif node.op != "input":
-            function = kernel(node, [graph.nodes[x].spec for x in node.operands], False)
-            values[index] = np.asarray(function(*[values[x] for x in node.operands]))
-    return [values[index] for index in graph.outputs]
-
-
-def with_rubbish(array, spec, rng):
-    rubbish = [np.nan, np.inf, -np.inf, 7] if array.dtype.kind in "fc" else [-99, 99]
-    whole = rng.choice(rubbish, spec.size).astype(spec.dtype)
-    whole[: array.size] = array.ravel()
-    return whole.reshape(spec.shape)
 
 
 def check_padded(result, rng):

@@ -76,8 +76,28 @@ def test_a_light_client_goes_before_a_flood_of_the_same_model(length, timeout):
         worker.submit(flood, 8, timeout)
     worker.submit(light, length, timeout)
     worker.model.slowness = 2e5  # so that only a few calls at a time would end within the timeout
-    worker.model.program.at((8,)).seconds = (0, 1e-4)
+    worker.model.program.at((8,)).seconds = (1e-5, 1e-4)
     assert light in worker.next_batch()
+
+
+def test_a_packed_batch_is_bounded_by_its_tokens_and_not_by_its_callers():
+    worker, one = Worker(), caller()
+    for number in range(300):
+        worker.submit(one, 2 + number % 7)
+    assert len(worker.next_batch()) == one.packed_calls == 300
+    for length in range(5000, 5005):
+        worker.submit(one, length)
+    worker.batcher.step()
+    assert worker.lanes.counters.batches[3] == 1
+
+
+def test_a_packed_batch_is_bounded_by_its_time():
+    worker, one = Worker(), caller()
+    for number in range(20):
+        worker.submit(one, 2 + number % 2)
+        worker.model.program.at((2 + number % 2,)).seconds = (1e-4, 1e-3)
+    worker.next_batch()
+    assert max(worker.lanes.counters.batches) == 6
 
 
 def test_a_newcomer_to_a_busy_model_cannot_spend_the_time_for_which_it_was_away():

@@ -244,6 +244,8 @@ class Inspected(Record):
     repeated_plans: int = 0
     ready_calls: int = 0
     exact_sizes: tuple[Tally, ...] = ()
+    packed_calls: int = 0
+    unpacked: tuple[Tally, ...] = ()
 
 
 class FellBack(Record):

@@ -62,7 +62,7 @@ class Variant:
         rewritten = Rewritten(graph, [], [], [])
         try:
             rewritten = pad(graph)
-            self.padded = _as_data(rewritten, Formulas(scope))
+            self.padded = as_data(rewritten.graph, rewritten.numbers, Formulas(scope))
         except Unpaddable as reason:
             self.obstacle = str(reason)
 
@@ -143,10 +143,9 @@ def _spec(spec: Spec, function: Any) -> Spec:
     return Spec(spec.dtype, tuple(map(function, spec.shape)))
 
 
-def _as_data(rewritten: Rewritten, formulas: Formulas) -> PaddedProgram:
-    graph = rewritten.graph
+def as_data(graph: Graph, numbers: Numbers, formulas: Formulas) -> PaddedProgram:
     entries = [Entry(op, map_sizes(op, attrs, formulas.term), operands) for op, attrs, operands, _ in graph.nodes]
-    numbers = _terms(rewritten.numbers, formulas)
+    numbers = _terms(numbers, formulas)
     return PaddedProgram(Template(tuple(entries), graph.outputs, tuple(formulas.steps)), numbers)
 
 

@@ -19,13 +19,14 @@ from tensorbroker_worker.compiler.writes import LEAST_BYTES
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call
-from tensorbroker_worker.scheduling.choice import Choice, Chooser, family_of
+from tensorbroker_worker.scheduling.choice import Chooser
 from tensorbroker_worker.scheduling.deadlines import most_in_time, triage
 from tensorbroker_worker.scheduling.growing import append
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
+from tensorbroker_worker.scheduling.packer import Packer
+from tensorbroker_worker.scheduling.plans import Choice, Family, Plan, Plans, family_of
 from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.scheduling.runner import Runner
 from tensorbroker_worker.scheduling.shapes import MAX_CALLERS, Shape, exactly
@@ -49,7 +50,8 @@ class Batcher:
         self._lanes = lanes
         self._memory = memory
         self._plans = Plans(lanes, memory, programs)
-        self._chooser = Chooser(self._plans, memory.device is not None)
+        self._packer = Packer(lanes.tasks, programs, self._plans, self._go_on)
+        self._chooser = Chooser(self._plans, self._packer, memory.device is not None)
         self._runner = Runner(memory)
 
     def submit(self, call: Call) -> None:
@@ -74,6 +76,8 @@ class Batcher:
                 continue
             lane, waiting = model.program.lane, model.waiting
             first = min(waiting, key=_virtual_time) if len(waiting) > 1 else waiting[0]
+            if model.may_pack and self._packer.attempt(model, first.sized, model.usually_private) is None:
+                continue  # until it is known whether the calls can be packed
             if lane in lanes and lanes.scheduler.uncontested(first.caller.share, lane):
                 lanes.tasks.begin(self._serve(model, lane))
             else:

@@ -22,9 +22,10 @@ class Caller:
         self.quota = quota
         self.isolated = False
         self.dispatches = self.compiles = self.plans = self.repeated_plans = 0
-        self.merged_calls = self.ready_calls = 0
+        self.merged_calls = self.packed_calls = self.ready_calls = 0
         self.fallbacks: Counter[str] = Counter()
         self.exact_sizes: Counter[str] = Counter()
+        self.unpacked: Counter[str] = Counter()
 
     def record(self, job: Job) -> None:
         self.dispatches += job.dispatches

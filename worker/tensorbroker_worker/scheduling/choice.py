@@ -1,61 +1,34 @@
 """What a model runs next: which calls, and on which plan."""
 
-from collections.abc import Sequence
 from operator import attrgetter
-from typing import NamedTuple
 
 from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.plans import Family, Plan, Plans
+from tensorbroker_worker.scheduling.packer import Packer
+from tensorbroker_worker.scheduling.plans import SLOW_PLAN_SECONDS, Choice, Family, Plans, family_of
 from tensorbroker_worker.scheduling.programs import SizedProgram
 from tensorbroker_worker.scheduling.shapes import Shape
 
-# Sizes that come this often in a row, or that are the only ones yet, get a plan with no padding.
-_STEADY_REPEATS = 32
 # A plan that is quick to make is waited for, unless a ready one takes at most this many times as long.
 _CLOSE_ENOUGH = 2
-_SLOW_PLAN_SECONDS = 0.1
-# An answer's bytes count this many times, since all of a batch's should fit in one staging buffer.
-_ANSWER_WEIGHT = 4
 # A KV cache's bytes are divided by these, on the host and on a device. Each step of a decoder reads all of its
 # weights, so a batch saves enough to pay for copying large caches.
 _GROWING_DISCOUNTS = (8, 32)
-_sized, _held, _sizes = attrgetter("sized"), attrgetter("held"), attrgetter("sized.sizes")
-
-
-class Choice(NamedTuple):
-    family: Family
-    shape: Shape
-    sized: SizedProgram
-    plan: Plan | None  # for that shape, or standing in. Without one, the calls wait for theirs.
-
-
-def family_of(model: Model, calls: Sequence[Call], wanted: tuple[int, ...]) -> Family:
-    """The plans that suit these calls. A plan depends on where small inputs lie, but not on where large ones do."""
-    off_host = [position for position, weight in model.small_weights.items() if weight.host is None]
-    for call in filter(_held, calls):
-        counts, threshold = call.sized.input_counts, model.terms.host_threshold
-        off_host += [
-            n for n, x in call.inputs.items() if type(x) is Value and x.host is None and counts[n] < threshold
-        ]
-    if off_host or wanted is not model.program.all_outputs:
-        return Family.of(model, wanted, tuple(sorted(set(off_host))))
-    if model.family is None:
-        model.family = Family.of(model, wanted, ())
-    family: Family = model.family
-    return family
+_sized, _sizes = attrgetter("sized"), attrgetter("sized.sizes")
 
 
 class Chooser:
-    def __init__(self, plans: Plans, has_device: bool) -> None:
-        self._plans = plans
+    def __init__(self, plans: Plans, packer: Packer, has_device: bool) -> None:
+        self._plans, self._packer = plans, packer
         self._has_device = has_device
 
     def choose(self, model: Model, calls: list[Call]) -> tuple[list[Call], Choice]:
         """The first call and those that suit it. If they are too many, the least served clients go first."""
+        if model.may_pack and (packed := self._packer.choose(model, calls)) is not None:
+            return packed
         program, sized = model.program, calls[0].sized
         bucket, calls = None, calls if model.merge else _least_served(calls, 1)
         if program.symbols and len(calls) > 1 and len(set(map(_sizes, calls))) > 1:
@@ -66,6 +39,9 @@ class Chooser:
             calls, private = _as_many_as_pay(model, calls, bucket or sized)
         family, sized = family_of(model, calls, calls[0].wanted), calls[0].sized
         shape = Shape(sized.sizes, shapes.batch_size(len(calls)), None, private)
+        if model.may_pack and (attempt := self._packer.attempt(model, sized, model.usually_private)):
+            for call in calls if attempt.obstacle and sized.variant else ():
+                call.caller.unpacked[attempt.obstacle] += 1
         if program.symbols and (bucket := self._bucket(family, calls, shape, bucket)) is not None:
             shape, sized = Shape(bucket.sizes, shape.callers, bucket.variant, private), bucket
         plan = self._plans.ready(family, shape)
@@ -86,13 +62,7 @@ class Chooser:
         """The sizes to pad the calls to, or None if they run at their exact sizes."""
         program, sized = family.program, calls[0].sized
         alike = common is None or len(set(map(_sizes, calls))) == 1
-        if program.growing:
-            program.repeats = 0
-        elif program.last_sizes is None and alike:
-            program.repeats = _STEADY_REPEATS
-        else:
-            program.repeats = program.repeats + 1 if alike and program.last_sizes == sized.sizes else 0
-        program.last_sizes = sized.sizes
+        is_steady = program.is_steady(sized.sizes if alike else None)
         if not alike:
             return common
         if sized.variant is None or sized.variant.padded is None:
@@ -100,7 +70,7 @@ class Chooser:
         elif exact in family.plans or (len(calls) == 1 and not self._is_on_device(calls[0].model, sized)):
             return None
         elif (bucket := sized.bucket) is not None:
-            return None if program.repeats >= _STEADY_REPEATS and family.merge else bucket
+            return None if is_steady and family.merge else bucket
         for call in calls:
             call.caller.exact_sizes[sized.obstacle] += 1
         return None
@@ -113,7 +83,7 @@ class Chooser:
             return calls, ideal  # it may write in place, which no other plan does
         plan, best = plans.stand_in(family, shape, sized, whole=not slow), shapes.seconds(shape, sized)
         taken = 0.0 if plan is None else shapes.seconds(plan.shape, plan.sized)
-        if plan is not None and taken <= (best + _SLOW_PLAN_SECONDS if slow else best * _CLOSE_ENOUGH):
+        if plan is not None and taken <= (best + SLOW_PLAN_SECONDS if slow else best * _CLOSE_ENOUGH):
             taken *= max(1, len(calls) / plan.shape.callers)
             plans.miss(family, shape, sized, taken, calls[0].caller)
             return _least_served(calls, plan.shape.callers), ideal._replace(plan=plan)
@@ -142,7 +112,7 @@ def _as_many_as_pay(model: Model, calls: list[Call], bucket: SizedProgram) -> tu
         return tuple(sorted(set(model.unbound).difference(shared).union(model.program.varying)))
 
     def most(own: tuple[int, ...]) -> int:
-        results = bucket.result_bytes * (1 if calls[0].keeps else _ANSWER_WEIGHT)
+        results = bucket.result_bytes * (1 if calls[0].keeps else shapes.ANSWER_WEIGHT)
         growing = sum([bucket.input_bytes[p] for p in model.program.growing if p in own])
         copied = sum(map(bucket.input_bytes.__getitem__, own)) - growing + growing // discount
         return shapes.most_callers(copied + results)

@@ -22,6 +22,12 @@ class Model:
         self.unbound = tuple([position for position in range(len(program.inputs)) if position not in weights])
         # A batch has a row of each of these for each caller, since a weight whose size is a symbol may be padded.
         self.per_caller = tuple(sorted({*self.unbound, *program.varying}))
+        # A number, such as a size, is cheap to give each call. Other inputs of fixed size are most often weights.
+        shapes = {position: program.nodes[program.inputs[position]].attrs.shape for position in self.unbound}
+        self.usually_private = tuple([n for n in shapes if n in program.varying or set(shapes[n]) <= {1}])
+        self.usually_shared = [position for position in shapes if position not in self.usually_private]
+        self.may_pack = merge and program.symbols > 0
+        self.attempts: dict[Any, Any] = {}  # to pack it, by variant and private inputs. None while one is made
         self.padded_weights = {position: weights[position] for position in program.varying if position in weights}
         # With a high threshold, a weight counts as small although it keeps no copy on the host.
         self.small_weights = {

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -13,12 +14,13 @@ from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends.interface import Executable, cache_budget
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.compiler.blueprints import Blueprint, Part, Recipe, draw
+from tensorbroker_worker.compiler.packing.rewrite import Packing
 from tensorbroker_worker.loop import helpers
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling import shapes
-from tensorbroker_worker.scheduling.calls import Caller
+from tensorbroker_worker.scheduling.calls import Call, Caller
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
-from tensorbroker_worker.scheduling.memory import Memory
+from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.programs import Programs, SizedProgram, next_power
 from tensorbroker_worker.scheduling.shapes import Shape
@@ -35,6 +37,8 @@ _MAX_PREPARING = max(2, helpers.COUNT)
 _LOSS_FOR_A_PLAN_SECONDS = 0.0005
 # A stand-in is taken to waste at least this part of its time, since estimates miss the gain of a better tiling.
 _LEAST_LOSS = 0.05
+# A ready plan serves in place of one that is slow to make, if it takes at most this much longer.
+SLOW_PLAN_SECONDS = 0.1
 _LARGE_WORK = 2 * 10**7
 
 
@@ -55,7 +59,8 @@ class Plan:
     def __init__(self, family: "Family", shape: Shape, sized: SizedProgram) -> None:
         self.family, self.shape, self.sized = family, shape, sized
         self.stages: list[Stage] = []
-        self.packed: list[tuple[int, Spec]] = []  # the inputs that are made of the callers' rows
+        self.packing = shape.padding if isinstance(shape.padding, Packing) else None
+        self.joined: list[tuple[int, Spec]] = []  # the inputs that are made of the callers' rows
         self.results: list[tuple[int, int, int]] = []  # each wanted output's position, node and place
         self.wanted_nodes: tuple[int, ...] = ()
         self.result_places: list[int] = []
@@ -111,6 +116,29 @@ class Family:
         families, key = model.program.families, _key(model, wanted, off_host)
         family: Family = families.get(key) or families.setdefault(key, Family(model, wanted, off_host))
         return family
+
+
+class Choice(NamedTuple):
+    family: Family
+    shape: Shape
+    sized: SizedProgram
+    plan: Plan | None  # for that shape, or standing in. Without one, the calls wait for theirs.
+
+
+def family_of(model: Model, calls: Sequence[Call], wanted: tuple[int, ...]) -> Family:
+    """The plans that suit these calls. A plan depends on where small inputs lie, but not on where large ones do."""
+    off_host = [position for position, weight in model.small_weights.items() if weight.host is None]
+    for call in filter(attrgetter("held"), calls):
+        counts, threshold = call.sized.input_counts, model.terms.host_threshold
+        off_host += [
+            n for n, x in call.inputs.items() if type(x) is Value and x.host is None and counts[n] < threshold
+        ]
+    if off_host or wanted is not model.program.all_outputs:
+        return Family.of(model, wanted, tuple(sorted(set(off_host))))
+    if model.family is None:
+        model.family = Family.of(model, wanted, ())
+    family: Family = model.family
+    return family
 
 
 class Plans:
@@ -192,12 +220,13 @@ class Plans:
 
     async def _make(self, job: Job, family: Family, shape: Shape, sized: SizedProgram) -> Plan:
         program, plan, device = family.program, Plan(family, shape, sized), self._device
-        source, private, packed = program.source, shape.private, set(shape.private)
-        if shape.padding is not None:
-            assert shape.padding.padded is not None
-            source, plan.scalars = shape.padding.padded.template, shape.padding.padded.scalars(shape.sizes)
-            private = (*private, len(program.inputs))
-            packed.update(private, program.varying)
+        source, private, joined = program.source, shape.private, set(shape.private)
+        if (rewrite := shape.padding) is not None:
+            padded = rewrite.program(shape.sizes) if isinstance(rewrite, Packing) else rewrite.padded
+            assert padded is not None
+            source, plan.scalars = padded.template, padded.scalars(shape.sizes)
+            private = (*(rewrite.private if isinstance(rewrite, Packing) else private), len(program.inputs))
+            joined.update(private, program.varying)
         # A large program's few small ops, such as those on a mask, are not worth a stop on the host.
         whole = shape.padding is not None or (family.merge and _work(sized) >= _LARGE_WORK)
         recipe = Recipe(
@@ -216,8 +245,8 @@ class Plans:
         if device is not None and await device.tune(job, [part.code for part in blueprint.parts if part.on_device]):
             blueprint = await self._draw(len(program.nodes), recipe)
         places = {node: place for place, node in enumerate(blueprint.inputs)}
-        plan.packed = [(place, spec) for place, spec in enumerate(blueprint.inputs.values()) if place in packed]
-        held = sum(spec.nbytes for _, spec in plan.packed)
+        plan.joined = [(place, spec) for place, spec in enumerate(blueprint.inputs.values()) if place in joined]
+        held = sum(spec.nbytes for _, spec in plan.joined)
         kinds = sized.variant.kinds if sized.variant and _is_one_host_stage(shape, blueprint.parts) else None
         for on_device, code, inputs, outputs, overwrites in blueprint.parts:
             if on_device and device is not None:

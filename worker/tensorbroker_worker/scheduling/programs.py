@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import le
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import ProtocolError
@@ -18,6 +18,7 @@ from tensorbroker_protocol.symbolic.symbols import LEAST, MOST
 from tensorbroker_worker.backends.interface import Lane
 from tensorbroker_worker.backends.subgraph import SMALL_NODES
 from tensorbroker_worker.compiler import costs, writes
+from tensorbroker_worker.compiler.packing.rewrite import Attempt, Packing
 from tensorbroker_worker.compiler.variants import Outline, Variant, outline
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.memory import Memory
@@ -27,8 +28,10 @@ T = TypeVar("T")
 _BYTES_PER_NODE = 12
 _MAX_VARIANTS = 32
 _MAX_SIZES = 1024
-_MAX_PADDED_ELEMENTS = 2**31 - 1  # masks and indices are int32
+MAX_PADDED_ELEMENTS = 2**31 - 1  # masks and indices are int32
 _BUCKETS_TRIED = 4
+# Sizes that come this often in a row, or that are the only ones yet, get a plan with no padding.
+_STEADY_REPEATS = 32
 _LEAST_CAPACITY_ROWS, _LEAST_CAPACITY_BYTES = 256, 2**26
 # A run's temporaries are estimated as this many times its largest value.
 _TEMPORARIES = 3
@@ -53,15 +56,26 @@ def capacity_rows(spec: Spec) -> int:
     return next_power(max(length, min(_LEAST_CAPACITY_ROWS, _LEAST_CAPACITY_BYTES * length // max(1, spec.nbytes))))
 
 
+class Extent(NamedTuple):
+    """What a call adds to a batch of packed tokens."""
+
+    tokens: int
+    texts: int
+    length: int
+    load: float  # as a part of a full batch
+    may_pack: bool
+
+
 class SizedProgram:
     """A program at given sizes, which its checks have passed."""
+
+    extent: Extent | None = None  # once a call of these sizes has been packed
 
     def __init__(self, program: "Program", sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> None:
         self.sizes = sizes
         self.variant = variant
         self.outline = known
         self.inputs, self.outputs, self.scalar_bytes = known.inputs, known.outputs, known.scalar_bytes
-        self.input_bytes = program.bytes_of(known.inputs)
         self.output_bytes = [spec.nbytes for spec in known.outputs]
         self.result_bytes = sum(self.output_bytes)
         self.footprint = self.result_bytes + _TEMPORARIES * max(known.node_bytes, default=0)
@@ -72,6 +86,11 @@ class SizedProgram:
     def seconds(self) -> tuple[float, float]:
         """The estimated fixed cost of a run, and what each caller adds to that."""
         return self._program.speed.once(self.outline.work), self._program.speed.each(self.outline.work)
+
+    @cached_property
+    def input_bytes(self) -> list[int]:
+        sizes: list[int] = self._program.bytes_of(self.inputs)
+        return sizes
 
     @cached_property
     def input_counts(self) -> list[int]:
@@ -119,8 +138,19 @@ class SizedProgram:
 
     def _at(self, sizes: tuple[int, ...]) -> "SizedProgram | None":
         found: SizedProgram | None = self._program.at(sizes)
-        usable = found and found.variant is self.variant and found.outline.largest < _MAX_PADDED_ELEMENTS
+        usable = found and found.variant is self.variant and found.outline.largest < MAX_PADDED_ELEMENTS
         return found if usable else None
+
+
+class Capacity(SizedProgram):
+    """A program's packed form, with room for so many tokens and texts, none longer than the third size."""
+
+    def __init__(self, program: "Program", packing: Packing, sizes: tuple[int, ...]) -> None:
+        super().__init__(program, sizes, None, packing.outline(sizes))
+        self.packing = packing
+
+    def covers(self, other: SizedProgram) -> bool:
+        return type(other) is Capacity and self.packing is other.packing and all(map(le, other.sizes, self.sizes))
 
 
 class Program:
@@ -142,10 +172,12 @@ class Program:
         self.appends = [node[:3] for node in nodes[2:]] == _APPEND and self.inputs == [0, 1]
 
         self.lane = Lane.INLINE  # where its last run began
-        self.last_sizes: tuple[int, ...] | None = None
-        self.repeats = 0  # how many runs in a row have had those sizes
+        self._last_sizes: tuple[int, ...] | None = ()
+        self._repeats = 0  # how many runs in a row have had those sizes
         self.families: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
         self.variants: list[Variant] = []
+        self.attempts: list[tuple[tuple[int, ...], Attempt]] = []  # to pack it, each with its private inputs
+        self._capacities: Cache[tuple[Packing, tuple[int, ...]], Capacity] = Cache(_MAX_SIZES)
         self.analysing: Signal[None] | None = None
         # A resized plan refers back to its SizedProgram, so an eviction breaks that cycle.
         self.by_sizes: Cache[tuple[int, ...], SizedProgram] = Cache(_MAX_SIZES, lambda old: old.resized.clear())
@@ -166,6 +198,21 @@ class Program:
 
     def remember(self, sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> SizedProgram:
         return self.by_sizes.get(sizes) or self.by_sizes.put(sizes, SizedProgram(self, sizes, variant, known))
+
+    def capacity(self, packing: Packing, sizes: tuple[int, ...]) -> Capacity:
+        key = (packing, sizes)
+        return self._capacities.get(key) or self._capacities.put(key, Capacity(self, packing, sizes))
+
+    def is_steady(self, sizes: tuple[int, ...] | None) -> bool:
+        """Note a run's sizes, or None if its calls differ. Are they worth a plan with no padding?"""
+        if sizes is None or self.growing:
+            self._repeats = 0
+        elif self._last_sizes == ():
+            self._repeats = _STEADY_REPEATS
+        else:
+            self._repeats = self._repeats + 1 if sizes == self._last_sizes else 0
+        self._last_sizes = sizes
+        return self._repeats >= _STEADY_REPEATS
 
     def note_growing(self, position: int) -> None:
         length = self.nodes[self.inputs[position]].attrs.shape[0]

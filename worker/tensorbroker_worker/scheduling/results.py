@@ -1,19 +1,20 @@
 """Finishing a batch: each call gets its own part of the results."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.ops.dtypes import DTYPES, raw_bytes
+from tensorbroker_protocol.ops.dtypes import DTYPES, ITEMSIZE, raw_bytes
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.plans import Plan
 
-_keeps = attrgetter("keeps")
+_keeps, _caller = attrgetter("keeps"), attrgetter("caller")
 
 
 def hand_over(
@@ -29,45 +30,56 @@ def hand_over(
 
 
 async def share_out(memory: Memory, job: Job, plan: Plan, calls: Sequence[Call], results: list[Value]) -> None:
-    """Each caller's elements lie at the start of its row."""
-    callers, started, merged = plan.shape.callers, perf_counter(), len(calls) > 1
+    started, is_merged, is_packed = perf_counter(), len(calls) > 1, plan.packing is not None
+    starts = [_starts(plan, calls, position, value) for position, value in zip(plan.family.wanted, results)]
+    for caller in map(_caller, calls) if is_merged or is_packed else ():
+        caller.merged_calls += is_merged
+        caller.packed_calls += is_packed
     if any(map(_keeps, calls)):
-        for row, own in _kept_rows(memory, plan, calls, results).items():
-            calls[row].caller.merged_calls += merged
+        for row, own in _kept_rows(memory, plan, calls, results, starts).items():
             calls[row].finish(own)
-    array = results[0].host if len(results) == 1 else None
-    rows, step = None if array is None else raw_bytes(array).data, plan.sized.output_bytes[plan.family.wanted[0]]
+    whole = [raw_bytes(value.host).data for value in results if value.host is not None]
     for row, call in enumerate(calls):
         if call.keeps:
             continue
         data: Any = None
         if call.into:
-            await memory.read_into(results[0], call.into[0], row * (results[0].spec.size // callers))
-        elif rows is not None:
-            data = rows[row * step : row * step + call.sized.result_bytes]
+            await memory.read_into(results[0], call.into[0], starts[0][row] // call.into[0].itemsize)
+        elif len(whole) == len(results) == 1:
+            data = whole[0][(start := starts[0][row]) : start + call.sized.result_bytes]
+        elif len(whole) == len(results):
+            parts = zip(whole, starts, call.sized.output_bytes)
+            data = b"".join([one[firsts[row] : firsts[row] + size] for one, firsts, size in parts])
         else:
             pieces = [np.empty(shape, DTYPES[dtype]) for dtype, shape in call.sized.outputs]
-            for value, piece in zip(results, pieces):
-                await memory.read_into(value, piece, row * (value.spec.size // callers))
+            for value, firsts, piece in zip(results, starts, pieces):
+                await memory.read_into(value, piece, firsts[row] // piece.itemsize)
             data = b"".join([raw_bytes(piece).data for piece in pieces])
-        call.caller.merged_calls += merged
         call.answer(data)
     if job.traces:
         job.note("read", "answers", started)
 
 
+def _starts(plan: Plan, calls: Sequence[Call], position: int, result: Value) -> list[int]:
+    """Where each call's bytes begin in an output. Packed calls lie end to end, and others at the start of a row."""
+    if plan.packing is not None:
+        return list(accumulate([call.sized.output_bytes[position] for call in calls], initial=0))
+    step = result.spec.nbytes // plan.shape.callers
+    return [row * step for row in range(len(calls))]
+
+
 def _kept_rows(
-    memory: Memory, plan: Plan, calls: Sequence[Call], results: list[Value]
+    memory: Memory, plan: Plan, calls: Sequence[Call], results: list[Value], starts: list[list[int]]
 ) -> dict[int, dict[int, Value]]:
     """The results that callers keep, by row. Each is a copy, so that one which lasts does not pin the rest."""
     kept: dict[int, dict[int, Value]] = {row: {} for row, call in enumerate(calls) if call.keeps}
     try:
-        for position, value in zip(plan.family.wanted, results):
-            step, parts = value.spec.size // plan.shape.callers, {}
+        for position, value, firsts in zip(plan.family.wanted, results, starts):
+            parts = {}
             for row, own in kept.items():
                 own[position] = Value(spec := calls[row].sized.outputs[position])
                 if calls[row].needs(position):
-                    parts[row] = (row * step, spec)
+                    parts[row] = (firsts[row] // ITEMSIZE[spec.dtype], spec)
             for row, part in zip(parts, memory.split(value, list(parts.values())) if parts else ()):
                 kept[row][position] = part
     except MemoryError:

@@ -1,7 +1,9 @@
 """Starting a batch: it reserves memory, packs the callers' inputs, and runs each stage of the plan."""
 
+from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, chain, repeat
 from operator import attrgetter
 from time import perf_counter
 from typing import Any
@@ -9,21 +11,21 @@ from weakref import WeakKeyDictionary
 
 from tensorbroker_protocol.errors import OutOfMemory
 from tensorbroker_protocol.messages.compute import label
-from tensorbroker_protocol.ops.dtypes import Spec, raw_bytes
+from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 from tensorbroker_worker.backends.interface import Buffer, Executable, Wanted
 from tensorbroker_worker.backends.rows import Inputs, Rows, WeightsToken, joined
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.compiler.writes import LEAST_BYTES
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.lanes import Job
-from tensorbroker_worker.scheduling.memory import Amounts, Memory, Value
+from tensorbroker_worker.scheduling.memory import Amounts, Memory, Quota, Value
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.plans import Plan, Stage
 from tensorbroker_worker.scheduling.results import hand_over, share_out
 
 _NOTHING_MORE = Wanted()
 _NO_WEIGHTS = WeightsToken()
-_keeps, _caller = attrgetter("keeps"), attrgetter("caller")
+_keeps, _caller, _extent = attrgetter("keeps"), attrgetter("caller"), attrgetter("sized.extent")
 
 
 class _Batch:
@@ -48,7 +50,7 @@ class Runner:
     ) -> None:
         """Finish every call, or raise. `failed` are a lone call's results that the plan leaves out."""
         memory, first, batch = self._memory, calls[0], _Batch(job, plan, calls)
-        is_exact = plan.shape.callers == 1 and not plan.packed
+        is_exact = plan.shape.callers == 1 and not plan.joined
         amounts = self._amounts(plan.peak_bytes + is_exact * first.shared_bytes, plan, calls)
         # The runs that an isolated one would wait for cannot go on until it has ended.
         await memory.reserve(amounts, lambda: not (job.cancelled or first.caller.isolated))
@@ -82,23 +84,29 @@ class Runner:
         """A batch counts against the worker alone, and is admitted only if every caller has room for its part."""
         if len(calls) == 1:
             return (calls[0].caller.quota, need), (self._memory.quota, need)
-        if limited := [call.caller for call in calls if call.caller.quota.limit is not None]:
-            for caller, count in Counter(limited).items():
-                if not caller.quota.has_room(need // plan.shape.callers * count):
-                    raise OutOfMemory("a caller has no room for its part of a batch")
+        if limited := [call for call in calls if call.caller.quota.limit is not None]:
+            parts: Counter[Quota] = Counter()
+            for call in limited:
+                parts[call.caller.quota] += _extent(call).tokens if plan.packing else 1
+            whole = plan.shape.sizes[0] if plan.packing else plan.shape.callers
+            if not all(quota.has_room(need * part // whole) for quota, part in parts.items()):
+                raise OutOfMemory("a caller has no room for its part of a batch")
         return ((self._memory.quota, need),)
 
     async def _compute(self, batch: _Batch, is_exact: bool) -> None:
         plan, first = batch.plan, batch.calls[0]
         if batch.model.padded_weights and any(stage.on_device for stage in plan.stages):
             await self._unpublish(batch)
-        for position, spec in plan.packed:
-            batch.values[position] = rows = _rows(batch, position)
-            if Value in map(type, rows):
+        for position, spec in plan.joined:
+            if plan.packing is not None:
+                batch.values[position] = await self._end_to_end(batch, position)
+            elif Value in map(type, rows := _rows(batch, position)):
                 batch.values[position] = await self._stacked(batch, position, spec, rows)
+            else:
+                batch.values[position] = rows
         scalars, wanted = first.scalars + plan.scalars, _NOTHING_MORE
-        if is_exact and first.into:
-            wanted = Wanted(into={node: first.into[p] for p, node, _ in plan.results if p in first.into})
+        if first.into and len(batch.calls) == 1 and (is_exact or (plan.packing and not first.keeps)):
+            wanted = Wanted(into=_filled(plan, first))
         for stage in plan.stages:
             run = self._on_device if stage.on_device else self._on_host
             outputs = await run(batch, stage, scalars, wanted)
@@ -115,6 +123,15 @@ class Runner:
                 if buffer is not None:
                     batch.values[position] = Value(value.spec, value.host, buffer)
                     batch.made.append(batch.values[position])
+
+    async def _end_to_end(self, batch: _Batch, position: int) -> Rows:
+        """The calls' parts of a packed plan's input. Its last input, beyond the program's, has the boundaries."""
+        if position == len(batch.model.program.inputs):
+            return [_boundaries(batch.plan, batch.calls)]
+        parts = [call.inputs[position] for call in batch.calls]
+        if Value in map(type, parts):
+            parts = [raw_bytes(await self._memory.on_host(x)).data if type(x) is Value else x for x in parts]
+        return parts if len(parts) == 1 else [b"".join(parts)]
 
     async def _stacked(self, batch: _Batch, position: int, spec: Spec, rows: list[Any]) -> Value | Rows:
         """Join the callers' rows, some of which are tensors. That is done on the device if any is only there."""
@@ -207,6 +224,23 @@ def _rows(batch: _Batch, position: int) -> list[Any]:
     if position == len(batch.model.program.inputs):
         return [call.sized.true_sizes for call in _padded_calls(batch)]
     return [call.inputs[position] for call in _padded_calls(batch)]
+
+
+def _boundaries(plan: Plan, calls: Sequence[Call]) -> bytes:
+    """Of the texts among the tokens, and if a call may have several texts, of the calls among the texts."""
+    _, texts, lengths, *_ = zip(*map(_extent, calls))
+    levels: list[Iterable[int]] = [lengths]
+    if plan.packing is not None and plan.packing.texts is not None:
+        levels = [chain.from_iterable(map(repeat, lengths, texts)), texts]
+    starts = [array("i", accumulate(sizes, initial=0)) for sizes in levels]
+    return b"".join([own + own[-1:] * (plan.shape.sizes[1] + 1 - len(own)) for own in starts])
+
+
+def _filled(plan: Plan, call: Call) -> dict[int, Array]:
+    """By node, the shared memory of a lone call that the plan's outputs would fill exactly."""
+    specs = {node: spec for stage in plan.stages for node, spec in zip(stage.nodes, stage.output_specs)}
+    targets = [(node, call.into[position]) for position, node, _ in plan.results if position in call.into]
+    return {node: x.reshape(specs[node].shape) for node, x in targets if x.size == specs[node].size}
 
 
 def _wanted(batch: _Batch, stage: Stage, on_host: Wanted) -> Wanted:

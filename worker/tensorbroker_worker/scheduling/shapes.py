@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
 
+from tensorbroker_worker.compiler.packing.rewrite import Packing
 from tensorbroker_worker.compiler.variants import Variant
 from tensorbroker_worker.scheduling.programs import SizedProgram
 
@@ -13,7 +14,9 @@ from tensorbroker_worker.scheduling.programs import SizedProgram
 BATCH_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 MAX_CALLERS = BATCH_SIZES[-1]
 # Callers' own inputs and outputs are copied, which stops paying when they are large.
-_MAX_COPIED_BYTES = 2**25
+MAX_COPIED_BYTES = 2**25
+# An answer's bytes count this many times, since all of a batch's should fit in one staging buffer.
+ANSWER_WEIGHT = 4
 _MASKING = 1.1  # what a padded run costs beside an exact one of the same size
 
 
@@ -22,7 +25,7 @@ class Shape(NamedTuple):
 
     sizes: tuple[int, ...]
     callers: int = 1
-    padding: Variant | None = None
+    padding: Variant | Packing | None = None  # the rewrite that lets it serve smaller sizes
     private: tuple[int, ...] = ()  # the inputs that differ between callers
     donated: tuple[int, ...] = ()  # the inputs that may be written to
 
@@ -46,7 +49,7 @@ def batch_size(callers: int) -> int:
 
 def most_callers(copied_bytes: int) -> int:
     """The largest batch that pays, if each call brings and takes this many bytes."""
-    return BATCH_SIZES[max(1, bisect_left(BATCH_SIZES, _MAX_COPIED_BYTES // max(1, copied_bytes) + 1)) - 1]
+    return BATCH_SIZES[max(1, bisect_left(BATCH_SIZES, MAX_COPIED_BYTES // max(1, copied_bytes) + 1)) - 1]
 
 
 def seconds(shape: Shape, sized: SizedProgram) -> float:

@@ -101,7 +101,8 @@ class Session(Caller):
             self.tensors.free(tensor)
 
     def inspect(self, request: int) -> compute.Inspected:
-        fallbacks, exact = (tuple(map(compute.Tally._make, c.items())) for c in (self.fallbacks, self.exact_sizes))
+        counters = (self.fallbacks, self.exact_sizes, self.unpacked)
+        fallbacks, exact, unpacked = (tuple(map(compute.Tally._make, counter.items())) for counter in counters)
         return compute.Inspected(
             request,
             self.tensors.usage(),
@@ -114,4 +115,6 @@ class Session(Caller):
             repeated_plans=self.repeated_plans,
             ready_calls=self.ready_calls,
             exact_sizes=exact,
+            packed_calls=self.packed_calls,
+            unpacked=unpacked,
         )

@@ -46,9 +46,9 @@ def _shown(xp: Any, mask: Value, batch: int, keys: int) -> Value:
     """
     if mask.ndim in (2, 3):
         return (mask > 0)[:, None, None] if mask.ndim == 2 else (mask > 0)[:, None]
-    if mask.ndim == 1 and len(mask) == 3 * batch + 2:
+    if mask.ndim == 1 and mask.shape[0] == 3 * batch + 2:
         mask = mask[:batch]
-    if mask.ndim != 1 or len(mask) not in (batch, 2 * batch):
+    if mask.ndim != 1 or mask.shape[0] not in (batch, 2 * batch):
         raise Unsupported(f"an attention mask of shape {mask.shape} is not supported for a batch of {batch}")
     places, bounds = xp.arange(keys, device=mask.device), xp.reshape(mask, (-1, batch, 1, 1, 1))
     return places < bounds[0] if len(bounds) == 1 else (places < bounds[0]) & (places >= bounds[1])
@@ -110,7 +110,7 @@ def self_attention(
     query, key, value = (_in_heads(xp, part, num_heads) for part in parts)
     if past is not None:
         key, value = _after(xp, past[0], key), _after(xp, past[1], value)
-    if mask is not None and mask.ndim == 2 and mask.shape[1] == 1 and mask.shape != (len(key), key.shape[2]):
+    if mask is not None and mask.ndim == 2 and mask.shape[1] == 1 and mask.shape != (key.shape[0], key.shape[2]):
         mask = None  # one flag for all keys would change no weight
     before = key.shape[2] - query.shape[2]
     result = _masked(xp, query, key, value, mask, added, unidirectional, before, mask_filter_value, scale)
@@ -299,10 +299,10 @@ def grouped_attention(
         mask = shown = shown & (places > (end if softcap else at) - local_window_size)
     if added is not None:
         added = xp.pad(added, [(0, 0)] * 3 + [(0, key.shape[2] - added.shape[3])])
-        added = xp.reshape(added, (len(added), min(added.shape[1], kv_num_heads), -1, *added.shape[2:]))
+        added = xp.reshape(added, (added.shape[0], min(added.shape[1], kv_num_heads), -1, *added.shape[2:]))
         # onnxruntime takes the least float for -inf, so that a query that has only such keys gives zeros.
         mask = xp.where(shown & (added > xp.finfo(added.dtype).min) if length > 1 else shown, added, -math.inf)
-    groups = xp.reshape(query, (len(query), kv_num_heads, num_heads // kv_num_heads, *query.shape[2:]))
+    groups = xp.reshape(query, (query.shape[0], kv_num_heads, num_heads // kv_num_heads, *query.shape[2:]))
     if softcap:
         scores = groups @ key[:, :, None].mT * (scale or query.shape[-1] ** -0.5)
         scores = xp.tanh(scores / softcap) * softcap if softcap > 0 else scores
