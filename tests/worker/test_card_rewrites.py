@@ -241,3 +241,11 @@ def test_gelu_between_two_products_is_right_to_its_rounding_and_keeps_nan(card, 
     allowed = rounding * np.abs(x if has_epilogue else _gelu(x, tanh)) + 2**-21
     np.testing.assert_array_equal(np.isnan(actual), np.isnan(x))
     np.testing.assert_array_less(np.abs(actual - _gelu(x.astype("float64"), tanh))[:-1], allowed[:-1] * 1.01)
+
+
+def test_a_few_rows_and_a_quantised_weight_are_still_a_fold_when_a_bias_and_a_gelu_follow(card):
+    def function(n, x, quantised, b, w):
+        return n.gelu(x @ (quantised.astype("float32") * 0.01) + b, True) @ w
+
+    weights = [np.random.default_rng(0).integers(-20, 20, SQUARE, "int8"), *seeded(ROW, SQUARE)]
+    assert card.kernels(function, X[:2], weights, "float16") == ["fold", "reduce", "elementwise", "matmul"]
