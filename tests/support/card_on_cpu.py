@@ -59,7 +59,7 @@ def built(text):
 
 
 def launch(step, *bases, values=None):
-    result, given = fused_arguments(step, bases, {} if values is None else values)
+    result, given = fused_arguments(step, bases, {} if values is None else values, "cpu")
     built(step.attrs.text)(
         ctypes.c_long(-(-step.attrs.threads // THREADS)), ctypes.c_void_p(given.buffer_info()[0])
     )

@@ -166,8 +166,8 @@ def test_a_gated_layer_with_rotary_positions_and_norms_in_front_takes_ten_kernel
     weights = seeded(*[SQUARE] * 4, (WIDTH, 48), (WIDTH, 48), (48, WIDTH), (TOKENS, 16), (TOKENS, 16))
     for precision in ("highest", "float16"):
         kernels = card.kernels(layer, X, weights, precision)
-        # The next layer's norm would take over the last sum, and all layers share what tells the halves apart.
-        assert (kernels.count("matmul"), len(kernels)) == (4, 10 + 1 + 2)
+        # The next layer's norm would take over the last sum.
+        assert (kernels.count("matmul"), len(kernels)) == (4, 10 + 1)
 
 
 def test_rows_that_are_transposed_and_flattened_for_a_product_are_not_copied(card):
@@ -176,6 +176,18 @@ def test_rows_that_are_transposed_and_flattened_for_a_product_are_not_copied(car
         return n.xp.permute_dims((rows @ w + b).reshape(5, 4, WIDTH), (1, 0, 2)) * 2
 
     assert card.kernels(function, X, seeded(SQUARE, ROW), "highest") == ["exp", "matmul", "elementwise"]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_indices_are_counted_and_stacked_in_the_kernels_that_use_them(card, side):
+    def function(n, x, w, starts):
+        places = n.xp.arange(TOKENS, dtype="int64")
+        texts = n.xp.searchsorted(starts.astype("int64")[::2], places, side=side)
+        pairs = n.xp.stack([texts, places[::-1]], axis=-1)
+        return x @ w + (pairs[:, :1] * 100 + pairs[:, 1:]).astype("float32")
+
+    weights = [*seeded(SQUARE), np.repeat([0, 3, 3, 11, 19], 2)]
+    assert card.kernels(function, X, weights, "highest") == ["search", "matmul", "elementwise"]
 
 
 def test_a_value_with_several_readers_is_stored_by_the_first_of_their_kernels(card):

@@ -17,6 +17,7 @@ from tensorbroker_worker.backends.torch.compiler.source import THREADS
 from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.kernels.tensors import fused_arguments
 
+_CURRENT_CARD = torch.device("cuda")
 _unused: deque[Any] = deque()
 
 
@@ -54,7 +55,7 @@ class Module:
             module = checked(driver.cuModuleLoadData(self._image))
             weakref.finalize(self, _unused.append, module)
             self._function = checked(driver.cuModuleGetFunction(module, b"fused"))
-        result, given = fused_arguments(step, bases, {} if values is None else values)
+        result, given = fused_arguments(step, bases, {} if values is None else values, _CURRENT_CARD)
         arguments, sizes = array("q", given.buffer_info()), (-(-step.attrs.threads // THREADS), 1, 1, THREADS, 1, 1)
         checked(driver.cuLaunchKernel(self._function, *sizes, 0, Graphs.launching, arguments.buffer_info()[0], 0))
         return result

@@ -67,6 +67,15 @@ DEVICE long long check(long long x, const bool* flag, long long least, long long
   *(bool*)flag = true;
   return 0;
 }
+template <class T> DEVICE long long search(const T* sorted, T x, long long count, long long stride, bool right) {
+  long long low = 0;
+  while (low < count) {
+    long long middle = (low + count) / 2;
+    if (sorted[middle * stride] < x || (right && sorted[middle * stride] == x)) low = middle + 1;
+    else count = middle;
+  }
+  return low;
+}
 DEVICE Wide scramble(Wide key, Wide counter) {
   const int turns[8] = {13, 15, 26, 6, 17, 29, 16, 24};
   unsigned keys[3] = {(unsigned)key, (unsigned)(key >> 32), (unsigned)(key ^ key >> 32) ^ 0x1BD11BDA};
@@ -167,6 +176,8 @@ def template(step: Step) -> str | None:
     dtype = dtypes[-1]
     if step.op == "check":
         return "check({0}, {1}, {2}, {3})"
+    if step.op == "search":
+        return "search({0}, {1}, {2}, {3}, {4})"
     if step.op == "gelu":
         return "gelu_by_tanh({0})" if step.attrs.tanh else "gelu({0})"
     if step.op == "pick":

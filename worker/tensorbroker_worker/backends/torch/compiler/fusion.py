@@ -4,16 +4,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.dtypes import INTEGERS, Spec
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
 from tensorbroker_worker.backends.torch.compiler.source import BY_ADDRESS, LONGEST_ROW, fused
-from tensorbroker_worker.backends.torch.compiler.steps import HALVES, ROW_OPS, Operand, Step, whole
+from tensorbroker_worker.backends.torch.compiler.steps import COUNTING, HALVES, ROW_OPS, Operand, Step, whole
 
 _MAX_OPS = 96
 _MAX_LEAVES = 24
 _MAX_AXES = 8
-_MAX_EXTRAS = 3
+_MAX_EXTRAS = 6
+# On integers, these take next to no time.
+_LIGHT = frozenset(["add", "subtract", "multiply", "cast", "where", "maximum", "minimum", "less", "greater_equal"])
 
 
 @dataclass(eq=False)
@@ -44,8 +46,7 @@ def fuse(
     uses = dict.fromkeys(kept, unused := _Use(-1, None, View.of(()), False))
     result: list[Step | _Group] = []
     earliness: dict[_Group | None, int] = {}
-    for step in reversed(_with_early_narrowing(_without_widening(steps, kept, pinned))):
-        step = _elementwise(step)
+    for step in reversed(_with_early_narrowing(_without_stops(list(map(_elementwise, steps)), kept, pinned))):
         group, operands = None, step.operands
         if step.op == "fold":
             result.append(group := _Group(step, [step], len(operands)))
@@ -85,22 +86,34 @@ def _may_join(step: Step, use: _Use, group: _Group, decoders: Collection[int]) -
         can_store = not (folds or group.root.in_place) and len(group.extras) < _MAX_EXTRAS
         return can_store and use.view.covers(step.spec.size)
     is_once = use.view.size == step.spec.size and not use.view.overlaps()
-    return is_once or _is_index(step) or (folds and step.value in decoders)
+    # A thread works out just once what is the same for all of its elements.
+    is_light = step.op in _LIGHT and step.operands[-1].dtype in INTEGERS
+    is_shared = is_light and [stride for _, stride in use.view.runs()[-1:]] == [0]
+    return is_once or is_shared or _is_index(step) or (folds and step.value in decoders)
 
 
-def _without_widening(steps: Sequence[Step], kept: Collection[int], pinned: Collection[int]) -> list[Step]:
-    """A kernel widens what it loads, so however many read a widened value, they can read the narrow one."""
-    narrow: dict[int, Operand] = {}
+def _without_stops(steps: Sequence[Step], kept: Collection[int], pinned: Collection[int]) -> list[Step]:
+    """Any number of kernels can widen what they load, and count, so neither needs a stop in memory for them."""
+    sources: dict[int, Operand] = {}
     read, result = set(kept), []
     for step in steps:
-        if step.op != "check" and any(x.base in narrow for x in step.operands) and _fuses(step):
-            operands = [narrow[x.base]._replace(view=x.view) if x.base in narrow else x for x in step.operands]
-            step = step._replace(operands=tuple(operands))
-        if (x := _converted(step, HALVES, ("float32",))) and step.value not in pinned:
-            narrow[step.value] = x
+        if not sources.keys().isdisjoint([x.base for x in step.operands]) and _fuses(step):
+            operands = tuple(
+                [
+                    sources[x.base]._replace(view=x.view)
+                    if x.base in sources and n != BY_ADDRESS.get(step.op)
+                    else x
+                    for n, x in enumerate(step.operands)
+                ]
+            )
+            step = step._replace(operands=operands)
+        if step.op == "iota" and step.spec.dtype in ("int32", "int64"):
+            sources[step.value] = whole(COUNTING, step.spec)
+        elif (x := _converted(step, HALVES, ("float32",))) and step.value not in pinned:
+            sources[step.value] = x
         read.update([x.base for x in step.operands])
         result.append(step)
-    return [step for step in result if step.value in read or step.value not in narrow]
+    return [step for step in result if step.value in read or step.value not in sources]
 
 
 def _with_early_narrowing(steps: Sequence[Step]) -> list[Step]:
@@ -127,8 +140,16 @@ def _converted(step: Step, sources: Collection[str], targets: Collection[str]) -
 def _elementwise(step: Step) -> Step:
     """A write is a put of each element, whose attribute is its base's spec.
 
-    A gather is a pick of each, so many strides beyond that of the table's first row.
+    A gather is a pick of each, so many strides beyond that of the table's first row. A search among one row of
+    integers has their count and stride, and its side.
     """
+    if step.op == "searchsorted" and step.operands[0].dtype in INTEGERS and _fits(step.spec):
+        row, values = step.operands
+        if row.view.size == (count := row.view.shape[-1]) > 0:
+            attrs = (count, row.view.strides[-1], int(step.attrs.right))
+            return step._replace(
+                op="search", attrs=attrs, operands=(row._replace(view=View((), (), row.view.offset)), values)
+            )
     if step.op == "assign" and _fits(spec := Spec(step.spec.dtype, step.attrs.shape)):
         base, value = step.operands
         return step._replace(op="put", attrs=step.spec, operands=(base._replace(view=step.attrs), value), spec=spec)

@@ -20,10 +20,32 @@ _COARSER_THAN_TANH = ("bfloat16",)
 
 def rewritten(subgraph: Subgraph, traits: Traits) -> Subgraph:
     if any(subgraph.graph.nodes[index].op == "matmul" for index in subgraph.members):
-        for rewrite in (merge_siblings, _unflatten_rows, view_rotations, _add_epilogues, _narrow_residuals):
+        for rewrite in (
+            _skip_stacks,
+            merge_siblings,
+            _unflatten_rows,
+            view_rotations,
+            _add_epilogues,
+            _narrow_residuals,
+        ):
             rewrite(editor := Editor(subgraph, traits))
             subgraph = editor.edited()
     return subgraph
+
+
+def _skip_stacks(editor: Editor) -> None:
+    """A view of one column of some that were stacked side by side, as indices are, reads that column itself."""
+    nodes = editor.nodes
+    for index, _ in editor.each("view"):
+        base, (shape, strides, offset) = editor.source(index)
+        op, attrs, pieces, spec = nodes[base]
+        if op != "concat" or base not in editor.order or attrs.axis != len(spec.shape) - 1:
+            continue
+        count, steps = len(pieces), [stride * (size > 1) for size, stride in zip(shape, strides)]
+        if all(nodes[x].spec.shape[-1] == 1 for x in pieces) and not any(step % count for step in steps):
+            view = View(shape, tuple([step // count for step in steps]), offset // count)
+            if (piece := pieces[offset % count]) not in editor.pinned and base not in editor.pinned:
+                editor.redirect(index, editor.viewed(index, piece, view))
 
 
 def _unflatten_rows(editor: Editor) -> None:

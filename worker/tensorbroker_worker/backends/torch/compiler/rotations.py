@@ -12,27 +12,28 @@ _ARITHMETIC = ("add", "multiply", "subtract")
 
 
 def view_rotations(editor: Editor) -> None:
-    nodes, is_second = editor.nodes, None
+    nodes = editor.nodes
     for index, (_, attrs, pieces, spec) in editor.each("concat"):
         if len(pieces) != 2 or attrs.axis != len(spec.shape) - 1 or not all(nodes[x].spec.size for x in pieces):
             continue
-        negated = [x in editor.order and x not in editor.pinned and nodes[x].op == "negative" for x in pieces]
-        (base, first), (other, second) = (
-            editor.source(nodes[x].operands[0] if is_negated else x) for x, is_negated in zip(pieces, negated)
-        )
-        if base != other or base in editor.pinned or first[:2] != second[:2] or sum(negated) != 1:
+        (base, first, is_negated), (other, second, is_also_negated) = (_piece(editor, x) for x in pieces)
+        if base != other or base in editor.pinned or first[:2] != second[:2] or is_negated == is_also_negated:
             continue
-        if is_second is None:
-            both = editor.add(index, "iota", Spec("int32", (2, 1)), (), Spec("int32", (2, 1)))
-            is_second = editor.add(index, "cast", Target("bool"), (both,), Spec("bool", (2, 1)))
+        both = editor.add(index, "iota", Spec("int32", (2, 1)), (), Spec("int32", (2, 1)))
+        is_second = editor.add(index, "cast", Target("bool"), (both,), Spec("bool", (2, 1)))
         split = Spec(spec.dtype, _split(spec.shape))
         strides = (*first.strides[:-1], second.offset - first.offset, first.strides[-1])
         parts = editor.viewed(index, base, View(split.shape, strides, first.offset))
         signed = (editor.add(index, "negative", (), (parts,), split), parts)
-        result = editor.add(index, "where", (), (is_second, *(signed if negated[1] else signed[::-1])), split)
-        while (reader := _arithmetic_after(editor, index)) is not None:
-            operands = [result if x == index else _with_split(editor, reader, x) for x in nodes[reader].operands]
-            index, result = reader, editor.add(reader, nodes[reader].op, (), tuple(operands), split)
+        result = editor.add(index, "where", (), (is_second, *(signed[::-1] if is_negated else signed)), split)
+        while (reader := _next_in_rows(editor, index)) is not None:
+            op, _, operands, spec = nodes[reader]
+            if op == "view":
+                result = editor.viewed(reader, result, View.of(_split(spec.shape)))
+            else:
+                operands = tuple([result if x == index else _with_split(editor, reader, x) for x in operands])
+                result = editor.add(reader, op, (), operands, Spec(spec.dtype, _split(spec.shape)))
+            index = reader
         editor.redirect(index, result)
 
 
@@ -41,10 +42,22 @@ def _split(shape: Shape) -> Shape:
     return (*outer, 2, last // 2) if last > 1 else (*outer, 1, 1)
 
 
-def _arithmetic_after(editor: Editor, index: int) -> int | None:
+def _piece(editor: Editor, index: int) -> tuple[int, View, bool]:
+    """A node as a view of another, and whether that is then negated."""
+    base, view = editor.source(index)
+    if base in editor.order and base not in editor.pinned and editor.nodes[base].op == "negative":
+        inner, part = editor.source(editor.nodes[base].operands[0])
+        if (direct := view.through(part)) is not None:
+            return inner, direct, True
+    return base, view, False
+
+
+def _next_in_rows(editor: Editor, index: int) -> int | None:
+    """A node's only reader, if that is arithmetic or a reshape, and has the same rows."""
     reader, *others = editor.readers[index]
-    node = editor.nodes[reader]
-    fits = node.op in _ARITHMETIC and node.spec == editor.nodes[index].spec
+    (op, _, operands, spec), own = editor.nodes[reader], editor.nodes[index].spec
+    fits = op in _ARITHMETIC or (editor.is_reshape(reader) and operands == (index,))
+    fits = fits and (spec.size, spec.shape[-1:]) == (own.size, own.shape[-1:])
     return reader if fits and not others and reader not in editor.pinned else None
 
 

@@ -11,11 +11,11 @@ from tensorbroker_protocol.ops.dtypes import COMPLEX
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
 from tensorbroker_worker.backends.torch.compiler.expressions import TYPES, loaded, stored_type, to_store
-from tensorbroker_worker.backends.torch.compiler.steps import HALVES, ROW_OPS, WIDTHS, Step
+from tensorbroker_worker.backends.torch.compiler.steps import COUNTING, HALVES, ROW_OPS, WIDTHS, Step
 
 THREADS = 128
 LONGEST_ROW = 2048
-BY_ADDRESS = {"check": 1, "pick": 0, "put": 0}  # the operand whose address each takes
+BY_ADDRESS = {"check": 1, "pick": 0, "put": 0, "search": 0}  # the operand whose address each takes
 _TEAM = 32
 _LANES = 4  # elements in a pack, where rows are multiples of it
 _NARROW_LANES = 8  # for results of 16 bits, whose packs are then as long as the widest load
@@ -39,7 +39,8 @@ def fused(members: Sequence[Step], extras: tuple[tuple[int, str], ...]) -> Step:
     folds = root.op == "fold"
     names = {step.value: f"v{number}" for number, step in enumerate(members)}
     read = [x for step in members for x in step.operands if x.base not in names]
-    leaves = list(dict.fromkeys([*root.operands[: root.in_place], *read]))
+    loaded_leaves = list(dict.fromkeys([*root.operands[: root.in_place], *(x for x in read if x.base != COUNTING)]))
+    leaves = [*loaded_leaves, *dict.fromkeys([x for x in read if x.base == COUNTING])]
     results = [] if root.in_place else [(root.value, root.spec.dtype), *extras]
     views = [View(shape[folds:], strides[folds:], offset) for _, _, (shape, strides, offset) in leaves]
     sizes, strides = _merged(root.spec.shape, views, bool(by_row))
@@ -54,7 +55,7 @@ def fused(members: Sequence[Step], extras: tuple[tuple[int, str], ...]) -> Step:
 
     def argument(number: int, kind: str = index) -> str:
         numbers.append(number)
-        return f"({kind})given.at[{len(results) + len(leaves) + len(numbers) - 1}]"
+        return f"({kind})given.at[{len(results) + len(loaded_leaves) + len(numbers) - 1}]"
 
     packs = f"{-(-sizes[-1] // (lanes * _TEAM)) * _TEAM} / TEAM" if by_row else 1
     lines = [f"const int LANES = {lanes}, PACKS = {packs}, COUNT = LANES * PACKS;"]
@@ -93,7 +94,10 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
         if turn := folds and leaf.view.strides[0]:
             at += f" + k * {argument(turn)}"
         start = f"((const {kind}*)given.at[{len(results) + number}]{at})"
-        if (
+        if leaf.base == COUNTING:
+            element = f" + (column[n / LANES] + n % LANES) * {argument(inner)}" if inner else ""
+            reads[leaf] = f"({kind})({argument(leaf.view.offset)}{at}{element})"
+        elif (
             inner == 1
             and leaf not in addressed
             and not any(stride % lanes for stride in (turn, *outer, leaf.view.offset))
@@ -134,19 +138,19 @@ EACH(p, PACKS) if (real[p]) {{
   EACH(n, LANES) result.at[n] = {to_store(dtype, f"{names[stored]}[p * LANES + n]")};
   (({pack}*)given.at[{number}])[(row * length + column[p]) / LANES] = result;
 }}""")
-    words = len(results) + len(leaves) + len(numbers)
+    words = len(results) + len(loaded_leaves) + len(numbers)
     kernel = Kernel(
         "\n".join([f'extern "C" __global__ void fused(Pack<long long, {words}> given) {{', *lines, "}"]),
         ", ".join(by_row) or (root.op if folds or len(members) == 1 else "elementwise"),
         threads,
-        tuple(leaf.view.offset * WIDTHS[leaf.dtype] for leaf in leaves),
+        tuple(leaf.view.offset * WIDTHS[leaf.dtype] for leaf in loaded_leaves),
         tuple(numbers),
     )
     return Step(
         root.value,
         "fused",
         kernel,
-        tuple(leaves),
+        tuple(loaded_leaves),
         root.attrs if root.in_place else root.spec,
         root.in_place,
         extras,

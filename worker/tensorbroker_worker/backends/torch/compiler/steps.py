@@ -17,6 +17,7 @@ REDONE_ON_HOST = frozenset(
 )
 # Of one program's forms, so much may be copies that only spare kernels.
 MOST_COPIED_BYTES = 2**28
+COUNTING = -(2**31)  # to a fused kernel, a value that needs no memory, since each element is its own number
 FLAGS = -1  # the value that has a bool for each of a program's faults
 
 
@@ -44,8 +45,9 @@ class Operand(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`op` is the protocol's, or bias, check, copy, fold, fused, join, linear, pack, panels, pick, put or saturate.
+    """`op` is the protocol's, or one of this compiler's own.
 
+    Those are bias, check, copy, fold, fused, join, linear, pack, panels, pick, put, saturate and search.
     `value` is its node, or a new number.
     """
 

@@ -67,7 +67,9 @@ def sort_keys(x: Tensor, dtype: str) -> Tensor:
     return signed_order(x) if dtype in WORDS else x.view(torch.uint8) if dtype == "bool" else x
 
 
-def fused_arguments(step: Step, bases: Sequence[Tensor], values: dict[int, Tensor]) -> tuple[Tensor, "array[int]"]:
+def fused_arguments(
+    step: Step, bases: Sequence[Tensor], values: dict[int, Tensor], device: torch.device
+) -> tuple[Tensor, "array[int]"]:
     """A fused step's result, and the array that its kernel takes. It puts the step's extras among the values.
 
     A result that has a tensor there already is stored in that.
@@ -75,7 +77,7 @@ def fused_arguments(step: Step, bases: Sequence[Tensor], values: dict[int, Tenso
     results = []
     for value, dtype in () if step.in_place else ((step.value, step.spec.dtype), *step.extras):
         if value not in values:
-            values[value] = bases[0].new_empty(step.spec.size, dtype=HELD[dtype])
+            values[value] = torch.empty(step.spec.size, dtype=HELD[dtype], device=device)
         results.append(values[value])
     operands = map(add, map(Tensor.data_ptr, bases), step.attrs.offsets)
     words = [*map(Tensor.data_ptr, results), *operands, *step.attrs.numbers, 0]  # the struct may end in padding
