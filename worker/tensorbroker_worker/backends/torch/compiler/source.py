@@ -107,7 +107,7 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
             reads[leaf] = loaded(leaf.dtype, f"{name}[n / LANES].at[n % LANES]")
         else:
             lines.append(f"const {kind}* {name} = {start};")
-            element = f"(column[n / LANES] + n % LANES) * {argument(inner)}" if inner else 0
+            element = f"(column[n / LANES] + n % LANES) * {argument(inner)}" if inner else "0"
             places[leaf] = f"{name} + {element}"
             reads[leaf] = loaded(leaf.dtype, f"{name}[{element}]")
     for step in members:
