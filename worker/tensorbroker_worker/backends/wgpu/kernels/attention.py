@@ -181,7 +181,8 @@ fn scored(terms: vec4<f32>) -> f32 {{
 def _lanes(batches: int, rows: int, keys: int) -> int:
     if keys > _MAX_TILED_KEYS:
         return _THREADS
-    wanted = max(_BUSY_THREADS // (batches * rows), _THREADS // power_of_two(rows), 1)
+    least = 2 if batches * rows < _BUSY_THREADS else 1
+    wanted = max(_BUSY_THREADS // (batches * rows), _THREADS // power_of_two(rows), least)
     return min(
         _MAX_TILED_LANES if rows >= keys else _THREADS, power_of_two(wanted), power_of_two(-(-keys // _STEP))
     )
