@@ -88,6 +88,18 @@ def test_tuning_times_the_candidates_and_leaves_no_buffer_in_use(rig, monkeypatc
     assert rig.device.usage().used_bytes == 0
 
 
+def test_the_batch_sizes_of_one_doubling_share_one_tuning(rig, monkeypatch, tmp_path):
+    monkeypatch.setattr(rig.device, "traits", rig.device.traits._replace(tuned_work=0))
+    monkeypatch.setattr(rig.device, "_tuner", tuner := Tuner(rig.lanes.tasks, "card", tmp_path))
+    monkeypatch.setattr(Product, "candidates", lambda *_: [Tiling(tile, 1) for tile in matmul.TILES[-2:]])
+    b, counts = sample((1, 64, 32), seed=1), []
+    for rows in (40, 48, 56, 64, 80):
+        a = sample((1, rows, 64))
+        np.testing.assert_array_equal(multiply(rig, a, b, transposed=False), a @ b)
+        counts.append(len(tuner.known))
+    assert counts == [1, 1, 1, 1, 2]
+
+
 def tuned_classes(*products):
     made = [mock.Mock(work=work, shape_class=lambda name=name: name) for name, work in products]
     return {product.shape_class() for product in worth_tuning(made)}

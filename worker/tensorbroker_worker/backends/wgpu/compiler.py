@@ -134,7 +134,7 @@ def _generate(subgraph: Subgraph, traits: Traits, known: Mapping[str, Tiling]) -
     steps = with_products(subgraph, kernels, traits.max_loads)
     tuned = worth_tuning([step for step in steps if isinstance(step, Product) and step.work >= traits.tuned_work])
     trials: dict[str, Trial] = {}
-    dispatches, texts = [], dict[str, str]()
+    dispatches, texts, likely = [], dict[str, str](), dict[tuple[str, str], list[Tiling]]()
     for step in steps:
         if isinstance(step, Kernel):
             name, own = _without_product(workspace, graph, kernel := step)
@@ -142,7 +142,9 @@ def _generate(subgraph: Subgraph, traits: Traits, known: Mapping[str, Tiling]) -
             product, kernel = step, step.siblings[0].kernel
             shape_class = product.shape_class()
             if product not in tuned or (tiling := known.get(shape_class)) is None:
-                tiling, *others = candidates = product.candidates(workspace, traits.software)
+                if (shape := (shape_class, str(product))) not in likely:
+                    likely[shape] = product.candidates(workspace, traits.software)
+                tiling, *others = candidates = likely[shape]
                 if product in tuned and others and shape_class not in trials:
                     codes = {each: _alone(subgraph, traits, product, each) for each in candidates}
                     trials[shape_class] = Trial(codes, graph.scalar_bytes)

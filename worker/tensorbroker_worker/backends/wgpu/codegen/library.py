@@ -1,7 +1,7 @@
 """The WGSL functions in shaders/. A kernel gets only those that it calls, which keeps compiling short."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from string import Template
 
@@ -19,6 +19,7 @@ def _functions() -> dict[str, str]:
     return {match[1]: match[0] for match in _FUNCTION.finditer(text)}
 
 
+@lru_cache(256)  # a model's layers, and its plans of other sizes, repeat a few texts
 def needed_by(code: str) -> str:
     functions = _functions()
     found: set[str] = set()

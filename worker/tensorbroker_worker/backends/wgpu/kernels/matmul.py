@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tensorbroker_worker.backends.wgpu.codegen.access import LANES, Access
 from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel
+from tensorbroker_worker.backends.wgpu.codegen.folds import power_of_two
 from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Shader, Workspace
 from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS
 from tensorbroker_worker.backends.wgpu.kernels import reduction
@@ -129,7 +130,8 @@ class Product:
         return f"matmul {self.batch}x{self.rows}x{self.depth}x{columns}"
 
     def shape_class(self) -> str:
-        sizes = (self.batch, self.rows, self.depth, *(one.columns for one in self.siblings))
+        # Rows change with every size of batch, so their classes are the widest.
+        sizes = (self.batch, power_of_two(self.rows), self.depth, *(one.columns for one in self.siblings))
         dtypes = {load.dtype for one in self.siblings for x in one.kernel.operands for load in x.loads}
         traits = (
             self.depth % 4 == 0,
@@ -155,7 +157,7 @@ class Product:
             Tiling(tiles[number], splits)
             for own in guesses[:_TILES_TRIED]
             for guess, splits, number in own[:_SPLITS_TRIED]
-            if guess < min(1.7 * own[0][0], 2.5 * guesses[0][0][0])
+            if guess < min(1.4 * own[0][0], 2.5 * guesses[0][0][0])
         ]
 
     def dispatches(self, workspace: Workspace, tiling: Tiling) -> list[Dispatch]:

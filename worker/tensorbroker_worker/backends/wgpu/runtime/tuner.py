@@ -20,6 +20,8 @@ from tensorbroker_worker.loop.tracing import Trace
 
 _FORMAT = 3
 _ROUNDS = 4
+# After this many rounds, only the tilings whose time is close to the best are timed again.
+_ROUNDS_FOR_ALL, _CLOSE = 2, 1.15
 _STEADY_SECONDS = 0.05  # one timing of a product this long has little noise
 _DISPATCH_SECONDS = 6e-6  # what a second pass costs beyond its kernel's time, mostly in encoding
 _TILES = {"Block": Block, "Strip": Strip}
@@ -30,14 +32,18 @@ Measure = Callable[[Sequence[Tiling]], Awaitable[list[float]]]
 async def trials(job: JobControl, programs: Sequence[DeviceProgram], scalars: bytes) -> list[float]:
     """Each program's best time by the device's clock, which other clients' work in between does not disturb."""
     best = [float("inf")] * len(programs)
-    for _ in range(_ROUNDS if programs[0].pace.seconds < _STEADY_SECONDS else 1):
-        traces = [Trace() for _ in programs]
-        for program, trace in zip(programs, traces):
-            if release := (await program.run(job.trial(trace), Inputs.of(), scalars, Wanted(keep=()))).release:
-                release()
-        for number, trace in enumerate(traces):
+    contenders = list(range(len(programs)))
+    for done in range(1, 1 + (_ROUNDS if programs[0].pace.seconds < _STEADY_SECONDS else 1)):
+        traces = {number: Trace() for number in contenders}
+        for number, trace in traces.items():
+            results = await programs[number].run(job.trial(trace), Inputs.of(), scalars, Wanted(keep=()))
+            if results.release:
+                results.release()
+        for number, trace in traces.items():
             kernels = [span for span in await trace.take() if span.stage == "kernel"]
             best[number] = min(best[number], sum(span.end - span.start + _DISPATCH_SECONDS for span in kernels))
+        if done >= _ROUNDS_FOR_ALL:
+            contenders = [number for number in contenders if best[number] <= _CLOSE * min(best)]
     return best
 
 
