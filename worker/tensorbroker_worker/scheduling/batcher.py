@@ -29,7 +29,7 @@ from tensorbroker_worker.scheduling.packer import Packer
 from tensorbroker_worker.scheduling.plans import Choice, Family, Plan, Plans, family_of
 from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.scheduling.runner import Runner
-from tensorbroker_worker.scheduling.shapes import MAX_CALLERS, Shape, exactly
+from tensorbroker_worker.scheduling.shapes import Shape, exactly
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ class Batcher:
         if not (chosen := self._choose(model, started)):
             return
         calls, choice = chosen
-        job = self._job(calls, lane)
+        job, model.last_callers = self._job(calls, lane), len(calls)
         self._count(job, calls, started)
 
         # Calls with timeouts wait in the queue, where they are triaged, or all would share the device and be late.
@@ -281,11 +281,14 @@ def _in_time(model: Model, now: float) -> list[Call]:
 
 
 def _may_overlap(model: Model) -> bool:
-    """Is a second batch worth starting? Calls whose work is less than a run's fixed cost wait to join the next."""
+    """Is a second batch worth starting? It is if it has as many calls as the first, or outweighs a run's fixed cost.
+
+    Callers that come straight back then settle into two groups, and one is answered while the other is computed.
+    """
     if model.is_submitting or model.running >= _RUNNING_BATCHES:
         return False
     once, each = model.waiting[0].sized.seconds
-    return len(model.waiting) * each >= once or len(model.waiting) >= MAX_CALLERS or not model.merge
+    return len(model.waiting) >= model.last_callers or len(model.waiting) * each >= once
 
 
 def _wants_all(call: Call) -> bool:

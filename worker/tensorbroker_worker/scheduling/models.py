@@ -43,4 +43,5 @@ class Model:
         self.turn: Signal[None] | None = None  # the turn that the waiting calls have asked for
         self.is_submitting = False  # one short batch's slices are not mixed with the next one's
         self.running = 0  # batches that are short, or of calls with timeouts
+        self.last_callers = 0  # of the batch that began last
         self.slowness = 0.0  # how long its last batch took from start to finish, as a multiple of its estimate
