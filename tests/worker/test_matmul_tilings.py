@@ -77,6 +77,22 @@ def test_a_product_that_needs_its_siblings_result_runs_after_it(rig, last):
     assert names == {"1x8x8x8"}
 
 
+def test_a_product_that_writes_in_place_waits_for_the_old_values_readers(rig):
+    x, a, b, c = sample((8, 8)), sample((8, 8), seed=1), sample((8, 8), seed=2), sample((2**15, 8), seed=3)
+    head = View((8, 8), (8, 1), 0)
+    entries = [
+        ("negative", (), (3,)),
+        ("matmul", (), (0, 1)),
+        ("view", head, (4,)),
+        ("matmul", (), (5, 6)),
+        ("matmul", (), (0, 2)),
+        ("assign", head, (4, 8)),
+        ("view", head, (9,)),
+        ("matmul", (), (7, 10)),
+    ]
+    np.testing.assert_array_equal(rig.run([x, a, b, c], entries), x @ a @ -c[:8] @ (x @ b))
+
+
 def test_tuning_times_the_candidates_and_leaves_no_buffer_in_use(rig, monkeypatch, tmp_path):
     monkeypatch.setattr(rig.device, "traits", rig.device.traits._replace(tuned_work=0))
     monkeypatch.setattr(rig.device, "_tuner", Tuner(rig.lanes.tasks, "card", tmp_path))
