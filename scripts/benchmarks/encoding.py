@@ -76,8 +76,9 @@ def run(address: str) -> Iterator[Row]:
     if find_spec("transformers") is None:
         raise Skipped("transformers is not installed")
     with ExitStack() as stack:
-        crowds, cold = _start(address, stack), True
+        crowds = _start(address, stack)
         for encoder, loads in _TARGETS.items():
+            cold = True
             for (processes, calls), target in loads.items():
                 ours, theirs = crowds[encoder, calls]
                 # Each load has batches of other sizes, which are planned when first met.
@@ -87,7 +88,7 @@ def run(address: str) -> Iterator[Row]:
                 yield Row(work, "texts/s", mine, "a packed server", peer, mine / peer, target)
                 if cold:
                     seconds, cold = seconds_to_reach(0.8 * mine, first), False
-                    yield Row(f"{work}, 80% of that from a cold pool", "s", seconds, None, None, seconds, at_most=5)
+                    yield Row(f"{work}, 80% of that from cold", "s", seconds, None, None, seconds, at_most=5)
 
 
 def _padded(texts: list[np.ndarray]) -> dict[str, np.ndarray]:

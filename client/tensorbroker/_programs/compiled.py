@@ -27,7 +27,7 @@ _SETTING_ELEMENTS = 8
 _ENCLOSED_BYTES = 2**12  # a constant this small travels with each call, which then needs nothing on the worker
 _DERIVED_BYTES = 2**8  # an input this small that depends only on the sizes is worked out once for each
 # Each call that waits keeps its arguments' specs, and shared ones are fewer for the garbage collector to visit.
-_shared_spec = lru_cache(2**12)(Spec)
+_shared_spec = lru_cache(2**10)(Spec)
 
 Tables = Mapping[int, tuple[str, int]]
 Tensors = Sequence[weakref.ref[Storage]]

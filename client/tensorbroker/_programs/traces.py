@@ -22,7 +22,7 @@ from tensorbroker_protocol.symbolic.symbols import LEAST, Fixed, Symbols
 
 _SIGNATURES = 256
 # Sizes that a general trace serves are only a few numbers each, and texts come in many lengths.
-_SIZES_PER_TRACE = 16
+_SIZES_PER_TRACE = 4
 _GENERAL_TRACES = 64
 
 Key = tuple[Any, ...]  # the nesting, and then a Spec for each array and a value for each other leaf

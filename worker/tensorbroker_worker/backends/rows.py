@@ -1,6 +1,7 @@
 """A run's inputs, some of which are still in its callers' own memory."""
 
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import Any
 
 from tensorbroker_protocol.ops.dtypes import Spec
@@ -19,11 +20,8 @@ def joined(spec: Spec, rows: Rows) -> Any:
 
 
 def placed(spec: Spec, rows: Rows, start: int) -> Iterable[tuple[int, Any]]:
-    """The same bytes in pieces, each with its offset from `start` on. Full rows need no copy that joins them."""
-    size = spec.nbytes
-    if size and sum(map(len, rows)) == size:
-        return zip(range(start, start + size, size // len(rows)), rows)
-    return [(start, joined(spec, rows))]
+    """Each row with its offset from `start` on. A card is as quick on any padding, so that is left as it is."""
+    return zip(count(start, spec.nbytes // len(rows)), rows)
 
 
 class WeightsToken:

@@ -56,7 +56,7 @@ class Batcher:
 
     def submit(self, call: Call) -> None:
         model, is_timed = call.model, call.deadline < inf
-        if not (model.merge or is_timed) or (call.held and _must_go_alone(call)) or not _wants_all(call):
+        if not (model.merge or is_timed) or ((call.keeps or call.held or not call.wanted) and _must_go_alone(call)):
             self._lanes.tasks.begin(self._unqueued(call))
             return
         model.waiting.append(call)
@@ -281,7 +281,7 @@ def _in_time(model: Model, now: float) -> list[Call]:
 
 
 def _may_overlap(model: Model) -> bool:
-    """Is a second batch worth starting? It is if it has as many calls as the first, or outweighs a run's fixed cost.
+    """A second batch is worth starting if it has as many calls as the first, or outweighs a run's fixed cost.
 
     Callers that come straight back then settle into two groups, and one is answered while the other is computed.
     """
@@ -291,12 +291,10 @@ def _may_overlap(model: Model) -> bool:
     return len(model.waiting) >= model.last_callers or len(model.waiting) * each >= once
 
 
-def _wants_all(call: Call) -> bool:
-    """A run that is replayed may leave some outputs out, and so needs another plan than its model's other calls."""
-    return call.wanted is call.model.program.all_outputs and bool(call.wanted)
-
-
 def _must_go_alone(call: Call) -> bool:
+    """A run that is replayed may leave some outputs out, and so needs another plan than its model's other calls."""
+    if call.wanted is not call.model.program.all_outputs or not call.wanted:
+        return True
     return (call.keeps and call.model.program.appends) or any(map(_failure, call.held))
 
 

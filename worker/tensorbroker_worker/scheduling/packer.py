@@ -8,6 +8,7 @@ from math import prod
 from operator import attrgetter
 
 from tensorbroker_protocol.ops.graph import Template
+from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.compiler.packing.masks import LONGEST
 from tensorbroker_worker.compiler.packing.rewrite import Attempt, Packing, pack
 from tensorbroker_worker.compiler.variants import Variant
@@ -36,7 +37,7 @@ _MAX_WORK = 64
 _LEAST_TOKENS, _LEAST_TEXTS, _LEAST_LENGTH = 16, 16, 512
 _MAX_ATTEMPTS = 32  # for one program. Each set of inputs that differ between calls takes one
 _TOO_VARIED = Attempt(None, "the program's calls differ in too many ways", {}, None)
-_variant, _held = attrgetter("sized.variant"), attrgetter("held")
+_variant, _held, _load = attrgetter("sized.variant"), attrgetter("held"), attrgetter("load")
 
 
 class Packer:
@@ -67,12 +68,13 @@ class Packer:
                 return None
             calls = [call for call in calls if _is_on_host(call, packing)]
         extents = [call.sized.extent or _measure(call.sized, packing, model) for call in calls]
-        count = max(1, bisect_right(list(accumulate([extent.load for extent in extents])), 1))
-        calls, extents = calls[:count], extents[:count]
+        if sum(map(_load, extents)) > 1:
+            count = max(1, bisect_right(list(accumulate(map(_load, extents))), 1))
+            calls, extents = calls[:count], extents[:count]
         # Without attention, calls of one size lose nothing to padding, and a large one is spared a copy.
         if not (packing.has_attention and extents[0].may_pack) and all(call.sized is first for call in calls):
             return None
-        if count > 1 and (differing := _differing(model, calls)):
+        if model.usually_shared and (differing := _differing(model, calls)):
             attempt = self.attempt(model, first, tuple(sorted((*packing.private, *differing))))
             if attempt is None or (packing := attempt.packing) is None:
                 return None
@@ -85,7 +87,7 @@ class Packer:
         tokens, texts, lengths, *_ = zip(*extents)
         total = sum(tokens)
         if not program.is_steady(calls[0].sized.sizes if len(calls) == 1 else None):
-            total = max(_LEAST_TOKENS, next_bucket_size(total))
+            total = _next_token_capacity(total, program.speed is costs.HOST)
         longest = min(total, max(_LEAST_LENGTH, next_power(max(lengths))))
         capacity = program.capacity(packing, (total, _next_text_capacity(sum(texts)), longest))
         if capacity.outline.largest >= MAX_PADDED_ELEMENTS:
@@ -141,6 +143,12 @@ def _measure(sized: SizedProgram, packing: Packing, model: Model) -> Extent:
         tokens, tokens // length, length, load, length <= LONGEST and inputs <= shapes.MAX_COPIED_BYTES
     )
     return sized.extent
+
+
+def _next_token_capacity(count: int, on_host: bool) -> int:
+    """On the host, each token of padding costs its full time and a plan costs little. So a doubling has sixteen."""
+    step = 1 << max(0, count.bit_length() - 5)
+    return -(-count // step) * step if on_host else max(_LEAST_TOKENS, next_bucket_size(count))
 
 
 def _next_text_capacity(count: int) -> int:

@@ -40,6 +40,7 @@ _LEAST_LOSS = 0.05
 # A ready plan serves in place of one that is slow to make, if it takes at most this much longer.
 SLOW_PLAN_SECONDS = 0.1
 _LARGE_WORK = 2 * 10**7
+_held = attrgetter("held")
 
 
 class Stage(NamedTuple):
@@ -128,7 +129,7 @@ class Choice(NamedTuple):
 def family_of(model: Model, calls: Sequence[Call], wanted: tuple[int, ...]) -> Family:
     """The plans that suit these calls. A plan depends on where small inputs lie, but not on where large ones do."""
     off_host = [position for position, weight in model.small_weights.items() if weight.host is None]
-    for call in filter(attrgetter("held"), calls):
+    for call in filter(_held, calls):
         counts, threshold = call.sized.input_counts, model.terms.host_threshold
         off_host += [
             n for n, x in call.inputs.items() if type(x) is Value and x.host is None and counts[n] < threshold

@@ -4,7 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, chain, repeat
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 from tensorbroker_worker.backends.interface import Buffer, Executable, Wanted
 from tensorbroker_worker.backends.rows import Inputs, Rows, WeightsToken, joined
 from tensorbroker_worker.backends.subgraph import NodeError
+from tensorbroker_worker.compiler.packing.rewrite import Packing
 from tensorbroker_worker.compiler.writes import LEAST_BYTES
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.lanes import Job
@@ -25,7 +26,8 @@ from tensorbroker_worker.scheduling.results import hand_over, share_out
 
 _NOTHING_MORE = Wanted()
 _NO_WEIGHTS = WeightsToken()
-_keeps, _caller, _extent = attrgetter("keeps"), attrgetter("caller"), attrgetter("sized.extent")
+_keeps, _caller, _inputs, _held = map(attrgetter, ("keeps", "caller", "inputs", "held"))
+_tokens, _texts, _length = map(attrgetter, ("sized.extent.tokens", "sized.extent.texts", "sized.extent.length"))
 
 
 class _Batch:
@@ -87,7 +89,7 @@ class Runner:
         if limited := [call for call in calls if call.caller.quota.limit is not None]:
             parts: Counter[Quota] = Counter()
             for call in limited:
-                parts[call.caller.quota] += _extent(call).tokens if plan.packing else 1
+                parts[call.caller.quota] += _tokens(call) if plan.packing else 1
             whole = plan.shape.sizes[0] if plan.packing else plan.shape.callers
             if not all(quota.has_room(need * part // whole) for quota, part in parts.items()):
                 raise OutOfMemory("a caller has no room for its part of a batch")
@@ -97,13 +99,13 @@ class Runner:
         plan, first = batch.plan, batch.calls[0]
         if batch.model.padded_weights and any(stage.on_device for stage in plan.stages):
             await self._unpublish(batch)
-        for position, spec in plan.joined:
-            if plan.packing is not None:
-                batch.values[position] = await self._end_to_end(batch, position)
-            elif Value in map(type, rows := _rows(batch, position)):
-                batch.values[position] = await self._stacked(batch, position, spec, rows)
-            else:
-                batch.values[position] = rows
+        if plan.packing is not None:
+            await self._pack(batch, plan.packing)
+        else:
+            for position, spec in plan.joined:
+                batch.values[position] = rows = _rows(batch, position)
+                if Value in map(type, rows):
+                    batch.values[position] = await self._stacked(batch, position, spec, rows)
         scalars, wanted = first.scalars + plan.scalars, _NOTHING_MORE
         if first.into and len(batch.calls) == 1 and (is_exact or (plan.packing and not first.keeps)):
             wanted = Wanted(into=_filled(plan, first))
@@ -124,14 +126,16 @@ class Runner:
                     batch.values[position] = Value(value.spec, value.host, buffer)
                     batch.made.append(batch.values[position])
 
-    async def _end_to_end(self, batch: _Batch, position: int) -> Rows:
-        """The calls' parts of a packed plan's input. Its last input, beyond the program's, has the boundaries."""
-        if position == len(batch.model.program.inputs):
-            return [_boundaries(batch.plan, batch.calls)]
-        parts = [call.inputs[position] for call in batch.calls]
-        if Value in map(type, parts):
-            parts = [raw_bytes(await self._memory.on_host(x)).data if type(x) is Value else x for x in parts]
-        return parts if len(parts) == 1 else [b"".join(parts)]
+    async def _pack(self, batch: _Batch, packing: Packing) -> None:
+        """Lay the calls' inputs end to end. A packed plan has one more input than its program: the boundaries."""
+        calls, values = batch.calls, batch.values
+        values[len(batch.model.program.inputs)] = [_boundaries(calls, packing, batch.plan.shape.sizes[1])]
+        inputs, any_held = list(map(_inputs, calls)), any(map(_held, calls))
+        for position in packing.private:
+            parts = list(map(itemgetter(position), inputs))
+            if any_held:
+                parts = [raw_bytes(await self._memory.on_host(x)).data if type(x) is Value else x for x in parts]
+            values[position] = parts if len(parts) == 1 else [b"".join(parts)]
 
     async def _stacked(self, batch: _Batch, position: int, spec: Spec, rows: list[Any]) -> Value | Rows:
         """Join the callers' rows, some of which are tensors. That is done on the device if any is only there."""
@@ -226,14 +230,19 @@ def _rows(batch: _Batch, position: int) -> list[Any]:
     return [call.inputs[position] for call in _padded_calls(batch)]
 
 
-def _boundaries(plan: Plan, calls: Sequence[Call]) -> bytes:
+def _boundaries(calls: Sequence[Call], packing: Packing, capacity: int) -> bytes:
     """Of the texts among the tokens, and if a call may have several texts, of the calls among the texts."""
-    _, texts, lengths, *_ = zip(*map(_extent, calls))
-    levels: list[Iterable[int]] = [lengths]
-    if plan.packing is not None and plan.packing.texts is not None:
-        levels = [chain.from_iterable(map(repeat, lengths, texts)), texts]
-    starts = [array("i", accumulate(sizes, initial=0)) for sizes in levels]
-    return b"".join([own + own[-1:] * (plan.shape.sizes[1] + 1 - len(own)) for own in starts])
+    if packing.texts is None:
+        return _starts(map(_length, calls), capacity)
+    texts = list(map(_texts, calls))
+    return _starts(chain.from_iterable(map(repeat, map(_length, calls), texts)), capacity) + _starts(
+        texts, capacity
+    )
+
+
+def _starts(sizes: Iterable[int], capacity: int) -> bytes:
+    starts = array("i", accumulate(sizes, initial=0))
+    return (starts + starts[-1:] * (capacity + 1 - len(starts))).tobytes()
 
 
 def _filled(plan: Plan, call: Call) -> dict[int, Array]:
