@@ -1,5 +1,7 @@
 """A model on a card that a test drives itself, so that it decides what is in flight when memory changes hands."""
 
+import threading
+
 import numpy as np
 import torch
 
@@ -109,6 +111,29 @@ def overlap_copies_and_kernels():
         results = rig.lanes.complete(together(batches))
         assert (program.lane, type(results.pop(2))) == (Lane.MODELS, IndexError) and stream.relay is not None
         np.testing.assert_array_equal(results, table[batches[[0, 1, 3, 4]]])
+
+
+def run_during_a_capture():
+    """The second run starts before the first one's graph is there, and ends after."""
+    layer = Layer(rig := Rig("torch"), 2)
+    rig.device.trim()
+    graphs, captures, may_capture = rig.device.streams.of(layer).graphs, [], threading.Event()
+
+    def capture(work, original=graphs.capture):
+        captures.append(may_capture.wait())
+        return original(work)
+
+    async def twice():
+        await layer._run(None)
+        second = rig.lanes.tasks.start(layer._run(None))
+        await rig.lanes.tasks.in_thread(may_capture.set)
+        await second
+        await rig.device.command(int)
+
+    graphs.capture = capture
+    rig.lanes.complete(twice())
+    layer.check(2)
+    assert (captures, layer.program.lane) == ([True], Lane.MODELS)
 
 
 def make_a_form_in_the_graph():

@@ -107,3 +107,8 @@ def test_a_weights_memory_changes_hands_only_between_the_runs_that_read_it(is_re
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
 def test_runs_whose_copies_overlap_kernels_keep_their_own_inputs_results_and_faults(is_real):
     drive(is_real, "overlap_copies_and_kernels")
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
+def test_a_models_graph_is_captured_once_and_right_after_its_first_run(is_real):
+    drive(is_real, "run_during_a_capture")

@@ -56,6 +56,8 @@ class Replays:
 
     def is_due(self, key: Hashable) -> bool:
         """Count a run without a graph. A program whose inputs keep moving waits ever longer."""
+        if key in self.graphs:  # it was captured during the run
+            return False
         runs = self._seen.put(key, (self._seen.get(key) or 0) + 1)
         if runs < self._patience << int(self._captures) // _FREE_CAPTURES:
             return False
