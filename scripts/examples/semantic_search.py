@@ -24,7 +24,7 @@ QUERIES = ["how to bake bread", "football results", "looking at planets", "takin
 
 @functools.cache
 def tokenizer():
-    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
 
 
 def tokens(sentence):

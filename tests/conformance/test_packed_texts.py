@@ -102,6 +102,17 @@ def test_a_program_that_mixes_tokens_with_no_rule_is_padded_and_its_op_is_named(
     assert (stats.packed_calls, [*stats.unpacked]) == (0, ["sort runs along the tokens or the texts"])
 
 
+def test_large_results_of_each_text_are_not_computed_for_many_that_are_absent(pool, backend):
+    with tb.connect(pool.address, backend=backend, memory_limit="24MiB") as client:
+        wide = np.linspace(0, 1, 2**19, dtype="float32")  # of which 16 rows would pass the limit
+        compiled = tb.compile(lambda x: tb.nn.attention(x, x, x)[:, -1, :1] * wide)
+        for x in [inputs(1, length, 0)[2] for length in (4, 9, 6)]:
+            np.testing.assert_allclose(
+                compiled(x).numpy(), tb.nn.attention(x, x, x).numpy()[:, -1, :1] * wide, 1e-4
+            )
+        assert client.stats().packed_calls == 2
+
+
 def test_a_scalar_that_decides_a_window_is_not_taken_from_another_call(client):
     def windowed(x, reach):
         places = tb.arange(x.shape[1])

@@ -6,7 +6,7 @@ import numpy as np
 
 import tensorbroker as tb
 
-WIDTH, HEADS, WORDS, LONGEST = 8, 2, 30, 600
+WIDTH, HEADS, WORDS, LONGEST = 8, 4, 30, 600
 LEAST = float(np.finfo("float32").min)
 _rng = np.random.default_rng(0)
 WEIGHTS = {
@@ -41,6 +41,7 @@ def _attention(rng):
     band = rng.choice([None, None, "causal", "window", "past"])
     has_keys, spelling = rng.random() < 0.7, rng.choice(["layer", "flag", "added", "chosen"])
     filling, by_hand, is_flat = rng.choice([-np.inf, LEAST, -1e9]), rng.random() < 0.5, rng.random() < 0.3
+    is_grouped = rng.random() < 0.3
     if spelling == "added" and filling == -1e9:
         filling = LEAST  # beside -1e9 a score is rounded coarsely, so engines would differ
 
@@ -48,6 +49,9 @@ def _attention(rng):
         (texts, length, _), depth = x.shape, WIDTH // HEADS
         joined = (xp.tanh(x) @ given["mix"]).reshape(texts, length, 3, HEADS, depth)
         query, key, value = (xp.permute_dims(joined[:, :, n], (0, 2, 1, 3)) for n in range(3))
+        if is_grouped:
+            key, value = (xp.broadcast_to(y[:, ::2, None], (texts, 2, 2, length, depth)) for y in (key, value))
+            key, value = (y.reshape(query.shape) for y in (key, value))
         rows, columns = xp.arange(length)[:, None], xp.arange(length)
         bands = {
             "causal": lambda: columns <= rows,

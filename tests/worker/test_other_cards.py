@@ -137,7 +137,7 @@ def test_no_graph_outlives_the_workspace_of_its_products(monkeypatch):
     for name, value in {"CUDAGraph": Graph, "stream": nullcontext, "current_stream": lambda: stream}.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority=0: stream)
-    graphs = import_module(f"{ENGINE}.card.graphs").Graphs(torch.device("meta"))
+    graphs = import_module(f"{ENGINE}.card.graphs").Graphs(torch.device("meta"), 0)
     for _ in range(2):
         kept = graphs.capture(product)
         graphs.capture(product)

@@ -42,6 +42,20 @@ def run_packed(calls, rng):
     return [x.ravel() for x in outputs]
 
 
+def test_keys_and_values_that_heads_share_are_not_copied_for_each(cpu):
+    def attend(x):
+        query = x.reshape(-1, 4, 2).swapaxes(0, 1)
+        shared = tb.broadcast_to(query[::2, None], (2, 2, x.shape[0], 2)).reshape(query.shape)
+        return tb.nn.attention(query, shared, shared)
+
+    compiled = tb.compile(attend)
+    *_, call = (compiled(np.ones((length, 8), "float32"))._node.payload for length in (3, 5))
+    packing = pack(parse_template(call.program.structure), call.sizes, call.program.scalars, [0]).packing
+    nodes = packing.program((16, 4, 16)).template.at((16, 4)).nodes
+    (attention,) = [node for node in nodes if node.op == "packed_attention"]
+    assert [nodes[x].spec.shape for x in attention.operands[:3]] == [(16, 4, 2), (16, 2, 2), (16, 2, 2)]
+
+
 @pytest.mark.parametrize("texts", [(1, 1, 1, 1), (3, 3, 3, 3), (2, 5, 3, 4)], ids=["one", "fixed", "varying"])
 def test_random_text_programs_give_numpys_values(cpu, long, texts):
     rng = np.random.default_rng(0)

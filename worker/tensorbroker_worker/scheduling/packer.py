@@ -35,8 +35,10 @@ _MAX_TOKENS = 2**14
 _MAX_WORK = 64
 # The least capacities. Rows for texts cost little, and nor does a loose bound on the longest text.
 _LEAST_TOKENS, _LEAST_TEXTS, _LEAST_LENGTH = 16, 16, 512
+_SMALL_RESULT_BYTES = 2**14
 _MAX_ATTEMPTS = 32  # for one program. Each set of inputs that differ between calls takes one
 _TOO_VARIED = Attempt(None, "the program's calls differ in too many ways", {}, None)
+_DECODING = Attempt(None, "concat adds tokens to a KV cache", {}, None)
 _variant, _held, _load = attrgetter("sized.variant"), attrgetter("held"), attrgetter("load")
 
 
@@ -49,6 +51,8 @@ class Packer:
         """None while it is being worked out."""
         if sized.variant is None:
             return _TOO_VARIED
+        if model.program.growing:
+            return _DECODING
         if (key := (sized.variant, private)) not in model.attempts:
             model.attempts[key] = None
             self._tasks.begin(self._examine(model, sized.sizes, key))
@@ -89,7 +93,7 @@ class Packer:
         if not program.is_steady(calls[0].sized.sizes if len(calls) == 1 else None):
             total = _next_token_capacity(total, program.speed is costs.HOST)
         longest = min(total, max(_LEAST_LENGTH, next_power(max(lengths))))
-        capacity = program.capacity(packing, (total, _next_text_capacity(sum(texts)), longest))
+        capacity = program.capacity(packing, (total, _next_text_capacity(sum(texts), packing), longest))
         if capacity.outline.largest >= MAX_PADDED_ELEMENTS:
             return None
         shape = Shape(capacity.sizes, padding=packing)
@@ -151,8 +155,10 @@ def _next_token_capacity(count: int, on_host: bool) -> int:
     return -(-count // step) * step if on_host else max(_LEAST_TOKENS, next_bucket_size(count))
 
 
-def _next_text_capacity(count: int) -> int:
-    """A power of four."""
+def _next_text_capacity(count: int, packing: Packing) -> int:
+    """A power of four, unless each text's results are so large that those of the padding would slow a run."""
+    if packing.text_bytes > _SMALL_RESULT_BYTES:
+        return next_bucket_size(count)
     return max(_LEAST_TEXTS, 1 << ((count - 1).bit_length() + 1) // 2 * 2)
 
 

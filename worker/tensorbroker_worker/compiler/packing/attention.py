@@ -37,6 +37,7 @@ from tensorbroker_worker.compiler.packing.values import (
 
 # Each plan says how long its texts may be. Until then, this serves for estimates of time.
 _USUAL_LENGTH = 128
+_WIDEST_HEAD = 256  # that the kernels for a GPU keep in registers
 _QUERIES, _KEYS = (Digit(Level.TOKEN, 1, Role.ROW),), (Digit(Level.TOKEN, 1, Role.KEY),)
 
 
@@ -129,6 +130,8 @@ def _attend(biased: _Biased, value: Value, batch: tuple[Axis, ...], causal: bool
     builder, dtype, values = query.builder, query.spec.dtype, _heads(value, batch)
     if dtype not in ("float32", "float64"):
         raise Unpackable(f"is part of an attention in {dtype}")
+    if max(query.row_shape[1], values.row_shape[1]) > _WIDEST_HEAD:
+        raise Unpackable(f"is part of an attention whose heads are wider than {_WIDEST_HEAD}")
     mask = Mask(after=0) if causal else Mask()
     if bias is not None and (of_keys := masks.key_bias(builder, bias)) is None:
         mask = masks.windowed(builder, bias, kept, dtype, causal, gives_nan=is_spelt_out)
@@ -149,7 +152,9 @@ def _attend(biased: _Biased, value: Value, batch: tuple[Axis, ...], causal: bool
         result = _group_by_group(attrs, query, key, values, *biases)
     else:
         starts, biases = builder.boundaries(Level.TEXT), [builder.reshaped(x, ()) for x in biases]
-        result = builder.add("packed_attention", attrs, query, key, values, starts, starts, *biases)
+        shared = [_unrepeated(x) for x in (key, values)]
+        shared = shared if shared[0].row_shape[0] == shared[1].row_shape[0] else [key, values]
+        result = builder.add("packed_attention", attrs, query, *shared, starts, starts, *biases)
     if mask.blind is not None:
         mean = builder.apply(
             "divide", builder.flat(builder.reduced("sum", values)), builder.cast(builder.size(Level.TEXT), dtype)
@@ -200,6 +205,20 @@ def _group_by_group(attrs: PackedAttention, query: Ref, key: Ref, value: Ref, bi
     result = builder.add("packed_attention", attrs, *operands, boundaries, boundaries, as_segments(bias))
     targets = builder.clipped(first + numbers * length + builder.positions, rows)
     return builder.reshaped(regrouped(result, targets), value.row_shape)
+
+
+def _unrepeated(x: Ref) -> Ref:
+    """Keys or values that a program repeats for each head of a group, with one row for each group."""
+    builder, (heads, width), whole = x.builder, x.row_shape, x
+    if x.row_view is not None and x.row_view.covers(prod(x.operands[0].row_shape)):
+        whole = x.operands[0]
+    view = whole.row_view or View.of(whole.row_shape)
+    for axis, (size, stride) in enumerate(zip(view.shape, view.strides)):
+        if size > 1 and not stride and prod(view.shape[axis + 1 :]) == width:
+            return builder.reshaped(
+                builder.viewed(whole.operands[0], view.sliced(axis, 0, 1)), (heads // size, width)
+            )
+    return x
 
 
 def _heads(x: Value, batch: tuple[Axis, ...]) -> Ref:

@@ -27,6 +27,9 @@ class Packing:
         self.texts, self.tokens = sizes[:2]  # the program's symbols
         self.private = tuple(private)
         self.has_attention = any(node.op == "packed_attention" for node in graph.nodes)
+        self.text_bytes = sum(
+            [Spec(ref.spec.dtype, ref.row_shape).nbytes for ref in refs if ref.level < Level.TOKEN]
+        )
         self._program = as_data(graph, builder.numbers, Formulas(builder.scope))
         self._work = list(map(formulas.term, costs.measure(graph)))
         self._counts = list({formulas.term(node.spec.size) for node in graph.nodes if node.op != "view"})
@@ -91,7 +94,7 @@ def _symbols(graph: Graph, scope: Symbols) -> Sizes:
         found = [symbol for size in graph.nodes[index].spec.shape for symbol in sorted(scope.sources(size))]
         if len(set(found)) == 2:
             return Sizes(found[0], 1 - found[0], scope)
-    raise Unpackable("has more sizes that vary than the number of texts and their length")
+    raise Unpackable("has other sizes that vary than the number of texts and their length")
 
 
 def _input(context: Context, spec: Spec, is_private: bool) -> Value:
