@@ -13,7 +13,7 @@ import numpy as np
 from tensorbroker._graph import ops
 from tensorbroker._graph.nodes import Node
 from tensorbroker._models.graph import MICROSOFT, Graph, all_nodes
-from tensorbroker._models.onnx import functions as tb
+from tensorbroker._models.shared import functions as tb
 from tensorbroker._programs.compiled import Compiled
 from tensorbroker._programs.traces import Traces
 from tensorbroker._tensor.storage import cast, node_of, view_of, viewed

@@ -10,11 +10,13 @@ import numpy as np
 
 from tensorbroker._client import Device, session_for
 from tensorbroker._graph import dtypes, tracing
+from tensorbroker._models.aten import interpreter as aten
 from tensorbroker._models.decoder import Decoder, Irregular, Ports
-from tensorbroker._models.graph import Graph, Port, from_json, tables, to_json
+from tensorbroker._models.graph import ATEN, Graph, Port, from_json, tables, to_json
 from tensorbroker._models.narrow import BY_NAME, held_as
-from tensorbroker._models.onnx.interpreter import Setting, as_tensor, is_for_host, run
-from tensorbroker._models.onnx.origins import Origins
+from tensorbroker._models.onnx.interpreter import Setting, as_tensor, run
+from tensorbroker._models.shared.origins import Origins
+from tensorbroker._models.shared.values import is_for_host
 from tensorbroker._programs.compiled import Compiled, Tables
 from tensorbroker._programs.publishing import GRAPH_PATH, entry, hold
 from tensorbroker._programs.traces import Names, Traces
@@ -56,7 +58,7 @@ def published_blueprint(link: StoreLink, graph: Entry) -> Blueprint:
 class Model:
     """Call it with inputs by position, by name or in a dict. It returns one tensor, or a tuple of them.
 
-    `inputs` and `outputs` describe them. `tb.onnx.load` and `tb.lookup` make models.
+    `inputs` and `outputs` describe them. The importers' `load` functions and `tb.lookup` make models.
     """
 
     def __init__(
@@ -160,6 +162,8 @@ def _outputs(
 ) -> list[Tensor]:
     """`past` has the positions of the values that are views of a decoder's cache."""
     origins = Origins(weights.values(), [values[position] for position in past])
+    if graph.table == ATEN:
+        return [x.copy() for x in aten.run(graph, values, aten.Setting(weights, device, origins))]
     setting = Setting(weights, device, ChainMap(), origins, unpadded=bool(past))
     return [as_tensor(x, device).copy() for x in run(graph, values, setting, given)]
 

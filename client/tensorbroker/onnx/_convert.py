@@ -10,9 +10,10 @@ import onnx
 from tensorbroker._models.graph import MICROSOFT, UNPACK, Graph, Node, Port, reads
 from tensorbroker._models.narrow import NARROW
 from tensorbroker._models.onnx.halves import would_round
-from tensorbroker._models.onnx.interpreter import apply, is_for_host
+from tensorbroker._models.onnx.interpreter import apply
 from tensorbroker._models.onnx.ops import TABLE
 from tensorbroker._models.onnx.ops.table import CHANNEL_AFFINE, DTYPES, NEWEST_OPSET, OLDEST_OPSET
+from tensorbroker._models.shared.values import is_for_host
 from tensorbroker.onnx._inlining import STANDARD, inlined, opset_of
 from tensorbroker.onnx._reading import Data
 from tensorbroker_protocol.errors import Unsupported

@@ -12,20 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorbroker._client import Device
-from tensorbroker._graph import tracing
 from tensorbroker._models.graph import Graph, Node, reads
-from tensorbroker._models.onnx import functions as tb
 from tensorbroker._models.onnx import halves, sizes
 from tensorbroker._models.onnx.ops import TABLE
-from tensorbroker._models.onnx.ops.table import on_host
-from tensorbroker._models.onnx.origins import Origins
-from tensorbroker._models.onnx.patterns import recognised
+from tensorbroker._models.shared import functions as tb
+from tensorbroker._models.shared.origins import Origins
+from tensorbroker._models.shared.patterns import recognised
+from tensorbroker._models.shared.values import HOST_INTEGERS, blamed, note_place, on_host, uploaded
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol.errors import Error
-from tensorbroker_protocol.ops.dtypes import Array
-
-_HOST_INTEGERS = 256
-_HOST_FLOATS = 8  # enough for scales and bounds; a longer constant is a weight
 
 
 class Setting(NamedTuple):
@@ -34,10 +28,6 @@ class Setting(NamedTuple):
     values: ChainMap[str, Any]
     origins: Origins
     unpadded: bool = False  # is a decoder's attention mask known to be all ones?
-
-
-def is_for_host(array: Array) -> bool:
-    return array.size <= (_HOST_INTEGERS if array.dtype == "int64" and array.ndim < 2 else _HOST_FLOATS)
 
 
 def run(graph: Graph, inputs: Sequence[Any], outer: Setting, given: Mapping[str, Any] = {}) -> list[Any]:
@@ -58,19 +48,12 @@ def run(graph: Graph, inputs: Sequence[Any], outer: Setting, given: Mapping[str,
         for name in reads(node):
             if last_reader[name] is node:
                 own.pop(name, None)
-    if (trace := tracing.current()) is not None and trace.scope is not None:
-        trace.scope.place = None
+    note_place(None)
     return [halves.rounded(setting.values[port.name]) for port in graph.outputs]
 
 
 def as_tensor(value: Any, device: Device) -> Any:
-    if not isinstance(value, np.ndarray):
-        return value
-    if isinstance(value, sizes.Sizes):
-        return sizes.as_operand(value)
-    if value.size and value.tobytes() == value.flat[0].tobytes() * value.size:
-        return tb.full(value.shape, value.flat[0], device=device)  # it travels as a number, and fuses as one
-    return tb.asarray(value, device=device)
+    return sizes.as_operand(value) if isinstance(value, sizes.Sizes) else uploaded(value, device)
 
 
 def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] | None:
@@ -86,8 +69,7 @@ def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] |
     hosted = op.on_host and all(
         n in op.shape_only or not isinstance(v, Tensor | list) for n, v in enumerate(values)
     )
-    if (trace := tracing.current()) is not None and trace.scope is not None:
-        trace.scope.place = f"the model's {node.op} node {node.name or node.outputs[0]!r}"
+    note_place(place := f"the model's {node.op} node {node.name or node.outputs[0]!r}")
     kind = None
     if symbolic := [n for n, v in enumerate(values) if isinstance(v, sizes.Sizes) and n not in op.shape_only]:
         hosted = hosted and node.op in sizes.EXACT_OPS and not any(n in op.static or n in op.kept for n in symbolic)
@@ -98,7 +80,7 @@ def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] |
             elif n in op.kept and values[n].ndim and node.op == "Gather":
                 values[n] = sizes.as_operand(values[n])
     if hosted and op.size is not None:
-        hosted = op.size(*values) <= _HOST_INTEGERS
+        hosted = op.size(*values) <= HOST_INTEGERS
     if not hosted:
         if setting is None:
             return None
@@ -111,18 +93,10 @@ def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] |
     extras = {"version": node.version, "outputs": len(node.outputs), "device": setting and setting.device}
     extras["unpadded"] = setting is not None and setting.unpadded
     attributes.update((name, value) for name, value in extras.items() if name in op.extras)
-    try:
-        with np.errstate(all="ignore"):
-            result = op.function(np if hosted else tb, *values, **attributes)
-    except (ValueError, TypeError, IndexError) as error:
-        if isinstance(error, Error):
-            raise
-        raised = next(kind for kind in (ValueError, TypeError, IndexError) if isinstance(error, kind))
-        shapes = ", ".join(str(value.shape) for value in values if hasattr(value, "shape"))
-        raise raised(
-            f"in the model's {node.op} node {node.name or node.outputs[0]!r}, of shapes {shapes}: {error}"
-        ) from error
-    result = result if setting is None else recognised(node.op, result, setting.origins)
+    with blamed(place, values):
+        result = op.function(np if hosted else tb, *values, **attributes)
+    if setting is not None and node.op in ("Div", "MatMul", "Mul"):
+        result = recognised(result, setting.origins)
     results = result if isinstance(result, tuple) else (result,)
     if any(node.outputs[len(results) :]):
         raise tb.Unsupported(

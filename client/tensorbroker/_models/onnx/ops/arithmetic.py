@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._models.narrow import NARROW
-from tensorbroker._models.onnx import functions as tb
-from tensorbroker._models.onnx.ops.narrow import narrowed
-from tensorbroker._models.onnx.ops.table import DTYPES, Ints, Value, integers, on_host, op, widened
+from tensorbroker._models.onnx.ops.table import DTYPES, Ints, Value, integers, op, widened
 from tensorbroker._models.onnx.sizes import Sizes, as_operand, from_items
+from tensorbroker._models.shared import functions as tb
+from tensorbroker._models.shared.formulas import truncated_quotient, truncated_remainder
+from tensorbroker._models.shared.rounding import narrowed
+from tensorbroker._models.shared.values import on_host
 from tensorbroker._tensor.operands import elementwise
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Reciprocal Round"
@@ -77,19 +79,12 @@ def mean(xp: Any, *operands: Value) -> Value:
 
 @op("Div", host=True)
 def divide(xp: Any, a: Value, b: Value, /) -> Value:
-    """Integers are rounded towards zero."""
-    if a.dtype.kind == "f":
-        return a / b
-    if xp is np and np.all(a >= 0) and np.all(b > 0):
-        return a // b  # which decides nothing on the remainder of a symbol
-    return a // b + xp.astype((a % b != 0) & ((a < 0) != (b < 0)), a.dtype)
+    return a / b if a.dtype.kind == "f" else truncated_quotient(xp, a, b)
 
 
 @op("Mod", host=True)
 def modulo(xp: Any, a: Value, b: Value, /, *, fmod: int = 0) -> Value:
-    if not fmod:
-        return a % b
-    return xp.copysign(abs(a) % abs(b), a) if a.dtype.kind == "f" else a - divide(xp, a, b) * b
+    return truncated_remainder(xp, a, b) if fmod else a % b
 
 
 @op("Pow", host=True)

@@ -9,9 +9,9 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from tensorbroker._models.graph import MICROSOFT
-from tensorbroker._models.onnx import stepping as _stepping
-from tensorbroker._models.onnx.masks import as_before_softmax
 from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op
+from tensorbroker._models.shared import stepping as _stepping
+from tensorbroker._models.shared.masks import as_before_softmax
 from tensorbroker._tensor.storage import node_of
 from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.ops.layers import Attention

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._models.narrow import held_as
-from tensorbroker._models.onnx.ops.table import Ints, Value, integers, on_host, op
+from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op
+from tensorbroker._models.shared.values import on_host
 from tensorbroker.array_api._arguments import along
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from tensorbroker._models.graph import MICROSOFT
 from tensorbroker._models.onnx.ops import arithmetic  # noqa: F401
-from tensorbroker._models.onnx.ops.indexing import taken
 from tensorbroker._models.onnx.ops.layers import AUTO_PADS, conv, gemm
 from tensorbroker._models.onnx.ops.table import TABLE, Value, op, widened
+from tensorbroker._models.shared.formulas import taken
 
 # The names of each one's parameters, in their order.
 _ACTIVATIONS = {

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._graph import ops
 from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op
-from tensorbroker._tensor.storage import node_of
+from tensorbroker._models.shared.formulas import gathered_elements, scattered_elements, scattered_rows, taken
 from tensorbroker.array_api._arguments import along
-from tensorbroker.array_api._scattering import scatter, scatter_combining
+from tensorbroker.array_api._scattering import scatter
 from tensorbroker.array_api.indexing import gather as gather_rows
 
 _COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -23,22 +22,9 @@ def gather(xp: Any, x: Value, indices: Value, /, *, axis: int = 0) -> Value:
     return taken(xp, x, indices, axis)
 
 
-def taken(xp: Any, x: Value, indices: Value, axis: int) -> Value:
-    """Of a table that is widened, only what is taken is."""
-    if xp is np or (node := node_of(x)).op not in ("cast", "from_bfloat16"):
-        return xp.take(x, indices, axis=axis)
-    picked = taken(xp, xp.Tensor(node.operands[0]), indices, axis)
-    return xp.Tensor(ops.apply(node.op, node.attrs, node_of(picked)))
-
-
-def _as_far_as(x: Value, indices: Value, axis: int) -> Value:
-    """The part of x that the indices span on the other axes."""
-    return x[tuple([slice(None if n == axis % x.ndim else size) for n, size in enumerate(indices.shape)])]
-
-
 @op("GatherElements", host=True)
 def gather_elements(xp: Any, x: Value, indices: Value, /, *, axis: int = 0) -> Value:
-    return xp.take_along_axis(_as_far_as(x, indices, axis), indices, axis=axis)
+    return gathered_elements(xp, x, indices, axis)
 
 
 def _joined(xp: Any, indices: Value, sizes: tuple[int, ...]) -> Value:
@@ -58,28 +44,20 @@ def gather_nd(xp: Any, x: Value, indices: Value, /, *, batch_dims: int = 0) -> V
     return xp.reshape(gather_rows(rows, picks), indices.shape[:-1] + rest)
 
 
-def _scattered(xp: Any, base: Value, indices: Value, updates: Value, reduction: str) -> Value:
-    if reduction == "none":
-        return scatter(base, indices, updates)
-    return scatter_combining(base, indices, updates, getattr(xp, _COMBINERS[reduction]))
-
-
 @op("ScatterND", reduction=_REDUCTIONS)
 def scatter_nd(xp: Any, x: Value, indices: Value, updates: Value, /, *, reduction: str = "none") -> Value:
     sizes, width = x.shape[: indices.shape[-1]], math.prod(x.shape[indices.shape[-1] :])
     picks = xp.reshape(_joined(xp, indices, sizes), -1)
     rows = xp.reshape(x, (math.prod(sizes), width))
-    return xp.reshape(_scattered(xp, rows, picks, xp.reshape(updates, (picks.size, width)), reduction), x.shape)
+    updates = xp.reshape(updates, (picks.size, width))
+    return xp.reshape(scattered_rows(xp, rows, picks, updates, _COMBINERS.get(reduction)), x.shape)
 
 
 @op("ScatterElements", "Scatter", reduction=_REDUCTIONS)
 def scatter_elements(
     xp: Any, x: Value, indices: Value, updates: Value, /, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    result = x.copy()
-    part, picks, values = (xp.moveaxis(t, axis, -1) for t in (_as_far_as(result, indices, axis), indices, updates))
-    part[...] = _scattered(xp, part[..., None], picks, values[..., None], reduction)[..., 0]
-    return result
+    return scattered_elements(xp, x, indices, updates, axis, _COMBINERS.get(reduction))
 
 
 @op("TensorScatter", mode=("linear", "circular"))

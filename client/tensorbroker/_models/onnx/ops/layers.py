@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorbroker._models.onnx.ops.table import CHANNEL_AFFINE, DTYPES, Ints, Value, integers, op, widened
+from tensorbroker._models.shared.formulas import places_of_maxima
 from tensorbroker.nn._convolution import convolve, convolve_transposed
 from tensorbroker.nn._pooling import Pooling, avg_pool, max_pool
 from tensorbroker.nn._windows import Pairs, pairs, per_axis
@@ -147,10 +148,7 @@ def maximum_pool(
         xp.arange(x.size, device=x.device), x.shape[:2] + x.shape[2:][:: -1 if storage_order else 1]
     )
     places = xp.permute_dims(places, (0, 1, *range(x.ndim - 1, 1, -1))) if storage_order else places
-    pooling, flat = Pooling(rank, x, *layout), (*result.shape, math.prod(kernel_shape))
-    values, candidates = xp.reshape(pooling.windows(x, 0), flat), xp.reshape(pooling.windows(places, -1), flat)
-    first = xp.argmax((values == result[..., None]) & (candidates >= 0), axis=-1, keepdims=True)
-    return result, xp.take_along_axis(candidates, first)[..., 0]
+    return result, places_of_maxima(xp, Pooling(rank, x, *layout), x, result, places)
 
 
 @op("AveragePool", auto_pad=AUTO_PADS)

@@ -7,8 +7,8 @@ import numpy as np
 from tensorbroker._models.graph import MICROSOFT
 from tensorbroker._models.narrow import NARROW
 from tensorbroker._models.onnx.ops.layers import AUTO_PADS, conv
-from tensorbroker._models.onnx.ops.narrow import narrowed
 from tensorbroker._models.onnx.ops.table import DTYPES, Ints, Value, op
+from tensorbroker._models.shared.rounding import narrowed
 from tensorbroker.array_api._arguments import along
 
 

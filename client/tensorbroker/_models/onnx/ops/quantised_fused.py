@@ -7,11 +7,11 @@ from tensorbroker._models.graph import MICROSOFT
 from tensorbroker._models.onnx.ops import arithmetic, reductions  # noqa: F401
 from tensorbroker._models.onnx.ops.attention import self_attention
 from tensorbroker._models.onnx.ops.fused import lengths_of
-from tensorbroker._models.onnx.ops.indexing import taken
 from tensorbroker._models.onnx.ops.layers import AUTO_PADS, average_pool, global_average_pool
 from tensorbroker._models.onnx.ops.narrow import fields
 from tensorbroker._models.onnx.ops.quantised import dequantise, matmul_integer, quantise_to_fit, rounded
 from tensorbroker._models.onnx.ops.table import TABLE, Ints, Value, op
+from tensorbroker._models.shared.formulas import taken
 
 
 def _of_floats(

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensorbroker._models.onnx import functions as tb
 from tensorbroker._models.onnx.ops.indexing import reversed_in_time
 from tensorbroker._models.onnx.ops.table import TABLE, Value, op
+from tensorbroker._models.shared import functions as tb
 
 _CHOICES: dict[str, Any] = {
     "activations": ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"),

@@ -4,29 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from tensorbroker._models.onnx import functions as tb
 from tensorbroker._models.onnx.ops.arithmetic import divide
 from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op, widened
+from tensorbroker._models.shared import functions as tb
+from tensorbroker._models.shared.formulas import extreme, log_sum_exp
 from tensorbroker.array_api._arguments import along
-
-
-def _extreme(xp: Any, name: str, x: Value, **options: Any) -> Value:
-    """Of no elements, the end of the dtype's range."""
-    if x.size:
-        return getattr(xp, name)(x, **options)
-    ends: Any = (-math.inf, math.inf) if x.dtype.kind == "f" else (False, True)
-    if x.dtype.kind in "iu":
-        ends = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    return xp.full_like(xp.sum(x, **options), ends[name == "min"], dtype=x.dtype)
-
-
-def _log_sum_exp(xp: Any, x: Value, *, axis: Any, keepdims: bool) -> Value:
-    top = _extreme(xp, "max", x, axis=axis, keepdims=True)
-    top = xp.where(xp.isfinite(top), top, 0)
-    result = xp.log(xp.sum(xp.exp(x - top), axis=axis, keepdims=True)) + top
-    return result if keepdims else xp.squeeze(result, axis)
 
 
 def _mean(xp: Any, x: Value, *, axis: Any, keepdims: bool) -> Value:
@@ -45,10 +27,10 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceL1": lambda xp, x, **over: xp.sum(abs(x), **over),
     "ReduceL2": lambda xp, x, **over: xp.sqrt(xp.sum(xp.square(_real(xp, x)), **over)),
     "ReduceLogSum": lambda xp, x, **over: xp.log(xp.sum(_real(xp, x), **over)),
-    "ReduceLogSumExp": lambda xp, x, **over: _log_sum_exp(xp, _real(xp, x), **over),
-    "ReduceMax": lambda xp, x, **over: _extreme(xp, "max", x, **over),
+    "ReduceLogSumExp": lambda xp, x, **over: log_sum_exp(xp, _real(xp, x), **over),
+    "ReduceMax": lambda xp, x, **over: extreme(xp, "max", x, **over),
     "ReduceMean": _mean,
-    "ReduceMin": lambda xp, x, **over: _extreme(xp, "min", x, **over),
+    "ReduceMin": lambda xp, x, **over: extreme(xp, "min", x, **over),
     "ReduceProd": lambda xp, x, **over: xp.prod(x, **over),
     "ReduceSum": lambda xp, x, **over: xp.sum(x, **over),
     "ReduceSumSquare": lambda xp, x, **over: xp.sum(x * x, **over),

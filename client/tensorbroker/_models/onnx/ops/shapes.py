@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorbroker._models.onnx.ops.table import DTYPES, Ints, Value, integers, op
 from tensorbroker._models.onnx.sizes import Sizes, from_items
+from tensorbroker._models.shared.formulas import padded
 from tensorbroker.array_api._arguments import along
 from tensorbroker_protocol.ops.views import broadcast_shapes
 
@@ -136,18 +137,13 @@ def pad(
     xp: Any, x: Value, /, pads: Ints, value: Value = None, axes: Ints = None, *, mode: str = "constant"
 ) -> Value:
     chosen, amounts = integers(axes) if axes is not None else range(x.ndim), integers(pads)
-    widths = [(0, 0)] * x.ndim
-    for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        total = before + x.shape[axis] + after
-        x = x[along(axis, x.ndim, slice(max(-before, 0), max(0, x.shape[axis] + min(after, 0))))]
-        lead = min(max(before, 0), total)
-        widths[axis] = (lead, total - lead - x.shape[axis])
+    sides = list(zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True))
     fill = (
         {"constant_values": np.ravel(value)[0]}
         if mode == "constant" and value is not None and np.size(value)
         else {}
     )
-    return xp.pad(x, widths, mode, **fill) if x.ndim else x
+    return padded(xp, x, sides, mode, **fill)
 
 
 @op("Trilu", static="k")

@@ -10,15 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorbroker._graph import tracing
 from tensorbroker._models.narrow import NARROW
-from tensorbroker._tensor.storage import node_of
-from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol.ops.dtypes import Array
+from tensorbroker._models.shared.values import Value as Value
 from tensorbroker_protocol.symbolic.symbols import Size
 
 F = TypeVar("F", bound=Callable[..., Any])
-Value = Any  # a tensor, or in a row that runs on the host, a NumPy array
 Ints = Any  # a tuple of integers as an attribute, or a host array of them as an input
 Objects = Callable[[Sequence[str], Sequence[str]], str | None]
 
@@ -113,12 +109,6 @@ def op(
         return function
 
     return register
-
-
-def on_host(value: Value) -> Array:
-    if isinstance(value, Tensor) and tracing.current() is not None:
-        raise tracing.NeedsValue(node_of(value))
-    return value if isinstance(value, np.ndarray) else np.asarray(value)
 
 
 def integers(value: Ints) -> list[Any]:

@@ -14,9 +14,9 @@ import numpy as np
 from tensorbroker._graph import tracing
 from tensorbroker._graph.layers import layer
 from tensorbroker._graph.nodes import Node
-from tensorbroker._models.onnx.masks import HIDDEN, Mask, shared_bias
-from tensorbroker._models.onnx.origins import MODERATE, Origins
-from tensorbroker._models.onnx.stepping import attention, identity
+from tensorbroker._models.shared.masks import HIDDEN, Mask, shared_bias
+from tensorbroker._models.shared.origins import MODERATE, Origins
+from tensorbroker._models.shared.stepping import attention, identity
 from tensorbroker._tensor.storage import node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.ops.layers import Attention, Gelu, Norm
@@ -30,12 +30,12 @@ class _NoMatch(Exception):
     pass
 
 
-def recognised(op: str, result: Any, origins: Origins) -> Any:
-    """The result of one of the model's nodes, as a layer if it is the end of one."""
-    if op in ("Div", "MatMul", "Mul") and type(result) is Tensor and tracing.current():
+def recognised(result: Any, origins: Origins) -> Any:
+    """The result of a product or a quotient, as a layer if it is the end of one."""
+    if type(result) is Tensor and tracing.current():
         node = node_of(result)
         finders: list[Callable[[Node], Node]] = (
-            [partial(_attention, origins=origins)] if op == "MatMul" else [_norm, _gelu]
+            [partial(_attention, origins=origins)] if _plain(node).op == "matmul" else [_norm, _gelu]
         )
         for find in finders if node.spec.dtype in ("float32", "float64") and node.spec.size else ():
             try:

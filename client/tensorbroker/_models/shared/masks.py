@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorbroker._graph import ops
 from tensorbroker._graph.nodes import Node, Owner
 from tensorbroker._graph.tracing import Trace
-from tensorbroker._models.onnx.stepping import identity
+from tensorbroker._models.shared.stepping import identity
 from tensorbroker_protocol.ops.rules import Reduction
 from tensorbroker_protocol.ops.views import View
 
@@ -39,11 +39,12 @@ def shared_bias(masks: Sequence[Mask], drops_nan: bool, trace: Trace) -> Node:
     return trace.made[key]
 
 
-def as_before_softmax(bias: Node, drops_nan: bool, owner: Owner) -> Node:
+def as_before_softmax(bias: Node, drops_nan: bool, owner: Owner, drops_blind: bool = False) -> Node:
     """The bias with which the layer gives what a plain softmax does, with zeros in place of NaN if `drops_nan`.
 
     A row whose top is not finite has a softmax of NaN, and the layer would give zeros for a row of -inf. A row
-    whose top is huge swallows its scores, and is moved to where no kernel overflows.
+    whose top is huge swallows its scores, and is moved to where no kernel overflows. With `drops_blind`, only a
+    row of -inf gives zeros, as in PyTorch's attention.
     """
     apply = partial(_apply, owner, bias.spec.dtype)
     shape = (1, 1, *bias.spec.shape)[-max(2, len(bias.spec.shape)) :]
@@ -55,6 +56,8 @@ def as_before_softmax(bias: Node, drops_nan: bool, owner: Owner) -> Node:
     moved = apply(
         "add", apply("subtract", bias, apply("where", is_usual, 0, top)), apply("where", is_usual, 0, HIDDEN)
     )
+    if drops_blind:
+        return apply("where", apply("equal", top, -math.inf), -math.inf, moved)
     return apply("where", apply("isfinite", top), moved, -math.inf) if drops_nan else moved
 
 

@@ -1,0 +1,1 @@
+"""What the tables of ONNX's ops and of PyTorch's have in common."""

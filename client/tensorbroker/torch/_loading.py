@@ -1,0 +1,40 @@
+"""From a module to a model on the pool. PyTorch is imported only by the call."""
+
+from typing import Any
+
+from tensorbroker._client import Device, session_for
+from tensorbroker._models.model import Model
+from tensorbroker._programs.compiled import checked_precision
+from tensorbroker._programs.progress import progress
+from tensorbroker._programs.publishing import hold
+
+
+def load(
+    module: Any,
+    example_inputs: Any,
+    dynamic_shapes: Any = None,
+    *,
+    device: Device | None = None,
+    precision: str = "highest",
+) -> Model:
+    """A model that does what the module does in evaluation mode, and can be published.
+
+    `example_inputs` are one array or tensor, a tuple of them, or a dict by the names of `forward`'s arguments.
+    Every size is fixed at theirs, unless `dynamic_shapes` frees it. That is as in `torch.export.export`, and a
+    size may also be freed by a name, as in `({0: "batch"},)`.
+    """
+    precision = checked_precision(precision)
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{error}: loading a module needs `pip install tensorbroker[torch]`") from None
+    from tensorbroker.torch._convert import stored
+    from tensorbroker.torch._exporting import exported
+
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"tb.torch.load takes a torch.nn.Module, not {type(module).__name__}")
+    with progress(f"exporting {type(module).__name__}"):
+        graph, tensors = exported(module, example_inputs, dynamic_shapes)
+    session = session_for(device)
+    arrays = {key: stored(tensor) for key, tensor in tensors.items()}
+    return Model(graph._replace(precision=precision), hold(session, arrays), Device(session))
