@@ -17,8 +17,9 @@ from tensorbroker._models.narrow import BY_NAME, held_as
 from tensorbroker._models.onnx.interpreter import Setting, as_tensor, run
 from tensorbroker._models.shared.origins import Origins
 from tensorbroker._models.shared.values import is_for_host
+from tensorbroker._models.text import TextSettings
 from tensorbroker._programs.compiled import Compiled, Tables
-from tensorbroker._programs.publishing import GRAPH_PATH, entry, hold
+from tensorbroker._programs.publishing import GRAPH_PATH, entry, hold, stored_value
 from tensorbroker._programs.traces import Names, Traces
 from tensorbroker._tensor import scopes
 from tensorbroker._tensor.tensor import Tensor
@@ -91,6 +92,11 @@ class Model:
             self._version = version_of(entry(path, leaf) for path, leaf in leaves)
         return self._version
 
+    @property
+    def text(self) -> TextSettings | None:
+        """What a model of text carries for `tb.text`, such as its prompts and its maximum length."""
+        return None if (plain := self._blueprint.graph.text) is None else TextSettings.of(plain)
+
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         given: dict[str, Any] = {}
         if len(positional) == 1 and type(positional[0]) is not np.ndarray and isinstance(positional[0], Mapping):
@@ -110,7 +116,7 @@ class Model:
             return self._run(*map(self._placed, values), **{name: self._placed(x) for name, x in given.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._blueprint.content, {key: x.numpy() for key, x in self._weights.items()})
+        return _unpickled, (self._blueprint.content, {key: stored_value(x) for key, x in self._weights.items()})
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(_described, ports)) for ports in (self.inputs, self.outputs))

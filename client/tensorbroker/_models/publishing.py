@@ -10,7 +10,7 @@ from tensorbroker._client import Device, is_connected, session_for
 from tensorbroker._graph.dtypes import bfloat16_bits
 from tensorbroker._models.generation import trace_ahead
 from tensorbroker._programs.arrays import as_arrays, has_arrays
-from tensorbroker._programs.publishing import GRAPH_PATH, Path, handles, put, with_store
+from tensorbroker._programs.publishing import GRAPH_PATH, Path, handles, put, stored_value, with_store
 from tensorbroker._programs.weights import Weights
 from tensorbroker._tensor.storage import bits_of, widened
 from tensorbroker._tensor.tensor import Tensor
@@ -35,9 +35,13 @@ def publish(name: str, value: Any, *, shared: bool = False, device: Device | Non
     session.recent.forget(name)
     if callable(value):
         from tensorbroker._models.model import Model
+        from tensorbroker._models.text import TOKENIZER
 
         if isinstance(value, Model):
-            leaves = [*_leaves(value._weights, ()), (GRAPH_PATH, value._blueprint.content)]
+            weights: dict[str, Any] = dict(value._weights)
+            if TOKENIZER in weights and session_for(value._device) is not session:
+                weights[TOKENIZER] = stored_value(weights[TOKENIZER])  # another pool would get it through a worker
+            leaves = [*_leaves(weights, ()), (GRAPH_PATH, value._blueprint.content)]
             tensors = put(session, leaves, name, shared)
             del tensors[GRAPH_PATH]
             return Model(value._blueprint, _nested(tensors), Device(session))

@@ -30,7 +30,8 @@ _STORAGE_NAMES = """
 _STORAGE = frozenset(_STORAGE_NAMES.split())
 _NUMBERS = {bool: "bool", int: "int64", float: "float32"}
 _NUMBERS |= {torch.SymBool: "bool", torch.SymInt: "int64", torch.SymFloat: "float32"}
-_REMEDY = (
+_REFUSAL = (
+    "this module cannot run. It needs: {}. "
     "Write those parts with other ops, or load the rest as a module of its own and run them in PyTorch. "
     '`module.compile(backend="tensorbroker")` runs locally what the pool lacks.'
 )
@@ -43,8 +44,8 @@ class Converted(NamedTuple):
     weights: dict[str, torch.Tensor]
 
 
-def convert(program: Any, is_exact: bool = False) -> Converted:
-    """Raises Unsupported, naming all that is missing. `_guards.py` says which programs are exact."""
+def convert(program: Any, is_exact: bool = False, refusal: str = _REFUSAL) -> Converted:
+    """Raises Unsupported, with all that is missing in the `refusal`. `_guards.py` says which programs are exact."""
     names, results = input_names(program), output_names(program)
     program = simplified(program)
     _refuse_writes(program, names)
@@ -64,7 +65,7 @@ def convert(program: Any, is_exact: bool = False) -> Converted:
     ports = [whole.port(name, example) for name, _, example in outputs]
     graph = converter.graph(inputs, ports, [value for _, value, _ in outputs])
     if whole.missing:
-        raise Unsupported(f"this module cannot run. It needs: {'; '.join(sorted(whole.missing))}. {_REMEDY}")
+        raise Unsupported(refusal.format("; ".join(sorted(whole.missing))))
     return Converted(graph._replace(guards=guards_of(program, shapes, is_exact)), whole.weights)
 
 
