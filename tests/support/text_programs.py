@@ -116,6 +116,7 @@ def _layer(rng):
             lambda xp, x, g: x + _softmax(xp, x, axes[0] or 1, by_hand),
             lambda xp, x, g: x + x[:, place][:, None],
             lambda xp, x, g: x - _last(xp, x, g),
+            lambda xp, x, g: x + x[:, ::-1] / 2,
             lambda xp, x, g: (x.reshape(-1, WIDTH) @ g["mix"][:, :WIDTH]).reshape(x.shape),
             lambda xp, x, g: (g["mix"][:, :WIDTH] @ x.mT).mT,
             lambda xp, x, g: xp.permute_dims(
@@ -135,7 +136,7 @@ def _layer(rng):
 def _without_rule(rng):
     return rng.choice(
         [
-            lambda xp, x, g: x + x[:, ::-1],
+            lambda xp, x, g: x + xp.roll(x, 1, axis=1),
             lambda xp, x, g: xp.cumulative_sum(x, axis=1),
             lambda xp, x, g: xp.sort(x, axis=1),
             lambda xp, x, g: xp.tanh(x @ x.mT) @ x,

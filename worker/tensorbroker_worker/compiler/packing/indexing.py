@@ -24,7 +24,11 @@ def viewed(sizes: Sizes, view: View, x: Value) -> Value:
     counts = [(sizes.counted(size), stride) for size, stride in zip(view.shape, view.strides)]
     if is_constant(*x.axes) and any(any(n[1:]) and sizes.counted(stride).constant for n, stride in counts):
         return _table_rows(sizes, view, x)
-    axes, digits, picks = path_of(sizes, view, x)
+    axes, digits, picks, reverses = path_of(sizes, view, x)
+    if reverses:
+        builder = x.ref.builder
+        rows = builder.clipped(builder.stop(Level.TEXT) - 1 - builder.positions, builder.rows(Level.TOKEN))
+        x = x._replace(source=builder.gathered(builder.flat(x.ref), rows))
     for digit, place in picks:
         x = _picked(x, digit.level, place)
     if (own := digits.through(x.view)) is None:
@@ -53,7 +57,7 @@ def _table_rows(sizes: Sizes, view: View, table: Value) -> Value:
         axes.append(length.axis(Role.ROW if stride.constant else Role.BROADCAST))
         steps += [(digit.level, stride.constant * length.constant) for digit in axes[-1] if digit.role]
     if table.ref.level or len(steps) > 1 or steps[0][1] < 0 or any(any(n[1:]) for n in (offset, *strides)):
-        raise Unpackable("shifts, reverses or regroups tokens or texts")
+        raise Unpackable("shifts or regroups tokens or texts")
     ((level, step),) = steps
     row = View(constant_shape(axes), tuple([stride.constant for stride in strides]), offset.constant)
     count = (table.view.size - 1 - row.bounds()[1]) // step + 1

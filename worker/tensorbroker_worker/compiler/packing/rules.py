@@ -110,9 +110,9 @@ def _view(context: Context, node: Node, x: Value) -> Value:
 
 def _assign(context: Context, node: Node, base: Value, value: Value) -> Value:
     builder, base = context.builder, base.spread()
-    axes, view, picks = path_of(context.sizes, node.attrs, base)
-    if picks:
-        raise Unpackable("writes to some of the tokens or texts")
+    axes, view, picks, reverses = path_of(context.sizes, node.attrs, base)
+    if picks or reverses:
+        raise Unpackable("writes to some of the tokens or texts, or to them in reverse")
     agreed([dense(base.ref, axes), value])
     level = max(base.ref.level, value.ref.level)
     target, written = base.stored(level), builder.reshaped(value.stored(level), view.shape)

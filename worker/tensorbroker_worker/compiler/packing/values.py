@@ -181,6 +181,7 @@ class Path(NamedTuple):
     axes: tuple[Axis, ...]
     view: View  # of the value's constant digits, with an axis for each of its own
     picks: list[tuple[Digit, int]]  # the varying digits that it fixes, and where. A negative place is from the end
+    reverses: bool  # the tokens
 
 
 class _Run(NamedTuple):
@@ -205,7 +206,7 @@ def path_of(sizes: Sizes, view: View, base: Value) -> Path:
     low, places = _origin(sizes.terms(view.offset), runs)
     high, offset = low.copy(), sum([low[key] * run.unit for key, run in runs.items()])
     axes: list[Axis] = []
-    steps: list[tuple[int, int]] = []
+    steps, reverses = list[tuple[int, int]](), False
     for length, distance in zip(view.shape, view.strides):
         if (left := sizes.counted(length)) == Count(1) or not (stride := sizes.counted(distance)).constant:
             axes.append(left.axis(Role.BROADCAST))
@@ -216,10 +217,11 @@ def path_of(sizes: Sizes, view: View, base: Value) -> Path:
         while left != Count(1):
             if (run := runs.get(key := stride[1:])) is None or stride.constant % run.unit:
                 raise _shifted()
-            if (step := stride.constant // run.unit) == run.size and run.outer and left.has(run.outer.level):
-                if places.pop(key, None) != 0:
-                    raise _shifted()
+            if abs(step := stride.constant // run.unit) == run.size and run.outer and left.has(run.outer.level):
                 digit = run.outer
+                if places.pop(key, None) != -(step < 0) or (step < 0 and digit.level != Level.TOKEN):
+                    raise _shifted()
+                reverses |= step < 0 and bool(digit.role)
             else:
                 count = run.size // step if any(left[1:]) else left.constant
                 if count < 2 or left.constant % count:
@@ -233,7 +235,9 @@ def path_of(sizes: Sizes, view: View, base: Value) -> Path:
     if any(low[key] < 0 or high[key] >= run.size for key, run in runs.items()):
         raise _shifted()
     picks = [(outer, place) for key, place in places.items() if (outer := runs[key].outer) and outer.role]
-    return Path(checked(axes), View(tuple([n for n, _ in steps]), tuple([n for _, n in steps]), offset), picks)
+    return Path(
+        checked(axes), View(tuple([n for n, _ in steps]), tuple([n for _, n in steps]), offset), picks, reverses
+    )
 
 
 def _origin(
@@ -255,4 +259,4 @@ def _origin(
 
 
 def _shifted() -> Unpackable:
-    return Unpackable("shifts, reverses or regroups tokens or texts")
+    return Unpackable("shifts or regroups tokens or texts")
