@@ -11,6 +11,7 @@ from tensorbroker._models.shared import functions as tb
 from tensorbroker._models.shared.formulas import padded
 from tensorbroker.array_api._arguments import along, axis
 from tensorbroker.nn._windows import windows
+from tensorbroker_protocol.symbolic.symbols import alike
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _LAST = 2**63 - 1
@@ -130,6 +131,8 @@ def chunk(x: Value, chunks: int, dim: int, *, outputs: int) -> list[Value]:
 def concat(pieces: tuple[Value, ...], dim: int) -> Value:
     """An empty vector may be joined to tensors of any rank."""
     kept = [piece for piece in pieces if piece.shape != (0,)]
+    # A piece that is always empty, as partial rotary positions may leave, would keep the model from being packed.
+    kept = [piece for piece in kept if not alike([piece.shape[dim]], [0])] or kept
     return tb.concat(kept, axis=dim) if kept else pieces[0]
 
 
