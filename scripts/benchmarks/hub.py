@@ -1,0 +1,112 @@
+"""From a checkpoint on the disk to a first answer, in a new process, so that its imports count.
+
+HUB_ENCODER may name a folder that stands in for MiniLM, and then nothing is downloaded.
+"""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+import tensorbroker as tb
+from benchmarks.measure import Row, Skipped, check, in_new_process
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TOKENS = np.array([[101, 1996, 4937, 2938, 2006, 1996, 13523, 1012, 102]])
+# Llama 3's shape, which with 32 layers has 8 billion weights.
+DECODER = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+
+
+def run_on_gpu(address: str) -> Iterator[Row]:
+    return _rows(address, "gpu", layers=32)
+
+
+def run_on_cpu(address: str) -> Iterator[Row]:
+    return _rows(address, "cpu", layers=4)
+
+
+def _rows(address: str, backend: str, layers: int) -> Iterator[Row]:
+    if find_spec("transformers") is None:
+        raise Skipped("transformers is not installed")
+    from huggingface_hub import snapshot_download
+
+    with tb.connect(address, backend=backend), tempfile.TemporaryDirectory() as folder:
+        if not (encoder := os.environ.get("HUB_ENCODER")):
+            snapshot_download(MINILM, allow_patterns=["*.json", "model.safetensors"])
+        source = encoder or f"hf://{MINILM}"
+        ours, peer, _ = _beside_transformers(address, backend, source, "AutoModel", 1e-4)
+        yield Row("MiniLM, from its name to a first answer", "s", ours, "transformers", peer, ours, at_most=15)
+        work = f"a {in_new_process(write_decoder, Path(folder), layers) / 1e9:.0f} GB checkpoint"
+        ours, peer, memory = _beside_transformers(address, backend, folder, "AutoModelForCausalLM", 0.1)
+        limit = 60 if backend == "gpu" else None
+        yield Row(f"{work}, to a first answer", "s", ours, "transformers", peer, ours, at_most=limit)
+        yield Row(f"{work}: the publisher's peak RAM", "GiB", memory, None, None, memory, at_most=2)
+
+
+def write_decoder(folder: Path, layers: int) -> int:
+    """In bfloat16, with a shard for each layer. Returns its bytes."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    config = transformers.LlamaConfig(**DECODER, num_hidden_layers=layers, architectures=["LlamaForCausalLM"])
+    config.dtype = torch.bfloat16
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = {key: x.shape for key, x in transformers.LlamaForCausalLM(config).state_dict().items()}
+    torch.manual_seed(0)
+    # Each weight starts at another place in the noise, or the store would keep one copy for many.
+    noise = torch.empty(max(shape.numel() for shape in shapes.values()) + len(shapes), dtype=torch.bfloat16)
+    noise.normal_(std=0.01)
+    files = {key: f"{'-'.join(key.split('.')[:3])}.safetensors" for key in shapes}
+    for file in dict.fromkeys(files.values()):
+        weights = {
+            key: noise[start : start + shape.numel()].view(shape) + float(len(shape) == 1)
+            for start, (key, shape) in enumerate(shapes.items())
+            if files[key] == file
+        }
+        save_file(weights, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    os.sync()
+    return 2 * sum(shape.numel() for shape in shapes.values())
+
+
+def _beside_transformers(
+    address: str, backend: str, source: str, kind: str, tolerance: float
+) -> tuple[float, float, float]:
+    """Our seconds, the peer's, and our peak of GiB."""
+    answer, seconds, memory = in_new_process(_ours, address, backend, source)
+    expected, peer = in_new_process(_peer, backend, source.removeprefix("hf://"), kind)
+    check(answer, expected, tolerance)
+    return seconds, peer, memory
+
+
+def _ours(address: str, backend: str, source: str) -> tuple[np.ndarray, float, float]:
+    started = perf_counter()
+    with tb.connect(address, backend=backend):
+        model = tb.transformers.load(source)
+        inputs = {"input_ids": TOKENS, "position_ids": np.arange(TOKENS.size)[None]}
+        inputs |= {"attention_mask": np.ones_like(TOKENS), "token_type_ids": np.zeros_like(TOKENS)}
+        outputs = model(*[inputs[port.name] for port in model.inputs])
+        answer = (outputs[0] if isinstance(outputs, tuple) else outputs).numpy()
+        seconds = perf_counter() - started
+    # getrusage would count the parent's memory from before the exec too.
+    return answer, seconds, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
+
+
+def _peer(backend: str, source: str, kind: str) -> tuple[np.ndarray, float]:
+    started = perf_counter()
+    import torch
+    import transformers
+
+    device = "cuda" if backend == "gpu" else "cpu"
+    with torch.inference_mode():
+        module = getattr(transformers, kind).from_pretrained(source).to(device)
+        answer = module(torch.from_numpy(TOKENS).to(device))[0].float().cpu().numpy()
+    return answer, perf_counter() - started
