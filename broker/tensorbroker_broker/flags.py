@@ -53,7 +53,8 @@ def serve(arguments: Sequence[str]) -> argparse.Namespace:
     add("--store-limit", type=_SIZE, metavar="SIZE", help="the most that may be published")
     add("--key-store-limit", type=_SIZE, metavar="SIZE", help="the most that one key may publish")
     model = _checked(startup_models.parse)
-    add("--model", type=model, action="append", metavar="NAME=FILE", help="publish an ONNX model")
+    kinds = "an .onnx file, a folder of transformers, hf://OWNER/REPO or hf://OWNER/REPO/FILE.onnx"
+    add("--model", type=model, action="append", metavar="NAME=MODEL", help=f"publish {kinds}")
     _add_seconds(settings, "--stuck-timeout", Policy.stuck_timeout, "of silence after which a worker is replaced")
     add("--allow", type=Path, metavar="FILE", help="the allow-list: a line of ROLE NAME KEY for each key")
     http = f"serve health checks, metrics and a dashboard (without a value: {Endpoint()})"

@@ -16,6 +16,7 @@ _SERVERS = {
     "serve": ("tensorbroker_broker", "run a pool until it is stopped"),
     "worker": ("tensorbroker_broker.joining", "lend this host's GPUs to a pool on the network"),
 }
+_MODEL = "an .onnx file, a folder of transformers, hf://OWNER/REPO or hf://OWNER/REPO/FILE.onnx"
 
 
 class _Version(argparse.Action):
@@ -51,8 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("status", pools.show_status, "show a running pool's workers and clients"),
         ("top", pools.watch, "watch who uses a running pool, and how much"),
         ("stop", pools.stop, "let a pool finish its accepted work, and stop it"),
-        ("run", models.run, "run an ONNX model on inputs from files"),
-        ("publish", models.publish, "publish ONNX models to a pool"),
+        ("run", models.run, "run a model on inputs from files"),
+        ("publish", models.publish, "publish models to a pool"),
     ):
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(action=action)
@@ -62,12 +63,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             "--server-key", metavar="FILE", help="the pool's public key (default: TENSORBROKER_SERVER_KEY)"
         )
         if name == "run":
-            subparser.add_argument("model", help="an .onnx file")
+            subparser.add_argument("model", help=_MODEL)
             subparser.add_argument("inputs", nargs="*", metavar="[NAME=]FILE", help=".npy, .npz or .safetensors")
             subparser.add_argument("-o", "--output", type=Path, help=".npz or .safetensors (default: print)")
             subparser.add_argument("--backend", help="auto, gpu, software or cpu")
         elif name == "publish":
-            subparser.add_argument("models", nargs="+", metavar="NAME=FILE")
+            subparser.add_argument("models", nargs="+", metavar="NAME=MODEL", help=f"MODEL is {_MODEL}")
             subparser.add_argument(
                 "--shared", action="store_true", help="in a pool with keys, let all keys use them"
             )

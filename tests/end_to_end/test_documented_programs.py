@@ -13,7 +13,7 @@ from support.network import Team
 from support.pages import PAGES, ROOT, python_blocks
 
 TEAMS_POOL = "tcp://head:7600"
-NEEDS_TORCH = re.compile(r"^[^#\n]*tb\.torch\.", re.MULTILINE)
+NEEDS_TORCH = re.compile(r"^[^#\n]*tb\.(torch|transformers)\.", re.MULTILINE)
 ON_A_CLUSTER = "docs/ray.md"  # network/on_ray.py runs its blocks
 
 
@@ -24,6 +24,8 @@ def blocks_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page) and page != ON_A_CLUSTER])
 def test_a_pages_programs_run_and_give_the_right_values(page, serve, folder):
     blocks = [block for block in blocks_of(page) if find_spec("torch") or not NEEDS_TORCH.search(block.code)]
+    if not blocks:
+        pytest.skip("PyTorch is not installed")
     environment = os.environ | {
         "TENSORBROKER_ADDRESS": serve("--no-gpu").address,
         "TENSORBROKER_BACKEND": "cpu",

@@ -140,6 +140,6 @@ def test_serve_takes_a_model_from_the_hub(serve):
 
 def test_serve_does_not_start_with_a_bad_model(folder, tmp_path):
     (tmp_path / "m.onnx").write_text("junk")
-    for model, cause in ((f"m={tmp_path}/m.onnx", "not an ONNX model"), ("m=none", "no file"), ("m", "NAME=FILE")):
+    for model, cause in ((f"m={tmp_path}/m.onnx", "not an ONNX model"), ("m=none", "no file"), ("m", "NAME=MODEL")):
         failed = command("serve", "--address", f"ipc://{folder}/pool", "--model", model)
         assert (failed.returncode > 0, failed.stdout, cause in failed.stderr) == (True, "", True)

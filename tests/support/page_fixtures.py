@@ -8,6 +8,7 @@ import ast
 import asyncio
 import inspect
 import json
+import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -103,6 +104,24 @@ def network():
 def numpy():
     names = yield {}
     np.testing.assert_allclose(np.asarray(names["x"][::1111111]), np.linspace(0, 1, 10))
+
+
+def transformers():
+    """A tiny model stands in for MiniLM, in a cache of its own."""
+    os.environ.update(HF_HUB_CACHE=str(Path("hub").absolute()), HF_HUB_OFFLINE="1")
+    import torch
+
+    from support import checkpoints
+
+    repository, commit = Path("hub/models--sentence-transformers--all-MiniLM-L6-v2"), "c" * 40
+    module = checkpoints.saved(snapshot := repository / "snapshots" / commit)
+    (tokenizer := checkpoints.tokenizer()).save_pretrained(snapshot)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    names = yield {"tokenizer": tokenizer}
+    with torch.no_grad():
+        expected = module(**{name: torch.from_numpy(x) for name, x in names["inputs"].items()})
+    close(names["pooler_output"], expected.pooler_output.numpy())
 
 
 def usage():

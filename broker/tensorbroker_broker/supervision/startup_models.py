@@ -14,11 +14,11 @@ from tensorbroker_protocol.host import keys
 def parse(text: str) -> str:
     name, _, path = text.partition("=")
     if not (name and path):
-        raise ValueError(f"{text!r} is not NAME=FILE")
+        raise ValueError(f"{text!r} is not NAME=MODEL")
     if path.startswith("hf://"):
         return text
-    if not Path(path).expanduser().is_file():
-        raise ValueError(f"there is no file {path}")
+    if not Path(path).expanduser().exists():
+        raise ValueError(f"there is no file or folder {path}. A model on the hub is named hf://OWNER/REPO.")
     return f"{name}={Path(path).expanduser().absolute()}"
 
 

@@ -1,4 +1,4 @@
-"""The commands that take an ONNX model: `run`, and the short-lived client behind `serve --model`."""
+"""The commands that take a model: `run`, and `publish`, which is also the client behind `serve --model`."""
 
 import argparse
 import contextlib
@@ -16,17 +16,33 @@ from tensorbroker._models.publishing import publish as publish_model
 from tensorbroker._programs import files
 from tensorbroker._programs.files import replacing
 from tensorbroker._programs.progress import progress
-from tensorbroker._programs.sources import Source, refuse_lfs_pointer
+from tensorbroker._programs.sources import Source, hub_uri, refuse_lfs_pointer
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.errors import Error, FallbackWarning
 from tensorbroker_protocol.ops.dtypes import Array
 
 
 def _load(path: str) -> Any:
-    from tensorbroker import onnx  # the other commands start sooner without it
+    # The other commands start sooner without the importers.
+    if _is_checkpoint(path):
+        from tensorbroker import transformers
+
+        # On a terminal, the download and the weights have bars of their own.
+        with contextlib.nullcontext() if sys.stderr.isatty() else progress(f"loading {path}", to_log=True):
+            return transformers.load(path)
+    from tensorbroker import onnx
 
     with progress(f"loading {path}", to_log=True), _checked_on_failure(path):
         return onnx.load(path)
+
+
+def _is_checkpoint(path: str) -> bool:
+    """A folder is one. So is what looks like a part of one or like its name, for the sake of the error."""
+    uri = hub_uri(path, "a model on the hub is named hf://OWNER/REPO, and a file hf://OWNER/REPO/FILE")
+    local = Path(uri.path_in_repo if uri else path).expanduser()
+    if uri is None and local.exists():
+        return local.is_dir() or local.suffix == ".safetensors" or local.name == "config.json"
+    return not local.suffix[1:].isalpha() or local.suffix == ".safetensors"
 
 
 @contextlib.contextmanager
@@ -37,6 +53,8 @@ def _checked_on_failure(path: str) -> Iterator[None]:
     except (Error, ValueError, TypeError, IndexError, OSError, ImportError):
         raise  # these say what is wrong
     except Exception:
+        if _is_checkpoint(path):
+            raise
         import onnx
 
         try:
@@ -49,7 +67,7 @@ def _checked_on_failure(path: str) -> Iterator[None]:
 def publish(options: argparse.Namespace) -> None:
     warnings.simplefilter("ignore", FallbackWarning)
     if wrong := [text for text in options.models if not all(text.partition("="))]:
-        raise ValueError(f"{wrong[0]!r} is not NAME=FILE")
+        raise ValueError(f"{wrong[0]!r} is not NAME=MODEL")
     with connect(options.address, key=options.key, server_key=options.server_key):
         # A bad file must not leave the pool with half of its models replaced.
         models = {name: _load(path) for name, _, path in (text.partition("=") for text in options.models)}

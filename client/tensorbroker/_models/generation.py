@@ -122,6 +122,11 @@ class _Stream:
 
         if not isinstance(model, Model):
             raise TypeError(f"tokens come from what tb.onnx.load or tb.lookup gives, not {type(model).__name__}")
+        if (model._blueprint.graph.text or {}).get("task") == "generate":
+            raise Unsupported(
+                "a decoder from tb.transformers.load has no key-value cache, so it cannot generate. It gives the "
+                f"logits of whole texts, as model(input_ids, position_ids). {_EXPORT}"
+            )
         if lacking := _lacking(model):
             raise Unsupported(f"this model cannot generate. It needs: {'; '.join(lacking)}. {_EXPORT}")
         assert model._decoder is not None

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from tensorbroker_protocol.host import places
 from tensorbroker_protocol.ops.dtypes import Array, Spec
 
 _FORMATS = (1, 2)
-_DTYPES = {"BOOL": "bool", "BF16": "uint16", "C64": "complex64"} | {
+DTYPES = {"BOOL": "bool", "BF16": "uint16", "C64": "complex64"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)
 }
 
@@ -116,29 +116,41 @@ def _shards(source: Source) -> list[Path]:
     return shards
 
 
-def _read(source: Path, device: Device | None) -> tuple[dict[str, Tensor], Any]:
-    """The tensors by name, and their nesting if the file has one."""
+class Stored(NamedTuple):
+    kind: str  # as safetensors names it, such as "BF16"
+    shape: tuple[int, ...]
+    span: range  # in the file
+
+
+def read_header(source: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """Where each tensor of a safetensors file is, and the file's metadata."""
     import safetensors
 
     try:
         with safetensors.safe_open(source, "numpy") as file:
-            layout = _layout(source, (file.metadata() or {}).get("tensorbroker", ""))
-            names = file.keys()
+            metadata, names = file.metadata() or {}, file.keys()
     except safetensors.SafetensorError as error:
         raise ValueError(f"{source} is not a whole safetensors file: {error}") from None
     with source.open("rb") as opened:
         start = 8 + int.from_bytes(opened.read(8), "little")
         header = json.loads(opened.read(start - 8))
-        for name in names:
-            if (kind := header[name]["dtype"]) not in _DTYPES:
-                raise TypeError(f"{name!r} in {source} is {kind}, which a tensor cannot hold")
-        spans = {name: range(*(start + offset for offset in header[name]["data_offsets"])) for name in names}
-        contents = private_copies(opened, spans)
+    spans = {name: range(*(start + offset for offset in header[name]["data_offsets"])) for name in names}
+    return {name: Stored(header[name]["dtype"], (*header[name]["shape"],), spans[name]) for name in names}, metadata
+
+
+def _read(source: Path, device: Device | None) -> tuple[dict[str, Tensor], Any]:
+    """The tensors by name, and their nesting if the file has one."""
+    with source.open("rb") as opened:
+        header, metadata = read_header(source)
+        layout = _layout(source, metadata.get("tensorbroker", ""))
+        for name, stored in header.items():
+            if stored.kind not in DTYPES:
+                raise TypeError(f"{name!r} in {source} is {stored.kind}, which a tensor cannot hold")
+        contents = private_copies(opened, {name: stored.span for name, stored in header.items()})
     owner, tensors = owner_for(device), {}
-    for name in names:
-        kind, shape = header[name]["dtype"], header[name]["shape"]
-        is_paired = name in layout.get("complex", ()) and kind == "F64" and shape[-1:] == [2]
-        spec = (Spec("complex128", (*shape[:-1],)) if is_paired else Spec(_DTYPES[kind], (*shape,))).checked()
+    for name, (kind, shape, _) in header.items():
+        is_paired = name in layout.get("complex", ()) and kind == "F64" and shape[-1:] == (2,)
+        spec = (Spec("complex128", shape[:-1]) if is_paired else Spec(DTYPES[kind], shape)).checked()
         tensor = Tensor(Node(SOURCE, spec, owner, FileData(spec.over(contents[name]), fetched=True)))
         tensors[name] = widened(tensor) if kind == "BF16" else tensor
     return tensors, layout.get("tree")

@@ -18,7 +18,9 @@ _FORM = "a file on the hub is named hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVI
 class Source:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         text = os.fspath(name)
-        self._uri = _parsed(_HUB.sub("hf://", text)) if _HUB.match(text) else None
+        self._uri = hub_uri(text, _FORM)
+        if self._uri is not None and not self._uri.path_in_repo:
+            raise ValueError(f"{_FORM}, and {text!r} names no file")
         self.path = self._download(self._uri.path_in_repo) if self._uri else Path(text).expanduser().absolute()
         refuse_lfs_pointer(self.path)
 
@@ -40,7 +42,10 @@ class Source:
             raise FileNotFoundError(f"{name} cannot be downloaded: {error}") from None
 
 
-def _parsed(text: str) -> "HfUri":
+def hub_uri(text: str, form: str) -> "HfUri | None":
+    """None for a path. `form` tells how a name should look."""
+    if not _HUB.match(text):
+        return None
     try:
         from huggingface_hub import parse_hf_uri
     except ImportError:
@@ -48,11 +53,11 @@ def _parsed(text: str) -> "HfUri":
             "a file on the hub needs huggingface_hub 1.14 or later: `pip install --upgrade tensorbroker[hub]`"
         ) from None
     try:
-        uri = parse_hf_uri(text)
+        uri = parse_hf_uri(_HUB.sub("hf://", text))
     except ValueError as error:
-        raise ValueError(f"{_FORM}. {error}") from None
-    if uri.is_bucket or not uri.path_in_repo:
-        raise ValueError(f"{_FORM}, and {text!r} names {'a bucket' if uri.is_bucket else 'no file'}")
+        raise ValueError(f"{form}. {error}") from None
+    if uri.is_bucket:
+        raise ValueError(f"{form}, and {text!r} names a bucket")
     return uri
 
 

@@ -1,0 +1,160 @@
+"""Checkpoints give transformers' answers, at sizes that loading never tried, and run packed."""
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+
+torch = pytest.importorskip("torch")
+
+import transformers  # noqa: E402
+
+from support.checkpoints import assert_agrees, inputs_for, saved  # noqa: E402
+
+WINDOWS = {"num_hidden_layers": 2, "sliding_window": 14, "layer_types": ["sliding_attention", "full_attention"]}
+TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWERS = {
+    "text_config": TOWER | {"vocab_size": 50, "bos_token_id": 2, "eos_token_id": 5, "pad_token_id": 0},
+    "vision_config": TOWER | {"image_size": 16, "patch_size": 8},
+}
+RELATIVE = {
+    "relative_attention": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "position_buckets": 8,
+    "pooler_hidden_size": 16,
+}
+
+
+def rotary(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, **options}}
+
+
+# The windows and the limits of positions are longer than the texts that loading checks a model with.
+USUAL = [
+    ("BertModel", {}),
+    ("BertForTokenClassification", {"num_labels": 5}),
+    ("RobertaForSequenceClassification", {"num_labels": 1, "type_vocab_size": 1}),
+    ("XLMRobertaModel", {}),
+    ("DistilBertForSequenceClassification", {"hidden_dim": 24}),
+    ("ElectraForQuestionAnswering", {"embedding_size": 8}),
+    ("ModernBertModel", {"num_hidden_layers": 2, "local_attention": 26}),
+    ("MPNetModel", {}),
+    ("DebertaV2ForSequenceClassification", RELATIVE),
+    ("NomicBertModel", {"head_dim": 4}),
+    ("LlamaForCausalLM", {"tie_word_embeddings": True}),
+    ("Qwen2ForCausalLM", {}),
+    ("Qwen3ForCausalLM", rotary("yarn", factor=4.0, original_max_position_embeddings=16)),
+    ("MistralForCausalLM", {"sliding_window": 14}),
+    ("Gemma2ForCausalLM", WINDOWS | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    (
+        "Phi3ForCausalLM",
+        {"original_max_position_embeddings": 16}
+        | rotary("longrope", long_factor=[4.0, 9.0], short_factor=[1.0, 1.5]),
+    ),
+    ("GPT2LMHeadModel", {}),
+    ("GPTNeoXForCausalLM", {"hidden_size": 32}),
+    ("ViTForImageClassification", {}),
+    ("ResNetForImageClassification", {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]}),
+]
+OTHERS = [
+    ("BertForMaskedLM", {}),
+    ("AlbertModel", {"embedding_size": 8, "num_hidden_layers": 2}),
+    ("CamembertForTokenClassification", {}),
+    ("ConvBertModel", {"embedding_size": 16}),
+    ("T5EncoderModel", {"d_kv": 4, "d_ff": 24}),
+    ("ModernBertForSequenceClassification", {}),
+    ("Qwen3Model", {}),
+    ("Qwen2ForSequenceClassification", {}),
+    ("LlamaForCausalLM", {"max_position_embeddings": 16} | rotary("dynamic", factor=2.0)),
+    (
+        "LlamaForCausalLM",
+        rotary(
+            "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=16
+        ),
+    ),
+    ("GemmaForCausalLM", {}),
+    ("Gemma3ForCausalLM", WINDOWS),
+    ("PhiForCausalLM", {}),
+    ("Olmo2ForCausalLM", {}),
+    ("GraniteForCausalLM", {}),
+    ("SmolLM3ForCausalLM", {}),
+    ("Starcoder2ForCausalLM", {}),
+    ("CohereForCausalLM", {}),
+    ("StableLmForCausalLM", {"hidden_size": 32}),
+    ("OPTForCausalLM", {"word_embed_proj_dim": 16, "ffn_dim": 24}),
+    ("FalconForCausalLM", {}),
+    ("BloomForCausalLM", {}),
+    ("Dinov2Model", {}),
+    ("CLIPVisionModelWithProjection", {}),
+    ("CLIPModel", TOWERS),
+    ("SiglipModel", TOWERS),
+    (
+        "ConvNextForImageClassification",
+        {"hidden_sizes": [4, 4, 8, 8], "depths": [1] * 4, "image_size": 32, "patch_size": 4},
+    ),
+]
+# These mix tokens in ways of their own. Gemma 2 caps its scores, which packed attention does not.
+PADDED = ("MPNet", "Deberta", "ConvBert", "T5", "Bloom", "Gemma2")
+
+
+def named(cases):
+    return pytest.mark.parametrize(("name", "options"), cases, ids=[name for name, _ in cases])
+
+
+def check(client, folder, name, options, sizes):
+    module = saved(folder, name, **options)
+    model = tb.transformers.load(folder)
+    before = client.stats().packed_calls
+    for count, length in sizes:
+        assert_agrees(model, module, inputs_for(model, count, length))
+    if "pixel_values" not in [port.name for port in model.inputs] and not name.startswith(PADDED):
+        assert client.stats().packed_calls > before, client.stats().unpacked
+
+
+@named(USUAL)
+def test_an_architecture_gives_transformers_answers(cpu, tmp_path, name, options):
+    check(cpu, tmp_path, name, options, [(3, 23)])
+
+
+@named(USUAL + OTHERS)
+@pytest.mark.parametrize("host_threshold", [None])
+def test_every_architecture_on_every_engine(request, long, engine, host_threshold, tmp_path, name, options):
+    if not long:
+        pytest.skip("--long runs it")
+    check(request.getfixturevalue("client"), tmp_path, name, options, [(1, 1), (2, 2), (1, 9), (3, 23)])
+
+
+@pytest.mark.parametrize("host_threshold", [0])
+def test_narrow_weights_keep_their_size_and_set_the_precision(client, tmp_path):
+    module = saved(tmp_path / "wide", "LlamaForCausalLM", tie_word_embeddings=True).bfloat16()
+    module.save_pretrained(tmp_path / "narrow", max_shard_size="2KB")
+    assert len(list(tmp_path.glob("narrow/*.safetensors"))) > 1
+    model = tb.transformers.load(tmp_path / "narrow")
+    assert model._blueprint.graph.precision == "bfloat16"
+    module = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "narrow", dtype=torch.float32)
+    exact = client.engine != "torch" or client.backend == "cpu"
+    assert_agrees(model, module, inputs_for(model, 2, 9), 1e-4 if exact else 0.05)
+
+
+REAL = {
+    "sentence-transformers/all-MiniLM-L6-v2": "AutoModel",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "AutoModelForSequenceClassification",
+    "dslim/bert-base-NER": "AutoModelForTokenClassification",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "AutoModelForCausalLM",
+}
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("name", REAL)
+def test_a_model_of_the_hub_gives_transformers_answers(cpu, long, name):
+    if "MiniLM" not in name and not long:
+        pytest.skip("--long runs it")
+    model = tb.transformers.load(f"hf://{name}")
+    module = getattr(transformers, REAL[name]).from_pretrained(name, dtype=torch.float32)
+    texts = ["My name is Clara and I live in Berkeley, California.", "Short."]
+    inputs = dict(transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="np"))
+    if "CausalLM" in REAL[name]:
+        inputs = {"input_ids": (ids := inputs["input_ids"][:1]), "position_ids": np.arange(ids.size)[None]}
+    before = cpu.stats().packed_calls
+    assert_agrees(model, module, inputs)
+    assert cpu.stats().packed_calls == before + 1
