@@ -75,7 +75,7 @@ __all__ = [
 ]
 __all__ += [name for name in dir(_namespace) if not name.startswith("_")]
 # Each is imported at its first use. In __all__, some would shadow the packages of the same names.
-_DOORS = ("numpy", "onnx", "ray", "torch", "transformers")
+_DOORS = ("numpy", "onnx", "ray", "text", "torch", "transformers")
 
 Tensor._namespace = _sys.modules[__name__]
 
@@ -83,6 +83,7 @@ if _typing.TYPE_CHECKING:
     from tensorbroker import numpy as numpy
     from tensorbroker import onnx
     from tensorbroker import ray as ray
+    from tensorbroker import text as text
     from tensorbroker import torch as torch
     from tensorbroker import transformers as transformers
 else:

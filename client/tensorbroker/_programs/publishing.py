@@ -77,7 +77,7 @@ def handles(session: Session, entries: Iterable[objects.Entry]) -> dict[Path, Te
 def stored_value(tensor: Tensor) -> Array:
     """The value of a published tensor, straight from the store, so that no worker has to load it."""
     node = node_of(tensor)
-    if (blob := node.origin and node.origin.blob) is None:
+    if node.origin is None or (blob := node.origin.blob) is None:
         return tensor.numpy()
     array = np.empty(node.spec.shape, node.spec.dtype)
     with_store(node.owner, lambda link: link.get(blob.digest, node.spec, array))
