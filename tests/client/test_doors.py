@@ -174,7 +174,6 @@ def test_the_patch_leaves_what_the_pool_lacks_to_onnxruntime(pool, path, adapter
 
 def test_a_pytorch_module_is_published_as_in_evaluation_mode(cpu):
     torch = pytest.importorskip("torch")
-    pytest.importorskip("onnxscript")
     module = torch.nn.Sequential(torch.nn.Linear(8, 4096), torch.nn.Dropout(), torch.nn.GELU())
     tb.publish("module", tb.torch.load(module, np.ones((2, 8), "float32"), dynamic_shapes=({0: "batch"},)))
     assert module.training

@@ -83,7 +83,8 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         yield node
         for inner in node.attributes.values():
-            yield from all_nodes(inner) if isinstance(inner, Graph) else ()
+            for item in inner if type(inner) is tuple else [inner]:
+                yield from all_nodes(item) if isinstance(item, Graph) else ()
 
 
 def reads(node: Node) -> set[str]:

@@ -1,7 +1,7 @@
 """Turns an exported program into plain data, and finds all that cannot run."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from tensorbroker._models.shared.values import is_for_host
 from tensorbroker.torch._guards import guards_of
 from tensorbroker.torch._ports import input_names, output_names
 from tensorbroker.torch._rounding import Rounding
-from tensorbroker.torch._simplifying import IGNORED, is_wrapper, name_of, simplified
+from tensorbroker.torch._simplifying import IGNORED, decomposed, functional, is_known, is_wrapper, name_of
 from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.ops.dtypes import DTYPES, Array
 
@@ -44,17 +44,25 @@ class Converted(NamedTuple):
     weights: dict[str, torch.Tensor]
 
 
-def convert(program: Any, is_exact: bool = False, refusal: str = _REFUSAL) -> Converted:
-    """Raises Unsupported, with all that is missing in the `refusal`. `_guards.py` says which programs are exact."""
-    names, results = input_names(program), output_names(program)
-    program = simplified(program)
-    _refuse_writes(program, names)
-    whole = _Whole()
+class Own(NamedTuple):
+    """Of a program from `_exporting.py`, which assumes nothing of the sizes 0 and 1."""
+
+    inputs: Sequence[str]
+    prefix: str  # of its weights' names, which their keys lack
+    weights: Mapping[str, torch.Tensor]  # of the module's other exports, which keep their keys
+
+
+def convert(program: Any, own: Own | None = None, refusal: str = _REFUSAL) -> Converted:
+    """Raises Unsupported, with all that is missing in the `refusal`."""
+    names, prefix, known = own or (input_names(program), "", {})
+    results, program = output_names(program), functional(program)
+    _refuse_writes(program, names, prefix)
+    whole = _Whole(known)
     converter, inputs, shapes = _Converter(whole), list[Port](), list[Any]()
     unnamed, tensors = iter(names), {**program.state_dict, **program.constants}
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs):
         if spec.kind != InputKind.USER_INPUT:
-            converter.add_constant(node, spec, tensors.get(spec.target))
+            converter.add_constant(node, (spec.target or "").removeprefix(prefix), tensors.get(spec.target))
         elif (name := next(unnamed)) and isinstance(spec.arg, ConstantArgument):
             converter.values[node] = spec.arg.value
         else:
@@ -66,7 +74,7 @@ def convert(program: Any, is_exact: bool = False, refusal: str = _REFUSAL) -> Co
     graph = converter.graph(inputs, ports, [value for _, value, _ in outputs])
     if whole.missing:
         raise Unsupported(refusal.format("; ".join(sorted(whole.missing))))
-    return Converted(graph._replace(guards=guards_of(program, shapes, is_exact)), whole.weights)
+    return Converted(graph._replace(guards=guards_of(program, shapes, is_exact=own is not None)), whole.weights)
 
 
 def stored(tensor: torch.Tensor) -> Array:
@@ -75,11 +83,13 @@ def stored(tensor: torch.Tensor) -> Array:
     return tensor.numpy(force=True) if bits is None else bits
 
 
-def _refuse_writes(program: Any, names: Sequence[str]) -> None:
+def _refuse_writes(program: Any, names: Sequence[str], prefix: str) -> None:
     signature = program.graph_signature
     given = dict(zip([spec.arg.name for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT], names))
     written = [
-        f"the input {given[spec.target]!r}" if spec.kind == OutputKind.USER_INPUT_MUTATION else repr(spec.target)
+        f"the input {given[spec.target]!r}"
+        if spec.kind == OutputKind.USER_INPUT_MUTATION
+        else repr(str(spec.target).removeprefix(prefix))
         for spec in signature.output_specs
         if spec.kind != OutputKind.USER_OUTPUT
     ]
@@ -102,17 +112,19 @@ def _dtype(example: Any) -> str | None:
 class _Whole:
     """What a graph shares with its subgraphs."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Mapping[str, torch.Tensor]) -> None:
         self.missing: set[str] = set()
-        self.weights: dict[str, torch.Tensor] = {}
-        self._keys: dict[int, str] = {}
+        self.weights = dict(known)
+        self._keys = {id(tensor): key for key, tensor in known.items()}
         self._labels: dict[str, str] = {}
 
     def key(self, name: str, tensor: torch.Tensor) -> str:
         """Tied weights are one tensor under several names, and take the first."""
-        key = self._keys.setdefault(id(tensor), name)
-        self.weights[key] = tensor
-        return key
+        if id(tensor) not in self._keys:
+            while name in self.weights:  # each trace names the constants that it meets afresh
+                name += "'"
+            self._keys[id(tensor)], self.weights[name] = name, tensor
+        return self._keys[id(tensor)]
 
     def dtype(self, example: Any) -> str | None:
         if (name := _dtype(example)) is not None and name not in DTYPES and name not in HALVES:
@@ -158,14 +170,16 @@ class _Converter:
         self.values[node] = Named(name) if is_tensor else self._add("aten.item", name, [Named(name)], {}, [None])[0]
         return self._whole.port(name, example)
 
-    def add_constant(self, node: Any, spec: Any, tensor: Any) -> None:
-        self._unread[node] = spec, tensor
+    def add_constant(self, node: Any, name: str, tensor: Any) -> None:
+        self._unread[node] = name, tensor
 
     def add_nodes(self, graph: Any) -> list[Any]:
         """Gives what it returns."""
         for node in graph.nodes:
             if node.op == "get_attr":
-                self.values[node] = operator.attrgetter(node.target)(graph.owning_module)
+                self.values[node] = value = operator.attrgetter(node.target)(graph.owning_module)
+                if isinstance(value, torch.Tensor):  # a decomposition's own
+                    self.add_constant(node, f"{node.target} of node {len(self._nodes)}", value)
             elif node.op == "call_function" and name_of(node.target) not in IGNORED:
                 self.values[node] = self._call(node)
         return [self._argument(result) for result in pytree.tree_leaves(graph.output_node().args)]
@@ -193,18 +207,18 @@ class _Converter:
         )
         return list(map(Named, outputs))
 
-    def _constant(self, spec: Any, tensor: Any) -> Named:
+    def _constant(self, target: str, tensor: Any) -> Named:
         if not isinstance(tensor, torch.Tensor):
-            self._whole.missing.add(f"the object {spec.target!r}, which is not a tensor")
+            self._whole.missing.add(f"the object {target!r}, which is not a tensor")
             return Named("")
-        name, dtype = f"%{spec.target}", self._whole.dtype(tensor)
-        if spec.kind != InputKind.PARAMETER and not tensor.is_meta and not self._whole.missing:
+        name, dtype = f"%{target}", self._whole.dtype(tensor)
+        if not (isinstance(tensor, torch.nn.Parameter) or tensor.is_meta or self._whole.missing):
             array = stored(tensor)
             if is_for_host(array):
                 self._constants[name] = stored(tensor.float()) if dtype in HALVES else array.copy()
                 return Named(name)
-        self._constants[name] = self._whole.key(spec.target, tensor)
-        return self._add(WEIGHT, spec.target, [Named(name)], {}, [dtype])[0]
+        self._constants[name] = self._whole.key(target, tensor)
+        return self._add(WEIGHT, target, [Named(name)], {}, [dtype])[0]
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
@@ -223,14 +237,20 @@ class _Converter:
         inner.values.update((node, Named(node.name)) for node in places)
         return inner.graph([Port(node.name, None, None) for node in places], (), inner.add_nodes(graph))
 
+    def _inlined(self, graph: Any, inputs: Sequence[Any]) -> Any:
+        self.values.update(zip(graph.find_nodes(op="placeholder"), self._argument(inputs), strict=True))
+        return tuple(self.add_nodes(graph))
+
     def _call(self, node: Any) -> Any:
         if node.target is operator.getitem:
-            return self.values[node.args[0]][node.args[1]]
+            items = self.values[node.args[0]]
+            return items[node.args[1]] if type(items) is tuple else items  # of an op that is missing
         if is_wrapper(node):
             start = next(n for n, x in enumerate(node.args) if isinstance(x, torch.fx.Node))
-            inner = self.values[node.args[start]].graph
-            self.values.update(zip(inner.find_nodes(op="placeholder"), self._argument(node.args[start + 1 :])))
-            return tuple(self.add_nodes(inner))
+            return self._inlined(self.values[node.args[start]].graph, node.args[start + 1 :])
+        if not is_known(node) and (spelt := decomposed(node)) is not None:
+            results = self._inlined(*spelt)
+            return results if isinstance(node.meta.get("val"), list | tuple) else next(iter(results), None)
         name, example, (positional, named) = name_of(node.target), node.meta.get("val"), _bound(node)
         is_many = isinstance(example, list | tuple)
         dtypes = list(map(self._whole.dtype, example if is_many else [] if example is None else [example]))
@@ -276,7 +296,7 @@ def _objection(op: Op, arguments: Any, keywords: dict[str, Any], dtypes: Sequenc
         given = op.signature.bind(*arguments, **keywords).arguments
     except TypeError as error:
         return f"arguments that this release does not know ({error})"
-    return op.refuses(given) if op.refuses else None
+    return op.refuses(given | {"dtype": next(iter(dtypes), None)}) if op.refuses else None
 
 
 def _common(examples: Sequence[Any]) -> str:

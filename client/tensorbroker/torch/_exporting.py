@@ -1,51 +1,139 @@
-"""Exports a module, for all the sizes that its caller has freed."""
+"""Exports a module, for all the sizes that its caller has freed.
 
-from collections.abc import Iterator, Mapping
+By default, PyTorch takes a free size to be neither 0 nor 1, so a branch on `batch == 1` would leave no guard. Here
+it assumes nothing. Many layers then leave a guard against 1, so there is a further export for those sizes.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import combinations
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import Dim
-from torch.utils import _pytree as pytree
+from torch.fx.experimental import _config as shape_settings
 
-from tensorbroker._tensor.tensor import Tensor
-from tensorbroker.torch._convert import Converted, convert
+from tensorbroker._models.aten.numbers import Formula, broken
+from tensorbroker._models.graph import Graph, Port
+from tensorbroker.torch._convert import Converted, Own, convert
+from tensorbroker.torch._examples import Example, example_of
+from tensorbroker.torch._ops import WholeRecurrences
 from tensorbroker_protocol.errors import Unsupported
+
+_MOST_VARIANTS = 8
+_REMEDY = "Check that it runs on example_inputs, and that torch.export.export takes it."
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """Takes the example's tensors by name. PyTorch cannot free the sizes of a module that is given `**kwargs`."""
+
+    def __init__(self, module: torch.nn.Module, example: Example) -> None:
+        super().__init__()
+        self.module, self.arguments = module, example.arguments
+
+    def forward(self, inputs: dict[str, Any]) -> Any:
+        positional, named = self.arguments(inputs)
+        return self.module(*positional, **named)
 
 
 def exported(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Converted:
-    if isinstance(example_inputs, Mapping):
-        example: Any = (), dict(example_inputs)
-    else:
-        example = tuple(example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]), {}
-    shapes = pytree.tree_map_only(str, lambda _: Dim.DYNAMIC, dynamic_shapes)
+    example = example_of(module, example_inputs, dynamic_shapes)
     with _evaluating(module):
-        try:
-            program = torch.export.export(
-                module, *pytree.tree_map(_copied, example), dynamic_shapes=shapes, strict=False
-            )
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            remedy = "Check that it runs on example_inputs, and that torch.export.export takes it."
-            raise Unsupported(f"PyTorch cannot export this {type(module).__name__}: {cause}. {remedy}") from error
-        return convert(program)
-
-
-def _copied(value: Any) -> Any:
-    """The exporter would take a tensor that is given twice for one input."""
-    if isinstance(value, np.ndarray | Tensor):
-        return torch.from_numpy(np.array(value))
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+        graph, weights = _export(module, example)
+        graph = graph._replace(variants=tuple(_variants(module, example, graph, weights)))
+    return Converted(_with_names(graph, example), weights)
 
 
 @contextmanager
 def _evaluating(module: torch.nn.Module) -> Iterator[None]:
     modes = {part: part.training for part in module.modules()}
     try:
-        with torch.no_grad():
+        with torch.no_grad(), shape_settings.patch(backed_size_oblivious=True), warnings.catch_warnings():
+            # PyTorch's recurrent layers keep a list of their weights, which its export warns of.
+            warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")
             module.eval()
             yield
     finally:
         for part, mode in modes.items():
             part.training = mode
+
+
+def _export(module: torch.nn.Module, example: Example, known: Mapping[str, Any] = {}) -> Converted:
+    shapes = {name: {axis: _hint(dim) for axis, dim in axes.items()} for name, axes in example.freed.items()}
+    try:
+        with WholeRecurrences():
+            flat = _Flat(module, example)
+            program = torch.export.export(flat, (example.tensors,), dynamic_shapes=(shapes,), strict=False)
+    except Exception as error:
+        raise Unsupported(f"PyTorch cannot export this {type(module).__name__}: {_explained(error)}") from error
+    return convert(program, Own(list(example.tensors), "module.", known))
+
+
+def _explained(error: Exception) -> str:
+    first, _, rest = str(error).strip().partition("\n")
+    if "transformers.cache_utils" in first:
+        return "it returns a cache. Add use_cache=False to example_inputs, or load it with tb.transformers.load."
+    if "data-dependent" in first:
+        return f"{first.rstrip('.')}. Python branches on a tensor's value there: use torch.where or torch.cond."
+    if "specialized" in rest:
+        fixed = " ".join(line.strip(" -") for line in rest.splitlines() if "specialized" in line)
+        return f"it needs a size that dynamic_shapes frees to be fixed. {fixed} Leave that size out."
+    return f"{first.rstrip('.')}. {_REMEDY}"
+
+
+def _hint(dim: Any) -> Any:
+    """PyTorch refuses a named `Dim` if any guard narrows it. Here the guards are kept, and checked at each call."""
+    if isinstance(dim, Dim):
+        return Dim.DYNAMIC(min=int(dim.min), max=int(dim.max) if dim.max < 2**63 else None)
+    return Dim.DYNAMIC if isinstance(dim, str) else dim
+
+
+def _variants(module: torch.nn.Module, example: Example, graph: Graph, weights: dict[str, Any]) -> list[Graph]:
+    """For each set of free sizes that the guards refuse to be 1. It adds their weights to the others."""
+    axes: dict[str, list[Formula]] = {}
+    for n, port in enumerate(graph.inputs):
+        for axis, label in enumerate(port.shape or ()):
+            if isinstance(label, str):
+                axes.setdefault(label, []).append(("size", n, axis))
+    large = {guard[1] for guard in graph.guards if guard[0] == "ge" and type(guard[2]) is int and guard[2] > 2}
+    groups = [places for places in axes.values() if large.isdisjoint(places)]
+    variants, tries = list[Graph](), 0
+    for chosen in (chosen for count in range(len(groups)) for chosen in combinations(groups, count + 1)):
+        small = example.with_ones((graph.inputs[n].name, axis) for places in chosen for _, n, axis in places)
+        shapes = [tensor.shape for tensor in small.tensors.values()]
+        if not all(any(True for _ in broken(known, shapes)) for known in (graph, *variants)):
+            continue
+        if (tries := tries + 1) > _MOST_VARIANTS:
+            break
+        try:
+            variant, own = _export(module, small, weights)
+        except Unsupported:  # so a call of such sizes gets the error of the guard that it breaks
+            continue
+        if [port.name for port in variant.outputs] != [port.name for port in graph.outputs]:
+            continue
+        sizes = {
+            place: (variant.inputs[place[1]].shape or ())[place[2]] for places in axes.values() for place in places
+        }
+        guards = [("eq", place, size) for place, size in sizes.items() if type(size) is int]
+        guards += [guard for guard in graph.guards if guard[0] == "le" and type(guard[2]) is int]
+        variants.append(variant._replace(guards=(*guards, *variant.guards)))
+        weights |= own
+    return variants
+
+
+def _with_names(graph: Graph, example: Example) -> Graph:
+    """The ports' sizes take the names that the caller gave them."""
+    names: dict[Any, str] = {}
+    for port in graph.inputs:
+        for axis, dim in example.freed[port.name].items():
+            if isinstance(label := (port.shape or ())[axis], str) and isinstance(dim, str | Dim):
+                names.setdefault(label, getattr(dim, "__name__", dim))
+
+    def named(ports: Sequence[Port], others_keep_theirs: bool) -> tuple[Port, ...]:
+        def size(label: Any) -> Any:
+            return names.get(label, label if type(label) is int or others_keep_theirs else None)
+
+        return tuple([port._replace(shape=tuple(map(size, port.shape or ()))) for port in ports])
+
+    return graph._replace(inputs=named(graph.inputs, True), outputs=named(graph.outputs, False))

@@ -14,6 +14,7 @@ def load(
     example_inputs: Any,
     dynamic_shapes: Any = None,
     *,
+    weights: Any = None,
     device: Device | None = None,
     precision: str = "highest",
 ) -> Model:
@@ -22,19 +23,26 @@ def load(
     `example_inputs` are one array or tensor, a tuple of them, or a dict by the names of `forward`'s arguments.
     Every size is fixed at theirs, unless `dynamic_shapes` frees it. That is as in `torch.export.export`, and a
     size may also be freed by a name, as in `({0: "batch"},)`.
+
+    `weights` take the place of the module's own, which may then be on the meta device. They are a safetensors
+    file or an index of several, as a path or an hf:// name, or a dict with the keys of its `state_dict`.
     """
     precision = checked_precision(precision)
     try:
         import torch
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"{error}: loading a module needs `pip install tensorbroker[torch]`") from None
+    from tensorbroker.torch._checkpoints import Hollow, hollow, refuse_meta
     from tensorbroker.torch._convert import stored
     from tensorbroker.torch._exporting import exported
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"tb.torch.load takes a torch.nn.Module, not {type(module).__name__}")
+    if weights is None:
+        refuse_meta(module)
+    module, contents = Hollow(module, {}) if weights is None else hollow(module, weights, device)
     with progress(f"exporting {type(module).__name__}"):
         graph, tensors = exported(module, example_inputs, dynamic_shapes)
     session = session_for(device)
-    arrays = {key: stored(tensor) for key, tensor in tensors.items()}
+    arrays = {key: contents[key] if key in contents else stored(x) for key, x in tensors.items()}
     return Model(graph._replace(precision=precision), hold(session, arrays), Device(session))

@@ -1,5 +1,7 @@
 """Ops of our own in PyTorch, which an export keeps whole. The table of ATen's ops has a row for each."""
 
+from typing import Any
+
 import torch
 
 
@@ -31,3 +33,40 @@ def attention(
 
 
 attention.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:3], value.shape[3]))
+
+
+@torch.library.custom_op("tensorbroker::recurrent", mutates_args=())  # type: ignore[untyped-decorator]
+def recurrent(
+    kind: str,
+    x: torch.Tensor,
+    initial: list[torch.Tensor],
+    weights: list[torch.Tensor],
+    has_biases: bool,
+    ways: int,
+    batch_first: bool,
+) -> list[torch.Tensor]:
+    """`torch.lstm`, `gru`, `rnn_tanh` or `rnn_relu`. An export of those would fix the length at the example's."""
+    states, layers = initial if kind == "lstm" else initial[0], len(initial[0]) // ways
+    return list(getattr(torch, kind)(x, states, weights, has_biases, layers, 0.0, False, ways == 2, batch_first))
+
+
+recurrent.register_fake(
+    lambda kind, x, initial, weights, has_biases, ways, batch_first: [
+        x.new_empty(*x.shape[:2], ways * initial[0].shape[2]),
+        *(state.new_empty(state.shape) for state in initial),
+    ]
+)
+
+
+class WholeRecurrences(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """While it is active, recurrent layers call `recurrent`, unless they train or take packed sequences."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function in (torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh) and len(arguments) == 9:
+            x, states, weights, has_biases, _, _, trains, both_ways, batch_first = arguments
+            if isinstance(has_biases, bool) and not trains:
+                initial = list(states) if function is torch.lstm else [states]
+                return recurrent(
+                    function.__name__, x, initial, list(weights), has_biases, 1 + both_ways, batch_first
+                )
+        return function(*arguments, **keywords or {})

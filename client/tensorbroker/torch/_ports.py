@@ -8,11 +8,15 @@ from torch.utils import _pytree as pytree
 
 
 def input_names(program: Any) -> list[str]:
-    """For each leaf: the name of `forward`'s argument, and then the keys that lead to it."""
     positional, named = _with_places(program.call_spec.in_spec)
     names = program.module_call_graph[0].signature.forward_arg_names or []
     names = [*names, *(f"input_{n}" for n in range(len(names), len(positional)))]
-    return _distinct(_paths(dict(zip(names, positional)) | named))
+    return leaf_names(dict(zip(names, positional)) | named)
+
+
+def leaf_names(arguments: dict[str, Any]) -> list[str]:
+    """For each leaf: the name of its argument, and then the keys that lead to it."""
+    return _distinct(_paths(arguments))
 
 
 def output_names(program: Any) -> list[str]:

@@ -55,8 +55,8 @@ def op(
     """`names` are overloads, such as "add.Tensor", or just "relu" for the default one.
 
     The `promoted` parameters are cast to the result's dtype, or if it `compares`, to the two operands' common one.
-    `refuses` says, given the arguments by the row's names, what it cannot do. An op that `ends_layer` may be the
-    last step of a norm, a GELU or an attention that is spelt out.
+    `refuses` says, given `dtype` and the arguments by the row's names, what it cannot do. An op that
+    `ends_layer` may be the last step of a norm, a GELU or an attention that is spelt out.
     """
 
     def register(function: F) -> F:

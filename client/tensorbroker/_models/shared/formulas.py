@@ -91,3 +91,10 @@ def places_of_maxima(xp: Any, pooling: Pooling, x: Value, maxima: Value, places:
     values, candidates = xp.reshape(pooling.windows(x, 0), flat), xp.reshape(pooling.windows(places, -1), flat)
     is_top = (values == maxima[..., None]) | xp.isnan(values)
     return xp.take_along_axis(candidates, xp.argmax(is_top & (candidates >= 0), axis=-1, keepdims=True))[..., 0]
+
+
+def cubic(xp: Any, distance: Value, a: float) -> Value:
+    """The weight of a tap in a cubic interpolation."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return xp.where(distance <= 1, near, xp.where(distance < 2, far, 0))

@@ -8,7 +8,10 @@ from tensorbroker._models.aten.ops import (  # noqa: F401
     creation,
     indexing,
     layers,
+    recurrent,
     reductions,
+    resampling,
+    routines,
     shapes,
 )
 from tensorbroker._models.aten.table import TABLE

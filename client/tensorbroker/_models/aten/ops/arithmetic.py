@@ -91,6 +91,8 @@ _rows(
     "moving",
     {
         _both("copysign"): _binary("copysign"),
+        "fmax": lambda a, b: tb.where(tb.isnan(b) | (b < a), a, b),
+        "fmin": lambda a, b: tb.where(tb.isnan(b) | (b > a), a, b),
         "maximum max.other": _binary("maximum"),
         "minimum min.other": _binary("minimum"),
     },
@@ -115,6 +117,12 @@ _rows(
     promoted="a b",
     compares=True,
 )
+
+
+op("round.decimals", "jumping")(lambda x, *, decimals: x.round(decimals))
+# PyTorch's decompositions end in these.
+op("bitwise_and", "jumping", prefix="prims.")(_binary("bitwise_and"))
+op("bitwise_or", "jumping", prefix="prims.")(_binary("bitwise_or"))
 
 
 @op(_both("add"), promoted="a b", takes_complex=True)

@@ -62,6 +62,11 @@ def arange(start: Any, end: Any = None, step: Any = 1, *, dtype: str, device: An
     return tb.asarray([start + n * step for n in range(count)], dtype=dtype, device=device)
 
 
+@op("iota", prefix="prims.")
+def iota(count: int, *, start: int, step: int, requires_grad: bool, device: Any) -> Value:
+    return tb.arange(start, start + count * step, step, device=device)
+
+
 @op("eye eye.m")
 def eye(rows: int, columns: int | None = None, *, dtype: str, device: Any) -> Value:
     return tb.eye(rows, columns, dtype=dtype, device=device)

@@ -153,3 +153,41 @@ def top_k(x: Value, k: int, dim: int, largest: bool, is_sorted: bool) -> tuple[V
 @op("bucketize.Tensor", "jumping", promoted="x edges", compares=True)
 def bucketize(x: Value, edges: Value, *, out_int32: bool, right: bool) -> Value:
     return tb.searchsorted(edges, x, side="right" if right else "left")
+
+
+@op("searchsorted.Tensor searchsorted.Scalar", "jumping", promoted="edges x", compares=True)
+def search(edges: Value, x: Any, *, out_int32: bool, right: bool, side: str | None, sorter: Value) -> Value:
+    edges = edges if sorter is None else tb.take_along_axis(edges, sorter)
+    if edges.ndim == 1:
+        return bucketize(x, edges, out_int32=out_int32, right=right or side == "right")
+    edges, x = edges[..., None, :], x[..., None]
+    return tb.count_nonzero(~(edges > x if right or side == "right" else edges >= x), axis=-1)
+
+
+@op("repeat_interleave.Tensor")
+def repeated_places(counts: Value, *, output_size: Any) -> Value:
+    total = int(on_host(counts).sum()) if output_size is None else output_size
+    return tb.searchsorted(tb.cumulative_sum(counts), tb.arange(total, device=counts.device), side="right")
+
+
+@op("embedding_bag embedding_bag.padding_idx")
+def embedding_bag(
+    table: Value,
+    ids: Value,
+    offsets: Value,
+    scaled: bool,
+    mode: int,
+    sparse: bool,
+    weights: Value,
+    has_end: bool,
+    padding: int | None = None,
+) -> Value:
+    """Its other results serve only gradients. Ids that belong to no bag go to a spare one."""
+    count, width = offsets.shape[0] - has_end, table.shape[1]
+    bags = tb.searchsorted(offsets.astype("int64"), tb.arange(ids.shape[0], device=ids.device), side="right") - 1
+    bags = bags if padding is None else tb.where(ids == padding % table.shape[0], count, bags)
+    rows = embedding(table, ids, -1, False, False)
+    rows = rows if weights is None else rows * weights[:, None]
+    blank = tb.zeros((count + 1, width), dtype=table.dtype, device=table.device)
+    places = tb.broadcast_to(bags[:, None], rows.shape)
+    return scatter_reduce(blank, 0, places, rows, ("sum", "mean", "amax")[mode], include_self=False)[:count]

@@ -14,7 +14,19 @@ from tensorbroker.nn._pooling import Pooling, avg_pool, max_pool
 
 op("matmul mm bmm mv dot", promoted="a b", ends_layer=True, takes_complex=True)(lambda a, b: a @ b)
 op("outer", promoted="a b", takes_complex=True)(lambda a, b: a[:, None] * b)
-op("einsum", promoted="operands")(lambda equation, operands, *, path: tb.einsum(equation, *operands))
+op("bilinear")(
+    lambda a, b, weight, bias: tb.einsum("...i,oij,...j->...o", a, weight, b) + (0 if bias is None else bias)
+)
+
+
+@op("einsum", promoted="operands")
+def einsum(equation: str, operands: tuple[Value, ...], *, path: Any) -> Value:
+    """Unlike NumPy, PyTorch sums over an ellipsis that the output lacks."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    if not arrow or "..." in output or "..." not in inputs:
+        return tb.einsum(equation, *operands)
+    result = tb.einsum(f"{inputs}->...{output}", *operands)
+    return tb.sum(result, axis=range(result.ndim - len(output)))
 
 
 @op("linear")
@@ -116,6 +128,8 @@ def batch_norm(
     x: Value, weight: Value, bias: Value, mean: Value, variance: Value, by_input: bool, momentum: float, eps: float
 ) -> Value:
     """By given statistics, it is one product and one sum."""
+    if not x.size:
+        return x
     if by_input:
         return tb.nn.batch_norm(x, None, None, weight, bias, eps=eps)
     scale = (1 if weight is None else weight) / tb.sqrt(variance + eps)

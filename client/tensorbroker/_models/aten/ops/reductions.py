@@ -48,6 +48,10 @@ def _add_spread(name: str, function: Callable[..., Value]) -> None:
     def row(x: Value, dims: Ints, *, correction: Any, keepdim: bool) -> Value:
         return function(x, correction=1 if correction is None else correction, **_over(x, dims, keepdim))
 
+    @op(f"{name}_mean.correction")
+    def with_mean(x: Value, dims: Ints, *, correction: Any, keepdim: bool) -> tuple[Value, Value]:
+        return row(x, dims, correction=correction, keepdim=keepdim), tb.mean(x, **_over(x, dims, keepdim))
+
     op(name)(lambda x, unbiased: row(x, None, correction=int(unbiased), keepdim=False))
     op(f"{name}.dim")(lambda x, dims, unbiased, keepdim: row(x, dims, correction=int(unbiased), keepdim=keepdim))
 

@@ -22,13 +22,14 @@ def moving(names: str, **options: Any) -> Callable[[F], F]:
 
 
 def _drops(arguments: Mapping[str, Any]) -> str | None:
-    return "train=True" if arguments["train"] and arguments["p"] else None
+    return "train=True" if arguments["train"] is not False and arguments["p"] else None
 
 
 moving("alias clone contiguous detach detach_ lift_fresh lift_fresh_copy positive resolve_conj resolve_neg")(
     lambda x: x
 )
 moving("dropout alpha_dropout feature_dropout feature_alpha_dropout", refuses=_drops)(lambda x, p, train: x)
+moving("native_dropout", refuses=_drops)(lambda x, p, train: (x, tb.ones_like(x, dtype=bool)))
 moving("view reshape _unsafe_view view_copy")(lambda x, shape: tb.reshape(x, shape))
 moving("view_as reshape_as")(lambda x, other: tb.reshape(x, other.shape))
 moving("expand_as")(lambda x, other: tb.broadcast_to(x, other.shape))
@@ -149,6 +150,13 @@ def repeat_each(x: Value, count: int, dim: int | None, *, output_size: Any) -> V
 @moving("diagonal")
 def diagonal(x: Value, offset: int, first: int, second: int) -> Value:
     return tb.linalg.diagonal(tb.moveaxis(x, (first, second), (-2, -1)), offset=offset)
+
+
+@moving("diagonal_scatter", promoted="source")
+def diagonal_scatter(x: Value, source: Value, offset: int, first: int, second: int) -> Value:
+    result, steps = x.copy(), tb.arange(source.shape[-1], device=x.device)
+    tb.moveaxis(result, (first, second), (-2, -1))[..., steps + max(-offset, 0), steps + max(offset, 0)] = source
+    return result
 
 
 @moving("unfold")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op, widened
+from tensorbroker._models.shared.formulas import cubic
 from tensorbroker_protocol.ops.dtypes import Array
 
 _NEAR_TIE = 1e-6  # onnxruntime takes this for a tie
@@ -45,12 +46,6 @@ def _sources(mapping: str, size: int, count: int, scale: float, region: tuple[fl
         case "tf_crop_and_resize":
             return at * (end - start) * (size - 1) / (count - 1) + start * (size - 1)
     return (at + 0.5) / scale - 0.5
-
-
-def _cubic(xp: Any, distance: Value, a: float) -> Value:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return xp.where(distance <= 1, near, xp.where(distance < 2, far, 0))
 
 
 @op("Upsample", static="scales", mode=("nearest", "linear"))
@@ -120,7 +115,7 @@ def resize(
         reach = math.ceil((2 if mode == "cubic" else 1) / stretch)
         taps = np.floor(at) + np.arange(1 - reach, reach + 1)[:, None]
         distances = abs(taps - at) * stretch
-        weights = _cubic(np, distances, cubic_coeff_a) if mode == "cubic" else np.maximum(1 - distances, 0)
+        weights = cubic(np, distances, cubic_coeff_a) if mode == "cubic" else np.maximum(1 - distances, 0)
         weights = weights * ((taps >= 0) & (taps < size)) if exclude_outside else weights
         weights = (weights / weights.sum(0)).astype(result.dtype)
         picks = np.clip(taps, 0, size - 1).astype("int32")
@@ -173,7 +168,7 @@ def grid_sample(
             own = [(xp.round(at), 1.0)]
         else:
             near = [xp.floor(at) + step for step in (range(-1, 3) if "cubic" in mode else range(2))]
-            own = [(i, _cubic(xp, abs(at - i), -0.75) if "cubic" in mode else 1 - abs(at - i)) for i in near]
+            own = [(i, cubic(xp, abs(at - i), -0.75) if "cubic" in mode else 1 - abs(at - i)) for i in near]
         if padding_mode == "reflection":
             own = [(_reflected(xp, index, low, high), weight) for index, weight in own]
         elif padding_mode == "zeros":
