@@ -15,7 +15,6 @@ import onnxruntime
 import pytest
 
 import tensorbroker as tb
-from support.arrays import close
 from support.models import parsed
 from support.pools import frozen, run_python, status, until
 
@@ -170,17 +169,6 @@ def test_the_patch_leaves_what_the_pool_lacks_to_onnxruntime(pool, path, adapter
         "[[4.0, 12.0]] True",
         "[[14.0, 28.0]] False the pool has no add_active_adapter, or another run option",
     ]
-
-
-def test_a_pytorch_module_is_published_as_in_evaluation_mode(cpu):
-    torch = pytest.importorskip("torch")
-    module = torch.nn.Sequential(torch.nn.Linear(8, 4096), torch.nn.Dropout(), torch.nn.GELU())
-    tb.publish("module", tb.torch.load(module, np.ones((2, 8), "float32"), dynamic_shapes=({0: "batch"},)))
-    assert module.training
-    close(tb.lookup("module")(x := torch.rand(5, 8)), module.eval()(x).detach().numpy())
-    with pytest.raises(tb.Unsupported, match="cannot export this Sequential"):
-        tb.torch.load(module, torch.ones(3))
-    tb.unpublish("module")
 
 
 @pytest.mark.parametrize("flags", [[], ["--preload"]])

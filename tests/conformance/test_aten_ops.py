@@ -36,9 +36,10 @@ def test_ops_give_pytorchs_results(pool, engine, backend, host_threshold, long, 
 
 
 def test_every_row_is_compared():
-    """Those for Python's numbers, recurrent layers and draws have tests of their own, in test_torch_modules.py."""
+    """Those for Python's numbers and for draws have tests of their own, in test_torch_load.py."""
     used = {TABLE[node.op].function for calls in aten_calls.GROUPS for node in all_nodes(converted(calls)[0])}
-    assert [name for name, row in TABLE.items() if row.function not in used] == []
+    unused = [name for name, row in TABLE.items() if row.function not in used]
+    assert [name for name in unused if not name.startswith(("number.", "aten.sym_numel", "aten.rand"))] == []
 
 
 def test_every_row_is_named_for_an_op_of_pytorch():

@@ -313,6 +313,39 @@ def attentions(t):
     ]
 
 
+def rarely_met(t):
+    """Ops that a decomposition leaves, or that only an export with other settings keeps."""
+    x, square = t.x, t.x[:, :4]
+    results = [t.odd.fmin(t.odd.flip(0)), x.round(decimals=1), x.isclose(x + t.y * 1e-5), aten.var.default(x)]
+    results += [
+        aten.std.default(x, False),
+        *torch.std_mean(x),
+        x.diagonal_scatter(t.v[:4], 2),
+        F.cosine_similarity(x, t.y),
+    ]
+    results += [F.bilinear(square, x[:, :3], t.w[..., 0], t.v), torch.einsum("...i,i->i", x, t.v)]
+    results += [torch.ops.prims.iota(3, start=2, step=-3, dtype=torch.int64, device=x.device, requires_grad=False)]
+    for rank, (image, smooth) in enumerate(
+        ((t.image[0], "linear"), (t.image, "bilinear"), (t.volume, "trilinear")), 1
+    ):
+        for name in (f"upsample_nearest{rank}d", f"_upsample_nearest_exact{rank}d"):
+            results.append(getattr(aten, name).default(image, [11] * rank))
+        results.append(getattr(aten, f"upsample_{smooth}{rank}d").default(image, [3] * rank, False))
+    for name in ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
+        results.append(getattr(aten, name).default(t.image, [4, 10], False))
+    for name, gates in (("gru", 3), ("lstm", 4), ("rnn_relu", 1), ("rnn_tanh", 1)):
+        state, weights = (
+            square[None, :2, :2],
+            [t.w.flatten()[n:][: gates * 2 * k].view(-1, k) for n, k in ((0, 9), (7, 2))],
+        )
+        arguments = [state, state] if name == "lstm" else state, weights, False, 1, 0.0, False, False, True
+        results += [
+            *getattr(aten, name).input(t.image[:, 0], *arguments),
+            *getattr(torch, name)(t.image[:, 1], *arguments),
+        ]
+    return [*results, x * torch.tensor([n / 4 for n in range(24)]).view(4, 6) * 0.5]
+
+
 def by_data(t):
     """Their shapes and branches depend on values."""
     chosen = torch.cond(t.x.sum() > 0, lambda a: a.sin() + t.v, lambda a: a * 2, [t.y])
@@ -322,7 +355,7 @@ def by_data(t):
 
 GROUPS = [
     *(unary, binary, promotion, halves, complex_numbers, creation, shapes, writes, indexing, reductions),
-    *(layers, pools, resampling, attentions, by_data),
+    *(layers, pools, resampling, attentions, rarely_met, by_data),
 ]
 
 

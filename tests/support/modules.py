@@ -34,10 +34,8 @@ def agrees(model, module, *inputs, tolerance=2e-5, **named):
         np.testing.assert_allclose(ours.numpy(), right, own, own, err_msg=port.name, strict=True)
 
 
-def loaded(function, *inputs, free=None):
-    """`free` are the axes of each input that may vary."""
+def loaded(function, *inputs, free=()):
+    """A model and its module. `free` are the axes of each input that may vary."""
     module = function if isinstance(function, torch.nn.Module) else Function(function)
-    shapes = free and tuple([{axis: f"n{axis}" for axis in free if axis < x.ndim} for x in inputs])
-    return tb.torch.load(
-        module, inputs, shapes if isinstance(function, torch.nn.Module) else free and (shapes,)
-    ), module
+    shapes = tuple([{axis: f"n{axis}" for axis in free} for _ in inputs])
+    return tb.torch.load(module, inputs, (shapes,) if isinstance(module, Function) else shapes), module

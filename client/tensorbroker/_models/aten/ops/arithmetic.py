@@ -120,9 +120,6 @@ _rows(
 
 
 op("round.decimals", "jumping")(lambda x, *, decimals: x.round(decimals))
-# PyTorch's decompositions end in these.
-op("bitwise_and", "jumping", prefix="prims.")(_binary("bitwise_and"))
-op("bitwise_or", "jumping", prefix="prims.")(_binary("bitwise_or"))
 
 
 @op(_both("add"), promoted="a b", takes_complex=True)

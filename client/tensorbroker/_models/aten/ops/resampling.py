@@ -23,7 +23,7 @@ def _table(x: Value, function: Callable[[int, int], Array], size: int, count: in
     def typed(size: int, count: int) -> Array:
         return function(size, count).astype(spec.dtype)
 
-    if Size in (type(size), type(count)):
+    if Size in map(type, (size, count)):
         return tb.Tensor(derive(typed, (size, count), spec))
     return tb.asarray(typed(size, count), device=x.device)
 
