@@ -78,7 +78,6 @@ def test_a_size_that_takes_another_branch_than_the_example_is_an_error(cpu):
         (lambda x: x * 2 if x.shape[0] ** 2 - 4 < 40 else x, 5, 7),
         (lambda x: x * 2 if x.shape[0] != 8 else x, 9, 8),
         (lambda x: x * 2 if x.shape[0] / 4 > 1.3 else x, 7, 5),
-        (lambda x: x * 2 if x.numel() else x + 1, 1, 0),
         (lambda x: sum(x.split(4)[1]), 6, 9),
     ],
 )
@@ -97,6 +96,12 @@ def test_a_size_of_one_takes_its_own_branch(cpu):
         model, module = loaded(function, torch.rand(example), free=(0, 1))
         for shape in ((1, 1), (1, 3), (3, 1), (2, 2)):
             agrees(model, module, torch.rand(shape))
+
+
+def test_an_empty_input_takes_its_own_branch(cpu):
+    model, module = loaded(lambda x: x.mean(0) if x.numel() else x.new_zeros(1), torch.rand(4, 3), free=(0, 1))
+    for shape in ((0, 3), (1, 2), (2, 0)):
+        agrees(model, module, torch.rand(shape))
 
 
 def test_a_dims_range_and_its_relations_are_kept(cpu):

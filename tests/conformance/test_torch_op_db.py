@@ -72,6 +72,8 @@ def verdict(info, samples, tolerance, rows):
     results = [x.numpy() for x in (results if type(results) is tuple else [results])]
     if info.name.startswith(UNDEFINED) or any(op.startswith("aten.rand") for op in used):
         results, expected = ([np.zeros_like(x) for x in side] for side in (results, expected))
+    if info.name == "topk":  # which of equal values it takes is not defined
+        results, expected = results[::2], expected[::2]
     wrong = [why for pair in zip(results, expected, strict=True) if (why := difference(*pair, tolerance))]
     rows |= set() if wrong else used
     return wrong[0] if wrong else "passed"

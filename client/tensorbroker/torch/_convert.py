@@ -45,7 +45,7 @@ class Converted(NamedTuple):
 
 
 class Own(NamedTuple):
-    """Of a program from `_exporting.py`, which assumes nothing of the sizes 0 and 1."""
+    """Of a program from `_exporting.py`, which takes no size to be 2 or more."""
 
     inputs: Sequence[str]
     prefix: str  # of its weights' names, which their keys lack

@@ -22,14 +22,14 @@ class Example(NamedTuple):
     freed: dict[str, dict[int, Any]]  # each axis's name, `Dim` or hint
     arguments: Callable[[Mapping[str, Any]], Any]
 
-    def with_ones(self, axes: Iterable[tuple[str, int]]) -> "Example":
-        """These axes are fixed at 1, and the others stay free wherever the module lets them."""
+    def fixed(self, axes: Iterable[tuple[str, int]], size: int) -> "Example":
+        """These axes take a smaller size, and the others stay free wherever the module lets them."""
         tensors, freed = (
             dict(self.tensors),
             {name: dict.fromkeys(own, Dim.AUTO) for name, own in self.freed.items()},
         )
         for name, axis in axes:
-            tensors[name] = tensors[name].narrow(axis, 0, 1)
+            tensors[name] = tensors[name].narrow(axis, 0, size)
             del freed[name][axis]
         return Example({name: _copied(x) for name, x in tensors.items()}, freed, self.arguments)
 

@@ -1,27 +1,29 @@
 """Exports a module, for all the sizes that its caller has freed.
 
-By default, PyTorch takes a free size to be neither 0 nor 1, so a branch on `batch == 1` would leave no guard. Here
-it assumes nothing. Many layers then leave a guard against 1, so there is a further export for those sizes.
+By default, PyTorch takes a free size to be at least 2, so a branch on `batch == 1` would leave no guard. Here it
+takes it to be at least 1, and many layers then leave a guard against 1. So a size of 1 that the guards refuse, and
+a size of 0, each get an export of their own.
 """
 
+import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import combinations
+from itertools import chain, combinations, islice
 from typing import Any
 
 import torch
 from torch.export import Dim
 from torch.fx.experimental import _config as shape_settings
 
-from tensorbroker._models.aten.numbers import Formula, broken
+from tensorbroker._models.aten.numbers import Formula, broken, value
 from tensorbroker._models.graph import Graph, Port
 from tensorbroker.torch._convert import Converted, Own, convert
 from tensorbroker.torch._examples import Example, example_of
 from tensorbroker.torch._ops import WholeRecurrences
 from tensorbroker_protocol.errors import Unsupported
 
-_MOST_VARIANTS = 8
+_MOST_TRIES = 15  # every set of four sizes
 _REMEDY = "Check that it runs on example_inputs, and that torch.export.export takes it."
 
 
@@ -90,36 +92,45 @@ def _hint(dim: Any) -> Any:
 
 
 def _variants(module: torch.nn.Module, example: Example, graph: Graph, weights: dict[str, Any]) -> list[Graph]:
-    """For each set of free sizes that the guards refuse to be 1. It adds their weights to the others."""
+    """It adds their weights to the others."""
     axes: dict[str, list[Formula]] = {}
     for n, port in enumerate(graph.inputs):
         for axis, label in enumerate(port.shape or ()):
             if isinstance(label, str):
                 axes.setdefault(label, []).append(("size", n, axis))
-    large = {guard[1] for guard in graph.guards if guard[0] == "ge" and type(guard[2]) is int and guard[2] > 2}
+    bounds = [guard for guard in graph.guards if guard[0] in ("ge", "le") and type(guard[2]) is int]
+    large = {place for kind, place, bound in bounds if kind == "ge" and bound > 2}
     groups = [places for places in axes.values() if large.isdisjoint(places)]
-    variants, tries = list[Graph](), 0
-    for chosen in (chosen for count in range(len(groups)) for chosen in combinations(groups, count + 1)):
-        small = example.with_ones((graph.inputs[n].name, axis) for places in chosen for _, n, axis in places)
+    ones = ([*chain(*chosen)] for count in range(len(groups)) for chosen in combinations(groups, count + 1))
+    variants = list[Graph]()
+    for size, places in [*((1, places) for places in islice(ones, _MOST_TRIES)), *((0, x) for x in groups)]:
+        small = example.fixed([(graph.inputs[n].name, axis) for _, n, axis in places], size)
         shapes = [tensor.shape for tensor in small.tensors.values()]
-        if not all(any(True for _ in broken(known, shapes)) for known in (graph, *variants)):
+        if any(broken(known, shapes) is None for known in (graph, *variants)):
             continue
-        if (tries := tries + 1) > _MOST_VARIANTS:
-            break
         try:
-            variant, own = _export(module, small, weights)
+            with _quiet():
+                variant, own = _export(module, small, weights)
         except Unsupported:  # so a call of such sizes gets the error of the guard that it breaks
             continue
-        if [port.name for port in variant.outputs] != [port.name for port in graph.outputs]:
-            continue
-        sizes = {
-            place: (variant.inputs[place[1]].shape or ())[place[2]] for places in axes.values() for place in places
-        }
-        guards = [("eq", place, size) for place, size in sizes.items() if type(size) is int]
-        guards += [guard for guard in graph.guards if guard[0] == "le" and type(guard[2]) is int]
-        variants.append(variant._replace(guards=(*guards, *variant.guards)))
-        weights |= own
+        if [port.name for port in variant.outputs] == [port.name for port in graph.outputs]:
+            sizes = {x: value(x, [port.shape or () for port in variant.inputs]) for x in chain(*axes.values())}
+            guards = [("eq", place, size) for place, size in sizes.items() if type(size) is int]
+            guards += [guard for guard in bounds if guard[0] == "le"]
+            variants.append(variant._replace(guards=(*guards, *variant.guards)))
+            weights |= own
     return variants
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch logs a traceback for an op that fails in an export, as many do for an empty tensor."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _with_names(graph: Graph, example: Example) -> Graph:

@@ -30,7 +30,7 @@ _ASSUMED_LEAST = 2
 
 
 def guards_of(program: Any, shapes: Sequence[Sequence[Any]], is_exact: bool) -> tuple[Formula, ...]:
-    """`shapes` are the inputs', with PyTorch's symbols. A program `is_exact` if it assumed nothing of 0 and 1."""
+    """`shapes` are the inputs', with PyTorch's symbols. A program `is_exact` if it took no size to be 2 or more."""
     axes = {("size", n, axis): size for n, shape in enumerate(shapes) for axis, size in enumerate(shape)}
     free = {place: size.node for place, size in axes.items() if isinstance(size, torch.SymInt)}
     if not free:
@@ -47,8 +47,8 @@ def guards_of(program: Any, shapes: Sequence[Sequence[Any]], is_exact: bool) -> 
     guards = [("eq", place, own) for place, node in free.items() if (own := _formula(node.expr, symbols)) != place]
     for symbol, formula in symbols.items():
         bounds = program.range_constraints.get(symbol) or environment.var_to_range[symbol]
-        if bounds.lower > (0 if is_exact else _ASSUMED_LEAST):
-            guards.append(("ge", formula, int(bounds.lower)))
+        if is_exact or bounds.lower > _ASSUMED_LEAST:
+            guards.append(("ge", formula, int(max(bounds.lower, 1))))  # PyTorch's symbols are positive
         if isinstance(bounds.upper, sympy.Integer):
             guards.append(("le", formula, int(bounds.upper)))
     # A guard on a size that depends on data is a check among the graph's nodes.

@@ -18,6 +18,8 @@ IGNORED = (
     *("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size"),
     *("profiler._record_function_enter_new", "profiler._record_function_exit._RecordFunction"),
 )
+# For integers, their decompositions round otherwise than their kernels do.
+_ONLY_FOR_FLOATS = ("aten.linspace.", "aten.logspace")
 _WITHOUT_GRADIENTS = "higher_order.wrap_with_set_grad_enabled"
 _WITH_AUTOCAST = "higher_order.wrap_with_autocast"
 
@@ -89,6 +91,8 @@ def decomposed(node: Any) -> tuple[Any, list[Any]] | None:
         return node.target(*positional, **named)
 
     if not isinstance(node.target, torch._ops.OpOverload):
+        return None
+    if name_of(node.target).startswith(_ONLY_FOR_FLOATS) and not node.meta["val"].is_floating_point():
         return None
     try:
         with torch.no_grad(), warnings.catch_warnings():

@@ -5,7 +5,7 @@ A guard is a formula: a number, ("size", input, axis), or the name of a function
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,25 +41,27 @@ def value(formula: Formula, shapes: Shapes) -> Any:
     return all(values) if name == "and_" else any(values) if name == "or_" else FUNCTIONS[name](*values)
 
 
-def broken(graph: Graph, shapes: Shapes) -> Iterator[Formula]:
+def broken(graph: Graph, shapes: Shapes) -> Formula | None:
+    """The first guard that these shapes break."""
     for guard in graph.guards:
         try:
             holds = value(guard, shapes)
         except ZeroDivisionError:
             holds = False
         if not holds:
-            yield guard
+            return guard
+    return None
 
 
 def serving(graph: Graph, shapes: Shapes) -> Graph:
     """The graph or the variant for these inputs. In a trace, the comparisons become the trace's own guards."""
     for candidate in (graph, *graph.variants):
-        if next(broken(candidate, shapes), None) is None:
+        if broken(candidate, shapes) is None:
             return candidate
     names = [port.name for port in graph.inputs]
     given = ", ".join(f"{name} of shape {tuple(map(present, shape))}" for name, shape in zip(names, shapes))
     raise ValueError(
-        f"the model was given {given}, and its export holds only if {_text(next(broken(graph, shapes)), names)}. "
+        f"the model was given {given}, and its export holds only if {_text(broken(graph, shapes), names)}. "
         "Either the module cannot take these sizes, or it takes another path for them than for its example. "
         "In that case, load it again with an example of such sizes."
     )
