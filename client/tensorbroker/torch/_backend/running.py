@@ -139,7 +139,7 @@ def _serves(export: Exported, arguments: Sequence[Any]) -> bool:
     for port, shape in zip(export.graph.inputs, shapes):
         if any(type(fixed) is int and fixed != size for fixed, size in zip(port.shape or (), shape)):
             return False
-    return next(broken(export.graph, shapes), None) is None
+    return broken(export.graph, shapes) is None
 
 
 def _array(value: Any, number: torch.dtype | None) -> Array:
