@@ -618,6 +618,22 @@ def test_functions_that_share_a_counter_settle(program, traces, statement):
         assert turn < 3 or len(traces) == count
 
 
+def test_what_the_garbage_collectors_callbacks_read_is_not_watched(program, traces):
+    names = program(
+        "import gc\nseconds = 0\ndef note(*_):\n global seconds\n seconds = seconds + 1\n"
+        "def f(x):\n gc.collect(0)\n return x + 1"
+    )
+    function = tb.compile(names["f"])
+    gc.callbacks.append(names["note"])
+    try:
+        for _ in range(3):
+            same(function(X), X + 1)
+            gc.collect(0)
+    finally:
+        gc.callbacks.remove(names["note"])
+    assert len(traces) == 1
+
+
 def test_functions_that_each_set_a_mode_settle(program, traces):
     names = program(
         """

@@ -5,6 +5,7 @@ code loads, and what it does with each next. Where that is not plain, all of the
 """
 
 import dis
+import gc
 import os
 import re
 import sys
@@ -117,11 +118,13 @@ class Reads:
                 previous.enable()  # cProfile, before Python 3.12
 
     def _matters(self, frame: FrameType) -> bool:
-        caller = frame.f_back
+        caller: FrameType | None = frame
         if _is_standard(frame.f_globals):
-            return caller is not None and _place(caller) in self._ran
+            return frame.f_back is not None and _place(frame.f_back) in self._ran
+        collectors = [getattr(callback, "__code__", None) for callback in gc.callbacks]
         while caller is not None and caller.f_code is not Reads.note.__code__:
-            if caller.f_code.co_name == "_find_and_load":  # a module is being imported, which happens once
+            # A module is imported only once, and the garbage collector's callbacks are no part of the function.
+            if caller.f_code.co_name == "_find_and_load" or caller.f_code in collectors:
                 return False
             caller = caller.f_back
         return True
