@@ -86,6 +86,7 @@ def weighted(weights: Value, value: Value, precision: str) -> Value:
 
 
 def _before_softmax(weights: Pairs) -> Pairs:
+    """The scores of a softmax that is a layer, or that is written as exp(s - max(s)) over its sum."""
     match weights:
         case Term("softmax", False, (scores,)):
             return scores
@@ -100,6 +101,7 @@ def _before_softmax(weights: Pairs) -> Pairs:
 
 
 def _biased(builder: Builder, pairs: Pairs) -> _Biased:
+    """Separate the products from what is done to them. The bias is the same expression with zeros for products."""
     if type(pairs) is Scores:
         return _Biased(pairs)
     places = [n for n, x in enumerate(pairs.operands) if heads_of(x)] if type(pairs) is Term else []
@@ -184,7 +186,10 @@ def _by_group(condition: Ref, chosen: Ref | float, x: Ref) -> Ref:
 
 
 def _group_by_group(attrs: PackedAttention, query: Ref, key: Ref, value: Ref, bias: Ref) -> Ref:
-    """Each group of heads has a mask of its own, as in a batch of fixed size. So each is made a segment."""
+    """Each group of heads has a mask of its own, as in a batch of fixed size. So each is made a segment.
+
+    A text's rows go from the order (token, group) to (group, token), and the result's go back.
+    """
     builder, (groups,) = bias.builder, bias.row_shape
     rows, numbers = builder.rows(Level.TOKEN) * groups, builder.add("iota", Spec(INDEX, (groups,)))
     first, length = builder.start(Level.TEXT) * groups, builder.size(Level.TEXT)

@@ -17,7 +17,7 @@ from tensorbroker_protocol.ops.graph import Graph, Node, map_sizes
 from tensorbroker_protocol.ops.rules import Scan, Side, Target, infer
 from tensorbroker_protocol.ops.segments import SegmentReduction
 from tensorbroker_protocol.ops.views import View
-from tensorbroker_protocol.symbolic.symbols import Symbols, terms_of
+from tensorbroker_protocol.symbolic.symbols import Size, Symbols, terms_of
 
 INDEX = "int32"
 
@@ -61,7 +61,7 @@ class Builder:
 
     def __init__(self, scalars: bytes, has_texts: bool) -> None:
         """Unless the program `has_texts` as an axis whose size varies, each call is one text."""
-        self.scope = Symbols((2**12, 2**7))
+        self.scope = Symbols((2**12, 2**7))  # no rule looks at their values
         self.call = Level.CALL if has_texts else Level.TEXT
         self.numbers: list[tuple[str, Any]] = []  # the scalars after the program's own
         self.consulted: dict[int, bytes] = {}  # by offset, the program's scalars whose values the graph relies on
@@ -102,7 +102,7 @@ class Builder:
         return ref
 
     def number(self, value: Any, dtype: str = INDEX) -> Ref:
-        is_size = type(value) is type(self.rows(Level.TOKEN))
+        is_size = type(value) is Size
         if (key := (dtype, value.terms if is_size else scalar_bytes(value, dtype))) not in self._made:
             self.numbers.append((dtype, value))
             self._made[key] = Ref(self, "scalar", Target(dtype), (), Level.SHARED)

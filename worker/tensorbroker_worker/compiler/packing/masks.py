@@ -21,7 +21,7 @@ from tensorbroker_worker.compiler.packing.pairs import Leaf, Pairs, Term
 from tensorbroker_worker.compiler.packing.values import Role
 
 LONGEST = 2**17  # tokens in a text. Masks are not examined beyond this
-# A key with such a bias has no weight beside a visible one, as long as no score is larger than `MODERATE`.
+# A key with such a bias has no weight beside a visible one, if scores and visible keys' biases are `MODERATE`.
 _HIDDEN = -1e9
 MODERATE = 1e8
 # Such a bias swallows its score in rounding.
@@ -125,24 +125,22 @@ def windowed(builder: Builder, bias: Pairs, kept: Pairs | None, dtype: str, caus
         return mask._replace(bias=builder.number(values[0], dtype) if values[0] else None)
     flag = builder.cast(cases.flag, "bool")
     bias_of_keys = builder.apply("where", flag, builder.number(values[1], dtype), values[0])
-    doubts = (
-        []
-        if flag is cases.flag
-        else [builder.apply("not_equal", builder.cast(flag, cases.flag.spec.dtype), cases.flag)]
-    )
+    unserved = []  # the conditions under which the tables do not say what the program gives
+    if flag is not cases.flag:
+        unserved.append(builder.apply("not_equal", builder.cast(flag, cases.flag.spec.dtype), cases.flag))
     if np.isneginf(values).any():
-        blind = _blind(
-            builder, flag if values[1] > values[0] else builder.apply("bitwise_invert", flag), before, after
-        )
-        possible = ~(window[:, None] & np.isfinite(values))
-        left, is_exact = table[..., 1][possible], replaces[..., 1][possible]
-        is_even = left.min() == left.max() and (is_exact.all() or left[0] <= _SWALLOWING)
-        if cases.is_blind_unknown or not (is_even or np.isnan(left).all()):
-            doubts.append(blind)
-        elif gives_nan or not np.isneginf(left[0]):
-            mask = mask._replace(blind=blind, gives_nan=not np.isfinite(left[0]))
-    for doubt in doubts:
-        bias_of_keys = bias_of_keys + builder.cast(builder.failing_where(doubt), dtype)
+        visible = flag if values[1] > values[0] else builder.apply("bitwise_invert", flag)
+        blind = _blind(builder, visible, before, after)
+        # A blind query's row has only these cases. If they all give one score, its weights are all equal.
+        hidden = ~(window[:, None] & np.isfinite(values))
+        row, is_replaced = table[..., 1][hidden], replaces[..., 1][hidden]
+        is_even = row.min() == row.max() and (is_replaced.all() or row[0] <= _SWALLOWING)
+        if cases.is_blind_unknown or not (is_even or np.isnan(row).all()):
+            unserved.append(blind)
+        elif gives_nan or not np.isneginf(row[0]):
+            mask = mask._replace(blind=blind, gives_nan=not np.isfinite(row[0]))
+    for condition in unserved:
+        bias_of_keys = bias_of_keys + builder.cast(builder.failing_where(condition), dtype)
     if mask.blind is not None and before == after == UNLIMITED:
         # All of a text's queries are blind or none is, so the bias can say it once for all layers.
         bias_of_keys = builder.apply("where", mask.blind, math.nan if mask.gives_nan else _SWALLOWING, bias_of_keys)
@@ -183,7 +181,8 @@ class _Cases:
         is_band = window[LONGEST] and len(seen) == seen[-1] - seen[0] + 1 and (own[window] == own[LONGEST]).all()
         # Blindness must mean the same wherever the mask asks about it.
         is_alike = self._visible is None or np.array_equal(visible, self._visible)
-        if not (is_band and is_alike) or np.isnan(bias).any() or np.isposinf(bias).any():
+        is_clear = np.all((bias <= _HIDDEN) | (abs(bias) < MODERATE))
+        if not (is_band and is_alike and is_clear):
             raise Unpackable("has a mask or a bias of positions that is neither causal nor a window")
         self._visible = visible
         return window, own[LONGEST]
