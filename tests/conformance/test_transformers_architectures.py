@@ -90,7 +90,13 @@ OTHERS = [
     ("SiglipModel", TOWERS),
     (
         "ConvNextForImageClassification",
-        {"hidden_sizes": [4, 4, 8, 8], "depths": [1] * 4, "image_size": 32, "patch_size": 4},
+        {
+            "hidden_sizes": [4, 4, 8, 8],
+            "depths": [1] * 4,
+            "num_hidden_layers": 4,
+            "image_size": 32,
+            "patch_size": 4,
+        },
     ),
 ]
 # These mix tokens in ways of their own. Gemma 2 caps its scores, which packed attention does not.

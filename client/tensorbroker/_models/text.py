@@ -25,6 +25,9 @@ class Dense(msgspec.Struct, frozen=True, kw_only=True):
     weight: str
     bias: str | None = None
     activation: Activation = "identity"
+    normalize_input: bool = False
+    use_residual: bool = False  # its input is then added to its result,
+    projection: str | None = None  # after a product with this weight, if their widths differ
 
 
 class TextSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

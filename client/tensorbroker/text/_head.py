@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from tensorbroker import nn
 from tensorbroker._models.aten.ops.casts import weight
-from tensorbroker._models.text import Activation, Pooling, TextSettings
+from tensorbroker._models.text import Activation, Dense, Pooling, TextSettings
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _namespace as xp
 
@@ -29,11 +29,20 @@ def embeddings(settings: TextSettings, weights: Mapping[str, Tensor], x: Tensor,
     if settings.pooling:
         x = xp.concat([_pooled(mode, x, pooled) for mode in settings.pooling], axis=-1)
     for layer in settings.dense:
-        x = x @ _widened(weights[layer.weight]).mT
-        x = _ACTIVATIONS[layer.activation](x if layer.bias is None else x + _widened(weights[layer.bias]))
-    if settings.normalize:
-        x = x / xp.maximum(xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True)), _LEAST_NORM)
-    return x[:, : settings.truncate_dim]
+        x = _dense(layer, weights, _normalized(x) if layer.normalize_input else x)
+    return (_normalized(x) if settings.normalize else x)[:, : settings.truncate_dim]
+
+
+def _dense(layer: Dense, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    y = x @ _widened(weights[layer.weight]).mT
+    y = _ACTIVATIONS[layer.activation](y if layer.bias is None else y + _widened(weights[layer.bias]))
+    if not layer.use_residual:
+        return y
+    return y + (x if layer.projection is None else x @ _widened(weights[layer.projection]).mT)
+
+
+def _normalized(x: Tensor) -> Tensor:
+    return x / xp.maximum(xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True)), _LEAST_NORM)
 
 
 def _widened(stored: Tensor) -> Tensor:

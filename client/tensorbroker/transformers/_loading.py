@@ -54,7 +54,9 @@ def _converted(parts: _Parts, attention: str, device: Device) -> Model | str:
         with progress(f"exporting {architecture.name}"):
             graph, arrays = export(architecture, attention, weights, samples)
     except Unsupported as error:
-        return f"Its {architecture.name} cannot be converted: {cause(error.__cause__ or error)}"
+        # Its own remedy is for the author of a module.
+        why = cause(error.__cause__) if error.__cause__ else ". ".join(str(error).split(". ")[:2])
+        return f"Its {architecture.name} cannot be converted: {why}"
     with _check.computing_cases(architecture, weights, samples) as cases:
         held = hold(session_for(device), arrays | for_text)
         model = Model(graph._replace(text=None if text is None else text.plain()), held, device)
@@ -96,7 +98,7 @@ def _read(repository: Repository, refusal: Refusal) -> _Parts:
     )
     if refusal.reasons:
         raise refusal.error()
-    for_text = {key: weight.tensor().float().numpy() for key, weight in pipeline.weights.items()}
+    for_text = dict(pipeline.weights)
     if hasattr(tokenizer, "backend_tokenizer"):
         for_text |= tokenizer_weights(_text.tokenizer_json(tokenizer, pipeline))
     samples = samples_for(architecture, tokenizer, repository.json("preprocessor_config.json"))

@@ -1,11 +1,12 @@
 """All that keeps a model from loading, gathered so that one attempt tells of everything."""
 
+import textwrap
 from collections.abc import Collection
 
 from tensorbroker_protocol.errors import Unsupported
 
 IN_PYTORCH = "Load it with transformers, and call `module.compile(backend='tensorbroker')`."
-_MOST_NAMED = 12
+_MOST_NAMED, _LONGEST_CAUSE = 12, 300
 
 
 class Refusal:
@@ -27,4 +28,4 @@ def listed(names: Collection[str]) -> str:
 
 def cause(error: BaseException) -> str:
     """Of another library's error, which may go on for pages."""
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), _LONGEST_CAUSE, placeholder=' [...]')}"

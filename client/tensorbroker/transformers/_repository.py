@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import posixpath
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,12 +49,14 @@ class Repository:
         folder = self._root / self._folder
         return sorted(path.name for path in folder.iterdir() if not path.is_dir()) if folder.is_dir() else []
 
-    def folders_with(self, name: str) -> list[str]:
+    def folders_with(self, pattern: str) -> list[str]:
         """Those just below this one that have such a file."""
         if self._listing is None:
-            return sorted(path.parent.name for path in (self._root / self._folder).glob(f"*/{name}"))
-        folders = [posixpath.dirname(path) for path in self._listing if posixpath.basename(path) == name]
-        return [posixpath.basename(path) for path in folders if path and posixpath.dirname(path) == self._folder]
+            return sorted({path.parent.name for path in (self._root / self._folder).glob(f"*/{pattern}")})
+        folders = {
+            folder for folder, name in map(posixpath.split, self._listing) if folder and fnmatch(name, pattern)
+        }
+        return sorted(name for parent, name in map(posixpath.split, folders) if parent == self._folder)
 
     def is_downloaded(self, name: str) -> bool:
         return (self._root / self._from_root(name)).exists()

@@ -1,14 +1,13 @@
 """sentence-transformers' files: where the transformer is, and what is done to its output."""
 
-import posixpath
 from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args
 
 from tensorbroker._models.text import Activation, Dense, Pooling
 from tensorbroker.transformers import _checkpoint
-from tensorbroker.transformers._checkpoint import Weight
 from tensorbroker.transformers._refusal import Refusal, listed
 from tensorbroker.transformers._repository import Repository
+from tensorbroker_protocol.ops.dtypes import Array
 
 _WITH_COMPILE = "Load it with sentence-transformers, and call `model.compile(backend='tensorbroker')`."
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -37,7 +36,7 @@ class Pipeline(NamedTuple):
     tokenizer_options: Mapping[str, Any] = {}
     settings: Mapping[str, Any] = {}  # fields of TextSettings
     activation: str | None = None  # of scores, as the path of its class
-    weights: Mapping[str, Weight] = {}
+    weights: Mapping[str, Array] = {}
 
 
 def pipeline_of(repository: Repository, refusal: Refusal) -> Pipeline:
@@ -51,40 +50,21 @@ def pipeline_of(repository: Repository, refusal: Refusal) -> Pipeline:
     if own := [x["type"] for x in modules if not x["type"].startswith("sentence_transformers.")]:
         refusal.add(f"It needs remote code ({listed(own)}), and no repository's code is ever run", _WITH_COMPILE)
     steps = [(x["type"].rpartition(".")[2], x["path"]) for x in modules if x["type"] not in own]
-    lacking: list[str] = []
-    pipeline = Pipeline(repository)
+    head, pipeline = _Head(repository, refusal), Pipeline(repository, embeds=True)
     if steps and steps[0][0] == "Transformer":
-        pipeline = _transformer(repository.within(steps.pop(0)[1]), lacking)
+        pipeline = _transformer(repository.within(steps.pop(0)[1]), head.lacking)
+    for kind, path in steps:
+        head.add(kind, path)
     overall = repository.json("config_sentence_transformers.json")
     if overall.get("model_type", "CrossEncoder") not in ("SentenceTransformer", "CrossEncoder"):
-        lacking.append(f"a {overall['model_type']}")
-    prompts = {name: text or "" for name, text in (overall.get("prompts") or {}).items()}
-    settings = {"prompts": prompts} | {key: overall.get(key) for key in ("default_prompt_name", "truncate_dim")}
-    weights: dict[str, Weight] = {}
-    for kind, path in steps:
-        folder = repository.within(path)
-        config = folder.json("config.json") if kind in ("Pooling", "Dense", "Normalize") else {}
-        if kind in ("Pooling", "Dense") and not config:
-            refusal.add(f"{folder.name}/config.json is missing", "Copy the model with its subfolders.")
-            settings.setdefault("pooling", ("mean",))
-        elif kind == "Pooling" and pipeline.embeds and "pooling" not in settings:
-            settings |= _pooling(config, lacking)
-        elif kind not in ("Dense", "Normalize", "Dropout"):
-            lacking.append(f"the module {kind}")
-        elif kind != "Dropout" and ("pooling" not in settings or not _is_of_the_embedding(config)):
-            lacking.append(f"a {kind} that is not of the pooled embedding")
-        elif kind == "Normalize":
-            settings["normalize"] = True
-        elif kind == "Dense" and settings.get("normalize"):
-            lacking.append("a Dense after a Normalize")
-        elif kind == "Dense":
-            dense = _dense(folder, posixpath.normpath(path), config, weights, lacking, refusal)
-            settings["dense"] = (*settings.get("dense", ()), dense)
-    if pipeline.embeds and "pooling" not in settings and not (lacking or own):
-        lacking.append("an embedding with no Pooling")
-    if lacking:
-        refusal.add(f"Of sentence-transformers, it needs {listed(lacking)}", _WITH_COMPILE)
-    return pipeline._replace(settings=settings, activation=overall.get("activation_fn"), weights=weights)
+        head.lacking.append(f"a {overall['model_type']}")
+    if pipeline.embeds != ("pooling" in head.settings) and not (head.lacking or own):
+        head.lacking.append("an embedding with no Pooling" if pipeline.embeds else "a Pooling of scores")
+    if head.lacking:
+        refusal.add(f"Of sentence-transformers, it needs {listed(head.lacking)}", _WITH_COMPILE)
+    settings = head.settings | {key: overall.get(key) for key in ("default_prompt_name", "truncate_dim")}
+    settings["prompts"] = {name: text or "" for name, text in (overall.get("prompts") or {}).items()}
+    return pipeline._replace(settings=settings, activation=overall.get("activation_fn"), weights=head.weights)
 
 
 def activation_of(path: str) -> Activation | None:
@@ -113,37 +93,70 @@ def _transformer(folder: Repository, lacking: list[str]) -> Pipeline:
     return Pipeline(folder, task == "feature-extraction", bool(config.get("do_lower_case")), options)
 
 
-def _pooling(config: Mapping[str, Any], lacking: list[str]) -> dict[str, Any]:
-    modes = config.get("pooling_mode") or [mode for flag, mode in _POOLING_FLAGS.items() if config.get(flag)]
-    modes = (modes,) if isinstance(modes, str) else tuple(modes) or ("mean",)
-    lacking += [f"the pooling {mode!r}" for mode in modes if mode not in get_args(Pooling)]
-    return {"pooling": modes, "include_prompt": bool(config.get("include_prompt", True))}
+class _Head:
+    """The modules that follow the transformer."""
 
+    def __init__(self, repository: Repository, refusal: Refusal) -> None:
+        self.settings: dict[str, Any] = {}
+        self.weights: dict[str, Array] = {}
+        self.lacking: list[str] = []
+        self._repository, self._refusal = repository, refusal
 
-def _is_of_the_embedding(config: Mapping[str, Any]) -> bool:
-    return {config.get("module_input_name"), config.get("module_output_name")} <= {None, "sentence_embedding"}
+    def add(self, kind: str, path: str) -> None:
+        if kind not in ("Pooling", "Dense", "Normalize"):
+            self.lacking += [] if kind == "Dropout" else [f"the module {kind}"]
+            return
+        folder = self._repository.within(path)
+        config = folder.json("config.json")
+        reads_and_writes = {config.get("module_input_name"), config.get("module_output_name")} - {None}
+        if kind != "Normalize" and not config:
+            self._refusal.add(f"{folder.name}/config.json is missing", "Copy the model with its subfolders.")
+            self.settings.setdefault("pooling", ())
+        elif kind == "Pooling":
+            self._add_pooling(config)
+        elif "pooling" not in self.settings or reads_and_writes - {"sentence_embedding"}:
+            self.lacking.append(f"a {kind} that is not of the pooled embedding")
+        elif kind == "Dense":
+            self._add_dense(folder, config)
+        else:
+            self.settings["normalize"] = True
 
+    def _add_pooling(self, config: Mapping[str, Any]) -> None:
+        """It reads the tokens, so it replaces whatever came before it."""
+        modes = config.get("pooling_mode") or [mode for flag, mode in _POOLING_FLAGS.items() if config.get(flag)]
+        modes = (modes,) if isinstance(modes, str) else tuple(modes) or ("mean",)
+        self.lacking += [f"the pooling {mode!r}" for mode in modes if mode not in get_args(Pooling)]
+        self.settings = {"pooling": modes, "include_prompt": bool(config.get("include_prompt", True))}
 
-def _dense(
-    folder: Repository,
-    path: str,
-    config: Mapping[str, Any],
-    weights: dict[str, Weight],
-    lacking: list[str],
-    refusal: Refusal,
-) -> Dense:
-    """Adds the layer's own to `weights`."""
-    function = config.get("activation_function", "torch.nn.Tanh")
-    if (activation := activation_of(function)) is None:
-        lacking.append(f"the activation {function}")
-    if config.get("use_residual"):
-        lacking.append("a Dense with a residual")
-    shapes: dict[str, Any] = {"linear.weight": (config.get("out_features"), config.get("in_features"))}
-    shapes |= {"linear.bias": (config.get("out_features"),)} if config.get("bias", True) else {}
-    if files := _checkpoint.files_of(folder, refusal):
-        saved = {key: x for key, x in _checkpoint.read(folder, files).items() if x.kind in _checkpoint.FLOATS}
-        if wrong := [key for key, shape in shapes.items() if key not in saved or saved[key].array.shape != shape]:
-            refusal.add(f"{folder.name} lacks {listed(wrong)} of the shape in its config", "Save the model again.")
-        weights |= {f"{path}/{key}": saved[key] for key in shapes if key in saved}
-    bias = f"{path}/linear.bias" if "linear.bias" in shapes else None
-    return Dense(weight=f"{path}/linear.weight", bias=bias, activation=activation or "identity")
+    def _add_dense(self, folder: Repository, config: Mapping[str, Any]) -> None:
+        function = config.get("activation_function", "torch.nn.Tanh")
+        if (activation := activation_of(function)) is None:
+            self.lacking.append(f"the activation {function}")
+        rows, columns, use_residual = (
+            config.get("out_features"),
+            config.get("in_features"),
+            bool(config.get("use_residual")),
+        )
+        shapes: dict[str, Any] = {"linear.weight": (rows, columns)}
+        shapes |= {"linear.bias": (rows,)} if config.get("bias", True) else {}
+        shapes |= {"residual.weight": (rows, columns)} if use_residual and rows != columns else {}
+        earlier = self.settings.get("dense", ())
+        keys = {name: f"dense.{len(earlier)}.{name}" for name in shapes}
+        if files := _checkpoint.files_of(folder, self._refusal):
+            saved = {
+                name: x.array for name, x in _checkpoint.read(folder, files).items() if x.kind in _checkpoint.FLOATS
+            }
+            if wrong := [name for name, shape in shapes.items() if name not in saved or saved[name].shape != shape]:
+                self._refusal.add(
+                    f"{folder.name} lacks {listed(wrong)} of the shape in its config", "Save the model again."
+                )
+            self.weights |= {key: saved[name] for name, key in keys.items() if name in saved}
+        layer = Dense(
+            weight=keys["linear.weight"],
+            bias=keys.get("linear.bias"),
+            activation=activation or "identity",
+            normalize_input=self.settings.pop("normalize", False),
+            use_residual=use_residual,
+            projection=keys.get("residual.weight"),
+        )
+        self.settings["dense"] = (*earlier, layer)
