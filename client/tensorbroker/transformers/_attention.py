@@ -79,7 +79,8 @@ def _attention(
         raise NotImplementedError("it makes its own masks")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     result = attention(query, key, value, mask.keys, scale, mask.causal, mask.window, softcap or 0.0)
-    return result.transpose(1, 2).contiguous(), None
+    # `contiguous()` would ask whether the length is 1, and that length would then need an export of its own.
+    return result.transpose(1, 2).clone(memory_format=torch.contiguous_format), None
 
 
 for _name in (MASKED, UNMASKED):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tensorbroker._models.graph import Graph, Port
+from tensorbroker._models.graph import Graph
 from tensorbroker.torch._convert import stored
 from tensorbroker.torch._exporting import exported
 from tensorbroker.transformers._architecture import Architecture
@@ -27,15 +27,4 @@ def export(
     saved = signature.placeholders(weights)
     make_stateless(signature)
     graph, tensors = exported(signature, samples.batch, samples.axes)
-    arrays = {key: saved[id(x)].array if id(x) in saved else stored(x) for key, x in tensors.items()}
-    names = {
-        port.shape[axis]: name
-        for port in graph.inputs
-        if port.shape
-        for axis, name in samples.axes[port.name].items()
-    }
-
-    def renamed(ports: tuple[Port, ...]) -> tuple[Port, ...]:
-        return tuple([x._replace(shape=tuple([names.get(size, size) for size in x.shape or ()])) for x in ports])
-
-    return graph._replace(inputs=renamed(graph.inputs), outputs=renamed(graph.outputs)), arrays
+    return graph, {key: saved[id(x)].array if id(x) in saved else stored(x) for key, x in tensors.items()}

@@ -32,6 +32,9 @@ class Signature(torch.nn.Module):  # type: ignore[misc]
     ) -> dict[str, Any]:
         given = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
         given |= {"position_ids": position_ids, "pixel_values": pixel_values}
+        for tokens in (attention_mask, token_type_ids, position_ids):
+            for axis in range(0 if tokens is None else 2):
+                torch._check(tokens.shape[axis] == input_ids.shape[axis])
         inputs = {name: value for name, value in given.items() if value is not None and name not in self._unused}
         if self._is_decoder:
             # Without a mask, transformers would start a new text wherever the positions jump.
