@@ -110,6 +110,7 @@ def named(cases):
 def check(client, folder, name, options, sizes):
     module = saved(folder, name, **options)
     model = tb.transformers.load(folder)
+    assert (model.inputs[0].shape[2:] == ("height", "width")) == name.startswith(("ResNet", "ConvNext"))
     before = client.stats().packed_calls
     for count, length in sizes:
         assert_agrees(model, module, inputs_for(model, count, length))

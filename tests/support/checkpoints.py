@@ -67,10 +67,10 @@ def inputs_for(model, count, length, seed=1):
     mask = (positions < np.array([length] * (count - 1) + [length - length // 3 * (count > 1)])[:, None]) * 1
     known = {"attention_mask": mask, "position_ids": positions, "token_type_ids": mask * (positions > 2)}
     known["input_ids"] = random.integers(4, len(WORDS), (count, length)) * mask
-    return {
-        name: known[name] if name in known else random.standard_normal((count, *shape[1:]), "float32")
-        for name, _, shape in model.inputs
-    }
+    for _, _, shape in [port for port in model.inputs if port.name == "pixel_values"]:
+        sizes = [{"height": 37, "width": 50}.get(size, size) for size in shape[1:]]
+        known["pixel_values"] = random.standard_normal((count, *sizes), "float32")
+    return {port.name: known[port.name] for port in model.inputs}
 
 
 def assert_agrees(model, module, inputs, tolerance=1e-4):

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from torch.export import Dim
+
 from tensorbroker._models.graph import Graph
 from tensorbroker.torch._convert import stored
 from tensorbroker.torch._exporting import exported
@@ -13,11 +15,20 @@ from tensorbroker.transformers._samples import Samples
 from tensorbroker.transformers._signature import Signature
 from tensorbroker_protocol.ops.dtypes import Array
 
+_LEAST_SIDE = 4
 
-def attentions_for(architecture: Architecture) -> list[str]:
-    """The best first. A model that does not ask transformers for its attention would only lose its mask by ours."""
-    ours = UNMASKED if architecture.kind == "decoder" else MASKED
-    return [ours, "eager"] if architecture.module_class.is_backend_compatible() else ["eager"]
+
+def attempts(architecture: Architecture, samples: Samples) -> list[tuple[str, Samples]]:
+    """Each attention and set of free sizes that may work, with the best first."""
+    if architecture.kind == "image" and not hasattr(architecture.config, "num_attention_heads"):
+        # A network of convolutions has no table of positions, so it may take images of any size.
+        sides = {2: Dim("height", min=_LEAST_SIDE), 3: Dim("width", min=_LEAST_SIDE)}
+        free = samples._replace(axes={name: axes | sides for name, axes in samples.axes.items()})
+        return [("eager", free), ("eager", samples)]
+    # A model that does not ask transformers for its attention would only lose its mask by ours.
+    if not architecture.module_class.is_backend_compatible():
+        return [("eager", samples)]
+    return [(UNMASKED if architecture.kind == "decoder" else MASKED, samples), ("eager", samples)]
 
 
 def export(

@@ -11,7 +11,7 @@ from tensorbroker._programs.publishing import hold
 from tensorbroker.transformers import _check, _checkpoint, _text
 from tensorbroker.transformers._architecture import Architecture, architecture_of
 from tensorbroker.transformers._checkpoint import Weight
-from tensorbroker.transformers._exporting import attentions_for, export
+from tensorbroker.transformers._exporting import attempts, export
 from tensorbroker.transformers._keys import weights_for
 from tensorbroker.transformers._refusal import IN_PYTORCH, Refusal, cause, listed
 from tensorbroker.transformers._repository import Repository
@@ -33,8 +33,8 @@ class _Parts(NamedTuple):
 def load_from(repository: Repository, device: Device | None, precision: str | None) -> Model:
     device, refusal = Device(session_for(device)), Refusal(repository.name)
     parts = _read(repository, refusal)
-    for attention in attentions_for(parts.architecture):
-        if isinstance(model := _converted(parts, attention, device), Model):
+    for attention, samples in attempts(parts.architecture, parts.samples):
+        if isinstance(model := _converted(parts._replace(samples=samples), attention, device), Model):
             break
     if not isinstance(model, Model):
         refusal.add(model, IN_PYTORCH)

@@ -15,7 +15,7 @@ _USUAL_SIDE = 224
 class Samples(NamedTuple):
     batch: dict[str, Array]  # of two texts, of which the second is padded, or of two images
     alone: dict[str, Array]  # one shorter text, or one image
-    axes: dict[str, dict[int, str]]  # the names of the sizes that vary
+    axes: dict[str, dict[int, Any]]  # the sizes that vary, as `dynamic_shapes` has them
 
 
 def samples_for(architecture: Architecture, tokenizer: Any, preprocessor: Mapping[str, Any]) -> Samples:
