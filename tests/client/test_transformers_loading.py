@@ -216,3 +216,11 @@ def test_a_missing_extra_is_named(pool, clean, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support/without_torch"), prepend=os.pathsep)
     failed = command("publish", "--address", pool.address, f"m={clean}")
     assert failed.returncode == 1 and "needs torch: `pip install 'tensorbroker[transformers]'`" in failed.stderr
+
+
+@pytest.mark.network
+def test_no_weights_are_downloaded_for_a_model_that_its_config_rules_out(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert "encoder-decoder" in refusal("hf://google-t5/t5-small")
+    assert list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))
+    assert "only ONNX files (onnx)" in refusal("hf://Xenova/all-MiniLM-L6-v2")

@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 
 import transformers  # noqa: E402
 
-from support.checkpoints import assert_agrees, inputs_for, saved  # noqa: E402
+from support.checkpoints import assert_agrees, inputs_for, refusal, saved, tiny  # noqa: E402
 
 WINDOWS = {"num_hidden_layers": 2, "sliding_window": 14, "layer_types": ["sliding_attention", "full_attention"]}
 TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -138,9 +138,25 @@ def test_narrow_weights_keep_their_size_and_set_the_precision(client, tmp_path):
     assert len(list(tmp_path.glob("narrow/*.safetensors"))) > 1
     model = tb.transformers.load(tmp_path / "narrow")
     assert model._blueprint.graph.precision == "bfloat16"
+    stored = sum(x.nbytes for x in model._weights.values() if x.dtype == "uint16")
+    assert stored == 2 * sum(x.numel() for x in module.parameters())  # which counts tied weights once
     module = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "narrow", dtype=torch.float32)
     exact = client.engine != "torch" or client.backend == "cpu"
     assert_agrees(model, module, inputs_for(model, 2, 9), 1e-4 if exact else 0.05)
+
+
+@pytest.mark.parametrize("host_threshold", [0])
+@pytest.mark.parametrize("engine", ["torch"], indirect=True)
+def test_a_model_that_overflows_float16_is_refused(request, engine, backend, host_threshold, tmp_path):
+    if backend != "gpu":
+        pytest.skip("only a card rounds")
+    request.getfixturevalue("client")
+    module = tiny("LlamaForCausalLM").bfloat16()
+    module.model.layers[0].post_attention_layernorm.weight.data *= 1e6
+    module.save_pretrained(tmp_path)
+    assert "overflow float16" in refusal(tmp_path, precision="float16")
+    model = tb.transformers.load(tmp_path)
+    assert np.isfinite(model(inputs_for(model, 1, 9)).numpy()).all()
 
 
 REAL = {
