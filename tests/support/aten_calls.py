@@ -207,6 +207,9 @@ def indexing(t):
     results += [x.index_add(1, picks[0], source, alpha=2), x.index_copy(0, t.order, t.y), F.one_hot(picks, 5)]
     results += [x.masked_scatter(t.flags, t.y), *t.i.sort(stable=True, descending=True), x.argsort(0), *x.topk(2)]
     results += [torch.bucketize(x, t.v.sort()[0]), torch.searchsorted(x.sort()[0], t.y, right=True)]
+    rows, columns = torch.arange(4), torch.arange(6)
+    results += [x[rows[:, None, None], columns[None, None]], x[rows[None], columns[:, None]], x[:, :4][rows, rows]]
+    results += [x[rows.flip(0)[:, None], columns[None]], x[rows[:2, None], columns[None]]]
     offsets, counts = torch.tensor([0, 2, 2, 7]), t.order
     results += [F.embedding_bag(picks.flatten(), x, offsets, mode=mode) for mode in ("sum", "mean", "max")]
     return [*results, x.repeat_interleave(counts, 0, output_size=6), x.take_along_dim(picks, 1)]

@@ -11,7 +11,8 @@ from tensorbroker._models.aten.table import Value, op, ranked
 from tensorbroker._models.shared import functions as tb
 from tensorbroker._models.shared.formulas import gathered_elements, scattered_elements, scattered_rows, taken
 from tensorbroker._models.shared.values import on_host
-from tensorbroker._tensor.storage import base_node
+from tensorbroker._tensor.storage import base_node, view_of
+from tensorbroker_protocol.symbolic.symbols import alike
 
 _COMBINERS = {"add": "add", "sum": "add", "mean": "add", "multiply": "multiply", "prod": "multiply"}
 _COMBINERS |= {"amax": "maximum", "amin": "minimum"}
@@ -50,8 +51,28 @@ def _key(indices: tuple[Value, ...]) -> tuple[Any, ...]:
     return tuple([slice(None) if x is None else on_host(x).astype(bool) if _is_mask(x) else x for x in indices])
 
 
+def _spread_shape(x: Value, indices: tuple[Value, ...]) -> list[int] | None:
+    """Of a result that is all of x with more axes of size 1, since each index counts along an axis of its own.
+
+    transformers reads its masks so.
+    """
+    if len(indices) != x.ndim or any(item is None or item.ndim != indices[0].ndim for item in indices):
+        return None
+    shape, last = [1] * indices[0].ndim, -1
+    for item, size in zip(indices, x.shape):
+        counted, long = base_node(item), [axis for axis, own in enumerate(item.shape) if not alike([own], [1])]
+        is_whole = alike(counted.spec.shape, [size]) and alike([item.size], [size]) and view_of(item).covers(size)
+        if counted.op != "iota" or not is_whole or len(long) > 1 or (long and long[0] <= last):
+            return None
+        for last in long:
+            shape[last] = size
+    return shape
+
+
 @op("index.Tensor _unsafe_index.Tensor", "moving", takes_complex=True)
 def index(x: Value, indices: tuple[Value, ...]) -> Value:
+    if (shape := _spread_shape(x, indices)) is not None:
+        return tb.reshape(x, shape)
     return x[_key(indices)]
 
 
