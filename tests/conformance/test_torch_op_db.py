@@ -21,6 +21,9 @@ from support.modules import as_array  # noqa: E402
 
 SAMPLES = 24  # of each op in each dtype, spread evenly
 DTYPES = {"float32": 1e-4, "int64": 1e-4, "bool": 1e-4, "float16": 2e-2, "bfloat16": 1e-1, "complex64": 1e-3}
+HALVES = (torch.float16, torch.bfloat16)
+# In the last case, PyTorch's own rounding to 16 bits inside the op is all that differs. It is no pass.
+FINE = ("passed", "refused", "as in float32")
 # Their values are arbitrary.
 UNDEFINED = ("empty", "new_empty", "resize")
 
@@ -56,7 +59,7 @@ def difference(ours, expected, tolerance):
 
 
 def verdict(info, samples, tolerance, rows):
-    """Of all the samples together: "passed", "refused", or what is wrong."""
+    """Of all the samples together: one of `FINE`, or what is wrong."""
     module = Calls(info.op, samples)
     inputs = module.inputs()
     try:
@@ -75,6 +78,10 @@ def verdict(info, samples, tolerance, rows):
     if info.name == "topk":  # which of equal values it takes is not defined
         results, expected = results[::2], expected[::2]
     wrong = [why for pair in zip(results, expected, strict=True) if (why := difference(*pair, tolerance))]
+    if wrong and any(x.dtype in HALVES for x in inputs):
+        precise = module(*[x.float() if x.dtype in HALVES else x for x in inputs])
+        if not any(difference(x, as_array(y).astype(x.dtype), tolerance) for x, y in zip(results, precise)):
+            return "as in float32"
     rows |= set() if wrong else used
     return wrong[0] if wrong else "passed"
 
@@ -98,7 +105,7 @@ def verdicts(info, samples, tolerance, rows):
         if found[:2] == ["refused"] * 2:
             return ["refused"] * len(samples)
         own = tried([sample])
-        found.append(own if own in ("passed", "refused") else f"{own}, of {sample.summary():.250}")
+        found.append(own if own in FINE else f"{own}, of {sample.summary():.250}")
     return found
 
 
@@ -109,6 +116,10 @@ def entries(dtype):
         if info.supports_dtype(getattr(torch, dtype), "cpu"):
             torch.manual_seed(0)
             samples = list(islice(info.sample_inputs("cpu", getattr(torch, dtype)), 40 * SAMPLES))
+            for sample in samples if info.name in ("argsort", "sort") else ():
+                # Otherwise the order of equal values is not defined.
+                sample.kwargs |= dict(zip(["dim", "descending"], sample.args), stable=True)
+                sample.args = ()
             if samples:
                 yield info, samples[:: -(-len(samples) // SAMPLES)]
 
@@ -122,7 +133,7 @@ def test_no_sample_of_op_db_is_wrong(cpu, long, dtype):
         warnings.simplefilter("ignore")
         for info, chosen in entries(dtype):
             found = verdicts(info, chosen, DTYPES[dtype], rows)
-            kinds = [own if own in ("passed", "refused") else "wrong" for own in found]
+            kinds = [own if own in FINE else "wrong" for own in found]
             samples.update(kinds)
             ops[" and ".join(sorted(set(kinds)))] += 1
             wrong += [f"{info.full_name}: {own}" for own, kind in zip(found, kinds) if kind == "wrong"]
