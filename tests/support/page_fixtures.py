@@ -82,10 +82,6 @@ def models():
     x, labels, decoded = ROWS[:, 0], np.array([0, 1, 2, 0, 1]), []
     given = {"images": x, "prompt_ids": PROMPT, "tokenizer": SimpleNamespace(decode=decoded.extend)}
     given |= {"parameters": {"w": tb.asarray(W)}, "network": lambda p, x: x @ p["w"], "x": x, "y": labels}
-    if find_spec("torch"):
-        import torch
-
-        given |= {"module": torch.nn.Linear(4, 3), "example": torch.ones(2, 4)}
     names = yield given
     close(names["logits"], x @ W)
     close(names["session"].run(None, {"x": x})[0], x @ W)
@@ -122,6 +118,20 @@ def transformers():
     with torch.no_grad():
         expected = module(**{name: torch.from_numpy(x) for name, x in names["inputs"].items()})
     close(names["pooler_output"], expected.pooler_output.numpy())
+
+
+def pytorch():
+    if not find_spec("torch"):
+        yield {}
+        return
+    import torch
+
+    tb.save("model.safetensors", {"weight": W.T, "bias": B})
+    module, x = torch.nn.Linear(4, 3), ROWS[:, 0]
+    given = {"torch": torch, "module": module, "example": torch.ones(2, 4), "rows": x}
+    names = yield given | {"make_module": lambda: torch.nn.Linear(4, 3)}
+    close(names["scores"], module(torch.tensor(x)).detach().numpy())
+    close(names["model"](x), x @ W + B)
 
 
 def usage():
