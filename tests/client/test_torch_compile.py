@@ -66,6 +66,26 @@ def test_any_number_of_pytorchs_own_modules_are_compiled(cpu):
         close(on_pool(cpu, layer, x), layer.forward(x))
 
 
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_pytorchs_fused_transformer_layers_run_on_the_pool(cpu, options):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, **options).eval(), torch.randn(3, 5, 8)
+    for weight in layer.parameters():
+        weight += 0.2 * torch.randn_like(weight)
+    padding, ahead = torch.arange(5) > torch.tensor([[4], [2], [1]]), torch.ones(5, 5).triu(1).bool()
+
+    def function(x):
+        if options:
+            return layer(x), layer(x, ahead), layer.self_attn(x, x, x, padding, need_weights=False)[0]
+        return layer(x, None, padding), layer.self_attn(x, x, x, padding, attn_mask=ahead)
+
+    close(on_pool(cpu, compiled(function), x), function(x))
+
+
+def test_a_recurrent_layer_runs_on_the_pool(cpu):
+    layer, x = nn.LSTM(4, 5), torch.randn(3, 2, 4)
+    close(on_pool(cpu, compiled(layer), x), layer(x))
+
+
 def test_tracing_asks_nothing_of_cuda(cpu, monkeypatch):
     def ask(*arguments):
         raise AssertionError("CUDA's driver was asked")
@@ -351,8 +371,13 @@ def test_an_op_that_the_pool_lacks_runs_locally_with_one_warning(cpu):
     assert "the op tests.triple" in str(warning.message)
 
 
-@pytest.mark.parametrize("make", [nn.Dropout, lambda: nn.BatchNorm1d(50)])
-def test_training_mode_does_what_pytorch_does(cpu, make):
+class Noisy(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
+@pytest.mark.parametrize("make", [nn.Dropout, Noisy, lambda: nn.BatchNorm1d(50)])
+def test_training_mode_and_random_numbers_are_pytorchs(cpu, make):
     ours, theirs, x = nn.Sequential(make()), nn.Sequential(make()), torch.randn(4, 50)
     forward, results = compiled(ours), []
     for module in (forward, theirs):

@@ -15,6 +15,7 @@ import torch
 from torch._dynamo.source import ChainedSource, LocalSource
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from tensorbroker.torch._backend.fused import SPELT_OUT
 from tensorbroker_protocol.errors import Unsupported
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -87,6 +88,9 @@ class Boundary:
                 sizes = map(_formula, fake.shape)
                 self.shapes[position] = tuple([int(size) if size.is_number else None for size in sizes])
         self.weights = [n for n, shape in self.shapes.items() if None not in shape and _lasts(places[n])]
+        for node in graph.nodes:
+            if node.op == "call_function":
+                node.target = SPELT_OUT.get(node.target, node.target)
         self.module = torch.fx.GraphModule(original, graph)
         # Fake tensors keep all of dynamo's tracing alive.
         del self._fakes, self._nodes

@@ -65,7 +65,7 @@ def prepare_for(backend: Callable[..., Any]) -> None:
         # With dynamic=True, each float of a module, such as an epsilon, would be made a tensor at each call.
         floats_are_fixed = config.specialize_float or not config.assume_static_by_default
         try:
-            with without_cuda(), config.patch(specialize_float=floats_are_fixed):
+            with without_cuda(), config.patch(specialize_float=floats_are_fixed, allow_rnn=True):
                 return compile_frame(code, *positional, **named)
         finally:
             _tracing.frame = None

@@ -14,6 +14,11 @@ from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.ops.dtypes import Array
 
 _TRAINING = "Unless the module is being trained, call its `eval()` first."
+_CHANCES = ("train", "training", "p", "dropout", "dropout_p")  # an op draws nothing if any of these is 0
+_RANDOM = (
+    "it draws random numbers, which must be those of PyTorch's generator. For dropout, call the module's `eval()` "
+    "first, unless it is being trained. Draw any others outside the compiled function, and pass them in."
+)
 
 
 class Exported(NamedTuple):
@@ -32,11 +37,12 @@ def exported(boundary: Boundary, arguments: Sequence[Any], weights: Collection[i
         program, inputs, written = _program(boundary, arguments, weights, [])
         if written:
             program, inputs, _ = _program(boundary, arguments, [n for n in weights if n not in written], written)
+        if any(_draws(node) for module in program.graph_module.modules() for node in module.graph.nodes):
+            raise Unsupported(_RANDOM)
         try:
             graph, tensors = convert(program, refusal="it needs what the pool lacks: {}.")
         except Unsupported as error:
-            is_training = "train" in str(error) or "dropout" in str(error)
-            raise Unsupported(f"{error} {_TRAINING}" if is_training else str(error)) from None
+            raise Unsupported(f"{error} {_TRAINING}" if "train" in str(error) else str(error)) from None
         except Exception as error:
             raise Unsupported(f"it cannot be converted: {_first_line(error)}") from None
     used = [key for key in graph.constants.values() if isinstance(key, str)]
@@ -79,6 +85,14 @@ class _Caller(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, inputs: Sequence[Any]) -> Any:
         return self._call({int(key): weight for key, weight in self.weights.items()}, inputs)
+
+
+def _draws(node: Any) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    parameters = node.target._schema.arguments
+    given = {x.name: x.default_value for x in parameters} | dict(zip([x.name for x in parameters], node.args))
+    return all((given | dict(node.kwargs)).get(name, True) for name in _CHANCES)
 
 
 def _like(tensor: torch.Tensor) -> torch.Tensor:
