@@ -19,6 +19,7 @@ from benchmarks import (
     batching,
     captures,
     checks,
+    compiling,
     crowd,
     dtypes,
     encoding,
@@ -98,12 +99,14 @@ GROUPS = {
     "torch-encoding": encoding.run,
     "torch-hub": hub.run_on_gpu,
     "torch-cpu-hub": hub.run_on_cpu,
+    "torch-compile": compiling.run,
     "torch-loading": loading.run_on_gpu,
     "torch-neighbours": neighbours.run_on_gpu,
     "torch-side-by-side": side_by_side.run,
     "torch-memory": torch_engine.run_memory,
     "torch-cpu": torch_engine.run_on_cpu,
     "torch-cpu-batching": batching.run,
+    "torch-cpu-compile": compiling.run_on_cpu,
     "torch-cpu-encoding": encoding.run_on_cpu,
 }
 CURVES = {
