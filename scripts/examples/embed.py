@@ -1,10 +1,11 @@
 """Four processes embed sentences of natural length through one worker.
 
-It ends with 3 if it cannot get the model.
+The model is an ONNX file, so that nothing needs PyTorch. It ends with 3 if it cannot get the model.
 """
 
 import codecs
 import contextlib
+import functools
 import io
 import multiprocessing
 import sys
@@ -12,10 +13,11 @@ import time
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from semantic_search import REPOSITORY, direction, tokenizer, tokens
+from tokenizers import Tokenizer
 
 import tensorbroker as tb
 
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 PROCESSES, SECONDS = 4, 4
 
 with contextlib.redirect_stdout(io.StringIO()):
@@ -24,13 +26,30 @@ with contextlib.redirect_stdout(io.StringIO()):
 SENTENCES = [line for line in codecs.decode(this.s, "rot13").splitlines()[1:] if line]
 
 
+@functools.cache
+def tokenizer():
+    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+
+
+def tokens(sentence):
+    encoded = tokenizer().encode(sentence)
+    ids = np.array([encoded.ids[: sum(encoded.attention_mask)]])  # the tokenizer's own padding is dropped
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+
+def direction(states):
+    """The mean of a sentence's tokens, at unit length."""
+    mean = np.mean(states[0], axis=0)
+    return mean / np.linalg.norm(mean)
+
+
 def embed_for_a_while(backend):
     """Each process has no GPU context, and no copy of the model."""
     with tb.connect(backend=backend) as client:
         model, inputs, count = tb.lookup("demo"), list(map(tokens, SENTENCES)), 0
         started = time.perf_counter()
         while not count or time.perf_counter() < started + SECONDS:
-            vectors = [direction(np, model(each).numpy()) for each in inputs]
+            vectors = [direction(model(each).numpy()) for each in inputs]
             count += len(vectors)
         return vectors, count / (time.perf_counter() - started), client.stats().merged_calls / count
 

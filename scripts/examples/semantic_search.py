@@ -1,16 +1,10 @@
 """Semantic search with all-MiniLM-L6-v2. One process publishes the model and an index, and several query them."""
 
 import argparse
-import functools
 import multiprocessing
-
-import numpy as np
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import tensorbroker as tb
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 DOCUMENTS = [
     "Knead the dough and leave it to rise overnight.",
     "The striker scored twice in the second half, and the visitors never recovered.",
@@ -22,52 +16,24 @@ DOCUMENTS = [
 QUERIES = ["how to bake bread", "football results", "looking at planets", "taking a dog to the vet"]
 
 
-@functools.cache
-def tokenizer():
-    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-
-
-def tokens(sentence):
-    encoded = tokenizer().encode(sentence)
-    ids = np.array([encoded.ids[: sum(encoded.attention_mask)]])  # the tokenizer's own padding is dropped
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-
-
-def direction(xp, states):
-    """The mean of a sentence's tokens, at unit length."""
-    mean = xp.mean(states[0], axis=0)
-    return mean / xp.linalg.vector_norm(mean)
-
-
-def embed(sentence):
-    """This needs neither the model's file nor the onnx package. Sentences of any lengths share a batch."""
-    return direction(tb, tb.lookup("minilm")(**tokens(sentence)))
-
-
 def search(query):
-    vector = embed(query)
+    """This needs neither the model's files nor PyTorch. Queries of any lengths share a batch."""
+    vector = tb.text.embed(tb.lookup("minilm"), query)
     scores = (tb.lookup("search index") @ vector).numpy()
-    return DOCUMENTS[scores.argmax()], scores.max(), vector.numpy()
+    return DOCUMENTS[scores.argmax()], scores.max()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("queries", nargs="*", default=QUERIES)
-    queries, path = parser.parse_args().queries, hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    tb.publish("minilm", tb.onnx.load(path))
-    vectors = list(tb.publish("search index", tb.stack(list(map(embed, DOCUMENTS)))).numpy())
+    queries = parser.parse_args().queries
+    model = tb.publish("minilm", tb.transformers.load("hf://sentence-transformers/all-MiniLM-L6-v2"))
+    tb.publish("search index", tb.text.embed(model, DOCUMENTS))
     with multiprocessing.get_context("spawn").Pool(min(4, len(queries))) as processes:
-        for query, (document, score, vector) in zip(queries, processes.map(search, queries)):
+        for query, (document, score) in zip(queries, processes.map(search, queries)):
             print(f"{query}: {document} ({score:.2f})")
-            vectors.append(vector)
     tb.unpublish("minilm")
     tb.unpublish("search index")
-
-    import onnxruntime  # only to check the answers
-
-    session = onnxruntime.InferenceSession(path)
-    expected = [direction(np, session.run(None, tokens(sentence))[0]) for sentence in DOCUMENTS + queries]
-    print(f"the largest difference from onnxruntime is {np.abs(np.subtract(vectors, expected)).max():.1e}")
 
 
 if __name__ == "__main__":

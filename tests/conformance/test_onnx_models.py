@@ -6,6 +6,7 @@ from huggingface_hub import hf_hub_download
 from sklearn.datasets import load_sample_images
 
 import tensorbroker as tb
+from support.convolutions import resnet
 from support.models import example, mobilenet_v2, reference
 
 
@@ -26,8 +27,7 @@ def minilm():
 
 @pytest.mark.network
 def test_minilm(client):
-    search = example("semantic_search")
-    one, other = (search["tokens"](sentence) for sentence in search["DOCUMENTS"][:2])
+    one, other = map(example("embed")["tokens"], example("semantic_search")["DOCUMENTS"][:2])
     assert_matches(minilm(), one)
     assert_matches(minilm(), other)
     length = one["input_ids"].shape[1]
@@ -38,7 +38,7 @@ def test_minilm(client):
 
 @pytest.mark.network
 def test_resnet_18(client):
-    assert_matches(example("classify_photo")["resnet"](18), photo())
+    assert_matches(resnet(18), photo())
 
 
 def test_mobilenet_v2(client):

@@ -122,12 +122,14 @@ def test_a_cnn_trained_on_the_cpu_predicts_on_a_wgpu_worker(pool, wgsl_backend, 
 
 @pytest.mark.network
 def test_semantic_search_from_several_processes(pool):
+    pytest.importorskip("torch")
     lines = run_example(pool, "semantic_search").splitlines()
     assert [word in line for word, line in zip(["dough", "striker", "Saturn", "Puppies"], lines)] == [True] * 4
-    assert float(lines[4].removeprefix("the largest difference from onnxruntime is ")) < 1e-5
+    assert [line[-6:] for line in lines] == ["(0.47)", "(0.28)", "(0.55)", "(0.45)"]  # sentence-transformers'
 
 
 @pytest.mark.network
 def test_a_photograph_is_classified(pool):
+    pytest.importorskip("torch")
     admiral = get_sample_data("grace_hopper.jpg", asfileobj=False)
     assert run_example(pool, "classify_photo", admiral).splitlines()[0].endswith("%  military uniform")

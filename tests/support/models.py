@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from support.convolutions import Network
 from tensorbroker._session.sender import Sender
 from tensorbroker_protocol.ops.graph import parse_template
 from tensorbroker_protocol.ops.layers import LAYERS
@@ -46,7 +47,7 @@ def layers_of(model, inputs):
 def mobilenet_v2():
     """Its architecture (Sandler et al., 2018), with seeded weights."""
     rng = np.random.default_rng(0)
-    net = example("classify_photo")["Network"]({"zero": np.float32(0), "six": np.float32(6)})
+    net = Network({"zero": np.float32(0), "six": np.float32(6)})
 
     def layer(x, inputs, outputs, size=1, stride=1, group=1, clipped=True):
         name, shape = f"layer{len(net.nodes)}", (outputs, inputs // group, size, size)
