@@ -13,7 +13,7 @@ from support.network import Team
 from support.pages import PAGES, ROOT, python_blocks
 
 TEAMS_POOL = "tcp://head:7600"
-NEEDS_TORCH = re.compile(r"^[^#\n]*tb\.(torch|transformers)\.", re.MULTILINE)
+NEEDS_TORCH = re.compile(r'^[^#\n]*(tb\.(torch|transformers)\.|backend="tensorbroker")', re.MULTILINE)
 ON_A_CLUSTER = "docs/ray.md"  # network/on_ray.py runs its blocks
 
 

@@ -103,21 +103,31 @@ def numpy():
 
 
 def transformers():
-    """A tiny model stands in for MiniLM, in a cache of its own."""
+    """Tiny models stand in for the two MiniLMs, in a cache of their own."""
     os.environ.update(HF_HUB_CACHE=str(Path("hub").absolute()), HF_HUB_OFFLINE="1")
     import torch
 
     from support import checkpoints
 
-    repository, commit = Path("hub/models--sentence-transformers--all-MiniLM-L6-v2"), "c" * 40
-    module = checkpoints.saved(snapshot := repository / "snapshots" / commit)
-    (tokenizer := checkpoints.tokenizer()).save_pretrained(snapshot)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
+    tokenizer, commit = checkpoints.tokenizer(), "c" * 40
+
+    def cached(name, *kind, **options):
+        repository = Path(f"hub/models--{name}")
+        module = checkpoints.saved(snapshot := repository / "snapshots" / commit, *kind, **options)
+        tokenizer.save_pretrained(snapshot)
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text(commit)
+        return module
+
+    module = cached("sentence-transformers--all-MiniLM-L6-v2")
+    ranker = cached("cross-encoder--ms-marco-MiniLM-L6-v2", "BertForSequenceClassification", num_labels=1)
     names = yield {"tokenizer": tokenizer}
     with torch.no_grad():
         expected = module(**{name: torch.from_numpy(x) for name, x in names["inputs"].items()})
+        score = ranker(**tokenizer("Where is the cat?", "A dog ran.", return_tensors="pt")).logits.sigmoid()
     close(names["pooler_output"], expected.pooler_output.numpy())
+    close(names["vectors"][1], expected.last_hidden_state[1].mean(0).numpy())
+    close(names["scores"][1:], score[0].numpy())
 
 
 def pytorch():
@@ -132,6 +142,7 @@ def pytorch():
     names = yield given | {"make_module": lambda: torch.nn.Linear(4, 3)}
     close(names["scores"], module(torch.tensor(x)).detach().numpy())
     close(names["model"](x), x @ W + B)
+    close(names["result"], module.forward(names["example"]).detach().numpy())
 
 
 def usage():

@@ -44,7 +44,7 @@ def without_cuda() -> Iterator[None]:
             return bool(is_built() and (threading.get_ident() != thread or torch.cuda.is_initialized()))
 
         # Where CUDA seems to be missing, fake tensors would ask its driver for the count of cards all the same.
-        unasked = mock.patch.object(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)
+        unasked = mock.patch.object(torch._C, "_ensureCUDADeviceGuardSet", lambda: None, create=True)
         with mock.patch.object(torch.cuda, "_is_compiled", seems_built), unasked:
             yield
 
@@ -54,7 +54,7 @@ def prepare_for(backend: Callable[..., Any]) -> None:
 
     def ours(*wrappers: Any) -> Any:
         """What one call of `torch.compile` has made of the backend, if it is inside any of these."""
-        compilers = (eval_frame.innermost_backend(x) for x in wrappers if callable(x))
+        compilers = (_unwrapped(x) for x in wrappers if callable(x))
         return next((x for x in compilers if getattr(x, "compiler_fn", x) is backend), None)
 
     @functools.wraps(compile_frame)
@@ -78,6 +78,11 @@ def prepare_for(backend: Callable[..., Any]) -> None:
         return decorate(context, function)
 
     convert_frame._compile, eval_frame._TorchDynamoContext.__call__ = compile_without_cuda, decorate_any_module
+
+
+def _unwrapped(compiler: Any) -> Any:
+    inner = getattr(compiler, "_torchdynamo_orig_backend", None)
+    return compiler if inner is None else _unwrapped(inner)
 
 
 def _traceable(module: Any) -> Callable[..., Any]:
