@@ -98,6 +98,12 @@ def test_a_size_of_one_takes_its_own_branch(cpu):
             agrees(model, module, torch.rand(shape))
 
 
+def test_python_sees_the_shape_that_a_squeeze_gives(cpu):
+    model, module = loaded(lambda x: x * x.squeeze().ndim + x.squeeze(0).shape[0], torch.rand(3, 4), free=(0,))
+    for rows in (1, 2):
+        agrees(model, module, torch.rand(rows, 4))
+
+
 def test_an_empty_input_takes_its_own_branch(cpu):
     model, module = loaded(lambda x: x.mean(0) if x.numel() else x.new_zeros(1), torch.rand(4, 3), free=(0, 1))
     for shape in ((0, 3), (1, 2), (2, 0)):
@@ -188,7 +194,8 @@ def test_inputs_and_outputs_keep_their_names(cpu):
     assert [port.name for port in model.outputs] == ["X", "ends_low", "ends_high", "all_0"]
     results = model(Extra=[1.0, 2.0], X=[10.0, 20.0], state_1=[100.0, 200.0], state_0=[0.0, 0.0])
     assert [x.tolist() for x in results] == [[-178, -356], -178, -89, [10, 20]]
-    assert [port.name for port in loaded(lambda x: (x, x + 1), x)[0].outputs] == ["output_0", "output_1"]
+    model = tb.torch.load(Function(lambda x: (x, x + 1)), x, (free,))
+    assert repr(model) == "<Model (inputs_0: float32[n]) -> (output_0: float32[n], output_1: float32[n])>"
 
 
 @pytest.mark.parametrize(
@@ -199,7 +206,7 @@ def test_inputs_and_outputs_keep_their_names(cpu):
         (torch.ones(2, 4), {0: "batch"}, ValueError, r"an item for each of \['input'\]"),
         (torch.ones(2, 4), {"x": {0: "batch"}}, ValueError, "names 'x'"),
         (torch.ones(2, 4), ({2: "batch"},), ValueError, r"axes of shape \(2, 4\)"),
-        (torch.ones(2, 4), ({1: "width"},), tb.Unsupported, "to be fixed.*Leave that size out"),
+        (torch.ones(2, 4), ({1: "width"},), tb.Unsupported, r"input.shape\[1\] to be fixed.*Leave that size out"),
     ],
 )
 def test_a_wrong_example_is_explained(cpu, example, shapes, error, text):
@@ -261,6 +268,15 @@ def test_weights_of_16_bits_keep_their_size_and_their_norms_do_not_overflow(clie
     assert sum(x.nbytes for x in model._weights.values()) == sum(x.nbytes for x in module.parameters())
     assert model.outputs[0].dtype == str(dtype).removeprefix("torch.")
     agrees(model, module, torch.arange(9), tolerance=4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_weight_of_16_bits_is_never_widened_whole(pool, backend, dtype):
+    table = nn.Embedding(2080, 2080, dtype=dtype)  # as float32, it takes over 16 MiB
+    module = Function(lambda table, ids: F.linear(table(ids) / 64, table.weight), table=table)
+    with tb.connect(pool.address, backend=backend, memory_limit="15MiB", op_fallback=False):
+        model, _ = loaded(module, torch.tensor([1, 2]))
+        agrees(model, module, torch.tensor([2079, 5]), tolerance=4 * torch.finfo(dtype).eps)
 
 
 def test_autocast_is_followed(cpu):

@@ -69,7 +69,7 @@ def test_the_longest_text_passes_and_a_longer_one_is_an_error(cpu):
     module = Writing(built("bert", TEXT | {"num_hidden_layers": 1}).config)
     model = tb.torch.load(module, torch.ones(1, 9, dtype=torch.int64), ({1: "length"},))
     agrees(model, module, texts(1, 40)["input_ids"])
-    with pytest.raises(ValueError, match=r"only if .*input_ids.shape\[1\].*40"):
+    with pytest.raises(ValueError, match=r"only if input_ids.shape\[1\] <= 40\."):
         model(texts(1, 41)["input_ids"])
 
 

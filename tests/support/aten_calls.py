@@ -64,7 +64,17 @@ def binary(t):
 
 def promotion(t):
     half, small = t.i.half(), t.i.to(torch.int8)
-    results = [t.bytes + 300, t.bytes * -1, t.bytes + small, t.bytes < 300, t.bytes == t.i, small * 100, t.i * 0.5]
+    results = [
+        t.bytes + 300,
+        t.bytes.add(t.bytes, alpha=-3),
+        t.i.sub(2, alpha=3),
+        t.bytes * -1,
+        t.bytes + small,
+        t.bytes < 300,
+        t.bytes == t.i,
+        small * 100,
+        t.i * 0.5,
+    ]
     results += [t.x + t.one, t.i + t.one, half * t.one, t.x * t.one[None], small + t.i[0, 0], half + t.x, t.i > 0.5]
     results += [
         t.flags + t.flags,
@@ -98,6 +108,7 @@ def halves(t):
     for dtype in (torch.float16, torch.bfloat16):
         x, tenth = t.x.to(dtype), torch.full((3,), 0.1, dtype=dtype)
         results += [(x.float() - t.x) * 1e3, (t.x - x.t().t()) * 1e3, x == t.x, tenth == 0.1, x * 2, x.double()]
+        results.append((torch.empty_like(x).copy_(t.y) - t.y) * 1e3)
         results += [(x + 4096).floor(), (x + 4096).long(), (x / 8 + 512).argmax(1), (t.x * 1e6).to(dtype).isinf()]
     return results
 

@@ -16,7 +16,7 @@ from tensorbroker._models.aten.ops.control import RETURN
 from tensorbroker._models.aten.table import HALVES, Op
 from tensorbroker._models.graph import ATEN, WEIGHT, Graph, Named, Node, Port, names_in
 from tensorbroker._models.shared.values import is_for_host
-from tensorbroker.torch._guards import guards_of
+from tensorbroker.torch._guards import guard_squeezed, guards_of
 from tensorbroker.torch._ports import input_names, output_names
 from tensorbroker.torch._rounding import Rounding
 from tensorbroker.torch._simplifying import IGNORED, decomposed, functional, is_known, is_wrapper, name_of
@@ -256,6 +256,8 @@ class _Converter:
         dtypes = list(map(self._whole.dtype, example if is_many else [] if example is None else [example]))
         arguments, keywords = self._argument(positional), {key: self._argument(x) for key, x in named.items()}
         examples = list(map(_example, pytree.tree_leaves(positional)))
+        if name.startswith("aten.squeeze"):
+            guard_squeezed(examples[0].shape, *positional[1:])
         if (op := TABLE.get(name)) is None:
             self._whole.missing.add(f"the op {name}")
         elif objection := _objection(op, arguments, keywords, [*dtypes, *map(_dtype, examples)]):

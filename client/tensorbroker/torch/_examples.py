@@ -53,7 +53,7 @@ def example_of(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any
     places: Any = nested
     if isinstance(dynamic_shapes, Mapping) and not dynamic_shapes.keys() <= nested.keys():
         places = flat
-    elif isinstance(dynamic_shapes, Sequence) and len(dynamic_shapes) != len(nested):
+    elif isinstance(dynamic_shapes, Sequence) and not _is_nested(dynamic_shapes, nested):
         places = [*positional, *named.values()]
     names = {n: name for n, name in enumerate(leaf_names(flat)) if isinstance(leaves[n], _ARRAYS)}
     tensors = {name: _copied(leaves[n]) for n, name in names.items()}
@@ -71,6 +71,12 @@ def example_of(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any
         return pytree.tree_unflatten([inputs[names[n]] if n in names else x for n, x in enumerate(leaves)], nesting)
 
     return Example(tensors, freed, arguments)
+
+
+def _is_nested(shapes: Sequence[Any], nested: Mapping[str, Any]) -> bool:
+    """Has it one item for all of `*args`, as PyTorch wants, and not one for each?"""
+    pairs = zip(nested.values(), shapes)
+    return len(shapes) == len(nested) and not any(type(x) is tuple and isinstance(y, Mapping) for x, y in pairs)
 
 
 def _specs(places: Any, shapes: Any, path: str) -> Iterator[tuple[int, tuple[Any, str]]]:

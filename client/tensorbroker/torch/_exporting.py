@@ -6,6 +6,7 @@ a size of 0, each get an export of their own.
 """
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from tensorbroker.torch._ops import WholeRecurrences
 from tensorbroker_protocol.errors import Unsupported
 
 _MOST_TRIES = 15  # every set of four sizes
+_FIXED = re.compile(r"\['([^']+)'\]\.size\(\)\[(\d+)\] as dynamic but your code specialized")
 _REMEDY = "Check that it runs on example_inputs, and that torch.export.export takes it."
 
 
@@ -78,9 +80,11 @@ def _explained(error: Exception) -> str:
         return "it returns a cache. Add use_cache=False to example_inputs, or load it with tb.transformers.load."
     if "data-dependent" in first:
         return f"{first.rstrip('.')}. Python branches on a tensor's value there: use torch.where or torch.cond."
-    if "specialized" in rest:
-        fixed = " ".join(line.strip(" -") for line in rest.splitlines() if "specialized" in line)
-        return f"it needs a size that dynamic_shapes frees to be fixed. {fixed} Leave that size out."
+    if fixed := [f"{name}.shape[{axis}]" for name, axis in _FIXED.findall(rest)]:
+        return (
+            f"it takes {', '.join(fixed)} to be fixed, as a weight's shape, a Python loop or int() does. "
+            "Leave that size out of dynamic_shapes."
+        )
     return f"{first.rstrip('.')}. {_REMEDY}"
 
 
@@ -128,7 +132,8 @@ def _quiet() -> Iterator[None]:
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):  # the first export has given them
+            yield
     finally:
         logger.disabled = was_disabled
 

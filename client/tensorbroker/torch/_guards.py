@@ -29,6 +29,13 @@ _FUNCTIONS = {
 _ASSUMED_LEAST = 2
 
 
+def guard_squeezed(shape: Sequence[Any], dims: Any = None) -> None:
+    """PyTorch keeps a free axis in a squeeze, and leaves no guard, though Python may go on to read the shape."""
+    chosen = range(len(shape)) if dims is None or not shape else dims if isinstance(dims, Sequence) else [dims]
+    for dim in chosen:
+        bool(shape[dim] == 1)
+
+
 def guards_of(program: Any, shapes: Sequence[Sequence[Any]], is_exact: bool) -> tuple[Formula, ...]:
     """`shapes` are the inputs', with PyTorch's symbols. A program `is_exact` if it took no size to be 2 or more."""
     axes = {("size", n, axis): size for n, shape in enumerate(shapes) for axis, size in enumerate(shape)}
@@ -54,7 +61,7 @@ def guards_of(program: Any, shapes: Sequence[Sequence[Any]], is_exact: bool) -> 
     # A guard on a size that depends on data is a check among the graph's nodes.
     conditions = [environment.replace(guard.expr) for guard in environment.guards]
     guards += [_formula(x, symbols) for x in conditions if x.free_symbols and x.free_symbols <= symbols.keys()]
-    return tuple(dict.fromkeys(guards))
+    return tuple(sorted(dict.fromkeys(guards), key=lambda guard: len(str(guard))))  # an error names the plainest
 
 
 def _formula(expression: Any, symbols: dict[Any, Formula]) -> Formula:
@@ -64,6 +71,9 @@ def _formula(expression: Any, symbols: dict[Any, Formula]) -> Formula:
         return bool(expression)
     if expression.is_Number:
         return int(expression) if expression.is_Integer else float(expression)
+    for whole, part in (expression.args, expression.args[::-1]) if expression.is_Equality else ():
+        if type(part).__name__ == "Min" and len(part.args) == 2 and whole in part.args:  # as a slice leaves it
+            return "le", _formula(whole, symbols), _formula(part.args[part.args[0] == whole], symbols)
     if (name := _FUNCTIONS.get(type(expression).__name__)) is None:
         raise Unsupported(
             f"the export makes an assumption about sizes that cannot be checked here: {expression}. "

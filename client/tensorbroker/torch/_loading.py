@@ -7,6 +7,7 @@ from tensorbroker._models.model import Model
 from tensorbroker._programs.compiled import checked_precision
 from tensorbroker._programs.progress import progress
 from tensorbroker._programs.publishing import hold
+from tensorbroker_protocol.errors import Unsupported
 
 
 def load(
@@ -38,6 +39,8 @@ def load(
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"tb.torch.load takes a torch.nn.Module, not {type(module).__name__}")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise Unsupported("torch.export does not take TorchScript: load the module that it was made from")
     if weights is None:
         refuse_meta(module)
     module, contents = Hollow(module, {}) if weights is None else hollow(module, weights, device)

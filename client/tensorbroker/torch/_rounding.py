@@ -44,7 +44,7 @@ class Rounding:
         if dtype not in HALVES:
             return
         states = [self._unrounded[name] for name in names_in(arguments) if name in self._unrounded]
-        if kind == "casting" and sources[0] not in (dtype, "bool"):
+        if kind == "casting" and not {dtype, "bool"}.issuperset(sources):
             self._unrounded[result.name] = _Unrounded(dtype, True)
         elif kind in ("smooth", "jumping"):
             self._unrounded[result.name] = _Unrounded(dtype, False)

@@ -60,11 +60,17 @@ def serving(graph: Graph, shapes: Shapes) -> Graph:
             return candidate
     names = [port.name for port in graph.inputs]
     given = ", ".join(f"{name} of shape {tuple(map(present, shape))}" for name, shape in zip(names, shapes))
+    nearest = [graph, *(variant for variant in graph.variants if _is_for(variant, shapes))][-1]
     raise ValueError(
-        f"the model was given {given}, and its export holds only if {_text(broken(graph, shapes), names)}. "
+        f"the model was given {given}, and its export holds only if {_text(broken(nearest, shapes), names)}. "
         "Either the module cannot take these sizes, or it takes another path for them than for its example. "
         "In that case, load it again with an example of such sizes."
     )
+
+
+def _is_for(variant: Graph, shapes: Shapes) -> bool:
+    pairs = [pair for port, shape in zip(variant.inputs, shapes) for pair in zip(port.shape or (), shape)]
+    return all(type(fixed) is not int or fixed == present(size) for fixed, size in pairs)
 
 
 def _text(formula: Formula, names: Sequence[str], is_inner: bool = False) -> str:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tensorbroker._models.aten.ops.casts import number
 from tensorbroker._models.aten.table import Kind, Value, op
 from tensorbroker._models.shared import functions as tb
 from tensorbroker._models.shared.formulas import truncated_quotient, truncated_remainder
@@ -122,16 +123,24 @@ _rows(
 op("round.decimals", "jumping")(lambda x, *, decimals: x.round(decimals))
 
 
+def scaled(x: Any, alpha: Any, like: Value) -> Any:
+    """One of x and `like` is a tensor, whose dtype the product has."""
+    if _is(alpha, 1):
+        return x
+    x = _tensor(x, like)
+    return x * number(alpha, x.dtype.name)
+
+
 @op(_both("add"), promoted="a b", takes_complex=True)
 def add(a: Value, b: Value, alpha: Any = 1) -> Value:
     if type(b) is int and b == 0:  # as in the offsets of transformers' positions
         return a
-    return a + (b if _is(alpha, 1) else b * alpha)
+    return a + scaled(b, alpha, a)
 
 
 @op(_both("sub"), promoted="a b", takes_complex=True)
 def subtract(a: Value, b: Value, alpha: Any = 1) -> Value:
-    return a - (b if _is(alpha, 1) else b * alpha)
+    return a - scaled(b, alpha, a)
 
 
 op(_both("rsub"), promoted="a b", takes_complex=True)(lambda a, b, alpha=1: subtract(b, a, alpha))

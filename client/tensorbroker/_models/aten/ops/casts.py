@@ -67,6 +67,6 @@ def to(x: Value, other: Value = None, *, dtype: str) -> Value:
 op("convert_element_type", "casting", takes_complex=True, prefix="prims.")(to)
 
 
-@op("copy", "jumping", promoted="source", takes_complex=True)
+@op("copy", "casting", promoted="source", takes_complex=True)
 def copy(x: Value, source: Value) -> Value:
     return tb.broadcast_to(source, x.shape)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._models.aten.ops.arithmetic import scaled
 from tensorbroker._models.aten.ops.creation import full
 from tensorbroker._models.aten.table import Value, op, ranked
 from tensorbroker._models.shared import functions as tb
@@ -24,7 +25,7 @@ def _from_zero(indices: Value, size: int) -> Value:
 
 
 @op("embedding", "moving")
-def embedding(table: Value, ids: Value, padding: int, scaled: bool, sparse: bool) -> Value:
+def embedding(table: Value, ids: Value, padding: int, by_frequency: bool, sparse: bool) -> Value:
     return taken(tb, table, _from_zero(ids, table.shape[0]), 0)
 
 
@@ -129,7 +130,7 @@ def _write_rows(x: Value, dim: int, indices: Value, source: Value, combiner: str
 
 @op("index_add")
 def index_add(x: Value, dim: int, indices: Value, source: Value, *, alpha: Any) -> Value:
-    return _write_rows(x, dim, indices, (source * alpha).astype(x.dtype), "add")
+    return _write_rows(x, dim, indices, scaled(source, alpha, x), "add")
 
 
 op("index_copy", "moving")(lambda x, dim, indices, source: _write_rows(x, dim, indices, source, None))
@@ -196,7 +197,7 @@ def embedding_bag(
     table: Value,
     ids: Value,
     offsets: Value,
-    scaled: bool,
+    by_frequency: bool,
     mode: int,
     sparse: bool,
     weights: Value,
