@@ -298,7 +298,7 @@ class Tied(nn.Module):
         nn.init.uniform_(self.norm.running_mean)
 
     def forward(self, ids):
-        return self.head(self.norm(self.table(ids))) * torch.tensor(0.5, device=ids.device) + self.offsets
+        return self.head(self.norm(self.table(ids)).relu_()) * torch.tensor(0.5, device=ids.device) + self.offsets
 
 
 def on_meta():
@@ -327,6 +327,15 @@ def test_a_module_on_the_meta_device_takes_a_checkpoint(cpu, tmp_path, form):
     agrees(model, module, torch.tensor([7, 299, 0]))
     assert empty.table.weight.is_meta
     assert [x.itemsize for x in model._weights.values() if x.shape == (300, 4)] == [2 if form == "bfloat16" else 4]
+
+
+def test_weights_may_have_any_names(cpu):
+    class Numbered(nn.ModuleList):
+        def forward(self, x):
+            return (x * 2 + 1) * self[0][0] + self[1][0]
+
+    module = Numbered([nn.ParameterList([torch.rand(3)]) for _ in range(2)])
+    agrees(loaded(module, torch.rand(3))[0], module, torch.rand(3))
 
 
 def test_weights_that_do_not_fit_are_all_named(cpu):

@@ -154,7 +154,7 @@ class _Whole:
 
 
 class _Converter:
-    """Of one graph. Names of its own begin with %, so no input has one of them."""
+    """Of one graph. Names of its own begin with %, or for constants with $, so no input has one of them."""
 
     def __init__(self, whole: _Whole) -> None:
         self.values: dict[Any, Any] = {}  # for each of PyTorch's nodes, what stands for it among arguments
@@ -211,7 +211,7 @@ class _Converter:
         if not isinstance(tensor, torch.Tensor):
             self._whole.missing.add(f"the object {target!r}, which is not a tensor")
             return Named("")
-        name, dtype = f"%{target}", self._whole.dtype(tensor)
+        name, dtype = f"${target}", self._whole.dtype(tensor)
         if not (isinstance(tensor, torch.nn.Parameter) or tensor.is_meta or self._whole.missing):
             array = stored(tensor)
             if is_for_host(array):

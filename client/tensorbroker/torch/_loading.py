@@ -47,5 +47,6 @@ def load(
     with progress(f"exporting {type(module).__name__}"):
         graph, tensors = exported(module, example_inputs, dynamic_shapes)
     session = session_for(device)
-    arrays = {key: contents[key] if key in contents else stored(x) for key, x in tensors.items()}
+    names = {key: key.rstrip("'") for key in tensors}  # a stand-in must never be taken for a weight
+    arrays = {key: contents[name] if name in contents else stored(tensors[key]) for key, name in names.items()}
     return Model(graph._replace(precision=precision), hold(session, arrays), Device(session))
