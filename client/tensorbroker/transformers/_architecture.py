@@ -32,18 +32,15 @@ class Architecture(NamedTuple):
         return argument in inspect.signature(self.module_class.forward).parameters
 
     def on_meta(self, attention: str = "eager") -> Any:
-        """In float32, since the pool keeps activations so at any precision. Its buffers have their real values."""
+        """In float32, which is the dtype of activations at any precision. Its buffers have their real values."""
         with torch.device("meta"):
             config = copy.deepcopy(self.config)
             module = self.module_class._from_config(config, dtype=torch.float32, attn_implementation=attention)
         # As `from_pretrained` does it. A buffer that is then left out shows as NaN in the check.
         for part in module.modules():
             for name, buffer in part.named_buffers(recurse=False):
-                setattr(
-                    part,
-                    name,
-                    torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu"),
-                )
+                unset = torch.nan if buffer.is_floating_point() else 0
+                setattr(part, name, torch.full_like(buffer, unset, device="cpu"))
         module.initialize_weights()
         return module.eval().requires_grad_(False)
 
@@ -61,9 +58,8 @@ class Architecture(NamedTuple):
             part = module.get_submodule(owner)
             if isinstance(present := getattr(part, name), torch.nn.Parameter):
                 empty = torch.full((), torch.nan, dtype=torch.float32).expand(present.shape)
-                setattr(
-                    part, name, placeholders.setdefault(id(weight), torch.nn.Parameter(empty, requires_grad=False))
-                )
+                placeholder = placeholders.setdefault(id(weight), torch.nn.Parameter(empty, requires_grad=False))
+                setattr(part, name, placeholder)
             else:
                 setattr(part, name, weight.tensor().to(present.dtype))
         return module

@@ -73,7 +73,7 @@ def _read(repository: Repository, refusal: Refusal) -> _Parts:
     repository, architecture, tokenizer = pipeline.transformer, None, None
     config = repository.json("config.json")
     files = _checkpoint.files_of(repository, refusal, config.get("transformers_weights"))
-    if config:
+    if "config.json" in repository.names():
         with staged(repository) as folder:
             if architecture := architecture_of(config, folder, pipeline.embeds, refusal):
                 tokenizer = _text.tokenizer_of(folder, pipeline, refusal)
@@ -91,11 +91,8 @@ def _read(repository: Repository, refusal: Refusal) -> _Parts:
         refusal.add(f"transformers cannot build it: {cause(error)}", "Check its config.json.")
         raise refusal.error() from error
     weights = weights_for(module, _checkpoint.read(repository, files), refusal)
-    text = (
-        None
-        if architecture.kind == "image"
-        else _text.settings_of(architecture, module, tokenizer, pipeline, refusal)
-    )
+    has_text = architecture.kind != "image"
+    text = _text.settings_of(architecture, module, tokenizer, pipeline, refusal) if has_text else None
     if refusal.reasons:
         raise refusal.error()
     for_text = dict(pipeline.weights)

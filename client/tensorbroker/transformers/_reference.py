@@ -14,10 +14,8 @@ from tensorbroker.transformers._checkpoint import Weight
 from tensorbroker_protocol.ops.dtypes import Array
 
 _BLOCK_ELEMENTS = 2**22
-# These read no values.
-_DESCRIBING = frozenset(
-    ["size", "dim", "numel", "is_floating_point", "__len__", "shape", "dtype", "device", "ndim"]
-)
+_DESCRIBING_METHODS = ("size", "dim", "numel", "is_floating_point", "__len__")
+_PROPERTIES_WITH_VALUES = ("T", "mT", "data")
 
 
 def answers(
@@ -42,9 +40,7 @@ class _Streaming(TorchFunctionMode):  # type: ignore[misc]
         if self._stop.is_set():
             raise CancelledError
         named = named or {}
-        # A property comes as its getter.
-        described = function.__self__ if function.__name__ == "__get__" else function  # type: ignore[attr-defined]
-        if getattr(described, "__name__", "") in _DESCRIBING:
+        if not _reads_values(function):
             return function(*positional, **named)
         weight = self._weights.get(id(positional[1])) if len(positional) > 1 else None
         if weight is not None and function is functional.embedding:
@@ -63,3 +59,9 @@ class _Streaming(TorchFunctionMode):  # type: ignore[misc]
         if type(value) in (list, tuple):
             return type(value)(map(self._real, value))
         return self._weights[id(value)].tensor().float() if id(value) in self._weights else value
+
+
+def _reads_values(function: Any) -> bool:
+    if function.__name__ == "__get__":  # a property comes as its getter
+        return getattr(function.__self__, "__name__", "") in _PROPERTIES_WITH_VALUES
+    return function.__name__ not in _DESCRIBING_METHODS
