@@ -54,6 +54,11 @@ def _torch() -> Any:
     return torch
 
 
+def _hide_cards() -> None:
+    """An exporter may start CUDA, and that memory would count as the pool's."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def _backend() -> Any:
     """A checkout that is only on PYTHONPATH has no entry point."""
     from tensorbroker.torch._backend import backend
@@ -214,7 +219,8 @@ def _run(machine: Machine, address: str) -> Iterator[Row]:
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, _QUIET))
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        helpers = stack.enter_context(ProcessPoolExecutor(min(len(ways) + 1, machine.processes), PROCESSES))
+        count = min(len(ways) + 1, machine.processes)
+        helpers = stack.enter_context(ProcessPoolExecutor(count, PROCESSES, _hide_cards))
         helpers.submit(_save, folder).result()
         cases = helpers.submit(_cases, folder, machine.lengths)
         pickles = {way: helpers.submit(_pickled, way, folder, address) for way in ways}

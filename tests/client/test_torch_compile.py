@@ -161,6 +161,32 @@ def test_a_write_through_an_earlier_numpy_view_is_seen(cpu):
     close(forward(x), layer(x))
 
 
+def test_a_watched_module_can_still_be_trained_saved_resized_and_shared(cpu, tmp_path):
+    ours = nn.Sequential(nn.Embedding(300, 200), nn.Linear(200, 200), nn.BatchNorm1d(200)).eval()
+    theirs, forward, ids = copy.deepcopy(ours), compiled(ours), torch.arange(300)
+
+    def train(module):
+        with torch.enable_grad():
+            module.train()(ids).sin().sum().backward()
+        torch.optim.SGD(module.eval().parameters(), 1e-3, fused=True).step()
+
+    def resize(module):
+        module[2].running_mean.resize_(400).fill_(1).resize_(200)
+
+    def save(module):
+        torch.save(module.state_dict(), tmp_path / "saved.pt")
+
+    for use in (save, train, resize, nn.Module.share_memory, train):
+        forward(ids)
+        use(ours), use(theirs)
+        close(on_pool(cpu, forward, ids), theirs(ids), atol=1e-4)
+
+
+def test_a_captured_conjugate_keeps_its_sign(cpu):
+    factor, x = torch.randn(3, dtype=torch.complex64).conj(), torch.randn(3, dtype=torch.complex64)
+    close(on_pool(cpu, compiled(lambda x: x * factor), x), x * factor)
+
+
 def test_a_write_that_one_graph_has_seen_is_seen_by_the_others(cpu):
     layer, x = nn.Linear(100, 100), torch.randn(3, 100)
     first, second = compiled(lambda x: layer(x) + 1), compiled(lambda x: layer(x) * 2)
@@ -247,6 +273,16 @@ def test_results_share_memory_and_have_strides_as_in_pytorch(cpu):
             results[0].zero_()
         close(ours, theirs)
     assert forward(x)[2].data_ptr() == x.data_ptr()
+
+
+def test_a_view_is_of_its_own_argument_though_two_overlapped_in_the_trace(cpu):
+    def function(a, b):
+        values, places = (a + b).sort()
+        return b.split(2)[1], values, values[1:], places
+
+    x, forward = torch.randn(5), compiled(function)
+    for arguments in [(x[:4], x[1:]), (torch.randn(4), torch.randn(4))]:
+        close(on_pool(cpu, forward, *arguments), function(*arguments))
 
 
 def test_graph_breaks_and_branches_on_data_are_followed(cpu):

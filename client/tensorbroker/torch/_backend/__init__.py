@@ -24,7 +24,7 @@ def backend(
         precision = _precision(options, mode)
     except (TypeError, ValueError) as error:
         return partial(_raise, error)  # since dynamo would report it as a crash of the compiler
-    local = Local(module, dynamo.present())
+    local = Local(module, dynamo.reasons_given())
     try:
         return Remote(Boundary(module, examples), local, precision).__call__
     except Unsupported as reason:

@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch._dynamo.source import ChainedSource, LocalSource
 from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.utils._pytree import tree_leaves
 
 from tensorbroker.torch._backend.fused import SPELT_OUT
 from tensorbroker_protocol.errors import Unsupported
@@ -72,9 +73,8 @@ class Boundary:
         switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
         self._grad_mode = switches[-1].args[0] if switches else None  # in which the graph leaves its caller
         for node in reversed(graph.nodes):
-            if node in switches or (
-                node.op != "placeholder" and not node.users and isinstance(_fake(node), _SYMBOLS)
-            ):
+            is_unused_number = node.op != "placeholder" and not node.users and isinstance(_fake(node), _SYMBOLS)
+            if is_unused_number or node in switches:
                 graph.erase_node(node)
 
         self.axes: dict[int, Axis] = {}
@@ -130,13 +130,12 @@ class Boundary:
         for position, given in enumerate(self._fakes):
             if given is fake:
                 return Result(position)
-        for position, given in enumerate(self._fakes):
-            if _overlap(given, fake):
-                return Result(position, self._view(fake, given))
+        # Arguments may overlap in one call and not in the next, so it is the graph that says whose view this is.
+        if (base := _base(node, fake)).op == "placeholder":
+            return Result(graph.find_nodes(op="placeholder").index(base), self._view(fake, _fake(base)))
         if not any(_overlap(other, fake) and other is not fake for other in map(_fake, results)):
             return Result(self._fetch(graph, next(other for other in results if _fake(other) is fake)))
         # Results that share memory are views of the tensor for which it was made.
-        base = next((other for other in graph.nodes if _overlap(_fake(other), fake)), node)
         if not _fills_its_memory(_fake(base)):
             raise Unsupported("its results share memory in a way that cannot be made again from their values.")
         return Result(self._fetch(graph, base), None if _fake(base) is fake else self._view(fake, _fake(base)))
@@ -236,7 +235,8 @@ def _other_operand(user: Any, number: Any) -> Any:
 
 def _lasts(place: Any) -> bool:
     """Is it a module's tensor, a global or a closure's, and so likely the same at the next call?"""
-    if (argument := place.meta["grapharg"]).pass_arg_as_tensor:
+    # The memory of a lazy conjugate or negative does not hold its values.
+    if (argument := place.meta["grapharg"]).pass_arg_as_tensor or _fake(place).is_conj() or _fake(place).is_neg():
         return False
     root = argument.source.get_base() if isinstance(argument.source, ChainedSource) else argument.source
     is_local = isinstance(root, LocalSource) and (root.is_input or not root.is_derefed_cell_contents)
@@ -246,6 +246,16 @@ def _lasts(place: Any) -> bool:
 def _overlap(first: Any, second: Any) -> bool:
     are_tensors = all(isinstance(x, torch.Tensor) and x.layout == torch.strided for x in (first, second))
     return are_tensors and torch._C._is_alias_of(first, second)
+
+
+def _base(node: Any, fake: Any) -> Any:
+    """The earliest node that gives one tensor with this one's memory, among those that it is made from."""
+    base = node
+    while node is not None:
+        base = node if isinstance(_fake(node), torch.Tensor) else base
+        sources = (x for x in node.all_input_nodes if any(_overlap(y, fake) for y in tree_leaves(_fake(x))))
+        node = next(sources, None)
+    return base
 
 
 def _hint(number: Any) -> int | None:

@@ -3,6 +3,7 @@
 - Dynamo saves the state of CUDA's generator and asks for its stream, even for a function of CPU tensors. That
   starts CUDA, which costs memory on the card, and makes every later trace in a forked child fail.
 - It starts no trace in PyTorch's own code, so `compile` on a module such as `nn.Sequential` would do nothing.
+  It also leaves recurrent layers out, unless it is told otherwise.
 
 Both come before it calls the backend. None of its hooks is so early and outlasts `torch.compiler.reset`, so two of
 its functions are wrapped.
@@ -12,23 +13,18 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, trace_rules
 
-
-class Frame(NamedTuple):
-    name: str  # of the function that is traced
-    warned: set[str]  # the reasons that have been given for any graph of the same `torch.compile`
-
-
 _tracing = threading.local()
 
 
-def present() -> Frame:
-    return getattr(_tracing, "frame", None) or Frame("a graph", set())
+def reasons_given() -> set[str]:
+    """For running locally, by any graph of the `torch.compile` that this thread is tracing for."""
+    return getattr(_tracing, "reasons", set())
 
 
 @contextmanager
@@ -58,17 +54,14 @@ def prepare_for(backend: Callable[..., Any]) -> None:
         return next((x for x in compilers if getattr(x, "compiler_fn", x) is backend), None)
 
     @functools.wraps(compile_frame)
-    def compile_without_cuda(code: Any, *positional: Any, **named: Any) -> Any:
+    def compile_without_cuda(*positional: Any, **named: Any) -> Any:
         if (compiler := ours(*positional, *named.values())) is None:
-            return compile_frame(code, *positional, **named)
-        _tracing.frame = Frame(code.co_qualname, vars(compiler).setdefault("tensorbroker_warned", set()))
+            return compile_frame(*positional, **named)
+        _tracing.reasons = vars(compiler).setdefault("tensorbroker_reasons", set())
         # With dynamic=True, each float of a module, such as an epsilon, would be made a tensor at each call.
         floats_are_fixed = config.specialize_float or not config.assume_static_by_default
-        try:
-            with without_cuda(), config.patch(specialize_float=floats_are_fixed, allow_rnn=True):
-                return compile_frame(code, *positional, **named)
-        finally:
-            _tracing.frame = None
+        with without_cuda(), config.patch(specialize_float=floats_are_fixed, allow_rnn=True):
+            return compile_frame(*positional, **named)
 
     @functools.wraps(decorate)
     def decorate_any_module(context: Any, function: Any) -> Any:
@@ -90,6 +83,5 @@ def _traceable(module: Any) -> Callable[..., Any]:
         return module._call_impl(*positional, **named)
 
     # Dynamo keeps a few graphs for each code object, so modules must not share one.
-    name = f"{type(module).__name__}.forward"
-    forward.__code__ = forward.__code__.replace(co_name=f"forward_{id(module)}", co_qualname=name)
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_{id(module)}")
     return forward

@@ -18,7 +18,6 @@ from tensorbroker._programs.publishing import hold
 from tensorbroker._session.session import Session
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.torch._backend.boundary import Boundary, Fetched
-from tensorbroker.torch._backend.dynamo import Frame
 from tensorbroker.torch._backend.exporting import Exported, exported
 from tensorbroker.torch._backend.weights import Bindings
 from tensorbroker_protocol.cache import Cache
@@ -34,8 +33,8 @@ _OVERLAP = "it writes to a tensor that shares memory with another of its argumen
 
 
 class Local:
-    def __init__(self, module: Any, frame: Frame) -> None:
-        self.forward, self._frame = module.forward, frame
+    def __init__(self, module: Any, reasons_given: set[str]) -> None:
+        self.forward, self._given = module.forward, reasons_given
 
     def run(self, reason: str, *arguments: Any) -> Any:
         self.warn(reason)
@@ -43,13 +42,13 @@ class Local:
 
     def warn(self, reason: str, kind: str | None = None) -> None:
         """Once for each reason, or for each `kind` of reason."""
-        if (kind or reason) not in self._frame.warned:
+        if (kind or reason) not in self._given:
             frame, level = sys._getframe(), 1
             while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
                 frame, level = frame.f_back, level + 1
-            message = f"a graph of {self._frame.name} runs in this process, and not on the pool, because {reason}"
+            message = f"compiled code runs in this process, and not on the pool, because {reason}"
             warnings.warn(message, FallbackWarning, stacklevel=level)
-            self._frame.warned.add(kind or reason)  # only now, so that as an error it is raised each time
+            self._given.add(kind or reason)  # only now, so that as an error it is raised each time
 
 
 class _Variant:

@@ -3,10 +3,10 @@
 Three things tell of a change, and none reads a whole large tensor:
 
 - A tensor's address and its version counter show that it was replaced, or written to in the ordinary way.
-- Writes through `.data`, and to tensors of inference mode, move no counter. So memory that PyTorch has allocated is
-  marked as copy-on-write, with no other owner. Any write then clears the mark, and copies nothing.
-- Memory that is a file's cannot be marked, and NumPy writes past a mark. There, each call compares all of a small
-  tensor, and the next stripe of a large one.
+- Writes through `.data` or NumPy, and to tensors of inference mode, move no counter. So each call compares all of
+  a small tensor, and the next stripe of a large one.
+- A large parameter is instead marked as copy-on-write, with no other owner, if PyTorch has allocated its memory and
+  NumPy has not seen it. Any write then clears the mark, and copies nothing.
 """
 
 import contextlib
@@ -101,8 +101,10 @@ class _Storage:
     """The weights that lie in one storage, by their layouts. They share its mark."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        with contextlib.suppress(RuntimeError):  # for memory that is not PyTorch's own
-            torch._lazy_clone(tensor.detach())
+        # PyTorch fails if a marked storage is made larger, as a buffer may be. One with no counter needs the mark.
+        if tensor.nbytes > _WHOLE_BYTES and (isinstance(tensor, torch.nn.Parameter) or tensor.is_inference()):
+            with contextlib.suppress(RuntimeError):  # for memory that is not PyTorch's own
+                torch._lazy_clone(tensor.detach())
         self.address, self.is_marked = _address(tensor), _is_marked(tensor)
         self.weights: dict[tuple[Any, ...], _Weight] = {}
 
