@@ -88,7 +88,7 @@ def test_a_long_text_is_cut_as_the_library_cuts_it_without_being_read_whole(fami
     texts = [PROSE * 150, " " * long + PROSE + "\n" * long, "q" * long, "漢" * long, "is " + "é" * long + " it"]
     texts += [("better" + " " * 2**12) * 70, *[PROSE[start:] * 2 for start in range(30)]]
     made, most = tokens(family, 40, side, texts)
-    expected = text_models.tokenizer(family, 40, side).encode_batch_fast(texts)
+    expected = text_models.tokenizer(family, 40, side).encode_batch(texts)
     assert made == [(each.ids, each.type_ids) for each in expected]
     assert most < 0.7 * long
 
@@ -98,7 +98,7 @@ def test_a_long_text_is_cut_as_the_library_cuts_it_without_being_read_whole(fami
 def test_a_pair_is_cut_as_the_library_cuts_it(family, side):
     texts = ["is " * count for count in (0, 1, 4, 5, 6, 7, 11, 12, 13, 30, 170, 171)]
     for max_length, query in itertools.product((12, 13), texts):
-        expected = text_models.tokenizer(family, max_length, side).encode_batch_fast([(query, x) for x in texts])
+        expected = text_models.tokenizer(family, max_length, side).encode_batch([(query, x) for x in texts])
         assert tokens(family, max_length, side, texts, query)[0] == [(x.ids, x.type_ids) for x in expected]
 
 
