@@ -1,5 +1,6 @@
 """`tb.torch.load`: sizes that vary, names, weights, and what it refuses."""
 
+import dataclasses
 import json
 import math
 import pickle
@@ -196,6 +197,20 @@ def test_inputs_and_outputs_keep_their_names(cpu):
     assert [x.tolist() for x in results] == [[-178, -356], -178, -89, [10, 20]]
     model = tb.torch.load(Function(lambda x: (x, x + 1)), x, (free,))
     assert repr(model) == "<Model (inputs_0: float32[n]) -> (output_0: float32[n], output_1: float32[n])>"
+
+
+def test_a_registered_class_of_results_keeps_its_names(cpu):
+    class Keyless(dict):
+        """As transformers 4 registers its outputs."""
+
+    fields = dataclasses.make_dataclass("Fields", ["low", "absent", "high"])
+    torch.export.register_dataclass(fields, serialized_type_name="tests.Fields")
+    torch.utils._pytree.register_pytree_node(
+        Keyless, lambda x: (list(x.values()), list(x)), lambda values, keys: Keyless(zip(keys, values))
+    )
+    model, _ = loaded(lambda x: Keyless(total=x.sum(), ends=fields(x.min(), None, x.max())), torch.rand(2))
+    assert [port.name for port in model.outputs] == ["total", "ends_low", "ends_high"]
+    assert [x.item() for x in model([3.0, 1.0])] == [4, 1, 3]
 
 
 @pytest.mark.parametrize(
