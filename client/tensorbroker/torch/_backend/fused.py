@@ -46,17 +46,17 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
     activation = functional.gelu if use_gelu else functional.relu
 
     def attend(x: Any) -> Any:
-        arguments = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
+        arguments: tuple[Any, ...] = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
         return _attention(*arguments)[0]
 
     def feed(x: Any) -> Any:
         return functional.linear(activation(functional.linear(x, *linears[:2])), *linears[2:])
 
-    for step, norm in ((attend, norms[:2]), (feed, norms[2:])):
+    for step, weight, bias in ((attend, norms[0], norms[1]), (feed, norms[2], norms[3])):
         if norm_first:
-            x = x + step(functional.layer_norm(x, [width], *norm, eps))
+            x = x + step(functional.layer_norm(x, [width], weight, bias, eps))
         else:
-            x = functional.layer_norm(x + step(x), [width], *norm, eps)
+            x = functional.layer_norm(x + step(x), [width], weight, bias, eps)
     return x
 
 
