@@ -47,10 +47,7 @@ class _Streaming(TorchFunctionMode):  # type: ignore[misc]
             rows, places = np.unique(positional[0].numpy(), return_inverse=True)
             return weight.tensor(rows).float()[torch.from_numpy(places).reshape(positional[0].shape)]
         if weight is not None and function is functional.linear and weight.array.ndim == 2:
-            count, depth = weight.array.shape
-            step = max(1, _BLOCK_ELEMENTS // depth)
-            blocks = (weight.tensor(slice(start, start + step)).float() for start in range(0, count, step))
-            product = torch.cat([function(self._real(positional[0]), block) for block in blocks], -1)
+            product = _product(self._real(positional[0]), weight)
             bias = self._real(positional[2] if len(positional) > 2 else named.get("bias"))
             return product if bias is None else product + bias
         return function(*map(self._real, positional), **{name: self._real(x) for name, x in named.items()})
@@ -59,6 +56,16 @@ class _Streaming(TorchFunctionMode):  # type: ignore[misc]
         if type(value) in (list, tuple):
             return type(value)(map(self._real, value))
         return self._weights[id(value)].tensor().float() if id(value) in self._weights else value
+
+
+def _product(x: Any, weight: Weight) -> Any:
+    """Nothing is kept from one block to the next, or the allocator could reuse none of the memory between them."""
+    count, depth = weight.array.shape
+    step = max(1, _BLOCK_ELEMENTS // depth)
+    product, wide = x.new_empty(*x.shape[:-1], count), x.new_empty(min(step, count), depth)
+    for rows in (slice(start, min(start + step, count)) for start in range(0, count, step)):
+        product[..., rows] = functional.linear(x, wide[: rows.stop - rows.start].copy_(weight.tensor(rows)))
+    return product
 
 
 def _reads_values(function: Any) -> bool:
