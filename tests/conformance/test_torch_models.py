@@ -10,7 +10,7 @@ from tensorbroker_protocol.ops.graph import parse_template
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from support.modules import agrees  # noqa: E402
+from support.modules import agrees, loaded  # noqa: E402
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = SMALL | {"num_key_value_heads": 2, "vocab_size": 99, "pad_token_id": 0, "local_attention": 8}
@@ -59,6 +59,20 @@ def test_a_model_of_text_keeps_its_layers_and_its_names_and_runs_packed(cpu, lon
     call = (result[0] if type(result) is tuple else result)._node.payload
     ops = Counter(entry.op for entry in parse_template(call.program.structure).entries)
     assert (ops["attention"], ops["softmax"], ops["normalise"], ops["sqrt"]) == (2, 0, 5, 0)
+
+
+def test_a_window_over_a_mask_that_is_read_as_numbers_and_as_bools_runs_packed(client):
+    """transformers 4 spells ModernBERT's mask so."""
+
+    def attend(x, mask):
+        hidden, places, least = 1.0 - mask[:, None].float(), torch.arange(x.shape[1]), torch.finfo().min
+        bias = hidden.masked_fill(hidden.bool(), least).masked_fill((places - places[:, None]).abs() > 2, least)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, bias)
+
+    model, module = loaded(attend, torch.rand(2, 9, 8), texts(2, 9)["attention_mask"], free=(0, 1))
+    agrees(model, module, torch.rand(3, 12, 8), texts(3, 12)["attention_mask"])
+    assert (client.stats().packed_calls, client.stats().unpacked) == (1, {})
+    agrees(model, module, torch.rand(3, 12, 8), torch.randint(3, (3, 12)))
 
 
 def test_the_longest_text_passes_and_a_longer_one_is_an_error(cpu):

@@ -112,7 +112,10 @@ def windowed(builder: Builder, bias: Pairs, kept: Pairs | None, dtype: str, caus
 
     With `gives_nan`, a row of -inf gives NaN, as in a softmax.
     """
-    cases = _Cases(builder)
+    try:
+        (cases := _Cases(builder)).table(bias)
+    except Unpackable:  # a mask may read its integers both as numbers and through a bool
+        cases = _Cases(builder, flags_integers=True)
     table, replaces = cases.table(bias), np.array(False) if kept is None else ~cases.table(kept)
     table = np.where(_DISTANCES > 0, -np.inf, table) if causal else table
     table, replaces = (np.broadcast_to(x, (len(_DISTANCES), 2, 2)) for x in (table, replaces))
@@ -163,10 +166,12 @@ def _blind(builder: Builder, visible: Ref, before: int, after: int) -> Ref:
 class _Cases:
     """Tables have the axes (distance, flag, is blind), each of which may have size 1."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, flags_integers: bool = False) -> None:
+        """With `flags_integers`, a bool that is made from integers is not itself the flag."""
         self.flag: Ref | None = None
         self.is_blind_unknown = False  # does a blind query's row depend on more than the tables tell?
         self._builder = builder
+        self._flags_integers = flags_integers
         self._visible: Array | None = None
         self._known: dict[tuple[Any, ...], Array | _Linear] = {}
 
@@ -231,7 +236,8 @@ class _Cases:
             return self._leaf(ref.operands[0], role, may_flag)
         try:
             if (ref.op in ELEMENTWISE or ref.op == "cast") and sizes <= {1, size}:
-                return _computed(ref, [self._leaf(x, role, may_flag and dtype != "bool") for x in ref.operands])
+                goes_on = may_flag and (dtype != "bool" or self._flags_integers)
+                return _computed(ref, [self._leaf(x, role, goes_on) for x in ref.operands])
         except Unpackable:
             if dtype != "bool":
                 raise
