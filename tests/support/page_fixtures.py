@@ -45,11 +45,17 @@ def publish_chat():
 
 
 def readme():
+    module = cached("sentence-transformers--all-MiniLM-L6-v2") if find_spec("torch") else None
     import onnxruntime
 
     save_linear_model("resnet.onnx")
     expected, usual = publish_chat(), onnxruntime.InferenceSession
-    names = yield {"images": ROWS[0], "prompt_ids": PROMPT}
+    names = yield {"images": ROWS[0], "prompt_ids": PROMPT, "module": module}
+    if module is not None:
+        from support import checkpoints
+
+        states = module.forward(**checkpoints.tokenizer()("A text.", return_tensors="pt")).last_hidden_state
+        close(names["vectors"], states.mean(1).detach().numpy())
     close(names["logits"], ROWS[0] @ W)
     assert list(names["tokens"])[:4] == expected
     assert onnxruntime.InferenceSession is not usual
@@ -102,25 +108,27 @@ def numpy():
     np.testing.assert_allclose(np.asarray(names["x"][::1111111]), np.linspace(0, 1, 10))
 
 
-def transformers():
-    """Tiny models stand in for the two MiniLMs, in a cache of their own."""
+def cached(name, *kind, **options):
+    """A tiny model stands in for a repository, in a cache of its own."""
     os.environ.update(HF_HUB_CACHE=str(Path("hub").absolute()), HF_HUB_OFFLINE="1")
+    from support import checkpoints
+
+    repository, commit = Path(f"hub/models--{name}"), "c" * 40
+    module = checkpoints.saved(snapshot := repository / "snapshots" / commit, *kind, **options)
+    checkpoints.tokenizer().save_pretrained(snapshot)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    return module
+
+
+def transformers():
+    module = cached("sentence-transformers--all-MiniLM-L6-v2")
+    ranker = cached("cross-encoder--ms-marco-MiniLM-L6-v2", "BertForSequenceClassification", num_labels=1)
     import torch
 
     from support import checkpoints
 
-    tokenizer, commit = checkpoints.tokenizer(), "c" * 40
-
-    def cached(name, *kind, **options):
-        repository = Path(f"hub/models--{name}")
-        module = checkpoints.saved(snapshot := repository / "snapshots" / commit, *kind, **options)
-        tokenizer.save_pretrained(snapshot)
-        (repository / "refs").mkdir()
-        (repository / "refs" / "main").write_text(commit)
-        return module
-
-    module = cached("sentence-transformers--all-MiniLM-L6-v2")
-    ranker = cached("cross-encoder--ms-marco-MiniLM-L6-v2", "BertForSequenceClassification", num_labels=1)
+    tokenizer = checkpoints.tokenizer()
     names = yield {"tokenizer": tokenizer}
     with torch.no_grad():
         expected = module(**{name: torch.from_numpy(x) for name, x in names["inputs"].items()})
