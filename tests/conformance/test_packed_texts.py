@@ -161,7 +161,9 @@ def minilm(request, tmp_path_factory):
     name = "model_quantized" if request.param == "quantised" else "model"
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
     if request.param == "optimised":
-        optimizer = pytest.importorskip("onnxruntime.transformers.optimizer")
+        pytest.importorskip("torch")  # which onnxruntime's optimiser imports
+        from onnxruntime.transformers import optimizer
+
         model = optimizer.optimize_model(path, "bert", num_heads=12, hidden_size=384)
         model.save_model_to_file(path := str(tmp_path_factory.mktemp("minilm") / "optimised.onnx"))
     return path, request.param
