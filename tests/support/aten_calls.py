@@ -122,7 +122,7 @@ def complex_numbers(t):
         torch.fft.irfft(z, 5),
         torch.fft.ifft2(z, norm="ortho"),
     ]
-    return [*results, torch.stft(t.image.flatten(1), 16, 8, window=torch.hann_window(16), return_complex=True)]
+    return [*results, torch.stft(t.image.flatten(1), 16, 8, window=torch.arange(16.0).sin(), return_complex=True)]
 
 
 def creation(t):

@@ -6,12 +6,14 @@ a size of 0, each get an export of their own.
 """
 
 import logging
+import operator
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, combinations, islice
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import Dim
@@ -53,7 +55,13 @@ def exported(module: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any) 
 def _evaluating(module: torch.nn.Module) -> Iterator[None]:
     modes = {part: part.training for part in module.modules()}
     try:
-        with torch.no_grad(), shape_settings.patch(backed_size_oblivious=True), warnings.catch_warnings():
+        with (
+            torch.no_grad(),
+            shape_settings.patch(backed_size_oblivious=True),
+            # PyTorch 2.11 tests a remainder when it rounds a pool's size down, which guards the size's parity.
+            mock.patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True),
+            warnings.catch_warnings(),
+        ):
             # PyTorch's recurrent layers keep a list of their weights, which its export warns of.
             warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")
             module.eval()
