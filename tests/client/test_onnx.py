@@ -171,8 +171,8 @@ def test_a_stored_model_of_format_1_opens():
     text = f'{{"format":1,"graph":{{"Graph":[[{port}],[],{constants},[{node}]]}}}}'
     expected = Node("Clip", 6, "", ("x",), ("x",), {"min": 0.5})
     assert from_json(text.encode()) == Graph((Port("x", "float32", ("N", 2)),), (), {"w": "0", "c": 7}, (expected,))
-    with pytest.raises(tb.Unsupported, match="format 5"):
-        from_json(b'{"format":5}')
+    with pytest.raises(tb.Unsupported, match="format 6"):
+        from_json(b'{"format":6}')
     assert to_json(from_json(text.encode())) == text.encode()
 
 
