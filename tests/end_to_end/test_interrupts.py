@@ -38,7 +38,8 @@ def lookups():
     assert (tb.lookup("interrupted").numpy() == small).all()
 
 def reconnections():
-    client._session.connection.worker.channel.broken = True  # as an interrupted message leaves it
+    if worker := client._session.connection.worker:  # an interrupted reconnection leaves none
+        worker.channel.broken = True  # as an interrupted message leaves it
     calls()
 
 def check():

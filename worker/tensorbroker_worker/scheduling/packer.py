@@ -17,7 +17,7 @@ from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.plans import SLOW_PLAN_SECONDS, Choice, Plan, Plans, family_of
+from tensorbroker_worker.scheduling.plans import SLOW_PLAN_SECONDS, Choice, Plan, Plans, family_of, is_large
 from tensorbroker_worker.scheduling.programs import (
     MAX_PADDED_ELEMENTS,
     Extent,
@@ -106,7 +106,9 @@ class Packer:
             return runs * shapes.seconds(plan.shape, plan.sized)
 
         limit = shapes.seconds(shape, capacity) + SLOW_PLAN_SECONDS
-        if (plan := plans.stand_in(family, shape, capacity, whole=True)) is None or seconds(plan) > limit:
+        plan = plans.stand_in(family, shape, capacity, whole=True)
+        # A small program's plan is quick to make, so its calls wait for it and stay together.
+        if (plan is None or seconds(plan) > limit) and is_large(capacity):
             own = [plan for plan in family.plans.values() if plan.shape.padding is packing]
             plan = min([plan for plan in own if _fitting(extents[:1], plan)], key=seconds, default=None)
         if plan is None or seconds(plan) > limit:

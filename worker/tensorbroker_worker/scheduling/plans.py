@@ -229,7 +229,7 @@ class Plans:
             private = (*(rewrite.private if isinstance(rewrite, Packing) else private), len(program.inputs))
             joined.update(private, program.varying)
         # A large program's few small ops, such as those on a mask, are not worth a stop on the host.
-        whole = shape.padding is not None or (family.merge and _work(sized) >= _LARGE_WORK)
+        whole = shape.padding is not None or (family.merge and is_large(sized))
         recipe = Recipe(
             source,
             shape.sizes,
@@ -289,6 +289,10 @@ def _is_one_host_stage(shape: Shape, stages: Sequence[Stage | Part]) -> bool:
 def _forget(plan: Plan) -> None:
     del plan.family.plans[plan.shape]
     plan.family.stand_ins.clear()
+
+
+def is_large(sized: SizedProgram) -> bool:
+    return bool(_work(sized) >= _LARGE_WORK)
 
 
 def _work(sized: SizedProgram) -> Any:
