@@ -12,6 +12,7 @@ from tensorbroker_protocol.errors import Failure
 from tensorbroker_protocol.host.shared_memory import SegmentRef as SegmentRef
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.records import Record
+from tensorbroker_protocol.sampling import Sampling
 
 INLINE_BYTES = 2**16  # smaller arrays travel inside the header
 CHUNK_BYTES = 2**23  # the most that one raw frame of an upload holds
@@ -21,6 +22,9 @@ CALL_COST = 2**18  # the same for a call, so that a client may have several batc
 PACKET_BYTES = 9 * 2**14  # the longest message on a shortcut
 ANSWER_PACKET_BYTES = INLINE_BYTES + 2**10
 MAX_HANDLES = 256
+MAX_STREAMS = 4096  # that one client has open
+MAX_CONTEXT = 2**20  # a stream's tokens, with its prompt
+IDS, POSITIONS = 0, 1  # in place of a decoder's inputs
 MAX_SPANS = 100_000
 UNWANTED = 0  # in place of an output's id: do not compute it
 
@@ -103,6 +107,44 @@ class Free(Record):
 
 class Unmap(Record):
     segment: str
+
+
+class Generate(Record):
+    """Open a stream of tokens from a decoder, under a new number. Tokens and then one Ended answer it.
+
+    A decoder is a graph that was bound with `merge`. It has one size, the length of one text, and gives that text's
+    logits. Its tokens meet only in causal attention. `sizes` has any length at which it is right. Each input that
+    is not a weight is IDS, POSITIONS or a constant's bytes.
+
+    `tokens` are int32: a prompt, and after `prompt_length` what an earlier stream has generated for it. The stream
+    ends after one of `ends`, or once it has `most` tokens in all. It pauses while it has `allowed` in all.
+    """
+
+    stream: int
+    handle: int
+    inputs: tuple[int | bytes, ...]
+    sizes: tuple[int, ...]
+    tokens: bytes
+    prompt_length: int
+    most: int
+    allowed: int
+    ends: tuple[int, ...] = ()
+    sampling: Sampling = Sampling()
+    logprobs: bool = False
+    timeout: float | None = None
+
+
+class Allow(Record):
+    """Let a stream go on until it has so many tokens in all. One that has ended is passed over, as in Stop."""
+
+    stream: int
+    allowed: int
+
+
+class Stop(Record):
+    """End a stream, with no Ended. Tokens that are on their way still come."""
+
+    stream: int
 
 
 class Isolate(Record):
@@ -195,6 +237,21 @@ class Settled(Record):
     request: int
 
 
+class Tokens(Record):
+    """The next token of each of these streams. If any of them asked, `logprobs` has one for each."""
+
+    streams: tuple[int, ...]
+    ids: tuple[int, ...]
+    logprobs: tuple[float, ...] = ()
+
+
+class Ended(Record):
+    """A graph that is no decoder fails with Unsupported, before any token."""
+
+    stream: int
+    failure: Failure | None = None
+
+
 class Purged(Record):
     request: int
     ids: tuple[int, ...]
@@ -246,6 +303,10 @@ class Inspected(Record):
     exact_sizes: tuple[Tally, ...] = ()
     packed_calls: int = 0
     unpacked: tuple[Tally, ...] = ()
+    generated_tokens: int = 0
+    reused_tokens: int = 0
+    preemptions: int = 0
+    cache_bytes: int = 0
 
 
 class FellBack(Record):
@@ -285,6 +346,11 @@ TO_WORKER = Codec(
         16: Call,
         17: Trace,
         18: Unbind,
+        19: Generate,
+        20: Allow,
+        21: Stop,
     }
 )
-FROM_WORKER = Codec({1: Opened, 2: Done, 3: Purged, 4: Inspected, 5: FellBack, 6: Pong, 7: Closed, 8: Settled})
+FROM_WORKER = Codec(
+    {1: Opened, 2: Done, 3: Purged, 4: Inspected, 5: FellBack, 6: Pong, 7: Closed, 8: Settled, 9: Tokens, 10: Ended}
+)

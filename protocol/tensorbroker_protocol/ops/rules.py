@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from tensorbroker_protocol.ops import layers, routines, segments
+from tensorbroker_protocol.ops import layers, routines, segments, sequences
 from tensorbroker_protocol.ops.dtypes import ALL, BOOL, MAX_RANK, NUMBERS, REALS, Shape, Spec, check_precision
 from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops.views import View, broadcast_shapes
@@ -217,16 +217,20 @@ OPS = {
 ALL_OPS = OPS | {
     "packed_attention": Op(segments.PackedAttention, segments.packed_attention),
     "reduce_segments": Op(segments.SegmentReduction, segments.reduce_segments),
+    "paged_attention": Op(segments.PackedAttention, sequences.paged_attention),
+    "store": Op(Nothing, sequences.store),
+    "sample": Op(Nothing, sequences.sample),
 }
 
 # The ops that have a precision, and how many of their operands are factors.
-PRODUCTS = {"attention": 3, "convolve": 2, "matmul": 2, "packed_attention": 3}
+PRODUCTS = {"attention": 3, "convolve": 2, "matmul": 2, "packed_attention": 3, "paged_attention": 3}
 
 
 def operations(op: str, attrs: Any, result: Spec, operands: Sequence[Shape]) -> int:
     """The multiplications and additions of one of the products."""
-    if op == "packed_attention":  # at most, since it depends on the texts' lengths
-        keys: int = min(attrs.longest, attrs.before + attrs.after + 1, operands[1][0])
+    if op in ("packed_attention", "paged_attention"):  # roughly, since it depends on the texts' lengths
+        keys: int = min(attrs.longest, attrs.before + attrs.after + 1)
+        keys = min(keys, operands[1][0]) if op == "packed_attention" else keys
         return 2 * prod(result.shape[:-1]) * keys * (operands[1][-1] + result.shape[-1])
     if op == "attention":
         return 2 * prod(result.shape[:-1]) * operands[1][-2] * (operands[1][-1] + result.shape[-1])

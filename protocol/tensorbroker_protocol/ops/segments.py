@@ -19,6 +19,7 @@ class PackedAttention(NamedTuple):
     before: int = UNLIMITED  # a query sees this many keys before its own place,
     after: int = UNLIMITED  # and this many after it. Neither is negative, and causal attention has 0 here
     precision: str = "highest"
+    cap: float = 0.0  # if above 0, a scaled score `x` becomes `cap * tanh(x / cap)`, before the bias is added
 
 
 class SegmentReduction(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from tensorbroker_protocol.messages.control import Capabilities, Obstacle
 from tensorbroker_protocol.ops.dtypes import Array, Spec
 from tensorbroker_protocol.ops.graph import Graph, Node
+from tensorbroker_protocol.ops.sequences import PAGE_TOKENS
 from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.loop.tasks import Tasks
@@ -113,6 +114,21 @@ class Executable(ABC):
         raise NotImplementedError
 
 
+class KVCache(ABC):
+    """The pages of one `paged_attention`. It starts with none."""
+
+    page_bytes: int
+    most_pages: int = 2**31 // PAGE_TOKENS
+    operand: Any  # for that op, as one of a run's steady inputs: an array on the host, and on a device a Buffer
+
+    @abstractmethod
+    async def resize(self, pages: int) -> None:
+        """Keep the first pages. It follows the runs that have been submitted, and may change `operand`.
+
+        A size of 0 frees all memory, without waiting. After OutOfMemory, the cache is as it was.
+        """
+
+
 class Backend(ABC):
     """By itself, one that computes on host arrays and takes any subgraph as its code."""
 
@@ -121,6 +137,10 @@ class Backend(ABC):
 
     @abstractmethod
     async def build(self, job: JobControl, code: Any) -> Executable: ...
+
+    def kv_cache(self, page: Spec, precision: str) -> KVCache:
+        """For an op with that operand and precision. It may hold its numbers rounded to the precision."""
+        raise NotImplementedError
 
 
 class Compiler(Protocol):

@@ -24,7 +24,7 @@ class Attention(InPieces):
     def pieces(self, *operands: Array, out: Array | None = None) -> Pieces:
         query, key, value, query_starts, key_starts, *biases = operands
         (count, heads, depth), (_, groups, width), dtype = query.shape, value.shape, query.dtype
-        scale, _, before, after, _ = self._attrs
+        scale, _, before, after, *_ = self._attrs
         by_group, least = (groups, heads // groups), np.finfo(dtype).min
         result, totals = np.zeros((count, heads, width), dtype), np.zeros((heads, count), dtype)
         queries = _for_blas(query).reshape(count, *by_group, depth).transpose(1, 2, 3, 0)
