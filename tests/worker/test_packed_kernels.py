@@ -9,17 +9,13 @@ import pytest
 
 from support.arrays import DEVICE_DTYPES, sample
 from support.rig import Rig
-from support.segments import boundaries, dense, whole
+from support.segments import Plan, boundaries, dense, whole
 from tensorbroker_protocol.ops.dtypes import identity
 from tensorbroker_protocol.ops.segments import PackedAttention, SegmentReduction
 from tensorbroker_protocol.ops.views import View
-from tensorbroker_worker.backends.interface import Wanted
 from tensorbroker_worker.backends.numpy import segments
 from tensorbroker_worker.backends.numpy.program import HostProgram
-from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.wgpu.kernels import attention
-from tensorbroker_worker.scheduling.lanes import Job
-from tensorbroker_worker.scheduling.shares import Share
 
 LEAST = np.finfo("float32").min
 rig_of = cache(Rig)
@@ -31,23 +27,7 @@ def rig(request):
 
 
 def run(rig, arrays, *entries):
-    subgraph, job = whole(arrays, *entries), Job(rig.lanes, [Share(1)])
-    code, inputs = subgraph, Inputs.of(*arrays)
-    if rig.device is not None:
-        compiler = rig.device.compiler()
-        assert not any(compiler.obstacle(subgraph.graph, index, False) for index in subgraph.members)
-        code, inputs = compiler.generate(subgraph), Inputs.of(*([x.tobytes()] for x in arrays))
-
-    async def compute():
-        program = await rig.backend.build(job, code)
-        (result,), _, release = await program.run(job, inputs, b"", Wanted(subgraph.outputs, ()))
-        result = result.copy()
-        if release:
-            release()
-        return result
-
-    with np.errstate(all="ignore"):
-        return rig.lanes.complete(compute())
+    return Plan(rig, arrays, *entries)(*arrays)
 
 
 def texts(lengths, key_lengths=None, heads=2, groups=2, depth=8, width=8):

@@ -4,9 +4,10 @@ import numpy as np
 
 from tensorbroker_protocol.host import linux
 from tensorbroker_protocol.messages.control import Capabilities, Limit, Survey
-from tensorbroker_protocol.ops.dtypes import ALL
+from tensorbroker_protocol.ops.dtypes import ALL, Spec
 from tensorbroker_worker.backends.interface import Backend, JobControl, Setup
 from tensorbroker_worker.backends.numpy.program import HostProgram
+from tensorbroker_worker.backends.numpy.sequences import HostCache
 from tensorbroker_worker.backends.subgraph import SMALL_NODES, Subgraph
 
 
@@ -19,6 +20,9 @@ class NumpyBackend(Backend):
 
     async def build(self, job: JobControl, code: Subgraph) -> HostProgram:
         return HostProgram(code) if len(code.members) <= SMALL_NODES else await self._tasks.think(HostProgram, code)
+
+    def kv_cache(self, page: Spec, precision: str) -> HostCache:
+        return HostCache(self._tasks, page)
 
 
 def survey() -> Survey:

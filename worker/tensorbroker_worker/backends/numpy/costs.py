@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from tensorbroker_protocol.ops.dtypes import COMPLEX, FLOATS, ITEMSIZE
 from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_protocol.ops.routines import ROUTINES, TRANSFORMS
+from tensorbroker_protocol.ops.sequences import PAGE_TOKENS
 from tensorbroker_worker.backends.numpy.segments import BLOCK_QUERIES, BLOCK_SCORES
 from tensorbroker_worker.backends.numpy.sums import LONGEST_RUN
 
 CALL_COST = 500
 _SOFTMAX_PASSES = 6
+_ATTENTION_OPS = ("packed_attention", "paged_attention")
 _HARD_COST = 20  # for each element, of an op that makes many passes
-_HARD_OPS = frozenset({"argsort", "erf", "scramble", "searchsorted", "sort", *TRANSFORMS})
+_HARD_OPS = frozenset({"argsort", "erf", "sample", "scramble", "searchsorted", "sort", *TRANSFORMS})
 # These may make an operand contiguous.
 _COPYING_OPS = frozenset({"erf", "gather", "scatter", "scramble", "searchsorted"})
 # Past this, an op runs where it can be stopped, if it does much more than copying its data there would.
 _STOPPABLE_COST = 10**9
 _COPY_COST = 8
+_DRAW_BYTES = 48  # for each logit of one row
 # LAPACK's wrappers keep the interpreter's lock whenever they have few results.
 _LOCKING_COST = 10**8
 
@@ -29,7 +32,7 @@ def cost(nodes: Sequence[Node], index: int) -> int:
     if node.op == "panels":
         rows = node.spec.size // node.spec.shape[-1]
         return touched + int(node.attrs.rows * node.attrs.width * (2 * node.attrs.passes + 1 + rows // 16))
-    if node.op == "packed_attention":  # at most, since it depends on the texts' lengths
+    if node.op in _ATTENTION_OPS:  # roughly, since it depends on the texts' lengths
         queries, heads, depth = nodes[node.operands[0]].spec.shape
         each = _SOFTMAX_PASSES + (depth + node.spec.shape[-1]) // 16
         return touched + queries * heads * _most_seen(nodes, node) * each
@@ -41,7 +44,7 @@ def cost(nodes: Sequence[Node], index: int) -> int:
 
 
 def needs_process(nodes: Sequence[Node], index: int) -> bool:
-    if nodes[index].op in ("matmul", "packed_attention", "panels", "view"):
+    if nodes[index].op in ("matmul", "panels", "sample", "store", "view", *_ATTENTION_OPS):
         return False
     if _is_lapack(nodes[index]):
         return cost(nodes, index) > _LOCKING_COST
@@ -67,12 +70,16 @@ def scratch(nodes: Sequence[Node], index: int) -> int:
         extra += double * node.attrs.n * (2 if _is_smooth(node.attrs.n) else 9)
     elif node.op == "panels":
         extra += node.attrs.scratch + node.spec.nbytes
-    elif node.op == "packed_attention":
+    elif node.op in _ATTENTION_OPS:
         (queries, heads, _), seen = node.spec.shape, _most_seen(nodes, node)
         scores = min(min(queries, BLOCK_QUERIES) * heads * seen, max(BLOCK_SCORES, heads * seen))
         # Beside a block's scores, there are the queries' totals and a window's mask, which all heads share.
         extra += ITEMSIZE[node.spec.dtype] * (scores + 2 * queries * heads) + 4 * scores // max(1, heads)
         extra += sum(nodes[x].spec.nbytes for x in node.operands[:3] if nodes[x].op == "view")
+        if node.op == "paged_attention":  # one sequence's keys and values, side by side, and its result
+            extra += operands[3].nbytes * seen // PAGE_TOKENS + node.spec.nbytes
+    elif node.op == "sample":
+        extra += _DRAW_BYTES * operands[0].shape[1]
     elif node.op == "reduce_segments":
         rows, columns = operands[0].shape
         extra += 8 * columns * (1 + (rows // LONGEST_RUN).bit_length())
@@ -97,9 +104,10 @@ def _is_lapack(node: Node) -> bool:
 
 
 def _most_seen(nodes: Sequence[Node], node: Node) -> int:
-    """The most keys that a block of packed attention's queries sees."""
+    """The most keys that a block of attention's queries sees. Of paged attention it is only typical."""
     window: int = node.attrs.before + node.attrs.after + BLOCK_QUERIES
-    return min(nodes[node.operands[1]].spec.shape[0], int(node.attrs.longest), window)
+    seen = min(int(node.attrs.longest), window)
+    return seen if node.op == "paged_attention" else min(seen, nodes[node.operands[1]].spec.shape[0])
 
 
 def _stored(nodes: Sequence[Node], index: int) -> int:

@@ -12,7 +12,7 @@ from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_protocol.ops.views import View
-from tensorbroker_worker.backends.numpy import segments, special, sums
+from tensorbroker_worker.backends.numpy import segments, sequences, special, sums
 from tensorbroker_worker.backends.numpy.products import ByPanels, matmul
 from tensorbroker_worker.backends.numpy.routines import routine
 from tensorbroker_worker.backends.numpy.short_reductions import is_short, reducer
@@ -83,6 +83,12 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
             return matmul(node.spec, *operands)
         case "packed_attention":
             return segments.Attention(node.attrs)
+        case "paged_attention":
+            return sequences.PagedAttention(node.attrs)
+        case "store":
+            return sequences.store
+        case "sample":
+            return sequences.Sample()
         case "reduce_segments":
             return partial(segments.reduce, node.attrs.kind, _REDUCERS[node.attrs.kind])
         case "panels":

@@ -24,7 +24,7 @@ class Attention(InPieces):
     def pieces(self, *operands: Array, out: Array | None = None) -> Pieces:
         query, key, value, query_starts, key_starts, *biases = operands
         (count, heads, depth), (_, groups, width), dtype = query.shape, value.shape, query.dtype
-        scale, _, before, after, *_ = self._attrs
+        scale, _, before, after, _, cap = self._attrs
         by_group, least = (groups, heads // groups), np.finfo(dtype).min
         result, totals = np.zeros((count, heads, width), dtype), np.zeros((heads, count), dtype)
         queries = _for_blas(query).reshape(count, *by_group, depth).transpose(1, 2, 3, 0)
@@ -37,7 +37,9 @@ class Attention(InPieces):
             scores = np.empty((height, heads, length), dtype)
             matrices = scores.reshape(height, *by_group, length).transpose(1, 2, 0, 3)
             np.matmul(keys[:, :, seen], queries[..., rows], out=matrices)
-            scores *= scale
+            scores *= scale / (cap or 1)
+            if cap:
+                np.multiply(np.tanh(scores, out=scores), cap, out=scores)
             if bias is not None:
                 scores += bias[seen]
                 scores[bias[seen, 0, 0] == -np.inf] = -np.inf
