@@ -130,7 +130,6 @@ def test_a_decoders_step_gives_nan_where_its_graph_does(client):
     expected = reference(source, inputs[1])[0]
     assert np.isnan(expected).all(axis=(1, 2)).tolist() == [True, True, False, False]
     np.testing.assert_allclose(model(inputs[0])[0].numpy(), expected, 1e-4, 1e-4)
-    assert layers_of(model, inputs[0])["attention"] == 2
 
 
 @pytest.mark.network

@@ -1,185 +1,218 @@
-"""A model that takes `past_key_values` and gives `present`, run on one cache that grows in place.
+"""A model as the program that a worker generates from: one text's ids to that text's logits, with no cache.
 
-The cache has the axes (1 + positions, keys and values of all layers, batch, heads, depth), so a step appends whole
-rows. Its first row is spare: `_stepping.py` says why. What the caller sees as `present` are views of it.
+The worker gives the program's attention a cache in pages, so an export's own past is left empty.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker._graph import ops
-from tensorbroker._graph.nodes import Node
-from tensorbroker._models.graph import MICROSOFT, Graph, all_nodes
+from tensorbroker._graph import tracing, trees
+from tensorbroker._graph.nodes import Argument, Node, pending
+from tensorbroker._graph.origins import HostData, Program, program_of, with_weights
+from tensorbroker._models.graph import Graph, Port, tables
+from tensorbroker._models.narrow import held_as
 from tensorbroker._models.shared import functions as tb
-from tensorbroker._programs.compiled import Compiled
-from tensorbroker._programs.traces import Traces
-from tensorbroker._tensor.storage import cast, node_of, view_of, viewed
+from tensorbroker._models.shared.values import number_of
+from tensorbroker._programs.recording import Recording
+from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
-from tensorbroker_protocol.ops.rules import Join
-from tensorbroker_protocol.ops.views import View
-from tensorbroker_protocol.symbolic.symbols import alike
+from tensorbroker_protocol.errors import Unsupported
+from tensorbroker_protocol.messages.compute import IDS, MAX_CONTEXT
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.symbolic.formulas import Guards
+from tensorbroker_protocol.symbolic.symbols import LEAST, Symbols, alike
 
-_PAST = re.compile(r"past_key_values(\.\d+\.(?:key|value))")
-
-
-class Irregular(Exception):
-    """A model's `present` is not its past and more."""
-
-
-class Ports(NamedTuple):
-    """By position among a model's inputs or outputs. Each past has the present in the same place."""
-
-    past: tuple[int, ...]
-    present: tuple[int, ...]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    logits: int | None  # among `outputs`
-    mask: int | None  # the input that must be all ones, since padding would change where new rows belong
-
-    @staticmethod
-    def of(graph: Graph) -> "Ports | None":
-        given = {port.name: position for position, port in enumerate(graph.outputs)}
-        pairs = {
-            position: given.get(f"present{match[1]}", -1)
-            for position, port in enumerate(graph.inputs)
-            if (match := _PAST.fullmatch(port.name))
-        }
-        kinds = {(graph.inputs[n].dtype, len(graph.inputs[n].shape or ())) for n in pairs}
-        if -1 in pairs.values() or [rank for _, rank in kinds] != [4]:
-            return None
-        inputs = tuple([n for n in range(len(graph.inputs)) if n not in pairs])
-        outputs = tuple([n for n in range(len(graph.outputs)) if n not in pairs.values()])
-        logits = outputs.index(given["logits"]) if "logits" in given else None
-        names, mask = [port.name for port in graph.inputs], None
-        if any(node.op == MICROSOFT + "GroupQueryAttention" for node in all_nodes(graph)):
-            if "attention_mask" not in names:
-                return None
-            mask = names.index("attention_mask")
-        return Ports(tuple(pairs), tuple(pairs.values()), inputs, outputs, logits, mask)
-
-    def names(self, graph: Graph) -> list[Any]:
-        """Of the sizes of a step's arguments."""
-        batch, heads, _, depth = graph.inputs[self.past[0]].shape or ()
-        return [*(graph.inputs[n].shape for n in self.inputs), (None, 0, batch, heads, depth)]
-
-    def tables(self, indexed: Mapping[int, Any]) -> dict[int, Any]:
-        return {place: indexed[n] for place, n in enumerate(self.inputs) if n in indexed}
+_PAST = re.compile(r"past_key_values\.\d+\.(key|value)")
+_SWITCHES = ("use_cache_branch", "num_logits_to_keep")  # at zero, a model reads no past and gives all logits
+_KNOWN = ("input_ids", "attention_mask", "position_ids", "cache_position", *_SWITCHES)
+_LENGTH = 11  # a trace would be tied to a length that happened to equal another of the model's sizes
+_EXPORT = (
+    "Load a decoder with tb.transformers.load, or export one with "
+    "`optimum-cli export onnx --task text-generation-with-past`."
+)
+OWN_LOOP = "Call it in a loop of your own, and pass each `present` back as the next `past_key_values`."
 
 
-class Decoded(NamedTuple):
-    outputs: Sequence[Tensor]  # all but the presents
-    best: Tensor | None  # the likeliest next token of each sequence, or -1 if its largest logit is not finite
-    cache: Tensor
+class Traced(NamedTuple):
+    """What models have in common if they differ only in the values of their weights."""
+
+    recording: Recording
+    inputs: tuple[int | bytes, ...]
+    length: int
+    context: int | None
+    vocabulary: int
 
 
-_appends = Compiled(Traces([(None,) * 5] * 2), False, "highest")
+class BoundDecoder(NamedTuple):
+    """For a `Generate`."""
+
+    program: Program
+    inputs: tuple[int | bytes, ...]
+    sizes: tuple[int, ...]
 
 
 class Decoder:
-    def __init__(self, ports: Ports, compiled: Compiled, run: Callable[[Sequence[Any]], list[Tensor]]) -> None:
-        self.ports = ports
-        self._compiled = compiled
-        self._run = run
+    """`context` and `vocabulary` are None where they are unknown. `bound` may find them, or lower them."""
 
-    def call(self, values: Sequence[Any]) -> tuple[Tensor, ...] | None:
-        """The model's outputs. None unless the past is empty, or is what an earlier call gave."""
-        ports = self.ports
-        if ports.mask is not None and not (
-            isinstance(mask := values[ports.mask], np.ndarray) and (mask == 1).all()
-        ):
-            return None
-        if (cache := self._cache_of([values[n] for n in ports.past])) is None:
-            return None
-        outputs, _, cache = self.step([values[n] for n in ports.inputs], cache)
-        results = dict(zip(ports.outputs, outputs))
-        results.update(zip(ports.present, [viewed(cache, view) for view in _views(cache.shape)]))
-        return tuple([results[n] for n in range(len(results))])
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Mapping[str, Tensor],
+        run: Callable[[Sequence[Any]], list[Tensor]],
+        traces: dict[Hashable, Traced],
+    ) -> None:
+        self._graph, self._weights, self._run, self._traces = graph, weights, run, traces
+        self._key = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in weights.items()])
+        self._bound: BoundDecoder | None = None
+        self.refusal = _refusal(graph)
+        text, rows = graph.text or {}, dict(tables(graph, lambda key: weights[key].shape).values())
+        self.ends: tuple[int, ...] = tuple(text.get("end_tokens", ()))
+        self.context: int | None = text.get("max_length")
+        self.vocabulary = rows.get("input_ids")
 
-    def step(self, inputs: Sequence[Any], cache: Any, last_only: bool = False) -> Decoded:
-        """`last_only`: the logits are those of the last position."""
-        outputs, best, rows = self._compiled.call(*self._call_of(inputs, cache, last_only))
-        return Decoded(outputs, best, _appends.call(_appended, (cache, rows), {}))
+    @property
+    def is_traced(self) -> bool:
+        """If not, `bound` may take seconds."""
+        return self._key in self._traces
 
-    def is_traced(self, inputs: Sequence[Any], cache: Any, last_only: bool) -> bool:
-        return self._compiled.is_traced(*self._call_of(inputs, cache, last_only))
+    def bound(self) -> BoundDecoder:
+        """Raises Unsupported for a model that cannot generate."""
+        if self._bound is None:
+            if self.refusal is not None:
+                raise Unsupported(self.refusal)
+            if self._key not in self._traces:
+                self._traces[self._key] = self._traced(_LENGTH)
+            recording, inputs, length, context, self.vocabulary = self._traces[self._key]
+            self.context = min(filter(None, (self.context, context)), default=None)
+            held: list[Any] = [node_of(tensor).origin for tensor in self._weights.values()]
+            weights = {place: held[n] for place, n in enumerate(recording.weights) if n >= 0}
+            program = program_of(recording.structure, recording.scalars, True)
+            self._bound = BoundDecoder(with_weights(program, len(recording.weights), weights), inputs, (length,))
+        return self._bound
 
-    def trace_ahead(self, inputs: Sequence[Any], cache: Any, last_only: bool) -> None:
-        self._compiled.trace_ahead(*self._call_of(inputs, cache, last_only))
+    def _traced(self, length: int) -> Traced:
+        scope, limits = Symbols([length]), list[tuple[int | None, int]]()
 
-    def empty(self, shape: Sequence[Any], dtype: Any) -> Any:
-        batch, heads, _, depth = shape
-        return np.zeros((1, len(self.ports.past), batch, heads, depth), dtype)
+        def logits_of(ids: Tensor) -> Tensor:
+            outputs = self._run([_input(port, ids) for port in self._graph.inputs])
+            logits = outputs[[port.name for port in self._graph.outputs].index("logits")]
+            if logits.ndim != 3 or not alike(logits.shape[:2], ids.shape) or logits.dtype.kind != "f":
+                raise _refused("its logits are not floats with the axes batch, position and token", _EXPORT)
+            limits.append(_limits(node_of(logits), node_of(ids)))
+            return logits[0].astype("float32", copy=False)
 
-    def _call_of(self, inputs: Sequence[Any], cache: Any, last_only: bool) -> tuple[Callable[..., Any], Any, Any]:
-        return self._traced, (*inputs, cache), {"last_only": True} if last_only else {}
-
-    def _cache_of(self, past: Sequence[Any]) -> Any:
-        first = past[0]
-        if not first.shape[2]:
-            is_even = all(x.shape == first.shape for x in past) and 0 not in first.shape[:2] + first.shape[3:]
-            return self.empty(first.shape, first.dtype) if is_even else None
-        if not all(isinstance(x, Tensor) and x._base is first._base for x in past):
-            return None
-        if not isinstance(base := first._base, Tensor) or base._disposed or base.shape[1:2] != (len(past),):
-            return None
-        return base if base.ndim == 5 and list(map(view_of, past)) == _views(base.shape) else None
-
-    def _traced(self, *arguments: Tensor, last_only: bool = False) -> tuple[list[Tensor], Tensor | None, Tensor]:
-        (*inputs, cache), ports, best = arguments, self.ports, None
-        past = [viewed(cache, view) for view in _views(cache.shape)]
-        values = dict(zip((*ports.inputs, *ports.past), (*inputs, *past)))
-        results = self._run([values[n] for n in range(len(values))])
-        added = [Tensor(_added(node_of(results[n]), x)) for n, x in zip(ports.present, past)]
-        if any(x.ndim != 4 or x.dtype != cache.dtype or x.shape != added[0].shape for x in added):
-            raise Irregular
-        rows = tb.stack([x.transpose(2, 0, 1, 3) for x in added], axis=1)
-        if rows.shape[1:] != cache.shape[1:]:
-            raise Irregular
-        outputs = [results[n] for n in ports.outputs]
-        if ports.logits is not None and (logits := outputs[ports.logits]).ndim == 3 and logits.size:
-            last = _last_position(logits)
-            best = tb.where(tb.isfinite(tb.max(last, axis=-1)), tb.argmax(last, axis=-1), -1)
-            outputs[ports.logits] = last if last_only else logits
-        return outputs, best, rows
-
-
-def _views(shape: Sequence[int]) -> list[View]:
-    length, count, batch, heads, depth = shape
-    each = batch * heads * depth
-    shown, strides = (batch, heads, length - 1, depth), (heads * depth, depth, count * each, 1)
-    return [View(shown, strides, (count + number) * each) for number in range(count)]
+        nesting = trees.flatten(((None,), {}), [])
+        ids, weights = Spec("int32", (1, scope.given[0])), [*self._weights.values()]
+        try:
+            recording = Recording(logits_of, nesting, [ids], weights, scope, self._graph.precision)
+        except tracing.NeedsValue as need:
+            raise _refused(str(need), OWN_LOOP) from None
+        finally:
+            scope.open = False
+        guards = Guards(scope)
+        if fixed := scope.fixed.get(0):
+            raise _refused(f"a text's length is needed as a plain number in {fixed.place}", OWN_LOOP)
+        if not guards.hold([LEAST]):  # it has taken a branch that is only for longer texts
+            return self._traced(LEAST)
+        inputs: list[int | bytes] = []
+        for _, source in recording.sources:
+            if not isinstance(source, Argument | HostData):
+                raise _refused("its logits depend on the length of the whole text, or on chance", OWN_LOOP)
+            inputs.append(IDS if isinstance(source, Argument) else source.array.tobytes())
+        ((context, vocabulary),) = limits
+        context = min(filter(None, (context, _longest(guards))), default=None)
+        return Traced(recording, tuple(inputs), length, context, vocabulary)
 
 
-def _added(present: Node, past: Tensor) -> Node:
-    """What follows the past, which may have been widened from float16 on the way."""
-    if not past.shape[2]:
-        return present
-    joined = _uncast(present)
-    if joined.op == "concat" and joined.attrs.axis == 2 and len(joined.operands) == 2:
-        first, own = _uncast(joined.operands[0]), node_of(past)
-        is_exact = joined.spec.nbytes >= present.spec.nbytes
-        if is_exact and first.op == "view" and first.operands == own.operands and first.attrs == own.attrs:
-            return cast(joined.operands[1], present.spec.dtype)
-    raise Irregular
+def _input(port: Port, ids: Tensor) -> Any:
+    """Positions are counted in the program, so that the worker can tell a causal mask that is made from them."""
+    dtype, shape = held_as(port.dtype or "int64"), port.shape or ()
+    if port.name == "input_ids":
+        return ids.astype(dtype, copy=False)
+    if port.name == "attention_mask":
+        return tb.ones(ids.shape, dtype=dtype, device=ids.device)
+    if port.name in _SWITCHES:
+        return np.zeros((1,) * len(shape), dtype)
+    if _PAST.fullmatch(port.name):
+        return np.zeros([size if type(size) is int else int(not axis) for axis, size in enumerate(shape)], dtype)
+    positions = tb.arange(ids.shape[1], dtype=dtype, device=ids.device)
+    return positions if port.name == "cache_position" else positions[None]
 
 
-def _uncast(node: Node) -> Node:
-    is_half = node.op == "cast" and {node.spec.dtype, node.operands[0].spec.dtype} == {"float16", "float32"}
-    return node.operands[0] if is_half else node
+def _longest(guards: Guards) -> int | None:
+    """The length up to which a trace's decisions stand. One that passes over a single length changes no logits."""
+    lengths = range(LEAST, MAX_CONTEXT + 1)
+    count = bisect_left(lengths, True, key=lambda n: not (guards.hold([n]) or guards.hold([n + 1])))
+    return lengths[count - 1] if count < len(lengths) else None
 
 
-def _last_position(logits: Tensor) -> Tensor:
-    """Where they are a product, the other positions' are not computed for it."""
-    node = node_of(logits)
-    if alike(logits.shape[1:2], (1,)):
-        return logits
-    if node.op == "matmul" and len(node.operands[1].spec.shape) == 2:
-        return Tensor(node.operands[0])[:, -1:] @ Tensor(node.operands[1])
-    return logits[:, -1:]
+def _limits(logits: Node, ids: Node) -> tuple[int | None, int]:
+    """The context and the vocabulary, by the tables that positions and ids index."""
+    contexts, vocabularies = [], []
+    for node in pending([logits]):
+        if node.op == "gather":
+            indices, rows = node.operands[1], node.operands[0].spec.shape[-2]
+            if _unchanged(indices) is ids:
+                vocabularies.append(rows)
+            elif type(rows) is int and (first := _first_position(indices)) is not None:
+                contexts.append(rows - first)
+    return min(contexts, default=None), min(vocabularies, default=logits.spec.shape[-1])
 
 
-def _appended(cache: Tensor, rows: Tensor) -> Tensor:
-    return Tensor(ops.apply("concat", Join(0, True), node_of(cache), node_of(rows)))
+def _unchanged(node: Node) -> Node:
+    while node.op in ("cast", "view"):
+        node = node.operands[0]
+    return node
+
+
+def _first_position(node: Node) -> int | None:
+    """Where indices count a text's tokens, the number that they start from."""
+    node = _unchanged(node)
+    if node.op == "iota":
+        return None if type(node.spec.size) is int else 0
+    numbers = [number_of(_unchanged(operand)) for operand in node.operands]
+    if node.op == "scan":  # of the mask
+        return 1 if numbers == [1] else None
+    if node.op not in ("add", "subtract", "multiply") or numbers.count(None) != 1:
+        return None
+    place = numbers.index(None)
+    first, number = _first_position(node.operands[place]), int(numbers[1 - place] or 0)
+    if first is None or (node.op == "multiply" and number != 1) or (node.op == "subtract" and place):
+        return None
+    return first + {"add": number, "subtract": -number, "multiply": 0}[node.op]
+
+
+def _refused(reason: str, remedy: str) -> Unsupported:
+    return Unsupported(f"this model cannot generate: {reason}. {remedy}")
+
+
+def _refusal(graph: Graph) -> str | None:
+    others = [port.name for port in graph.inputs if port.name not in _KNOWN and not _PAST.fullmatch(port.name)]
+    if any("encoder" in name or name in ("decoder_input_ids", "input_features") for name in others):
+        reason = "it is part of an encoder-decoder, such as Whisper or T5, and tb.generate runs decoders alone"
+        remedy = "Call the encoder once, and then the decoder in a loop of your own, with the encoder's output."
+    elif states := [name for name in others if name.startswith("past")]:
+        reason, remedy = f"it is a hybrid, whose state is more than keys and values ({states[0]})", OWN_LOOP
+    elif lacking := list(_lacking(graph, others)):
+        reason, remedy = f"it needs {'; '.join(lacking)}", _EXPORT
+    else:
+        return None
+    return str(_refused(reason, remedy))
+
+
+def _lacking(graph: Graph, others: Sequence[str]) -> Iterator[str]:
+    if (task := (graph.text or {}).get("task", "generate")) != "generate":
+        yield f"to be a causal language model, and its task is {task!r}"
+    if "input_ids" not in [port.name for port in graph.inputs]:
+        yield "an input named input_ids"
+    if "logits" not in [port.name for port in graph.outputs]:
+        yield "an output named logits"
+    pasts = [port for port in graph.inputs if _PAST.fullmatch(port.name)]
+    if fixed := [port.name for port in pasts if all(type(size) is int for size in (port.shape or ())[1:])]:
+        yield f"a past whose length can vary, which {fixed[0]} is not"
+    if others:
+        yield f"to do without the inputs {', '.join(others)}"

@@ -11,14 +11,14 @@ import numpy as np
 from tensorbroker._client import Device, session_for
 from tensorbroker._graph import dtypes, tracing
 from tensorbroker._models.aten import interpreter as aten
-from tensorbroker._models.decoder import Decoder, Irregular, Ports
+from tensorbroker._models.decoder import Decoder, Traced
 from tensorbroker._models.graph import ATEN, Graph, Port, from_json, tables, to_json
 from tensorbroker._models.narrow import BY_NAME, held_as
 from tensorbroker._models.onnx.interpreter import Setting, as_tensor, run
 from tensorbroker._models.shared.origins import Origins
 from tensorbroker._models.shared.values import is_for_host
 from tensorbroker._models.text import TextSettings
-from tensorbroker._programs.compiled import Compiled, Tables
+from tensorbroker._programs.compiled import Compiled
 from tensorbroker._programs.publishing import GRAPH_PATH, entry, hold, stored_value
 from tensorbroker._programs.traces import Names, Traces
 from tensorbroker._tensor import scopes
@@ -38,7 +38,7 @@ class Blueprint:
         self.graph = graph
         self._traces: dict[Hashable, Traces] = {}
         self.traceable = True
-        self.decoder = Ports.of(graph)
+        self.decoder_traces: dict[Hashable, Traced] = {}
 
     @cached_property
     def content(self) -> Array:
@@ -70,15 +70,8 @@ class Model:
         self._blueprint, self._weights, self._device, self._version = blueprint, weights, device, version
         graph = blueprint.graph
         indexed = tables(graph, lambda key: weights[key].shape)
-
-        def compiled(names: Names, indexed: Tables) -> Compiled:
-            traces = blueprint.traces(weights, names)
-            return Compiled(traces, True, graph.precision, session_for(device), [*weights.values()], indexed)
-
-        self._compiled, self._decoder = compiled([port.shape for port in self.inputs], indexed), None
-        if (ports := blueprint.decoder) is not None:
-            steps = compiled(ports.names(graph), ports.tables(indexed))
-            self._decoder = Decoder(ports, steps, partial(_outputs, graph, weights, device, past=ports.past))
+        traces = blueprint.traces(weights, [port.shape for port in self.inputs])
+        self._compiled = Compiled(traces, True, graph.precision, session_for(device), [*weights.values()], indexed)
         scopes.exempt(weights.values())
 
     @property
@@ -97,6 +90,12 @@ class Model:
         """What a model of text carries for `tb.text`, such as its prompts and its maximum length."""
         return None if (plain := self._blueprint.graph.text) is None else TextSettings.of(plain)
 
+    @cached_property
+    def _decoder(self) -> Decoder:
+        graph, weights = self._blueprint.graph, self._weights
+        run = partial(_outputs, graph, weights, self._device, unpadded=True)
+        return Decoder(graph, weights, run, self._blueprint.decoder_traces)
+
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         given: dict[str, Any] = {}
         if len(positional) == 1 and type(positional[0]) is not np.ndarray and isinstance(positional[0], Mapping):
@@ -108,8 +107,7 @@ class Model:
         values = list(map(_checked, self.inputs, positional))
         if self._blueprint.traceable and not (tracing.active and tracing.current()):
             try:
-                decoded = None if given or self._decoder is None else self._decoded(values)
-                return decoded or self._compiled.call(self._run, values, given)
+                return self._compiled.call(self._run, values, given)
             except tracing.NeedsValue:
                 self._blueprint.traceable = False  # a shape or a branch depends on data
         with tracing.unwatched():
@@ -132,13 +130,6 @@ class Model:
     def _run(self, /, *values: Any, **given: Any) -> Any:
         tensors = _outputs(self._blueprint.graph, self._weights, self._device, values, given)
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
-
-    def _decoded(self, values: list[Any]) -> tuple[Tensor, ...] | None:
-        try:
-            return self._decoder.call(values) if self._decoder and self._blueprint.decoder else None
-        except Irregular:
-            self._blueprint.decoder = None
-            return None
 
     def _ordered(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = [port.name for port in self.inputs]
@@ -164,13 +155,12 @@ def _outputs(
     device: Device,
     values: Sequence[Any],
     given: Mapping[str, Any] = {},
-    past: Sequence[int] = (),
+    unpadded: bool = False,
 ) -> list[Tensor]:
-    """`past` has the positions of the values that are views of a decoder's cache."""
-    origins = Origins(weights.values(), [values[position] for position in past])
+    origins = Origins(weights.values())
     if graph.table == ATEN:
         return [x.copy() for x in aten.run(graph, values, aten.Setting(weights, device, origins))]
-    setting = Setting(weights, device, ChainMap(), origins, unpadded=bool(past))
+    setting = Setting(weights, device, ChainMap(), origins, unpadded)
     return [as_tensor(x, device).copy() for x in run(graph, values, setting, given)]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorbroker._graph import ops
 from tensorbroker._graph.nodes import Node, Owner
 from tensorbroker._graph.tracing import Trace
-from tensorbroker._models.shared.stepping import identity
+from tensorbroker._models.shared.values import identity
 from tensorbroker_protocol.ops.rules import Reduction
 from tensorbroker_protocol.ops.views import View
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorbroker._graph.nodes import Captured, Derived, Node
 from tensorbroker._graph.origins import HostData
-from tensorbroker._tensor.storage import base_of, node_of
+from tensorbroker._tensor.storage import base_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.ops.dtypes import REAL_FLOATS
 from tensorbroker_protocol.symbolic.symbols import alike
@@ -24,15 +24,12 @@ _MILD = frozenset(_MILD_NAMES.split())
 
 
 class Origins:
-    """`past` are the views of a decoder's cache, which holds what its own earlier steps made."""
-
-    def __init__(self, weights: Iterable[Tensor], past: Iterable[Tensor] = ()) -> None:
+    def __init__(self, weights: Iterable[Tensor]) -> None:
         self._weights = {id(base_of(weight)) for weight in weights}
-        self.caches = frozenset([node_of(base_of(view)) for view in past])
         self._found: dict[Node, frozenset[Node] | None] = {}
 
     def of(self, node: Node) -> frozenset[Node] | None:
-        """The norms and caches that a value is made from, or None if it may be huge or infinite."""
+        """The norms that a value is made from, or None if it may be huge or infinite."""
         # A model's chains of sums are longer than Python's stack is deep.
         unread = [node]
         while unread:
@@ -47,8 +44,6 @@ class Origins:
     def _derived(self, node: Node, operands: list[frozenset[Node] | None]) -> frozenset[Node] | None:
         if node.spec.dtype not in REAL_FLOATS or alike([node.spec.size], [0]) or self._is_constant(node):
             return frozenset()
-        if node in self.caches:
-            return frozenset([node])
         if node.op == "normalise":
             # Some models normalise queries and keys again, which leaves NaN in the same rows.
             return operands[0] or frozenset([node])

@@ -9,14 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tensorbroker._graph import tracing
 from tensorbroker._graph.layers import layer
 from tensorbroker._graph.nodes import Node
 from tensorbroker._models.shared.masks import HIDDEN, Mask, shared_bias
 from tensorbroker._models.shared.origins import MODERATE, Origins
-from tensorbroker._models.shared.stepping import attention, identity
+from tensorbroker._models.shared.values import identity, number_of
 from tensorbroker._tensor.storage import node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.ops.layers import Attention, Gelu, Norm
@@ -66,12 +64,6 @@ def _is_reshape(node: Node) -> bool:
     return alike([node.spec.size], [size]) and node.attrs.covers(size)
 
 
-def _number(node: Node) -> float | None:
-    while node.op == "view":
-        node = node.operands[0]
-    return float(np.ndarray((), node.spec.dtype, node.payload)) if type(node.payload) is bytes else None
-
-
 def _operands(op: str, node: Node) -> list[Node]:
     _expect((node := _plain(node)).op == op)
     return list(map(_plain, node.operands))
@@ -88,14 +80,14 @@ def _factors(node: Node, whole: Node | None = None) -> tuple[float, list[Node]]:
     scale, found, unread = 1.0, list[Node](), [node]
     while unread:
         _expect(len(found) + len(unread) <= _MAX_FACTORS)
-        if (number := _number(node := _plain(unread.pop()))) is not None:
+        if (number := number_of(node := _plain(unread.pop()))) is not None:
             scale *= number
         elif node is not whole and node.op == "multiply":
             unread += node.operands
-        elif node is not whole and node.op == "divide" and (number := _number(node.operands[1])):
+        elif node is not whole and node.op == "divide" and (number := number_of(node.operands[1])):
             scale /= number
             unread.append(node.operands[0])
-        elif node is not whole and node.op == "pow" and (number := _number(node.operands[1])) in (2, 3):
+        elif node is not whole and node.op == "pow" and (number := number_of(node.operands[1])) in (2, 3):
             unread += [node.operands[0]] * int(number)
         else:
             found.append(node)
@@ -113,13 +105,13 @@ def _averaged(node: Node) -> tuple[Node, tuple[int, ...]]:
     _expect(total.op == "view" and _is_reshape(total) and (sums := total.operands[0]).op == "reduce")
     (kind, axes), x = sums.attrs, _plain(sums.operands[0])
     _expect(alike(total.spec.shape, [1 if axis in axes else size for axis, size in enumerate(x.spec.shape)]))
-    _expect((number := _number(count) or 0.0).is_integer() and kind == "sum")
+    _expect((number := number_of(count) or 0.0).is_integer() and kind == "sum")
     _expect(alike([math.prod(x.spec.shape[axis] for axis in axes)], [int(number)]))
     return x, axes
 
 
 def _inverted(node: Node) -> Node | None:
-    if node.op == "reciprocal" or (node.op == "divide" and _number(node.operands[0]) == 1):
+    if node.op == "reciprocal" or (node.op == "divide" and number_of(node.operands[0]) == 1):
         return node.operands[-1]
     return None
 
@@ -130,7 +122,7 @@ def _norm(node: Node) -> Node:
     else:
         x, inverse = _either("multiply", node, _inverted)
         root = inverse.operands[-1]
-    variance, epsilon = _either("add", _operands("sqrt", root)[0], lambda n: _number(n) is not None)
+    variance, epsilon = _either("add", _operands("sqrt", root)[0], lambda n: number_of(n) is not None)
     squares, axes = _averaged(variance)
     _expect(_is_power(squares, x, 2, 1))
     try:
@@ -139,15 +131,15 @@ def _norm(node: Node) -> Node:
         _expect((identity(averaged), its_axes) == (identity(whole), axes))
     except _NoMatch:
         whole = x
-    return layer("normalise", Norm(axes, whole is not x, _number(epsilon) or 0.0), whole)
+    return layer("normalise", Norm(axes, whole is not x, number_of(epsilon) or 0.0), whole)
 
 
 def _gelu(node: Node) -> Node:
     """x / 2 * (1 + step), in any order."""
     a, b = _operands("multiply", node)
     for lifted in [a, b, *(_plain(x) for part in (a, b) if part.op == "multiply" for x in part.operands)]:
-        if lifted.op == "add" and any(_number(x) == 1 for x in lifted.operands):
-            step, _ = _either("add", lifted, lambda n: _number(n) == 1)
+        if lifted.op == "add" and any(number_of(x) == 1 for x in lifted.operands):
+            step, _ = _either("add", lifted, lambda n: number_of(n) == 1)
             _expect(step.op in ("erf", "tanh"))
             scale, inner = _factors(step.operands[0])
             _expect(len(inner) == 1)
@@ -172,19 +164,16 @@ def _attention(node: Node, origins: Origins) -> Node:
     # PyTorch exports the zeros of a query that sees no key as a choice of 0 in place of NaN.
     if drops_nan := weights.op == "where":
         test, zero, weights = _operands("where", weights)
-        _expect(_number(zero) == 0 and _operands("isnan", test) == [weights])
+        _expect(number_of(zero) == 0 and _operands("isnan", test) == [weights])
     (scores,) = _operands("softmax", weights)
     _expect(weights.attrs == ((len(weights.spec.shape) - 1,), False))
     scale, (query, key), masks = _scores(scores)
     _expect(alike(scores.spec.shape[-2:], (query.spec.shape[-2], key.spec.shape[-1])))
-    sources = [origins.of(x) or frozenset() for x in (query, key, value)]
-    norms = {found - origins.caches for found in sources}
+    norms = {origins.of(x) for x in (query, key, value)}
     _expect(len(norms) == 1 and all(norms) and 1 / MODERATE < abs(scale) < MODERATE)
-    # A caller may have written anything to the hidden rows of a cache.
-    _expect(not (sources[1] & origins.caches and any(mask.condition for mask in masks)))
     turned = View.of(key.spec.shape).permuted((*range(len(key.spec.shape) - 2), -1, -2))
     bias = [shared_bias(masks, drops_nan, node.owner)] if masks else []
-    return attention(Attention(scale, False), query, restrided(key, turned), value, *bias)
+    return layer("attention", Attention(scale, False), query, restrided(key, turned), value, *bias)
 
 
 def _scores(node: Node, masks: tuple[Mask, ...] = ()) -> tuple[float, list[Node], tuple[Mask, ...]]:
@@ -198,8 +187,8 @@ def _scores(node: Node, masks: tuple[Mask, ...] = ()) -> tuple[float, list[Node]
             return _scores(other, (Mask(scores), *masks))
     if node.op == "where":
         condition, first, second = _operands("where", node)
-        hides = (_number(first) or 0) < HIDDEN
-        _expect(hides or (_number(second) or 0) < HIDDEN)
+        hides = (number_of(first) or 0) < HIDDEN
+        _expect(hides or (number_of(second) or 0) < HIDDEN)
         filling, scores = (first, second) if hides else (second, first)
         return _scores(scores, (Mask(filling, condition, hides), *masks))
     scale, found = _factors(node)

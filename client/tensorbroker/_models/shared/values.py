@@ -8,11 +8,13 @@ import numpy as np
 
 from tensorbroker._client import Device
 from tensorbroker._graph import tracing
+from tensorbroker._graph.nodes import Node
 from tensorbroker._models.shared import functions as tb
 from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.ops.dtypes import Array
+from tensorbroker_protocol.symbolic.symbols import terms_of
 
 Value = Any  # a tensor, or in a row that runs on the host, a NumPy array
 
@@ -36,6 +38,21 @@ def uploaded(value: Value, device: Device) -> Value:
     if value.size and value.tobytes() == value.flat[0].tobytes() * value.size:
         return tb.full(value.shape, value.flat[0], device=device)  # it travels as a number, and fuses as one
     return tb.asarray(value, device=device)
+
+
+def number_of(node: Node) -> float | None:
+    """Of a node that has one constant in all of its elements."""
+    while node.op == "view":
+        node = node.operands[0]
+    return float(np.ndarray((), node.spec.dtype, node.payload)) if type(node.payload) is bytes else None
+
+
+def identity(node: Node) -> tuple[object, ...]:
+    """A key that equal views of one node share, as each of a model's layers may make its own."""
+    if node.op != "view":
+        return (node,)
+    view = node.attrs
+    return (identity(node.operands[0]), *map(terms_of, (*view.shape, *view.strides, view.offset)))
 
 
 def note_place(place: str | None) -> None:

@@ -12,7 +12,7 @@ from tensorbroker._graph.nodes import Node
 from tensorbroker._models.aten.table import Value, op
 from tensorbroker._models.shared import functions as tb
 from tensorbroker._models.shared.masks import as_before_softmax
-from tensorbroker._models.shared.stepping import identity
+from tensorbroker._models.shared.values import identity
 from tensorbroker._tensor.storage import node_of
 from tensorbroker_protocol.ops.layers import Attention
 from tensorbroker_protocol.symbolic.symbols import alike, terms_of

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from tensorbroker._graph.layers import layer
 from tensorbroker._models.graph import MICROSOFT
 from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op
-from tensorbroker._models.shared import stepping as _stepping
 from tensorbroker._models.shared.masks import as_before_softmax
 from tensorbroker._tensor.storage import node_of
 from tensorbroker_protocol.errors import Unsupported
@@ -36,7 +36,7 @@ def _after(xp: Any, past: Value, x: Value) -> Value:
 
 def _attend(xp: Any, query: Value, key: Value, value: Value, mask: Value, scale: float) -> Value:
     nodes = [node_of(x) for x in (query, key, value, mask) if x is not None]
-    return xp.Tensor(_stepping.attention(Attention(scale or query.shape[-1] ** -0.5, False), *nodes))
+    return xp.Tensor(layer("attention", Attention(scale or query.shape[-1] ** -0.5, False), *nodes))
 
 
 def _shown(xp: Any, mask: Value, batch: int, keys: int) -> Value:
