@@ -58,6 +58,8 @@ class Stats:
     `plans` were made for this client's calls, and `repeated_plans` of them had been made before and forgotten.
     `ready_calls` found their plan ready. `exact_sizes` counts, by cause, the calls that could not be padded.
     `packed_calls` ran on tokens that lay end to end, and `unpacked` counts, by cause, those whose program cannot.
+    `reused_tokens` of prompts were found in the KV cache, and `preemptions` counts the times that a stream was set
+    aside for want of pages. `cache_bytes` is what the pages of this client's streams take now.
     """
 
     dispatches: int
@@ -73,6 +75,10 @@ class Stats:
     exact_sizes: dict[str, int] = field(default_factory=dict)
     packed_calls: int = 0
     unpacked: dict[str, int] = field(default_factory=dict)
+    generated_tokens: int = 0
+    reused_tokens: int = 0
+    preemptions: int = 0
+    cache_bytes: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -139,6 +145,10 @@ class Client:
             exact_sizes=dict(session.exact_sizes) | dict(report.exact_sizes),
             packed_calls=report.packed_calls,
             unpacked=dict(report.unpacked),
+            generated_tokens=report.generated_tokens,
+            reused_tokens=report.reused_tokens,
+            preemptions=report.preemptions,
+            cache_bytes=report.cache_bytes,
         )
 
     def close(self) -> None:

@@ -1,9 +1,11 @@
-"""Wakes the waiters of an event loop whose time is up.
+"""Wakes the waiters of an event loop whose time is up, or whose answers have come.
 
 Those that are due in the same few milliseconds share a timer. One each would be three more objects for the garbage
 collector to visit, and under overload thousands wait.
 """
 
+import contextlib
+from collections import defaultdict
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -47,3 +49,16 @@ def release(*waiters: "Future[None]") -> None:
     for waiter in waiters:
         if not waiter.done():
             waiter.set_result(None)
+
+
+def wake(waiters: "list[Future[None]]", running: "AbstractEventLoop | None") -> None:
+    """`running` is this thread's loop. Waking another hands it the interpreter, so each is woken only once."""
+    by_loop: defaultdict[AbstractEventLoop, list[Future[None]]] = defaultdict(list)
+    for waiter in waiters:
+        by_loop[waiter.get_loop()].append(waiter)
+    for loop, group in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            if loop is running:
+                release(*group)
+            else:
+                loop.call_soon_threadsafe(release, *group)

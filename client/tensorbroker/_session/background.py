@@ -1,4 +1,4 @@
-"""A client's background thread, which sends what the program has left queued and tidies up after it."""
+"""A client's own threads. The background one sends what the program has left queued, and tidies up after it."""
 
 import contextlib
 import threading
@@ -49,3 +49,38 @@ class BackgroundThread:
                 with contextlib.suppress(ConnectionError, Error):
                     if self._chores():
                         self.nudged = True
+
+
+class OnDemandThread:
+    """Calls a function after each `wake`. It runs only from the first, since most programs never need it."""
+
+    def __init__(self, name: str, work: Callable[[], None]) -> None:
+        self._name = name
+        self._work = work
+        self._wakes: SimpleQueue[None] = SimpleQueue()
+        self._stopping = False
+        self._running = threading.Lock()  # the thread takes it itself, so that Ctrl-C cannot leave it taken
+
+    def nudge(self) -> None:
+        """Wake it if it runs. A finaliser may call this."""
+        if self._wakes.empty():
+            self._wakes.put(None)
+
+    def wake(self) -> None:
+        self.nudge()
+        if not self._running.locked():
+            threading.Thread(target=self._run, name=self._name, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wakes.put(None)
+
+    def _run(self) -> None:
+        # Work that races with the closing of its client must still end.
+        while not self._wakes.empty() and self._running.acquire(blocking=False):
+            try:
+                while not (self._stopping and self._wakes.empty()):
+                    self._wakes.get()
+                    self._work()
+            finally:
+                self._running.release()

@@ -24,6 +24,8 @@ from tensorbroker._session.retries import Retries
 from tensorbroker._session.sender import Sender
 from tensorbroker._session.shared_memory import SHARED_BYTES
 from tensorbroker._session.snapshots import Snapshots
+from tensorbroker._session.streams import Streams
+from tensorbroker._transport.deadline import UNLIMITED, Deadline
 from tensorbroker_protocol.host.copying import copy_into
 from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.ops.dtypes import ITEMSIZE, MAX_RANK, Array, Spec
@@ -51,7 +53,9 @@ class Session:
         self._eager = options.eager
         self._threads: ThreadPoolExecutor | None = None
         self._sender = Sender(connection, self._catch_up_soon)
-        self.reader = Reader(connection, self._sender, Retries(connection, self.recent.clear))
+        retries = Retries(connection, self.recent.clear)
+        self.reader = Reader(connection, self._sender, retries)
+        self.streams = Streams(connection, retries)
         self._snapshots = Snapshots(connection, self.reader, self._sender.may_wait)
         self._async_reads = AsyncReads(connection, self._sender, self.reader, self._as_array)
 
@@ -125,8 +129,11 @@ class Session:
         self.background.nudge()  # in case the loop leaves the read unsent, and for a snapshot
         return self._async_reads.start(node, seconds, writeable)
 
-    async def on_thread(self, work: Callable[[], T]) -> T:
-        """For work that waits for the pool. The loop's own executor stays free, however long the pool is away."""
+    async def on_thread(self, work: Callable[[], T], limit: Deadline = UNLIMITED) -> T:
+        """For work that waits for the pool. The loop's own executor stays free, however long the pool is away.
+
+        At the `limit` the caller gets its Timeout, though the work may go on.
+        """
         import asyncio  # it is slow to import, and whoever awaits this has it already
         from concurrent.futures import ThreadPoolExecutor
 
@@ -134,9 +141,15 @@ class Session:
             deadline.slice()  # which raises if the timeout has passed in the queue
             return context.run(work)
 
-        deadline, context = self.connection.deadline(), copy_context()
+        deadline, context = self.connection.deadline(limit.seconds), copy_context()
         self._threads = self._threads or ThreadPoolExecutor(thread_name_prefix="tensorbroker")
-        return await asyncio.get_running_loop().run_in_executor(self._threads, in_time)
+        try:
+            async with asyncio.timeout(limit.left()) as timer:
+                return await asyncio.get_running_loop().run_in_executor(self._threads, in_time)
+        except TimeoutError:
+            if timer.expired():
+                raise limit.timeout() from None
+            raise
 
     def wait(self, nodes: Sequence[Node], timeout: float | None = None) -> None:
         self.reader.wait(nodes, self.connection.deadline(timeout))
@@ -156,6 +169,7 @@ class Session:
     def close(self) -> None:
         self.connection.interrupt()
         self._async_reads.stop()
+        self.streams.stop()
         self.background.stop()
         self._threads = None  # whose threads end once it is dropped
         self.recent.clear()
@@ -169,6 +183,7 @@ class Session:
         self._snapshots.after_fork()
         self._sender.after_fork()
         self._async_reads.after_fork()
+        self.streams.after_fork()
         self.exact_sizes.clear()
         self.reader.round_trips = 0
 

@@ -66,6 +66,7 @@ class Channel:
             int, Any
         ] = {}  # for each request that no thread waits for, whoever is to get its answer
         self.arrivals: deque[int] = deque()  # the watched requests that have their answers
+        self.streamed: deque[compute.Tokens | compute.Ended] = deque()
         self._outbox_bytes = 0
         self._gathers = False  # do calls wait in `_message` for the next ones?
         self._message: list[Any] = []  # the steps and requests that are about to go, which have taken their credit
@@ -348,8 +349,8 @@ class Channel:
 
     def _receive_one(self, seconds: float) -> None:
         readable, started, ready = self._readable, perf_counter(), None
-        # Other waiters would need the interpreter.
-        if self._last_wait < _FORESEEN_SECONDS and len(self._answers) < 2 and not self.watchers:
+        # Other waiters would need the interpreter. A stream awaits no answer, and its worker never waits for it.
+        if self._last_wait < _FORESEEN_SECONDS and len(self._answers) == 1 and not self.watchers:
             nap = int((self._last_wait - _EARLY_SECONDS) * 1000) if self._last_wait > _SPIN_SECONDS else 0
             ready = sockets.poll(readable, nap)
             until = perf_counter() + _SPIN_SECONDS
@@ -399,6 +400,8 @@ class Channel:
 
     def _note(self, record: Any) -> None:
         match record:
+            case compute.Tokens() | compute.Ended():
+                self.streamed.append(record)
             case compute.Opened(shared_memory, shortcut):
                 self._shortcut_name, self.shared_memory = shortcut, shared_memory
             case compute.Settled(number):
