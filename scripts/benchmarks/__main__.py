@@ -27,6 +27,7 @@ from benchmarks import (
     hub,
     kernels,
     loading,
+    mixing,
     models,
     neighbours,
     network,
@@ -45,6 +46,7 @@ from benchmarks import (
     traffic,
     transport,
     tuning,
+    weights,
 )
 from benchmarks.measure import Row, Skipped
 from tensorbroker_protocol.host.linux import usable_cores
@@ -87,9 +89,11 @@ GROUPS = {
     "torch-numpy": npbench.run_on_gpu,
     "torch-numpy-large": npbench.run_large,
     "generation": generation.run,
-    "weights": generation.run_weights,
+    "weights": weights.run,
     "torch-generation": generation.run,
-    "torch-weights": generation.run_weights,
+    "torch-generation-8b": generation.run_large,
+    "torch-mixing": mixing.run,
+    "torch-weights": weights.run,
     "torch-arrays": torch_engine.run_arrays,
     "torch-float32": models.run,
     "torch-models": torch_engine.run_models,
@@ -108,6 +112,7 @@ GROUPS = {
     "torch-cpu-batching": batching.run,
     "torch-cpu-compile": compiling.run_on_cpu,
     "torch-cpu-encoding": encoding.run_on_cpu,
+    "torch-cpu-generation": generation.run_on_cpu,
 }
 CURVES = {
     **dict.fromkeys(("serving", "torch-serving"), "A perceptron"),

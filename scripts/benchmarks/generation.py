@@ -1,133 +1,212 @@
-"""Text generation beside transformers' `generate`, both in float32 and greedy."""
+"""Text generation: on a card beside a bare engine, both in float16, and on the CPU beside transformers' batch.
 
+These variables narrow a run on a card:
+  DECODER_ROWS     of rates, sampling, first-token, second-turn and gap, with commas
+  DECODER_STREAMS  the numbers of streams for the rates, with commas
+  DECODER_SECONDS  the length of a round
+  DECODER_SHAPE    "tiny" tries our side alone, on a CPU worker
+"""
+
+import asyncio
+import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
-from itertools import count
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks import decoders
-from benchmarks.measure import Row, cuda_torch, in_new_process, interleaved
-from benchmarks.senders import Script, Senders, rates
+from benchmarks import decoders, streams
+from benchmarks.decoders import Decoder, Text
+from benchmarks.measure import Row, Skipped, in_turns, interleaved, settle
+from benchmarks.streams import LONG_PROMPT, Sides, Streams
 
-_TOKENS, _CLIENTS, _SECONDS = 64, 12, 2
-_SIDE = 4096
-
-
-def _writer(start: Callable[[], decoders.Generate]) -> Callable[[np.ndarray], np.ndarray]:
-    return partial(_text, start())
-
-
-def _text(generate: decoders.Generate, prompt: np.ndarray) -> np.ndarray:
-    """Its length and its start. Somewhere in all texts two logits tie, and rounding decides between them."""
-    tokens = list(generate(prompt.tolist(), _TOKENS))
-    return np.array([len(tokens), *tokens[:4]])
+ROUND_SECONDS = float(os.environ.get("DECODER_SECONDS", 0.3))
+CHAT_STREAMS = 16
+_ROUNDS = 5
+_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
+_FIRST_TURN, _ANSWER, _QUESTION = 2000, 16, 32
+_ARRIVING_PROMPT = 8000
+_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CPU_STREAMS, _CPU_PROMPT, _CPU_TOKENS = 8, 32, 32
+_BARE = "the bare engine"
 
 
-def _crowds(address: str, peer: decoders.Generate) -> list[float]:
-    prompts = [np.array(decoders.prompt(seed)) for seed in range(2 * _CLIENTS)]
-    cases = {seed: (prompt, _text(peer, prompt)) for seed, prompt in enumerate(prompts)}
-
-    def crowd(start: Callable[[], decoders.Generate]) -> Senders:
-        orders = [np.roll(list(cases), 2 * number).tolist() for number in range(_CLIENTS)]
-        return Senders([Script(partial(_writer, start), cases, order, 0) for order in orders])
-
-    with crowd(partial(decoders.on_pool, address)) as ours, crowd(decoders.on_transformers) as theirs:
-        ours.run(6 * _SECONDS)
-        return [texts * _TOKENS for texts in rates(ours, theirs, seconds=_SECONDS)]
+class _Targets(NamedTuple):
+    rates: Mapping[int, float]  # by the number of streams
+    others: Mapping[str, float | None]
 
 
-def _first_and_later(address: str) -> tuple[float, float, float]:
-    started = time.perf_counter()
-    generate, seconds = decoders.on_pool(address), []
-    ready = time.perf_counter() - started
-    for seed in range(50, 56):
-        started = time.perf_counter()
-        list(generate(decoders.prompt(seed), _TOKENS))
-        seconds.append(time.perf_counter() - started)
-    return ready, seconds[0], statistics.median(seconds[1:])
+_SMALL = {
+    "torch": _Targets({1: 0.85, 16: 0.8, 64: 0.8, 256: 0.8}, {"sampling": 0.85, "first-token": 2, "gap": 25}),
+    "wgpu": _Targets({1: 0.4, 16: 0.15, 64: 0.15}, {"sampling": 0.85, "first-token": None, "gap": 100}),
+}
+_LARGE = _Targets({1: 0.9, 64: 0.9}, {"second-turn": 0.3})
 
 
 def run(address: str) -> Iterator[Row]:
-    cuda_torch()
-    with tb.connect(address, backend="gpu") as client:
-        tb.publish("decoder", tb.onnx.load(decoders.exported()))
-        on_torch = client.engine == "torch"
-    sides, seeds = (decoders.on_pool(address), decoders.on_transformers()), count()
-    for seed in range(3):
-        ours, expected = (list(side(decoders.prompt(seed), 16)) for side in sides)
-        if ours != expected or len(set(ours)) < 4:
-            raise AssertionError(f"wrong tokens: {ours} for {expected}")
-    works = [lambda side=side: list(side(decoders.prompt(next(seeds) // 2), _TOKENS)) for side in sides]
-    ours, peer = (_TOKENS / seconds for seconds in interleaved(*works, rounds=5))
-    yield Row("one stream", "tokens/s", ours, "transformers", peer, ours / peer, 1 + on_torch)
+    return _rows(address, decoders.SMALL, _SMALL[os.environ["TENSORBROKER_ENGINE"]])
 
-    for _ in range(2):  # the first makes the plans for a long cache
-        steps = np.diff([time.perf_counter() for _ in sides[0]([1, 2, 3, 4], 1015)]) * 1e3
-    late, early = np.median(steps[990:1010]), np.median(steps[3:18])
-    yield Row("token 1,000", "ms", late, "token 10", early, late / early, None, 1.5)
 
-    ours, peer = _crowds(address, sides[1])
-    yield Row("12 streams", "tokens/s", ours, "12 processes of transformers", peer, ours / peer, 2 + 2 * on_torch)
+def run_large(address: str) -> Iterator[Row]:
+    return _rows(address, decoders.LARGE, _LARGE)
 
-    ready, first, later = in_new_process(_first_and_later, address)
-    yield Row("a new client's connect and lookup", "ms", ready * 1e3, None, None, ready * 1e3)
-    yield Row(
-        "a new client's first text", "ms", first * 1e3, "its later ones", later * 1e3, first / later, None, 1.2
+
+def need_transformers() -> None:
+    if find_spec("torch") is None or find_spec("transformers") is None:
+        raise Skipped("PyTorch or transformers is not installed")
+
+
+def _chosen(variable: str, default: list[Any]) -> list[str]:
+    return os.environ[variable].split(",") if variable in os.environ else list(map(str, default))
+
+
+def _rows(address: str, decoder: Decoder, targets: _Targets) -> Iterator[Row]:
+    need_transformers()
+    on_card = os.environ.get("DECODER_SHAPE") != "tiny"
+    decoder, backend = (decoder, "gpu") if on_card else (decoders.TINY, "cpu")
+    counts = list(map(int, _chosen("DECODER_STREAMS", list(targets.rates))))
+    others = {"sampling": _sampling, "first-token": _first_token, "second-turn": _second_turn, "gap": _gap}
+    works = {"rates": partial(_rates, counts=counts, targets=targets.rates, on_card=on_card)}
+    works |= {name: partial(work, target=targets.others.get(name)) for name, work in others.items()}
+    works["first-token"] = partial(works["first-token"], on_card=on_card)
+    chosen = [works[name] for name in _chosen("DECODER_ROWS", ["rates", *targets.others])]
+    with tb.connect(address, backend=backend, op_fallback=False), ExitStack() as stack:
+        started = time.perf_counter()
+        sides = streams.start(decoder, address, backend, [*counts, CHAT_STREAMS], stack)
+        seconds = time.perf_counter() - started
+        yield Row(f"{decoder.name}, preparing both sides", "s", seconds, None, None, seconds)
+        for work in chosen:
+            for row in work(sides):
+                row.work = f"{decoder.name}, {row.work}"
+                yield row
+
+
+def _steady(rate: Callable[[], float]) -> float:
+    settle(rate)
+    return in_turns(rate, rounds=_ROUNDS)[0]
+
+
+def _rate(side: Streams, count: int, **options: float) -> float:
+    with side.running(count, **options):
+        return _steady(partial(side.rate, ROUND_SECONDS))
+
+
+def _rates(sides: Sides, counts: list[int], targets: Mapping[int, float], on_card: bool) -> Iterator[Row]:
+    for count in counts:
+        ours, work = _rate(sides.ours, count), f"{count} stream{'s' * (count > 1)}"
+        peer = _rate(sides.bare, count) if on_card else np.nan
+        sides.check(sides.ours.texts + sides.bare.texts)
+        yield Row(work, "tokens/s", ours, _BARE, peer, ours / peer, targets.get(count) if on_card else None)
+
+
+def _sampling(sides: Sides, target: float | None) -> Iterator[Row]:
+    ours, greedy = _rate(sides.ours, CHAT_STREAMS, **_SAMPLING), _rate(sides.ours, CHAT_STREAMS)
+    yield Row(f"{CHAT_STREAMS} streams, sampled", "tokens/s", ours, "greedy", greedy, ours / greedy, target)
+
+
+def _turn(model: Any, prompt: list[int], count: int = 1) -> tuple[float, Text]:
+    """The seconds to its first token, and the text."""
+    started, tokens = time.perf_counter(), tb.generate(model, prompt, count)
+    first = next(tokens)
+    return time.perf_counter() - started, Text(prompt, [first, *tokens])
+
+
+def _settle_on(seconds: Callable[[], float]) -> None:
+    """For work that is much shorter than a round, since a few calls say nothing of plans that are being made."""
+
+    def rate() -> float:
+        end, times = time.perf_counter() + ROUND_SECONDS, [seconds()]
+        while time.perf_counter() < end:
+            times.append(seconds())
+        return 1 / statistics.mean(times)
+
+    settle(rate)
+
+
+def _first_token(sides: Sides, target: float | None, on_card: bool) -> Iterator[Row]:
+    rng = np.random.default_rng()
+
+    def seconds() -> float:
+        return _turn(sides.model, decoders.prompt(rng, LONG_PROMPT))[0]
+
+    _settle_on(seconds)
+    sides.check([_turn(sides.model, decoders.prompt(rng, LONG_PROMPT), _ANSWER)[1]])
+    ours = in_turns(seconds, rounds=_ROUNDS, uncounted=1)[0] * 1e3
+    peer = in_turns(sides.bare_first_token, rounds=_ROUNDS, uncounted=2)[0] * 1e3 if on_card else np.nan
+    work = f"the first token after {LONG_PROMPT:,}"
+    yield Row(work, "ms", ours, _BARE, peer, ours / peer, at_most=target if on_card else None)
+
+
+def _second_turn(sides: Sides, target: float | None) -> Iterator[Row]:
+    rng, texts = np.random.default_rng(), []
+
+    def first() -> float:
+        seconds, text = _turn(sides.model, decoders.prompt(rng, _FIRST_TURN), _ANSWER)
+        texts[:] = [text]
+        return seconds * 1e3
+
+    def second() -> float:
+        seconds, text = _turn(sides.model, texts[0].prompt + texts[0].tokens + decoders.prompt(rng, _QUESTION), 4)
+        texts.append(text)
+        return seconds * 1e3
+
+    _settle_on(lambda: first() + second())
+    earlier, later = in_turns(first, second, rounds=_ROUNDS)
+    sides.check(texts)
+    work = f"a second turn on {_FIRST_TURN:,}: its first token"
+    yield Row(work, "ms", later, "the first turn's", earlier, later / earlier, at_most=target)
+
+
+def _gap(sides: Sides, target: float | None) -> Iterator[Row]:
+    rng = np.random.default_rng()
+
+    def arrival() -> float:
+        return _turn(sides.model, decoders.prompt(rng, _ARRIVING_PROMPT))[0]
+
+    with sides.ours.running(CHAT_STREAMS):
+        _settle_on(arrival)
+        gap = sides.ours.longest_gap_during(lambda: [arrival() for _ in range(_ROUNDS)]) * 1e3
+    sides.check(sides.ours.texts)
+    work = f"the longest gap beside prompts of {_ARRIVING_PROMPT:,}"
+    yield Row(work, "ms", gap, None, None, gap, at_most=target)
+
+
+def run_on_cpu(address: str) -> Iterator[Row]:
+    """In float32. One event loop has all streams, and each round has new prompts."""
+    need_transformers()
+    import torch
+    import transformers
+
+    module, rng = (
+        transformers.AutoModelForCausalLM.from_pretrained(_SMOLLM, dtype="float32"),
+        np.random.default_rng(0),
     )
+    texts: list[Text] = []
 
+    def prompts() -> list[list[int]]:
+        return [decoders.prompt(rng, _CPU_PROMPT) for _ in range(_CPU_STREAMS)]
 
-def _products(path: Path, count: int, in_4_bits: bool) -> Path:
-    import onnx
+    def batch() -> None:
+        ids, counts = torch.tensor(prompts()), {"min_new_tokens": _CPU_TOKENS, "max_new_tokens": _CPU_TOKENS}
+        module.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **counts)
 
-    rng, shape, weights, steps = np.random.default_rng(0), f"K = {_SIDE}, N = {_SIDE}, block_size = 32", {}, ""
-    for n in range(count):
-        if in_4_bits:
-            weights[f"w{n}"] = rng.integers(256, size=(_SIDE, _SIDE // 32, 16), dtype="uint8")
-            weights[f"s{n}"] = rng.random(_SIDE**2 // 32, "float32") / 200
-            steps += f" x{n + 1} = com.microsoft.MatMulNBits<{shape}>(x{n}, w{n}, s{n})"
-        else:
-            weights[f"w{n}"] = rng.standard_normal((_SIDE, _SIDE), "float32") / 64
-            steps += f" x{n + 1} = MatMul(x{n}, w{n})"
-    ports = f"(float[1, {_SIDE}] x0) => (float[1, {_SIDE}] x{count})"
-    model = onnx.parser.parse_model(f'<opset_import: ["": 17, "com.microsoft": 1]> m {ports} {{{steps}}}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
-    onnx.save(model, path)
-    return path
+    with tb.connect(address, backend="cpu"), asyncio.Runner() as runner:
+        model = tb.publish("decoder", tb.transformers.load(f"hf://{_SMOLLM}", precision="highest"))
 
+        async def stream(prompt: list[int]) -> Text:
+            return Text(prompt, [x async for x in tb.generate_async(model, prompt, _CPU_TOKENS, eos_token_id=())])
 
-def _loaded(address: str, path: Path) -> tuple[float, int]:
-    """The MiB that a client has grown by, and the bytes that the device has."""
-    import psutil
+        async def gather() -> None:
+            texts[:] = await asyncio.gather(*map(stream, prompts()))
 
-    import tensorbroker.onnx._convert  # noqa: F401
-    from tensorbroker._transport.broker_link import BrokerLink
-    from tensorbroker_protocol.messages.control import GetStatus
-
-    def on_device() -> int:
-        time.sleep(1.5)  # a worker reports each second
-        used = [worker.usage for worker in link.ask(GetStatus(), 10).workers if worker.usage]
-        return sum(usage.device_bytes or usage.published_bytes for usage in used)  # NumPy has no device
-
-    link, resident = BrokerLink(address, may_start=False), psutil.Process().memory_info().rss
-    with tb.connect(address):
-        before, model = on_device(), tb.onnx.load(path)
-        model(np.ones((1, _SIDE), "float32")).numpy()
-        return (psutil.Process().memory_info().rss - resident) / 2**20, on_device() - before
-
-
-def run_weights(address: str) -> Iterator[Row]:
-    with tb.connect(address), TemporaryDirectory() as folder:
-        (grown, wide), (_, narrow) = (
-            in_new_process(_loaded, address, _products(Path(folder, "model.onnx"), 16, in_4_bits))
-            for in_4_bits in (False, True)
-        )
-    yield Row(
-        "4-bit weights on the device", "MiB", narrow / 2**20, "float32", wide / 2**20, narrow / wide, None, 0.2
-    )
-    yield Row("a client's growth after loading 1 GiB", "MiB", grown, None, None, grown, None, 100)
+        # Each side's threads spin for a while after its last call, and would take the other's cores.
+        seconds = interleaved(lambda: runner.run(gather()), batch, rounds=_ROUNDS, pause=0.2)
+    for text in texts:
+        decoders.check_greedy(module, text)
+    ours, peer = sum(len(text.tokens) for text in texts) / seconds[0], _CPU_STREAMS * _CPU_TOKENS / seconds[1]
+    yield Row(f"SmolLM2, {_CPU_STREAMS} streams", "tokens/s", ours, "transformers' batch", peer, ours / peer, 0.7)

@@ -3,7 +3,6 @@
 HUB_ENCODER may name a folder that stands in for MiniLM, and then nothing is downloaded.
 """
 
-import json
 import os
 import re
 import tempfile
@@ -15,12 +14,11 @@ from time import perf_counter
 import numpy as np
 
 import tensorbroker as tb
+from benchmarks import decoders
 from benchmarks.measure import Row, Skipped, check, in_new_process
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TOKENS = np.array([[101, 1996, 4937, 2938, 2006, 1996, 13523, 1012, 102]])
-# Llama 3's shape, which with 32 layers has 8 billion weights.
-DECODER = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 
 
 def run_on_gpu(address: str) -> Iterator[Row]:
@@ -42,39 +40,13 @@ def _rows(address: str, backend: str, layers: int) -> Iterator[Row]:
         source = encoder or f"hf://{MINILM}"
         ours, peer, _ = _beside_transformers(address, backend, source, "AutoModel", 1e-4)
         yield Row("MiniLM, from its name to a first answer", "s", ours, "transformers", peer, ours, at_most=15)
-        work = f"a {in_new_process(write_decoder, Path(folder), layers) / 1e9:.0f} GB checkpoint"
+        size = decoders.write(decoders.LARGE._replace(layers=layers), Path(folder), "bfloat16")
+        os.sync()
+        work = f"a {size / 1e9:.0f} GB checkpoint"
         ours, peer, memory = _beside_transformers(address, backend, folder, "AutoModelForCausalLM", 0.1)
         limit = 60 if backend == "gpu" else None
         yield Row(f"{work}, to a first answer", "s", ours, "transformers", peer, ours, at_most=limit)
         yield Row(f"{work}: the publisher's peak RAM", "GiB", memory, None, None, memory, at_most=2)
-
-
-def write_decoder(folder: Path, layers: int) -> int:
-    """In bfloat16, with a shard for each layer. Returns its bytes."""
-    import torch
-    import transformers
-    from safetensors.torch import save_file
-
-    config = transformers.LlamaConfig(**DECODER, num_hidden_layers=layers, architectures=["LlamaForCausalLM"])
-    config.dtype = torch.bfloat16
-    config.save_pretrained(folder)
-    with torch.device("meta"):
-        shapes = {key: x.shape for key, x in transformers.LlamaForCausalLM(config).state_dict().items()}
-    torch.manual_seed(0)
-    # Each weight starts at another place in the noise, or the store would keep one copy for many.
-    noise = torch.empty(max(shape.numel() for shape in shapes.values()) + len(shapes), dtype=torch.bfloat16)
-    noise.normal_(std=0.01)
-    files = {key: f"{'-'.join(key.split('.')[:3])}.safetensors" for key in shapes}
-    for file in dict.fromkeys(files.values()):
-        weights = {
-            key: noise[start : start + shape.numel()].view(shape) + float(len(shape) == 1)
-            for start, (key, shape) in enumerate(shapes.items())
-            if files[key] == file
-        }
-        save_file(weights, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    os.sync()
-    return 2 * sum(shape.numel() for shape in shapes.values())
 
 
 def _beside_transformers(

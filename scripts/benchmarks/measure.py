@@ -98,6 +98,16 @@ def interleaved(
     return in_turns(*[partial(seconds, work) for work in works], rounds=rounds, uncounted=2)
 
 
+def settle(rate: Callable[[], float], limit: float = 10) -> None:
+    """Measure until the rate has stopped rising and no recent round has stalled, or for at most `limit` seconds."""
+    end, rates = time.monotonic() + limit, [rate() for _ in range(4)]
+    while sum(rates[-2:]) > 1.05 * sum(rates[-4:-2]) or min(rates[-4:]) <= 0.5 * max(rates):
+        if time.monotonic() > end:
+            print(f"  not steady after {limit} s: {', '.join(f'{x:.4g}' for x in rates[-8:])}", flush=True)
+            return
+        rates.append(rate())
+
+
 def in_new_process(function: Callable[..., T], *arguments: object) -> T:
     with ProcessPoolExecutor(1, PROCESSES) as process:
         return process.submit(function, *arguments).result()
