@@ -76,6 +76,11 @@ def test_grouped_heads_of_any_depth_and_width(attender, heads, groups, depth, wi
     check_attention(attender, texts([30, 2, 41], None, heads, groups, depth, width))
 
 
+def test_scores_are_capped_before_the_bias_is_added(attender):
+    operands = texts([30, 2, 41])
+    check_attention(attender, [*operands, np.linspace(-4, 4, len(operands[1]), dtype="float32")], cap=0.8)
+
+
 @pytest.mark.parametrize("lengths", [[1], [7], [2] * 5 + [0] * 1019], ids=len)
 def test_a_lone_text_and_many_empty_ones(rig, lengths):
     check_attention(rig, texts(lengths))

@@ -9,16 +9,18 @@ import pytest
 from support.rig import Rig
 from support.segments import Plan, boundaries, dense
 from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.rules import Join
 from tensorbroker_protocol.ops.segments import PackedAttention
 from tensorbroker_protocol.ops.sequences import PAGE_TOKENS, page_of
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_protocol.sampling import NO_TOKEN, Sampling, draw, keys_of
+from tensorbroker_worker.backends.wgpu.kernels import paged_attention
 
 SLACKS = {"highest": 5e-6, "float16": 5e-3, "bfloat16": 4e-2}
 rig_of = cache(Rig)
 
 
-@pytest.fixture(params=["numpy"])
+@pytest.fixture(params=["numpy", "wgpu"])
 def rig(request):
     return rig_of(request.param)
 
@@ -156,6 +158,53 @@ def test_a_context_far_longer_than_the_typical_one(rig):
     layer.check((short, 3), (long, 40))
     layer.check((long, 1), (short, 1))
     layer.check((long, 1))
+
+
+def test_wgpu_with_as_many_splits_as_on_a_card(monkeypatch):
+    monkeypatch.setattr(paged_attention, "_SOFTWARE_BUSY_GROUPS", paged_attention._BUSY_GROUPS)
+    layer, sequence = Layer(rig_of("wgpu"), 120, before=1500), Sequence()
+    layer.check_conversation()
+    layer.run([(sequence, 1600)])
+    layer.check((sequence, 1))
+
+
+def rotated(entries, x, shape, form):
+    """Appends rotary positions of node `x`, with the angles' cosines and sines in nodes 5 and 6, of 7 inputs."""
+
+    def add(op, attrs, *operands):
+        entries.append((op, attrs, operands))
+        return len(entries) + 6
+
+    whole, half = View.of(shape), shape[2] // 2
+    if form == "pairs":
+        pairs = View.of((*shape[:2], half, 2))
+        turned = add("view", whole, add("view", pairs._replace(strides=(*pairs.strides[:3], -1), offset=1), x))
+    else:
+        first, second = (add("view", whole.sliced(2, start, half), x) for start in (0, half))
+        turned = add("concat", Join(2), add("negative", (), second), first)
+    return add("add", (), add("multiply", (), x, 5), add("multiply", (), turned, 6))
+
+
+@pytest.mark.parametrize("form", ["halves", "pairs"])
+def test_rotary_positions_before_attention_which_cost_wgpu_no_kernel(rig, form):
+    layer, generator, entries = Layer(rig), np.random.default_rng(1), []
+    query, key, value = (generator.standard_normal((32, *shape), "float32") for shape in layer.shapes)
+    cosines, sines = generator.standard_normal((2, 32, 1, 16), "float32")
+    table = np.array([0, 32, 0, 0, 3, 1], "int32")
+    turned = [rotated(entries, number, x.shape, form) for number, x in enumerate((query, key))]
+    columns = range(len(entries) + 7, len(entries) + 11)
+    entries += [("view", View((size,), (1,), start), (4,)) for start, size in ((0, 2), (2, 1), (3, 1), (4, 2))]
+    entries.append(("paged_attention", layer.attrs, (*turned, 2, 3, *columns)))
+    plan = Plan(rig, [query, key, value, layer.page, table, cosines, sines], *entries, steady=[3])
+    actual = plan(query, key, value, layer.cache.operand, table, cosines, sines)
+    query, key = (
+        x * cosines
+        + (x[..., np.arange(16) ^ 1] if form == "pairs" else np.r_["2", -x[..., 8:], x[..., :8]]) * sines
+        for x in (query, key)
+    )
+    np.testing.assert_allclose(actual, dense(layer.attrs, query, key, value, table[:2], table[:2]), atol=2e-5)
+    if rig.backend.capabilities.engine == "wgpu":
+        assert sum(not dispatch.continues for dispatch in plan.code.dispatches) == 3
 
 
 def test_resizing_keeps_the_first_pages(rig):

@@ -48,10 +48,7 @@ class PagedAttention(InPieces):
             if count := end - begin:
                 page, place = np.divmod(np.arange(max(0, past - self._before), past + count), PAGE_TOKENS)
                 seen = pages[first + page] * PAGE_TOKENS + place
-                places[seen[-count:], :, :depth], places[seen[-count:], :, depth:] = (
-                    key[begin:end],
-                    value[begin:end],
-                )
+                places[seen[-count:]] = np.concatenate((key[begin:end], value[begin:end]), axis=2)
                 text, bounds = places.take(seen, axis=0), np.array([[0, count], [0, len(seen)]])
                 yield from self._attention.pieces(
                     query[begin:end], text[..., :depth], text[..., depth:], *bounds, out=result[begin:end]

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from tensorbroker_protocol.cache import Cache
+from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.host import linux, places
 from tensorbroker_protocol.host.copying import copy_into
 from tensorbroker_protocol.messages.control import OR_TORCH, Capabilities, Limit, Obstacle, Survey
@@ -32,6 +33,7 @@ from tensorbroker_worker.backends.wgpu.kernels.matmul import Tiling
 from tensorbroker_worker.backends.wgpu.runtime import adapters, native, vulkan
 from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer, BufferPool
 from tensorbroker_worker.backends.wgpu.runtime.command_cache import CommandCache
+from tensorbroker_worker.backends.wgpu.runtime.kv_cache import DeviceCache
 from tensorbroker_worker.backends.wgpu.runtime.pacing import DevicePace
 from tensorbroker_worker.backends.wgpu.runtime.program import DeviceProgram, Resources
 from tensorbroker_worker.backends.wgpu.runtime.queue import WgpuQueue
@@ -127,6 +129,11 @@ class WgpuBackend(Device):
         program = DeviceProgram(self._resources, code, await finish_all(compiling))
         program.code_bytes = code_bytes
         return program
+
+    def kv_cache(self, page: Spec, precision: str) -> DeviceCache:
+        if page.dtype not in self.traits.dtypes:
+            raise Unsupported(f"this adapter has no {page.dtype} kernels, so a decoder cannot have that type")
+        return DeviceCache(self.gpu, self._pool, self.traits, page)
 
     async def tune(self, job: JobControl, codes: Sequence[Code]) -> bool:
         """All classes at once, so that their candidates compile side by side."""

@@ -18,8 +18,9 @@ from tensorbroker_worker.backends.wgpu.codegen.fusion import fuse
 from tensorbroker_worker.backends.wgpu.codegen.ordering import with_fewer_stalls
 from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Workspace
 from tensorbroker_worker.backends.wgpu.codegen.storage import device_bytes
-from tensorbroker_worker.backends.wgpu.kernels import attention, pointwise, reduction, rows, scan, sorting
+from tensorbroker_worker.backends.wgpu.kernels import attention, pointwise, reduction, rows, sampling, scan, sorting
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Product, Tiling
+from tensorbroker_worker.backends.wgpu.kernels.paged_attention import paged_attention
 from tensorbroker_worker.backends.wgpu.kernels.siblings import with_products
 
 _MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
@@ -35,12 +36,15 @@ _GENERATORS = {
     "attention": attention.attention,
     "gather": pointwise.gather,
     "packed_attention": attention.packed_attention,
+    "paged_attention": paged_attention,
     "reduce": reduction.reduce,
     "reduce_segments": reduction.reduce_segments,
+    "sample": sampling.sample,
     "scan": scan.scan,
     "scatter": pointwise.scatter,
     "searchsorted": sorting.searchsorted,
     "sort": sorting.sort,
+    "store": pointwise.store,
 }
 
 
@@ -56,7 +60,9 @@ class Traits(NamedTuple):
     fused_fma: bool = False
 
     def workspace(self, subgraph: Subgraph | None = None) -> Workspace:
-        workspace = Workspace(self.fused_fma, self.max_binding, self.max_shared, "int64" in self.dtypes)
+        workspace = Workspace(
+            self.fused_fma, self.max_binding, self.max_shared, "int64" in self.dtypes, self.software
+        )
         if subgraph is not None:
             workspace.packed = packed_inputs(subgraph)
         return workspace
@@ -106,7 +112,7 @@ class Compiler(NamedTuple):
                 return Obstacle(
                     f"a tensor is larger than the {format_size(largest)} that this adapter can bind", ""
                 )
-        if graph.nodes[index].op in ("packed_attention", "reduce_segments"):
+        if graph.nodes[index].op in ("packed_attention", "paged_attention", "reduce_segments", "sample"):
             return self._obstacle_to_segments(graph, index)
         return None
 
@@ -115,10 +121,12 @@ class Compiler(NamedTuple):
         operands = [graph.nodes[operand].spec for operand in node.operands]
         if not all(spec.size for spec in operands):
             return BETTER_ON_HOST
-        if node.op == "packed_attention" and not attention.fits(graph, index, self.traits.max_shared):
+        if node.op.endswith("attention") and not attention.fits(graph, index, self.traits.max_shared):
             return Obstacle(f"this adapter has no attention kernel for keys of {label(operands[1])}", "")
         if node.op == "reduce_segments" and operands[0].shape[0] > reduction.MAX_SEGMENTED_ROWS:
             return Obstacle(f"a GPU reduces texts of at most {reduction.MAX_SEGMENTED_ROWS:,} tokens in all", "")
+        if node.op == "sample" and operands[0].shape[1] > sampling.MAX_VOCABULARY:
+            return Obstacle(f"a GPU samples from at most {sampling.MAX_VOCABULARY:,} tokens", "")
         return None
 
     def generate(self, subgraph: Subgraph) -> Code:

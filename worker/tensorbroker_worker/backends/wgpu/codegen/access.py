@@ -157,6 +157,8 @@ class Access:
                     if arithmetic.can_fault(op, dtype):
                         lines.append(f"if {WGSL_TYPES[dtype]}(0) > {names[1]} {{ {shader.fault(node)} }}")
                     value = arithmetic.apply(op, terms[operands[-1]].dtype, dtype, *names)
+                case Load(_, _, buffer_id) if buffer_id in shader.workspace.packed:
+                    value = f"leaf{position}"  # unpacking gives only values of its dtype
                 case _:
                     value = arithmetic.wrapped(f"leaf{position}", term.dtype)
             if position in by_row:

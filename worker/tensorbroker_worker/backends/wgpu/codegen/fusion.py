@@ -7,6 +7,7 @@ kernel of its own.
 """
 
 from dataclasses import dataclass, field
+from math import prod
 
 from tensorbroker_protocol.ops.dtypes import Shape
 from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
@@ -36,11 +37,14 @@ _ANCHORS = {
     "gather": (False, True),
     "matmul": (False, False),
     "packed_attention": (False,) * 6,
+    "paged_attention": (),
     "reduce": (True,),
     "reduce_segments": (True, False),
+    "sample": (False,) * 3,
     "scan": (True,),
     "searchsorted": (False, True),
     "sort": (True,),
+    "store": (),
 }
 # Compile time grows with a kernel's length, and a matmul repeats its epilogue for every element of a tile.
 _MAX_OPS = 96
@@ -62,8 +66,10 @@ class _Region:
     draft: "_Draft"
     root: _Use
     arithmetic: bool
+    rotates: bool = False  # may it compute both halves of a concat at each point, as rotary positions need?
     absorbed: dict[_Use, list[_Use]] = field(default_factory=dict)
     padded: dict[_Use, Padded] = field(default_factory=dict)
+    halves: dict[_Use, View] = field(default_factory=dict)  # for a concat, which of its pieces each point reads
 
 
 @dataclass(eq=False)
@@ -198,9 +204,12 @@ class _Fuser:
             return self._stage(index, draft, len(uses))
         if node.op in _ANCHORS:
             return self._anchor(index, region, view)
+        if node.op == "concat" and region.rotates:
+            return self._halves(index, region, view)
         if not _is_elementwise(node) or draft.ops >= _MAX_OPS:
             return False
-        return (by_row or not any(view.overlaps() for _, view in uses)) and self._arithmetic(index, uses)
+        is_cheap = by_row or (region.rotates and view.size <= 2 * node.spec.size)
+        return (is_cheap or not any(view.overlaps() for _, view in uses)) and self._arithmetic(index, uses)
 
     def finish(self, draft: _Draft) -> Kernel:
         result, *operands = (self._expression(region) for region in draft.regions)
@@ -226,6 +235,20 @@ class _Fuser:
         for (region, view), operands in zip(uses, expansions):
             region.draft.ops += 1
             self._expand(region, (index, view), operands)
+        return True
+
+    def _halves(self, index: int, region: _Region, view: View) -> bool:
+        """A concat of two pieces of one shape reads both, and selects."""
+        node = self.nodes[index]
+        if len(node.operands) != 2 or len({self.nodes[piece].spec for piece in node.operands}) > 1:
+            return False
+        inner = prod(node.spec.shape[node.attrs.axis :]) // 2
+        shape = (node.spec.size // (2 * inner), 2, inner)
+        within, which = (view.through(View(shape, strides, 0)) for strides in ((inner, 0, 1), (0, 1, 0)))
+        if within is None or which is None:
+            return False
+        region.halves[index, view] = _plain(which)
+        self._expand(region, (index, view), [(piece, _plain(within)) for piece in node.operands])
         return True
 
     def _constant(self, index: int) -> int | None:
@@ -299,6 +322,10 @@ class _Fuser:
         draft.anchor = index
         draft.loads -= 1
         batch = node.spec.shape[:-2]
+        if node.op == "paged_attention":
+            self._open_paged(draft, node)
+        elif node.op == "store":
+            self._open(draft, node.operands[1], node.spec.shape, arithmetic=True)
         for position, (operand, arithmetic) in enumerate(zip(node.operands, _ANCHORS[node.op])):
             shape = self.nodes[operand].spec.shape
             if node.op == "matmul":
@@ -312,6 +339,27 @@ class _Fuser:
                     draft, operand, batch + shape[position - 2 :] if node.op == "gather" else shape, arithmetic
                 )
         return True
+
+    def _open_paged(self, draft: _Draft, node: Node) -> None:
+        """Queries by (token, group, head), keys and values by (token, group), and the table, but not the cache.
+
+        The depth is cut into halves and pairs, so that a rotation of either is a view. Queries and keys are read
+        in different passes, which have their own bindings, so each counts its loads in a draft of its own.
+        """
+        query, key, value, _, *table = node.operands
+        (tokens, heads, depth), (_, groups, width) = self.nodes[query].spec.shape, self.nodes[value].spec.shape
+        cut = (depth,) if depth % 4 else (2, depth // 4, 2)
+        attending, storing = (_Draft(draft.output, draft.target, draft.regions, draft.anchor) for _ in range(2))
+        attending.loads = len(table) + 1
+        for own, operand, shape in (
+            (attending, query, (tokens, groups, heads // groups, *cut)),
+            (storing, key, (tokens, groups, *cut)),
+            (storing, value, (tokens, groups, width)),
+        ):
+            self._open(own, operand, shape, True, View.of(shape))
+            draft.regions[-1].rotates = True
+        for operand in table:
+            self._open(storing, operand, self.nodes[operand].spec.shape, arithmetic=False)
 
     def _open_matrix(self, draft: _Draft, index: int, batch: Shape) -> None:
         """A reshape that would copy is read in place, by rows and columns of several axes each.
@@ -356,6 +404,10 @@ class _Fuser:
             operands = tuple(positions[operand] for operand in region.absorbed.get(use, ()))
             if operands and self.nodes[use[0]].op == "view":
                 positions[use] = operands[0]
+            elif use in region.halves:
+                positions[use] = len(terms) + 1
+                choice = Apply(self.nodes[use[0]].spec.dtype, "where", (len(terms), *operands[::-1]), use[0])
+                terms += [Load("uint32", region.halves[use], None), choice]
             else:
                 positions[use] = len(terms)
                 terms.append(self._term(region, use, operands))

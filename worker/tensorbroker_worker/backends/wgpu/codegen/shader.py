@@ -59,11 +59,12 @@ def _grid(groups: int) -> tuple[int, int]:
 class Workspace:
     """What a subgraph's kernels share: the adapter's traits, and the scratch buffers that they ask for."""
 
-    def __init__(self, fused_fma: bool, max_binding: int, max_shared: int, has_int64: bool) -> None:
+    def __init__(self, fused_fma: bool, max_binding: int, max_shared: int, has_int64: bool, software: bool) -> None:
         self.fused_fma = fused_fma
         self.max_binding = max_binding
         self.max_shared = max_shared
         self.has_int64 = has_int64
+        self.software = software
         self.packed: frozenset[int] = frozenset()  # the buffers that hold several elements in a word
         self.scratch_bytes: dict[int, int] = {FAULT_BUFFER: 4}
         self._slots = count(FAULT_BUFFER - 1, -1)

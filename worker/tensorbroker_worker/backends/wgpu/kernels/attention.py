@@ -7,7 +7,10 @@ wider than a thread can hold is made in strips, each by its own workgroups.
 
 Each query sees one range of keys. Packed texts differ from a batch only in those ranges, so a workgroup takes
 neighbouring queries whatever texts they belong to, and no workgroup is idle because a text is short.
+`paged_attention.py` has a third use.
 """
+
+from collections.abc import Callable
 
 from tensorbroker_protocol.ops.graph import Graph
 from tensorbroker_protocol.ops.segments import PackedAttention
@@ -17,22 +20,28 @@ from tensorbroker_worker.backends.wgpu.codegen.folds import power_of_two
 from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Shader, Workspace
 
 _THREADS = 64
+BLOCK_ROWS = _THREADS  # the most queries that a workgroup takes
 _STEP = 4  # keys at a time
 _STRIP = 16  # vectors of four
 _PITCH = _THREADS + 1  # so that a column of cells lies in different banks
 _CELLS = 1088  # enough for a strip of each thread, and for 32 keys and values of 64
 _SHARED_BYTES = 16 * _CELLS + 8 * _THREADS
 _MAX_DEPTH = 256
+_MAX_PAGED_DEPTH = 512  # which spills registers, but the host cannot reach the cache
 _BUSY_THREADS = 2**15
-_MAX_TILED_LANES = 8
+MAX_TILED_LANES = 8
 # lavapipe stops a shader's loops after 65,535 iterations in all.
 _MAX_TILED_KEYS, _MAX_KEYS = 2**15, 2**23
+
+Operands = tuple[Access, Access, Access]  # queries, keys and values
 
 
 def fits(graph: Graph, index: int, max_shared: int) -> bool:
     node = graph.nodes[index]
     shape = graph.nodes[node.operands[1]].spec.shape
-    keys = shape[-2] if node.op == "attention" else _most_seen(node.attrs, shape[0])
+    if node.op == "paged_attention":
+        return shape[-1] <= _MAX_PAGED_DEPTH and max_shared >= _SHARED_BYTES
+    keys = shape[-2] if node.op == "attention" else most_seen(node.attrs, shape[0])
     return shape[-1] <= _MAX_DEPTH and keys <= _MAX_KEYS and max_shared >= _SHARED_BYTES
 
 
@@ -55,8 +64,8 @@ fn key_row(key: u32) -> u32 {{ return key; }}
 fn masked(product: f32, batch: u32, row: u32, key: u32) -> f32 {{ return {masked}; }}
 fn result_row(batch: u32, row: u32) -> u32 {{ return batch * {shader.size(rows)} + row; }}""")
     lanes = _lanes(batches, rows, keys)
-    tiled = lanes <= _MAX_TILED_LANES and rows * lanes >= _THREADS
-    return [_attend(shader, kernel, (query, key, value), keys, lanes, tiled)]
+    tiled = lanes <= MAX_TILED_LANES and rows * lanes >= _THREADS
+    return [_in_equal_blocks(shader, kernel, (query, key, value), keys, lanes, tiled, cap=0)]
 
 
 def packed_attention(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
@@ -74,12 +83,8 @@ def packed_attention(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
     count, before, after = map(shader.size, (segments, min(attrs.before, keys), min(attrs.after, rows)))
     shader.define(f"""
 fn seen_by(row: u32) -> vec2<u32> {{
-    // The last boundary that is not past the row. In the padding it is the last of all, and no key is seen.
-    var segment = 0u;
-    for (var step = {shader.size(power_of_two(segments + 1) // 2)}; step > 0u; step >>= 1u) {{
-        let later = min(segment + step, {count});
-        segment = select(segment, later, i32(row) >= query_start(later));
-    }}
+    // In the padding the segment is the last boundary's, and no key is seen.
+    {search(shader, "segment", segments, lambda later: f"i32(row) >= query_start({later})")}
     let next = min(segment + 1u, {count});
     let end = key_start(next);
     let place = i32(row) + end - query_start(next);
@@ -90,60 +95,88 @@ fn key_batch(head: u32) -> u32 {{ return head / {shader.size(heads // groups)}; 
 fn key_row(key: u32) -> u32 {{ return key; }}
 fn masked(product: f32, head: u32, row: u32, key: u32) -> f32 {{ return {masked}; }}
 fn result_row(head: u32, row: u32) -> u32 {{ return row * {shader.size(heads)} + head; }}""")
-    seen = _most_seen(attrs, keys)
+    seen = most_seen(attrs, keys)
     lanes = _lanes(heads, rows, seen)
     # A workgroup's tiles cover the keys of all its texts in turn, which is slow if each has few queries.
-    tiled = lanes <= _MAX_TILED_LANES and keys <= min(rows, _MAX_TILED_KEYS)
-    return [_attend(shader, kernel, (query, key, value), seen, lanes, tiled)]
+    tiled = lanes <= MAX_TILED_LANES and keys <= min(rows, _MAX_TILED_KEYS)
+    return [_in_equal_blocks(shader, kernel, (query, key, value), seen, lanes, tiled, attrs.cap)]
 
 
-def _most_seen(attrs: PackedAttention, keys: int) -> int:
+def most_seen(attrs: PackedAttention, keys: int) -> int:
     return max(1, min(keys, attrs.longest, attrs.before + attrs.after + 1))
 
 
-def _attend(
-    shader: Shader, kernel: Kernel, operands: tuple[Access, Access, Access], keys: int, lanes: int, tiled: bool
-) -> Dispatch:
-    """Operands are read by (batch, row, column), and a query sees at most `keys`. The shader must define:
+def search(shader: Shader, name: str, last: int, holds: Callable[[str], str]) -> str:
+    """Statements that find the greatest number up to `last` for which a condition holds, as it does up to there."""
+    return f"""var {name} = 0u;
+    for (var step = {shader.size(power_of_two(last + 1) // 2)}; step > 0u; step >>= 1u) {{
+        let later = min({name} + step, {shader.size(last)});
+        {name} = select({name}, later, {holds("later")});
+    }}"""
 
+
+def _in_equal_blocks(
+    shader: Shader, kernel: Kernel, operands: Operands, keys: int, lanes: int, tiled: bool, cap: float
+) -> Dispatch:
+    """A query sees at most `keys`. `result_row(batch, row)` must give its place among all rows of the result."""
+    rows, height = operands[0].sizes[1], _THREADS // lanes
+    define_put(shader, kernel, operands[2].sizes[2])
+    shader.define(f"""
+fn block_at(number: u32) -> Block {{
+    let first = number * {shader.size(height)};
+    let end = min(first + {shader.size(height)}, {shader.size(rows)});
+    return Block(first, end, {shader.size(lanes.bit_length() - 1)}, seen_by(first).x, seen_by(end - 1u).y);
+}}
+fn finish(batch: u32, row: u32, column: u32, sum: vec4<f32>, top: f32, total: f32) {{
+    put(result_row(batch, row), column, sum, total);
+}}""")
+    return attend(shader, kernel, operands, -(-rows // height), keys, tiled, cap)
+
+
+def attend(
+    shader: Shader, kernel: Kernel, operands: Operands, blocks: int, keys: int, tiled: bool, cap: float
+) -> Dispatch:
+    """Operands are read by (batch, row, column). A batch has `blocks`, and a query sees about `keys`.
+
+    The shader must define:
+
+    - `block_at(number)`: a workgroup's queries, the logarithm of each one's lanes, and the keys of its tiles.
     - `seen_by(row)`: the first key that a query sees, and the end. Neither falls as the row grows.
     - `key_batch(batch)` and `key_row(key)`: where a key and its value are stored.
     - `masked(product, batch, row, key)`: the score.
-    - `result_row(batch, row)`: the query's place among all rows of the result.
+    - `finish(batch, row, column, sum, top, total)`: takes four weighted sums, the top score and the weights' total.
     """
     assert kernel.anchor is not None
     query, _, value = operands
     (batches, rows, depth), width = query.sizes, value.sizes[2]
     deep, wide = -(-depth // 4), min(_STRIP, -(-width // 4))
-    blocks, strips = -(-rows * lanes // _THREADS), -(-width // (4 * wide))
+    strips = -(-width // (4 * wide))
     for name, access in zip(("query", "key", "value"), operands):
         access.define_wide(shader, f"{name}_at", 2)
     pitches = (deep | 1) + (wide | 1)
     tile = min(32, power_of_two(_CELLS // pitches + 1) // 2) if tiled else 0
+    scale = shader.real(kernel.anchor.attrs.scale / (cap or 1))
+    score = f"keep((terms.x + terms.y + terms.z + terms.w) * {scale})"
+    score = f"keep(hyperbolic_tan({score}) * {shader.real(cap)})" if cap else score
     shader.define(f"""
+struct Block {{ first_row: u32, end_row: u32, shift: u32, first_key: u32, end_key: u32 }}
 var<workgroup> cells: array<vec4<f32>, {max(wide * _PITCH, tile * pitches)}>;
 var<workgroup> tops: array<f32, {_THREADS}>;
 var<workgroup> totals: array<f32, {_THREADS}>;
-fn is_hidden(score: f32) -> bool {{ return is_inf(score) && is_negative(score); }}
-fn shown_if(shown: bool, score: f32) -> f32 {{ return select(negated(infinity()), score, shown); }}
-fn origin(top: f32) -> f32 {{ return select(top, 0.0, is_hidden(top)); }}
-fn scored(terms: vec4<f32>) -> f32 {{
-    return keep((terms.x + terms.y + terms.z + terms.w) * {shader.real(kernel.anchor.attrs.scale)});
-}}""")
-    _define_put(shader, kernel, width)
+fn scored(terms: vec4<f32>) -> f32 {{ return {score}; }}""")
 
-    row_count, block_count, strip_count = map(shader.size, (rows, blocks, strips))
+    block_count, strip_count = map(shader.size, (blocks, strips))
     last_column = shader.size(width - (4 if value.divisible(2) else 1))
     body = f"""
-    let lanes = {shader.size(lanes)};
-    let shift = {shader.size(lanes.bit_length() - 1)};
+    let block = block_at(group % {block_count});
+    if block.first_row >= block.end_row {{ return; }}
+    let shift = block.shift;
+    let lanes = 1u << shift;
     let lane = thread & (lanes - 1u);
-    let first_row = (group % {block_count} * {_THREADS}u) >> shift;
     let first_column = group / {block_count} % {strip_count} * {4 * wide}u;
     let batch = group / {block_count} / {strip_count};
     let source = key_batch(batch);
-    let last_row = {row_count} - 1u;
-    let row = min(first_row + (thread >> shift), last_row);
+    let row = min(block.first_row + (thread >> shift), block.end_row - 1u);
     let last_column = {last_column};
     {" ".join(f"let q{d} = {_within(f'query_at(batch, row, {4 * d}u)', depth - 4 * d)};" for d in range(deep))}
     let seen = seen_by(row);
@@ -164,14 +197,14 @@ fn scored(terms: vec4<f32>) -> f32 {{
         let own = item / {wide}u;
         var sum = vec4(0.0);
         total = 0.0;
+        top = tops[own << shift];
         for (var other = own << shift; (own + 1u) << shift > other; other++) {{
             sum += cells[item % {wide}u * {_PITCH}u + other];
             total += totals[other];
+            top = max(top, tops[other]);
         }}
-        if {row_count} > first_row + own {{
-            // The total is at least 1, unless every key is hidden.
-            let column = first_column + item % {wide}u * 4u;
-            put(result_row(batch, first_row + own), column, sum / larger(total, 0.5));
+        if block.end_row > block.first_row + own {{
+            finish(batch, block.first_row + own, first_column + item % {wide}u * 4u, sum, top, total);
         }}
     }}"""
     flops = 4 * batches * rows * keys * (strips * depth + width)
@@ -183,9 +216,7 @@ def _lanes(batches: int, rows: int, keys: int) -> int:
         return _THREADS
     least = 2 if batches * rows < _BUSY_THREADS else 1
     wanted = max(_BUSY_THREADS // (batches * rows), _THREADS // power_of_two(rows), least)
-    return min(
-        _MAX_TILED_LANES if rows >= keys else _THREADS, power_of_two(wanted), power_of_two(-(-keys // _STEP))
-    )
+    return min(MAX_TILED_LANES if rows >= keys else _THREADS, power_of_two(wanted), power_of_two(-(-keys // _STEP)))
 
 
 def _within(vector: str, left: int) -> str:
@@ -215,12 +246,12 @@ def _by_tiles(depth: int, wide: int, tile: int) -> str:
         )
 
     return f"""
-    let last = seen_by(min(first_row + ({_THREADS - 1}u >> shift), last_row)).y;
-    for (var start = seen_by(first_row).x; last > start; start += {tile}u) {{
+    let last = block.end_key;
+    for (var start = block.first_key; last > start; start += {tile}u) {{
         {filled(deep, 0, "key_at(source, key, column)")}
         {filled(wide, values, "value_at(source, key, min(first_column + column, last_column))")}
         workgroupBarrier();
-        let end = min(start + {tile}u, seen.y);
+        let end = min(start + {tile}u, min(last, seen.y));
         for (var first = max(start, seen.x) + lane; end > first; first += lanes * {_STEP}u) {{ {step} }}
         workgroupBarrier();
     }}"""
@@ -265,8 +296,8 @@ def _step(depth: int, wide: int, key: str, value: str) -> str:
     return "\n            ".join(lines)
 
 
-def _define_put(shader: Shader, kernel: Kernel, width: int) -> None:
-    """`put(row, column, values)`: four neighbours in a row of the whole result, where they are inside it."""
+def define_put(shader: Shader, kernel: Kernel, width: int) -> None:
+    """`put(row, column, sum, total)`: four neighbours in a row of the whole result, where they are inside it."""
     store = Access.storing(kernel)
     is_wide, columns = width % 4 == 0 and store.divisible(0), shader.size(width)
     store.define(shader, "store", 0 if is_wide else None)
@@ -274,4 +305,9 @@ def _define_put(shader: Shader, kernel: Kernel, width: int) -> None:
     writes = [
         f"if {columns} > column + {n}u {{ store(row * {columns} + column + {n}u, {part}); }}" for n, part in parts
     ]
-    shader.define(f"fn put(row: u32, column: u32, values: vec4<f32>) {{ {' '.join(writes)} }}")
+    shader.define(f"""
+fn put(row: u32, column: u32, sum: vec4<f32>, total: f32) {{
+    // The total is at least 1, unless every key is hidden.
+    let values = sum / larger(total, 0.5);
+    {" ".join(writes)}
+}}""")

@@ -76,6 +76,17 @@ def scatter(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
     ]
 
 
+def store(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
+    assert kernel.anchor is not None
+    shader, (operand,) = Shader(workspace), kernel.operands
+    source = Access(operand, [range(len(operand.shape))])
+    source.define(shader, "source")
+    Access.storing(kernel).define(shader, "store")
+    state = shader.buffer(kernel.anchor.operands[0], source.kind, writable=True)
+    body = f"let value = source(element); {state}[element] = value; store(element, value);"
+    return [each_element(shader, source.sizes[0], False, body)]
+
+
 def _checked_row(shader: Shader, kernel: Kernel, indices: Access, length: int) -> str:
     """Statements that split `pick` into `batch` and `place`, and read the index there into `row`."""
     indices.define(shader, "index_at")

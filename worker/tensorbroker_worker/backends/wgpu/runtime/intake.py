@@ -30,7 +30,7 @@ class Intake:
         # Position, spec, the size of rows that need no padding or widening, and the gap before.
         self._pieces: list[tuple[int, Spec, int | None, bytes]] = []
         end = filled = 0
-        for position in brought:
+        for position in sorted(brought, key=lambda position: specs[position].nbytes):
             size = device_bytes(spec := specs[position])
             if end + size > SMALL_BYTES:
                 self.large.append(position)
@@ -43,11 +43,14 @@ class Intake:
         self.sizes = [device_bytes(specs[position]) for position in self.large] + [end] * bool(end)
 
     def content(self, inputs: Sequence[Any]) -> Any:
-        """The bytes of the shared buffer."""
+        """The first bytes of the shared buffer. The largest input is last, so its padding need not be sent."""
         pieces = []
         for position, spec, size, gap in self._pieces:
             rows = inputs[position]
-            pieces += [gap, *rows] if sum(map(len, rows)) == size else [gap, held_bytes(spec, rows)]
+            may_end_early = len(rows) == 1 and position == self._pieces[-1][0] and size is not None
+            pieces += (
+                [gap, *rows] if may_end_early or sum(map(len, rows)) == size else [gap, held_bytes(spec, rows)]
+            )
         return pieces[1] if len(pieces) == 2 else b"".join(pieces)
 
     def placed(self, buffers: Sequence[Buffer]) -> list[tuple[int, Buffer | Part]]:
