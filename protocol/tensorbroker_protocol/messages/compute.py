@@ -24,7 +24,7 @@ ANSWER_PACKET_BYTES = INLINE_BYTES + 2**10
 MAX_HANDLES = 256
 MAX_STREAMS = 4096  # that one client has open
 MAX_CONTEXT = 2**20  # a stream's tokens, with its prompt
-IDS, POSITIONS = 0, 1  # in place of a decoder's inputs
+IDS = 0  # in place of a decoder's input of token ids
 MAX_SPANS = 100_000
 UNWANTED = 0  # in place of an output's id: do not compute it
 
@@ -114,7 +114,7 @@ class Generate(Record):
 
     A decoder is a graph that was bound with `merge`. It has one size, the length of one text, and gives that text's
     logits. Its tokens meet only in causal attention. `sizes` has any length at which it is right. Each input that
-    is not a weight is IDS, POSITIONS or a constant's bytes.
+    is not a weight is IDS, or a constant's bytes.
 
     `tokens` are int32: a prompt, and after `prompt_length` what an earlier stream has generated for it. The stream
     ends after one of `ends`, or once it has `most` tokens in all. It pauses while it has `allowed` in all.

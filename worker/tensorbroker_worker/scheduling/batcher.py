@@ -49,10 +49,10 @@ class Batcher:
         self._batches: dict[Job, Sequence[Call]] = {}  # under way
         self._lanes = lanes
         self._memory = memory
-        self._plans = Plans(lanes, memory, programs)
-        self._packer = Packer(lanes.tasks, programs, self._plans, self._go_on)
-        self._chooser = Chooser(self._plans, self._packer, memory.device is not None)
-        self._runner = Runner(memory)
+        self.plans = Plans(lanes, memory, programs)
+        self._packer = Packer(lanes.tasks, programs, self.plans, self._go_on)
+        self._chooser = Chooser(self.plans, self._packer, memory.device is not None)
+        self.runner = Runner(memory)
 
     def submit(self, call: Call) -> None:
         model, is_timed = call.model, call.deadline < inf
@@ -200,11 +200,11 @@ class Batcher:
         try:
             if (plan := choice.plan) is None:
                 job.granted = None
-                plan = await self._plans.get(job, choice.family, choice.shape, choice.sized)
+                plan = await self.plans.get(job, choice.family, choice.shape, choice.sized)
             else:
                 for call in calls:
                     call.caller.ready_calls += 1
-            await self._runner.run(job, plan, calls)
+            await self.runner.run(job, plan, calls)
         except Exception as error:
             _log_if_ours(error)
             return False
@@ -242,12 +242,12 @@ class Batcher:
                 shape = exactly(sized.sizes)
                 if model.program.written:
                     shape = shape._replace(donated=_donated(call))
-                if (plan := self._plans.ready(family, shape) or self._resized(call, family, shape)) is not None:
+                if (plan := self.plans.ready(family, shape) or self._resized(call, family, shape)) is not None:
                     call.caller.ready_calls += 1
                 else:
                     job.granted = None
-                    plan = await self._plans.get(job, family, shape, sized)
-                await self._runner.run(job, plan, (call,), failed)
+                    plan = await self.plans.get(job, family, shape, sized)
+                await self.runner.run(job, plan, (call,), failed)
                 return
             except NodeError as error:
                 wanted = _without(call, wanted, error.node, Failure.of(error.error), failed)
@@ -262,7 +262,7 @@ class Batcher:
 
     def _resized(self, call: Call, family: Family, shape: Shape) -> Plan | None:
         """A resized plan overestimates its memory, so near a limit the call gets a plan of its own instead."""
-        plan = None if shape.donated or not family.on_host else self._plans.resized(family, call.sized)
+        plan = None if shape.donated or not family.on_host else self.plans.resized(family, call.sized)
         fits = plan and call.caller.quota.has_room(plan.peak_bytes) and self._memory.quota.has_room(plan.peak_bytes)
         return plan if fits else None
 

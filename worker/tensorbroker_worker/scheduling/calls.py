@@ -23,6 +23,7 @@ class Caller:
         self.isolated = False
         self.dispatches = self.compiles = self.plans = self.repeated_plans = 0
         self.merged_calls = self.packed_calls = self.ready_calls = 0
+        self.generated_tokens = self.reused_tokens = self.preemptions = self.cache_bytes = 0
         self.fallbacks: Counter[str] = Counter()
         self.exact_sizes: Counter[str] = Counter()
         self.unpacked: Counter[str] = Counter()

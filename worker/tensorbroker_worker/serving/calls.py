@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorbroker_protocol.errors import Failure, ProtocolError
 from tensorbroker_protocol.messages import compute
-from tensorbroker_worker.scheduling.batcher import Batcher
+from tensorbroker_worker.scheduling.batcher import CANCELLED, Batcher
 from tensorbroker_worker.scheduling.lanes import Lanes
 from tensorbroker_worker.scheduling.memory import Memory
 from tensorbroker_worker.scheduling.models import Model
@@ -35,8 +35,8 @@ class Dropped(NamedTuple):
 class Calls:
     def __init__(self, lanes: Lanes, memory: Memory, models: Models, access: Access, blame_file: Path) -> None:
         self._tasks, self._access, self._blame_file = lanes.tasks, access, blame_file
-        self._memory, self._programs = memory, Programs(memory)
-        self.batcher = Batcher(lanes, memory, self._programs)
+        self._memory, self.programs = memory, Programs(memory)
+        self.batcher = Batcher(lanes, memory, self.programs)
         self.models = models
 
     def call_at_once(self, session: Session, record: compute.Call, debt: Debt) -> bool:
@@ -92,24 +92,25 @@ class Calls:
 
     async def _prepare(self, session: Session, step: compute.Bind | compute.Run | compute.Call) -> None:
         """Make a handle's model, and check it at the sizes of a run or a call, which is then taken again."""
-        failure: Failure | None = None
-        if (model := session.handles.models.get(step.handle)) is None:
-            bind = session.handles.step_of(step.handle)
-            program = await self._programs.define(bind.structure)
-            failure = await self._access.refusal(session, [weight.digest for weight in bind.weights])
-            if failure is None and not session.closed:
-                model = self.models.get(program, bind, session.terms)
-                session.handles.models.put(step.handle, model, len(program.nodes))
+        model = session.handles.models.get(step.handle) or await self.model_of(session, step.handle)
         if session.closed or isinstance(step, compute.Bind):
             return
-        if model is not None:
+        if isinstance(model, Model):
             session.steps.appendleft(step)
-            await self._programs.analyse(model.program, step.sizes)
+            await self.programs.analyse(model.program, step.sizes)
         elif isinstance(step, compute.Run):
-            assert failure is not None
-            session.steps.appendleft(Dropped(step.outputs, failure))
+            session.steps.appendleft(Dropped(step.outputs, model))
         else:
-            session.replies.answer(session.replies.debts.popleft(), compute.Done(step.request, None, failure))
+            session.replies.answer(session.replies.debts.popleft(), compute.Done(step.request, None, model))
+
+    async def model_of(self, session: Session, handle: int) -> Model | Failure:
+        """Make the model of a handle that has none."""
+        bind = session.handles.step_of(handle)
+        program = await self.programs.define(bind.structure)
+        failure = await self._access.refusal(session, [weight.digest for weight in bind.weights])
+        if failure is not None or session.closed:
+            return failure or CANCELLED
+        return session.handles.models.put(handle, self.models.get(program, bind, session.terms), len(program.nodes))
 
     def _start_call(
         self, session: Session, model: Model, sized: SizedProgram, record: compute.Call, debt: Debt

@@ -40,6 +40,11 @@ class Replies:
         self.flush()
         self._transmit(compute.FROM_WORKER.encode((record,)), frame)
 
+    def stream(self, record: compute.Tokens | compute.Ended) -> None:
+        """Always by ZeroMQ, so that none overtakes another."""
+        if self.listener is not None:
+            self._send(self.listener, compute.FROM_WORKER.encode((record,)), None)
+
     def answer(self, debt: Debt, record: Any, frame: Any = None) -> None:
         """Answer the debt's request. The record is encoded now, since its data may be about to be overwritten."""
         self.requests += 1

@@ -140,7 +140,9 @@ class Server:
             self._gate.close()
 
     def _relieve(self, size: Callable[[Value], int], count: int) -> None:
-        """Evict published copies, first those of the sessions that have been idle longest."""
+        """Free idle KV caches, and then published copies, first those of the sessions idle longest."""
+        if (count := self._steps.streams.relieve(count)) <= 0:
+            return
         last_used: dict[Value, float] = {}
         for session in sorted(self._sessions, key=lambda session: session.last_used):
             weights = [weight for model in session.handles.models.values() for weight in model.weights.values()]
@@ -148,6 +150,7 @@ class Server:
         for session in self._sessions:
             for work in filter(lambda work: work.started, [*session.order.work, *session.stateless]):
                 last_used.update(dict.fromkeys(work.published, float("inf")))
+        last_used.update(dict.fromkeys(self._steps.streams.weights_in_use(), float("inf")))
         self._published.relieve(count, size, last_used)
 
     def _drained(self) -> bool:
@@ -164,6 +167,7 @@ class Server:
                 case control.Revoke(token) if token in self._by_token:
                     self._end(self._by_token[token], Failure("WorkerLost", "the lease has ended"))
                 case control.Check():
+                    self._steps.streams.tick()
                     self._calls.models.release_unclaimed()
                     self._published.tick()
                     self._lanes.review()

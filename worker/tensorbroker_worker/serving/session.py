@@ -53,6 +53,7 @@ class Session(Caller):
         self.readable: Cache[str, bool] = Cache(_READABLE_DIGESTS)  # the digests that the store has let its key use
         self.handles = Handles()
         self.stateless: dict[Work, None] = {}  # its unfinished calls that are not in its order
+        self.streams: dict[int, Any] = {}  # that have not ended, by their numbers
         self.last_used = 0.0  # when its last message came
         self.mappings = Mappings(remote)
         self.order = Order(self.quota, memory.quota)
@@ -60,7 +61,8 @@ class Session(Caller):
 
     @property
     def serving(self) -> bool:
-        return bool(self.steps or self.order.work or self.stateless or self.blocked)
+        has_work = bool(self.steps or self.order.work or self.stateless or self.blocked)
+        return has_work or any(stream.is_active for stream in self.streams.values())
 
     def warn(self, reason: str, remedy: str) -> None:
         self.replies.tell(compute.FellBack(reason, remedy))
@@ -117,4 +119,8 @@ class Session(Caller):
             exact_sizes=exact,
             packed_calls=self.packed_calls,
             unpacked=unpacked,
+            generated_tokens=self.generated_tokens,
+            reused_tokens=self.reused_tokens,
+            preemptions=self.preemptions,
+            cache_bytes=self.cache_bytes,
         )

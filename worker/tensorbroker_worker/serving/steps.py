@@ -21,6 +21,7 @@ from tensorbroker_worker.serving.published import Published
 from tensorbroker_worker.serving.replies import Debt
 from tensorbroker_worker.serving.requests import Requests
 from tensorbroker_worker.serving.session import Session, Waiting
+from tensorbroker_worker.serving.streams import Streams
 from tensorbroker_worker.serving.uploads import Piece, Uploads
 from tensorbroker_worker.serving.work import CallWork, Work
 
@@ -35,6 +36,7 @@ class Steps:
         self._lanes = lanes
         self._access = Access(memory, published)
         self.calls = calls = Calls(lanes, memory, Models(published), self._access, blame_file)
+        self.streams = streams = Streams(lanes, memory, published, calls)
         requests, uploads = Requests(lanes, memory), Uploads(memory)
         self._answering: dict[type, Callable[[Session, Work, Any], Coroutine[Any, Any, None]]] = {
             compute.Read: requests.read,
@@ -46,6 +48,9 @@ class Steps:
             compute.Bind: calls.bind,
             compute.Call: calls.call,
             compute.Free: self._free,
+            compute.Generate: streams.generate,
+            compute.Allow: streams.allow,
+            compute.Stop: streams.stop,
             compute.Run: calls.run,
             compute.Upload: uploads.upload,
             Piece: uploads.add_piece,
@@ -98,6 +103,8 @@ class Steps:
         self._lanes.traces.pop(session.share, None)
         for work in [*session.order.work, *session.stateless]:
             self._drop(work)
+        while session.streams:
+            session.streams.popitem()[1].stop()
         self.wake(session)
 
     def cancel(self, session: Session, request: int) -> None:

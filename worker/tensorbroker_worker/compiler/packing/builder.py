@@ -61,7 +61,7 @@ class Builder:
 
     def __init__(self, scalars: bytes, has_texts: bool) -> None:
         """Unless the program `has_texts` as an axis whose size varies, each call is one text."""
-        self.scope = Symbols((2**12, 2**7))  # no rule looks at their values
+        self.scope = Symbols((2**8, 2**7))  # no rule looks at their values, but a head's state must hold them
         self.call = Level.CALL if has_texts else Level.TEXT
         self.numbers: list[tuple[str, Any]] = []  # the scalars after the program's own
         self.consulted: dict[int, bytes] = {}  # by offset, the program's scalars whose values the graph relies on
@@ -70,16 +70,23 @@ class Builder:
         self._offsets: dict[Ref, int] = {}
         self._leaves: list[Ref] = []
         self._made: dict[Any, Ref] = {}
-        self._boundaries = Ref(
-            self, "input", Spec(INDEX, ((self.rows(Level.TEXT) + 1) * (1 + has_texts),)), (), Level.SHARED
-        )
+        self._boundaries = self.extra(Spec(INDEX, ((self.rows(Level.TEXT) + 1) * (1 + has_texts),)))
 
     def finish(self, outputs: Sequence[Ref]) -> Graph:
-        live, made = set(outputs), [*self._made.values()]
-        for ref in reversed(made):
+        return self.graph([self._boundaries], outputs)
+
+    def ancestors(self, outputs: Sequence[Ref]) -> set[Ref]:
+        """With the outputs themselves."""
+        live = set(outputs)
+        for ref in reversed(self._made.values()):
             if ref in live:
                 live.update(ref.operands)
-        kept = [*self._leaves, self._boundaries, *(ref for ref in made if ref in live or ref.op == "scalar")]
+        return live
+
+    def graph(self, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> Graph:
+        """It has all of the program's inputs, and then these."""
+        live = self.ancestors(outputs)
+        kept = [*self._leaves, *inputs, *(ref for ref in self._made.values() if ref in live or ref.op == "scalar")]
         places = {ref: place for place, ref in enumerate(kept)}
         nodes = [Node(x.op, x.attrs, tuple([places[operand] for operand in x.operands]), x.spec) for x in kept]
         # An output must be a node of its own, and two of the program's may have become one.
@@ -95,6 +102,10 @@ class Builder:
         shape = (self.rows(level), *row_shape) if level else row_shape
         self._leaves.append(Ref(self, "input", Spec(dtype, shape), (), level))
         return self._leaves[-1]
+
+    def extra(self, spec: Spec, level: Level = Level.SHARED) -> Ref:
+        """An input that is none of the program's."""
+        return Ref(self, "input", spec, (), level)
 
     def scalar(self, dtype: str, offset: int) -> Ref:
         self._leaves.append(ref := Ref(self, "scalar", Target(dtype), (), Level.SHARED))
