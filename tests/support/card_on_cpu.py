@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tensorbroker_worker.backends.torch import cpu, engine
 from tensorbroker_worker.backends.torch.compiler.expressions import PRELUDE
-from tensorbroker_worker.backends.torch.compiler.source import THREADS
 from tensorbroker_worker.backends.torch.kernels.tensors import fused_arguments
 
 _FUNCTIONS = "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 fabs floor log log10 log1p log2 rint"
@@ -30,28 +29,29 @@ BOTH(atan2) BOTH(fma) BOTH(hypot) BOTH(pow)
 _HALVES = """
 DEVICE float widen(float16 x) { return __builtin_bit_cast(_Float16, x); }
 DEVICE float16 to_float16(float x) { return __builtin_bit_cast(float16, (_Float16)x); }
+DEVICE Pack<float, 4> load_coherent(const float* from) { return *(const Pack<float, 4>*)from; }
 DEVICE unsigned pair(float16, const float* x) { return to_float16(x[0]).bits | to_float16(x[1]).bits << 16; }
 DEVICE unsigned pair(bfloat16, const float* x) { return to_bfloat16(x[0]).bits | to_bfloat16(x[1]).bits << 16; }
 """
-_APART = f"""
+_APART = """
 #define TEAM 1
-template <class T> T across(T x, int distance) {{ return x; }}
-template <class Given> void each(void (*kernel)(Given), long blocks, void* given) {{
+template <class T> T across(T x, int distance) { return x; }
+template <class Given> void each(void (*kernel)(Given), long blocks, void* given) {
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-    for (threadIdx.x = 0; threadIdx.x < {THREADS}; threadIdx.x++) kernel(*(Given*)given);
-}}
+    for (threadIdx.x = 0; threadIdx.x < BLOCK_THREADS; threadIdx.x++) kernel(*(Given*)given);
+}
 """
 _TOGETHER = Path(__file__).with_name("warps.h").read_text()
 _LAUNCH = 'extern "C" void launch(long blocks, void* given) { each(fused, blocks, given); }'
 
 
 @cache
-def built(text):
+def built(text, block):
     with tempfile.TemporaryDirectory() as folder:
         # An access that a card would fault on for its alignment traps here.
         flags = "-shared -fPIC -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error -xc++ -"
         threads = _TOGETHER if "__syncthreads" in text or "__shfl_sync" in text else _APART
-        source = _HEAD + threads + PRELUDE + _HALVES + text + _LAUNCH
+        source = f"#define BLOCK_THREADS {block}" + _HEAD + threads + PRELUDE + _HALVES + text + _LAUNCH
         subprocess.run(
             ["cc", *flags.split(), "-lm", "-o", f"{folder}/kernel.so"], input=source, text=True, check=True
         )
@@ -60,9 +60,8 @@ def built(text):
 
 def launch(step, *bases, values=None):
     result, given = fused_arguments(step, bases, {} if values is None else values, "cpu")
-    built(step.attrs.text)(
-        ctypes.c_long(-(-step.attrs.threads // THREADS)), ctypes.c_void_p(given.buffer_info()[0])
-    )
+    kernel = step.attrs
+    built(kernel.text, kernel.block)(ctypes.c_long(kernel.blocks), ctypes.c_void_p(given.buffer_info()[0]))
     return result
 
 

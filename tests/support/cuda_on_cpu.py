@@ -22,7 +22,7 @@ from tensorbroker_worker.backends.torch.compiler.steps import Traits, bytes_of
 
 _DELAY_SECONDS = 0.003
 _UPLOAD_STEPS, _DOWNLOAD_STEPS = 8, 24
-_CARD = SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=2**32)
+_CARD = SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=2**32, multi_processor_count=4)
 _LARGEST_BYTES = 2**27
 _NO_MEMORY = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830'
 _thread = threading.local()

@@ -12,8 +12,8 @@
 
 struct Barrier { int arrived, round; };
 struct Copy { void* to; const void* from; int size, read; };
-static struct Thread { jmp_buf place; Copy copies[256]; int pending; char stack[1 << 17]; } threads[128];
-static Barrier warp_barriers[4], block_barrier, end_of_block;
+static struct Thread { jmp_buf place; Copy copies[256]; int pending; char stack[1 << 17]; } threads[BLOCK_THREADS];
+static Barrier warp_barriers[BLOCK_THREADS / 32], block_barrier, end_of_block;
 static jmp_buf launcher;
 
 // Between these threads, which are a warp or the block.
@@ -27,11 +27,20 @@ static void meet(Barrier& barrier, unsigned count) {
     if (!_setjmp(threads[own].place)) _longjmp(threads[threadIdx.x].place, 1);
   }
 }
-static void __syncthreads() { meet(block_barrier, 128); }
+static void __syncthreads() { meet(block_barrier, BLOCK_THREADS); }
+
+// Threads give way only when they meet, so nothing comes between a read and a write.
+static void __threadfence() {}
+static unsigned atomicAdd(unsigned* to, unsigned x) { return (*to += x) - x; }
+static unsigned atomicInc(unsigned* to, unsigned last) {
+  unsigned old = *to;
+  *to = old >= last ? 0 : old + 1;
+  return old;
+}
 
 // What each lane of the warp has given.
-template <class T> const T* gathered(T x) {
-  static T given[4][2][32];
+template <class T> static const T* gathered(T x) {
+  static T given[BLOCK_THREADS / 32][2][32];
   Barrier& barrier = warp_barriers[threadIdx.x / 32];
   T* all = given[threadIdx.x / 32][barrier.round % 2];
   all[threadIdx.x % 32] = x;
@@ -103,17 +112,17 @@ static void thread_main() {
     if (block == block_count) _longjmp(launcher, 1);
     blockIdx.x = block;
     run_thread();
-    meet(end_of_block, 128);
+    meet(end_of_block, BLOCK_THREADS);
   }
 }
 
-template <class Given> void each(void (*kernel)(Given), long blocks, void* given) {
+template <class Given> static void each(void (*kernel)(Given), long blocks, void* given) {
   static void (*own_kernel)(Given);
   static Given* own_given;
   static ucontext_t context;
   own_kernel = kernel, own_given = (Given*)given, block_count = blocks;
   run_thread = [] { own_kernel(*own_given); };
-  for (threadIdx.x = 0; threadIdx.x < 128; threadIdx.x++) {
+  for (threadIdx.x = 0; threadIdx.x < BLOCK_THREADS; threadIdx.x++) {
     getcontext(&context);
     context.uc_stack.ss_sp = threads[threadIdx.x].stack, context.uc_stack.ss_size = sizeof(Thread::stack);
     makecontext(&context, thread_main, 0);

@@ -1,14 +1,12 @@
 """The torch engine's kernels for packed tokens: on its CPU, as a card's code on the CPU, and on a real card."""
 
-from functools import cache
-from importlib import import_module
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
-from support.rig import Rig
 from support.segments import boundaries, dense, whole
+from support.torch_rigs import TORCH_RIGS, torch_rig
 from tensorbroker_protocol.errors import Timeout
 from tensorbroker_protocol.ops.dtypes import BOOL, REALS, identity
 from tensorbroker_protocol.ops.rules import Product
@@ -29,18 +27,9 @@ LEAST = np.finfo("float32").min
 SLACKS = {"highest": 3e-6, "tf32": 5e-3, "float16": 5e-3, "bfloat16": 4e-2}
 
 
-@cache
-def real_card():
-    return Rig("torch")
-
-
-@pytest.fixture(params=["cpu", "cards_code", "card"])
+@pytest.fixture(params=TORCH_RIGS)
 def rig(request, monkeypatch):
-    if request.param == "card":
-        return real_card() if torch.cuda.is_available() else pytest.skip("there is no CUDA card")
-    if request.param == "cards_code":
-        import_module("support.card_on_cpu").install(monkeypatch)
-    return Rig("torch", adapters=False)
+    return torch_rig(request.param, monkeypatch)
 
 
 class Plan:
@@ -144,6 +133,11 @@ def test_grouped_heads_see_a_window_from_the_last_places(rig, before, after):
     check(rig, arrays, before=before, after=after, precision="float16")
 
 
+@pytest.mark.parametrize(("dtype", "precision"), [("float32", "float16"), ("float64", "highest")])
+def test_scores_are_capped_before_the_bias_is_added(rig, dtype, precision):
+    check(rig, texts([30, 1, 9], dtype=dtype), cap=0.8, precision=precision)
+
+
 def test_a_long_text_with_a_window_among_short_ones(rig):
     check(rig, texts([3, 900, 5], 1, 1, 16), before=64, after=64)
 
@@ -244,16 +238,16 @@ def test_between_narrow_products_a_card_casts_nothing(rig, depth, precision):
 def test_a_card_starts_one_kernel_whose_blocks_ignore_the_bounds_and_stores_no_scores():
     compiler = Compiler(Traits(True, 2e12, 4e13, 4e13, 3e14, 6e14, True, capability=90))
 
-    def threads(longest, segments):
+    def blocks(longest, segments):
         rows, starts = np.broadcast_to(np.float32(0), (16384, 12, 64)), np.zeros(segments + 1, "int32")
         code = compiler.generate(
             whole([rows, starts], ("packed_attention", PackedAttention(1, longest), (0, 0, 0, 1, 1)))
         )
         (step,) = code.steps
         assert code.peak_bytes == rows.nbytes
-        return step.attrs.threads
+        return step.attrs.blocks
 
-    assert threads(512, 512) == threads(16384, 8192)
+    assert blocks(512, 512) == blocks(16384, 8192)
 
 
 def test_long_attention_runs_in_parts_and_can_be_stopped(rig, monkeypatch):

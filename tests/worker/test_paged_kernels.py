@@ -8,6 +8,7 @@ import pytest
 
 from support.rig import Rig
 from support.segments import Plan, boundaries, dense
+from support.torch_rigs import TORCH_RIGS, torch_rig
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.rules import Join
 from tensorbroker_protocol.ops.segments import PackedAttention
@@ -20,9 +21,9 @@ SLACKS = {"highest": 5e-6, "float16": 5e-3, "bfloat16": 4e-2}
 rig_of = cache(Rig)
 
 
-@pytest.fixture(params=["numpy", "wgpu"])
-def rig(request):
-    return rig_of(request.param)
+@pytest.fixture(params=[*TORCH_RIGS, "numpy", "wgpu"])
+def rig(request, monkeypatch):
+    return torch_rig(request.param, monkeypatch) if request.param in TORCH_RIGS else rig_of(request.param)
 
 
 class Sequence:
@@ -153,8 +154,10 @@ def test_many_sequences_in_one_step(rig):
 
 def test_a_context_far_longer_than_the_typical_one(rig):
     layer, long, short = Layer(rig, 520, 2, 1, 8, 8, longest=16), Sequence(), Sequence()
+    attrs, layer.attrs = layer.attrs, layer.attrs._replace(before=0)  # which only makes the filling quick
     for _ in range(4):
         layer.run([(long, 2048)])
+    layer.attrs = attrs
     layer.check((short, 3), (long, 40))
     layer.check((long, 1), (short, 1))
     layer.check((long, 1))

@@ -12,12 +12,13 @@ from tensorbroker_protocol.host import linux
 from tensorbroker_protocol.host.copying import copy_into
 from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted
-from tensorbroker_worker.backends.rows import joined
+from tensorbroker_worker.backends.rows import Rows, placed
 from tensorbroker_worker.backends.subgraph import SMALL_NODES, NodeError
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine, Program
 from tensorbroker_worker.backends.torch.kernels import onednn
 from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes, part
+from tensorbroker_worker.backends.torch.pages import Pages
 
 T = TypeVar("T")
 
@@ -51,17 +52,26 @@ class Cpu(Engine):
     def is_long(self, step: Step) -> bool:
         return step.seconds > _LONG_SECONDS
 
+    def kv_cache(self, page: Spec, precision: str) -> Pages:
+        return Pages(self, page, precision)
+
+    async def move(self, target: Tensor, source: Tensor) -> None:
+        await self._copy(as_bytes(target).numpy(), as_bytes(source).numpy())
+
     async def upload(self, spec: Spec, array: Array) -> Buffer:
-        return Buffer(self, await self.copy_of(spec.dtype, raw_bytes(array)))
+        return Buffer(self, await self.copy_of(spec, [raw_bytes(array)]))
 
     async def download(self, buffer: Buffer, into: Array, first: int) -> None:
         await self._copy(raw_bytes(into), as_bytes(part(buffer.tensor, first, into.size)).numpy())
 
-    async def copy_of(self, dtype: str, data: Array) -> Tensor:
-        """The bytes may be a client's, which it can change or take back."""
-        own = torch.empty(data.size, dtype=torch.uint8)
-        await self._copy(own.numpy(), data)
-        return from_bytes(own, dtype)
+    async def copy_of(self, spec: Spec, rows: Rows) -> Tensor:
+        """The bytes may be a client's, which it can change or take back. Padding is zeros, which cost no copy."""
+        is_padded = sum(map(len, rows)) < spec.nbytes
+        own = torch.from_numpy(np.zeros(spec.nbytes, "uint8")) if is_padded else self.empty(spec.nbytes, "uint8")
+        target = own.numpy()
+        for start, row in placed(spec, rows, 0):
+            await self._copy(target[start : start + len(row)], np.frombuffer(row, "uint8"))
+        return from_bytes(own, spec.dtype)
 
     async def _copy(self, target: Array, source: Array) -> None:
         if target.nbytes <= _COPIED_ON_LOOP_BYTES:
@@ -91,7 +101,7 @@ class CpuProgram(Program):
             if type(given) is Buffer:
                 values[index] = given.tensor
             else:
-                values[index] = await cpu.copy_of(spec.dtype, np.frombuffer(joined(spec, given), "uint8"))
+                values[index] = await cpu.copy_of(spec, given)
         if self.lane is Lane.INLINE:
             await job.turn(Lane.INLINE)
             started = perf_counter()

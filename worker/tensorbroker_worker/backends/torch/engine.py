@@ -18,7 +18,7 @@ from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executab
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.compiler import costs, segments
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
-from tensorbroker_worker.backends.torch.compiler.steps import MOST_COPIED_BYTES, Code, Step, Traits, bytes_of
+from tensorbroker_worker.backends.torch.compiler.steps import CACHE, MOST_COPIED_BYTES, Code, Step, Traits, bytes_of
 from tensorbroker_worker.backends.torch.forms import Forms
 from tensorbroker_worker.backends.torch.kernels.onednn import layout_of
 from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, function_of
@@ -93,6 +93,10 @@ class Engine(Device):
         """So many elements, from number `start` of one contiguous tensor to number `first` of another."""
         part(target, first, count).copy_(part(source, start, count))
 
+    async def move(self, target: Tensor, source: Tensor) -> None:
+        """A copy of any length, between contiguous tensors."""
+        self.copy(target, 0, source, 0, len(source))
+
     def stack(self, spec: Spec, rows: Sequence[tuple[Buffer, Spec]]) -> Buffer:
         whole, step = self.buffer_to_fill(spec), spec.size // len(rows)
         whole.tensor.zero_()
@@ -136,10 +140,9 @@ class Program(Executable):
         self._engine, self._fused = engine, fused
         self._slices: list[list[_Call]] = []
         self._has_run = False
-        positions, packed = (
-            {index: n for n, index in enumerate(code.inputs)},
-            {x.value for x in code.forms if x.op == "pack"},
-        )
+        positions = {index: n for n, index in enumerate(code.inputs)}
+        opaque = {x.value for x in code.forms if x.op == "pack"}
+        opaque |= {x.operands[CACHE].base for x in code.steps if x.op == "paged_attention"}
         self._forms = [
             _Form(
                 step, [positions[x.base] for x in given], (step.op, step.attrs, step.spec, *(x.view for x in given))
@@ -152,7 +155,7 @@ class Program(Executable):
             if fused is not None and step.op == "fused":
                 call = _Call(step, fused(step), [(x.base, _itself) for x in step.operands])
             else:
-                viewers = [(x.base, _itself if x.base in packed else viewer(x.view)) for x in step.operands]
+                viewers = [(x.base, _itself if x.base in opaque else viewer(x.view)) for x in step.operands]
                 call = _Call(step, function_of(step, engine.device), viewers)
             seconds = float("inf") if engine.is_long(step) else step.seconds
             filled += seconds

@@ -25,11 +25,14 @@ from tensorbroker_worker.backends.torch.compiler.costs import DECOMPOSITIONS
 from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine
 from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes
+from tensorbroker_worker.backends.torch.pages import Pages
 from tensorbroker_worker.loop.tasks import Signal
 
 T = TypeVar("T")
 
 _CHUNK_BYTES = 2**23
+# A longer gap between two pieces takes more time than a second copy does.
+_SKIPPED_BYTES = 2**17
 # Beside the memory limit: the graphs' ports, and the workspaces of cuBLAS.
 _OWN_BYTES = 2**29
 _SPARED_PART = 16
@@ -45,7 +48,8 @@ class CardDevice(Engine):
         torch.backends.cuda.enable_cudnn_sdp(False)  # which compiles a kernel for each shape
         card = torch.cuda.get_device_properties(device)
         self.capability = card.major * 10 + card.minor
-        traits = speeds.measure(device, has_bfloat16=card.major >= 8)._replace(capability=self.capability)
+        traits = speeds.measure(device, has_bfloat16=card.major >= 8)
+        traits = traits._replace(capability=self.capability, multiprocessors=card.multi_processor_count)
         torch.cuda.empty_cache()
         super().__init__(setup, device, card.name, traits, card.total_memory * 9 // 10)
         torch.cuda.set_per_process_memory_fraction(min(1.0, (self.memory_limit + _OWN_BYTES) / card.total_memory))
@@ -140,6 +144,9 @@ class CardDevice(Engine):
     def buffer_to_fill(self, spec: Spec) -> Buffer:
         return self._spares.buffer(self, spec)
 
+    def kv_cache(self, page: Spec, precision: str) -> Pages:
+        return Pages(self, page, precision)
+
     def make_room(self, size: int) -> None:
         self._forget()
         self.relieve(size)
@@ -162,20 +169,26 @@ class CardDevice(Engine):
 
         True if one is read from a client's memory.
         """
-        staged, locked = [], []
+        staged: list[tuple[int, Any]] = []
+        locked, first, end = [], 0, 0
         for start, piece in pieces:
             if len(piece) < LEAST_BYTES or (address := self.locks.address(np.frombuffer(piece, "uint8"))) is None:
-                staged.append((start, piece))
+                if start - end > _SKIPPED_BYTES:
+                    self._send_staged(stream, target + first, staged)
+                    staged, first = [], start
+                staged.append((start - first, piece))
+                end = start + len(piece)
             else:
                 locked.append((target + start, address, len(piece)))
-        if staged:
-            self._send_staged(stream, target, staged)
+        self._send_staged(stream, target + first, staged)
         for copy in locked:
             stream.copy(*copy)
         return bool(locked)
 
     def _send_staged(self, stream: Channel, target: int, pieces: Sequence[tuple[int, Any]]) -> None:
         """In one copy, through one block."""
+        if not pieces:
+            return
         array, data, address = block = self.staging.take(end := pieces[-1][0] + len(pieces[-1][1]))
         stream.blocks_in_use.append(block)
         for start, piece in pieces:

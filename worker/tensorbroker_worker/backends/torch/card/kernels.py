@@ -13,7 +13,6 @@ from torch import Tensor
 from tensorbroker_worker.backends.torch.card.errors import checked
 from tensorbroker_worker.backends.torch.card.graphs import Graphs
 from tensorbroker_worker.backends.torch.compiler.expressions import PRELUDE
-from tensorbroker_worker.backends.torch.compiler.source import THREADS
 from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.kernels.tensors import fused_arguments
 
@@ -56,7 +55,7 @@ class Module:
             weakref.finalize(self, _unused.append, module)
             self._function = checked(driver.cuModuleGetFunction(module, b"fused"))
         result, given = fused_arguments(step, bases, {} if values is None else values, _CURRENT_CARD)
-        arguments, sizes = array("q", given.buffer_info()), (-(-step.attrs.threads // THREADS), 1, 1, THREADS, 1, 1)
+        arguments, sizes = array("q", given.buffer_info()), (step.attrs.blocks, 1, 1, step.attrs.block, 1, 1)
         checked(driver.cuLaunchKernel(self._function, *sizes, 0, Graphs.launching, arguments.buffer_info()[0], 0))
         return result
 

@@ -91,7 +91,7 @@ class CardProgram(Program):
             or any(step.op in REDONE_ON_HOST and step.spec.dtype in COMPLEX for step in code.steps)
         )
         is_read = self._outputs.port_bytes <= READ_BYTES
-        self._may_leave_main = self._takes_graphs and is_read and not code.overwrites
+        self._may_leave_main = self._takes_graphs and is_read and not (code.overwrites or code.has_state)
         self._replays: dict[Stream, Replays] = {}
 
     @property
@@ -211,7 +211,8 @@ class CardProgram(Program):
             job.note("dispatch", f"{self.dispatches} kernels", started)
         elif self._takes_graphs and (forms := self.kept_forms(inputs, weights)) is not None:
             if (replays := self._replays.get(stream)) is None:
-                replays = self._replays[stream] = Replays(len(self.code.steps), stream is not card.main)
+                is_model = stream is not card.main or self.code.has_state
+                replays = self._replays[stream] = Replays(len(self.code.steps), is_model)
                 stream.graphs.programs.add(replays)
             replays.weight_marks.pop(inputs.weights, None)  # a weight's first form changes its mark
             if replays.is_due(key := self._key(stream, replays, inputs)):

@@ -50,12 +50,14 @@ class Compiler(NamedTuple):
         subgraph = rewritten(subgraph, self.traits) if self.traits.is_card else with_panels(subgraph)
         graph, lowered = subgraph.graph, Lowering(subgraph, self.traits)
         kept = {FLAGS, *(value for _, value, _ in lowered.outputs)}
-        steps = lowered.steps
+        steps, numbers = lowered.steps, lowered.numbers
         # What a write changes must have been read by then, so no reader may be put off past it.
         changed = {step.operands[0].base for step in steps if step.in_place}
         pinned = {step.value for step in steps if any(x.base in changed for x in step.operands)}
         steps = fuse(steps, kept, pinned, lowered.decoders) if self.traits.is_card else absorb(steps, kept | pinned)
-        steps = [segments.with_kernel(step, self.traits) for step in steps] if self.traits.is_card else steps
+        steps = (
+            [segments.with_kernel(step, self.traits, numbers) for step in steps] if self.traits.is_card else steps
+        )
         last_reader = {operand.base: number for number, step in enumerate(steps) for operand in step.operands}
         sizes: dict[int, int] = {}  # of the values that are alive
         timed, held, peak = [], 0, 0
@@ -65,10 +67,10 @@ class Compiler(NamedTuple):
             else:
                 sizes[step.value] = bytes_of(*step.spec)
                 held += sizes[step.value]
-            for value, dtype in step.extras:
-                sizes[value] = bytes_of(dtype, step.spec.shape)
+            for value, spec in step.extras:
+                sizes[value] = bytes_of(*spec)
                 held += sizes[value]
-            used = {step.value, *(operand.base for operand in step.operands)}
+            used = {step.value, *dict(step.extras), *(operand.base for operand in step.operands)}
             dead = tuple([value for value in used - kept if last_reader.get(value, number) == number])
             timed.append(step._replace(seconds=costs.seconds(step, self.traits), dead=dead))
             peak = max(peak, held + costs.scratch(timed[-1], self.traits))
@@ -84,4 +86,5 @@ class Compiler(NamedTuple):
             peak,
             lowered.faults,
             nodes,
+            any(graph.nodes[index].op in ("paged_attention", "store") for index in subgraph.members),
         )

@@ -7,6 +7,7 @@ from tensorbroker_protocol.ops.routines import ROUTINES, TRANSFORMS
 from tensorbroker_protocol.ops.rules import PRODUCTS, operations
 from tensorbroker_worker.backends.blocks import axis_to_cut
 from tensorbroker_worker.backends.torch.compiler.steps import (
+    OVER_SEGMENTS,
     REDONE_ON_HOST,
     WIDTHS,
     Operand,
@@ -34,11 +35,11 @@ _COMPOSED = frozenset({"bitwise_right_shift", "floor_divide", "logaddexp", "pow"
 
 def seconds(step: Step, traits: Traits) -> float:
     touched = bytes_of(*step.spec) if not step.in_place else 0
-    touched += sum(bytes_of(dtype, step.spec.shape) for _, dtype in step.extras)
+    touched += sum(bytes_of(*spec) for _, spec in step.extras)
     for _, dtype, (shape, strides, _) in step.operands[step.op in ("assign", "gather", "scatter") :]:
         # What a fused kernel reads again is in a register or a cache.
         touched += bytes_of(dtype, [n for n, stride in zip(shape, strides) if stride or step.op != "fused"])
-    passes = _PASSES if step.op in SEARCHES or step.op in TRANSFORMS or step.op == "scramble" else 1
+    passes = _PASSES if step.op in SEARCHES or step.op in TRANSFORMS or step.op in ("sample", "scramble") else 1
     moving = _CALL_SECONDS + passes * touched / traits.bytes_per_second
     if step.op == "fused":
         return moving + float(step.attrs.seconds)
@@ -84,8 +85,9 @@ def scratch(step: Step, traits: Traits) -> int:
         return 2 * bytes_of(operands[0].dtype, operands[0].view.shape) + 8 * step.spec.size
     if op == "attention":
         return 2 * bytes_of(*step.spec) + (_causal_bytes(step) if step.attrs.causal else 0)
-    if op == "packed_attention":  # padded copies of the texts that share a call, and their scores and mask
-        keys, heads = min(step.attrs.longest, operands[1].view.shape[0]), step.spec.shape[1]
+    if op in OVER_SEGMENTS:  # padded copies of the texts that share a call, and their scores and mask
+        keys, heads = step.attrs.longest, step.spec.shape[1]
+        keys = keys if op == "paged_attention" else min(keys, operands[1].view.shape[0])
         scores = min(step.spec.shape[0] * heads * keys, max(SCORES_AT_ONCE, LEAST_QUERIES * heads * keys))
         return flipped + 3 * (size + scores) * WIDTHS[step.spec.dtype]
     if op in ("gather", "scatter"):

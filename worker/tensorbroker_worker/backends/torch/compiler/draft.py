@@ -32,7 +32,7 @@ class Draft:
         self.steps: list[Step] = []
         self.forms: list[Step] = []
         self.steady = subgraph.steady
-        self._numbers = count(len(subgraph.graph.nodes))
+        self.numbers = count(len(subgraph.graph.nodes))
         self._made: dict[Any, Operand] = {}
 
     def add(
@@ -44,7 +44,7 @@ class Draft:
         spec: Spec,
         in_place: bool = False,
     ) -> Operand:
-        value = next(self._numbers) if value is None else value
+        value = next(self.numbers) if value is None else value
         self.steps.append(Step(value, op, attrs, tuple(operands), spec, in_place))
         return whole(value, spec)
 

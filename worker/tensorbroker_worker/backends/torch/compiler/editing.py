@@ -9,15 +9,12 @@ from tensorbroker_protocol.ops.graph import Graph, Node
 from tensorbroker_protocol.ops.rules import ALL_OPS, PRODUCTS
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.backends.torch.compiler.steps import Traits
+from tensorbroker_worker.backends.torch.compiler.steps import Traits, rounding
 
 
 def precision_of(node: Node, traits: Traits) -> str:
-    """What a product's factors are rounded to on this processor."""
-    precision: str = ALL_OPS[node.op].attrs(*node.attrs[:1] if node.op == "matmul" else node.attrs).precision
-    if not traits.is_card or node.spec.dtype != "float32":
-        return "highest"
-    return "tf32" if precision == "bfloat16" and not traits.has_bfloat16 else precision
+    precision = ALL_OPS[node.op].attrs(*node.attrs[:1] if node.op == "matmul" else node.attrs).precision
+    return rounding(precision, node.spec.dtype, traits)
 
 
 class Editor:

@@ -24,6 +24,7 @@ template <class T> struct Complex {
   template <class U> __device__ Complex(Complex<U> x) : re(x.re), im(x.im) {}
 };
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
+#define LOG2_E 1.44269504f
 #ifdef __CUDACC__
 #define TEAM 32
 template <class T> DEVICE T across(T x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
@@ -38,6 +39,16 @@ template <class T> DEVICE T team_sum(T x) {
 template <class T> DEVICE T team_max(T x) {
   for (int distance = TEAM / 2; distance; distance /= 2) { T y = across(x, distance); x = y > x ? y : x; }
   return x;
+}
+// The sum of what the lanes before this one have. `x` becomes that of all lanes.
+template <class T> DEVICE T team_scan(T& x) {
+  T before = 0;
+  for (int distance = 1; distance < TEAM; distance *= 2) {
+    T other = across(x, distance);
+    before += threadIdx.x & distance ? other : 0;
+    x += other;
+  }
+  return before;
 }
 DEVICE float widen(bfloat16 x) { return __uint_as_float((unsigned)x.bits << 16); }
 DEVICE bfloat16 to_bfloat16(float x) {

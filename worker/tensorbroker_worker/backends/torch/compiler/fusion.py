@@ -23,7 +23,7 @@ class _Group:
     root: Step
     members: list[Step] = field(default_factory=list)  # last first, with operands of the root's shape
     leaves: int = 1
-    extras: list[tuple[int, str]] = field(default_factory=list)  # the members that are stored too
+    extras: list[tuple[int, Spec]] = field(default_factory=list)  # the members that are stored too
 
 
 class _Use(NamedTuple):
@@ -57,7 +57,7 @@ def fuse(
                 and _may_join(step, use, group, decoders)
                 and (operands := _spread(step, use.view))
             ):
-                group.extras += [] if use.is_only else [(step.value, step.spec.dtype)]
+                group.extras += [] if use.is_only else [(step.value, step.spec)]
             else:
                 result.append(group := _Group(step))
                 operands = _spread(step, View.of(step.spec.shape))

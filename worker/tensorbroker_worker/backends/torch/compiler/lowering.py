@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorbroker_protocol.ops.dtypes import SIGNED, Spec, identity
 from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
+from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_protocol.ops.rules import ALL_OPS, PRODUCTS, Target
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends import decoding
@@ -15,8 +16,10 @@ from tensorbroker_worker.backends.torch.compiler import folding, layers
 from tensorbroker_worker.backends.torch.compiler.draft import Draft, order_of, turned, turned_back
 from tensorbroker_worker.backends.torch.compiler.editing import precision_of
 from tensorbroker_worker.backends.torch.compiler.steps import (
+    CACHE,
     FLAGS,
     HALVES,
+    OVER_SEGMENTS,
     WIDTHS,
     Bounds,
     Epilogue,
@@ -33,9 +36,15 @@ _PACKED_ROWS = 128
 _PACKED_SIZES = range(2**12, 2**23)
 
 
+def _with_dense_rows(draft: Draft, x: Operand) -> Operand:
+    """As they are in a KV cache."""
+    return x if x.view.strides[-1] == 1 else draft.dense(x, x.dtype)
+
+
 class Lowering:
     def __init__(self, subgraph: Subgraph, traits: Traits) -> None:
-        self._nodes, self._traits, self._draft = subgraph.graph.nodes, traits, Draft(subgraph)
+        self._nodes, self._traits, self._draft = list(subgraph.graph.nodes), traits, Draft(subgraph)
+        self.numbers = self._draft.numbers
         self._places = {index: whole(index, self._nodes[index].spec) for index in subgraph.inputs}
         self._narrowed: dict[tuple[int, str], Operand] = {}
         self._viewed: dict[int, int] = {}  # for a view that is not stored, what it shows
@@ -47,7 +56,10 @@ class Lowering:
         self._graph = subgraph.graph
         self._exact = self._find_exact(subgraph)
         draft, outputs, claims = self._draft, set(subgraph.outputs), Counter(subgraph.outputs)
+        stores = set()
         for index in subgraph.members:
+            if self._nodes[index].op == "store":
+                stores.add(self._store(index))
             op, attrs, operands, spec = self._nodes[index]
             given = [self._places[operand] for operand in operands]
             if op == "view":
@@ -70,7 +82,7 @@ class Lowering:
             self._places[index] = place
         self.outputs = [(index, self._places[index].base, self._nodes[index].spec) for index in subgraph.outputs]
         # A value may have been made both wide and narrow, and be read in only one of the two.
-        live = {value for _, value, _ in self.outputs}
+        live = stores | {value for _, value, _ in self.outputs}
         for step in reversed(draft.steps):
             live.update([x.base for x in step.operands] if step.value in live else ())
         self.steps, self.forms = (
@@ -87,6 +99,13 @@ class Lowering:
             elif op != "narrowed" and (index in exact or not (op == "view" or op in _POINTWISE)):
                 exact.update(operands)
         return exact
+
+    def _store(self, index: int) -> int:
+        """Adds the write, and gives its value. What is left of the node is a view of what it stores."""
+        _, _, (state, value), spec = self._nodes[index]
+        self._nodes[index] = Node("view", first_rows := View.of(spec.shape), (value,), spec)
+        given = [self._places[state], self._places[value]]
+        return self._draft.add(None, "assign", first_rows, given, self._nodes[state].spec, True).base
 
     def _past_reshapes(self, index: int) -> int:
         """A view counts elements in C order, so it can skip a reshape, which may have needed a copy."""
@@ -167,7 +186,10 @@ class Lowering:
             attrs = ALL_OPS[op].attrs(*attrs)._replace(precision=precision)
         if op == "attention":
             result = layers.attention(draft, index, attrs, given, own)
-        elif op == "packed_attention":
+        elif op in OVER_SEGMENTS:
+            if op == "paged_attention":
+                given[:CACHE] = [_with_dense_rows(draft, x) for x in given[:CACHE]]
+                given[CACHE] = given[CACHE]._replace(view=View.of(()))
             result = draft.add(index, op, attrs, given, spec if index in self._exact else own)
         elif op == "convolve":
             result = layers.over_planes(draft, self._traits, index, attrs, given, own)

@@ -1,4 +1,4 @@
-"""A card's kernels for the ops on packed tokens. Only they read the boundaries, so they can be part of a graph.
+"""A card's kernels for packed tokens and sequences. Only they read the tables, so they can be part of a graph.
 
 Their texts are in `cuda/`, and lack only the types and the sizes that a model never changes.
 """
@@ -9,12 +9,23 @@ from importlib.resources import files
 from math import ceil
 from typing import NamedTuple
 
-from tensorbroker_protocol.ops.dtypes import REAL_FLOATS, identity
+from tensorbroker_protocol.ops.dtypes import REAL_FLOATS, Spec, identity
 from tensorbroker_protocol.ops.rules import operations
+from tensorbroker_protocol.ops.segments import UNLIMITED
+from tensorbroker_protocol.ops.sequences import PAGE_TOKENS
+from tensorbroker_protocol.sampling import NO_TOKEN
 from tensorbroker_worker.backends.torch.compiler import costs, expressions
 from tensorbroker_worker.backends.torch.compiler.expressions import TYPES, loaded, stored_type, to_store
 from tensorbroker_worker.backends.torch.compiler.source import THREADS, Kernel
-from tensorbroker_worker.backends.torch.compiler.steps import HALVES, WIDTHS, Operand, Step, Traits
+from tensorbroker_worker.backends.torch.compiler.steps import (
+    CACHE,
+    HALVES,
+    OVER_SEGMENTS,
+    WIDTHS,
+    Operand,
+    Step,
+    Traits,
+)
 
 _TEXTS = {path.name: path.read_text() for path in (files(__package__) / "cuda").iterdir() if path.is_file()}
 _TILE_ROWS = 64
@@ -25,6 +36,9 @@ _OTHER_REGISTERS, _OTHER_EXACT_REGISTERS = 24, 64  # a thread's, beside those fo
 _LONGEST_HEAD = 256  # a longer one does not fit in registers
 _LEAST_CAPABILITY = {"float16": 75, "bfloat16": 80, "float32": 80}  # for tensor cores
 _FILLING_BLOCKS = 1024  # about as many as a large card runs at once
+_SPLITS_PER_MULTIPROCESSOR = 4
+_SPLITTING = {"MOST_SPLITS": 32, "FEWEST_KEYS": 64, "KEYS_PER_ROW": 8}  # how finely a tile's keys may be split
+_SAMPLING_THREADS = 1024
 # How many times as long a long text takes as a product of matrices with as many operations.
 _TILES_SLOWNESS, _EXACT_SLOWNESS, _ROWS_SLOWNESS = 3, 8, 24
 _COMBINING = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -40,14 +54,18 @@ class _Schedule(NamedTuple):
     full_tasks: int  # as many as would have work if all rows were one text
     blocks: int
     flops: float
+    partial_floats: int = 0
 
 
-def with_kernel(step: Step, traits: Traits) -> Step:
-    """Any other step is left as it is."""
-    if step.op not in ("packed_attention", "reduce_segments") or not step.spec.size:
+def with_kernel(step: Step, traits: Traits, numbers: Iterator[int]) -> Step:
+    """Any other step is left as it is. `numbers` gives new values."""
+    if step.op not in (*OVER_SEGMENTS, "reduce_segments", "sample") or not step.spec.size:
         return step
-    kernel = _attention(step, traits) if step.op == "packed_attention" else _reduction(step)
-    return step._replace(op="fused", attrs=kernel)
+    if step.op not in OVER_SEGMENTS:
+        return step._replace(op="fused", attrs=_sampling(step) if step.op == "sample" else _reduction(step))
+    schedule = _by_tiles(step, traits) if _takes_tiles(step, traits) else _by_rows(step, traits)
+    extras = ((next(numbers), Spec("float32", (schedule.partial_floats,))),) if schedule.partial_floats else ()
+    return step._replace(op="fused", attrs=_attention(step, schedule), extras=extras)
 
 
 def parts(step: Step) -> Iterator[Step]:
@@ -56,17 +74,30 @@ def parts(step: Step) -> Iterator[Step]:
     (*numbers, _, _, tasks), count = kernel.numbers, kernel.tasks_per_part
     for first in range(0, tasks, count):
         own = (*numbers, count, first, min(tasks, first + count))
-        yield step._replace(attrs=kernel._replace(threads=count * THREADS, numbers=own))
+        yield step._replace(attrs=kernel._replace(blocks=count, numbers=own))
 
 
-def _attention(step: Step, traits: Traits) -> Kernel:
-    attrs, (query, key, value, starts, _, *bias) = step.attrs, step.operands
-    (queries, heads, depth), (keys, groups, width), dtype = query.view.shape, value.view.shape, query.dtype
+def header_words(traits: Traits) -> int:
+    """The address of a KV cache's pages, and then a count of 32 bits for each partial result."""
+    return 1 + _filling(traits)
+
+
+def _filling(traits: Traits) -> int:
+    return traits.multiprocessors * _SPLITS_PER_MULTIPROCESSOR
+
+
+def _takes_tiles(step: Step, traits: Traits) -> bool:
+    query, *others = step.operands
+    depth, width, dtype = query.view.shape[-1], step.spec.shape[-1], query.dtype
     has_tensor_cores = dtype in _LEAST_CAPABILITY and traits.capability >= _LEAST_CAPABILITY[dtype]
-    has_short_strides = all(abs(_strides(x)[0]) * WIDTHS[x.dtype] < 2**31 for x in (key, value, *bias))
-    takes_tiles = has_tensor_cores and has_short_strides and depth > 0 and max(depth, width) <= _LONGEST_HEAD
-    schedule = _by_tiles(step, traits) if takes_tiles else _by_rows(step, traits)
-    constants = schedule.constants | {
+    has_short_strides = all(abs(n) * WIDTHS[x.dtype] < 2**31 for x in others for n in _strides(x)[:1])
+    return has_tensor_cores and has_short_strides and depth > 0 and max(depth, width) <= _LONGEST_HEAD
+
+
+def _attention(step: Step, schedule: _Schedule) -> Kernel:
+    attrs, (query, _, value, *_), is_paged = step.attrs, step.operands, step.op == "paged_attention"
+    (queries, heads, depth), (keys, groups, width), dtype = query.view.shape, value.view.shape, query.dtype
+    constants = {
         "Factor": stored_type(dtype),
         "Real": TYPES[dtype],
         "Result": stored_type(step.spec.dtype),
@@ -76,29 +107,41 @@ def _attention(step: Step, traits: Traits) -> Kernel:
         "WIDTH": width,
         "GROUPS": groups,
         "GROUP_SIZE": heads // groups,
-        "HAS_BIAS": len(bias),
-    }
+        "CAP": float(attrs.cap),
+        "HAS_BIAS": int(not is_paged and len(step.operands) > 5),
+        "IS_PAGED": int(is_paged),
+        "PAGE_TOKENS": PAGE_TOKENS,
+        "FILLING": 0,
+    } | schedule.constants
     numbers = (
         *(stride for x in step.operands for stride in _strides(x)),
         *struct.unpack("q", struct.pack("d", attrs.scale)),
-        *(min(reach, max(queries, keys)) for reach in (attrs.before, attrs.after)),
-        *(starts.view.size - 1, schedule.blocks, 0, schedule.tasks),
+        *(min(reach, UNLIMITED if is_paged else max(queries, keys)) for reach in (attrs.before, attrs.after)),
+        *(_segments(step), schedule.blocks, 0, schedule.tasks),
     )
     kernel = _kernel(step, constants, ["attention.cu", *schedule.texts], schedule.blocks, numbers)
     seconds = operations(step.op, attrs, step.spec, [x.view.shape for x in step.operands]) / schedule.flops
-    per_part = ceil(schedule.full_tasks * costs.PRODUCT_SECONDS / seconds) if seconds > costs.PRODUCT_SECONDS else 0
+    # The time of a step over pages is not known before it runs, and its scheduler keeps it short.
+    is_cut = seconds > costs.PRODUCT_SECONDS and not is_paged
+    per_part = ceil(schedule.full_tasks * costs.PRODUCT_SECONDS / seconds) if is_cut else 0
     return kernel._replace(seconds=seconds, tasks_per_part=per_part)
+
+
+def _segments(step: Step) -> int:
+    return step.operands[CACHE + (step.op == "paged_attention")].view.size - 1
 
 
 def _by_rows(step: Step, traits: Traits) -> _Schedule:
     queries, heads, _ = step.spec.shape
     tasks = ceil(queries * heads / (THREADS // 32))
     flops = traits.float64_flops if step.spec.dtype == "float64" else traits.float32_flops
-    return _Schedule(["attention_by_rows.cu"], {}, tasks, tasks, tasks, flops / _ROWS_SLOWNESS)
+    return _Schedule(
+        ["attention_by_rows.cu"], {"RowBytes": "long long"}, tasks, tasks, tasks, flops / _ROWS_SLOWNESS
+    )
 
 
 def _by_tiles(step: Step, traits: Traits) -> _Schedule:
-    attrs, (query, key, value, starts, *_) = step.attrs, step.operands
+    attrs, (query, key, value, *_) = step.attrs, step.operands
     (queries, heads, depth), (_, groups, width), size = query.view.shape, value.view.shape, WIDTHS[query.dtype]
     is_exact = query.dtype == "float32" and attrs.precision == "highest"
     spans, columns = ceil(depth * size / (4 * _CHUNK_BYTES)), ceil(width / 16) * 16
@@ -108,23 +151,38 @@ def _by_tiles(step: Step, traits: Traits) -> _Schedule:
     # Left to itself, the compiler takes so many registers that too few blocks hide one another's waits.
     registers = 8 * spans + columns // 2 + keys + (_OTHER_EXACT_REGISTERS if is_exact else _OTHER_REGISTERS)
     constants: dict[str, object] = {
+        "RowBytes": "int",
         "KEYS": keys,
         "FEW_KEYS": max(keys // 2, 2 * _CHUNK_BYTES // size),
         "RESIDENT": max(1, _REGISTERS // (THREADS * registers)),
-        "HAS_WINDOW": int(min(attrs.before, attrs.after) < attrs.longest),
+        "HAS_WINDOW": int(step.op == "paged_attention" or min(attrs.before, attrs.after) < attrs.longest),
         "IS_EXACT": int(is_exact),
         "IS_ALIGNED": int(all(_is_aligned(x, _CHUNK_BYTES // size) for x in (query, key, value))),
     }
-    rows, segments = queries * heads // groups, max(1, starts.view.size - 1)
+    rows, segments = queries * heads // groups, max(1, _segments(step))
     tasks, full_tasks = (
         (rows + segments * (_TILE_ROWS - 1)) // _TILE_ROWS * groups,
         ceil(rows / _TILE_ROWS) * groups,
     )
-    # Most segments may be empty, so the blocks are counted by the rows, and take several tasks if they must.
-    blocks = min(tasks, max(_FILLING_BLOCKS, 2 * full_tasks))
     flops = traits.half_flops if query.dtype in HALVES else traits.tf32_flops
     flops /= _EXACT_SLOWNESS if is_exact else _TILES_SLOWNESS
-    return _Schedule(["tensor_cores.cu", "attention_by_tiles.cu"], constants, tasks, full_tasks, blocks, flops)
+    texts = ["tensor_cores.cu", "attention_by_tiles.cu"]
+    if step.op == "packed_attention":
+        # Most segments may be empty, so the blocks are counted by the rows, and take several tasks if they must.
+        blocks = min(tasks, max(_FILLING_BLOCKS, 2 * full_tasks))
+        return _Schedule([*texts, "packed_tiles.cu"], constants, tasks, full_tasks, blocks, flops)
+    filling = _filling(traits)
+    constants |= {"FILLING": filling, **_SPLITTING}
+    tasks = min(tasks + filling, tasks * _SPLITTING["MOST_SPLITS"])
+    partial_floats = min(tasks, 2 * filling) * _TILE_ROWS * (columns + 4)
+    return _Schedule([*texts, "paged_tiles.cu"], constants, tasks, full_tasks, tasks, flops, partial_floats)
+
+
+def _sampling(step: Step) -> Kernel:
+    rows, vocabulary = step.operands[0].view.shape
+    block = _SAMPLING_THREADS if vocabulary > 16 * _SAMPLING_THREADS else THREADS
+    numbers = (vocabulary, *(stride for x in step.operands for stride in _strides(x)))
+    return _kernel(step, {"BLOCK": block, "NO_TOKEN": NO_TOKEN}, ["sample.cu"], rows, numbers)._replace(block=block)
 
 
 def _reduction(step: Step) -> Kernel:
@@ -170,4 +228,4 @@ def _kernel(
 ) -> Kernel:
     head = "".join(f"#define {name} {value}\n" for name, value in constants.items())
     offsets = tuple(x.view.offset * WIDTHS[x.dtype] for x in step.operands)
-    return Kernel(head + "".join(_TEXTS[name] for name in names), step.op, blocks * THREADS, offsets, numbers)
+    return Kernel(head + "".join(_TEXTS[name] for name in names), step.op, blocks, offsets, numbers)

@@ -7,7 +7,7 @@ which is a warp, holds each row.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorbroker_protocol.ops.dtypes import COMPLEX
+from tensorbroker_protocol.ops.dtypes import COMPLEX, Spec
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
 from tensorbroker_worker.backends.torch.compiler.expressions import TYPES, loaded, stored_type, to_store
@@ -26,14 +26,15 @@ class Kernel(NamedTuple):
 
     text: str
     name: str
-    threads: int
+    blocks: int
     offsets: tuple[int, ...]  # in bytes, of each operand in its base
     numbers: tuple[int, ...]
     seconds: float = 0.0  # of a product's arithmetic
     tasks_per_part: int = 0  # if it is so long that it runs in parts
+    block: int = THREADS  # its count of threads
 
 
-def fused(members: Sequence[Step], extras: tuple[tuple[int, str], ...]) -> Step:
+def fused(members: Sequence[Step], extras: tuple[tuple[int, Spec], ...]) -> Step:
     """The last member is the result, and all operands have its shape. A fold's have one more axis, in front."""
     root, by_row = members[-1], [step.op for step in members if step.op in ROW_OPS]
     folds = root.op == "fold"
@@ -41,7 +42,7 @@ def fused(members: Sequence[Step], extras: tuple[tuple[int, str], ...]) -> Step:
     read = [x for step in members for x in step.operands if x.base not in names]
     loaded_leaves = list(dict.fromkeys([*root.operands[: root.in_place], *(x for x in read if x.base != COUNTING)]))
     leaves = [*loaded_leaves, *dict.fromkeys([x for x in read if x.base == COUNTING])]
-    results = [] if root.in_place else [(root.value, root.spec.dtype), *extras]
+    results = [] if root.in_place else [(value, x.dtype) for value, x in ((root.value, root.spec), *extras)]
     views = [View(shape[folds:], strides[folds:], offset) for _, _, (shape, strides, offset) in leaves]
     sizes, strides = _merged(root.spec.shape, views, bool(by_row))
     lanes = 1 if sizes[-1] % _LANES or root.in_place else _LANES
@@ -142,7 +143,7 @@ EACH(p, PACKS) if (real[p]) {{
     kernel = Kernel(
         "\n".join([f'extern "C" __global__ void fused(Pack<long long, {words}> given) {{', *lines, "}"]),
         ", ".join(by_row) or (root.op if folds or len(members) == 1 else "elementwise"),
-        threads,
+        -(-threads // THREADS),
         tuple(leaf.view.offset * WIDTHS[leaf.dtype] for leaf in loaded_leaves),
         tuple(numbers),
     )

@@ -11,6 +11,8 @@ from tensorbroker_protocol.ops.views import View
 WIDTHS = ITEMSIZE | {"bfloat16": 2}
 HALVES = ("float16", "bfloat16")
 ROW_OPS = ("normalise", "softmax")
+OVER_SEGMENTS = ("packed_attention", "paged_attention")
+CACHE = 3  # the operand of paged attention that is its KV cache
 # PyTorch's complex infinities and NaNs differ from NumPy's in these, so the host redoes such elements.
 REDONE_ON_HOST = frozenset(
     ["acosh", "asin", "asinh", "cos", "cosh", "log1p", "pow", "reciprocal", "sign", "sin", "sinh", "tan", "tanh"]
@@ -34,6 +36,7 @@ class Traits(NamedTuple):
     packs: bool = False  # has it oneDNN, whose kernels want weights in layouts of their own?
     memory_bytes: int = 2**40
     capability: int = 0  # a card's, such as 90 for sm_90
+    multiprocessors: int = 4
 
 
 class Operand(NamedTuple):
@@ -57,9 +60,7 @@ class Step(NamedTuple):
     operands: tuple[Operand, ...]
     spec: Spec
     in_place: bool = False  # it changes its first operand
-    extras: tuple[
-        tuple[int, str], ...
-    ] = ()  # more values of the same size that its kernel stores, with their dtypes
+    extras: tuple[tuple[int, Spec], ...] = ()  # more values that its kernel stores
     seconds: float = 0.0
     dead: tuple[int, ...] = ()  # the values that nothing reads afterwards
 
@@ -105,6 +106,14 @@ class Code(NamedTuple):
     peak_bytes: int
     faults: Sequence[tuple[int, Exception]]  # for each flag, its node and what it means
     nodes: int  # how many the graph has. A value with a higher number is no one node's
+    has_state: bool  # is it part of a decoder's step?
+
+
+def rounding(precision: str, dtype: str, traits: Traits) -> str:
+    """What a product's factors are rounded to on this processor."""
+    if not traits.is_card or dtype != "float32":
+        return "highest"
+    return "tf32" if precision == "bfloat16" and not traits.has_bfloat16 else precision
 
 
 def bytes_of(dtype: str, shape: Sequence[int]) -> int:

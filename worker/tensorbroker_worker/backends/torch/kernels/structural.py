@@ -11,7 +11,7 @@ from tensorbroker_protocol.ops.dtypes import SIGNED, Spec
 from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_protocol.ops.routines import ROUTINES, TRANSFORMS
 from tensorbroker_worker.backends.torch.compiler.steps import Step, whole
-from tensorbroker_worker.backends.torch.kernels import layers, products, routines, segments
+from tensorbroker_worker.backends.torch.kernels import layers, products, routines, segments, sequences
 from tensorbroker_worker.backends.torch.kernels.elementwise import cast, elementwise
 from tensorbroker_worker.backends.torch.kernels.tensors import (
     HELD,
@@ -62,13 +62,14 @@ def function_of(step: Step, device: torch.device) -> Function:
             return partial(_reduce, step.attrs.kind, step.attrs.axes, dtype)
         case "reduce_segments":
             return partial(segments.reduce, step, partial(_reduce, step.attrs.kind, (0,), step.spec.dtype))
-        case "packed_attention":
-            return partial(segments.attention, step)
+        case "packed_attention" | "paged_attention":
+            return partial(_at_once, blocks_of(step, device))
+        case "sample":
+            return sequences.sample
         case "matmul":
             return partial(products.matmul, step)
         case "panels":
-            blocks = blocks_of(step, device)
-            return lambda *operands: next(result for result in blocks(*operands) if result is not None)
+            return partial(_at_once, blocks_of(step, device))
         case op if op in layers.FUNCTIONS:
             return partial(layers.FUNCTIONS[op], step)
         case op if op in ROUTINES:
@@ -88,8 +89,14 @@ def blocks_of(step: Step, device: torch.device) -> Callable[..., Generator[Tenso
     if step.op == "panels":
         return partial(products.by_panels, step, step.attrs.factors(decoder))
     if step.op == "packed_attention":
-        return partial(segments.attention_in_parts, step)
+        return partial(segments.attention, step)
+    if step.op == "paged_attention":
+        return partial(sequences.attention, step)
     return partial(products.in_blocks if step.op == "matmul" else layers.in_parts, step)
+
+
+def _at_once(blocks: Callable[..., Generator[Tensor | None]], *operands: Tensor) -> Tensor:
+    return next(result for result in blocks(*operands) if result is not None)
 
 
 def _check(dtype: torch.dtype, least: int, most: int, x: Tensor, flag: Tensor) -> Tensor:

@@ -75,9 +75,9 @@ def fused_arguments(
     A result that has a tensor there already is stored in that.
     """
     results = []
-    for value, dtype in () if step.in_place else ((step.value, step.spec.dtype), *step.extras):
+    for value, spec in () if step.in_place else ((step.value, step.spec), *step.extras):
         if value not in values:
-            values[value] = torch.empty(step.spec.size, dtype=HELD[dtype], device=device)
+            values[value] = torch.empty(spec.size, dtype=HELD[spec.dtype], device=device)
         results.append(values[value])
     operands = map(add, map(Tensor.data_ptr, bases), step.attrs.offsets)
     words = [*map(Tensor.data_ptr, results), *operands, *step.attrs.numbers, 0]  # the struct may end in padding

@@ -7,34 +7,36 @@ DEVICE void attend(const Given& given, int row, int head) {
   Segment segment = last_segment(given, [&](int, int start) { return start <= row; });
   if (row >= segment.first_query + segment.queries) return;
   const Factor* query = given.query + row * given.query_strides.row + head * given.query_strides.head;
-  const Factor* keys = given.key + head / GROUP_SIZE * given.key_strides.head;
-  const Factor* values = given.value + head / GROUP_SIZE * given.value_strides.head;
+  int group = head / GROUP_SIZE, own_query = row - segment.first_query;
+#if IS_PAGED
+  if (head % GROUP_SIZE == 0) keep<Factor>(given, segment, group, own_query, own_query + 1, 32);
+#endif
   Real own[DEPTHS], mixed[WIDTHS] = {}, top = HIDDEN, total = 0;
   for (int n = 0, at = LANE; n < DEPTHS; n++, at += 32)
     own[n] = at < DEPTH ? LOADED(query[at * given.query_strides.element]) : 0;
 
-  int place = place_of(segment, row - segment.first_query), end = least(segment.keys, place + given.after + 1);
+  int place = place_of(segment, own_query), end = least(segment.keys, place + given.after + 1);
   for (int first = most(0, place - given.before); first < end; first += 32) {
     int count = least(32, end - first);
     Real score = 0, bias = LANE < count ? 0 : HIDDEN;
 #if HAS_BIAS
-    if (LANE < count) bias = given.bias[key_row(segment, first + LANE) * given.bias_stride];
+    if (LANE < count) bias = given.bias[(segment.first_key + first + LANE) * given.bias_stride];
 #endif
     _Pragma("unroll 4") for (int k = 0; k < count; k++) {
-      const Factor* key = keys + key_row(segment, first + k) * given.key_strides.row;
+      const Factor* key = key_row(given, segment, group, first + k, false);
       Real sum = 0;
       for (int n = 0, at = LANE; n < DEPTHS; n++, at += 32)
         if (at < DEPTH) sum = fma(own[n], LOADED(key[at * given.key_strides.element]), sum);
       sum = team_sum(sum);
       if (k == LANE) score = sum;
     }
-    score = bias == HIDDEN ? HIDDEN : fma(score, (Real)given.scale, bias);
+    score = bias == HIDDEN ? HIDDEN : scaled(score, (Real)given.scale, bias);
     Real highest = team_max(score > top ? score : top), base = highest == HIDDEN ? 0 : highest;
     Real weight = exp(score - base), kept = exp(top - base), added[WIDTHS] = {};
     top = highest;
     total = fma(total, kept, team_sum(weight));
     _Pragma("unroll 4") for (int k = 0; k < count; k++) {
-      const Factor* value = values + key_row(segment, first + k) * given.value_strides.row;
+      const Factor* value = key_row(given, segment, group, first + k, true);
       Real its_weight = __shfl_sync(~0u, weight, k);
       for (int n = 0, at = LANE; n < WIDTHS; n++, at += 32)
         if (at < WIDTH) added[n] = fma(its_weight, LOADED(value[at * given.value_strides.element]), added[n]);

@@ -27,6 +27,11 @@ struct Rows {
   int first;               // the warp's first row, counted in its segment
 
   __device__ int number(int row) const { return first + 8 * row + QUAD; }
+  __device__ float whole_total(int row) const {
+    float sum = total[row];
+    EACH(n, 2) sum += across(sum, 1 << n);
+    return sum;
+  }
 };
 
 // Tensor cores keep 11 bits of a float, so an exact product cuts each factor into a head and a tail, and multiplies
@@ -67,33 +72,36 @@ DEVICE Chunk read_chunk(const Factor* row, long long stride, int length, int chu
 // The keys that a tile sees and has yet to fetch, by their places in its segment.
 struct Seen { Segment segment; int group, first, end; };
 
-template <int LENGTH, int CHUNKS, int PITCH>
-DEVICE void fetch_rows(Chunk (*to)[PITCH], const Factor* from, Strides strides, const Seen& seen) {
-  constexpr int AT_ONCE = 128 / CHUNKS;
+template <bool IS_VALUE, int CHUNKS, int PITCH>
+DEVICE void fetch_rows(Chunk (*to)[PITCH], const Given& given, const Seen& seen) {
+  constexpr int AT_ONCE = 128 / CHUNKS, TURNS = (KEYS + AT_ONCE - 1) / AT_ONCE, LENGTH = IS_VALUE ? WIDTH : DEPTH;
   if (128 % CHUNKS && threadIdx.x >= AT_ONCE * CHUNKS) return;
-  int chunk = threadIdx.x % CHUNKS, row_bytes = strides.row * sizeof(Factor);
-  const char* start = (const char*)(from + seen.group * strides.head + IS_ALIGNED * chunk * PER_CHUNK);
-  EACH(turn, (KEYS + AT_ONCE - 1) / AT_ONCE) {
+  int chunk = threadIdx.x % CHUNKS;
+  // All rows are found first, so that the reads of a page table overlap.
+  const Factor* rows[TURNS];
+  int place = seen.first + threadIdx.x / CHUNKS;
+  EACH(turn, TURNS) rows[turn] = key_row(given, seen.segment, seen.group, place + turn * AT_ONCE, IS_VALUE);
+  EACH(turn, TURNS) {
     int key = turn * AT_ONCE + threadIdx.x / CHUNKS;
     if (KEYS % AT_ONCE && key >= KEYS) break;
     bool is_real = seen.first + key < seen.end && chunk * PER_CHUNK < LENGTH;
-    const char* at = start + (long long)key_row(seen.segment, seen.first + key) * row_bytes;
-    if (IS_ALIGNED) start_copy(&to[key][chunk], (const Chunk*)at, is_real);
-    else to[key][chunk] = read_chunk((const Factor*)at, strides.element, LENGTH, chunk, is_real);
+    long long stride = (IS_VALUE ? given.value_strides : given.key_strides).element;
+    if (IS_ALIGNED) start_copy(&to[key][chunk], (const Chunk*)rows[turn] + chunk, is_real);
+    else to[key][chunk] = read_chunk(rows[turn], stride, LENGTH, chunk, is_real);
   }
 }
 
 // Starts to fetch the next stage, if there is one. Keys past the end are hidden, and their values are zeros.
 DEVICE void fetch(Stage& stage, const Given& given, Seen& seen) {
   if (seen.first >= seen.end) return;
-  fetch_rows<DEPTH, KEY_CHUNKS>(stage.keys, given.key, given.key_strides, seen);
-  fetch_rows<WIDTH, VALUE_CHUNKS>(stage.values, given.value, given.value_strides, seen);
+  fetch_rows<false, KEY_CHUNKS>(stage.keys, given, seen);
+  fetch_rows<true, VALUE_CHUNKS>(stage.values, given, seen);
   if (threadIdx.x >= KEYS) return;
   float* bias = &stage.bias[threadIdx.x];
   int place = seen.first + threadIdx.x;
   if (place >= seen.end) *bias = HIDDEN;
 #if HAS_BIAS
-  else start_copy(bias, given.bias + (long long)key_row(seen.segment, place) * (int)given.bias_stride, true);
+  else start_copy(bias, given.bias + (long long)(seen.segment.first_key + place) * (int)given.bias_stride, true);
 #else
   else *bias = 0;
 #endif
@@ -126,14 +134,13 @@ DEVICE void find_scores(float (*scores)[4], const Rows& rows, const Stage& stage
   }
   EACH(octet, COUNT / 8) {
     Pack<float, 2> bias = ((const Pack<float, 2>*)stage.bias)[4 * octet + IN_QUAD];
-    EACH(n, 4) scores[octet][n] = bias.at[n % 2] == HIDDEN ? HIDDEN : fma(sums[octet][n], scale, bias.at[n % 2]);
+    EACH(n, 4) scores[octet][n] = bias.at[n % 2] == HIDDEN ? HIDDEN : scaled(sums[octet][n], scale, bias.at[n % 2]);
   }
 }
 
 // Turns scores into weights, and gives each row's factor for what was summed before. The highest score is taken off
 // before the change of base, which would make the least float -inf.
 template <int COUNT> DEVICE void weigh(float (*scores)[4], float* kept, Rows& rows) {
-  const float LOG2_E = 1.44269504f;
   EACH(row, 2) {
     float top = rows.top[row], total = 0;
     EACH(n, COUNT / 4) top = fmaxf(top, scores[n / 2][2 * row + n % 2]);
@@ -213,56 +220,53 @@ template <class T> DEVICE void store_octets(T* row, int first, const float (*x)[
   }
 }
 
+DEVICE Result* result_row(const Given& given, const Segment& segment, int group, int row) {
+  int query = row / GROUP_SIZE, head = group * GROUP_SIZE + row % GROUP_SIZE;
+  return given.result + ((long long)(segment.first_query + query) * HEADS + head) * WIDTH;
+}
+
 DEVICE void store(const Rows& rows, const Given& given, const Segment& segment, int group) {
   EACH(row, 2) {
-    float total = rows.total[row];
-    EACH(n, 2) total += across(total, 1 << n);
-    float scale = __fdividef(1, total);
-    int query = rows.number(row) / GROUP_SIZE, head = group * GROUP_SIZE + rows.number(row) % GROUP_SIZE;
-    Result* to = given.result + ((long long)(segment.first_query + query) * HEADS + head) * WIDTH;
+    float total = rows.whole_total(row), scale = __fdividef(1, total);
+    Result* to = result_row(given, segment, group, rows.number(row));
     EACH(two, OCTETS / 2) {
       float x[2][2];
       EACH(n, 4) x[n / 2][n % 2] = rows.mixed[2 * two + n / 2][2 * row + n % 2] * scale;
-      store_octets(to, 16 * two, x, total != 0, query < segment.queries);
+      store_octets(to, 16 * two, x, total != 0, rows.number(row) < segment.queries * GROUP_SIZE);
     }
   }
 }
 
-// A segment's first tile. This needs no sum over the earlier segments, and skips at most one number for each.
-DEVICE int first_tile(int segment, int start) {
-  return ((Wide)start * GROUP_SIZE + (Wide)segment * (ROWS - 1)) / ROWS;
+DEVICE int tiles_of(const Segment& segment) { return (segment.queries * GROUP_SIZE + ROWS - 1) / ROWS; }
+
+// The last rows come first, since under a causal mask they have the most keys.
+DEVICE int first_row_of(const Segment& segment, int tile) { return (tiles_of(segment) - 1 - tile) * ROWS; }
+
+DEVICE Seen seen_by(const Given& given, const Segment& segment, int group, int first_row) {
+  Seen seen = {segment, group, 0, segment.keys};
+  if (HAS_WINDOW) {
+    seen.first = most(0, place_of(segment, first_row / GROUP_SIZE) - (int)given.before);
+    seen.end = least(seen.end, place_of(segment, (first_row + ROWS - 1) / GROUP_SIZE) + (int)given.after + 1);
+  }
+  return seen;
 }
 
-extern "C" __global__ void __launch_bounds__(128, RESIDENT) fused(Given given) {
+// A tile meets these keys. `turn` goes on from task to task, since some warps may still be reading the last stage.
+template <class Meanwhile>
+DEVICE Rows attend_to(Seen seen, const Given& given, int first_row, int& turn, Meanwhile meanwhile) {
   __shared__ Stage stages[2];
-  int turn = 0;  // it goes on from task to task, since some warps may still be reading the last stage
-  for (unsigned task = given.first_task + blockIdx.x; task < given.end_task; task += given.blocks) {
-    int tile = task / GROUPS, group = task % GROUPS;
-    Segment segment = last_segment(given, [&](int number, int start) { return first_tile(number, start) <= tile; });
-    // The last rows come first, since under a causal mask they have the most keys.
-    int count = segment.queries * GROUP_SIZE, tiles = (count + ROWS - 1) / ROWS;
-    int first_row = (tiles - 1 - (tile - first_tile(segment.number, segment.first_query))) * ROWS;
-    if (first_row < 0) {
-      if (segment.first_query + segment.queries == query_start(given, given.segments)) return;
-      continue;
-    }
-    Seen seen = {segment, group, 0, segment.keys};
-    if (HAS_WINDOW) {
-      seen.first = most(0, place_of(segment, first_row / GROUP_SIZE) - (int)given.before);
-      seen.end = least(seen.end, place_of(segment, (first_row + ROWS - 1) / GROUP_SIZE) + (int)given.after + 1);
-    }
-    fetch(stages[turn], given, seen);
-    Rows rows = read_rows(given, segment, group, first_row + 16 * uniform(WARP));
-    for (; seen.first < seen.end; turn ^= 1) {
-      int first = seen.first;
-      seen.first += KEYS;
-      finish_copies();
-      __syncthreads();
-      fetch(stages[turn ^ 1], given, seen);
-      if (rows.first >= count) continue;
-      if (seen.end - first <= FEW_KEYS) attend<FEW_KEYS>(rows, stages[turn], given, segment, first);
-      else attend<KEYS>(rows, stages[turn], given, segment, first);
-    }
-    if (rows.first < count) store(rows, given, segment, group);
+  fetch(stages[turn], given, seen);
+  Rows rows = read_rows(given, seen.segment, seen.group, first_row + 16 * uniform(WARP));
+  meanwhile();
+  for (; seen.first < seen.end; turn ^= 1) {
+    int first = seen.first;
+    seen.first += KEYS;
+    finish_copies();
+    __syncthreads();
+    fetch(stages[turn ^ 1], given, seen);
+    if (rows.first >= seen.segment.queries * GROUP_SIZE) continue;
+    if (seen.end - first <= FEW_KEYS) attend<FEW_KEYS>(rows, stages[turn], given, seen.segment, first);
+    else attend<KEYS>(rows, stages[turn], given, seen.segment, first);
   }
+  return rows;
 }

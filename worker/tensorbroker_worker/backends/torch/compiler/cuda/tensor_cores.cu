@@ -13,6 +13,14 @@ DEVICE Chunk load_transposed(const Chunk* row) {
   return x;
 }
 
+// Four floats that another block has written, which the multiprocessor's own cache must not answer for.
+DEVICE Pack<float, 4> load_coherent(const float* from) {
+  Pack<float, 4> x;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x.at[0]), "=f"(x.at[1]), "=f"(x.at[2]), "=f"(x.at[3]) : "l"(from) : "memory");
+  return x;
+}
+
 #if __CUDA_ARCH__ >= 800
 
 // A warp adds a product of 16 rows and 8 columns to its sums. The depth is 32 bytes.

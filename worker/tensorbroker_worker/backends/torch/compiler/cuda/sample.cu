@@ -1,0 +1,156 @@
+// A block draws one row's token, as the protocol's `draw` does. Nothing is sorted: a radix select finds the last
+// token that top-k or top-p keeps. Its sums are of integers, so the order of the threads does not change the draw.
+
+struct Given {
+  int* result;
+  const float *logits, *filters;
+  const unsigned* keys;
+  long long vocabulary, logits_strides[2], filters_strides[2], keys_strides[2];
+};
+
+constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, BINS_PER_THREAD = BINS / BLOCK, WARPS = BLOCK / 32;
+typedef Pack<float, 4> Four;
+#define INFINITE __uint_as_float(0x7f800000)
+
+// A higher rank comes first: the higher number, and of two that tie the lower id. NaN is highest.
+DEVICE Wide rank_of(float x, int token) {
+  unsigned bits = __float_as_uint(x + 0.0f);  // so that the two zeros tie
+  return (Wide)(x != x ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~(unsigned)token;
+}
+DEVICE float number_of(Wide rank) {
+  unsigned bits = rank >> 32;
+  return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits);
+}
+DEVICE int token_of(Wide rank) { return ~(unsigned)rank; }
+
+struct Row {
+  const float* logits;
+  int size;
+  long long stride;
+
+  // Each thread visits its tokens in rising order, and asks for many of them before it waits for any.
+  template <class Visit> __device__ void each(Visit visit) const {
+    constexpr int AT_ONCE = 4;
+    // The first few lie before an address that is aligned for a load of four.
+    int head = stride == 1 ? -(Wide)logits / 4 % 4 : size, fours = head < size ? (size - head) / 4 : 0;
+    for (int token = threadIdx.x; token < head && token < size; token += BLOCK)
+      visit(logits[token * stride], token);
+    for (int first = threadIdx.x; first < fours; first += AT_ONCE * BLOCK) {
+      Four loaded[AT_ONCE];
+      int token = head + 4 * first;
+      EACH(k, AT_ONCE) if (first + k * BLOCK < fours) loaded[k] = ((const Four*)(logits + token))[k * BLOCK];
+      EACH(k, AT_ONCE) if (first + k * BLOCK < fours) EACH(n, 4) visit(loaded[k].at[n], token + 4 * k * BLOCK + n);
+    }
+    if (int token = head + 4 * fours + threadIdx.x; token < size) visit(logits[token], token);
+  }
+};
+
+// What one of the block's warps gave. A warp's lanes all give the same.
+DEVICE Wide of_warp(Wide own, int warp) {
+  __shared__ Wide given[WARPS];
+  __syncthreads();
+  given[threadIdx.x / 32] = own;
+  __syncthreads();
+  return warp < WARPS ? given[warp] : 0;
+}
+DEVICE Wide block_max(Wide x) { return team_max(of_warp(team_max(x), threadIdx.x % 32)); }
+
+// The sum of what the threads before this one have, and of what all have.
+DEVICE Wide sum_before(Wide x, Wide& total) {
+  int lane = threadIdx.x % 32;
+  Wide before = team_scan(x);
+  x = of_warp(x, lane);
+  total = team_sum(x);
+  return before + team_sum(lane < threadIdx.x / 32 ? x : 0);
+}
+
+// The rank of the token at which a running sum of weights reaches `target(total)`, or a lower one that keeps the
+// same tokens. Only tokens from the rank `least` up take part.
+template <class Weigh, class Target> DEVICE Wide select(const Row& row, Wide least, Weigh weigh, Target target) {
+  // A sum has two words, since shared memory adds those of 32 bits far faster.
+  __shared__ unsigned lows[BINS], highs[BINS];
+  __shared__ Wide chosen[3];
+  Wide prefix = 0, wanted = 0;
+  _Pragma("unroll 1") for (int known = 0; known < 64;) {
+    // The digits of a logit and those of an id are kept apart.
+    int bits = 32 - known % 32 < DIGIT_BITS ? 32 - known % 32 : DIGIT_BITS, shift = 64 - known - bits;
+    EACH(n, BINS_PER_THREAD) lows[n * BLOCK + threadIdx.x] = highs[n * BLOCK + threadIdx.x] = 0;
+    __syncthreads();
+    Wide from = prefix > least ? prefix : least, to = prefix | ~(Wide)0 >> known;
+    row.each([&](float x, int token) {
+      Wide rank = rank_of(x, token);
+      if (rank < from || rank > to) return;
+      unsigned weight = weigh(x), bin = rank >> shift & (1 << bits) - 1;
+      if (weight && atomicAdd(&lows[bin], weight) + weight < weight) atomicAdd(&highs[bin], 1u);
+    });
+    __syncthreads();
+    Wide sums[BINS_PER_THREAD], own = 0, total;
+    int first = BINS - 1 - threadIdx.x * BINS_PER_THREAD;
+    EACH(n, BINS_PER_THREAD) own += sums[n] = (Wide)highs[first - n] << 32 | lows[first - n];
+    Wide before = sum_before(own, total);
+    if (!known) wanted = target(total);
+    EACH(n, BINS_PER_THREAD) {
+      if (before < wanted && wanted <= before + sums[n])
+        chosen[0] = first - n, chosen[1] = wanted - before, chosen[2] = before + sums[n] - wanted;
+      before += sums[n];
+    }
+    __syncthreads();
+    prefix |= chosen[0] << shift;
+    wanted = chosen[1];
+    known += bits;
+    // Once the logit is known, so is the weight of each token that ties.
+    if (chosen[2] < (known < 32 ? 1 : weigh(number_of(prefix)))) break;
+  }
+  return prefix > least ? prefix : least;
+}
+
+DEVICE unsigned mixed(unsigned x) {
+  x = (x ^ x >> 16) * 0x85EBCA6B;
+  x = (x ^ x >> 13) * 0xC2B2AE35;
+  return x ^ x >> 16;
+}
+
+DEVICE int drawn(const Row& row, const float* filters, const unsigned* key) {
+  float temperature = filters[0], top_k = filters[1], top_p = filters[2], min_p = filters[3], top = -INFINITE;
+  int best = 0;
+  row.each([&](float x, int token) {
+    if (x > top || x != x) top = x, best = token;
+  });
+  Wide first = block_max(rank_of(top, best)), least = 0;
+  top = number_of(first), best = token_of(first);
+  if (!(fabs(top) < INFINITE)) return NO_TOKEN;
+  if (!temperature) return best;
+
+  if (top_k > 0 && top_k < row.size)
+    least = select(row, least, [](float) { return 1u; }, [&](Wide) { return (Wide)top_k; });
+  float scale = LOG2_E / temperature;
+  if (top_p < 1) {
+    auto weigh = [&](float x) { return (unsigned)(power_of_two(fma(x - top, scale, 31.0f)) + 0.5f); };
+    least = select(row, least, weigh, [&](Wide total) { return (Wide)ceil((double)top_p * total); });
+  }
+
+  auto uniform = [&](int token) {
+    float x = ((float)mixed(mixed(token ^ key[0]) + key[1]) + 0.5f) * 0x1p-32f;
+    return x < 1 ? x : 1 - 0x1p-24f;
+  };
+  // The noise is no less than its uniform number. So one cheap test shows that most tokens lose to the leader.
+  float lead = -log(-log1p(-uniform(best)));
+  row.each([&](float x, int token) {
+    if (rank_of(x, token) < least) return;
+    float chance = uniform(token);
+    if (!(chance <= power_of_two(fma(x - top, scale, 0.01f - lead * LOG2_E)))) return;
+    float score = (x - top) / temperature, own = score - log(-log1p(-chance));
+    if (exp(score) >= min_p && rank_of(own, token) > rank_of(lead, best)) lead = own, best = token;
+  });
+  return token_of(block_max(rank_of(lead, best)));
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK) fused(Given given) {
+  float filters[4];
+  unsigned key[2];
+  EACH(n, 4) filters[n] = given.filters[blockIdx.x * given.filters_strides[0] + n * given.filters_strides[1]];
+  EACH(n, 2) key[n] = given.keys[blockIdx.x * given.keys_strides[0] + n * given.keys_strides[1]];
+  Row row = {given.logits + blockIdx.x * given.logits_strides[0], (int)given.vocabulary, given.logits_strides[1]};
+  int token = drawn(row, filters, key);
+  if (!threadIdx.x) given.result[blockIdx.x] = token;
+}
