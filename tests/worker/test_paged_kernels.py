@@ -10,7 +10,7 @@ from support.rig import Rig
 from support.segments import Plan, boundaries, dense
 from support.torch_rigs import TORCH_RIGS, torch_rig
 from tensorbroker_protocol.ops.dtypes import Spec
-from tensorbroker_protocol.ops.rules import Join
+from tensorbroker_protocol.ops.rules import Along
 from tensorbroker_protocol.ops.segments import PackedAttention
 from tensorbroker_protocol.ops.sequences import PAGE_TOKENS, page_of
 from tensorbroker_protocol.ops.views import View
@@ -184,7 +184,7 @@ def rotated(entries, x, shape, form):
         turned = add("view", whole, add("view", pairs._replace(strides=(*pairs.strides[:3], -1), offset=1), x))
     else:
         first, second = (add("view", whole.sliced(2, start, half), x) for start in (0, half))
-        turned = add("concat", Join(2), add("negative", (), second), first)
+        turned = add("concat", Along(2), add("negative", (), second), first)
     return add("add", (), add("multiply", (), x, 5), add("multiply", (), turned, 6))
 
 

@@ -22,11 +22,6 @@ class Along(NamedTuple):
     axis: int
 
 
-class Join(NamedTuple):
-    axis: int
-    grows: bool = False
-
-
 class Reduction(NamedTuple):
     kind: str
     axes: tuple[int, ...]
@@ -101,7 +96,7 @@ def _assign(view: View, base: Spec, value: Spec) -> Spec:
     return base
 
 
-def _concat(attrs: Along | Join, first: Spec, *others: Spec) -> Spec:
+def _concat(attrs: Along, first: Spec, *others: Spec) -> Spec:
     """`grows` says that more will be appended. A program that only joins two inputs so on axis 0 leaves room."""
     axis = attrs.axis
     if not 0 <= axis < len(first.shape):
@@ -198,7 +193,7 @@ OPS = {
     "cast": Op(Target, _cast),
     "view": Op(View, _view),
     "assign": Op(View, _assign),
-    "concat": Op(Join, _concat),
+    "concat": Op(Along, _concat),
     "gather": Op(Nothing, _gather),
     "scatter": Op(Scatter, _scatter),
     "scan": Op(Scan, _scan),

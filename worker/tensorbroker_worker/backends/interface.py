@@ -204,10 +204,6 @@ class Device(Backend):
     def split(self, whole: Any, rows: Sequence[tuple[int, Spec]]) -> Sequence[Buffer]:
         """Copy parts of a buffer, each given by the number of its first element and its spec."""
 
-    @abstractmethod
-    def write(self, whole: Any, first: int, source: Any, spec: Spec) -> None:
-        """Copy a buffer into another, from its element number `first` on."""
-
     def holds(self, spec: Spec) -> bool:
         """Can such a tensor have a buffer?"""
         return True

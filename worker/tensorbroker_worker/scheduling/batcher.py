@@ -21,7 +21,6 @@ from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.choice import Chooser
 from tensorbroker_worker.scheduling.deadlines import most_in_time, triage
-from tensorbroker_worker.scheduling.growing import append
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.models import Model
@@ -56,8 +55,11 @@ class Batcher:
 
     def submit(self, call: Call) -> None:
         model, is_timed = call.model, call.deadline < inf
-        if not (model.merge or is_timed) or ((call.keeps or call.held or not call.wanted) and _must_go_alone(call)):
-            self._lanes.tasks.begin(self._unqueued(call))
+        # A run that is replayed may leave some outputs out, and so needs another plan than its model's other calls.
+        is_whole = call.wanted and call.wanted is model.program.all_outputs
+        if not (is_whole and (model.merge or is_timed)) or (call.held and any(map(_failure, call.held))):
+            call.job = self._job([call])
+            self._lanes.tasks.begin(self._run_alone(call.job, call))
             return
         model.waiting.append(call)
         model.has_deadlines |= is_timed
@@ -184,16 +186,6 @@ class Batcher:
         if model.waiting:
             self.due[model] = None
 
-    async def _unqueued(self, call: Call) -> None:
-        job = call.job = self._job([call])
-        if call.model.program.appends and call.keeps and call.wanted:
-            try:
-                if (value := await append(self._memory, job, call)) is not None:
-                    return call.finish({0: value})
-            except Exception as error:
-                _log_if_ours(error)
-        await self._run_alone(job, call)
-
     async def _run_batch(self, job: Job, calls: Sequence[Call], choice: Choice) -> bool:
         """Try a batch, or a padded call. False after an error, which may not be a caller's own."""
         self._batches[job] = calls
@@ -291,13 +283,6 @@ def _may_overlap(model: Model) -> bool:
     return len(model.waiting) >= model.last_callers or len(model.waiting) * each >= once
 
 
-def _must_go_alone(call: Call) -> bool:
-    """A run that is replayed may leave some outputs out, and so needs another plan than its model's other calls."""
-    if call.wanted is not call.model.program.all_outputs or not call.wanted:
-        return True
-    return (call.keeps and call.model.program.appends) or any(map(_failure, call.held))
-
-
 def _donated(call: Call) -> tuple[int, ...]:
     """The inputs that the call writes to, and that nothing else holds."""
     return tuple(
@@ -306,7 +291,6 @@ def _donated(call: Call) -> tuple[int, ...]:
             for position in call.model.program.written
             if type(value := call.inputs.get(position)) is Value
             and value.references == 1
-            and value.growable is None
             and value.nbytes >= LEAST_BYTES
         ]
     )

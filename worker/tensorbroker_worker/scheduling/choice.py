@@ -2,7 +2,6 @@
 
 from operator import attrgetter
 
-from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.memory import Value
@@ -14,9 +13,6 @@ from tensorbroker_worker.scheduling.shapes import Shape
 
 # A plan that is quick to make is waited for, unless a ready one takes at most this many times as long.
 _CLOSE_ENOUGH = 2
-# A KV cache's bytes are divided by these, on the host and on a device. Each step of a decoder reads all of its
-# weights, so a batch saves enough to pay for copying large caches.
-_GROWING_DISCOUNTS = (8, 32)
 _sized, _sizes = attrgetter("sized"), attrgetter("sized.sizes")
 
 
@@ -113,12 +109,9 @@ def _as_many_as_pay(model: Model, calls: list[Call], bucket: SizedProgram) -> tu
 
     def most(own: tuple[int, ...]) -> int:
         results = bucket.result_bytes * (1 if calls[0].keeps else shapes.ANSWER_WEIGHT)
-        growing = sum([bucket.input_bytes[p] for p in model.program.growing if p in own])
-        copied = sum(map(bucket.input_bytes.__getitem__, own)) - growing + growing // discount
-        return shapes.most_callers(copied + results)
+        return shapes.most_callers(sum(map(bucket.input_bytes.__getitem__, own)) + results)
 
     own = private(calls)
-    discount = _GROWING_DISCOUNTS[model.program.speed is not costs.HOST]
     if len(calls) <= (limit := most(own)):
         return calls, own
     if calls[0].held:

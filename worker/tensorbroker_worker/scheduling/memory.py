@@ -33,7 +33,6 @@ class Value:
     references: int = 1  # its id, and the unfinished work that reads or makes it
     producer: Any = None  # the work that has yet to make it
     freed_by: Any = None  # the message that took its id away, while work still holds it
-    growable: "Growable | None" = None  # whose memory it shares, if it is a tensor that is appended to
 
 
 class Quota:
@@ -69,34 +68,6 @@ class Quota:
 
 
 Amounts = Sequence[tuple[Quota, int]]
-
-
-class Growable:
-    """Memory with spare capacity, as a KV cache has. Its values are charged for themselves, and it for the rest."""
-
-    def __init__(
-        self, size: int, host: Array | None, buffer: Buffer | None, quotas: Sequence[Quota], spare: int
-    ) -> None:
-        self.size, self.buffer = size, buffer
-        self._host, self._quotas, self._spare = host, quotas, spare
-        self._filled = self._values = 0
-        for quota in quotas:
-            quota.used += spare
-
-    def takes(self, base: Spec, longer: Spec) -> bool:
-        return base.size == self._filled and longer.size <= self.size
-
-    def claim(self, spec: Spec) -> Value:
-        self._filled, self._values = spec.size, self._values + 1
-        return Value(spec, None if self._host is None else spec.over(self._host), self.buffer, growable=self)
-
-    def leave(self) -> None:
-        self._values -= 1
-        if not self._values:
-            for quota in self._quotas:
-                quota.used -= self._spare
-            if self.buffer is not None:
-                self.buffer.release()
 
 
 class Memory:
@@ -159,11 +130,9 @@ class Memory:
         return DeviceUsage() if self.device is None else self.device.usage()
 
     def discard(self, value: Value) -> None:
-        if value.growable is not None:
-            value.growable.leave()
-        elif value.buffer is not None:
+        if value.buffer is not None:
             value.buffer.release()
-        value.host = value.buffer = value.growable = None
+        value.host = value.buffer = None
         self.note_move(value)
 
     def drop_spare_copy(self, value: Value) -> None:

@@ -38,7 +38,6 @@ _LEAST_TOKENS, _LEAST_TEXTS, _LEAST_LENGTH = 16, 16, 512
 _SMALL_RESULT_BYTES = 2**14
 _MAX_ATTEMPTS = 32  # for one program. Each set of inputs that differ between calls takes one
 _TOO_VARIED = Attempt(None, "the program's calls differ in too many ways", {}, None)
-_DECODING = Attempt(None, "concat adds tokens to a KV cache", {}, None)
 _variant, _held, _load = attrgetter("sized.variant"), attrgetter("held"), attrgetter("load")
 
 
@@ -51,8 +50,6 @@ class Packer:
         """None while it is being worked out."""
         if sized.variant is None:
             return _TOO_VARIED
-        if model.program.growing:
-            return _DECODING
         if (key := (sized.variant, private)) not in model.attempts:
             model.attempts[key] = None
             self._tasks.begin(self._examine(model, sized.sizes, key))

@@ -10,9 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import ProtocolError
-from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.graph import Entry, Graph, Node, Template, parse_template
-from tensorbroker_protocol.ops.rules import Join
 from tensorbroker_protocol.symbolic.polynomials import TooComplex
 from tensorbroker_protocol.symbolic.symbols import LEAST, MOST
 from tensorbroker_worker.backends.interface import Lane
@@ -32,10 +30,8 @@ MAX_PADDED_ELEMENTS = 2**31 - 1  # masks and indices are int32
 _BUCKETS_TRIED = 4
 # Sizes that come this often in a row, or that are the only ones yet, get a plan with no padding.
 _STEADY_REPEATS = 32
-_LEAST_CAPACITY_ROWS, _LEAST_CAPACITY_BYTES = 256, 2**26
 # A run's temporaries are estimated as this many times its largest value.
 _TEMPORARIES = 3
-_APPEND = [("concat", Join(0, True), (0, 1))]
 _NO_BUCKET = "the program's checks on its sizes pass at no bucket"
 _TOO_VARIED = "the program's sizes are too varied, or their formulas too long, to be padded"
 
@@ -48,12 +44,6 @@ def next_bucket_size(size: int) -> int:
 
 def next_power(size: int) -> int:
     return 1 << (size - 1).bit_length()
-
-
-def capacity_rows(spec: Spec) -> int:
-    """A KV cache's capacity in rows, which is also its bucket. It passes through all, so they are few."""
-    length = spec.shape[0]
-    return next_power(max(length, min(_LEAST_CAPACITY_ROWS, _LEAST_CAPACITY_BYTES * length // max(1, spec.nbytes))))
 
 
 class Extent(NamedTuple):
@@ -106,8 +96,6 @@ class SizedProgram:
         if self.variant is None or self.variant.padded is None:
             return None
         rounded, highs = list(map(next_bucket_size, self.sizes)), self.variant.guards.highs
-        for position, symbol in self._program.growing.items():
-            rounded[symbol] = capacity_rows(self.inputs[position])
         for _ in range(_BUCKETS_TRIED):
             for extra in (0, 1):  # a program may insist on odd sizes
                 bucket = self._at(tuple([min(size + extra, high) for size, high in zip(rounded, highs)]))
@@ -168,8 +156,6 @@ class Program:
         # The positions of the inputs whose sizes vary, and of those that the program writes to.
         self.varying = [n for n, index in enumerate(self.inputs) if tuple in map(type, nodes[index].attrs.shape)]
         self.written = [n for n, index in enumerate(self.inputs) if index in written]
-        self.growing: dict[int, int] = {}  # for each input that is a KV cache, the symbol of its length
-        self.appends = [node[:3] for node in nodes[2:]] == _APPEND and self.inputs == [0, 1]
 
         self.lane = Lane.INLINE  # where its last run began
         self._last_sizes: tuple[int, ...] | None = ()
@@ -205,7 +191,7 @@ class Program:
 
     def is_steady(self, sizes: tuple[int, ...] | None) -> bool:
         """Note a run's sizes, or None if its calls differ. Are they worth a plan with no padding?"""
-        if sizes is None or self.growing:
+        if sizes is None:
             self._repeats = 0
         elif self._last_sizes == ():
             self._repeats = _STEADY_REPEATS
@@ -213,13 +199,6 @@ class Program:
             self._repeats = self._repeats + 1 if sizes == self._last_sizes else 0
         self._last_sizes = sizes
         return self._repeats >= _STEADY_REPEATS
-
-    def note_growing(self, position: int) -> None:
-        length = self.nodes[self.inputs[position]].attrs.shape[0]
-        if isinstance(self.source, Template) and type(length) is tuple:
-            op, symbol, _ = self.source.formulas[length[0]]
-            if op == "size" and type(symbol) is int:
-                self.growing[position] = symbol
 
     def bytes_of(self, inputs: Sequence[Any]) -> list[int]:
         """Each input's bytes. Only those that vary are counted again, since a model has hundreds."""

@@ -139,8 +139,6 @@ class Runner:
 
     async def _stacked(self, batch: _Batch, position: int, spec: Spec, rows: list[Any]) -> Value | Rows:
         """Join the callers' rows, some of which are tensors. That is done on the device if any is only there."""
-        if len(rows) == 1 and (cache := rows[0].growable) and cache.buffer and cache.size >= spec.size:
-            return Value(spec, buffer=cache.buffer)  # its spare capacity serves as its padding
         if all(type(row) is not Value or row.host is not None for row in rows):
             return [_bytes_of(row) for row in rows]
         for number, (call, row) in enumerate(zip(_padded_calls(batch), rows)):

@@ -58,7 +58,7 @@ def _into(session: Session, sized: SizedProgram, target: compute.SegmentRef) -> 
 
 def _look_up(session: Session, call: CallWork) -> None:
     """Replace ids by tensors, and segments by their bytes."""
-    sized, program, held = call.sized, call.model.program, []
+    sized, held = call.sized, []
     for position, given in call.inputs.items():
         size = sized.input_bytes[position]
         if type(given) is int:
@@ -73,17 +73,8 @@ def _look_up(session: Session, call: CallWork) -> None:
         elif len(given) != size:
             raise ProtocolError(f"a run's input of {sized.inputs[position]} does not come with {size} bytes")
     call.held = held
-    for position in program.varying if held else ():
-        if position not in program.growing and _grows(call.inputs.get(position)):
-            program.note_growing(position)
 
 
 def _check(value: Value, spec: Spec) -> None:
     if value.spec != spec and value.failure is None:
         raise ProtocolError(f"a run's input is {value.spec}, but its program takes {spec}")
-
-
-def _grows(value: object) -> bool:
-    return type(value) is Value and bool(
-        value.growable or (value.producer and value.producer.model.program.appends)
-    )

@@ -44,7 +44,7 @@ class Tensors:
 
     def fill(self, promised: Value, result: Value) -> None:
         promised.host, promised.buffer, promised.failure = result.host, result.buffer, result.failure
-        promised.borrowed, promised.growable, promised.producer = result.borrowed, result.growable, None
+        promised.borrowed, promised.producer = result.borrowed, None
         if result.failure is None:
             self._charge(promised)
         self.release(promised)

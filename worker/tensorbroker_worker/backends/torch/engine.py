@@ -110,9 +110,6 @@ class Engine(Device):
             self.copy(own, 0, whole.tensor, start, spec.size)
         return [Buffer(self, own) for own in parts]
 
-    def write(self, whole: Buffer, first: int, source: Buffer, spec: Spec) -> None:
-        self.copy(whole.tensor, first, source.tensor, 0, spec.size)
-
     def usage(self) -> DeviceUsage:
         return DeviceUsage(self.used_bytes, self.forms.size)
 

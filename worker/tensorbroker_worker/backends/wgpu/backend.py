@@ -27,7 +27,7 @@ from tensorbroker_worker.backends.interface import (
 from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
-from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, WGSL_TYPES, device_bytes
+from tensorbroker_worker.backends.wgpu.codegen.storage import WGSL_TYPES, device_bytes
 from tensorbroker_worker.backends.wgpu.compiler import Code, Compiler, Traits, Trial
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Tiling
 from tensorbroker_worker.backends.wgpu.runtime import adapters, native, vulkan
@@ -195,10 +195,6 @@ class WgpuBackend(Device):
 
     def split(self, whole: Buffer, rows: Sequence[tuple[int, Spec]]) -> list[Buffer]:
         return self._transfers.split(whole, rows)
-
-    def write(self, whole: Buffer, first: int, source: Buffer, spec: Spec) -> None:
-        at = first * HELD_AS[spec.dtype].itemsize
-        self.gpu.copy([(source.allocation, 0, whole.allocation, at, device_bytes(spec))])
 
     def holds(self, spec: Spec) -> bool:
         return spec.dtype in self.traits.dtypes and device_bytes(spec) <= self.traits.max_binding
