@@ -10,6 +10,7 @@ import pytest
 
 import tensorbroker as tb
 from support.arrays import same
+from support.decoders import decoder, greedy
 from support.models import parsed
 from support.network import Team
 from support.pools import until
@@ -194,3 +195,13 @@ def test_private_names_and_holds_outlive_the_pool(folder):
             same(tb.lookup("kept"), SECRET)
         with team.connect("bob"):
             assert tb.published() == []
+
+
+def test_one_keys_prompt_is_never_found_in_the_cache_by_another(team):
+    def reused_by(name):
+        with team.connect(name) as client:
+            tokens = list(tb.generate(tb.onnx.load(decoder()), range(40), 3))
+            return client.stats().reused_tokens, tokens
+
+    expected = greedy(decoder(), range(40), 3)
+    assert list(map(reused_by, ["alice", "bob", "alice"])) == [(0, expected), (0, expected), (32, expected)]

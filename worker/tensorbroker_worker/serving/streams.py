@@ -15,11 +15,11 @@ from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.lanes import Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.sequences.decoder import Decoder, Host
+from tensorbroker_worker.scheduling.sequences.decoder import Decoder
 from tensorbroker_worker.scheduling.sequences.programs import DecoderPrograms
 from tensorbroker_worker.scheduling.sequences.scheduler import Step
 from tensorbroker_worker.scheduling.sequences.sequence import Sequence
-from tensorbroker_worker.scheduling.sequences.steps import Drawn
+from tensorbroker_worker.scheduling.sequences.steps import Drawn, Host
 from tensorbroker_worker.serving.calls import Calls
 from tensorbroker_worker.serving.published import Published
 from tensorbroker_worker.serving.session import Session, Waiting
@@ -61,10 +61,10 @@ class Stream(Sequence):
             self.owner.replies.stream(compute.Ended(self.number, failure))
 
 
-class Streams(Host):
+class Streams:
     def __init__(self, lanes: Lanes, memory: Memory, published: Published, calls: Calls) -> None:
-        super().__init__(lanes, memory, calls.batcher.plans, calls.batcher.runner)
-        self._published, self._calls = published, calls
+        self.host, self.busy = Host(lanes, memory, calls.batcher.plans, calls.batcher.runner), set[Decoder]()
+        self._tasks, self._memory, self._published, self._calls = lanes.tasks, memory, published, calls
         self._decoders: dict[Hashable, Decoder] = {}
         self._programs: WeakValueDictionary[Hashable, DecoderPrograms] = WeakValueDictionary()
         self._making: dict[Hashable, Signal[DecoderPrograms]] = {}
@@ -86,7 +86,7 @@ class Streams(Host):
     def stop(self, session: Session, step: compute.Stop) -> None:
         if (stream := session.streams.pop(step.stream, None)) is not None:
             stream.stop()
-            self.memory.wake_waiting()
+            self._memory.wake_waiting()
 
     def tick(self) -> None:
         now = perf_counter()
@@ -129,10 +129,10 @@ class Streams(Host):
         _check(step, model)
         try:
             step.sampling.check()
-            stream = session.streams[step.stream] = Stream(step, session, self.memory)
+            stream = session.streams[step.stream] = Stream(step, session, self._memory)
         except (ValueError, OutOfMemory) as error:
             return session.replies.stream(compute.Ended(step.stream, Failure.of(error)))
-        return self.lanes.tasks.begin(self._start(stream, step, model))
+        return self._tasks.begin(self._start(stream, step, model))
 
     async def _start(self, stream: Stream, step: compute.Generate, model: Model) -> None:
         try:
@@ -162,7 +162,7 @@ class Streams(Host):
             try:
                 arguments = (program.source, step.sizes, model.scalars, ids)
                 form = await self._calls.programs.work_out(len(program.nodes), decoder_of, *arguments)
-                made = self._programs[key] = await self.lanes.tasks.think(DecoderPrograms, form, program.speed)
+                made = self._programs[key] = await self._tasks.think(DecoderPrograms, form, program.speed)
                 return made
             finally:
                 del self._making[key]
@@ -170,7 +170,7 @@ class Streams(Host):
         if (known := self._programs.get(key := (program, model.scalars, ids))) is not None:
             return known
         if key not in self._making:
-            self._making[key] = self.lanes.tasks.start(make())
+            self._making[key] = self._tasks.start(make())
         return await self._making[key]
 
 

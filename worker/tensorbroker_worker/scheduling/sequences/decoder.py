@@ -3,51 +3,48 @@
 import logging
 from collections.abc import Awaitable, Mapping
 from time import perf_counter
+from typing import Protocol
 
 from tensorbroker_protocol.errors import Error, Failure, OutOfMemory, Timeout, Unsupported
 from tensorbroker_worker.backends.interface import IDLE_SECONDS
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.compiler.packing.decoder import MAX_SEQUENCES, TABLE_PAGES
 from tensorbroker_worker.loop.tasks import Signal
-from tensorbroker_worker.scheduling.lanes import Lanes
-from tensorbroker_worker.scheduling.memory import Memory
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.plans import Plans
-from tensorbroker_worker.scheduling.runner import Runner
 from tensorbroker_worker.scheduling.sequences.cache import Cache
 from tensorbroker_worker.scheduling.sequences.programs import MAX_TOKENS, DecoderPrograms, body_sizes
 from tensorbroker_worker.scheduling.sequences.scheduler import Limits, Scheduler, Step
 from tensorbroker_worker.scheduling.sequences.sequence import pages_for
-from tensorbroker_worker.scheduling.sequences.steps import Drawn, Run, Steps, finish
+from tensorbroker_worker.scheduling.sequences.steps import Drawn, Host, Run, Steps, finish
 
 log = logging.getLogger(__name__)
 
 _TOO_LATE = Failure.of(Timeout("the stream did not end within its timeout"))
 
 
-class Host:
-    """What a worker's decoders share."""
+class Server(Protocol):
+    """What a decoder needs of the layer that has sessions."""
 
-    def __init__(self, lanes: Lanes, memory: Memory, plans: Plans, runner: Runner) -> None:
-        self.lanes, self.memory, self.plans, self.runner = lanes, memory, plans, runner
-        self.busy: set[Decoder] = set()
+    host: Host
+    busy: set["Decoder"]
 
     def load(self, model: Model) -> Awaitable[None] | None:
         """Bring the weights that are not on this worker, if there are any."""
-        raise NotImplementedError
 
     def tell(self, step: Step, drawn: Drawn, numbers: list[int]) -> None:
         """Send these of a step's draws to their owners."""
-        raise NotImplementedError
 
 
 class Decoder:
-    def __init__(self, host: Host, model: Model, programs: DecoderPrograms, constants: Mapping[int, bytes]) -> None:
+    def __init__(
+        self, server: Server, model: Model, programs: DecoderPrograms, constants: Mapping[int, bytes]
+    ) -> None:
+        self._server, self._tasks, self._memory = server, server.host.lanes.tasks, server.host.memory
         self.model, self.vocabulary = model, programs.form.vocabulary
-        self.cache = cache = Cache(host.memory, programs.form)
+        self.cache = cache = Cache(self._memory, programs.form)
         self.scheduler = Scheduler(cache.pages, Limits(MAX_SEQUENCES, TABLE_PAGES, cache.page_bytes))
-        self._host, self._programs = host, programs
-        self._steps = Steps(host.lanes, host.plans, host.runner, programs, model, constants, cache)
+        self._programs = programs
+        self._steps = Steps(server.host, programs, model, constants, cache)
         self._most_tokens = MAX_TOKENS  # halved whenever a step lacks memory
         self._failed: list[tuple[Step, Exception | None]] = []  # a step that failed, and those after it
         self._is_decoding = self._may_shrink = False
@@ -55,9 +52,9 @@ class Decoder:
 
     def wake(self) -> None:
         """Call this when a sequence may be able to run."""
-        if self not in self._host.busy and (self.scheduler.running or self.scheduler.waiting):
-            self._host.busy.add(self)
-            self._host.lanes.tasks.ready.append(self._run())
+        if self not in self._server.busy and (self.scheduler.running or self.scheduler.waiting):
+            self._server.busy.add(self)
+            self._tasks.ready.append(self._run())
 
     def tick(self, now: float) -> bool:
         """Once a second. False if it has neither memory nor sequences any more."""
@@ -68,7 +65,7 @@ class Decoder:
                 scheduler.end(sequence, _TOO_LATE)
         self._may_shrink = True
         self.wake()
-        if self in self._host.busy or now < self._last_used + IDLE_SECONDS:
+        if self in self._server.busy or now < self._last_used + IDLE_SECONDS:
             return True
         self.cache.release()
         return bool(scheduler.paused)
@@ -81,7 +78,7 @@ class Decoder:
                 if self._failed:
                     await last if last else None
                     self._recover()
-                if (loading := self._host.load(self.model)) is not None:
+                if (loading := self._server.load(self.model)) is not None:
                     await loading
                 step, before = await self._next_step(), last
                 last = await self._start(step, before) if step.sequences else None
@@ -95,7 +92,7 @@ class Decoder:
         except Exception as error:
             await last if last else None
             self._fail_all(error)
-        self._host.busy.remove(self)
+        self._server.busy.remove(self)
         self._most_tokens, self._is_decoding, self._last_used = MAX_TOKENS, False, perf_counter()
 
     async def _next_step(self) -> Step:
@@ -119,7 +116,7 @@ class Decoder:
             await self._steps.start(step, runs)
         except Exception as error:
             failure = error
-        ended = self._host.lanes.tasks.start(self._finish(step, runs, failure, before))
+        ended = self._tasks.start(self._finish(step, runs, failure, before))
         # On the host a step has ended by now, and the next need not be scheduled blindly.
         if all(run.done for run in runs):
             await ended
@@ -135,9 +132,9 @@ class Decoder:
         await before if before else None
         if failure is not None or self._failed:
             return self._failed.append((step, failure))
-        self._host.tell(step, drawn, self.scheduler.update(step, drawn.tokens))
+        self._server.tell(step, drawn, self.scheduler.update(step, drawn.tokens))
         self.scheduler.settle(step)
-        return self._host.memory.wake_waiting()
+        return self._memory.wake_waiting()
 
     def _recover(self) -> None:
         """Compute the failed steps again: with fewer tokens, or one sequence at a time."""
@@ -155,7 +152,7 @@ class Decoder:
 
     async def _unblock(self) -> bool:
         """Nothing is running. A lone sequence may take more than the cache's usual part of the memory."""
-        scheduler, cache, memory = self.scheduler, self.cache, self._host.memory
+        scheduler, cache, memory = self.scheduler, self.cache, self._memory
         if (sequence := scheduler.blocked) is None:
             return False
         needed = pages_for(sequence.length)
@@ -168,7 +165,7 @@ class Decoder:
                 return True
             except MemoryError as error:
                 lack = error
-        if len(self._host.busy) > 1:
+        if len(self._server.busy) > 1:
             return False  # the others' pages come free in time
         scheduler.end(sequence, Failure.of(OutOfMemory(f"{scheduler.need_of(sequence)}: {lack}")))
         return True

@@ -13,7 +13,7 @@ from tensorbroker_worker.compiler.packing.sampler import Needs
 from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Caller
 from tensorbroker_worker.scheduling.lanes import Job
-from tensorbroker_worker.scheduling.memory import Value
+from tensorbroker_worker.scheduling.memory import Quota, Value
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.plans import SLOW_PLAN_SECONDS, Family, Plan, Plans
 from tensorbroker_worker.scheduling.programs import Program, SizedProgram
@@ -89,15 +89,15 @@ class Runnable:
     def prepare(self, sizes: tuple[int, ...], asker: Caller) -> None:
         self._plans.miss(self._family, shapes.exactly(sizes), self.part.sized(sizes), inf, asker)
 
-    async def plan(self, job: Job, sizes: tuple[int, ...], asker: Caller) -> Plan:
-        """While its own is made, a larger one stands in."""
+    async def plan(self, job: Job, sizes: tuple[int, ...], asker: Caller, quota: Quota) -> Plan:
+        """While its own is made, a larger one stands in, if the quota has room for that."""
         plans, family, shape = self._plans, self._family, shapes.exactly(sizes)
         if (plan := plans.ready(family, shape)) is not None:
             return plan
         sized, larger = self.part.sized(sizes), [x for x in family.plans if all(map(le, sizes, x.sizes))]
         if larger and (plan := plans.ready(family, min(larger))) is not None:
             taken = shapes.seconds(plan.shape, plan.sized)
-            if taken <= shapes.seconds(shape, sized) + SLOW_PLAN_SECONDS:
+            if taken <= shapes.seconds(shape, sized) + SLOW_PLAN_SECONDS and quota.has_room(plan.peak_bytes):
                 plans.miss(family, shape, sized, taken, asker)
                 return plan
         return await plans.get(job, family, shape, sized)

@@ -11,7 +11,7 @@ from tensorbroker_worker.compiler.packing.sampler import Needs
 from tensorbroker_worker.loop.tasks import Signal, finish_all
 from tensorbroker_worker.scheduling.calls import Call, Caller
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
-from tensorbroker_worker.scheduling.memory import Quota
+from tensorbroker_worker.scheduling.memory import Memory, Quota
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.plans import Plan, Plans
 from tensorbroker_worker.scheduling.runner import Runner
@@ -29,6 +29,15 @@ from tensorbroker_worker.scheduling.shares import Share
 
 _LEAST_ADJUSTMENTS = 2**10
 _virtual_time = attrgetter("share.weighted_seconds")
+
+
+class Host(NamedTuple):
+    """What a worker's decoders share with its other work."""
+
+    lanes: Lanes
+    memory: Memory
+    plans: Plans
+    runner: Runner
 
 
 class Drawn(NamedTuple):
@@ -75,31 +84,24 @@ class Run(Call):
 
 class Steps:
     def __init__(
-        self,
-        lanes: Lanes,
-        plans: Plans,
-        runner: Runner,
-        programs: DecoderPrograms,
-        model: Model,
-        constants: Mapping[int, bytes],
-        cache: Cache,
+        self, host: Host, programs: DecoderPrograms, model: Model, constants: Mapping[int, bytes], cache: Cache
     ) -> None:
-        self._lanes, self._runner, self._cache = lanes, runner, cache
+        self._lanes, self._runner, self._quota, self._cache = host.lanes, host.runner, host.memory.quota, cache
         self._constants, self._vocabulary = constants, programs.form.vocabulary
         self._caller = _Worker(Share(1), Quota(None, "a step"))
         self._drawn = len(model.program.inputs)  # the position of the first input that is not the program's
         caches = dict(enumerate(cache.operands, self._drawn + 3))
         self._written = {self._drawn + 1, *caches}
-        self.body = Runnable(programs.body, model, caches, plans)
-        self._heads = {needs: Runnable(head, model, {}, plans) for needs, head in programs.heads.items()}
+        self.body = Runnable(programs.body, model, caches, host.plans)
+        self._heads = {needs: Runnable(head, model, {}, host.plans) for needs, head in programs.heads.items()}
 
     async def start(self, step: Step, runs: list[Signal[Run]]) -> None:
         """Add each run as the device is given it. One that fails before that is the last."""
         tokens: Counter[Caller] = Counter()
         for sequence, past, stop in zip(step.sequences, step.pasts, step.stops):
             tokens[sequence.owner] += stop - past
-        asker = step.sequences[0].owner
-        plan = await self.body.plan(job := _Job(self._lanes, tokens), body_sizes(len(step.ids)), asker)
+        job, asker = _Job(self._lanes, tokens), step.sequences[0].owner
+        plan = await self.body.plan(job, body_sizes(len(step.ids)), asker, self._quota)
         table = inputs.table_of(step, *plan.shape.sizes)
         if await self._submit(job, self.body, plan, [table], self._written, runs) and step.draws:
             await self._draw(_Job(self._lanes, tokens), step, runs)
@@ -109,7 +111,7 @@ class Steps:
         while adjustments and capacity < len(adjustments[0]):
             capacity *= 4
         head = self._heads[Needs(bool(adjustments), any(sequence.wants_logprobs for sequence in step.draws))]
-        plan = await head.plan(job, (bucket(len(step.draws)), capacity), step.draws[0].owner)
+        plan = await head.plan(job, (bucket(len(step.draws)), capacity), step.draws[0].owner, self._quota)
         rows, capacity = plan.shape.sizes
         given = [*inputs.options_of(step, rows), *[inputs.repeated(x, capacity) for x in adjustments]]
         await self._submit(job, head, plan, given, {self._drawn}, runs)
