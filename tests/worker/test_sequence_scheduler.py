@@ -51,7 +51,7 @@ def owner(weight=1, pages=None):
 
 
 class Rig:
-    """A step is computed when it is scheduled, as a device would in order, and its tokens are known a step later."""
+    """A step is computed when it is scheduled, in order as on a device, and its tokens are known a step later."""
 
     def __init__(self, pages, sequences=256, listed=10**6):
         self.scheduler = Scheduler(Pages(), Limits(sequences, listed, PAGE_BYTES))

@@ -9,8 +9,13 @@ import pytest
 import tensorbroker as tb
 from support.decoders import POSITIONS, TOKENS, decoder, greedy
 from support.pools import until, usage
+from support.raw_sessions import raw_session
+from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.ops.graph import pack_structure
+from tensorbroker_protocol.sampling import Sampling
 
 PROTO = decoder()
+WIDE = decoder(depth=64)  # its weights and state take 2.6 MiB, and a page 32 KiB
 PAGE_BYTES = 4096  # 16 tokens of 2 layers, each with 2 keys and 2 values of 8 floats
 
 
@@ -62,15 +67,17 @@ def test_a_small_worker_serves_all_streams_and_gives_an_idle_cache_to_other_work
         assert list(tb.generate(model, prompts[0], 30)) == texts[0]
 
 
-def test_a_lone_text_may_take_most_of_a_worker_and_one_that_cannot_fit_is_refused(serve):
-    wide = decoder(depth=128)  # a page has 64 KiB, and the weights take 7 MiB
-    served = serve("--no-gpu", "--memory-limit", "10MiB")
-    with tb.connect(served.address, backend="cpu"):
-        model, ids = tb.onnx.load(wide), prompt(0, 300)
-        assert list(tb.generate(model, ids, 2)) == greedy(wide, ids, 2, depth=128)
-        with pytest.raises(tb.OutOfMemory, match=r"590 tokens needs 2\.3"):
-            list(tb.generate(model, prompt(1, 590), 2))
-        assert list(tb.generate(model, ids[:9], 2)) == greedy(wide, ids[:9], 2, depth=128)
+def test_a_lone_text_may_take_more_than_half_of_what_is_free(serve):
+    with tb.connect(serve("--no-gpu", "--memory-limit", "4600KiB").address, backend="cpu"):
+        assert list(tb.generate(tb.onnx.load(WIDE), ids := prompt(0, 590), 2)) == greedy(WIDE, ids, 2, depth=64)
+
+
+def test_a_text_that_a_worker_cannot_hold_is_refused_and_a_shorter_one_is_served(serve):
+    with tb.connect(serve("--no-gpu", "--memory-limit", "3750KiB").address, backend="cpu"):
+        model, ids = tb.onnx.load(WIDE), prompt(0, 590)
+        with pytest.raises(tb.OutOfMemory, match=r"590 tokens needs 1\.1.* the worker"):
+            list(tb.generate(model, ids, 2))
+        assert list(tb.generate(model, ids[:9], 2)) == greedy(WIDE, ids[:9], 2, depth=64)
 
 
 def test_a_neighbour_whose_step_fails_spoils_nobody(pool, backend):
@@ -83,12 +90,50 @@ def test_a_neighbour_whose_step_fails_spoils_nobody(pool, backend):
         assert [first, last] == [greedy(PROTO, ids, 40) for ids in prompts[::2]]
 
 
+@pytest.mark.long_on_torch
 def test_two_decoders_and_array_work_share_a_worker(pool, backend):
     with tb.connect(pool.address, backend=backend), ThreadPoolExecutor() as threads:
         protos, ids = {8: PROTO, 16: decoder(depth=16)}, prompt(3, 12)
         models = [tb.onnx.load(proto) for proto in protos.values()]
-        texts = [threads.submit(list, tb.generate(model, ids, 70)) for model in models]
+        texts = [threads.submit(list, tb.generate(model, ids, 35)) for model in models]
         x = tb.asarray(np.ones((64, 64), "float32"))
         while not all(text.done() for text in texts):
             assert tb.sum(x @ x).item() == 64**3
-        assert [text.result() for text in texts] == [greedy(x, ids, 70, depth) for depth, x in protos.items()]
+        assert [text.result() for text in texts] == [greedy(x, ids, 35, depth) for depth, x in protos.items()]
+
+
+# Token 0 is followed by 1, 1 by 2, and 2 by 0.
+TABLE = np.roll(np.eye(3, dtype="float32"), 1, axis=1)
+ENTRIES = [("input", ("float32", (3, 3)), ()), ("input", ("int32", ((0,),)), ()), ("gather", (), (0, 1))]
+BIND = compute.Bind(0, pack_structure(ENTRIES, [2], [("size", 0, 0)]), merge=True)
+GENERATE = compute.Generate(1, 0, (TABLE.tobytes(), compute.IDS), (5,), bytes(4), 1, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "message"),
+    [
+        ({}, None, None),
+        ({"tokens": np.int32([3]).tobytes()}, "IndexError", "the prompt holds 3"),
+        ({"tokens": np.int32([-1]).tobytes()}, "IndexError", "the prompt holds -1"),
+        ({"sampling": Sampling(logit_bias=((3, 1.0),))}, "IndexError", "logit_bias holds 3"),
+        ({"sampling": Sampling(temperature=np.nan)}, "ValueError", "temperature"),
+        ({"tokens": b""}, "ProtocolError", "a prompt of int32"),
+        ({"tokens": bytes(5)}, "ProtocolError", "a prompt of int32"),
+        ({"prompt_length": 2}, "ProtocolError", "a prompt of int32"),
+        ({"most": 2**40}, "ProtocolError", "tokens in all"),
+        ({"sizes": ()}, "ProtocolError", "each of its sizes"),
+        ({"sizes": (-4,)}, "ProtocolError", "each of its sizes"),
+        ({"inputs": (compute.IDS, compute.IDS)}, "ProtocolError", "the others are constants"),
+        ({"inputs": (bytes(4), compute.IDS)}, "ProtocolError", "all of its bytes"),
+        ({"handle": 7}, "ProtocolError", "no handle 7"),
+    ],
+)
+def test_a_wrong_stream_is_refused_with_its_cause(pool, changes, kind, message):
+    with raw_session(pool, "cpu") as ask:
+        answers = [ask(compute.TO_WORKER.encode([BIND, GENERATE.replace(**changes), compute.Wait(1)]))]
+        while not isinstance(answers[-1], compute.Ended | compute.Closed):
+            answers.append(ask(compute.TO_WORKER.encode([compute.Ping()])))
+    if kind is None:
+        assert compute.Tokens((1,), (1,)) in answers and answers[-1] == compute.Ended(1)
+    else:
+        assert answers[-1].failure.kind == kind and message in answers[-1].failure.message

@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorbroker_protocol.errors import Failure, OutOfMemory, ProtocolError, Unsupported
 from tensorbroker_protocol.messages import compute
-from tensorbroker_protocol.ops.graph import Template
+from tensorbroker_protocol.ops.dtypes import scalar_width
+from tensorbroker_protocol.symbolic.symbols import LEAST, MOST
 from tensorbroker_worker.compiler.packing.builder import Unpackable
 from tensorbroker_worker.compiler.packing.decoder import decoder_of
 from tensorbroker_worker.loop.tasks import Signal
@@ -74,7 +75,8 @@ class Streams:
             raise ProtocolError(f"each stream needs a new number, and a client has at most {compute.MAX_STREAMS}")
         if (model := session.handles.models.get(step.handle)) is None:
             return self._bind_and_open(session, step)
-        return self._open(session, step, model)
+        self._open(session, step, model)
+        return None
 
     def allow(self, session: Session, step: compute.Allow) -> None:
         if (stream := session.streams.get(step.stream)) is not None:
@@ -138,7 +140,7 @@ class Streams:
         try:
             if (key := (model, step.inputs)) not in self._decoders:
                 programs = await self._programs_of(model, step)
-                constants = {n: x for n, x in zip(model.unbound, step.inputs) if isinstance(x, bytes)}
+                constants = _constants(step, model)
                 self._decoders[key] = self._decoders.get(key) or Decoder(self, model, programs, constants)
             decoder = self._decoders[key]
             _check_tokens(stream, decoder.vocabulary)
@@ -178,17 +180,22 @@ def _check(step: compute.Generate, model: Model) -> None:
     program, count = model.program, len(step.tokens) // 4
     if len(step.tokens) % 4 or not 0 < step.prompt_length <= count or max(count, step.most) > compute.MAX_CONTEXT:
         raise ProtocolError(f"a stream has a prompt of int32, and at most {compute.MAX_CONTEXT} tokens in all")
-    if not (model.merge and isinstance(program.source, Template) and len(step.sizes) == program.symbols):
-        raise ProtocolError("a decoder is bound with `merge`, and its stream gives each of its sizes")
-    given = dict(zip(model.unbound, step.inputs))
-    varying = {position: x for position, x in given.items() if not isinstance(x, bytes)}
-    if len(step.inputs) != len(model.unbound) or varying != dict.fromkeys(program.varying, compute.IDS):
+    has_sizes = len(step.sizes) == program.symbols > 0 and all(LEAST <= size <= MOST for size in step.sizes)
+    if not (model.merge and has_sizes):
+        raise ProtocolError("a decoder is bound with `merge`, and its stream gives each of its sizes, from 2 up")
+    constants, wanted = _constants(step, model), [(position, compute.IDS) for position in program.varying]
+    varying = [(position, x) for position, x in zip(model.unbound, step.inputs) if position not in constants]
+    if len(step.inputs) != len(model.unbound) or len(varying) != 1 or varying != wanted:
         raise ProtocolError("a decoder's only input whose size varies is its ids, and the others are constants")
-    for position in given.keys() - varying.keys():
-        if len(given[position]) != program.nodes[program.inputs[position]].attrs.nbytes:  # type: ignore[arg-type]
+    if len(model.scalars) != sum([scalar_width(node.attrs.dtype) for node in program.nodes if node.op == "scalar"]):
+        raise ProtocolError("a decoder is bound with all of its scalars")
+    for position, data in constants.items():
+        if len(data) != program.nodes[program.inputs[position]].attrs.checked().nbytes:
             raise ProtocolError(f"a decoder's input {position} does not come with all of its bytes")
-    if len(varying) != 1:
-        raise ProtocolError("a decoder takes one input of ids")
+
+
+def _constants(step: compute.Generate, model: Model) -> dict[int, bytes]:
+    return {position: x for position, x in zip(model.unbound, step.inputs) if isinstance(x, bytes)}
 
 
 def _check_tokens(stream: Stream, vocabulary: int) -> None:

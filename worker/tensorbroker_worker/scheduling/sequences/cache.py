@@ -11,6 +11,7 @@ from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.sequences.pages import Pages
 
 _LEAST_PAGES = 64
+_PAGE_TABLE_BYTES = 256  # that the host takes for each page, even of a model without attention
 # The cache grows to keep prefixes that nobody is using until it has this part of the worker's memory.
 _FOR_PREFIXES = 1 / 32
 
@@ -24,7 +25,7 @@ class Cache:
         self._layers = [(memory.device or memory.host).kv_cache(*layer) for layer in form.layers]
         self._states: list[Value] = []
         self.operands = [Value(layer.page) for layer in form.layers]
-        self.page_bytes = sum([layer.page_bytes for layer in self._layers])
+        self.page_bytes = max(_PAGE_TABLE_BYTES, sum([layer.page_bytes for layer in self._layers]))
         self.most_pages = min([layer.most_pages for layer in self._layers], default=2**31)
 
     @property
@@ -47,11 +48,19 @@ class Cache:
             capacity = max(_LEAST_PAGES, 2 * pages.capacity, len(pages.users) + wanted)
             await self.resize(min(capacity, self._most()))
 
+    async def fit(self, pages: int) -> None:
+        """One sequence may take more than the cache's usual part of the memory. Raises OutOfMemory."""
+        quota, more = self._memory.quota, (pages - self.pages.capacity) * self.page_bytes
+        await self._memory.wait_for_room([(quota, more)])
+        # Room to grow spares it a preemption at every page.
+        spare = ((quota.limit or 0) - quota.used - more) // 8 // self.page_bytes
+        await self.resize(pages + max(0, min(spare, pages // 4, self.most_pages - pages)))
+
     def _most(self) -> int:
         """Half of what it has and what is free. It is copied at each growth, so a small gain counts as none."""
         quota, capacity = self._memory.quota, self.pages.capacity
         room = (quota.limit or 0) - quota.used + quota.temporary + capacity * self.page_bytes
-        most = min(self.most_pages, room // 2 // max(1, self.page_bytes))
+        most = min(self.most_pages, room // 2 // self.page_bytes)
         return most if most > capacity + capacity // 8 else capacity
 
     def smaller(self) -> int | None:

@@ -151,23 +151,16 @@ class Decoder:
         self.scheduler.undo([step for step, _ in failed], are_suspect=not is_too_large and len(step.sequences) > 1)
 
     async def _unblock(self) -> bool:
-        """Nothing is running. A lone sequence may take more than the cache's usual part of the memory."""
-        scheduler, cache, memory = self.scheduler, self.cache, self._memory
+        """Nothing is running. False if nothing can until something changes."""
+        scheduler, cache = self.scheduler, self.cache
         if (sequence := scheduler.blocked) is None:
             return False
-        needed = pages_for(sequence.length)
-        # Room to grow spares it a preemption at every page.
-        for capacity in (needed + needed // 4, needed):
-            try:
-                more = (capacity - cache.pages.capacity) * cache.page_bytes
-                await memory.wait_for_room([(memory.quota, more)])
-                await cache.resize(capacity)
-                return True
-            except MemoryError as error:
-                lack = error
-        if len(self._server.busy) > 1:
-            return False  # the others' pages come free in time
-        scheduler.end(sequence, Failure.of(OutOfMemory(f"{scheduler.need_of(sequence)}: {lack}")))
+        try:
+            await cache.fit(pages_for(sequence.length))
+        except MemoryError as lack:
+            if len(self._server.busy) > 1:
+                return False  # the others' pages come free in time
+            scheduler.end(sequence, Failure.of(OutOfMemory(f"{scheduler.need_of(sequence)}: {lack}")))
         return True
 
     def _fail_all(self, error: Exception) -> None:

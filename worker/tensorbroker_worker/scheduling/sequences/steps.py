@@ -150,4 +150,4 @@ async def finish(runs: list[Signal[Run]]) -> Drawn:
     if not heads:
         return Drawn([], [])
     data, end = memoryview(heads[0].data), heads[0].sized.output_bytes[0]
-    return Drawn(data[:end].cast("i").tolist(), data[end:].cast("f").tolist())
+    return Drawn(data[:end].cast("i").tolist(), list(data[end:].cast("f")))
