@@ -77,7 +77,7 @@ class Decoder:
             while True:
                 if self._failed:
                     await last if last else None
-                    self._recover()
+                    await self._recover()
                 if (loading := self._server.load(self.model)) is not None:
                     await loading
                 step, before = await self._next_step(), last
@@ -93,6 +93,7 @@ class Decoder:
             await last if last else None
             self._fail_all(error)
         self._server.busy.remove(self)
+        self.cache.ceiling = self.cache.most_pages
         self._most_tokens, self._is_decoding, self._last_used = MAX_TOKENS, False, perf_counter()
 
     async def _next_step(self) -> Step:
@@ -136,19 +137,23 @@ class Decoder:
         self.scheduler.settle(step)
         return self._memory.wake_waiting()
 
-    def _recover(self) -> None:
-        """Compute the failed steps again: with fewer tokens, or one sequence at a time."""
-        failed, self._failed = self._failed, []
-        step, error = failed[0]
+    async def _recover(self) -> None:
+        """Compute the failed steps again: with fewer tokens, beside a smaller cache, or one sequence at a time."""
+        (step, error), scheduler, cache = self._failed[0], self.scheduler, self.cache
         assert error is not None
         error = error.error if isinstance(error, NodeError) else error
-        is_too_large = isinstance(error, MemoryError) and len(step.ids) > 1
-        if is_too_large:
+        lacks_memory, needed = isinstance(error, MemoryError), pages_for(step.sequences[0].length)
+        scheduler.undo([step for step, _ in self._failed], not lacks_memory and len(step.sequences) > 1)
+        self._failed = []
+        if lacks_memory and len(step.ids) > 1:
             self._most_tokens = len(step.ids) // 2
+        elif lacks_memory and cache.pages.capacity > needed:
+            scheduler.preempt_all()
+            cache.ceiling = max(needed, cache.pages.capacity // 2)
+            await cache.resize(cache.ceiling)
         elif len(step.sequences) == 1 or isinstance(error, Unsupported):
             for sequence in step.sequences:
-                self.scheduler.end(sequence, _failure_of(error))
-        self.scheduler.undo([step for step, _ in failed], are_suspect=not is_too_large and len(step.sequences) > 1)
+                scheduler.end(sequence, _failure_of(error))
 
     async def _unblock(self) -> bool:
         """Nothing is running. False if nothing can until something changes."""

@@ -167,6 +167,10 @@ class Scheduler:
             sequence.length, sequence.is_suspect = len(sequence.tokens), sequence.is_suspect or are_suspect
             self._put_aside(sequence)
 
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt(next(iter(self.running)).owner)
+
     def _put_aside(self, sequence: Sequence) -> None:
         if len(sequence.tokens) >= sequence.allowed:
             self.paused.add(sequence)
