@@ -99,8 +99,8 @@ OTHERS = [
         },
     ),
 ]
-# These mix tokens in ways of their own. Gemma 2 caps its scores, which packed attention does not.
-PADDED = ("MPNet", "Deberta", "ConvBert", "T5", "Bloom", "Gemma2")
+# These mix tokens in ways of their own.
+PADDED = ("MPNet", "Deberta", "ConvBert", "T5", "Bloom")
 
 
 def named(cases):

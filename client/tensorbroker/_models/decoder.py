@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorbroker._graph import tracing, trees
-from tensorbroker._graph.nodes import Argument, Node, pending
+from tensorbroker._graph.nodes import Argument
 from tensorbroker._graph.origins import HostData, Program, program_of, with_weights
 from tensorbroker._models.graph import Graph, Port, tables
 from tensorbroker._models.narrow import held_as
 from tensorbroker._models.shared import functions as tb
-from tensorbroker._models.shared.values import number_of
+from tensorbroker._models.whole_text import WholeText, may_be_mask, window_of
+from tensorbroker._programs.publishing import entry
 from tensorbroker._programs.recording import Recording
 from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
@@ -34,6 +35,7 @@ _EXPORT = (
     "Load a decoder with tb.transformers.load, or export one with "
     "`optimum-cli export onnx --task text-generation-with-past`."
 )
+_DENSE = "Choose a model whose layers are all of attention."
 OWN_LOOP = "Call it in a loop of your own, and pass each `present` back as the next `past_key_values`."
 
 
@@ -66,7 +68,8 @@ class Decoder:
         traces: dict[Hashable, Traced],
     ) -> None:
         self._graph, self._weights, self._run, self._traces = graph, weights, run, traces
-        self._key = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in weights.items()])
+        self._masks = [(entry((), x).digest, x) for x in weights.values() if may_be_mask(x)]
+        self._key = (*[(name, x.dtype, x.shape) for name, x in weights.items()], *[own for own, _ in self._masks])
         self._bound: BoundDecoder | None = None
         self.refusal = _refusal(graph)
         text, rows = graph.text or {}, dict(tables(graph, lambda key: weights[key].shape).values())
@@ -95,15 +98,17 @@ class Decoder:
         return self._bound
 
     def _traced(self, length: int) -> Traced:
-        scope, limits = Symbols([length]), list[tuple[int | None, int]]()
+        scope, found = Symbols([length]), list[WholeText]()
+        by_content = {content: window_of(x) for content, x in dict(self._masks).items()}
+        windows = {id(x): window for content, x in self._masks if (window := by_content[content])}
 
         def logits_of(ids: Tensor) -> Tensor:
             outputs = self._run([_input(port, ids) for port in self._graph.inputs])
             logits = outputs[[port.name for port in self._graph.outputs].index("logits")]
             if logits.ndim != 3 or not alike(logits.shape[:2], ids.shape) or logits.dtype.kind != "f":
                 raise _refused("its logits are not floats with the axes batch, position and token", _EXPORT)
-            limits.append(_limits(node_of(logits), node_of(ids)))
-            return logits[0].astype("float32", copy=False)
+            found.append(WholeText(node_of(ids), node_of(logits[0].astype("float32", copy=False)), windows))
+            return Tensor(found[0].logits)
 
         nesting = trees.flatten(((None,), {}), [])
         ids, weights = Spec("int32", (1, scope.given[0])), [*self._weights.values()]
@@ -113,19 +118,22 @@ class Decoder:
             raise _refused(str(need), OWN_LOOP) from None
         finally:
             scope.open = False
-        guards = Guards(scope)
+        (text,) = found
+        if text.convolves_tokens:
+            raise _refused("it is a hybrid, which mixes tokens by convolutions and not only by attention", _DENSE)
         if fixed := scope.fixed.get(0):
             raise _refused(f"a text's length is needed as a plain number in {fixed.place}", OWN_LOOP)
-        if not guards.hold([LEAST]):  # it has taken a branch that is only for longer texts
+        # That a length is not some other size only ever spares a view, so it changes no logits.
+        scope.zero = {terms: True for terms, is_zero in scope.zero.items() if is_zero}
+        if not (guards := Guards(scope)).hold([LEAST]):  # it has taken a branch that is only for longer texts
             return self._traced(LEAST)
+        text.limit(_longest(guards))
         inputs: list[int | bytes] = []
         for _, source in recording.sources:
             if not isinstance(source, Argument | HostData):
                 raise _refused("its logits depend on the length of the whole text, or on chance", OWN_LOOP)
             inputs.append(IDS if isinstance(source, Argument) else source.array.tobytes())
-        ((context, vocabulary),) = limits
-        context = min(filter(None, (context, _longest(guards))), default=None)
-        return Traced(recording, tuple(inputs), length, context, vocabulary)
+        return Traced(recording, tuple(inputs), length, text.context, text.vocabulary)
 
 
 def _input(port: Port, ids: Tensor) -> Any:
@@ -144,46 +152,10 @@ def _input(port: Port, ids: Tensor) -> Any:
 
 
 def _longest(guards: Guards) -> int | None:
-    """The length up to which a trace's decisions stand. One that passes over a single length changes no logits."""
+    """The length up to which a trace's decisions stand."""
     lengths = range(LEAST, MAX_CONTEXT + 1)
-    count = bisect_left(lengths, True, key=lambda n: not (guards.hold([n]) or guards.hold([n + 1])))
+    count = bisect_left(lengths, True, key=lambda length: not guards.hold([length]))
     return lengths[count - 1] if count < len(lengths) else None
-
-
-def _limits(logits: Node, ids: Node) -> tuple[int | None, int]:
-    """The context and the vocabulary, by the tables that positions and ids index."""
-    contexts, vocabularies = [], []
-    for node in pending([logits]):
-        if node.op == "gather":
-            indices, rows = node.operands[1], node.operands[0].spec.shape[-2]
-            if _unchanged(indices) is ids:
-                vocabularies.append(rows)
-            elif type(rows) is int and (first := _first_position(indices)) is not None:
-                contexts.append(rows - first)
-    return min(contexts, default=None), min(vocabularies, default=logits.spec.shape[-1])
-
-
-def _unchanged(node: Node) -> Node:
-    while node.op in ("cast", "view"):
-        node = node.operands[0]
-    return node
-
-
-def _first_position(node: Node) -> int | None:
-    """Where indices count a text's tokens, the number that they start from."""
-    node = _unchanged(node)
-    if node.op == "iota":
-        return None if type(node.spec.size) is int else 0
-    numbers = [number_of(_unchanged(operand)) for operand in node.operands]
-    if node.op == "scan":  # of the mask
-        return 1 if numbers == [1] else None
-    if node.op not in ("add", "subtract", "multiply") or numbers.count(None) != 1:
-        return None
-    place = numbers.index(None)
-    first, number = _first_position(node.operands[place]), int(numbers[1 - place] or 0)
-    if first is None or (node.op == "multiply" and number != 1) or (node.op == "subtract" and place):
-        return None
-    return first + {"add": number, "subtract": -number, "multiply": 0}[node.op]
 
 
 def _refused(reason: str, remedy: str) -> Unsupported:

@@ -93,7 +93,7 @@ class Model:
     @cached_property
     def _decoder(self) -> Decoder:
         graph, weights = self._blueprint.graph, self._weights
-        run = partial(_outputs, graph, weights, self._device, unpadded=True)
+        run = partial(_outputs, graph, weights, self._device, is_whole=True)
         return Decoder(graph, weights, run, self._blueprint.decoder_traces)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
@@ -155,12 +155,12 @@ def _outputs(
     device: Device,
     values: Sequence[Any],
     given: Mapping[str, Any] = {},
-    unpadded: bool = False,
+    is_whole: bool = False,
 ) -> list[Tensor]:
     origins = Origins(weights.values())
     if graph.table == ATEN:
         return [x.copy() for x in aten.run(graph, values, aten.Setting(weights, device, origins))]
-    setting = Setting(weights, device, ChainMap(), origins, unpadded)
+    setting = Setting(weights, device, ChainMap(), origins, is_whole)
     return [as_tensor(x, device).copy() for x in run(graph, values, setting, given)]
 
 

@@ -27,7 +27,7 @@ class Setting(NamedTuple):
     device: Device
     values: ChainMap[str, Any]
     origins: Origins
-    unpadded: bool = False  # is a decoder's attention mask known to be all ones?
+    is_whole: bool = False  # is the input one whole text, with no past and no padding?
 
 
 def run(graph: Graph, inputs: Sequence[Any], outer: Setting, given: Mapping[str, Any] = {}) -> list[Any]:
@@ -91,7 +91,7 @@ def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] |
             if isinstance(graph, Graph):
                 attributes[name] = _Body(graph, setting)
     extras = {"version": node.version, "outputs": len(node.outputs), "device": setting and setting.device}
-    extras["unpadded"] = setting is not None and setting.unpadded
+    extras["is_whole"] = setting is not None and setting.is_whole
     attributes.update((name, value) for name, value in extras.items() if name in op.extras)
     with blamed(place, values):
         result = op.function(np if hosted else tb, *values, **attributes)

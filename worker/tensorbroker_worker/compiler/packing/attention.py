@@ -1,12 +1,13 @@
 """Attention over a text's tokens, as a layer or spelt out, becomes one op that takes the texts' boundaries."""
 
 import math
+from collections.abc import Callable
 from math import prod
 from typing import NamedTuple
 
-from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.dtypes import REAL_FLOATS, Spec
 from tensorbroker_protocol.ops.layers import Attention
-from tensorbroker_protocol.ops.rules import Along, Reduction
+from tensorbroker_protocol.ops.rules import Along, Reduction, Target
 from tensorbroker_protocol.ops.segments import PackedAttention
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.compiler.packing import masks
@@ -42,12 +43,13 @@ _QUERIES, _KEYS = (Digit(Level.TOKEN, 1, Role.ROW),), (Digit(Level.TOKEN, 1, Rol
 
 
 class _Biased(NamedTuple):
-    """Scores times a number, plus a bias. Where `kept` is false, the bias takes the score's place."""
+    """Scores, scaled and perhaps capped, plus a bias. Where `kept` is false, the bias takes the score's place."""
 
     scores: Scores
     scale: float = 1.0
     bias: Pairs | None = None
     kept: Pairs | None = None
+    cap: float = 0.0
 
 
 def is_over_tokens(*operands: Value) -> bool:
@@ -79,10 +81,37 @@ def weighted(weights: Value, value: Value, precision: str) -> Value:
     pairs, builder = as_pairs(weights, (*batch, _QUERIES, _KEYS)), value.ref.builder
     if weights.axes[-2:] != (_QUERIES, _KEYS) or heads_of(pairs) != prod(constant_shape(batch)):
         raise _not_attention()
-    biased = _biased(builder, _before_softmax(pairs))
+    pairs, zeroed = _before_zeros(builder, _uncast(builder, pairs))
+    biased = _biased(builder, _before_softmax(_uncast(builder, pairs)))
     if biased.scores.precision != precision:
         biased = biased._replace(scores=biased.scores._replace(precision="highest"))
-    return _attend(biased, value, batch, causal=False, is_spelt_out=True)
+    result = _attend(biased, value, batch, causal=False, is_spelt_out=True)
+    return result if zeroed is None else result._replace(source=_by_group(zeroed(result.ref), 0, result.ref))
+
+
+def _uncast(builder: Builder, pairs: Pairs) -> Pairs:
+    """A decoder in float16 rounds its scores and weights, which a kernel has no need to."""
+    while builder.decodes and type(pairs) is Term and pairs.op == "cast" and pairs.dtype in REAL_FLOATS:
+        pairs = pairs.operands[0]
+    return pairs
+
+
+def _before_zeros(builder: Builder, weights: Pairs) -> tuple[Pairs, Callable[[Ref], Ref] | None]:
+    """Weights that a program sets to zero for a query that sees no key, and where in their result it does so."""
+    match weights:
+        case Term("where", _, (Term("isnan", _, (tested,)), zero, own)) if tested == own and _is_zero(
+            builder, zero
+        ):
+            # Checked operands are finite, so a result is NaN only where its weights are.
+            # A decoder's query always sees itself.
+            return own, None if builder.decodes else lambda result: builder.apply("isnan", builder.flat(result))
+        case Term("where", _, (Leaf(sees, role), own, zero)) if role != Role.KEY and _is_zero(builder, zero):
+            return own, lambda _: builder.apply("bitwise_invert", sees)
+    return weights, None
+
+
+def _is_zero(builder: Builder, pairs: Pairs) -> bool:
+    return not heads_of(pairs) and masks.constant(builder, pairs) == 0
 
 
 def _before_softmax(weights: Pairs) -> Pairs:
@@ -102,42 +131,50 @@ def _before_softmax(weights: Pairs) -> Pairs:
 
 def _biased(builder: Builder, pairs: Pairs) -> _Biased:
     """Separate the products from what is done to them. The bias is the same expression with zeros for products."""
-    if type(pairs) is Scores:
+    if type(pairs := _uncast(builder, pairs)) is Scores:
         return _Biased(pairs)
     places = [n for n, x in enumerate(pairs.operands) if heads_of(x)] if type(pairs) is Term else []
     if type(pairs) is not Term or len(places) != 1:
         raise _not_attention()
     op, (place,), operands = pairs.op, places, list(pairs.operands)
-    scores, scale, bias, kept = _biased(builder, operands[place])
-    operands[place] = bias or _number(builder, 0, scores.query.spec.dtype)
+    inner = _biased(builder, operands[place])
+    if op == "tanh" and inner.bias is None and not inner.cap:
+        return inner._replace(cap=1.0)
+    operands[place] = (
+        _as_dtype(inner.bias, operands[place].dtype) if inner.bias else _number(builder, 0, pairs.dtype)
+    )
     if op == "multiply" or (op, place) == ("divide", 0):
         factor = masks.constant(builder, operands[1 - place])
         if not 0 < factor < math.inf:
             raise _not_attention()
-        return _Biased(
-            scores, scale * factor if op == "multiply" else scale / factor, bias and term(op, (), *operands), kept
-        )
-    if op == "add" or (op, place) == ("subtract", 0):
-        return _Biased(scores, scale, term(op, (), *operands), kept)
+        scale, cap = (x * factor if op == "multiply" else x / factor for x in (inner.scale, inner.cap))
+        return inner._replace(scale=scale, cap=cap, bias=inner.bias and term(op, (), *operands))
+    is_floor = op == "maximum" and masks.is_floor(builder, operands[1 - place])
+    if op == "add" or (op, place) == ("subtract", 0) or is_floor:
+        return inner._replace(bias=term(op, (), *operands))
     if op == "where" and place:
         own = operands[0] if place == 1 else term("bitwise_invert", (), operands[0])
-        return _Biased(
-            scores, scale, term(op, (), *operands), own if kept is None else term("bitwise_and", (), kept, own)
-        )
+        kept = own if inner.kept is None else term("bitwise_and", (), inner.kept, own)
+        return inner._replace(bias=term(op, (), *operands), kept=kept)
     raise _not_attention()
 
 
+def _as_dtype(pairs: Pairs, dtype: str) -> Pairs:
+    return pairs if pairs.dtype == dtype else term("cast", Target(dtype), pairs)
+
+
 def _attend(biased: _Biased, value: Value, batch: tuple[Axis, ...], causal: bool, is_spelt_out: bool) -> Value:
-    (query, key, precision), scale, bias, kept = biased
+    (query, key, precision), scale, bias, kept, cap = biased
     builder, dtype, values = query.builder, query.spec.dtype, _heads(value, batch)
     if dtype not in ("float32", "float64"):
         raise Unpackable(f"is part of an attention in {dtype}")
     if max(query.row_shape[1], values.row_shape[1]) > _WIDEST_HEAD:
         raise Unpackable(f"is part of an attention whose heads are wider than {_WIDEST_HEAD}")
     mask = Mask(after=0) if causal else Mask()
-    if bias is not None and (of_keys := masks.key_bias(builder, bias)) is None:
+    of_keys = None if bias is None or builder.decodes else masks.key_bias(builder, bias)
+    if bias is not None and of_keys is None:
         mask = masks.windowed(builder, bias, kept, dtype, causal, gives_nan=is_spelt_out)
-    elif bias is not None and of_keys is not None:
+    elif of_keys is not None:
         of_keys = builder.lifted(builder.flat(of_keys), Level.TOKEN)
         if kept is not None and (is_kept := masks.key_bias(builder, kept)) is not None:
             key = _by_group(builder.apply("bitwise_invert", is_kept), 0, key)
@@ -145,11 +182,11 @@ def _attend(biased: _Biased, value: Value, batch: tuple[Axis, ...], causal: bool
             is_blind = builder.apply("equal", builder.reduced("max", of_keys), -math.inf)
             of_keys = builder.apply("where", is_blind, math.nan, of_keys)
         mask = mask._replace(bias=of_keys)
-    if is_spelt_out or mask.needs_moderate_scores:
+    if (is_spelt_out or mask.needs_moderate_scores) and not builder.decodes:
         zeros = builder.cast(builder.failing_where(_is_extreme(query, key, values, scale)), dtype)
         mask = mask._replace(bias=zeros if mask.bias is None else mask.bias + zeros)
     biases = [] if mask.bias is None else [builder.flat(builder.lifted(mask.bias, Level.TOKEN))]
-    attrs = PackedAttention(scale, _USUAL_LENGTH, mask.before, mask.after, precision)
+    attrs = PackedAttention(scale, _USUAL_LENGTH, mask.before, mask.after, precision, cap)
     if biases and biases[0].row_shape != (1,):
         result = _group_by_group(attrs, query, key, values, *biases)
     else:
@@ -217,6 +254,9 @@ def _unrepeated(x: Ref) -> Ref:
     builder, (heads, width), whole = x.builder, x.row_shape, x
     if x.row_view is not None and x.row_view.covers(prod(x.operands[0].row_shape)):
         whole = x.operands[0]
+    if whole.op in ("cast", "multiply") and not any(y.spec.shape for y in whole.operands[1:]):
+        inner = _unrepeated(repeated := builder.reshaped(whole.operands[0], x.row_shape))
+        return x if inner is repeated else builder.add(whole.op, whole.attrs, inner, *whole.operands[1:])
     view = whole.row_view or View.of(whole.row_shape)
     for axis, (size, stride) in enumerate(zip(view.shape, view.strides)):
         if size > 1 and not stride and prod(view.shape[axis + 1 :]) == width:

@@ -59,12 +59,17 @@ class Ref:
 class Builder:
     """Its vectors of indices have rows of one element. In rows of padding they may hold anything."""
 
+    # A decoder's step cannot run again unpacked. So its attention is what the program means, with no checks on
+    # the device, and need not treat overflow and NaN as the program's own ops would.
+    decodes = False
+
     def __init__(self, scalars: bytes, has_texts: bool) -> None:
         """Unless the program `has_texts` as an axis whose size varies, each call is one text."""
         self.scope = Symbols((2**8, 2**7))  # no rule looks at their values, but a head's state must hold them
         self.call = Level.CALL if has_texts else Level.TEXT
         self.numbers: list[tuple[str, Any]] = []  # the scalars after the program's own
         self.consulted: dict[int, bytes] = {}  # by offset, the program's scalars whose values the graph relies on
+        self.masks: dict[Any, Any] = {}  # those that have been examined, since layers share them
         self._scalars = scalars
         self._values: dict[Ref, Array] = {}
         self._offsets: dict[Ref, int] = {}

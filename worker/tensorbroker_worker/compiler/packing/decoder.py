@@ -61,6 +61,8 @@ class Decoder(NamedTuple):
 class _Builder(Builder):
     """Its tokens are the new ones of each sequence. Rows of padding are the first token of a text, with id 0."""
 
+    decodes = True
+
     def __init__(self, scalars: bytes) -> None:
         super().__init__(scalars, has_texts=False)
         tokens, sequences = self.rows(Level.TOKEN), self.rows(Level.TEXT)

@@ -92,8 +92,7 @@ def attention(
     if not cap:
         return _attend(query, key, value, mask, scale, is_plainly_causal)
     scores = tb.tanh(query @ key.mT * (scale / cap)) * cap
-    if mask is None:
-        return tb.nn.softmax(scores) @ value
-    return (
-        tb.where(tb.any(mask, axis=-1, keepdims=True), tb.nn.softmax(tb.where(mask, scores, -math.inf)), 0) @ value
-    )
+    weights = tb.nn.softmax(scores if mask is None else tb.where(mask, scores, -math.inf))
+    if mask is not None and (key_mask is not None or not alike([queries], [keys])):  # a query may see no key
+        weights = tb.where(tb.any(mask, axis=-1, keepdims=True), weights, 0)
+    return weights @ value

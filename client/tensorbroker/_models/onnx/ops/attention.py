@@ -254,12 +254,9 @@ def grouped_attention(
     scale: float = 0.0,
     smooth_softmax: int = 0,
     softcap: float = 0.0,
-    unpadded: bool,
+    is_whole: bool,
 ) -> Value:
-    """`lasts` has each sequence's last position.
-
-    Unless all are `unpadded`, they differ in where their past ends.
-    """
+    """`lasts` has each sequence's last position, so sequences may differ in where their past ends."""
     counts, (length,), queries = (num_heads, kv_num_heads, kv_num_heads), integers(total), query.shape[1]
     parts = (
         (query, key, value)
@@ -267,33 +264,37 @@ def grouped_attention(
         else _cut(query, [n * query.shape[-1] // sum(counts) for n in counts])
     )
     query, key, value = (_in_heads(xp, x, heads) for x, heads in zip(parts, counts))
-    lasts, before = xp.reshape(lasts, -1).astype("int64"), 0 if past_key is None else past_key.shape[2]
-    starts = xp.zeros_like(lasts) if length == queries else lasts + (1 - queries)
+    before = 0 if past_key is None else past_key.shape[2]
     if key.shape[2] not in (0, queries):
         raise Unsupported(f"GroupQueryAttention needs a new key for each of its {queries} queries, or none")
     if length > before + key.shape[2]:
         raise ValueError(f"{before} past and {key.shape[2]} new positions are fewer than the total of {length}")
-    if not unpadded:
+    positions = xp.arange(queries, device=query.device)[None]
+    if not is_whole:
+        lasts = xp.reshape(lasts, -1).astype("int64")
+        starts = xp.zeros_like(lasts) if length == queries else lasts + (1 - queries)
         # A sequence that does not fit has an index that is out of range, so reading the result raises an error.
         room = xp.arange(max(length, before), device=query.device)
         lasts = xp.take(room, xp.where((starts < 0) | (lasts < 0), room.shape[0], lasts))
-    positions = starts[:, None] + xp.arange(queries, device=query.device)
+        positions = starts[:, None] + positions
     if do_rotary == 1:
-        at = positions if position_ids is None else _given_positions(xp, position_ids, positions, length == queries)
+        at = positions
+        if position_ids is not None:
+            at = _given_positions(xp, position_ids, positions, length == queries and not is_whole)
         query = _rotated(xp, query, at, cosines, sines, rotary_interleaved)
         key = _rotated(xp, key, at, cosines, sines, rotary_interleaved) if key.shape[2] else key
-    if not key.shape[2]:  # it shares the keys and values of another layer
+    if not key.shape[2] and is_whole:  # it shares the keys and values of another layer
+        key, value = past_key, past_value
+    elif not key.shape[2]:
         is_kept = xp.arange(before, device=query.device)[:, None] <= xp.reshape(lasts, (-1, 1, 1, 1))
         key, value = xp.where(is_kept, past_key, 0), xp.where(is_kept, past_value, 0)
-    elif length == before + queries and (unpadded or not before):
-        key, value = _after(xp, past_key, key), _after(xp, past_value, value)
-    else:
+    elif before or length != queries:
         key, value = (
             _written(xp, *pair, starts, max(length, before)) for pair in ((past_key, key), (past_value, value))
         )
     # Only with a softcap does onnxruntime end a padded query's window at its sequence's last key.
     places, at = xp.arange(key.shape[2], device=query.device), positions[:, None, None, :, None]
-    end = xp.minimum(at, xp.reshape(lasts, (-1, 1, 1, 1, 1)))
+    end = at if is_whole else xp.minimum(at, xp.reshape(lasts, (-1, 1, 1, 1, 1)))
     mask = shown = places <= end
     if local_window_size >= 0:
         mask = shown = shown & (places > (end if softcap else at) - local_window_size)
@@ -307,7 +308,8 @@ def grouped_attention(
         scores = groups @ key[:, :, None].mT * (scale or query.shape[-1] ** -0.5)
         scores = xp.tanh(scores / softcap) * softcap if softcap > 0 else scores
         weights = xp.nn.softmax(xp.where(shown, scores if added is None else scores + added, -math.inf))
-        result = xp.where(shown, weights, 0) @ value[:, :, None]  # a query may see no key
+        may_see_none = not (is_whole and local_window_size)
+        result = (xp.where(shown, weights, 0) if may_see_none else weights) @ value[:, :, None]
     else:
         result = _attend(xp, groups, key[:, :, None], value[:, :, None], mask, scale)
     return _joined(xp, xp.reshape(result, query.shape)), key, value

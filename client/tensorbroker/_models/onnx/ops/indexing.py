@@ -7,9 +7,13 @@ import numpy as np
 
 from tensorbroker._models.onnx.ops.table import Ints, Value, integers, op
 from tensorbroker._models.shared.formulas import gathered_elements, scattered_elements, scattered_rows, taken
+from tensorbroker._models.shared.values import number_of
+from tensorbroker._tensor.storage import node_of
 from tensorbroker.array_api._arguments import along
 from tensorbroker.array_api._scattering import scatter
 from tensorbroker.array_api.indexing import gather as gather_rows
+from tensorbroker_protocol.ops.dtypes import Shape
+from tensorbroker_protocol.symbolic.symbols import alike
 
 _COMBINERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _REDUCTIONS = ("none", *_COMBINERS)
@@ -44,9 +48,29 @@ def gather_nd(xp: Any, x: Value, indices: Value, /, *, batch_dims: int = 0) -> V
     return xp.reshape(gather_rows(rows, picks), indices.shape[:-1] + rest)
 
 
+def _names_all_in_order(indices: Value, sizes: Shape) -> bool:
+    """PyTorch exports `mask[..., :n] = values` so, and transformers makes its causal masks in that way."""
+    node = node_of(indices)
+    if node.op != "concat" or len(node.operands) != len(sizes) or not alike(indices.shape[:-1], sizes):
+        return False
+    for axis, part in enumerate(node.operands):
+        if not alike(part.spec.shape, (*sizes, 1)):
+            return False
+        if alike([sizes[axis]], [1]) and number_of(part) == 0:
+            continue
+        if part.op != "view" or part.operands[0].op != "iota" or not alike([part.attrs.offset], [0]):
+            return False
+        long = [n for n, size in enumerate(sizes) if not alike([size], [1])]
+        if not alike([part.attrs.strides[n] for n in long], [int(n == axis) for n in long]):
+            return False
+    return True
+
+
 @op("ScatterND", reduction=_REDUCTIONS)
 def scatter_nd(xp: Any, x: Value, indices: Value, updates: Value, /, *, reduction: str = "none") -> Value:
     sizes, width = x.shape[: indices.shape[-1]], math.prod(x.shape[indices.shape[-1] :])
+    if reduction == "none" and alike(updates.shape, x.shape) and _names_all_in_order(indices, sizes):
+        return updates
     picks = xp.reshape(_joined(xp, indices, sizes), -1)
     rows = xp.reshape(x, (math.prod(sizes), width))
     updates = xp.reshape(updates, (picks.size, width))

@@ -11,6 +11,7 @@ from tensorbroker._models.onnx.sizes import Sizes, from_items
 from tensorbroker._models.shared.formulas import padded
 from tensorbroker.array_api._arguments import along
 from tensorbroker_protocol.ops.views import broadcast_shapes
+from tensorbroker_protocol.symbolic.symbols import alike
 
 _ZERO = np.zeros(1, "float32")
 
@@ -52,7 +53,8 @@ def range_of(xp: Any, start: Value, limit: Value, delta: Value, /, *, stash_type
     dtype = start.kind if isinstance(start, Sizes) else start.dtype
     working = "float32" if dtype == "float16" else dtype
     steps = xp.astype(xp.arange(_range_length(start, limit, delta), **_place(xp, device)), working)
-    return xp.astype(steps * delta.item() + start.item(), dtype)
+    is_count = steps.dtype.kind == "i" and alike([start.item(), delta.item()], [0, 1])
+    return xp.astype(steps if is_count else steps * delta.item() + start.item(), dtype)
 
 
 @op("EyeLike")

@@ -1,7 +1,7 @@
 """The table of ops, and what its rows share.
 
 A row is a function of a namespace, the op's inputs by position, and its attributes by name. Its signature says
-what it supports. It may also name `version`, `outputs` (their count), `device` and `unpadded`.
+what it supports. It may also name `version`, `outputs` (their count), `device` and `is_whole`.
 """
 
 import inspect
@@ -26,7 +26,7 @@ DTYPES = {
     **{number: kind.held_as for number, kind in NARROW.items()},
 }
 CHANNEL_AFFINE = "folded BatchNormalization"  # made at load, where its statistics are constant
-_EXTRAS = frozenset({"version", "outputs", "device", "unpadded"})
+_EXTRAS = frozenset({"version", "outputs", "device", "is_whole"})
 
 
 class Op(NamedTuple):
