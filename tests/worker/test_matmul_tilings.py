@@ -8,6 +8,9 @@ import pytest
 
 from support.arrays import sample
 from support.rig import Rig
+from support.segments import Plan
+from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.rules import Along, Target
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.wgpu.compiler import Compiler, worth_tuning
 from tensorbroker_worker.backends.wgpu.kernels import matmul
@@ -62,10 +65,43 @@ def test_products_of_one_operand_share_a_kernel(rig, monkeypatch, tiling):
     assert names == {"1x37x600x72+7+40"}
 
 
+def with_published(plan, brought, weights):
+    device, complete = plan.rig.device, plan.rig.lanes.complete
+    buffers = [complete(device.upload_published(Spec(x.dtype.name, x.shape), x)) for x in weights]
+    result = plan(*brought, *buffers)
+    for buffer in buffers:
+        buffer.release()
+    return result
+
+
+@pytest.mark.parametrize("tiling", [Tiling(matmul.TILES[-3], 1), Tiling(matmul.TILES[-1], 1)], ids=str)
+def test_few_rows_share_a_kernel_that_widens_weights_and_a_small_bias(rig, monkeypatch, tiling):
+    monkeypatch.setattr(Product, "candidates", lambda *_: [tiling])
+    x, weights = (
+        sample((3, 64)),
+        [sample(shape, "float16", seed=shape[-1]) for shape in ((64, 40), (64, 16), (16,))],
+    )
+    casts = [("cast", Target("float32"), (number,)) for number in (1, 2, 3)]
+    products = [("matmul", (), (0, 4)), ("matmul", (), (0, 5)), ("add", (), (8, 6))]
+    plan = Plan(rig, [x, *weights], *casts, *products, *side_by_side(3, {7: 40, 9: 16}, 10), steady=[1, 2, 3])
+    expected = np.concatenate([x @ weights[0], x @ weights[1] + weights[2]], axis=1).T
+    np.testing.assert_array_equal(with_published(plan, [x], weights), expected)
+    assert [one.name.split()[0] for one in plan.code.dispatches] == ["matmul", "elementwise:", "elementwise:"]
+
+
+@pytest.mark.parametrize("by_driver", [False, True])
+def test_every_packed_half_is_widened_exactly(rig, monkeypatch, by_driver):
+    traits, halves = rig.device.traits, np.arange(2**16, dtype="uint16").view("float16")
+    monkeypatch.setattr(rig.device, "traits", traits._replace(exact_halves=by_driver and traits.exact_halves))
+    actual = with_published(Plan(rig, [halves], ("cast", Target("float32"), (0,)), steady=[0]), [], [halves])
+    np.testing.assert_array_equal(actual, halves)
+    assert np.signbit(actual[2**15])
+
+
 def side_by_side(rows, widths, first):
     """Entries that join some nodes' transposes. A product cannot write those itself, so it has its own buffer."""
     views = [("view", View.of((rows, width)).permuted((1, 0)), (node,)) for node, width in widths.items()]
-    return [*views, ("concat", (0,), tuple(range(first, first + len(views))))]
+    return [*views, ("concat", Along(0), tuple(range(first, first + len(views))))]
 
 
 @pytest.mark.parametrize("last", [("matmul", (), (0, 3)), ("matmul", (), (0, 4))], ids=["directly", "later"])

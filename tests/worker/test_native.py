@@ -14,7 +14,7 @@ from support.rig import Rig
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends.interface import Wanted
 from tensorbroker_worker.backends.rows import Inputs
-from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
+from tensorbroker_worker.backends.wgpu.codegen.shader import Shader, Workspace
 from tensorbroker_worker.backends.wgpu.compiler import Code
 from tensorbroker_worker.backends.wgpu.runtime import native, program
 from tensorbroker_worker.scheduling.lanes import Job
@@ -23,7 +23,7 @@ from tensorbroker_worker.scheduling.shares import Share
 
 def test_a_checked_kernel_cannot_read_past_an_array():
     rig = Rig(checked=True)
-    shader = Shader(workspace := rig.device.traits.workspace())
+    shader = Shader(workspace := Workspace(rig.device.traits))
     body = f"""
     var own = array<u32, 4>();
     for (var n = 0u; n < {shader.size(4)}; n++) {{ own[n] = 10u + n; }}

@@ -26,9 +26,9 @@ from tensorbroker_worker.backends.interface import (
 )
 from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.backends.wgpu.codegen.shader import Shader
+from tensorbroker_worker.backends.wgpu.codegen.shader import Shader, Traits, Workspace
 from tensorbroker_worker.backends.wgpu.codegen.storage import WGSL_TYPES, device_bytes
-from tensorbroker_worker.backends.wgpu.compiler import Code, Compiler, Traits, Trial
+from tensorbroker_worker.backends.wgpu.compiler import Code, Compiler, Trial
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Tiling
 from tensorbroker_worker.backends.wgpu.runtime import adapters, native, vulkan
 from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer, BufferPool
@@ -78,6 +78,9 @@ class WgpuBackend(Device):
             ),
             max_binding=largest // 256 * 256,
             max_shared=limits["max-compute-workgroup-storage-size"],
+            max_threads=min(
+                limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
+            ),
             # Beside what a kernel reads, it binds its output, and perhaps a scratch buffer and the fault word.
             max_loads=min(limits["max-storage-buffers-per-shader-stage"], _MAX_BINDINGS) - 3,
             software=software,
@@ -145,18 +148,22 @@ class WgpuBackend(Device):
         return bool(await finish_all(choosing))
 
     async def warm_up(self, job: JobControl) -> None:
-        """Find out whether fma rounds once. If it does, kernels use it to correct quotients and roots."""
-        workspace = self.traits.workspace()
-        shader = Shader(workspace)
+        """Find out whether fma rounds once, and whether the driver widens any half. Kernels use them if so."""
+        shader = Shader(workspace := Workspace(self.traits))
         # (1 + 2^-12)^2 - (1 + 2^-11) is 2^-24, which rounding the product would lose.
-        x, y = (
-            f"bitcast<f32>({shader.size(int(np.float32(v).view(np.uint32)))})" for v in (1 + 2**-12, -1 - 2**-11)
-        )
-        dispatch = shader.finish(f"{shader.buffer(0, 'f32', writable=True)}[0] = fma({x}, {x}, {y});", 1, 1)
-        code = Code((), {0: 0}, [dispatch], {0: Spec("float32", ())}, workspace.scratch_bytes, {})
+        x, y = shader.real(1 + 2**-12), shader.real(-1 - 2**-11)
+        halves = np.array([2**-24, -0.0, -np.inf, np.nan], "float16")
+        values = [
+            f"fma({x}, {x}, {y})",
+            *(f"unpack2x16float({shader.size(int(n))}).x" for n in halves.view("uint16")),
+        ]
+        output = shader.buffer(0, "f32", writable=True)
+        dispatch = shader.finish(" ".join(f"{output}[{n}] = {value};" for n, value in enumerate(values)), 1, 1)
+        code = Code((), {0: 0}, [dispatch], {0: Spec("float32", (len(values),))}, workspace.scratch_bytes, {})
         (result,), _, release = await (await self.build(job, code)).run(job, Inputs.of(), b"", Wanted((0,), ()))
-        self.traits = self.traits._replace(fused_fma=bool(result == 2**-24))
-        assert release is not None
+        assert result is not None and release is not None
+        exact_halves = result[1:-1].tobytes() == halves[:-1].astype("float32").tobytes() and np.isnan(result[-1])
+        self.traits = self.traits._replace(fused_fma=bool(result[0] == 2**-24), exact_halves=bool(exact_halves))
         release()
 
     async def upload(self, spec: Spec, array: Array) -> Buffer:

@@ -16,7 +16,7 @@ from tensorbroker_worker.backends.subgraph import OversizedView, Subgraph, index
 from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel
 from tensorbroker_worker.backends.wgpu.codegen.fusion import fuse
 from tensorbroker_worker.backends.wgpu.codegen.ordering import with_fewer_stalls
-from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Workspace
+from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Traits, Workspace
 from tensorbroker_worker.backends.wgpu.codegen.storage import device_bytes
 from tensorbroker_worker.backends.wgpu.kernels import attention, pointwise, reduction, rows, sampling, scan, sorting
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Product, Tiling
@@ -46,26 +46,6 @@ _GENERATORS = {
     "sort": sorting.sort,
     "store": pointwise.store,
 }
-
-
-class Traits(NamedTuple):
-    """What the generator must know of an adapter."""
-
-    dtypes: frozenset[str]
-    max_binding: int
-    max_shared: int
-    max_loads: int
-    software: bool
-    tuned_work: float  # the least that is worth timing a product's tilings for
-    fused_fma: bool = False
-
-    def workspace(self, subgraph: Subgraph | None = None) -> Workspace:
-        workspace = Workspace(
-            self.fused_fma, self.max_binding, self.max_shared, "int64" in self.dtypes, self.software
-        )
-        if subgraph is not None:
-            workspace.packed = packed_inputs(subgraph)
-        return workspace
 
 
 class Code(NamedTuple):
@@ -134,7 +114,7 @@ class Compiler(NamedTuple):
 
 
 def _generate(subgraph: Subgraph, traits: Traits, known: Mapping[str, Tiling]) -> Code:
-    graph, workspace = subgraph.graph, traits.workspace(subgraph)
+    graph, workspace = subgraph.graph, Workspace(traits, packed_inputs(subgraph))
     kernels = fuse(subgraph, traits.max_loads)
     stored = [*subgraph.inputs, *(kernel.output for kernel in kernels)]
     if any(device_bytes(graph.nodes[index].spec) > traits.max_binding for index in stored):
@@ -151,7 +131,7 @@ def _generate(subgraph: Subgraph, traits: Traits, known: Mapping[str, Tiling]) -
             shape_class = product.shape_class()
             if product not in tuned or (tiling := known.get(shape_class)) is None:
                 if (shape := (shape_class, str(product))) not in likely:
-                    likely[shape] = product.candidates(workspace, traits.software)
+                    likely[shape] = product.candidates(traits)
                 tiling, *others = candidates = likely[shape]
                 if product in tuned and others and shape_class not in trials:
                     codes = {each: _alone(subgraph, traits, product, each) for each in candidates}
@@ -188,7 +168,7 @@ def _without_product(workspace: Workspace, graph: Graph, kernel: Kernel) -> tupl
 
 
 def _alone(subgraph: Subgraph, traits: Traits, product: Product, tiling: Tiling) -> Code:
-    workspace = traits.workspace(subgraph)
+    workspace = Workspace(traits, packed_inputs(subgraph))
     dispatches = product.dispatches(workspace, tiling)
     buffer_ids = tuple(
         {buffer_id for dispatch in dispatches for buffer_id in dispatch.buffer_ids if buffer_id >= 0}

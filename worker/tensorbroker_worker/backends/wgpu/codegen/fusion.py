@@ -135,7 +135,11 @@ class _Fuser:
         self.uses: dict[int, dict[tuple[_Region, View], None]] = {}
         self.drafts: list[_Draft] = []
         self.row_lengths = _row_lengths(subgraph)
-        self.decoders = decoding.decoders(subgraph)
+        # A weight that is too small to be packed, such as a bias, is widened at each read too.
+        casts = [index for index in subgraph.members if self.nodes[index].op == "cast"]
+        self.decoders = decoding.decoders(subgraph) | {
+            x for x in casts if self.nodes[x].operands[0] in subgraph.steady
+        }
 
     def generated(self, index: int) -> bool:
         """Can a kernel make this value without reading a buffer?"""

@@ -56,16 +56,26 @@ def _grid(groups: int) -> tuple[int, int]:
     return -(-groups // rows), rows
 
 
+class Traits(NamedTuple):
+    """What the generator must know of an adapter."""
+
+    dtypes: frozenset[str]
+    max_binding: int
+    max_shared: int
+    max_threads: int
+    max_loads: int
+    software: bool
+    tuned_work: float  # the least that is worth timing a product's tilings for
+    fused_fma: bool = False
+    exact_halves: bool = False
+
+
 class Workspace:
     """What a subgraph's kernels share: the adapter's traits, and the scratch buffers that they ask for."""
 
-    def __init__(self, fused_fma: bool, max_binding: int, max_shared: int, has_int64: bool, software: bool) -> None:
-        self.fused_fma = fused_fma
-        self.max_binding = max_binding
-        self.max_shared = max_shared
-        self.has_int64 = has_int64
-        self.software = software
-        self.packed: frozenset[int] = frozenset()  # the buffers that hold several elements in a word
+    def __init__(self, traits: Traits, packed: frozenset[int] = frozenset()) -> None:
+        self.traits = traits
+        self.packed = packed  # the buffers that hold several elements in a word
         self.scratch_bytes: dict[int, int] = {FAULT_BUFFER: 4}
         self._slots = count(FAULT_BUFFER - 1, -1)
 
@@ -98,7 +108,7 @@ class Shader:
 
     def quotient(self, index: str, size: int) -> str:
         """Divide an index below 2^31. A GPU cannot, but a product with the reciprocal is exact."""
-        if size < 2 or not self.workspace.has_int64:
+        if size < 2 or "int64" not in self.workspace.traits.dtypes:
             return f"({index} / {self.size(size)})"
         bits = (size - 1).bit_length()
         reciprocal = self.size(-(-(2 ** (31 + bits)) // size))
@@ -150,7 +160,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         code = "\n".join([*self._definitions, main])
         fields = "".join(f", w{word}: u32" for word in range(1, len(self._words)))
         header = [
-            f"const FUSED = {str(self.workspace.fused_fma).lower()};",
+            f"const FUSED = {str(self.workspace.traits.fused_fma).lower()};",
+            f"const EXACT_HALVES = {str(self.workspace.traits.exact_halves).lower()};",
             f"struct Parameters {{ zero: u32{fields} }}",
             "@group(0) @binding(0) var<uniform> p: Parameters;",
         ]

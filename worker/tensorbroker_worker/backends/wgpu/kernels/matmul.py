@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorbroker_worker.backends.wgpu.codegen.access import LANES, Access
 from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel
 from tensorbroker_worker.backends.wgpu.codegen.folds import power_of_two
-from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Shader, Workspace
+from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Shader, Traits, Workspace
 from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS
 from tensorbroker_worker.backends.wgpu.kernels import reduction
 from tensorbroker_worker.backends.wgpu.kernels.matmul_tiles import Block, Operands, Strip, Tile
@@ -29,9 +29,11 @@ _BLOCKS = (
     Block(32, 64, 32, 8, 4, 2),
 )
 _STRIPS = tuple(Strip(rows, columns) for rows in (1, 2, 4, 8) for columns in (16, 32))
+# These give one row more workgroups. They read whole sectors only of a right operand that lies along the depth.
+_THIN_STRIPS = (Strip(1, 4), Strip(1, 8))
 # Small tiles keep compiling short on a software adapter, which tuning cannot make fast anyway.
 _SOFTWARE_TILES = (Block(32, 32, 8, 4, 4), Strip(1, 16), Strip(4, 16))
-TILES = tuple(dict.fromkeys((*_BLOCKS, *_STRIPS, *_SOFTWARE_TILES)))
+TILES = tuple(dict.fromkeys((*_BLOCKS, *_STRIPS, *_THIN_STRIPS, *_SOFTWARE_TILES)))
 # Roughly how many threads a large GPU needs to be busy.
 _BUSY_THREADS = 2**15
 # The longest sum that one thread makes. A longer one loses accuracy, and lavapipe cuts it short.
@@ -40,6 +42,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _TILES_TRIED = 6
 _SPLITS_TRIED = 3
 _NARROW = 1024
+_FEW_ROWS = 64
 _FLOPS_PER_ELEMENT = 64  # what a GPU computes in the time that it takes to move one
 _LIGHT_EPILOGUE = 9  # terms: enough for a bias, a residual and a clip
 
@@ -105,8 +108,9 @@ class Factors:
             and self.right.run(2) >= min(8, depth),
         )
         self.is_light = len(kernel.result.terms) <= _LIGHT_EPILOGUE
-        # Siblings have the same kinship. Arithmetic in the branch that picks one's operand would stall its reads.
-        may_share = self.is_light and len(right.terms) == 1
+        self.widens = len(right.terms) > 1
+        # Siblings have the same kinship. Those that widen a weight are slow to compile, which only few rows repay.
+        may_share = self.is_light and (not self.widens or height <= _FEW_ROWS)
         self.kinship = (left, *map(type, left.terms), len(batch), len(rows), self.operands) if may_share else None
 
 
@@ -141,11 +145,12 @@ class Product:
         )
         return " ".join(map(str, (*self._operands, *map(_rounded, sizes), *traits)))
 
-    def candidates(self, workspace: Workspace, software: bool) -> list[Tiling]:
+    def candidates(self, traits: Traits) -> list[Tiling]:
         """Tilings for this shape, the likeliest first."""
         itemsize = HELD_AS[self._dtype].itemsize
-        tiles: list[Tile] = [*_SOFTWARE_TILES] if software else [*_BLOCKS, *_STRIPS]
-        tiles = [tile for tile in tiles if tile.shared_elements * itemsize <= workspace.max_shared]
+        thin = _THIN_STRIPS if self.rows == 1 and self._operands.right_by_depth else ()
+        tiles: list[Tile] = [*_SOFTWARE_TILES] if traits.software else [*_BLOCKS, *_STRIPS, *thin]
+        tiles = [tile for tile in tiles if tile.shared_elements * itemsize <= traits.max_shared]
         if not self._operands.left_by_depth:
             tiles = [tile for tile in tiles if tile.rows % 4 == 0]
         guesses = [
@@ -164,7 +169,9 @@ class Product:
         tile = tiling.tile
         column_bytes = self.batch * self.rows * HELD_AS[self._dtype].itemsize
         splits = max(tiling.splits, -(-self.depth // (_MAX_THREAD_DEPTH * tile.depth_lanes)))
-        splits = min(splits, *(workspace.max_binding // (column_bytes * one.columns) for one in self.siblings))
+        splits = min(
+            splits, *(workspace.traits.max_binding // (column_bytes * one.columns) for one in self.siblings)
+        )
         span = -(-self.depth // (splits * tile.depth)) * tile.depth
         splits = -(-self.depth // span)
 
@@ -179,9 +186,11 @@ class Product:
         kind = self._operands.kind
         shader.define(f"""{tile.declarations(self._operands)}
 var<private> sibling: u32;
-fn right(batch: u32, line: u32, k: u32) -> vec4<{kind}> {{ {self._by_sibling("return right{}(batch, line, k);")} }}
+fn right(batch: u32, line: u32, k: u32) -> vec4<{kind}> {{
+    {self._by_sibling("return right{}(batch, line, k);".format)}
+}}
 fn put(layer: u32, row: u32, column: u32, values: vec4<{kind}>) {{
-    {self._by_sibling("put{}(layer, row, column, values);")}
+    {self._by_sibling("put{}(layer, row, column, values);".format)}
 }}""")
         down, counts = -(-self.rows // tile.rows), self._tiles_across(tile)
         tiles_down, tiles_across, batches, length = map(shader.size, (down, sum(counts), self.batch, span))
@@ -189,6 +198,10 @@ fn put(layer: u32, row: u32, column: u32, values: vec4<{kind}>) {{
             f"if sibling == {number}u && across >= {count} {{ sibling++; across -= {count}; }}"
             for number, count in enumerate(map(shader.size, counts[:-1]))
         )
+        work = tile.body(self._operands)
+        if len(self.siblings) > 1 and any(one.widens for one in self.siblings):
+            # Arithmetic in the branch that picks an operand would stall its reads, so each has a loop of its own.
+            work = self._by_sibling(lambda n: f"sibling = {n}u; {tile.body(self._operands)}")
         body = f"""
     var across = group % {tiles_across};
     {" ".join(passing)}
@@ -198,17 +211,17 @@ fn put(layer: u32, row: u32, column: u32, values: vec4<{kind}>) {{
     let batch = layer % {batches};
     let start = layer / {batches} * {length};
     let end = min(start + {length}, {shader.size(self.depth)});
-{tile.body(self._operands)}"""
+{work}"""
         groups = splits * self.batch * down * sum(counts)
         return [shader.finish(body, tile.threads, groups, self.flops), *second_passes]
 
     def _tiles_across(self, tile: Tile) -> list[int]:
         return [-(-one.columns // tile.columns) for one in self.siblings]
 
-    def _by_sibling(self, statement: str) -> str:
+    def _by_sibling(self, statement: Callable[[int], str]) -> str:
         *others, last = range(len(self.siblings))
-        return "".join(f"if sibling == {n}u {{ {statement.format(n)} }} else " for n in others) + (
-            f"{{ {statement.format(last)} }}"
+        return "".join(f"if sibling == {n}u {{ {statement(n)} }} else " for n in others) + (
+            f"{{ {statement(last)} }}"
         )
 
     def _guess(self, tiling: Tiling) -> float:

@@ -182,6 +182,7 @@ class Strip(NamedTuple):
 
     def body(self, operands: Operands) -> str:
         quads, lanes, rows = self.columns // 4, self.depth_lanes, range(self.rows)
+        runs = min(8, lanes // self.rows)
         if operands.right_by_depth:
             place = f"let quad = thread / {lanes}u; let lane = thread % {lanes}u;"
             loads = [f"let b{i} = right(batch, column + {i}u, k);" for i in LANES]
@@ -207,11 +208,15 @@ class Strip(NamedTuple):
     }}
     {" ".join(f"sums[{r * self.threads}u + lane * {quads}u + quad] = sum{r};" for r in rows)}
     workgroupBarrier();
+    // Each output's lanes are added in {runs} runs at once, and then the runs are.
+    let first = thread / {runs * quads}u * {self.threads}u + thread % {runs * quads}u;
+    if thread < {self.rows * runs * quads}u {{
+        sums[first] = {" + ".join(f"sums[first + {at}u]" for at in range(0, self.threads, runs * quads))};
+    }}
+    workgroupBarrier();
     if thread < {self.rows * quads}u {{
-        var total = vec4<{operands.kind}>();
-        for (var other = 0u; other < {lanes}u; other++) {{
-            total += sums[thread / {quads}u * {self.threads}u + other * {quads}u + thread % {quads}u];
-        }}
+        let at = thread / {quads}u * {self.threads}u + thread % {quads}u;
+        let total = {" + ".join(f"sums[at + {run * quads}u]" for run in range(runs))};
         put(layer, first_row + thread / {quads}u, first_column + thread % {quads}u * 4u, total);
     }}"""
 

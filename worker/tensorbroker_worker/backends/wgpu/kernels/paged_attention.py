@@ -44,7 +44,7 @@ class _Layer:
         self._rows, self._vectors = self._tokens * self._groups * self._heads, -(-self._width // 4)
         # Most of a large step's tokens are in prompts, so few of its sequences' slots are in use.
         in_use = self._blocks - self._sequences + min(self._sequences, BLOCK_ROWS)
-        busy = _SOFTWARE_BUSY_GROUPS if workspace.software else _BUSY_GROUPS
+        busy = _SOFTWARE_BUSY_GROUPS if workspace.traits.software else _BUSY_GROUPS
         wanted = power_of_two(-(-busy // (in_use * self._groups)))
         self._splits = min(max(wanted, _LEAST_SPLITS), _MOST_SPLITS)
         self._sums = workspace.scratch(16 * self._splits * self._rows * self._vectors)

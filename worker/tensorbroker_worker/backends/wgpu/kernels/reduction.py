@@ -164,7 +164,9 @@ def _pass(
     tiles = -(-outputs // (columns * width))
     steps = -(-length // lanes)
     whole = steps <= _STEPS or (steps <= _MAX_STEPS and tiles >= _ENOUGH_GROUPS)
-    splits = 1 if whole else min(-(-steps // _STEPS), workspace.max_binding // (outputs * fold.acc_bytes) or 1)
+    splits = (
+        1 if whole else min(-(-steps // _STEPS), workspace.traits.max_binding // (outputs * fold.acc_bytes) or 1)
+    )
     span = -(-steps // splits) * lanes
 
     cells = range(width)

@@ -91,7 +91,7 @@ class _Sort:
         self._source = Access(operand, [range(len(operand.shape) - 1), [len(operand.shape) - 1]])
         self._rows, self._length = self._source.sizes
         self._key_bytes = int(self._source.kind[1:]) // 8
-        self._items = 8 if 9 * _THREADS * (self._key_bytes + 4) <= workspace.max_shared else 4
+        self._items = 8 if 9 * _THREADS * (self._key_bytes + 4) <= workspace.traits.max_shared else 4
         self._tile = self._items * _THREADS
         self._tiles = -(-self._length // self._tile)  # in a row
 

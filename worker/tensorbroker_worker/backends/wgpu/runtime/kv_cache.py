@@ -2,7 +2,7 @@
 
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends.interface import KVCache
-from tensorbroker_worker.backends.wgpu.compiler import Traits
+from tensorbroker_worker.backends.wgpu.codegen.shader import Traits
 from tensorbroker_worker.backends.wgpu.kernels.paged_attention import MOST_SOFTWARE_PAGES
 from tensorbroker_worker.backends.wgpu.runtime import native
 from tensorbroker_worker.backends.wgpu.runtime.buffers import Buffer, BufferPool
@@ -18,7 +18,10 @@ class DeviceCache(KVCache):
         self.most_pages = min(most_pages, traits.max_binding // page.nbytes)
 
     async def resize(self, pages: int) -> None:
-        old, new = self.operand, self._pool.acquire(self._pool.rounded(pages * self.page_bytes)) if pages else None
+        old, size = self.operand, self._pool.rounded(pages * self.page_bytes) if pages else 0
+        if old is not None and old.size == size:
+            return
+        new = self._pool.acquire(size) if size else None
         if old is not None:
             if new is not None:
                 self._gpu.copy([(old.allocation, 0, new.allocation, 0, min(old.size, new.size))])

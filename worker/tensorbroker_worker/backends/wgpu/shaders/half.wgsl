@@ -8,7 +8,9 @@ fn to_half(x: f32) -> f32 {
     return select(with_sign(rounded, x), x, is_nan(x));
 }
 
+// A driver may flush subnormal halves, or lose infinity and NaN. Where it does not (EXACT_HALVES), it is faster.
 fn from_half(bits: u32) -> f32 {
+    if EXACT_HALVES { return unpack2x16float(bits).x; }
     let size = bits & 0x7fffu;
     let normal = (size << 13u) + select(0x38000000u, 0x70000000u, size >= 0x7c00u);
     let widened = select(normal, bitcast<u32>(f32(size) * 5.9604644775390625e-8), size < 0x400u);
