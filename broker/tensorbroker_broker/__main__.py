@@ -194,9 +194,9 @@ def main() -> None:
 
         def each_second() -> None:
             if web is not None:
-                web.pages.show(
-                    server.status(public=True), time.monotonic(), publisher is not None and not publisher.succeeded
-                )
+                loading = publisher is not None and not publisher.succeeded
+                awaited = "the pool's models are being loaded" if loading else None
+                web.pages.show(server.status(public=True), time.monotonic(), awaited)
 
         server.serve(each_second)
         if publisher is not None and publisher.failed:

@@ -9,8 +9,8 @@ from typing import Any
 
 from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.supervision import startup_models
-from tensorbroker_broker.web.endpoint import Endpoint
 from tensorbroker_protocol.host import addresses, keys
+from tensorbroker_protocol.host.http import Endpoint
 from tensorbroker_protocol.host.settings import Settings
 from tensorbroker_protocol.host.sizes import parse_size
 from tensorbroker_protocol.host.values import parse_choice, parse_count, parse_positive

@@ -54,6 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("stop", pools.stop, "let a pool finish its accepted work, and stop it"),
         ("run", models.run, "run a model on inputs from files"),
         ("publish", models.publish, "publish models to a pool"),
+        ("list", pools.list_published, "list what is published"),
+        ("unpublish", pools.unpublish, "remove published names"),
     ):
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(action=action)
@@ -72,6 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             subparser.add_argument(
                 "--shared", action="store_true", help="in a pool with keys, let all keys use them"
             )
+        elif name == "unpublish":
+            subparser.add_argument("names", nargs="+", metavar="NAME")
         elif name != "stop":
             subparser.add_argument("--json", action="store_true", help="print JSON")
         if name == "top":

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from support.statuses import ODD_NAME, STATUS
-from tensorbroker_broker.web.endpoint import Endpoint
 from tensorbroker_broker.web.pages import Pages
 from tensorbroker_broker.web.server import MAX_CONNECTIONS, WebServer
+from tensorbroker_protocol.host.http import Endpoint
 
 
 @pytest.fixture
@@ -58,8 +58,8 @@ def test_health_says_what_is_wrong(pages):
     assert health() == [ok, ok]
     assert health(now=11) == [(503, b"the broker's loop has stood still for 11 s\n")] * 2
     assert pages.answer("/metrics", 11).code == 503
-    pages.show(STATUS, 0, loading=True)
-    assert health() == [ok, (503, b"the pool's models are being published\n")]
+    pages.show(STATUS, 0, awaited="the API is starting")
+    assert health() == [ok, (503, b"the API is starting\n")]
     pages.show(STATUS.replace(workers=(STATUS.workers[0].replace(state="starting"),)), 0)
     assert health() == [ok, (503, b"no worker is ready\n")]
     pages.show(STATUS.replace(stopping=True), 0)

@@ -1,4 +1,5 @@
 import importlib.metadata
+import json
 import zipfile
 from pathlib import Path
 
@@ -123,6 +124,33 @@ def test_publish_shares_a_model_with_other_keys_only_if_asked(folder, tmp_path):
             assert cli.main(["publish", "--address", team.address, *map(str, team.flags("alice")), *arguments]) == 0
         with team.connect("bob"):
             assert tb.published() == ["common"]
+
+
+def test_list_tells_what_each_key_sees_and_unpublish_removes_it(folder, capsys):
+    def ask(key, action, *arguments):
+        status = cli.main([action, "--address", team.address, *map(str, team.flags(key)), *arguments])
+        return status, "".join(capsys.readouterr())
+
+    def listed(key):
+        return [(row["name"], row["kind"], row["access"]) for row in json.loads(ask(key, "list", "--json")[1])]
+
+    with Team(folder) as team:
+        team.serve()
+        assert ask("bob", "list") == (0, "nothing is published\n")
+        with team.connect("alice"):
+            model = tb.onnx.load(parsed("g (float[] x) => (float[] y) { y = Neg(x) }"))
+            version = tb.publish("negate", model, shared=True).version
+            tb.publish("table", A)
+        assert listed("bob") == [("negate", "model", "shared")]
+        assert listed("alice") == [("negate", "model", "shared"), ("table", "tensors", "private")]
+        assert listed("root") == [("negate", "model", "shared"), ("table", "tensors", "foreign")]
+        _, first, second = [line.split() for line in ask("alice", "list")[1].splitlines()]
+        assert (first[2], second[3:5]) == (version[:12], ["24", "B"])
+        status, printed = ask("bob", "unpublish", "negate")
+        assert (status, "published by alice" in printed) == (1, True)
+        status, printed = ask("alice", "unpublish", "absent", "table")
+        assert (status, "nothing is published as 'absent'" in printed) == (1, True)
+        assert (ask("alice", "unpublish", "negate"), listed("alice")) == ((0, ""), [])
 
 
 def test_serve_publishes_its_models_before_it_says_that_it_is_serving(serve, tmp_path):

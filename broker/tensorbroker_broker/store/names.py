@@ -6,10 +6,12 @@ learns of the other's.
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from math import prod
 
 from tensorbroker_broker.access import Caller
 from tensorbroker_protocol.errors import AuthError, Error
 from tensorbroker_protocol.messages import objects
+from tensorbroker_protocol.ops.dtypes import ITEMSIZE
 from tensorbroker_protocol.records import Record
 
 SHARED = ""  # no key has this name
@@ -32,12 +34,26 @@ class Object(Record):
     def full_name(self) -> str:
         return f"{self.owner}:{self.name}" if self.private else self.name
 
+    @property
+    def kind(self) -> str:
+        return "model" if self.entries and self.entries[-1].path == objects.GRAPH_PATH else "tensors"
+
+    @property
+    def nbytes(self) -> int:
+        # A damaged catalogue may hold any dtype and shape, which is for a lookup to report.
+        return min(2**63, abs(sum(prod(entry.shape) * ITEMSIZE.get(entry.dtype, 0) for entry in self.entries)))
+
+    def listed(self, name: str, caller: Caller) -> objects.Listed:
+        access = "shared" if not self.private else "private" if self.owner == caller.name else "foreign"
+        return objects.Listed(name, self.kind, objects.version_of(self.entries), self.nbytes, access)
+
 
 class Names:
     """It never changes: a change gives another."""
 
     def __init__(self, published: Iterable[Object] = ()) -> None:
         self._by_name: dict[str, dict[str, Object]] = {}  # and then by scope
+        self._lists: dict[Caller, tuple[objects.Listed, ...]] = {}
         for item in published:
             self._by_name.setdefault(item.name, {})[item.scope] = item
 
@@ -64,6 +80,12 @@ class Names:
             elif item.private and caller.acts_as("operator"):
                 seen.setdefault(item.full_name, item)
         return dict(sorted(seen.items(), key=lambda pair: pair[0]))
+
+    def listed_for(self, caller: Caller) -> tuple[objects.Listed, ...]:
+        """The answer is kept, since a server may ask before each of its requests."""
+        if caller not in self._lists:
+            self._lists[caller] = tuple([item.listed(name, caller) for name, item in self.seen_by(caller).items()])
+        return self._lists[caller]
 
     def find(self, name: str, caller: Caller) -> Object:
         if (found := self._find(name, caller)) is not None:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Container, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from math import inf, prod
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 import zmq
@@ -20,14 +20,14 @@ from tensorbroker_broker.store.files import ObjectFiles
 from tensorbroker_broker.store.holds import Holds
 from tensorbroker_broker.store.limits import StoreLimits
 from tensorbroker_broker.store.location import Location
-from tensorbroker_broker.store.names import SHARED, Names, Object
+from tensorbroker_broker.store.names import SHARED, Names
 from tensorbroker_broker.store.uploads import Upload
 from tensorbroker_protocol.errors import Error, Failure, ProtocolError
 from tensorbroker_protocol.host import places, sockets
 from tensorbroker_protocol.messages import objects
 from tensorbroker_protocol.messages.compute import CHUNK_BYTES
 from tensorbroker_protocol.messages.status import PublishedStatus
-from tensorbroker_protocol.ops.dtypes import ITEMSIZE, Spec
+from tensorbroker_protocol.ops.dtypes import Spec
 
 log = logging.getLogger(__name__)
 
@@ -185,7 +185,7 @@ class ObjectStore:
         files = self._files
         match request:
             case objects.ListNames():
-                return objects.Names(tuple(files.names().seen_by(caller)))
+                return objects.Names(files.names().listed_for(caller))
             case objects.Lookup(client, name, known, claim):
                 found = files.names().find(name, caller)
                 self._holds.add((caller.key, client), claim, caller.name, [entry.digest for entry in found.entries])
@@ -229,7 +229,7 @@ class ObjectStore:
 
     def _list_published(self) -> None:
         if (names := self._files.names()) is not self._listed:
-            rows = [(name, item, _bytes_of(item)) for name, item in names.seen_by(Caller()).items()]
+            rows = [(name, item, item.nbytes) for name, item in names.seen_by(Caller()).items()]
             public = [(f"(private to {item.owner})" if item.private else name, size) for name, item, size in rows]
             self._listed = names
             self.listing = Listing(
@@ -346,8 +346,3 @@ class ObjectStore:
                 self._files.sweep(self._holds.digests(), [upload.partial for upload in self._uploads.values()])
             elif self._files.is_taken():
                 self._sweep_due, self._sweep_after = True, now + _POLL_MS / 1000
-
-
-def _bytes_of(item: Object) -> int:
-    # A damaged catalogue may hold any dtype and shape, which is for a lookup to report.
-    return min(2**63, abs(sum(prod(entry.shape) * ITEMSIZE.get(entry.dtype, 0) for entry in item.entries)))

@@ -42,7 +42,7 @@ class _Snapshot(NamedTuple):
     taken: float
     status: Status
     history: tuple[Point, ...]
-    loading: bool
+    awaited: str | None
 
 
 def _point(status: Status) -> Point:
@@ -65,17 +65,17 @@ def _point(status: Status) -> Point:
 class Pages:
     def __init__(self, address: str, status: Status, now: float) -> None:
         self._address = address
-        self._snapshot = _Snapshot(now, status, (), loading=True)
+        self._snapshot = _Snapshot(now, status, (), "the pool is starting")
         folder = resources.files(__package__) / "static"
         self._files = {
             path: Response(HTTPStatus.OK, (folder / name).read_bytes(), kind)
             for path, (name, kind) in _FILES.items()
         }
 
-    def show(self, status: Status, now: float, loading: bool = False) -> None:
-        """Take this second's status. `loading`: the models that the pool starts with are not yet published."""
+    def show(self, status: Status, now: float, awaited: str | None = None) -> None:
+        """Take this second's status. `awaited` says what keeps a pool from being ready, beside its workers."""
         history = (*self._snapshot.history[1 - _HISTORY_POINTS :], _point(status))
-        self._snapshot = _Snapshot(now, status, history, loading)
+        self._snapshot = _Snapshot(now, status, history, awaited)
 
     def answer(self, path: str, now: float) -> Response:
         snapshot = self._snapshot
@@ -102,7 +102,7 @@ def _unready(snapshot: _Snapshot) -> str | None:
         return "the pool is stopping"
     if not any(worker.state == "ready" for worker in snapshot.status.workers):
         return "no worker is ready"
-    return "the pool's models are being published" if snapshot.loading else None
+    return snapshot.awaited
 
 
 def _health(trouble: str | None) -> Response:

@@ -1,6 +1,5 @@
 """The HTTP server. It runs on threads of its own, so no browser can hold up the broker's loop."""
 
-import ipaddress
 import socket
 import socketserver
 import sys
@@ -10,10 +9,9 @@ from collections.abc import Iterable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
-from urllib.parse import urlsplit
 
-from tensorbroker_broker.web.endpoint import Endpoint
 from tensorbroker_broker.web.pages import Pages, Response
+from tensorbroker_protocol.host.http import Endpoint, HostNames
 
 MAX_CONNECTIONS = 64
 _SILENCE_SECONDS = 5
@@ -36,11 +34,9 @@ class WebServer(socketserver.ThreadingTCPServer):
     def __init__(self, endpoint: Endpoint, names: Iterable[str], pages: Pages) -> None:
         """`names` are further host names by which it may be reached. Raises OSError."""
         self.pages = pages
-        self._names = {
-            name.lower().rstrip(".") for name in ("localhost", socket.gethostname(), endpoint.host, *names)
-        }
+        self.names = HostNames([endpoint.host, *names])
         self._connections: dict[Any, None] = {}  # oldest first
-        self.address_family = socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+        self.address_family = endpoint.family
         try:
             super().__init__(endpoint, _Handler)
         except OSError as error:
@@ -51,14 +47,6 @@ class WebServer(socketserver.ThreadingTCPServer):
     def close(self) -> None:
         self.shutdown()
         self.server_close()
-
-    def knows(self, host: str) -> bool:
-        """A web page can point a name of its own at this address, and so read it. It cannot fake the name."""
-        try:
-            name = (urlsplit(f"//{host}").hostname or "").rstrip(".")
-            return name in self._names or ipaddress.ip_address(name) is not None
-        except ValueError:
-            return False
 
     def process_request(self, request: Any, client_address: Any) -> None:
         # The oldest gives way, so that connections which dawdle cannot make a health check fail.
@@ -87,8 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
     error_message_format = "%(explain)s\n"
 
     def do_GET(self) -> None:
-        # Every browser sends the name. Some health checkers do not.
-        if self.server.knows(self.headers.get("Host", "localhost")):
+        if self.server.names.admit(self.headers.get("Host")):
             response = self.server.pages.answer(self.path.partition("?")[0], time.monotonic())
         else:
             response = Response(HTTPStatus.FORBIDDEN, b"unknown host name: allow it with --http-name\n")

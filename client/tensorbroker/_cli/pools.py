@@ -5,12 +5,14 @@ import contextlib
 import dataclasses
 import json
 import time
+import warnings
 
 from tensorbroker._cli import top
-from tensorbroker._client import backends
+from tensorbroker._client import Client, backends, connect
+from tensorbroker._models import publishing
 from tensorbroker._session.options import resolve
 from tensorbroker._transport.broker_link import BrokerLink
-from tensorbroker_protocol.errors import Error
+from tensorbroker_protocol.errors import Error, FallbackWarning
 from tensorbroker_protocol.host import keys, linux
 from tensorbroker_protocol.host.sizes import format_size
 from tensorbroker_protocol.host.values import parse_positive
@@ -18,6 +20,7 @@ from tensorbroker_protocol.messages import control
 from tensorbroker_protocol.messages.status import Status, as_json
 
 _STOP_SECONDS = 60
+_SHOWN_DIGITS = 12  # of a version
 
 
 def list_backends(options: argparse.Namespace) -> None:
@@ -56,6 +59,39 @@ def show_status(options: argparse.Namespace) -> None:
         print(json.dumps({"address": address, **as_json(status)}, indent=2))
     else:
         print("\n".join(top.summary(address, status)))
+
+
+def list_published(options: argparse.Namespace) -> None:
+    with _connect(options):
+        rows = publishing.published(details=True)
+    if options.json:
+        print(json.dumps([row.as_dict() for row in rows], indent=2))
+    elif rows:
+        cells = [
+            (row.name, row.kind, row.version[:_SHOWN_DIGITS], format_size(row.bytes), row.access) for row in rows
+        ]
+        print("\n".join(top.table("name kind version size access", cells)))
+    else:
+        print("nothing is published")
+
+
+def unpublish(options: argparse.Namespace) -> None:
+    """A name that is not there does not keep the others from being removed."""
+    missing = []
+    with _connect(options):
+        for name in dict.fromkeys(options.names):
+            try:
+                publishing.unpublish(name)
+            except KeyError as error:
+                missing.append(error.args[0])
+    if missing:
+        raise ValueError("\n".join(missing))
+
+
+def _connect(options: argparse.Namespace) -> Client:
+    """The default pool is started if need be, since its store outlives it."""
+    warnings.simplefilter("ignore", FallbackWarning)
+    return connect(options.address, key=options.key, server_key=options.server_key)
 
 
 def watch(options: argparse.Namespace) -> None:

@@ -19,15 +19,15 @@ from tensorbroker_protocol.messages.status import Status, as_json, printable
 _NAME_COLUMNS = 32
 
 
-def _table(headings: str, rows: Sequence[Sequence[object]]) -> list[str]:
+def table(headings: str, rows: Sequence[Sequence[object]]) -> list[str]:
     columns = [
         Column(name, no_wrap=True, max_width=_NAME_COLUMNS if name == "program" else None)
         for name in headings.split()
     ]
-    table = Table(*columns, box=None, pad_edge=False)
+    grid = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    Console(file=(text := io.StringIO()), width=10**4, color_system=None, force_jupyter=False).print(table)
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+    Console(file=(text := io.StringIO()), width=10**4, color_system=None, force_jupyter=False).print(grid)
     return [line.rstrip() for line in text.getvalue().splitlines()]
 
 
@@ -52,7 +52,7 @@ def summary(address: str, status: Status) -> list[str]:
         )
         for w in status.workers
     ]
-    return [_heading(address, status), *_table("worker state pid clients memory restarts adapter", rows)]
+    return [_heading(address, status), *table("worker state pid clients memory restarts adapter", rows)]
 
 
 def overview(address: str, status: Status) -> list[str]:
@@ -80,9 +80,9 @@ def overview(address: str, status: Status) -> list[str]:
         *(printable(f"{row.name} is unavailable: {row.reason}") for row in status.backends if row.reason),
         *(printable(f"fell back {times} times: {reason}") for reason, times in fallbacks.most_common(3)),
         "",
-        *_table("worker state clients memory busy req/s queue batch restarts adapter", workers),
+        *table("worker state clients memory busy req/s queue batch restarts adapter", workers),
         "",
-        *(_table("program key host pid worker memory busy req/s weight", clients) if clients else ["no clients"]),
+        *(table("program key host pid worker memory busy req/s weight", clients) if clients else ["no clients"]),
     ]
 
 

@@ -19,12 +19,12 @@ from tensorbroker._models.shared.origins import Origins
 from tensorbroker._models.shared.values import is_for_host
 from tensorbroker._models.text import TextSettings
 from tensorbroker._programs.compiled import Compiled
-from tensorbroker._programs.publishing import GRAPH_PATH, entry, hold, stored_value
+from tensorbroker._programs.publishing import entry, hold, stored_value
 from tensorbroker._programs.traces import Names, Traces
 from tensorbroker._tensor import scopes
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.messages.objects import Entry, StoreLink, version_of
+from tensorbroker_protocol.messages.objects import GRAPH_PATH, Entry, StoreLink, version_of
 from tensorbroker_protocol.ops.dtypes import NAMES, Array, Spec
 
 # The graphs that were looked up last, by digest. A model that comes back, or gets new weights, keeps its traces.

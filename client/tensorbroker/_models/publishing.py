@@ -4,17 +4,18 @@ The table of ONNX's ops is loaded only for a model.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, overload
 
 from tensorbroker._client import Device, is_connected, session_for
 from tensorbroker._graph.dtypes import bfloat16_bits
 from tensorbroker._models.generation import trace_ahead
 from tensorbroker._programs.arrays import as_arrays, has_arrays
-from tensorbroker._programs.publishing import GRAPH_PATH, Path, handles, put, stored_value, with_store
+from tensorbroker._programs.publishing import Path, handles, put, stored_value, with_store
 from tensorbroker._programs.weights import Weights
 from tensorbroker._tensor.storage import bits_of, widened
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.messages import objects
+from tensorbroker_protocol.messages.objects import GRAPH_PATH
 
 _BFLOAT16 = ("tensorbroker.bfloat16",)  # ends the path of a tensor that is stored as such bits
 
@@ -92,9 +93,18 @@ async def lookup_async(name: str, *, device: Device | None = None) -> Any:
     return await session.on_thread(lambda: lookup(name, device=Device(session)))
 
 
-def published(*, device: Device | None = None) -> list[str]:
-    """The published names that this client can look up, in order."""
-    return list(with_store(session_for(device), lambda store: store.ask(objects.ListNames()).names))
+@overload
+def published(*, details: Literal[False] = False, device: Device | None = None) -> list[str]: ...
+@overload
+def published(*, details: Literal[True], device: Device | None = None) -> list[objects.Listed]: ...
+def published(*, details: bool = False, device: Device | None = None) -> list[Any]:
+    """The published names that this client can look up, in order.
+
+    With `details`, each is a record with a `name`, a `kind` ("model" or "tensors"), a `version`, its `bytes`, and
+    its `access`: "shared", "private", or "foreign" for another key's private name, which only an operator sees.
+    """
+    rows = with_store(session_for(device), lambda store: store.ask(objects.ListNames()).names)
+    return list(rows) if details else [row.name for row in rows]
 
 
 def unpublish(name: str, *, device: Device | None = None) -> None:

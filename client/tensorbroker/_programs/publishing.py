@@ -23,7 +23,6 @@ from tensorbroker_protocol.ops.dtypes import NAMES, Array, Spec
 T = TypeVar("T")
 Path = tuple[str, ...]
 
-GRAPH_PATH = ("tensorbroker.onnx",)  # of a published model's graph, which is JSON in a uint8 tensor
 _RETRY_SECONDS = 0.02
 _SMALL_BYTES = 2**20
 

@@ -19,6 +19,7 @@ from tensorbroker_protocol.records import Record
 MAX_NAMES = 10_000
 MAX_NAME_LENGTH = 256
 MAX_FULL_NAME_LENGTH = 64 + 1 + MAX_NAME_LENGTH  # an operator finds a key's private name as KEY:NAME
+GRAPH_PATH = ("tensorbroker.onnx",)  # of a model's last entry: its graph, as JSON in a uint8 tensor
 CLAIM_BYTES = 16
 MAX_UPLOADS = 16  # that one connection may have begun and not finished
 # Tensors are hashed, sent and written in pieces that stay in a core's cache from one step to the next.
@@ -113,8 +114,18 @@ class Missing(Record):
     digests: tuple[str, ...]
 
 
+class Listed(Record):
+    """`kind` is "model" or "tensors". `access` is "shared", "private", or "foreign": private to another key."""
+
+    name: str
+    kind: str
+    version: str
+    bytes: int
+    access: str
+
+
 class Names(Record):
-    names: tuple[str, ...]
+    names: tuple[Listed, ...]
 
 
 class Outcome(Record):
