@@ -66,6 +66,8 @@ class WholeText:
                 return self._full(numbers[0], node.spec)
             case "gather" if numbers[0] == 1:
                 return self._full(1, node.spec)
+            case "gather" if self._are_in_order(operands[1]) and alike(operands[0].spec.shape, node.spec.shape):
+                return operands[0]  # a table that was first cut to the text's length
             case "gather":
                 self._note_table(operands[0].spec.shape[-2], operands[1])
             case "scan" if numbers == [1] and node.attrs.kind == "sum":
@@ -83,6 +85,16 @@ class WholeText:
             self.limit(rows - self._counts[indices])
         elif self._are_ids(indices):
             self.vocabulary = min(self.vocabulary, rows)
+
+    def _are_in_order(self, node: Node) -> bool:
+        """Are these all of the positions, from the first to the last?"""
+        while self._counts.get(node) == 0 and node.op != "iota":
+            if node.op == "view" and not (
+                alike([node.spec.size], [self._length]) and node.attrs.covers(self._length)
+            ):
+                return False
+            (node,) = [x for x in node.operands if x in self._counts]
+        return self._counts.get(node) == 0
 
     def _are_ids(self, node: Node) -> bool:
         while node.op in ("cast", "view"):
