@@ -144,7 +144,7 @@ def test_a_timeout_covers_all_the_texts(cpu, embed, count):
 
 def test_a_timeout_covers_the_fetching_of_the_tokenizer(serve, embed):
     pool = serve("--no-gpu")
-    with tb.connect(pool.address, backend="cpu"), mock.patch("tensorbroker.text._encoder._tokenizers") as known:
+    with tb.connect(pool.address, backend="cpu"), mock.patch("tensorbroker.text._carried._tokenizers") as known:
         model, known.get.return_value, started = text_model(), None, time.monotonic()
         with frozen(pool.process.pid), pytest.raises(tb.Timeout):
             embed(model, "a", timeout=0.2)

@@ -3,28 +3,25 @@
 Nothing is padded: a call holds a chunk's texts of one length, and the worker packs all calls that wait.
 """
 
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorbroker._models.model import Model
 from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.text._carried import has_tokenizer, tokenizer_of, within
 from tensorbroker.text._encoder import encoder_of
 from tensorbroker.text._inputs import Inputs, chosen_prompt
 from tensorbroker.text._tokenizer import Tokens
 from tensorbroker_protocol.errors import Timeout
 from tensorbroker_protocol.host.values import named, parse_positive
 from tensorbroker_protocol.ops.dtypes import Array
-
-T = TypeVar("T")
 
 _CHUNK_TEXTS, _CHUNK_CHARACTERS = 2**10, 2**17
 _CALL_TOKENS = 2**11  # so that a batch has room for other clients' calls
@@ -36,9 +33,17 @@ _MEANS = {"mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"}  # the po
 
 @dataclass
 class Usage:
-    """Give one as `usage=`, and the call adds the tokens that the model read, special ones and prompts included."""
+    """The tokens that a model has read, special ones and prompts included, and those that it has generated.
+
+    A stream of text has one. `embed` and `rerank` add to one that they are given as `usage=`.
+    """
 
     prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
 
 
 def embed(
@@ -146,11 +151,11 @@ class _Job:
                 if calls is not None and len(calls) == 1 and not earlier:
                     started = self._start(calls)
                 else:
-                    started = self._in_time(partial(self._prepare_and_start, chunk, calls))
+                    started = within(self._left(), partial(self._prepare_and_start, chunk, calls))
                 self._read(earlier)
                 earlier = started
             self._read(earlier)
-        except Timeout as error:
+        except TimeoutError as error:
             raise self._explained(error) from None
         return self._finish()
 
@@ -199,7 +204,7 @@ class _Job:
         """The calls of a short first chunk, if making them takes neither a wait nor a trace."""
         characters = len(self._prompt) + len(self._query or "") + sum(map(len, chunk.texts))
         is_short = not chunk.first and len(chunk.texts) <= _SHORT_TEXTS and characters <= _SHORT_CHARACTERS
-        if not is_short or self._encoder.tokenizer is None:
+        if not is_short or not has_tokenizer(self._model):
             return None
         calls, tokens = self._calls(chunk)
         if not all(self._encoder.is_traced(self._model, call.arrays) for call in calls):
@@ -219,7 +224,7 @@ class _Job:
         """With the number of their tokens."""
         encoder, settings = self._encoder, self._encoder.settings
         inputs = self._inputs = self._inputs or Inputs(
-            encoder.load_tokenizer(), settings, self._prompt, self._query
+            tokenizer_of(self._model), settings, self._prompt, self._query
         )
         by_length: dict[int, tuple[list[int], list[Tokens]]] = defaultdict(lambda: ([], []))
         for row, tokens in enumerate(inputs.tokens(chunk.texts, chunk.first), chunk.first):
@@ -267,25 +272,6 @@ class _Job:
             self._usage.prompt_tokens += self._tokens
         result: Array = self._result[0] if self._is_single else self._result if self._count else self._result[:0]
         return result
-
-    def _in_time(self, work: Callable[[], T]) -> T:
-        if self._timeout is None:
-            return work()
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        left = self._left()
-        # An executor's thread would keep the process from ending while the pool does not answer.
-        threading.Thread(target=run, name="tensorbroker texts", daemon=True).start()
-        try:
-            return outcome.result(left)
-        except TimeoutError as error:
-            raise self._explained(error) from None
 
     def _left(self) -> float | None:
         if self._timeout is None:

@@ -36,9 +36,9 @@ class Inputs:
         added = tokenizer.added(1 if query is None else 2)
         self._room = self._count = max(0, (settings.max_length or _UNLIMITED) - added)
         self._prompt, self._query, self.unpooled = prompt, None, 0
-        _check_unicode(prompt, "the prompt")
+        check_unicode(prompt, "the prompt")
         if query is not None:
-            _check_unicode(query, "the query")
+            check_unicode(query, "the query")
             self._prompt, self._query_characters = "", len(prompt) + len(query)
             (self._query,) = tokenizer.ids(
                 [tokenizer.shortened(prompt + query, _COUNTED * self._room, self._from_end)]
@@ -57,7 +57,7 @@ class Inputs:
             )
         except (TypeError, UnicodeError):
             for number, text in enumerate(texts, first):
-                _check_unicode(text, f"text {number}")
+                check_unicode(text, f"text {number}")
             raise
         if query is None:
             return [tokenizer.joined(self._cut(ids, room)) for ids in rows]
@@ -76,7 +76,7 @@ class Inputs:
         return ids if len(ids) <= count else ids[len(ids) - count :] if self._from_end else ids[:count]
 
 
-def _check_unicode(text: str, name: str) -> None:
+def check_unicode(text: str, name: str) -> None:
     if not text.isascii() and (found := _SURROGATE.search(text)):
         raise ValueError(
             f"{name} has the lone surrogate {found[0]!r} at position {found.start()}, which is no character, so no "

@@ -49,6 +49,11 @@ class Tokenizer:
         """With no special tokens. Other threads may run meanwhile."""
         return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def text(self, ids: list[int]) -> str:
+        """With any special tokens."""
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
+        return text
+
     def joined(self, *texts: list[int]) -> Tokens:
         """One text or a pair, with the special tokens."""
         ids, types = list[int](), list[int]()
