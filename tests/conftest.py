@@ -127,6 +127,13 @@ def client(pool, engine, backend, host_threshold):
 
 
 @pytest.fixture
+def usual(pool, backend):
+    """On each engine, with the defaults that users have."""
+    with tb.connect(pool.address, backend=backend) as connected:
+        yield connected
+
+
+@pytest.fixture
 def cpu(pool):
     with tb.connect(pool.address, backend="cpu") as connected:
         yield connected

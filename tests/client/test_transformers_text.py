@@ -26,7 +26,7 @@ def clean(tmp_path_factory):
     return folder
 
 
-def test_a_decoder_carries_its_chat_settings_and_cannot_generate(cpu, tmp_path):
+def test_a_decoder_carries_its_chat_settings_and_generates(cpu, tmp_path):
     module = saved(tmp_path, "GPT2LMHeadModel").half()
     module.generation_config.eos_token_id = [3, 7]
     module.save_pretrained(tmp_path)
@@ -39,8 +39,8 @@ def test_a_decoder_carries_its_chat_settings_and_cannot_generate(cpu, tmp_path):
     text = model.text
     assert (text.end_tokens, text.max_length, text.special_tokens["eos_token"]) == ((3, 7), 64, "[SEP]")
     assert text.chat_template == "{{ messages }}{{ eos_token }}"
-    with pytest.raises(tb.Unsupported, match="no key-value cache"):
-        tb.generate(model, [1, 2])
+    expected = module.generate(torch.tensor([[1, 2]]), max_new_tokens=30, do_sample=False)[0, 2:].tolist()
+    assert list(tb.generate(model, [1, 2], 30)) == expected
 
 
 def test_a_sentence_folder_embeds_as_sentence_transformers_does(cpu, clean, tmp_path):

@@ -140,7 +140,9 @@ class _Answer:
         self.model, self._settings = model, settings_of(model, "generate", function)
         defaults = generate.__kwdefaults__ or {}
         for name in options.keys() - defaults.keys():
-            raise TypeError(f"tb.text.{function} has no option {name!r}. It takes stop, {', '.join(defaults)}.")
+            raise TypeError(
+                f"tb.text.{function} has no option {name!r}. It takes max_new_tokens, stop, {', '.join(defaults)}."
+            )
         self.options = checked_options({**defaults, **options, "max_new_tokens": count})
         self.finish_reason: FinishReason | None = None
         self.usage, self.logprobs = Usage(), list[Logprob]()
