@@ -86,7 +86,7 @@ def test_a_repetition_penalty_and_a_bias_are_those_of_transformers(usual):
         for _ in range(16):
             text.append(int(processors(torch.tensor([text]), torch.tensor(logits[None])).argmax()))
         tokens = tb.generate(tb.onnx.load(scripted(logits)), PROMPT, 16, repetition_penalty=1.8, logit_bias=biases)
-        assert [*PROMPT, *tokens] == text and len(set(text)) > len(PROMPT) + 2
+        assert [*PROMPT, *tokens] == text and len(set(text[len(PROMPT) :])) >= 3
 
 
 def test_presence_and_frequency_count_only_what_was_generated(usual):

@@ -271,7 +271,7 @@ class Streams:
         opened = self._open
         if isinstance(record, compute.Ended):
             if (stream := opened.pop(record.stream, None)) is not None:
-                changed.append(_end(stream, record.failure and record.failure.exception()))
+                changed.append(_end(stream, None if record.failure is None else record.failure.exception()))
             return
         for place, (number, token) in enumerate(zip(record.streams, record.ids)):
             if (stream := opened.get(number)) is None:

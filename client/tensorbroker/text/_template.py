@@ -61,7 +61,7 @@ class Conversation:
             _renderers[process] = renderer
         if "problem" in answer:
             raise ValueError(f"the model's chat template {answer['problem']}")
-        prompt: str | int = answer.get("text", answer.get("length"))
+        prompt: str | int = answer["text"] if "text" in answer else answer["length"]
         return prompt
 
 
