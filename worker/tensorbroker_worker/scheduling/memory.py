@@ -78,6 +78,7 @@ class Memory:
         self.host = host
         self.device = device
         self.quota = Quota(limit, "the worker")
+        self.idle_bytes = 0  # of the published tensors that nothing has used lately
         self.weight_moves = 0  # how often a published tensor has gained or lost a copy
         self.on_weight_move: Callable[[], None] = lambda: None
         self._given_back: Signal[None] | None = None
@@ -85,7 +86,7 @@ class Memory:
     async def reserve(self, amounts: Amounts, may_wait: Callable[[], bool]) -> None:
         """Take bytes for the time of a run. If they fit once other runs have ended, it waits for that."""
         while not self._took(amounts, may_wait):
-            await (self._given_back or self._expect_return())
+            await self.given_back()
 
     async def wait_for_room(self, amounts: Amounts, may_wait: Callable[[], bool] = lambda: True) -> None:
         """Like `reserve`, for a tensor that will stay. The caller then takes the bytes, before it waits again."""
@@ -103,8 +104,9 @@ class Memory:
             self._given_back = None
             signal.set()
 
-    def _expect_return(self) -> Signal[None]:
-        self._given_back = Signal()
+    def given_back(self) -> Signal[None]:
+        """It is set when there may be more room."""
+        self._given_back = self._given_back or Signal()
         return self._given_back
 
     def _took(self, amounts: Amounts, may_wait: Callable[[], bool]) -> bool:

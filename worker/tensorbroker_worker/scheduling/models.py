@@ -35,6 +35,7 @@ class Model:
             for position, weight in weights.items()
             if weight.spec.nbytes > KEEP_HOST_BYTES and weight.spec.size < terms.host_threshold
         }
+        self.last_used = 0.0  # when its last run began
         self.loaded_at = -1  # the value of `Memory.weight_moves` when all of its weights were last seen to be here
         self.family: Any = None  # its plans, for the usual case in which every small input is on the host
 

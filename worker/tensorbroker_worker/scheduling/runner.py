@@ -52,6 +52,7 @@ class Runner:
     ) -> None:
         """Finish every call, or raise. `failed` are a lone call's results that the plan leaves out."""
         memory, first, batch = self._memory, calls[0], _Batch(job, plan, calls)
+        first.model.last_used = perf_counter()
         is_exact = plan.shape.callers == 1 and not plan.joined
         amounts = self._amounts(plan.peak_bytes + is_exact * first.shared_bytes, plan, calls)
         # The runs that an isolated one would wait for cannot go on until it has ended.

@@ -1,32 +1,36 @@
 """A session's use of published tensors: whether it may read them, and waiting until they are loaded."""
 
+from collections.abc import Awaitable
+
 from tensorbroker_protocol.errors import Error, Failure
 from tensorbroker_protocol.messages import compute, objects
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.serving.published import Published
+from tensorbroker_worker.serving.residency import Residency
 from tensorbroker_worker.serving.session import Session
 from tensorbroker_worker.serving.work import CallWork, Work
 
 
 class Access:
-    def __init__(self, memory: Memory, published: Published) -> None:
+    def __init__(self, memory: Memory, published: Published, residency: Residency) -> None:
         self._memory = memory
         self._published = published
+        self._residency = residency
 
     def start(self, work: Work) -> None:
         """Start work once the published tensors that it reads are on this worker."""
         model, moves = work.model if type(work) is CallWork else None, self._memory.weight_moves
         if model is None or model.loaded_at != moves:
-            if self._published.absent and (lacking := self._published.lacking(work.published)):
-                return self._memory.tasks.begin(self._load_and_start(work, lacking))
+            if (loading := self._residency.load(work)) is not None:
+                return self._memory.tasks.begin(self._load_and_start(work, loading))
             if model is not None:
                 model.loaded_at = moves
         work.start(work)
 
-    async def _load_and_start(self, work: Work, lacking: list[Value]) -> None:
+    async def _load_and_start(self, work: Work, loading: Awaitable[None]) -> None:
         try:
-            await self._published.load(lacking)
+            await loading
         except Exception as error:
             work.fail(Failure.of(error))
         else:

@@ -4,11 +4,8 @@ import contextlib
 import gc
 import time
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 import zmq
 
@@ -21,7 +18,7 @@ from tensorbroker_protocol.host.shared_memory import map_segment
 from tensorbroker_protocol.host.values import may_spin
 from tensorbroker_protocol.messages import compute, control
 from tensorbroker_worker.scheduling.lanes import Lanes
-from tensorbroker_worker.scheduling.memory import Memory, Value
+from tensorbroker_worker.scheduling.memory import Memory
 from tensorbroker_worker.serving.principals import Account
 from tensorbroker_worker.serving.published import Published
 from tensorbroker_worker.serving.replies import Debt, Replies
@@ -64,7 +61,6 @@ class Server:
         self._accounts: dict[bytes, Account] = {}
         self._gate = Gate(lambda key, _: key in self._accounts) if socket.getsockopt(zmq.CURVE_SERVER) else None
         self._by_token: dict[bytes, Session] = {}
-        self._sessions: WeakSet[Session] = WeakSet()  # with those that have ended, whose work may still run
         self._by_peer: dict[bytes, Session] = {}
         self._descriptors: dict[bytes, int] = {}  # of each peer's connection
         self._known: Counter[int] = Counter()  # a descriptor may be reused before its last session has ended
@@ -78,9 +74,6 @@ class Server:
         self._shortcuts: Shortcuts | None = None
         with contextlib.suppress(OSError):
             self._shortcuts = None if self._remote else Shortcuts(self._by_token, self._accept)
-        memory.quota.relieve = partial(self._relieve, lambda value: value.nbytes)
-        if memory.device is not None:
-            memory.device.relieve = partial(self._relieve, lambda value: value.buffer.size if value.buffer else 0)
 
     def serve(self, broker: sockets.Link) -> None:
         """Return once the broker is gone, or has asked for a stop and the accepted work is done."""
@@ -139,20 +132,6 @@ class Server:
         if self._gate is not None:
             self._gate.close()
 
-    def _relieve(self, size: Callable[[Value], int], count: int) -> None:
-        """Free idle KV caches, and then published copies, first those of the sessions idle longest."""
-        if (count := self._steps.streams.relieve(count)) <= 0:
-            return
-        last_used: dict[Value, float] = {}
-        for session in sorted(self._sessions, key=lambda session: session.last_used):
-            weights = [weight for model in session.handles.models.values() for weight in model.weights.values()]
-            last_used.update(dict.fromkeys([*weights, *session.tensors.by_id.values()], session.last_used))
-        for session in self._sessions:
-            for work in filter(lambda work: work.started, [*session.order.work, *session.stateless]):
-                last_used.update(dict.fromkeys(work.published, float("inf")))
-        last_used.update(dict.fromkeys(self._steps.streams.weights_in_use(), float("inf")))
-        self._published.relieve(count, size, last_used)
-
     def _drained(self) -> bool:
         return not any(session.serving for session in self._by_token.values())
 
@@ -162,12 +141,13 @@ class Server:
                 case control.Grant(token, terms, principal):
                     account = None if principal is None else self._account(principal)
                     self._by_token[token] = Session(token, terms, account, self._services)
-                    self._sessions.add(self._by_token[token])
+                    self._steps.residency.sessions.add(self._by_token[token])
                     broker.send(control.TO_BROKER.encode([control.Granted(token)]))
                 case control.Revoke(token) if token in self._by_token:
                     self._end(self._by_token[token], Failure("WorkerLost", "the lease has ended"))
                 case control.Check():
                     self._steps.streams.tick()
+                    self._steps.residency.tick()
                     self._calls.models.release_unclaimed()
                     self._published.tick()
                     self._lanes.review()

@@ -20,6 +20,7 @@ from tensorbroker_worker.serving.handles import Models
 from tensorbroker_worker.serving.published import Published
 from tensorbroker_worker.serving.replies import Debt
 from tensorbroker_worker.serving.requests import Requests
+from tensorbroker_worker.serving.residency import Residency
 from tensorbroker_worker.serving.session import Session, Waiting
 from tensorbroker_worker.serving.streams import Streams
 from tensorbroker_worker.serving.uploads import Piece, Uploads
@@ -34,9 +35,10 @@ _SPANNED = (compute.Upload, compute.Free, compute.Bind, compute.Attach)
 class Steps:
     def __init__(self, lanes: Lanes, memory: Memory, published: Published, blame_file: Path) -> None:
         self._lanes = lanes
-        self._access = Access(memory, published)
+        self.residency = residency = Residency(memory, published)
+        self._access = Access(memory, published, residency)
         self.calls = calls = Calls(lanes, memory, Models(published), self._access, blame_file)
-        self.streams = streams = Streams(lanes, memory, published, calls)
+        self.streams = streams = Streams(lanes, memory, residency, calls)
         requests, uploads = Requests(lanes, memory), Uploads(memory)
         self._answering: dict[type, Callable[[Session, Work, Any], Coroutine[Any, Any, None]]] = {
             compute.Read: requests.read,

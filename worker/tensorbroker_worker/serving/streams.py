@@ -1,6 +1,6 @@
 """The steps that open, allow and stop streams of tokens, and the decoders that serve them."""
 
-from collections.abc import Awaitable, Hashable, Iterator
+from collections.abc import Awaitable, Hashable
 from time import perf_counter
 from weakref import WeakValueDictionary
 
@@ -14,7 +14,7 @@ from tensorbroker_worker.compiler.packing.builder import Unpackable
 from tensorbroker_worker.compiler.packing.decoder import decoder_of
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.lanes import Lanes
-from tensorbroker_worker.scheduling.memory import Memory, Value
+from tensorbroker_worker.scheduling.memory import Memory
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.sequences.decoder import Decoder
 from tensorbroker_worker.scheduling.sequences.programs import DecoderPrograms
@@ -22,7 +22,7 @@ from tensorbroker_worker.scheduling.sequences.scheduler import Step
 from tensorbroker_worker.scheduling.sequences.sequence import Sequence
 from tensorbroker_worker.scheduling.sequences.steps import Drawn, Host
 from tensorbroker_worker.serving.calls import Calls
-from tensorbroker_worker.serving.published import Published
+from tensorbroker_worker.serving.residency import Residency
 from tensorbroker_worker.serving.session import Session, Waiting
 
 
@@ -63,10 +63,10 @@ class Stream(Sequence):
 
 
 class Streams:
-    def __init__(self, lanes: Lanes, memory: Memory, published: Published, calls: Calls) -> None:
-        self.host, self.busy = Host(lanes, memory, calls.batcher.plans, calls.batcher.runner), set[Decoder]()
-        self._tasks, self._memory, self._published, self._calls = lanes.tasks, memory, published, calls
-        self._decoders: dict[Hashable, Decoder] = {}
+    def __init__(self, lanes: Lanes, memory: Memory, residency: Residency, calls: Calls) -> None:
+        self.host = Host(lanes, memory, calls.batcher.plans, calls.batcher.runner)
+        self._tasks, self._memory, self._residency, self._calls = lanes.tasks, memory, residency, calls
+        self._decoders = residency.decoders
         self._programs: WeakValueDictionary[Hashable, DecoderPrograms] = WeakValueDictionary()
         self._making: dict[Hashable, Signal[DecoderPrograms]] = {}
 
@@ -92,22 +92,14 @@ class Streams:
 
     def tick(self) -> None:
         now = perf_counter()
-        self._decoders = {key: decoder for key, decoder in self._decoders.items() if decoder.tick(now)}
+        for key in [key for key, decoder in self._decoders.items() if not decoder.tick(now)]:
+            del self._decoders[key]
 
-    def relieve(self, count: int) -> int:
-        """Free the caches of idle decoders, until that makes so many bytes. Returns how many are still lacking."""
-        for decoder in self._decoders.values():
-            if count > 0 and decoder not in self.busy:
-                count -= decoder.cache.nbytes
-                decoder.cache.release()
-        return count
+    def load(self, decoder: Decoder) -> Awaitable[None] | None:
+        return self._residency.load(decoder)
 
-    def weights_in_use(self) -> Iterator[Value]:
-        return (weight for decoder in self.busy for weight in decoder.model.weights.values())
-
-    def load(self, model: Model) -> Awaitable[None] | None:
-        lacking = self._published.absent and self._published.lacking(model.weights.values())
-        return self._published.load(lacking) if lacking else None
+    def count_busy(self) -> int:
+        return sum([decoder.is_busy for decoder in self._decoders.values()])
 
     def tell(self, step: Step, drawn: Drawn, numbers: list[int]) -> None:
         by_owner: dict[Session, list[int]] = {}

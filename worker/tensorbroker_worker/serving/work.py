@@ -1,6 +1,6 @@
 """The calls and reads that a session has under way."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from tensorbroker_protocol.errors import Failure
@@ -42,11 +42,6 @@ class Work:
         """The memory that it is expected to take."""
         return 0
 
-    @property
-    def published(self) -> Collection[Value]:
-        """The published tensors that it reads, among others."""
-        return self.held
-
     def fail(self, failure: Failure) -> None:
         self.owner.replies.answer(self.debt, Done(self.request, None, failure))
         self.owner.end(self)
@@ -58,10 +53,6 @@ class CallWork(Call, Work):
     @property
     def footprint(self) -> int:
         return self.sized.footprint + self.shared_bytes
-
-    @property
-    def published(self) -> Collection[Value]:
-        return self.model.weights.values()
 
     def needs(self, position: int) -> bool:
         return self.made[position].references > 1

@@ -27,7 +27,7 @@ class Cache:
         self.operands = [Value(layer.page) for layer in form.layers]
         self.page_bytes = max(_PAGE_TABLE_BYTES, sum([layer.page_bytes for layer in self._layers]))
         self.most_pages = min([layer.most_pages for layer in self._layers], default=2**31)
-        self.ceiling = self.most_pages  # of its growth. It is lowered when the cache has left a step no room
+        self.ceiling = self.most_pages  # of its growth. It is lowered when other work lacks room
 
     @property
     def nbytes(self) -> int:
@@ -56,11 +56,13 @@ class Cache:
         # Room to grow spares it a preemption at every page.
         spare = ((quota.limit or 0) - quota.used - more) // 8 // self.page_bytes
         await self.resize(pages + max(0, min(spare, pages // 4, self.ceiling - pages)))
+        self.ceiling = max(self.ceiling, pages)
 
     def _most(self) -> int:
-        """Half of what it has and what is free. It is copied at each growth, so a small gain counts as none."""
+        """Half of what it has and what is free or idle. A growth copies it, so a small gain counts as none."""
         quota, capacity = self._memory.quota, self.pages.capacity
-        room = (quota.limit or 0) - quota.used + quota.temporary + capacity * self.page_bytes
+        room = (quota.limit or 0) - quota.used + quota.temporary + self._memory.idle_bytes
+        room += capacity * self.page_bytes
         most = min(self.ceiling, room // 2 // self.page_bytes)
         return most if most > capacity + capacity // 8 else capacity
 

@@ -26,9 +26,11 @@ class Server(Protocol):
     """What a decoder needs of the layer that has sessions."""
 
     host: Host
-    busy: set["Decoder"]
 
-    def load(self, model: Model) -> Awaitable[None] | None:
+    def count_busy(self) -> int:
+        """Of its decoders."""
+
+    def load(self, decoder: "Decoder") -> Awaitable[None] | None:
         """Bring the weights that are not on this worker, if there are any."""
 
     def tell(self, step: Step, drawn: Drawn, numbers: list[int]) -> None:
@@ -48,12 +50,12 @@ class Decoder:
         self._most_tokens = MAX_TOKENS  # halved whenever a step lacks memory
         self._failed: list[tuple[Step, Exception | None]] = []  # a step that failed, and those after it
         self._is_decoding = self._may_shrink = False
-        self._last_used = perf_counter()
+        self.is_busy, model.last_used = False, perf_counter()
 
     def wake(self) -> None:
         """Call this when a sequence may be able to run."""
-        if self not in self._server.busy and (self.scheduler.running or self.scheduler.waiting):
-            self._server.busy.add(self)
+        if not self.is_busy and (self.scheduler.running or self.scheduler.waiting):
+            self.is_busy = True
             self._tasks.ready.append(self._run())
 
     def tick(self, now: float) -> bool:
@@ -64,11 +66,19 @@ class Decoder:
             if now > sequence.deadline:
                 scheduler.end(sequence, _TOO_LATE)
         self._may_shrink = True
+        self.cache.ceiling = min(self.cache.most_pages, 2 * self.cache.ceiling)
         self.wake()
-        if self in self._server.busy or now < self._last_used + IDLE_SECONDS:
+        if self.is_busy or now < self.model.last_used + IDLE_SECONDS:
             return True
         self.cache.release()
         return bool(scheduler.paused)
+
+    def give_way(self) -> bool:
+        """Halve the cache before the next step, for another model. False if one sequence needs all of it."""
+        cache = self.cache
+        longest = max([len(sequence.table) + 1 for sequence in self.scheduler.running], default=1)
+        cache.ceiling = min(cache.ceiling, max(longest, cache.pages.capacity // 2))
+        return cache.ceiling < cache.pages.capacity
 
     async def _run(self) -> None:
         """At most two steps are under way, so the tokens that a new step lacks are all from the last one."""
@@ -77,8 +87,8 @@ class Decoder:
             while True:
                 if self._failed:
                     await last if last else None
-                    await self._recover()
-                if (loading := self._server.load(self.model)) is not None:
+                    self._recover()
+                if (loading := self._server.load(self)) is not None:
                     await loading
                 step, before = await self._next_step(), last
                 last = await self._start(step, before) if step.sequences else None
@@ -92,13 +102,17 @@ class Decoder:
         except Exception as error:
             await last if last else None
             self._fail_all(error)
-        self._server.busy.remove(self)
-        self.cache.ceiling = self.cache.most_pages
-        self._most_tokens, self._is_decoding, self._last_used = MAX_TOKENS, False, perf_counter()
+        self.is_busy, self.cache.ceiling = False, self.cache.most_pages
+        self._most_tokens, self._is_decoding, self.model.last_used = MAX_TOKENS, False, perf_counter()
+        self._memory.wake_waiting()
 
     async def _next_step(self) -> Step:
         scheduler, cache, body = self.scheduler, self.cache, self._steps.body
-        if cache.should_grow(wanted := scheduler.wanted_pages()):
+        if cache.ceiling < cache.pages.capacity:
+            scheduler.preempt_all()
+            await cache.resize(cache.ceiling)
+            self._memory.wake_waiting()
+        elif cache.should_grow(wanted := scheduler.wanted_pages()):
             await cache.grow(wanted)
         elif self._may_shrink and not scheduler.waiting and (capacity := cache.smaller()) is not None:
             await cache.resize(capacity)
@@ -137,7 +151,7 @@ class Decoder:
         self.scheduler.settle(step)
         return self._memory.wake_waiting()
 
-    async def _recover(self) -> None:
+    def _recover(self) -> None:
         """Compute the failed steps again: with fewer tokens, beside a smaller cache, or one sequence at a time."""
         (step, error), scheduler, cache = self._failed[0], self.scheduler, self.cache
         assert error is not None
@@ -148,9 +162,7 @@ class Decoder:
         if lacks_memory and len(step.ids) > 1:
             self._most_tokens = len(step.ids) // 2
         elif lacks_memory and cache.pages.capacity > needed:
-            scheduler.preempt_all()
             cache.ceiling = max(needed, cache.pages.capacity // 2)
-            await cache.resize(cache.ceiling)
         elif len(step.sequences) == 1 or isinstance(error, Unsupported):
             for sequence in step.sequences:
                 scheduler.end(sequence, _failure_of(error))
@@ -163,7 +175,7 @@ class Decoder:
         try:
             await cache.fit(pages_for(sequence.length))
         except MemoryError as lack:
-            if len(self._server.busy) > 1:
+            if self._server.count_busy() > 1:
                 return False  # the others' pages come free in time
             scheduler.end(sequence, Failure.of(OutOfMemory(f"{scheduler.need_of(sequence)}: {lack}")))
         return True
