@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from support.rig import Rig
-from support.segments import Plan, boundaries, dense
+from support.segments import Plan, boundaries, dense, whole
 from support.torch_rigs import TORCH_RIGS, torch_rig
+from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.rules import Along
 from tensorbroker_protocol.ops.segments import PackedAttention
@@ -171,6 +172,20 @@ def test_wgpu_with_as_many_splits_as_on_a_card(monkeypatch):
     layer.check((sequence, 1))
 
 
+def test_wgpu_refuses_what_its_kernels_cannot_do():
+    def reason(tokens, heads, depth):
+        shapes = [(tokens, heads, depth), (tokens, 1, depth), (tokens, 1, depth), (PAGE_TOKENS, 1, 2 * depth)]
+        specs = [*(Spec("float32", shape) for shape in shapes), Spec("int32", (2,)), Spec("int32", (1,))]
+        layer = whole(specs, ("paged_attention", PackedAttention(1, 1, after=0), (0, 1, 2, 3, 4, 5, 5, 5)))
+        return device.compiler().obstacle(layer.graph, 6, False).reason
+
+    device = rig_of("wgpu").device
+    assert "no attention kernel" in reason(1, 1, 516)
+    assert "partial sums" in reason(device.traits.max_binding // 2**12, 12, 64)
+    with pytest.raises(Unsupported, match="float64"):
+        device.kv_cache(Spec("float64", (PAGE_TOKENS, 1, 8)), "highest")
+
+
 def rotated(entries, x, shape, form):
     """Appends rotary positions of node `x`, with the angles' cosines and sines in nodes 5 and 6, of 7 inputs."""
 
@@ -178,12 +193,12 @@ def rotated(entries, x, shape, form):
         entries.append((op, attrs, operands))
         return len(entries) + 6
 
-    whole, half = View.of(shape), shape[2] // 2
+    dense_view, half = View.of(shape), shape[2] // 2
     if form == "pairs":
         pairs = View.of((*shape[:2], half, 2))
-        turned = add("view", whole, add("view", pairs._replace(strides=(*pairs.strides[:3], -1), offset=1), x))
+        turned = add("view", dense_view, add("view", pairs._replace(strides=(*pairs.strides[:3], -1), offset=1), x))
     else:
-        first, second = (add("view", whole.sliced(2, start, half), x) for start in (0, half))
+        first, second = (add("view", dense_view.sliced(2, start, half), x) for start in (0, half))
         turned = add("concat", Along(2), add("negative", (), second), first)
     return add("add", (), add("multiply", (), x, 5), add("multiply", (), turned, 6))
 

@@ -20,7 +20,7 @@ from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Traits, W
 from tensorbroker_worker.backends.wgpu.codegen.storage import device_bytes
 from tensorbroker_worker.backends.wgpu.kernels import attention, pointwise, reduction, rows, sampling, scan, sorting
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Product, Tiling
-from tensorbroker_worker.backends.wgpu.kernels.paged_attention import paged_attention
+from tensorbroker_worker.backends.wgpu.kernels.paged_attention import LEAST_SPLITS, paged_attention
 from tensorbroker_worker.backends.wgpu.kernels.siblings import with_products
 
 _MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
@@ -93,16 +93,18 @@ class Compiler(NamedTuple):
                     f"a tensor is larger than the {format_size(largest)} that this adapter can bind", ""
                 )
         if graph.nodes[index].op in ("packed_attention", "paged_attention", "reduce_segments", "sample"):
-            return self._obstacle_to_segments(graph, index)
+            return self._obstacle_to_sizes(graph, index)
         return None
 
-    def _obstacle_to_segments(self, graph: Graph, index: int) -> Obstacle | None:
+    def _obstacle_to_sizes(self, graph: Graph, index: int) -> Obstacle | None:
         node = graph.nodes[index]
         operands = [graph.nodes[operand].spec for operand in node.operands]
         if not all(spec.size for spec in operands):
             return BETTER_ON_HOST
         if node.op.endswith("attention") and not attention.fits(graph, index, self.traits.max_shared):
             return Obstacle(f"this adapter has no attention kernel for keys of {label(operands[1])}", "")
+        if node.op == "paged_attention" and LEAST_SPLITS * device_bytes(node.spec) > self.traits.max_binding:
+            return Obstacle(f"this adapter cannot bind attention's partial sums of {label(node.spec)}", "")
         if node.op == "reduce_segments" and operands[0].shape[0] > reduction.MAX_SEGMENTED_ROWS:
             return Obstacle(f"a GPU reduces texts of at most {reduction.MAX_SEGMENTED_ROWS:,} tokens in all", "")
         if node.op == "sample" and operands[0].shape[1] > sampling.MAX_VOCABULARY:

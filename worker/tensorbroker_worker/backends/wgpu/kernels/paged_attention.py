@@ -19,10 +19,10 @@ from tensorbroker_worker.backends.wgpu.kernels.attention import BLOCK_ROWS, MAX_
 from tensorbroker_worker.backends.wgpu.kernels.pointwise import each_element
 
 _BUSY_GROUPS, _SOFTWARE_BUSY_GROUPS = 1024, 1
-_LEAST_SPLITS, _MOST_SPLITS = 2, 32
+LEAST_SPLITS, _MOST_SPLITS = 2, 32
 _SPLIT_KEYS = 32  # a split has a multiple of this, so that its tiles are full
 # lavapipe stops a shader's loops after 65,535 iterations in all, and a split takes fewer than one for each key.
-MOST_SOFTWARE_PAGES = 2**16 * _LEAST_SPLITS // PAGE_TOKENS
+MOST_SOFTWARE_PAGES = 2**16 * LEAST_SPLITS // PAGE_TOKENS
 
 
 def paged_attention(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
@@ -46,7 +46,7 @@ class _Layer:
         in_use = self._blocks - self._sequences + min(self._sequences, BLOCK_ROWS)
         busy = _SOFTWARE_BUSY_GROUPS if workspace.traits.software else _BUSY_GROUPS
         wanted = power_of_two(-(-busy // (in_use * self._groups)))
-        self._splits = min(max(wanted, _LEAST_SPLITS), _MOST_SPLITS)
+        self._splits = min(max(wanted, LEAST_SPLITS), _MOST_SPLITS)
         self._sums = workspace.scratch(16 * self._splits * self._rows * self._vectors)
         self._totals = workspace.scratch(8 * self._splits * self._rows)  # each after its top score
 
