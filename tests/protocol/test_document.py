@@ -32,6 +32,7 @@ FOR_WORKERS = {"Register", "Grant", "Granted", "Revoke", "Alive", "Drain", "MayR
 FOR_HOSTS = {"Join", "Joined", "Start", "Started", "Kill", "Exited", "Present"}
 CONSTANTS = (
     "INLINE_BYTES CHUNK_BYTES CREDIT_BYTES REQUEST_COST CALL_COST MAX_HANDLES PACKET_BYTES ANSWER_PACKET_BYTES"
+    " MAX_STREAMS MAX_CONTEXT"
 )
 KINDS = {"bool": dtypes.BOOL, "integers": dtypes.INTEGERS, "floats": dtypes.REAL_FLOATS, "complex": dtypes.COMPLEX}
 RESULTS = {
