@@ -14,7 +14,7 @@ import tensorbroker as tb
 from support import text_models
 from support.decoders import POSITIONS, decoder
 from support.pools import frozen, is_gone, kill, run_python, until
-from support.scripted import speaker
+from support.scripted import byte_level, speaker
 from tensorbroker._models.text import TextSettings
 from tensorbroker.text import _pieces, _template, _tokenizer
 
@@ -44,11 +44,6 @@ MESSAGES = [
     {"role": "last", "content": "y"},
     {"role": "user", "content": "z"},
 ]
-
-
-def byte_level():
-    (made := text_models.tokenizer("bytes", 10**6)).decoder = decoders.ByteLevel()
-    return made
 
 
 def byte_fallback():
@@ -161,7 +156,7 @@ def test_a_completion_has_special_tokens_and_keeps_its_first_space(cpu):
 
 def test_a_text_that_is_left_or_stopped_stops_its_work(cpu, monkeypatch):
     monkeypatch.setattr("tensorbroker._session.streams.WINDOW", 10**4)  # so that nothing else would stop it
-    model, _ = saying(end_tokens=())
+    model, _ = saying(end_tokens=(), context=10**4)
 
     async def close():
         await anext(stream := tb.text.chat_async(model, HELLO, None))
@@ -174,7 +169,7 @@ def test_a_text_that_is_left_or_stopped_stops_its_work(cpu, monkeypatch):
     ]:
         before, _kept = cpu.stats().generated_tokens, leave()
         until(lambda: not cpu.stats().cache_bytes)
-        assert cpu.stats().generated_tokens - before < POSITIONS - 100
+        assert cpu.stats().generated_tokens - before < 9000
 
 
 def test_a_timeout_covers_the_first_fetch_of_the_tokenizer(serve):

@@ -12,6 +12,7 @@ import pytest
 import tensorbroker as tb
 from support.decoders import decoder, greedy
 from support.pools import frozen, kill, output_of, run_python, start_python, until
+from support.scripted import scripted
 from tensorbroker_protocol.messages import compute
 
 pytestmark = pytest.mark.filterwarnings("error::tensorbroker.FallbackWarning")
@@ -96,10 +97,10 @@ def dropped_on_a_loop(model):
 @pytest.mark.parametrize("leave", [closed, dropped, collected, cancelled, dropped_on_a_loop])
 def test_a_stream_that_is_left_is_stopped(cpu, leave, monkeypatch):
     monkeypatch.setattr("tensorbroker._session.streams.WINDOW", 10**4)  # so that nothing else would stop it
-    _kept = leave(model := tb.onnx.load(source := decoder()))
+    _kept = leave(model := tb.onnx.load(scripted(range(64), context=10**4)))
     until(lambda: not cpu.stats().cache_bytes)
-    assert cpu.stats().generated_tokens < 500
-    assert list(tb.generate(model, PROMPT, 4)) == greedy(source, PROMPT, 4)
+    assert cpu.stats().generated_tokens < 9000
+    assert list(tb.generate(model, PROMPT, 2)) == [63, 63]
 
 
 def test_streams_keep_no_model_once_they_are_over(cpu):

@@ -7,13 +7,15 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import tensorbroker as tb
 from support.pools import is_gone, output_of, start_python, status, until
+from support.scripted import scripted
 
 CLIENT = """
-import random, select, signal
+import json, random, select, signal
 rng, armed = random.Random(int(sys.argv[3])), False
 signal.signal(signal.SIGINT, lambda *_: signal.default_int_handler(0, None) if armed else None)
 sys.unraisablehook = lambda _: None  # where an interrupt that meets a finaliser goes
@@ -30,11 +32,23 @@ step = tb.compile(lambda x, n: (x @ weights + n) % 11)
 x, expected = tb.asarray(table), table.copy()
 row = np.ones((1, 200), "int32")
 held, shift = weights, 0
+decoder, texts, stream, place = tb.lookup("decoder"), json.loads(sys.argv[4]), None, 0
+
+def read_on():
+    # A stream that an interrupt meets is over, and the next one starts from the beginning.
+    global stream, place, text
+    tokens, stream = stream, None
+    if tokens is None or place == len(text):
+        text, place = texts[seed := rng.randrange(len(texts))], 0
+        tokens = tb.generate(decoder, [0], len(text), temperature=1, frequency_penalty=0.1, seed=seed)
+    for place in range(place + 1, min(place + rng.randrange(40), len(text)) + 1):
+        assert next(tokens) == text[place - 1]
+    stream = tokens if rng.random() < 0.9 else None
 
 def act(x, expected, held, shift):
     # An interrupted action changes nothing.
     n = np.array(rng.randrange(9), "int32")
-    action = rng.randrange(5) if rng.random() < 0.97 else rng.choice([5, 5, 6, 6, 7])
+    action = rng.choice([*range(5)] * 3 + [8]) if rng.random() < 0.97 else rng.choice([5, 5, 6, 6, 7])
     if action == 0:
         x, expected = step(x, n), (expected @ table + n) % 11
     elif action == 1:
@@ -51,6 +65,8 @@ def act(x, expected, held, shift):
         held = tb.publish("version", table + (shift := rng.randrange(10**4)))
     elif action == 6:
         assert int(held.sum()) == (table + shift).sum()
+    elif action == 8:
+        read_on()
     return x, expected, held, shift, action
 
 def child_agrees():
@@ -80,9 +96,14 @@ def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, wgsl_backend, 
     rng, pool = random.Random(0), serve("--stuck-timeout", "3")
     with tb.connect(pool.address, backend="cpu"):
         tb.publish("table", tb.reshape(tb.arange(40_000, dtype="int32"), (200, 200)) % 7)
+        # Its logits are exact on any engine, and in any company.
+        decoder = tb.publish("decoder", tb.onnx.load(scripted(np.linspace(0, 3, 64))))
+        texts = [
+            list(tb.generate(decoder, [0], 100, temperature=1, frequency_penalty=0.1, seed=n)) for n in range(3)
+        ]
 
     def new_client(number):
-        client = start_python(CLIENT, pool.address, ["cpu", wgsl_backend][number % 2], rng.randrange(10**6))
+        client = start_python(CLIENT, pool.address, ["cpu", wgsl_backend][number % 2], rng.randrange(10**6), texts)
         client.stdout.readline()
         return client
 

@@ -133,3 +133,16 @@ def test_a_photograph_is_classified(pool):
     pytest.importorskip("torch")
     admiral = get_sample_data("grace_hopper.jpg", asfileobj=False)
     assert run_example(pool, "classify_photo", admiral).splitlines()[0].endswith("%  military uniform")
+
+
+@pytest.mark.network
+def test_a_chat_remembers_its_turns(pool, long):
+    pytest.importorskip("torch")
+    if not long:
+        pytest.skip("--long runs it")
+    command = [sys.executable, EXAMPLES / "chat.py", "HuggingFaceTB/SmolLM2-135M-Instruct", "--temperature", "0"]
+    settings = os.environ | {"TENSORBROKER_ADDRESS": pool.address, "TENSORBROKER_BACKEND": "cpu"}
+    printed = subprocess.check_output(
+        command, input=b"What is the capital of France?\nAnd of Japan?\n", env=settings
+    )
+    assert b"Paris" in printed and b"Tokyo" in printed

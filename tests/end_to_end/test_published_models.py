@@ -7,7 +7,6 @@ import sys
 import pytest
 
 import tensorbroker as tb
-from support.models import EXAMPLES
 from support.pools import output_of, start_python
 
 pytestmark = pytest.mark.network
@@ -160,11 +159,3 @@ def test_an_exported_encoder_runs_packed(run, name, attention):
             np.testing.assert_allclose(ours, module(**given)[0].detach().numpy(), atol=1e-4)
         assert (client.stats().packed_calls, client.stats().unpacked) == (4, {{}})
     """)
-
-
-def test_the_chat_example_answers(exported, packages, pool):
-    if not exported[0].with_name("chat_template.jinja").exists():
-        pytest.skip("this model does not chat")
-    command = [sys.executable, EXAMPLES / "chat.py", exported[0].parent, "--temperature", "0"]
-    settings = os.environ | packages | {"TENSORBROKER_ADDRESS": pool.address, "TENSORBROKER_BACKEND": "cpu"}
-    assert b"Paris" in subprocess.check_output(command, input=b"What is the capital of France?\n", env=settings)

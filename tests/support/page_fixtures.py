@@ -12,7 +12,6 @@ import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -82,16 +81,32 @@ def engines():
         np.testing.assert_allclose(function(ROWS[0]).numpy(), ROWS[0] @ W, atol=0.02)
 
 
+def generation():
+    from support.scripted import byte_level, speaker
+
+    ids, printed = [*byte_level().encode("Green is better than ugly, said the prose. It ends.").ids, 2], []
+    tb.publish("chat", speaker(byte_level(), ids, chat_template="[CLS]", end_tokens=(2,)))
+    names = yield {"prompt_ids": PROMPT, "print": lambda first, *_, **__: printed.append(first)}
+    said, completed = "".join([x for x in printed if isinstance(x, str)]).split("stop")
+    skipped = len(byte_level().encode("The three primary colours are").ids) - 1
+    assert (said, completed) == (byte_level().decode(ids), byte_level().decode(ids[skipped:]).partition(".")[0])
+    assert names["answer"].usage.completion_tokens == len(ids)
+    assert [x for x in printed if isinstance(x, int)] == ids[len(PROMPT) - 1 :]
+
+
 def models():
     save_linear_model("resnet.onnx", "model.onnx")
-    publish_chat()
-    x, labels, decoded = ROWS[:, 0], np.array([0, 1, 2, 0, 1]), []
-    given = {"images": x, "prompt_ids": PROMPT, "tokenizer": SimpleNamespace(decode=decoded.extend)}
-    given |= {"parameters": {"w": tb.asarray(W)}, "network": lambda p, x: x @ p["w"], "x": x, "y": labels}
+    x, labels = ROWS[:, 0], np.array([0, 1, 2, 0, 1])
+    given = {
+        "images": x,
+        "parameters": {"w": tb.asarray(W)},
+        "network": lambda p, x: x @ p["w"],
+        "x": x,
+        "y": labels,
+    }
     names = yield given
     close(names["logits"], x @ W)
     close(names["session"].run(None, {"x": x})[0], x @ W)
-    assert 1 <= len(decoded) <= 64
     close(names["loss"], np.mean(np.log(np.exp(x @ W).sum(1)) - (x @ W)[range(5), labels]))
     # Adam's first step moves each weight by the rate.
     close(abs(names["parameters"]["w"] - W), np.full_like(W, 3e-3))
