@@ -9,9 +9,8 @@ torch = pytest.importorskip("torch")
 
 import transformers  # noqa: E402
 
-from support.checkpoints import assert_agrees, inputs_for, refusal, saved, tiny  # noqa: E402
+from support.checkpoints import CAPPED, DECODERS, assert_agrees, inputs_for, refusal, saved, tiny  # noqa: E402
 
-WINDOWS = {"num_hidden_layers": 2, "sliding_window": 14, "layer_types": ["sliding_attention", "full_attention"]}
 TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 TOWERS = {
     "text_config": TOWER | {"vocab_size": 50, "bos_token_id": 2, "eos_token_id": 5, "pad_token_id": 0},
@@ -25,11 +24,7 @@ RELATIVE = {
 }
 
 
-def rotary(kind, **options):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, **options}}
-
-
-# The windows and the limits of positions are longer than the texts that loading checks a model with.
+# A window is longer than the texts that loading checks a model with. `test_decoders.py` has the usual decoders.
 USUAL = [
     ("BertModel", {}),
     ("BertForTokenClassification", {"num_labels": 5}),
@@ -41,18 +36,6 @@ USUAL = [
     ("MPNetModel", {}),
     ("DebertaV2ForSequenceClassification", RELATIVE),
     ("NomicBertModel", {"head_dim": 4}),
-    ("LlamaForCausalLM", {"tie_word_embeddings": True}),
-    ("Qwen2ForCausalLM", {}),
-    ("Qwen3ForCausalLM", rotary("yarn", factor=4.0, original_max_position_embeddings=16)),
-    ("MistralForCausalLM", {"sliding_window": 14}),
-    ("Gemma2ForCausalLM", WINDOWS | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
-    (
-        "Phi3ForCausalLM",
-        {"original_max_position_embeddings": 16}
-        | rotary("longrope", long_factor=[4.0, 9.0], short_factor=[1.0, 1.5]),
-    ),
-    ("GPT2LMHeadModel", {}),
-    ("GPTNeoXForCausalLM", {"hidden_size": 32}),
     ("ViTForImageClassification", {}),
     ("ResNetForImageClassification", {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]}),
 ]
@@ -65,25 +48,8 @@ OTHERS = [
     ("ModernBertForSequenceClassification", {}),
     ("Qwen3Model", {}),
     ("Qwen2ForSequenceClassification", {}),
-    ("LlamaForCausalLM", {"max_position_embeddings": 16} | rotary("dynamic", factor=2.0)),
-    (
-        "LlamaForCausalLM",
-        rotary(
-            "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=16
-        ),
-    ),
-    ("GemmaForCausalLM", {}),
-    ("Gemma3ForCausalLM", WINDOWS),
-    ("PhiForCausalLM", {}),
-    ("Olmo2ForCausalLM", {}),
-    ("GraniteForCausalLM", {}),
-    ("SmolLM3ForCausalLM", {}),
-    ("Starcoder2ForCausalLM", {}),
-    ("CohereForCausalLM", {}),
-    ("StableLmForCausalLM", {"hidden_size": 32}),
-    ("OPTForCausalLM", {"word_embed_proj_dim": 16, "ffn_dim": 24}),
-    ("FalconForCausalLM", {}),
     ("BloomForCausalLM", {}),
+    ("Gemma2Model", CAPPED),
     ("Dinov2Model", {}),
     ("CLIPVisionModelWithProjection", {}),
     ("CLIPModel", TOWERS),
@@ -100,7 +66,7 @@ OTHERS = [
     ),
 ]
 # These mix tokens in ways of their own.
-PADDED = ("MPNet", "Deberta", "ConvBert", "T5", "Bloom")
+PADDED = ("MPNet", "Deberta", "ConvBert", "T5", "Bloom", "GPTNeoFor")
 
 
 def named(cases):
@@ -123,7 +89,7 @@ def test_an_architecture_gives_transformers_answers(cpu, tmp_path, name, options
     check(cpu, tmp_path, name, options, [(3, 23)])
 
 
-@named(USUAL + OTHERS)
+@named(USUAL + OTHERS + [*DECODERS.values()])
 @pytest.mark.parametrize("host_threshold", [None])
 def test_every_architecture_on_every_engine(request, long, engine, host_threshold, tmp_path, name, options):
     if not long:

@@ -30,6 +30,52 @@ _TINY = {
 }
 
 
+def rotary(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, **options}}
+
+
+# Windows and limits are longer than the texts that loading checks a model with, and shorter than the tests'.
+_WINDOWS = {"num_hidden_layers": 2, "sliding_window": 14, "layer_types": ["sliding_attention", "full_attention"]}
+_FIRST_16 = {"original_max_position_embeddings": 16}
+_LOCAL = {"num_hidden_layers": 2, "num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 14}
+CAPPED = _WINDOWS | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}
+DECODERS = {
+    "Llama": ("LlamaForCausalLM", {"tie_word_embeddings": True}),
+    "Qwen2": ("Qwen2ForCausalLM", rotary("linear", factor=2.0)),
+    "Qwen3": ("Qwen3ForCausalLM", rotary("yarn", factor=4.0, **_FIRST_16)),
+    "Mistral": ("MistralForCausalLM", {"sliding_window": 14}),
+    "Gemma2": ("Gemma2ForCausalLM", CAPPED),
+    "Gemma3": ("Gemma3ForCausalLM", _WINDOWS),
+    "Phi": ("PhiForCausalLM", {}),
+    "Phi3": ("Phi3ForCausalLM", {}),
+    "GPT2": ("GPT2LMHeadModel", {}),
+    "GPTNeoX": ("GPTNeoXForCausalLM", {"hidden_size": 32}),
+    "GPTBigCode": ("GPTBigCodeForCausalLM", {"num_key_value_heads": 1}),
+    "OPT": ("OPTForCausalLM", {"word_embed_proj_dim": 16, "ffn_dim": 24}),
+    "Olmo2": ("Olmo2ForCausalLM", {}),
+    "Granite": ("GraniteForCausalLM", {"attention_multiplier": 0.2, "logits_scaling": 0.5}),
+    "Cohere": ("CohereForCausalLM", {}),
+    "llama3": (
+        "LlamaForCausalLM",
+        rotary("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_FIRST_16),
+    ),
+    "Gemma": ("GemmaForCausalLM", {}),
+    "SmolLM3": ("SmolLM3ForCausalLM", {}),
+    "Starcoder2": ("Starcoder2ForCausalLM", {}),
+    "StableLm": ("StableLmForCausalLM", {"hidden_size": 32}),
+    "Falcon": ("FalconForCausalLM", {}),
+    "GPTJ": ("GPTJForCausalLM", {"rotary_dim": 2}),
+    "GPTNeo": ("GPTNeoForCausalLM", _LOCAL),
+    "XGLM": ("XGLMForCausalLM", {"ffn_dim": 24}),
+    "Glm4": ("Glm4ForCausalLM", {}),
+    "dynamic": ("LlamaForCausalLM", {"max_position_embeddings": 16} | rotary("dynamic", factor=2.0)),
+    "longrope": (
+        "Phi3ForCausalLM",
+        _FIRST_16 | rotary("longrope", long_factor=[4.0, 9.0], short_factor=[1.0, 1.5]),
+    ),
+}
+
+
 def tiny(name, **options):
     """Every weight is random, since norms of 1 and biases of 0 would hide a key that went to the wrong place."""
     kind = getattr(transformers, name)

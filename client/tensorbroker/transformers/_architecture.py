@@ -16,6 +16,7 @@ from tensorbroker.transformers._refusal import IN_PYTORCH, Refusal, cause, liste
 Kind = Literal["text", "decoder", "image", "text and image"]
 
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_RECURRENT = {"conv", "hybrid", "linear_attention", "mamba"}
 _BY_HAND = "If you trust it, load it with transformers, and call `module.compile(backend='tensorbroker')`."
 
 
@@ -27,6 +28,12 @@ class Architecture(NamedTuple):
     @property
     def name(self) -> str:
         return str(self.module_class.__name__)
+
+    @property
+    def recurrent_layers(self) -> list[str]:
+        """The kinds of its layers that mix tokens through a state, as Mamba's do."""
+        kinds = getattr(self.config.get_text_config(), "layer_types", None) or ()
+        return sorted(set(kinds) & _RECURRENT)
 
     def takes(self, argument: str) -> bool:
         return argument in inspect.signature(self.module_class.forward).parameters

@@ -37,6 +37,8 @@ def load_from(repository: Repository, device: Device | None, precision: str | No
         if isinstance(model := _converted(parts._replace(samples=samples), attention, device), Model):
             break
     if not isinstance(model, Model):
+        if kinds := parts.architecture.recurrent_layers:
+            refusal.add(f"It has layers with a recurrent state ({listed(kinds)})", "Choose a model of attention alone.")
         refusal.add(model, IN_PYTORCH)
         raise refusal.error()
     if (precision := precision or _checkpoint.precision_of(parts.weights)) != "highest":
