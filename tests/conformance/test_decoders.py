@@ -74,7 +74,9 @@ def test_a_text_goes_on_after_its_worker_is_killed(long, engine, backend, serve,
 def test_a_model_of_the_hub_continues_a_text_as_generate_does(cpu, long, name):
     skip_unless(long)
     module, peer = loaded(name)
-    ids = transformers.AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(name)(
+        "The capital of France is", return_tensors="pt"
+    ).input_ids
     expected = module.generate(ids, max_new_tokens=40, do_sample=False)[0, ids.shape[1] :].tolist()
     assert list(tb.generate(peer.model(), ids.numpy(), 40)) == expected
 

@@ -31,8 +31,7 @@ def encoder(xp, ids, mask, pooling):
     x = weights["words"][ids] + weights["places"][xp.minimum(xp.arange(ids.shape[1]), 500)]
     query, key, value = (x @ weights["mix"][:, n * WIDTH : (n + 1) * WIDTH] for n in range(3))
     scores = xp.where(mask[:, None, :], query @ key.mT / WIDTH**0.5, np.float32(-1e9))
-    powers = xp.exp(scores - scores.max(-1, keepdims=True))
-    x = x + powers / powers.sum(-1, keepdims=True) @ value
+    x = x + softmax(xp, scores) @ value
     return pooling(xp, x, mask)
 
 
@@ -70,6 +69,46 @@ def test_an_encoder_runs_packed_with_holes_and_batches_of_its_own(client, poolin
     after = client.stats()
     assert (after.packed_calls - before.packed_calls, after.unpacked) == (len(requests), {})
     assert after.merged_calls > before.merged_calls
+
+
+def capped(xp, scores, mask):
+    return softmax(xp, xp.where(mask, xp.tanh(scores / 0.5) * 0.5, np.float32(-1e30)))
+
+
+def floored(xp, scores, mask):
+    least = np.finfo("float32").min
+    return softmax(xp, xp.maximum(scores + xp.where(mask, np.float32(0), least), least))
+
+
+def zeros_for_nan(xp, scores, mask):
+    weights = softmax(xp, xp.where(mask, scores, -np.inf))
+    return xp.where(xp.isnan(weights), 0, weights)
+
+
+def zeros_for_the_blind(xp, scores, mask):
+    return xp.where(xp.any(mask, axis=-1, keepdims=True), softmax(xp, xp.where(mask, scores, -np.inf)), 0)
+
+
+def softmax(xp, scores):
+    powers = xp.exp(scores - scores.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("weights_of", [capped, floored, zeros_for_nan, zeros_for_the_blind])
+def test_scores_that_are_capped_floored_or_zeroed_run_packed(cpu, weights_of, causal):
+    def attend(xp, x, mask):
+        places, mask = xp.arange(x.shape[1]), mask[:, None, :]
+        return weights_of(xp, x @ x.mT * 0.3, mask & (places <= places[:, None]) if causal else mask) @ x
+
+    compiled = tb.compile(lambda x, mask: attend(tb, x, mask))
+    for count, length in [(2, 5), (3, 7), (4, 9), (2, 12)]:
+        x, mask = inputs(count, length, 0)[2], np.ones((count, length), bool)
+        mask[0], mask[1, :2] = False, False  # so that some queries see no key
+        before = cpu.stats().packed_calls
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(compiled(x, mask).numpy(), attend(np, x, mask), 1e-4, 1e-4)
+    assert cpu.stats().packed_calls == before + 1, cpu.stats().unpacked
 
 
 def test_a_very_long_text_and_ones_of_no_token_or_one_are_right_among_short_ones(client):

@@ -6,6 +6,11 @@ import onnx
 from support.models import parsed, reference
 
 TOKENS, POSITIONS, LAYERS, HEADS, KV_HEADS, DEPTH = 97, 600, 2, 4, 2, 8
+_START = """
+    word = Gather(words, input_ids)
+    step = Gather(steps, position_ids)
+    x0 = Add(word, step)
+"""
 _MASKS = """
     keys = Shape<start = 1>(attention_mask)
     count = Squeeze(keys)
@@ -64,8 +69,8 @@ _LAYER = """
 """
 
 
-def decoder(grouped=False, depth=DEPTH):
-    """`grouped`: attention is onnxruntime's one op."""
+def decoder(grouped=False, depth=DEPTH, edits=(), opset=17, **more):
+    """`grouped`: attention is onnxruntime's one op. `edits` replace parts of its text, and may read `more` weights."""
     width = HEADS * depth
     rng, names = np.random.default_rng(0), [f"{n}_{part}" for n in range(LAYERS) for part in ("key", "value")]
     shapes = {"words": (TOKENS, width), "steps": (POSITIONS, width), "head": (width, TOKENS)}
@@ -76,20 +81,23 @@ def decoder(grouped=False, depth=DEPTH):
     numbers = {"zero": 0, "one": 1, "axis_1": [1], "axis_2": [2], "axes_1_2": [1, 2], "axes_1_3": [1, 3]}
     numbers |= {"in_heads": [0, 0, -1, depth], "twice": [1, 1, 2, 1, 1], "all_heads": [0, HEADS, -1, depth]}
     weights |= {name: np.array(value) for name, value in (numbers | {"joined": [0, 0, -1]}).items()}
-    layer = _LAYER.replace("ATTENTION", _GROUPED if grouped else _SPELT_OUT)
+    start, layer = (
+        _START + (_LENGTHS if grouped else _MASKS),
+        _LAYER.replace("ATTENTION", _GROUPED if grouped else _SPELT_OUT),
+    )
+    for old, new in dict(edits).items():
+        assert old in start + layer, old
+        start, layer = start.replace(old, new), layer.replace(old, new)
     past = ", ".join(f"float[batch, {KV_HEADS}, past, {depth}] past_{name}" for name in names)
     present = ", ".join(f"float[batch, {KV_HEADS}, total, {depth}] present_{name}" for name in names)
     text = f"""
     decoder (int64[batch, new] input_ids, int64[batch, total] attention_mask, int64[batch, new] position_ids,
         {past}) => (float[batch, new, {TOKENS}] logits, {present}) {{
-        word = Gather(words, input_ids)
-        step = Gather(steps, position_ids)
-        x0 = Add(word, step)
-        {_LENGTHS if grouped else _MASKS}
+        {start}
         {"".join(layer.replace("#", str(n)).replace("NEXT", str(n + 1)) for n in range(LAYERS))}
         logits = MatMul(x{LAYERS}, head)
     }}"""
-    model = parsed(text, scale=np.float32(depth**-0.5), **weights)
+    model = parsed(text, opset, scale=np.float32(depth**-0.5), **weights | more)
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     renamed = {f"past_{name}": f"past_key_values.{name.replace('_', '.')}" for name in names}
     renamed |= {f"present_{name}": f"present.{name.replace('_', '.')}" for name in names}

@@ -17,6 +17,10 @@ Kind = Literal["text", "decoder", "image", "text and image"]
 
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _RECURRENT = {"conv", "hybrid", "linear_attention", "mamba"}
+_IN_TWO_PARTS = (
+    "Load it with transformers, call `compile(backend='tensorbroker', dynamic=True)` on the module and on its "
+    "`get_encoder()`, and use its own `generate`."
+)
 _BY_HAND = "If you trust it, load it with transformers, and call `module.compile(backend='tensorbroker')`."
 
 
@@ -101,7 +105,7 @@ def architecture_of(raw: Mapping[str, Any], folder: Path, headless: bool, refusa
             refusal.add(f"transformers rejects its config.json with {cause(error)}", "Correct it.")
     is_encoder_alone = str(name).endswith("EncoderModel")
     if (raw.get("is_encoder_decoder") or getattr(config, "is_encoder_decoder", False)) and not is_encoder_alone:
-        refusal.add(f"It is an encoder-decoder ({name or model_type})", IN_PYTORCH)
+        refusal.add(f"It is an encoder-decoder ({name or model_type})", _IN_TWO_PARTS)
     settings = nested if config is None else [*nested, config.get_text_config().to_dict()]
     if any(isinstance(count := part.get(key), int) and count > 1 for part in settings for key in _EXPERTS):
         refusal.add(f"It is a mixture of experts ({name or model_type})", "Choose a dense model.")

@@ -38,7 +38,9 @@ def load_from(repository: Repository, device: Device | None, precision: str | No
             break
     if not isinstance(model, Model):
         if kinds := parts.architecture.recurrent_layers:
-            refusal.add(f"It has layers with a recurrent state ({listed(kinds)})", "Choose a model of attention alone.")
+            refusal.add(
+                f"It has layers with a recurrent state ({listed(kinds)})", "Choose a model of attention alone."
+            )
         refusal.add(model, IN_PYTORCH)
         raise refusal.error()
     if (precision := precision or _checkpoint.precision_of(parts.weights)) != "highest":

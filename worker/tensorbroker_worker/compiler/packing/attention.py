@@ -107,6 +107,8 @@ def _before_zeros(builder: Builder, weights: Pairs) -> tuple[Pairs, Callable[[Re
             return own, None if builder.decodes else lambda result: builder.apply("isnan", builder.flat(result))
         case Term("where", _, (Leaf(sees, role), own, zero)) if role != Role.KEY and _is_zero(builder, zero):
             return own, lambda _: builder.apply("bitwise_invert", sees)
+        case Term("where", _, (is_blind, _, own)) if builder.decodes and masks.is_only_for_blind(builder, is_blind):
+            return own, None
     return weights, None
 
 
@@ -254,9 +256,10 @@ def _unrepeated(x: Ref) -> Ref:
     builder, (heads, width), whole = x.builder, x.row_shape, x
     if x.row_view is not None and x.row_view.covers(prod(x.operands[0].row_shape)):
         whole = x.operands[0]
-    if whole.op in ("cast", "multiply") and not any(y.spec.shape for y in whole.operands[1:]):
-        inner = _unrepeated(repeated := builder.reshaped(whole.operands[0], x.row_shape))
-        return x if inner is repeated else builder.add(whole.op, whole.attrs, inner, *whole.operands[1:])
+    if whole.op in ("cast", "multiply") and len(rows := [y for y in whole.operands if y.spec.shape]) == 1:
+        inner = _unrepeated(repeated := builder.reshaped(rows[0], x.row_shape))
+        operands = [inner if y.spec.shape else y for y in whole.operands]
+        return x if inner is repeated else builder.add(whole.op, whole.attrs, *operands)
     view = whole.row_view or View.of(whole.row_shape)
     for axis, (size, stride) in enumerate(zip(view.shape, view.strides)):
         if size > 1 and not stride and prod(view.shape[axis + 1 :]) == width:

@@ -109,6 +109,13 @@ def is_floor(builder: Builder, pairs: Pairs) -> bool:
     return constant(builder, pairs) <= (_MEANT_TO_HIDE if builder.decodes else _SWALLOWING)
 
 
+def is_only_for_blind(builder: Builder, condition: Pairs) -> bool:
+    """Is it false for each query that sees a key?"""
+    if (key := ("blind", condition)) not in builder.masks:
+        builder.masks[key] = not np.atleast_1d(_Cases(builder).table(condition))[..., 0].any()
+    return bool(builder.masks[key])
+
+
 def windowed(builder: Builder, bias: Pairs, kept: Pairs | None, dtype: str, causal: bool, gives_nan: bool) -> Mask:
     """`kept` says where the bias is added to the score, and elsewhere it takes the score's place.
 
