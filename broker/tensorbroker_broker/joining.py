@@ -101,7 +101,7 @@ class Agent:
                 while (frames := link.receive(0)) is not None:
                     self._silence = 0
                     self._diagnosis.answered()
-                    self._obey(link, control.FROM_BROKER.decode(frames[0])[0])
+                    self._obey(link, join, control.FROM_BROKER.decode(frames[0])[0])
                 for event in self._supervisor.reap():
                     if isinstance(event, events.WorkerExited):
                         log.warning("worker %s %s", event.worker, event.how)
@@ -113,7 +113,7 @@ class Agent:
         finally:
             link.close()
 
-    def _obey(self, link: sockets.Link, order: Any) -> None:
+    def _obey(self, link: sockets.Link, join: control.Join, order: Any) -> None:
         match order:
             case control.Check():
                 link.send(control.TO_BROKER.encode([control.Present()]))
@@ -123,7 +123,7 @@ class Agent:
                 _say(f"joined the pool at {self._address}")
                 Notice.JOINED.send(self._options.notify)
             case control.Start(name, adapter, secret):
-                self._supervisor.start(name, adapter, secret)
+                self._supervisor.start(name, adapter, secret, join.cpu_workers)
             case control.Started(name, address):
                 _say(f"{name} serving at {address}")
                 Notice.SERVING.send(self._options.notify)

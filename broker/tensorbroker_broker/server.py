@@ -245,7 +245,7 @@ class Server:
     def _start(self, name: str, adapter: int | None) -> None:
         secret = self._starting[name] = os.urandom(16).hex()
         if (host := self._pool.workers[name].host) is None:
-            self._supervisor.start(name, adapter, secret)
+            self._supervisor.start(name, adapter, secret, self._pool.policy.cpu_workers)
         else:
             self._tell(host, control.Start(name, adapter, secret))
 

@@ -53,7 +53,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Stats:
-    """`round_trips` and `recoveries` count from the connection, and the rest from its current worker.
+    """`round_trips` and `recoveries` count from the connection, and the rest from the start of each worker.
 
     `plans` were made for this client's calls, and `repeated_plans` of them had been made before and forgotten.
     `ready_calls` found their plan ready. `exact_sizes` counts, by cause, the calls that could not be padded.
@@ -98,7 +98,7 @@ class Device:
 
 
 class Client:
-    """A lease on one worker. `connect` makes one."""
+    """`connect` makes one. Its tensors are on one worker, and its stateless calls and streams use all that fit."""
 
     def __init__(self, runtime: Session) -> None:
         self._session = runtime
@@ -130,13 +130,13 @@ class Client:
 
     def stats(self) -> Stats:
         session = self._session
-        report = session.reader.inspect()
+        report, round_trips, recoveries = session.routes.report()
         return Stats(
             dispatches=report.dispatches,
             compiles=report.compiles,
-            round_trips=session.reader.round_trips,
+            round_trips=round_trips,
             merged_calls=report.merged_calls,
-            recoveries=session.connection.recoveries,
+            recoveries=recoveries,
             device_seconds=report.device_seconds,
             fallbacks=dict(report.fallbacks),
             plans=report.plans,

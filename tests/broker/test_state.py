@@ -2,11 +2,14 @@
 
 import random
 
+import pytest
+
 from tensorbroker_broker.pool import events
 from tensorbroker_broker.pool.events import KillWorker, StartWorker, TellPeer, TellWorker
 from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.pool.state import Pool
 from tensorbroker_protocol.messages import control
+from tensorbroker_protocol.messages.status import LeaseUsage
 from tensorbroker_protocol.version import VERSION
 
 CARD = control.Capabilities("card", ("float32",), (), "wgpu")
@@ -202,3 +205,86 @@ def test_a_host_with_too_many_workers_or_an_unprintable_name_is_refused():
     assert "at most 2000 workers" in join(pool, b"a", cards=2000)[0].record.failure.message
     assert "printable" in join(pool, b"a", host="\x1b[2J")[0].record.failure.message
     assert (pool.hosts, list(pool.workers)) == ({}, ["cpu0"])
+
+
+def advised(pool, peer, beside=None, backend="auto", unreachable=(), now=0):
+    """The lease of a client that takes advice, or the refusal."""
+    terms, token = control.Terms(), b"token " + peer
+    message = control.Hello(VERSION, peer, 1, "", backend, (), terms, "", beside is None, beside, unreachable)
+    told = pool.handle(events.LeaseWanted(peer, message, token), now)
+    return (pool.handle(events.LeaseTaken(token), now) or told)[-1].record
+
+
+def report(pool, now, busy, held=0):
+    """Each of these clients has taken so much of each second on its worker, and all but one were waiting."""
+    for worker in pool.workers.values():
+        own = {peer: busy.get(peer, 0) for peer in worker.peers}
+        leases = [LeaseUsage(b"token " + peer, 0, held, now * bool(t), now * t) for peer, t in own.items()]
+        total = now * sum(own.values())
+        waiting = total * max(0, sum(map(bool, own.values())) - 1)
+        usage = control.Usage(busy_seconds=total, queue_seconds=waiting, leases=tuple(leases))
+        pool.handle(events.WorkerHeard(worker.name, usage), now)
+
+
+def advice(actions):
+    return {action[0]: action.record for action in actions if isinstance(action[-1], control.Advice)}
+
+
+def test_newcomers_go_by_load_before_the_number_of_clients():
+    pool = pool_of(2)
+    lease(pool, b"busy")
+    report(pool, 1, {b"busy": 1})
+    assert {lease(pool, b"idle %d" % n).address for n in range(10)} == {"gpu1"}
+    report(pool, 2, {b"busy": 1})
+    assert lease(pool, b"new").address == "gpu1"
+    # A crowd that no report has shown yet does not all land on one worker.
+    assert {lease(pool, b"crowd %d" % n).address for n in range(40)} == {"gpu0", "gpu1"}
+
+
+def test_further_leases_are_on_other_workers_of_the_same_backend():
+    pool = pool_of(3)
+    for peer in (b"x", b"y"):
+        lease(pool, peer)
+    first = advised(pool, b"a")
+    assert (first.address, first.workers) == ("gpu2", 3)
+    assert advised(pool, b"a2", beside=b"a", unreachable=("gpu0",)).address == "gpu1"
+    assert advised(pool, b"a3", beside=b"a").address == "gpu0"
+    assert advised(pool, b"a4", beside=b"a").backend == "gpu"
+    assert advised(pool, b"c", backend="cpu").workers == 1
+
+
+def test_further_leases_take_no_clients_place():
+    pool = pool_of(3, max_clients=2)
+    given = [advised(pool, b"a"), *[advised(pool, b"%d" % n, beside=b"a") for n in range(3)], advised(pool, b"b")]
+    assert [isinstance(record, control.Lease) for record in given] == [True, True, True, False, True]
+
+
+def test_those_who_take_advice_hear_when_their_workers_change():
+    pool = pool_of(2)
+    for peer, backend in ((b"gpu", "auto"), (b"cpu", "cpu")):
+        advised(pool, peer, backend=backend)
+    lease(pool, b"plain")
+    assert advice(pool.handle(events.WorkerExited("gpu1", "crashed"), 20)) == {b"gpu": control.Advice(1)}
+    assert advice(pool.handle(events.Tick(), 21)) == {}
+    assert advice(ready(pool, "gpu1", 22)) == {b"gpu": control.Advice(2)}
+
+
+@pytest.mark.parametrize(
+    ("clients", "share", "held", "movers"),
+    [(8, 1 / 8, 0, 4), (8, 0.001, 0, 4), (2, 0.5, 0, 1), (1, 1, 0, 0), (8, 0, 0, 0), (8, 1 / 8, 2**21, 0)],
+    ids=["saturated", "light", "two", "alone", "idle", "holding"],
+)
+def test_clients_at_work_that_hold_little_move_until_the_pool_is_even(clients, share, held, movers):
+    pool, busy = pool_of(1), {b"%d" % n: share for n in range(clients)}
+    for peer in busy:
+        advised(pool, peer)
+    join(pool, b"host", now=1)
+    ready(pool, "rack/gpu0", 1)
+    moved = []
+    for now in range(2, 60):
+        report(pool, now, busy, held)
+        for peer, told in advice(pool.handle(events.Tick(), now)).items():
+            assert told.move
+            moved.append(advised(pool, peer, now=now).address)
+        pool.handle(events.HostHeard(b"host"), now)
+    assert moved == ["rack/gpu0"] * movers

@@ -425,7 +425,7 @@ def test_synchronous_code_inside_a_loop_waits_for_a_frozen_worker(pool, step, si
     with tb.connect(pool.address, backend="cpu", timeout=0.5) as client:
         with frozen(client.worker.pid), pytest.raises(tb.Timeout):
             asyncio.run(cell())
-        until(lambda: not (client._session._sender._deferred or channel(client).unsettled))
+        until(lambda: not (client._session.sender._deferred or channel(client).unsettled))
         assert client.stats().recoveries == 0
 
 
@@ -490,7 +490,7 @@ def test_reads_of_a_calls_several_results_share_one_run(cpu, monkeypatch, first_
             results = several(np.array([3]))
             first = results[0].numpy_async(timeout=0.1 if first_gives_up else None)
             reads = [result.numpy_async() for result in results]
-            until(lambda: not cpu._session._async_reads._waiting)
+            until(lambda: not cpu._session.async_reads._waiting)
             if first_gives_up:
                 with pytest.raises(tb.Timeout):
                     await first

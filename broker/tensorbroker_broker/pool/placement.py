@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from tensorbroker_broker.pool.members import Member
 from tensorbroker_broker.pool.workers import Worker
 from tensorbroker_protocol.messages.control import BACKENDS, OR_TORCH, Availability, Obstacle, Survey
 
@@ -13,24 +14,26 @@ class Offer:
 
     def __init__(self, workers: Sequence[Worker], fallback: str | None) -> None:
         self.fallback = fallback
-        self._workers = workers
-        self._positions = {worker.name: position for position, worker in enumerate(workers)}
-        self._heap = sorted(self._entry(position) for position in range(len(workers)))
+        self.workers = workers
+        self._positions = {worker: position for position, worker in enumerate(workers)}
+        self._heap = sorted((worker.rank, position) for position, worker in enumerate(workers))
 
-    def least_loaded(self) -> Worker:
+    def choose(self, member: Member, taken: Collection[Worker]) -> Worker:
+        """`taken` are the workers on which the member's client has other leases."""
+        if member.destination is not None and member.destination in self._positions:
+            return member.destination
+        if taken or member.unreachable:
+            return min(self.workers, key=lambda w: (w.address in member.unreachable, w in taken, w.rank))
         while True:
-            load, _, position = self._heap[0]
-            if load == len(self._workers[position].peers):
-                return self._workers[position]
-            heapq.heapreplace(self._heap, self._entry(position))
+            rank, position = self._heap[0]
+            if rank == (worker := self.workers[position]).rank:
+                return worker
+            heapq.heapreplace(self._heap, (worker.rank, position))
 
     def relieved(self, worker: Worker) -> None:
         """A load that has grown is noticed when it comes to the top, but one that has shrunk must be told."""
-        if worker.name in self._positions:
-            heapq.heappush(self._heap, self._entry(self._positions[worker.name]))
-
-    def _entry(self, position: int) -> tuple[int, int, int]:
-        return len(self._workers[position].peers), self._workers[position].usage.bytes, position
+        if worker in self._positions:
+            heapq.heappush(self._heap, (worker.rank, self._positions[worker]))
 
 
 class Rejected(NamedTuple):

@@ -45,21 +45,27 @@ class Policy:
         )
         return control.Grant(token, terms, principal)
 
-    def hello_flaw(self, hello: control.Hello, other_clients: int) -> Failure | None:
+    def hello_flaw(self, hello: control.Hello, other_clients: int, further: int) -> Failure | None:
+        """`further` counts the leases that are not their client's first."""
         if hello.backend not in ("auto", *control.BACKENDS):
             return Failure("ValueError", f"unknown backend {hello.backend!r:.40}")
         if not (isfinite(hello.terms.weight) and hello.terms.weight > 0):
             return Failure("ValueError", f"weight must be a positive number, not {hello.terms.weight}")
+        leases = other_clients + further
+        if hello.beside is not None:
+            # A client can do without one, so they leave room for newcomers.
+            is_full = further >= self.max_clients or 2 * leases >= self.clients_by_descriptors
+            return Failure("BackendUnavailable", "the pool has no room for a further lease") if is_full else None
         if other_clients >= self.max_clients:
             return Failure(
                 "BackendUnavailable",
                 f"the pool has reached its limit of {self.max_clients} clients. "
                 "Close some, or start it with a higher --max-clients.",
             )
-        if other_clients >= self.clients_by_descriptors:
+        if leases >= self.clients_by_descriptors:
             return Failure(
                 "BackendUnavailable",
-                f"the pool has {other_clients} clients, which is all that its limit on open files has room for. "
+                f"the pool has {leases} clients, which is all that its limit on open files has room for. "
                 + descriptors.REMEDY,
             )
         return None

@@ -1,10 +1,11 @@
 """The pool's decisions. It takes an event and the time, returns actions, and does no I/O."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from math import inf
 
-from tensorbroker_broker.pool import devices, events, placement, report
+from tensorbroker_broker.pool import balance, devices, events, placement, report
 from tensorbroker_broker.pool.events import Action, DropHost, Event, KillWorker, StartWorker, TellPeer, TellWorker
 from tensorbroker_broker.pool.members import Member, Members, Wish
 from tensorbroker_broker.pool.policy import Policy
@@ -16,6 +17,7 @@ from tensorbroker_protocol.messages.status import Status
 
 _REMEMBERED_WISHES = 256
 _PROGRAM_CHARACTERS = 128
+_ADVICE_SECONDS = 0.25  # advice looks at every client, and many workers may start or die at once
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Pool:
         self._busy_at = now
         self._gathered_at = now + policy.join_grace
         self._next_start = inf
+        self._advised_at = self._balanced_at = -inf
         # What each wish can have. It holds until a worker changes its state, or the next tick.
         self._offers: Cache[Wish, placement.Offer | placement.Rejected | None] = Cache(_REMEMBERED_WISHES)
         for _ in range(policy.cpu_workers):
@@ -59,6 +62,10 @@ class Pool:
             actions += self.start_due(now)
             if not isinstance(event, events.WorkerHeard | events.HostHeard):
                 actions += self._answer_waiting(now)
+            if isinstance(event, events.Tick | events.WorkerReady | events.WorkerExited):
+                actions += self._advise(now)
+            if isinstance(event, events.Tick):
+                actions += self._balance(now)
         return actions
 
     def start_due(self, now: float) -> list[Action]:
@@ -95,12 +102,13 @@ class Pool:
         match event:
             case events.WorkerHeard(name, usage):
                 self.workers[name].heard(usage, now)
+                self._relieved(self.workers[name])
             case events.HostHeard(peer):
                 if peer not in self.hosts:
                     return [TellPeer(peer, control.Exiting(self._pid))]
                 self.hosts[peer].ticks = 0
             case events.LeaseWanted():
-                return self._admit(event)
+                return self._admit(event, now)
             case events.LeaseTaken(token):
                 member = self.members.by_token.get(token)
                 if member is not None and member.grant.token == token and member.worker is not None:
@@ -188,21 +196,29 @@ class Pool:
 
     # Clients.
 
-    def _admit(self, wanted: events.LeaseWanted) -> list[Action]:
+    def _admit(self, wanted: events.LeaseWanted, now: float) -> list[Action]:
         peer, hello, token, principal, host = wanted
         if self.stopping_since is not None:
             return [TellPeer(peer, control.Exiting(self._pid))]
         members = self.members
-        identity = (b"" if principal is None else principal.key, hello.client)
+        key = b"" if principal is None else principal.key
+        identity, family = (key, hello.client), (key, hello.client if hello.beside is None else hello.beside)
         # After a cut link a client comes back on a new connection, while its old one still seems open.
         previous = members.by_identity.get(identity) or members.by_peer.get(peer)
-        if (failure := self.policy.hello_flaw(hello, len(members.by_peer) - (previous is not None))) is not None:
+        further = members.further - (previous is not None and previous.is_further)
+        clients = len(members.by_peer) - (previous is not None) - further
+        if (failure := self.policy.hello_flaw(hello, clients, further)) is not None:
             return [TellPeer(peer, control.Refused(failure))]
         grant = self.policy.grant(token, hello.terms, principal)
         wish = Wish(hello.backend, hello.require)
-        member = Member(peer, identity, hello.pid, host, wish, grant, hello.program[:_PROGRAM_CHARACTERS])
+        member = Member(peer, identity, hello.pid, host, wish, grant, hello.program[:_PROGRAM_CHARACTERS], family)
+        member.takes_advice, member.unreachable = hello.takes_advice, hello.unreachable
         if previous is not None:
             member.blamed, member.last_token = previous.blamed, previous.grant.token
+            member.asked_to_move = previous.asked_to_move
+            # Only the first hello goes there, since a second may mean that the client could not reach it.
+            if previous.worker is not previous.destination and now < member.asked_to_move + balance.ROUND_SECONDS:
+                member.destination = previous.destination
         actions = self._dismiss(previous) + self._dismiss(members.by_peer.get(peer))
         members.add(member)
         if hello.backend == "software":
@@ -220,7 +236,8 @@ class Pool:
             match self._offer(wish):
                 case placement.Offer() as offer if gathered or offer.fallback is None:
                     for member in members.unplaced.pop(wish).values():
-                        members.place(member, worker := offer.least_loaded(), offer.fallback)
+                        worker = offer.choose(member, members.workers_of(member))
+                        members.place(member, worker, offer.fallback)
                         # The client hears only once the worker knows its token, so it never arrives too early.
                         actions.append(TellWorker(worker.name, member.grant))
                 case placement.Rejected(message) if gathered:
@@ -234,10 +251,38 @@ class Pool:
             self._offers.put(wish, placement.offer(*wish, self.workers.values(), self._survey))
         return self._offers.get(wish)
 
+    def _fitting(self, wish: Wish) -> Sequence[Worker]:
+        return offer.workers if isinstance(offer := self._offer(wish), placement.Offer) else ()
+
+    def _count_fitting(self, member: Member) -> int:
+        return min(max(1, len(self._fitting(member.granted_wish))), control.MAX_LEASES)
+
+    def _advise(self, now: float) -> list[Action]:
+        """Tell the clients for whom the number of fitting workers has changed."""
+        actions: list[Action] = []
+        if now >= self._advised_at + _ADVICE_SECONDS:
+            self._advised_at = now
+            for member in self.members.by_peer.values():
+                is_listening = member.takes_advice and member.told_workers and member.worker is not None
+                if is_listening and (workers := self._count_fitting(member)) != member.told_workers:
+                    member.told_workers = workers
+                    actions.append(TellPeer(member.peer, control.Advice(workers)))
+        return actions
+
+    def _balance(self, now: float) -> list[Action]:
+        actions: list[Action] = []
+        if now >= self._balanced_at + balance.ROUND_SECONDS:
+            self._balanced_at = now
+            for member, worker in balance.moves(self.workers.values(), self.members, self._fitting, now):
+                member.asked_to_move, member.destination = now, worker
+                actions.append(TellPeer(member.peer, control.Advice(member.told_workers, move=True)))
+        return actions
+
     def _lease(self, member: Member, worker: Worker) -> Action:
         assert worker.pid is not None and worker.capabilities is not None
         _, terms, principal = member.grant
         limits = (terms.memory_limit, principal.memory_limit if principal else None)
+        member.told_workers = self._count_fitting(member)
         lease = control.Lease(
             token=member.grant.token,
             address=worker.address,
@@ -250,6 +295,7 @@ class Pool:
             key=worker.key,
             memory_limit=min(filter(None, limits), default=None),
             by_operator=not self.policy.on_demand,
+            workers=member.told_workers,
         )
         member.blamed = False
         self.members.waiting.pop(member.peer, None)
@@ -261,10 +307,13 @@ class Pool:
         self.members.remove(member)
         if member.worker is None:
             return []
+        self._relieved(member.worker)
+        return [TellWorker(member.worker.name, control.Revoke(member.grant.token))]
+
+    def _relieved(self, worker: Worker) -> None:
         for offer in self._offers.values():
             if isinstance(offer, placement.Offer):
-                offer.relieved(member.worker)
-        return [TellWorker(member.worker.name, control.Revoke(member.grant.token))]
+                offer.relieved(worker)
 
     # Time.
 

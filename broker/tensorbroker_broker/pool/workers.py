@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tensorbroker_protocol.messages.control import Capabilities, Obstacle
-from tensorbroker_protocol.messages.status import Usage
+from tensorbroker_protocol.messages.status import LeaseUsage, Usage
 
 # A worker that lasted this long did not die of whatever killed the one before it.
 _SETTLED_SECONDS = 10
@@ -12,9 +12,14 @@ _MAX_CRASH_DELAY = 2.0
 _MAX_FAILED_START_DELAY = 60.0
 # A worker that was held up answers several checks at once, which would make any rate wild.
 _MIN_USAGE_SECONDS = 0.5
+# A client at work counts for at least the first of these, and one that no report has shown yet for the second.
+_LEAST_DEMAND = 1 / 64
+_NEWCOMER_DEMAND = 1 / 16
+_LOAD_STEP = 1 / 4  # smaller differences are noise, and the number of clients then decides
+_UNUSED = LeaseUsage(b"")
 
 
-@dataclass
+@dataclass(eq=False)
 class Worker:
     name: str
     backend: str
@@ -32,6 +37,9 @@ class Worker:
     address: str = ""
     key: bytes | None = None
     peers: set[bytes] = field(default_factory=set)  # of the clients that are placed on it
+    newcomers: set[bytes] = field(default_factory=set)  # those of them who came after its last report
+    load: float = 0.0  # the mean number of clients that it computes for or keeps waiting
+    demands: dict[bytes, float] = field(default_factory=dict)  # the part of that of each lease at work
     usage: Usage = field(default_factory=Usage)
     earlier_usage: Usage = field(default_factory=Usage)
     usage_seconds: float = 0.0  # between those two
@@ -53,6 +61,12 @@ class Worker:
     def running(self) -> bool:
         return self.state in ("starting", "ready")
 
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        """A new client goes where this is lowest."""
+        load = self.load + len(self.newcomers) * _NEWCOMER_DEMAND
+        return int(load / _LOAD_STEP), len(self.peers), self.usage.bytes
+
     def ready(self, pid: int, address: str, capabilities: Capabilities, key: bytes | None, now: float) -> None:
         self.state, self.obstacle, self.ticks, self.ready_at = "ready", None, 0, now
         self.pid, self.address, self.capabilities, self.key = pid, address, capabilities, key
@@ -65,6 +79,15 @@ class Worker:
             self.earlier_usage, self.usage_seconds = self.usage, 0.0
         self.usage_seconds += now - self.heard_at
         self.usage, self.heard_at, self.ticks = usage, now, 0
+        self.demands = _demands(self.earlier_usage, usage, self.usage_seconds)
+        self.load = sum(self.demands.values())
+        self.newcomers.clear()
+
+    def lose(self, peer: bytes, token: bytes) -> None:
+        """A client has left."""
+        self.peers.discard(peer)
+        self.newcomers.discard(peer)
+        self.load = max(0.0, self.load - self.demands.pop(token, 0.0))
 
     def exited(self, how: str, now: float, hung: bool) -> None:
         if self.state == "ready":
@@ -92,6 +115,24 @@ class Worker:
         self.state, self.due = "waiting", now + delay
         self.pid, self.address, self.last_exit = None, "", how
         self.usage = self.earlier_usage = Usage()
+        self.load, self.demands = 0.0, {}
+
+
+def _demands(before: Usage, after: Usage, seconds: float) -> dict[bytes, float]:
+    """The worker's load, divided among its leases by their time on it."""
+    if seconds <= 0:
+        return {}
+    earlier = {lease.token: lease for lease in before.leases}
+    times = {
+        lease.token: lease.busy_seconds - old.busy_seconds
+        for lease in after.leases
+        for old in [earlier.get(lease.token, _UNUSED)]
+        if lease.requests > old.requests or lease.busy_seconds > old.busy_seconds
+    }
+    # Shares are fair, so a client with a long queue of its own is no more in the way than one with a single call.
+    waiting = min((after.queue_seconds - before.queue_seconds) / seconds, len(times) - 1)
+    load, total = (after.busy_seconds - before.busy_seconds) / seconds + waiting, sum(times.values())
+    return {token: max(_LEAST_DEMAND, load * time / total if total else 0) for token, time in times.items()}
 
 
 def _doubling(failures: int) -> float:

@@ -47,13 +47,13 @@ class Site(NamedTuple):
 class Child:
     """A process whose error output is passed on, and whose last line is kept as a cause of death."""
 
-    def __init__(self, arguments: list[str], secrets: Mapping[str, str], capture: bool = False) -> None:
+    def __init__(self, arguments: list[str], variables: Mapping[str, str], capture: bool = False) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "tensorbroker_worker", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if capture else subprocess.DEVNULL,
             stderr=subprocess.PIPE,
-            env=os.environ | dict(secrets),
+            env=os.environ | dict(variables),
             # Ctrl-C at the broker's terminal must reach the broker alone, which then drains its workers.
             start_new_session=True,
         )
@@ -134,7 +134,8 @@ class Supervisor:
                     return event.survey
         raise RuntimeError("no probe is running")
 
-    def start(self, name: str, adapter: int | None, secret: str) -> None:
+    def start(self, name: str, adapter: int | None, secret: str, cpu_workers: int) -> None:
+        """The `cpu_workers` that this process starts divide its cores among them."""
         assert self.site is not None
         broker, store, files, network, store_folder = self.site
         # Each life has its own address, so nothing meant for a dead worker reaches its successor.
@@ -160,8 +161,11 @@ class Supervisor:
             arguments += ["--memory-limit", str(self._memory_limit)]
         if self._op_timeout is not None:
             arguments += ["--op-timeout", str(self._op_timeout)]
+        threads = linux.thread_limits(max(1, linux.usable_cores() // max(1, cpu_workers)))
+        if adapter is not None or cpu_workers < 2 or threads.keys() & os.environ.keys():
+            threads = {}
         try:
-            self._workers[name] = (Child(arguments, secrets), own)
+            self._workers[name] = (Child(arguments, secrets | threads), own)
         except OSError as error:
             self._failures.append(events.WorkerExited(name, f"cannot be started: {error.strerror}"))
 

@@ -117,6 +117,7 @@ class Call(Struct, eq=False):
     fetchable: bool = False  # a read may run it and take its results in one request, leaving nothing on the worker
     awaited: bool = False  # a read needs it, and sends it when its turn comes
     results: Sequence[RemoteValue | HostData] | None = None
+    copy: Any = None  # that runs on another worker than the client's own
 
     def is_stateless(self) -> bool:
         """Are all of its inputs host arrays that no tensor holds, as those of a served model's call are?"""

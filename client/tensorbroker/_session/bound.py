@@ -1,9 +1,9 @@
 """The programs that a client has bound on its worker."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from itertools import count
 
-from tensorbroker._graph.origins import Origin, Program
+from tensorbroker._graph.origins import Program
 from tensorbroker._transport.channel import Channel
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.messages import compute
@@ -17,10 +17,9 @@ class BoundPrograms:
     This alone keeps a program between its calls, so the store may delete its weights once it is unbound.
     """
 
-    def __init__(self, channel: Channel, live: Mapping[int, Origin], drop: Callable[[int], None]) -> None:
-        """`live` has the tensors that the client holds, and `drop` has one freed before the next message."""
+    def __init__(self, channel: Channel, drop: Callable[[int], None]) -> None:
+        """`drop` has a tensor freed before the next message."""
         self._channel = channel
-        self._live = live
         self._drop = drop
         self._handles: Cache[Program, int] = Cache(compute.MAX_HANDLES)
         self._users: dict[int, set[Program]] = {}  # of each weight, by its id
@@ -46,7 +45,7 @@ class BoundPrograms:
             self._handles.put(program, step.handle)
             for origin in program.weights.values():
                 self._users.setdefault(origin.id, set()).add(program)
-                if origin.id not in self._live:
+                if origin.remote is None or origin.remote() is None:
                     self._drop(origin.id)  # a replay, or a call that has waited, may outlive its weights
         except BaseException:
             # After an interrupt here, the two sides might disagree on the handles. A new lease starts clean.

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from tensorbroker._graph.origins import Blob, RemoteValue
 from tensorbroker._session.lease import Leases
 from tensorbroker._session.options import Options
 from tensorbroker._session.recorder import Recorder
@@ -15,6 +16,7 @@ from tensorbroker._transport.deadline import UNLIMITED, Deadline
 from tensorbroker._transport.locks import if_free, when_free
 from tensorbroker_protocol.errors import Blamed, Disposed, Timeout, WorkerLost
 from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.ops.dtypes import Spec
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,20 +24,33 @@ MAX_ATTEMPTS = 20
 
 
 class Connection:
-    def __init__(self, address: str | None, options: Options, on_garbage: Callable[[], None]) -> None:
-        """`on_garbage` is called, perhaps by a finaliser, when there is something to free."""
+    def __init__(
+        self, address: str | None, options: Options, on_garbage: Callable[[], None], home: "Connection | None"
+    ) -> None:
+        """`on_garbage` is called, perhaps by a finaliser, when there is something to free.
+
+        With a `home`, this is a further connection of that client's. It uses the home's weights and shared memory,
+        and is told when those go.
+        """
         self.options = options
         self.closed = False
         self.until_closed = Deadline()  # for the waits of the client's own threads
         self.recoveries = 0
-        self.leases = Leases(address, options)
+        self.leases = Leases(address, options, home and home.leases)
         self.store = StoreClient(self.leases.broker.keys, options.timeout, on_garbage)
-        self.segments = SegmentPool(on_garbage)
+        self.segments: SegmentPool = SegmentPool(on_garbage) if home is None else home.segments
         self.staging = Staging(on_garbage)
         self.lock = threading.RLock()
         self.worker: WorkerState | None = None
         self.recorder: Recorder | None = None
-        self.on_lease: Callable[[], None] = lambda: None
+        self.on_lease: list[Callable[[], None]] = []
+        self._home = home
+        self._further: list[Connection] = []
+        self._on_garbage = on_garbage
+        self._unmapped = self.segments.closed_names if home is None else []
+        if home is not None:
+            self.staging.ids = home.staging.ids
+            home._further.append(self)
 
     def deadline(self, timeout: float | None = None) -> Deadline:
         seconds = self.options.timeout if timeout is None else timeout
@@ -87,8 +102,19 @@ class Connection:
     def release(self, worker: WorkerState) -> None:
         """Queue the frees that finalisers have left."""
         self.staging.release(worker)
-        while self.segments.closed_names:
-            worker.channel.add(compute.Unmap(self.segments.closed_names.pop()))
+        while self._unmapped:
+            worker.channel.add(compute.Unmap(name := self._unmapped.pop()))
+            for further in list(self._further):
+                further._unmapped.append(name)
+                further._on_garbage()
+
+    def published(self, spec: Spec, blob: Blob) -> RemoteValue:
+        return self.staging.published(spec, blob, self._drop_weight)
+
+    def renew(self) -> None:
+        """Take another lease, though nothing is wrong with this one. It is for the holder of the lock."""
+        self._drop_worker()
+        self._reconnect(self.until_closed)
 
     def interrupt(self) -> None:
         """The first half of closing, which ends every wait."""
@@ -113,6 +139,10 @@ class Connection:
         self.leases.after_fork()
         self.store.after_fork()
         self.recoveries = 0
+
+    def _drop_weight(self, tensor: int) -> None:
+        for connection in [self, *self._further]:
+            connection.staging.drop(tensor)
 
     def _on_live_worker(self, deadline: Deadline, action: Callable[..., T], given: tuple[Any, ...]) -> T:
         for _ in range(MAX_ATTEMPTS):
@@ -140,7 +170,8 @@ class Connection:
         limit = dict(lease.capabilities.limits)["memory_bytes"]
         self.segments.enabled = bool(channel.shared_memory)
         self.segments.largest = min(limit, lease.memory_limit or limit)
-        self.on_lease()
+        for on_lease in self.on_lease:
+            on_lease()
         if self.recorder is not None:
             channel.add(compute.Trace(True))
         if lost is not None and self.options.recover:
@@ -163,9 +194,12 @@ class Connection:
     def _leave(self) -> None:
         self._drop_worker()
         self.store.leave()
-        self.leases.broker.leave()
-        self.segments.tidy(everything=True)
-        self.segments.on_return = lambda: self.segments.tidy(everything=True)
+        self.leases.leave()
+        if self._home is None:
+            self.segments.tidy(everything=True)
+            self.segments.on_return = lambda: self.segments.tidy(everything=True)
+        elif self in self._home._further:
+            self._home._further.remove(self)
         self.staging.live.clear()
 
 

@@ -58,18 +58,19 @@ class Sender:
         """May this thread wait for the pool, though its caller has not asked for a value?"""
         return (loop := running_loop()) is None or self._ahead.is_synchronous(loop)
 
-    def send(self, nodes: Sequence[Node], flush: bool) -> None:
+    def send(self, nodes: Sequence[Node], flush: bool, deadline: Deadline | None = None) -> None:
         """Queue the nodes' work. With `flush` it leaves now, so the worker computes while the program records."""
-        self._send_or_defer(self._send, nodes, flush)
+        self._send_or_defer(self._send, nodes, flush, deadline)
 
-    def send_early(self, nodes: Sequence[Node]) -> None:
+    def send_early(self, nodes: Sequence[Node], deadline: Deadline | None = None) -> None:
         if nodes:
             # Whatever is wrong with these tensors is for their reads to report, not this unrelated op.
             with contextlib.suppress(Error, LookupError, ValueError):
-                self.send(nodes, True)
+                self.send(nodes, True, deadline)
 
-    def start(self, call: Call, outputs: Sequence[Node]) -> bool:
-        """A call that can be fetched stays here, in case it is read before its thread's next or a quiet moment.
+    def start(self, call: Call, outputs: Sequence[Node], may_spread: bool) -> bool:
+        """A call that can be fetched or spread stays here, in case it is read before its thread's next or a quiet
+        moment.
 
         Returns whether anything was sent.
         """
@@ -77,11 +78,15 @@ class Sender:
         earlier = _still_unsent(self._latest.pop(thread, ()))
         if earlier:
             self._send_or_defer(self._send_earlier, earlier, False)
-        if call.fetchable and not self._connection.closed:
+        if (call.fetchable or may_spread) and not self._connection.closed:
             self._latest[thread] = call.outputs
             return bool(earlier)
         self.send(outputs, False)
         return True
+
+    def kept_back(self) -> list[Node]:
+        """The outputs of this thread's last call, if that is still here."""
+        return _still_unsent(self._latest.get(threading.get_ident(), ()))
 
     def leave_to_read(self, node: Node) -> None:
         """An async read sends the work that it needs when its turn comes, and none of it if it times out first."""
@@ -122,6 +127,7 @@ class Sender:
         send: Callable[[WorkerState, Sequence[Node], bool, Deadline], None],
         nodes: Sequence[Node],
         flush: bool,
+        deadline: Deadline | None = None,
     ) -> None:
         connection = self._connection
         if (loop := running_loop()) is not None and not self._ahead.is_synchronous(loop):
@@ -133,7 +139,7 @@ class Sender:
                 self._deferred.append([ref(node) for node in nodes])
                 self._on_defer()
             return
-        deadline = connection.deadline()
+        deadline = deadline or connection.deadline()
         if self._deferred:
             connection.locked(deadline, self._send_deferred, deadline)
         connection.locked(deadline, send, nodes, flush, deadline)

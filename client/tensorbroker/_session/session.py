@@ -6,24 +6,18 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextvars import copy_context
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import ref
-
-import numpy as np
 
 from tensorbroker._graph import ops
 from tensorbroker._graph.nodes import PUBLISHED, SOURCE, Call, Node
-from tensorbroker._graph.origins import Blob, HostData, private_copy
-from tensorbroker._session.async_reads import AsyncReads
-from tensorbroker._session.background import BackgroundThread
-from tensorbroker._session.connection import Connection
+from tensorbroker._graph.origins import Blob, private_copy
 from tensorbroker._session.options import Options
-from tensorbroker._session.reader import Reader
 from tensorbroker._session.recent import Recent
 from tensorbroker._session.recorder import Recorder
-from tensorbroker._session.retries import Retries
-from tensorbroker._session.sender import Sender
+from tensorbroker._session.route import Route
+from tensorbroker._session.routes import Routes
 from tensorbroker._session.shared_memory import SHARED_BYTES
 from tensorbroker._session.snapshots import Snapshots
+from tensorbroker._session.spread import SpreadCalls, SpreadStreams
 from tensorbroker._session.streams import Streams
 from tensorbroker._transport.deadline import UNLIMITED, Deadline
 from tensorbroker_protocol.host.copying import copy_into
@@ -37,7 +31,7 @@ T = TypeVar("T")
 _MAX_DEPTH = 256
 
 
-class Session:
+class Session(Route):
     infer = staticmethod(ops.infer)
 
     def __init__(self, address: str | None, options: Options) -> None:
@@ -46,18 +40,13 @@ class Session:
         # NumPy computes this many elements in less time than it takes to record an op and run it elsewhere.
         self.local_limit = 4 * options.host_threshold
         self.exact_sizes: Counter[str] = Counter()
-        self.background = BackgroundThread(self._chores)
-        self.recent = Recent(self.background.nudge)
-        self.connection = connection = Connection(address, options, self.background.nudge)
-        connection.on_lease = self.background.start
+        super().__init__(address, options, lambda: self.recent.clear())
+        self.recent: Recent = Recent(self.background.nudge)
+        self.routes = Routes(self, self.recent.clear)
         self._eager = options.eager
         self._threads: ThreadPoolExecutor | None = None
-        self._sender = Sender(connection, self._catch_up_soon)
-        retries = Retries(connection, self.recent.clear)
-        self.reader = Reader(connection, self._sender, retries)
-        self.streams = Streams(connection, retries)
-        self._snapshots = Snapshots(connection, self.reader, self._sender.may_wait)
-        self._async_reads = AsyncReads(connection, self._sender, self.reader, self._as_array)
+        self._snapshots = Snapshots(self.connection, self.reader, self.sender.may_wait)
+        self._spread_calls, self._spread_streams = SpreadCalls(self.routes), SpreadStreams(self.routes)
 
     def __str__(self) -> str:
         leases = self.connection.leases
@@ -72,7 +61,7 @@ class Session:
         if (recorder := self.connection.recorder) is not None:
             recorder.add("client", f"copy {compute.label(spec)}", started)
         if spec.nbytes or self._eager:
-            self._sender.send_early(self._sender.backlog.uploaded(spec.nbytes, self.held))
+            self.sender.send_early(self.sender.backlog.uploaded(spec.nbytes, self.held))
             self.settle(node, flush=False)
         return node
 
@@ -84,50 +73,54 @@ class Session:
         return Node(SOURCE, spec, self, private_copy(array, spec))
 
     def published(self, spec: Spec, blob: Blob) -> Node:
-        return Node(PUBLISHED, spec, self, self.connection.staging.published(spec, blob))
+        return Node(PUBLISHED, spec, self, self.connection.published(spec, blob))
 
     def settle(self, node: Node, flush: bool = True) -> None:
         """Send a node's work without waiting for it, unless the client is eager."""
         if self._eager:
             self.wait([node])
         else:
-            self._sender.send([node], flush)
+            self.sender.send([node], flush)
             self.background.nudge()
             self._snapshots.consider()
 
     def note_large(self, node: Node) -> None:
-        if nodes := self._sender.backlog.add(node):
-            self._sender.send_early(nodes)
+        if nodes := self.sender.backlog.add(node):
+            self.sender.send_early(nodes)
             self.background.nudge()
 
     def call(self, call: Call) -> list[Node]:
         """Start a run of a compiled program."""
-        if len(call.specs) == 1:
-            nodes = [Node(SOURCE, call.specs[0], self, call, 0)]
-            call.outputs = (ref(nodes[0]),)
-            call.fetchable = call.small or (self.connection.segments.enabled and call.is_stateless())
-        else:
-            nodes = [Node(SOURCE, spec, self, call, position) for position, spec in enumerate(call.specs)]
-            call.outputs, call.fetchable = list(map(ref, nodes)), call.small
+        nodes = self.outputs(call)
         if self._eager:
             self.wait(nodes)
             return nodes
-        if self._sender.start(call, nodes):
+        if self.sender.start(call, nodes, self.routes.is_spreading and self._spread_calls.before(call)):
             self._snapshots.consider()
         if not self.background.nudged:
             self.background.nudge()
         return nodes
 
     def read(self, node: Node, timeout: float | None, writeable: bool) -> Array:
-        data = self.reader.read(node, self.connection.deadline(timeout))
+        reader = self._spread_calls if self.routes.is_spreading else self.reader
+        data = reader.read(node, self.connection.deadline(timeout))
         if not data.fetched:
             self._snapshots.consider()
+        if not self.background.nudged:
+            self.background.nudge()  # to hear the broker's advice
         return self._as_array(data, writeable)
 
     def read_async(self, node: Node, timeout: float | None, writeable: bool) -> Coroutine[Any, Any, Array]:
         seconds = self.connection.options.timeout if timeout is None else timeout
         self.background.nudge()  # in case the loop leaves the read unsent, and for a snapshot
-        return self._async_reads.start(node, seconds, writeable)
+        reads = self._spread_calls if self.routes.is_spreading else self.async_reads
+        return reads.start(node, seconds, writeable)
+
+    def streams_for_one(self) -> Streams | SpreadStreams:
+        """What a new stream is to be made and read with."""
+        self.routes.listen()
+        self.background.nudge()
+        return self._spread_streams if self.routes.is_spreading else self.streams
 
     async def on_thread(self, work: Callable[[], T], limit: Deadline = UNLIMITED) -> T:
         """For work that waits for the pool. The loop's own executor stays free, however long the pool is away.
@@ -152,7 +145,10 @@ class Session:
             raise
 
     def wait(self, nodes: Sequence[Node], timeout: float | None = None) -> None:
-        self.reader.wait(nodes, self.connection.deadline(timeout))
+        deadline = self.connection.deadline(timeout)
+        if self.routes.is_spreading:
+            self._spread_calls.bring(nodes, deadline)
+        self.reader.wait(nodes, deadline)
         self._snapshots.consider()
 
     def profile(self, recorder: Recorder | None) -> None:
@@ -168,49 +164,25 @@ class Session:
 
     def close(self) -> None:
         self.connection.interrupt()
-        self._async_reads.stop()
-        self.streams.stop()
-        self.background.stop()
+        self.routes.close()
         self._threads = None  # whose threads end once it is dropped
         self.recent.clear()
-        self.connection.close()
+        super().close()
 
     def after_fork(self) -> None:
-        """Start afresh in a forked child, which has none of the parent's threads."""
-        self.background.after_fork()
+        super().after_fork()
+        self.routes.after_fork()
         self._threads = None
-        self.connection.after_fork()
         self._snapshots.after_fork()
-        self._sender.after_fork()
-        self._async_reads.after_fork()
-        self.streams.after_fork()
         self.exact_sizes.clear()
-        self.reader.round_trips = 0
-
-    def _as_array(self, data: HostData, writeable: bool) -> Array:
-        if not writeable:
-            return np.asarray(data)
-        if (recorder := self.connection.recorder) is None:
-            return data.copy()
-        started = perf_counter()
-        array = data.copy()
-        recorder.add("client", "copy the result", started)
-        return array
-
-    def _catch_up_soon(self) -> None:
-        self.background.start()  # which a forked child without a lease has yet to do
-        self.background.nudge()
 
     def _chores(self) -> bool:
-        """What the background thread does at a quiet moment. True while there is more to do."""
-        self._async_reads.take_over()
-        store, keeping = self.connection.store, self.recent.tidy()
-        while self._sender.send_next_deferred():
-            self._snapshots.consider()
-        if (worker := self.connection.worker) is None or worker.channel.broken:
-            return keeping
-        self._snapshots.consider()
-        if store.released:
+        keeping, store = self.recent.tidy(), self.connection.store
+        is_sending = super()._chores()
+        if store.released and (worker := self.connection.worker) is not None and not worker.channel.broken:
             with contextlib.suppress(ConnectionError):
                 store.transact(store.hold)
-        return self._sender.send_leftovers(worker) or keeping
+        return self.routes.tidy() or is_sending or keeping
+
+    def _after_sending(self) -> None:
+        self._snapshots.consider()

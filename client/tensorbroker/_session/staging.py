@@ -34,10 +34,12 @@ class Staging:
         self.new_runs = self.new_bytes = 0  # since the history was last measured
         # For turning nodes into calls, and calls into results. No one waits for the pool while holding it.
         self.graph_lock = threading.RLock()
-        self._ids = count(1)
+        self.ids = count(1)
 
-    def published(self, spec: Spec, blob: Blob) -> RemoteValue:
-        return self._remote(Origin(next(self._ids), spec, blob=blob))
+    def published(self, spec: Spec, blob: Blob, drop: Callable[[int], None]) -> RemoteValue:
+        remote = RemoteValue(origin := Origin(next(self.ids), spec, blob=blob), drop)
+        self.live[origin.id] = origin
+        return remote
 
     def bundle(self, targets: Sequence[Node]) -> list[Call]:
         """Make calls of the pending work behind the targets. Their outputs are what can still be reached."""
@@ -77,9 +79,9 @@ class Staging:
                 self.new_bytes += data.array.nbytes
                 if data.array.nbytes < room and not node.tensors and node.readers <= 0:
                     room -= data.array.nbytes
-                    origins.append(Origin(next(self._ids), node.spec, data, is_enclosed=True))
+                    origins.append(Origin(next(self.ids), node.spec, data, is_enclosed=True))
                     continue
-                remote = self._remote(Origin(next(self._ids), node.spec, data, confirmed=data.fetched))
+                remote = self._remote(Origin(next(self.ids), node.spec, data, confirmed=data.fetched))
                 node.become(remote, node.attrs)
             assert type(node.payload) is RemoteValue
             origins.append(node.payload.origin)
@@ -157,7 +159,7 @@ class Staging:
         inputs = self.stage(worker, nodes, deadline, compute.INLINE_BYTES if call.program.merge else 0)
         # While the call is unsent it keeps its inputs, so it can be tried again if this has to give up.
         worker.provide(inputs, deadline)
-        origins = [Origin(next(self._ids), spec) for spec in call.specs]
+        origins = [Origin(next(self.ids), spec) for spec in call.specs]
         ids = tuple([origin.id for origin in origins])
         run = Run(call.program, call.scalars, inputs, ids, call.sizes, call.explain)
         for origin in origins:

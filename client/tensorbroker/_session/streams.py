@@ -141,6 +141,11 @@ class Streams:
             self._noted.append(stream)
             self._sending.nudge()
 
+    def release(self, stream: Stream) -> None:
+        """Let one that has failed here go on in another route. A note of it may still come, and is passed over."""
+        stream.process, stream.number, stream.failures, stream.error = None, 0, 0, None
+        stream.is_over = False
+
     def _before_waiting(self, stream: Stream) -> Deadline:
         """Without a timeout of the stream's own, the client's goes for each token."""
         if _must_wait(stream):
@@ -238,7 +243,7 @@ class Streams:
     def _fail_all(self, error: Exception) -> None:
         with self._lock:
             noted = [self._noted.popleft() for _ in range(len(self._noted))]
-            streams = [*self._open.values(), *self._queued, *noted]
+            streams = [*self._open.values(), *self._queued, *[x for x in noted if x.process is self._process]]
             self._open, self._queued, self._paused = {}, OrderedDict(), []
         _ring([_end(stream, copy.copy(error)) for stream in streams])  # raising an error adds to its traceback
 
@@ -293,10 +298,10 @@ class Streams:
         return bool(self._paused or (self._queued and len(self._open) < compute.MAX_STREAMS))
 
     def _is_open(self, stream: Stream) -> bool:
-        return stream.number in self._open
+        return self._open.get(stream.number) is stream
 
     def _queue(self, stream: Stream) -> None:
-        if stream.is_over:
+        if stream.is_over or stream.process is not self._process:
             self._queued.pop(stream, None)
         elif stream.wanted > len(stream.ids):
             self._queued[stream] = None

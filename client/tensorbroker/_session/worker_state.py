@@ -25,7 +25,7 @@ class WorkerState:
         # Each id on the worker, with the shared memory that the worker reads it from.
         self.resident: dict[int, HostData | None] = {}
         self.refused: set[int] = set()  # purged after a passing failure; made again only when needed
-        self.programs = BoundPrograms(channel, live, drop)
+        self.programs = BoundPrograms(channel, drop)
         self._live = live
         self._recover = recover
 

@@ -1,6 +1,7 @@
 """The connection to a pool's broker. A lease lasts while it is open."""
 
 import contextlib
+import copy
 import os
 import threading
 import time
@@ -78,6 +79,19 @@ class BrokerLink:
             if not (self._starts and time.monotonic() >= self._start_after and self._start_default_pool()):
                 time.sleep(deadline.slice())
 
+    def another(self) -> "BrokerLink":
+        """To the same pool, with the same keys."""
+        other = copy.copy(self)
+        other._link, other._diagnosis = None, Diagnosis(self.address, self.keys)
+        return other
+
+    def advice(self) -> list[control.Advice]:
+        """What has come unasked. It waits for nothing."""
+        records = []
+        while self._link is not None and sockets.poll([(self._link.socket, sockets.POLLIN)], 0):
+            records += control.FROM_BROKER.decode(self._link.socket.recv())
+        return [record for record in records if isinstance(record, control.Advice)]
+
     def await_end(self, seconds: float) -> bool:
         """Wait for the broker to close the connection. False if it has not."""
         give_up = time.monotonic() + seconds
@@ -117,7 +131,7 @@ class BrokerLink:
                         raise Timeout(f"the broker at {self.address} has not answered for {silence:.2g} s")
                 elif isinstance(answer := control.FROM_BROKER.decode(frames[0])[0], control.Check):
                     silence, waiting = 0.0, True
-                else:
+                elif not isinstance(answer, control.Advice):  # which is about the lease that this one replaces
                     self._diagnosis.answered()
                     return answer
             raise BackendUnavailable(f"the broker at {self.address} has not answered for {_SILENCE_SECONDS:g} s")

@@ -11,13 +11,19 @@ from tensorbroker_protocol.errors import BackendUnavailable
 from tensorbroker_protocol.host.linux import descriptor_limit
 
 REMEDY = "Close some, or raise that limit with `ulimit -n` or systemd's LimitNOFILE."
-# A new client takes about 20, and those that the process has need some to reconnect.
+_OF_A_LEASE = 20  # about
+# Besides a new client's own, those that the process has need some to reconnect.
 _SPARE_FOR_A_CLIENT = 64
 
 
 def most_clients() -> int:
     """Each has a connection to the broker, one to the store, and two and a shortcut to its worker."""
     return descriptor_limit() // 6
+
+
+def most_leases() -> int:
+    """Of one client, which leaves most of its process's descriptors to the program."""
+    return max(1, descriptor_limit() // 4 // _OF_A_LEASE)
 
 
 def most_connections() -> int:

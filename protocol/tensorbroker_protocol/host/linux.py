@@ -217,6 +217,11 @@ def host_memory() -> int:
     return total
 
 
+def thread_limits(count: int) -> dict[str, str]:
+    """The variables that hold a new process's BLAS and OpenMP to this many threads."""
+    return dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), str(count))
+
+
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The cores that this process may keep busy, which its affinity or a container can set below the machine's."""
     if not _LINUX:

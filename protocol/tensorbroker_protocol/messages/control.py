@@ -14,6 +14,8 @@ ENGINE_CHOICES = ("auto", "wgpu", "torch")
 OR_TORCH = 'For an NVIDIA card, PyTorch can serve instead: pip install "tensorbroker[torch]".'
 MAX_REQUEST_BYTES = 2**14
 MAX_REPORT_BYTES = 2**23  # from a registered worker, whose Usage lists its clients
+MAX_LEASES = 32  # that a client is advised to take
+MOVABLE_BYTES = 2**20  # a client that holds more stays on its worker
 
 
 class Limit(NamedTuple):
@@ -90,7 +92,9 @@ class Principal(Record):
 class Hello(Record):
     """`client` stays the same when a process asks for another lease. `process` is linux.process_key().
 
-    `program` is only shown to whoever watches the pool.
+    `program` is only shown to whoever watches the pool. One that `takes_advice` is sent Advice, unasked.
+    For a further lease, `beside` is the `client` of the first, and the broker prefers a worker that has neither.
+    It passes over the addresses that are `unreachable`, unless no other worker fits.
     """
 
     version: int
@@ -101,6 +105,9 @@ class Hello(Record):
     require: tuple[str, ...]
     terms: Terms
     program: str = ""
+    takes_advice: bool = False
+    beside: bytes | None = None
+    unreachable: tuple[str, ...] = ()
 
 
 class Goodbye(Record):
@@ -131,6 +138,7 @@ class Lease(Record):
 
     `key` is the worker's public key; the store has the broker's. The host "*" in an address is the broker's.
     `memory_limit` is the lower of the client's and its key's. `by_operator`: no client started this pool on demand.
+    `workers` is how many of this backend fit the client, up to MAX_LEASES.
     """
 
     token: bytes
@@ -144,6 +152,14 @@ class Lease(Record):
     key: bytes | None
     memory_limit: int | None
     by_operator: bool
+    workers: int = 1
+
+
+class Advice(Record):
+    """The number of `workers`, as in Lease. With `move`, another Hello would get a worker with less load."""
+
+    workers: int
+    move: bool = False
 
 
 class Refused(Record):
@@ -286,6 +302,7 @@ FROM_BROKER = Codec(
         11: Start,
         12: Started,
         13: Kill,
+        14: Advice,
     }
 )
 

@@ -21,7 +21,6 @@ T = TypeVar("T")
 
 COUNT = max(1, min(4, linux.usable_cores() // 4))
 _NICENESS = 10
-_THREAD_COUNTS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
 _own = threading.local()
 
 
@@ -30,7 +29,7 @@ class Helper:
 
     def __init__(self, gives_way: bool = False, one_thread: bool = False) -> None:
         command = [sys.executable, "-P", "-m", __name__]
-        environment = os.environ | dict.fromkeys(_THREAD_COUNTS if one_thread else (), "1")
+        environment = os.environ | (linux.thread_limits(1) if one_thread else {})
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         if gives_way:
             with contextlib.suppress(OSError):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
@@ -124,8 +124,8 @@ class Generation:
         self._check_limits()
 
     def tokens(self) -> Generator[Any, None, None]:
-        streams, ids = self._session.streams, list[int]()
-        if (stream := self._stream()) is not None:
+        streams, ids = self._session.streams_for_one(), list[int]()
+        if (stream := self._stream(streams.new)) is not None:
             try:
                 while stream.taken < len(ids := stream.ids) or streams.wait(stream):
                     yield _token(stream, streams.take(stream))
@@ -142,8 +142,8 @@ class Generation:
         session, deadline, ids = self._session, self._options.deadline, list[int]()
         if self._needs_trace():
             await session.on_thread(self.trace, deadline)
-        if (stream := self._stream()) is not None:
-            streams = session.streams
+        streams = session.streams_for_one()
+        if (stream := self._stream(streams.new)) is not None:
             try:
                 while stream.taken < len(ids := stream.ids) or await streams.wait_async(stream):
                     yield _token(stream, streams.take(stream))
@@ -176,13 +176,13 @@ class Generation:
         length = len(self._prompt)
         return min(length + self._options.max_new_tokens, max(self._context(), length + 1))
 
-    def _stream(self) -> Stream | None:
+    def _stream(self, new: Callable[..., Stream]) -> Stream | None:
         if self._model in _own_loops:
             return None
         (program, inputs, sizes), prompt, options = self._decoder.bound(), self._prompt, self._options
         text = (prompt.tobytes(), len(prompt), self._most(), 0, self.ends)
         opening = compute.Generate(0, 0, inputs, sizes, *text, options.sampling, options.logprobs)
-        return self._session.streams.new(program, opening, options.deadline)
+        return new(program, opening, options.deadline)
 
     def _fall_back(self, error: Unsupported) -> None:
         if not has_past(self._model):
