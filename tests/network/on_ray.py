@@ -184,3 +184,19 @@ def test_a_killed_driver_leaves_nothing(cluster):
         assert driver.stdout.readline().startswith("tcp://") and leftovers()
         driver.kill()
     until(lambda: not leftovers())
+
+
+def test_one_clients_calls_use_the_workers_of_every_node(cluster):
+    nodes = [add_node(cluster), add_node(cluster)]
+    with start_pool(cpu_workers=2) as pool, pool.connect(backend="cpu"):
+        w = tb.publish("w", np.array([1, 2]))
+        scale = tb.compile(lambda x: x * w)
+
+        def workers():
+            results = [scale(np.array(n)) for n in range(4)]
+            assert [result.tolist() for result in results] == [[n, 2 * n] for n in range(4)]
+            return {row["worker"] for row in status(pool)["clients"] if row["requests_per_second"]}
+
+        until(lambda: len(workers()) == 2)
+    for node in nodes:
+        cluster.remove_node(node, allow_graceful=False)

@@ -36,7 +36,7 @@ class Connection:
         self.closed = False
         self.until_closed = Deadline()  # for the waits of the client's own threads
         self.recoveries = 0
-        self.leases = Leases(address, options, home and home.leases)
+        self.leases: Leases = Leases(address, options, None if home is None else home.leases)
         self.store = StoreClient(self.leases.broker.keys, options.timeout, on_garbage)
         self.segments: SegmentPool = SegmentPool(on_garbage) if home is None else home.segments
         self.staging = Staging(on_garbage)

@@ -45,8 +45,9 @@ class Leases:
     def take(self, deadline: Deadline, join_store: Callable[[str, bytes], None]) -> Channel:
         """In place of the last one, if there was one. `join_store` gets the store's address and our identity."""
         options, previous, pid, home = self._options, self.last, os.getpid(), self._home
-        wish = (options.backend, options.require, options.terms, _program(), home is None, home and home.identity)
-        hello = control.Hello(VERSION, self.identity, pid, linux.process_key(pid), *wish)
+        wish = (options.backend, options.require, options.terms)
+        hello = control.Hello(VERSION, self.identity, pid, linux.process_key(pid), *wish, _program())
+        hello = hello.replace(takes_advice=True) if home is None else hello.replace(beside=home.identity)
         if previous is None:
             descriptors.require_room_for_a_client()
         give_up = time.monotonic() + RETURN_SECONDS
