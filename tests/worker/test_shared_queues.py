@@ -100,12 +100,27 @@ def test_a_packed_batch_is_bounded_by_its_time():
     assert max(worker.lanes.counters.batches) == 6
 
 
+@pytest.mark.parametrize(
+    ("callers", "each", "sizes"), [(48, 1e-5, {24: 2}), (48, 1e-6, {48: 1}), (12, 1e-4, {12: 1})]
+)
+def test_a_crowd_that_would_keep_the_loop_and_a_gpu_waiting_in_turn_goes_in_halves(callers, each, sizes):
+    worker = Worker()
+    worker.memory.device = SimpleNamespace(is_gpu=True)
+    for number in range(callers):
+        worker.submit(caller(), 2 + number % 2)
+        worker.model.program.at((2 + number % 2,)).seconds = (1e-4, each)
+    while worker.model.waiting:
+        worker.next_batch()
+    assert worker.lanes.counters.batches == sizes
+
+
 def test_a_newcomer_to_a_busy_model_cannot_spend_the_time_for_which_it_was_away():
     worker, old, new = Worker(), caller(served=100), caller()
     worker.lanes.scheduler.uncontested(old.share, Lane.DEVICE)
     for client in (old, new):
         worker.submit(client, 8)
-    assert new.share.weighted_seconds == pytest.approx(100 - HEAD_START_SECONDS)
+    worker.next_batch()
+    assert new.share.weighted_seconds - new.share.seconds == pytest.approx(100 - HEAD_START_SECONDS)
 
 
 @pytest.mark.parametrize("together", [False, True])

@@ -38,8 +38,9 @@ _TOO_LATE = Failure.of(Timeout("the worker is too busy to answer within the time
 _SHORT_SECONDS = 0.05
 # One of a model's batches is packed and copied while the one before it is computed.
 _RUNNING_BATCHES = 2
-_failure, _share, _arrival = attrgetter("failure"), attrgetter("caller.share"), attrgetter("arrival")
-_virtual_time = attrgetter("caller.share.weighted_seconds")
+# The loop takes longer over half of this many calls than over one more batch.
+_LEAST_TO_HALVE = 32
+_failure, _virtual_time = attrgetter("failure"), attrgetter("caller.share.weighted_seconds")
 
 
 class Batcher:
@@ -54,20 +55,21 @@ class Batcher:
         self.runner = Runner(memory)
 
     def submit(self, call: Call) -> None:
-        model, is_timed = call.model, call.deadline < inf
+        model = call.model
         # A run that is replayed may leave some outputs out, and so needs another plan than its model's other calls.
-        is_whole = call.wanted and call.wanted is model.program.all_outputs
-        if not (is_whole and (model.merge or is_timed)) or (call.held and any(map(_failure, call.held))):
+        may_queue = call.wanted is model.program.all_outputs and call.wanted
+        may_queue = may_queue and not (call.held and any(map(_failure, call.held)))
+        if may_queue and call.deadline < inf:
+            model.has_deadlines = True
+        elif not (may_queue and model.merge):
             call.job = self._job([call])
-            self._lanes.tasks.begin(self._run_alone(call.job, call))
-            return
+            return self._lanes.tasks.begin(self._run_alone(call.job, call))
         model.waiting.append(call)
-        model.has_deadlines |= is_timed
         if model.turn is None:
             self.due[model] = None
-            self._lanes.scheduler.limit_head_start(call.caller.share)
         else:
             self._lanes.scheduler.ask(call.caller.share, model.program.lane, model.turn)
+        return None
 
     def step(self) -> None:
         """Call this once the waiting messages are read, so that calls which came together go together."""
@@ -76,16 +78,14 @@ class Batcher:
         for model in due:
             if not model.waiting or model.turn or (model.running and not _may_overlap(model)):
                 continue
-            lane, waiting = model.program.lane, model.waiting
-            first = min(waiting, key=_virtual_time) if len(waiting) > 1 else waiting[0]
-            if model.may_pack and self._packer.attempt(model, first.sized, model.usually_private) is None:
-                continue  # until it is known whether the calls can be packed
-            if lane in lanes and lanes.scheduler.uncontested(first.caller.share, lane):
-                lanes.tasks.begin(self._serve(model, lane))
+            lane, shares = model.program.lane, {call.caller.share for call in model.waiting}
+            first = lanes.scheduler.least_served(shares)
+            if lane in lanes and lanes.scheduler.uncontested(first, lane):
+                lanes.tasks.begin(self._serve(model, lane, len(shares)))
             else:
                 model.turn = turn = Signal[None]()
-                lanes.tasks.begin(self._serve(model, lane))
-                for share in set(map(_share, waiting)):
+                lanes.tasks.begin(self._serve(model, lane, len(shares)))
+                for share in shares:
                     lanes.scheduler.ask(share, lane, turn)
 
     def cancel(self, call: Call) -> None:
@@ -114,11 +114,14 @@ class Batcher:
             blame_file.unlink(missing_ok=True)
             self._lanes.scheduler.leave()
 
-    async def _serve(self, model: Model, lane: Lane) -> None:
-        """One batch, from its turn to its answers."""
+    async def _serve(self, model: Model, lane: Lane, clients: int) -> None:
+        """One batch, from its turn to its answers. The waiting calls are of so many `clients`."""
         if model.turn is not None:
             await model.turn
-            model.turn = None
+            model.turn, clients = None, len({call.caller.share for call in model.waiting})
+        # Clients with one call each take turns by arrival. One with many must not put them all before another's.
+        if clients < len(model.waiting):
+            model.waiting.sort(key=_virtual_time)
         started = perf_counter()
         if not (chosen := self._choose(model, started)):
             return
@@ -151,13 +154,15 @@ class Batcher:
 
     def _choose(self, model: Model, now: float) -> tuple[list[Call], Choice] | None:
         """Take the next batch out of the queue."""
-        # Clients with one call each take turns by arrival. One with many must not put them all before another's.
-        if len(model.waiting) > 1 and len(set(map(_share, model.waiting))) < len(model.waiting):
-            model.waiting.sort(key=_virtual_time)
         candidates = _in_time(model, now) if model.has_deadlines and model.waiting else model.waiting
         if not candidates:
             return None
-        calls, choice = self._chooser.choose(model, candidates)
+        if not model.running and len(candidates) >= _LEAST_TO_HALVE and self._pays_to_halve(candidates):
+            candidates = candidates[: len(candidates) // 2]
+        attempt = None
+        if model.packable and (attempt := self._packer.attempt(model, candidates[0].sized)) is None:
+            return None  # until it is known whether the calls can be packed
+        calls, choice = self._chooser.choose(model, candidates, attempt)
         if len(calls) == len(model.waiting):
             model.waiting, model.has_deadlines = [], False
         else:
@@ -165,15 +170,20 @@ class Batcher:
             model.waiting = [call for call in model.waiting if call not in taken]
         return calls, choice
 
+    def _pays_to_halve(self, calls: list[Call]) -> bool:
+        """A crowd that goes as one comes back as one, so the device and the loop would each wait for the other."""
+        device, once = self._memory.device, calls[0].sized.seconds[0]
+        return device is not None and device.is_gpu and sum([call.sized.seconds[1] for call in calls]) >= once
+
     def _job(self, calls: Sequence[Call], granted: Lane | None = None) -> Job:
-        job = Job(self._lanes, list(map(_share, calls)), granted)
+        job = Job(self._lanes, [call.caller.share for call in calls], granted)
         job.model = calls[0].model if calls[0].model.merge else None
         return job
 
     def _count(self, job: Job, calls: Sequence[Call], now: float) -> None:
         counters = self._lanes.counters
         counters.batches[len(calls)] += calls[0].model.merge
-        counters.queue_seconds += now * len(calls) - sum(map(_arrival, calls))
+        counters.queue_seconds += now * len(calls) - sum([call.arrival for call in calls])
         for call in calls if job.traces else ():
             if trace := self._lanes.traces.get(call.caller.share):
                 trace.add("queue", f"one of {len(calls)} callers", call.arrival, now)
@@ -224,7 +234,9 @@ class Batcher:
                 if type(value) is Value and value.failure is not None:
                     wanted = _without(call, wanted, model.program.inputs[position], value.failure, failed)
         elif wanted and (choice is not None or model.program.symbols):
-            choice = choice or self._chooser.choose(model, [call])[1]
+            if choice is None:
+                attempt = self._packer.attempt(model, sized) if model.packable else None
+                choice = self._chooser.choose(model, [call], attempt)[1]
             shape = choice.shape if choice.plan is None else choice.plan.shape
             if (shape.padding or shape.callers > 1) and await self._run_batch(job, [call], choice):
                 return

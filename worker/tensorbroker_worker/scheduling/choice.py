@@ -2,17 +2,16 @@
 
 from operator import attrgetter
 
+from tensorbroker_worker.compiler.packing.rewrite import Attempt
 from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.packer import Packer
-from tensorbroker_worker.scheduling.plans import SLOW_PLAN_SECONDS, Choice, Family, Plans, family_of
+from tensorbroker_worker.scheduling.plans import Choice, Family, Plans, family_of
 from tensorbroker_worker.scheduling.programs import SizedProgram
 from tensorbroker_worker.scheduling.shapes import Shape
 
-# A plan that is quick to make is waited for, unless a ready one takes at most this many times as long.
-_CLOSE_ENOUGH = 2
 _sized, _sizes = attrgetter("sized"), attrgetter("sized.sizes")
 
 
@@ -21,9 +20,12 @@ class Chooser:
         self._plans, self._packer = plans, packer
         self._has_device = has_device
 
-    def choose(self, model: Model, calls: list[Call]) -> tuple[list[Call], Choice]:
-        """The first call and those that suit it. If they are too many, the least served clients go first."""
-        if model.may_pack and (packed := self._packer.choose(model, calls)) is not None:
+    def choose(self, model: Model, calls: list[Call], attempt: Attempt | None) -> tuple[list[Call], Choice]:
+        """The first call and those that suit it. If they are too many, the least served clients go first.
+
+        `attempt` is the one to pack the first call, if there is one.
+        """
+        if attempt is not None and (packed := self._packer.choose(model, calls, attempt)) is not None:
             return packed
         program, sized = model.program, calls[0].sized
         bucket, calls = None, calls if model.merge else _least_served(calls, 1)
@@ -35,8 +37,8 @@ class Chooser:
             calls, private = _as_many_as_pay(model, calls, bucket or sized)
         family, sized = family_of(model, calls, calls[0].wanted), calls[0].sized
         shape = Shape(sized.sizes, shapes.batch_size(len(calls)), None, private)
-        if model.may_pack and (attempt := self._packer.attempt(model, sized, model.usually_private)):
-            for call in calls if attempt.obstacle and sized.variant else ():
+        if attempt is not None and attempt.obstacle and sized.variant:
+            for call in calls:
                 call.caller.unpacked[attempt.obstacle] += 1
         if program.symbols and (bucket := self._bucket(family, calls, shape, bucket)) is not None:
             shape, sized = Shape(bucket.sizes, shape.callers, bucket.variant, private), bucket
@@ -73,16 +75,12 @@ class Chooser:
 
     def _meanwhile(self, calls: list[Call], ideal: Choice) -> tuple[list[Call], Choice]:
         """What to run while the right shape has no plan."""
-        family, shape, sized, _ = ideal
-        plans, slow = self._plans, self._plans.is_slow_to_make(sized)
+        family, shape, plans = ideal.family, ideal.shape, self._plans
+        slow = plans.is_slow_to_make(ideal.sized)
         if family.program.written and shape.callers == 1 and not shape.padding:
             return calls, ideal  # it may write in place, which no other plan does
-        plan, best = plans.stand_in(family, shape, sized, whole=not slow), shapes.seconds(shape, sized)
-        taken = 0.0 if plan is None else shapes.seconds(plan.shape, plan.sized)
-        if plan is not None and taken <= (best + SLOW_PLAN_SECONDS if slow else best * _CLOSE_ENOUGH):
-            taken *= max(1, len(calls) / plan.shape.callers)
-            plans.miss(family, shape, sized, taken, calls[0].caller)
-            return _least_served(calls, plan.shape.callers), ideal._replace(plan=plan)
+        if (plan := plans.stand_in(ideal, slow, calls[0].caller)) is not None:
+            return _least_served(calls, plan.shape.callers), Choice(family, shape, ideal.sized, plan)
         if not slow:
             return calls, ideal
         # Only the largest call waits while its products are tuned. The others stay in the queue for a ready plan.

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from math import prod
-from operator import attrgetter
 
 from tensorbroker_protocol.ops.graph import Template
 from tensorbroker_worker.compiler import costs
@@ -17,7 +16,7 @@ from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.plans import SLOW_PLAN_SECONDS, Choice, Plan, Plans, family_of, is_large
+from tensorbroker_worker.scheduling.plans import Choice, Plan, Plans, family_of, is_large
 from tensorbroker_worker.scheduling.programs import (
     MAX_PADDED_ELEMENTS,
     Extent,
@@ -38,7 +37,6 @@ _LEAST_TOKENS, _LEAST_TEXTS, _LEAST_LENGTH = 16, 16, 512
 _SMALL_RESULT_BYTES = 2**14
 _MAX_ATTEMPTS = 32  # for one program. Each set of inputs that differ between calls takes one
 _TOO_VARIED = Attempt(None, "the program's calls differ in too many ways", {}, None)
-_variant, _held, _load = attrgetter("sized.variant"), attrgetter("held"), attrgetter("load")
 
 
 class Packer:
@@ -46,76 +44,69 @@ class Packer:
         """`go_on` is told of a model whose packed form has been worked out."""
         self._tasks, self._programs, self._plans, self._go_on = tasks, programs, plans, go_on
 
-    def attempt(self, model: Model, sized: SizedProgram, private: tuple[int, ...]) -> Attempt | None:
-        """None while it is being worked out."""
+    def attempt(self, model: Model, sized: SizedProgram, private: tuple[int, ...] | None = None) -> Attempt | None:
+        """For a packable model, by default with its usual private inputs. None while it is being worked out."""
+        packable = model.packable
+        assert packable is not None
         if sized.variant is None:
             return _TOO_VARIED
-        if (key := (sized.variant, private)) not in model.attempts:
-            model.attempts[key] = None
+        if (key := (sized.variant, private or packable.usually_private)) not in packable.attempts:
+            packable.attempts[key] = None
             self._tasks.begin(self._examine(model, sized.sizes, key))
-        attempt: Attempt | None = model.attempts[key]
-        return attempt
+        return packable.attempts[key]
 
-    def choose(self, model: Model, calls: list[Call]) -> tuple[list[Call], Choice] | None:
-        """The first call and those that fit with it, or None if they are not to be packed."""
-        first = calls[0].sized
-        attempt = self.attempt(model, first, model.usually_private)
-        if attempt is None or (packing := attempt.packing) is None:
+    def choose(self, model: Model, calls: list[Call], attempt: Attempt) -> tuple[list[Call], Choice] | None:
+        """The first call, whose `attempt` this is, and those that fit with it. None if they are not packed."""
+        first, packing = calls[0].sized, attempt.packing
+        if packing is None or model.packable is None:
             return None
-        if len(set(map(_variant, calls))) > 1:
-            calls = [call for call in calls if self.attempt(model, call.sized, model.usually_private) is attempt]
-        if any(map(_held, calls)):
+        variant = first.variant
+        calls = [
+            call for call in calls if call.sized.variant is variant or self.attempt(model, call.sized) is attempt
+        ]
+        if model.takes_tensors:
             if not _is_on_host(calls[0], packing):
                 return None
             calls = [call for call in calls if _is_on_host(call, packing)]
         extents = [call.sized.extent or _measure(call.sized, packing, model) for call in calls]
-        if sum(map(_load, extents)) > 1:
-            count = max(1, bisect_right(list(accumulate(map(_load, extents))), 1))
+        if sum([extent.load for extent in extents]) > 1:
+            count = max(1, bisect_right(list(accumulate([extent.load for extent in extents])), 1))
             calls, extents = calls[:count], extents[:count]
         # Without attention, calls of one size lose nothing to padding, and a large one is spared a copy.
         if not (packing.has_attention and extents[0].may_pack) and all(call.sized is first for call in calls):
             return None
-        if model.usually_shared and (differing := _differing(model, calls)):
-            attempt = self.attempt(model, first, tuple(sorted((*packing.private, *differing))))
-            if attempt is None or (packing := attempt.packing) is None:
+        if (shared := model.packable.usually_shared) and (differing := _differing(shared, calls)):
+            other = self.attempt(model, first, tuple(sorted((*packing.private, *differing))))
+            if other is None or (packing := other.packing) is None:
                 return None
         return self._planned(model, packing, calls, extents)
 
     def _planned(
         self, model: Model, packing: Packing, calls: list[Call], extents: list[Extent]
     ) -> tuple[list[Call], Choice] | None:
-        program, plans, family = model.program, self._plans, family_of(model, calls, calls[0].wanted)
-        tokens, texts, lengths, *_ = zip(*extents)
-        total = sum(tokens)
+        program, family = model.program, family_of(model, calls, calls[0].wanted)
+        tokens = texts = longest = 0
+        for extent in extents:
+            tokens, texts = tokens + extent.tokens, texts + extent.texts
+            if extent.length > longest:
+                longest = extent.length
         if not program.is_steady(calls[0].sized.sizes if len(calls) == 1 else None):
-            total = _next_token_capacity(total, program.speed is costs.HOST)
-        longest = min(total, max(_LEAST_LENGTH, next_power(max(lengths))))
-        capacity = program.capacity(packing, (total, _next_text_capacity(sum(texts), packing), longest))
+            tokens = _next_token_capacity(tokens, program.speed is costs.HOST)
+        longest = min(tokens, max(_LEAST_LENGTH, next_power(longest)))
+        capacity = program.capacity(packing, (tokens, _next_text_capacity(texts, packing), longest))
         if capacity.outline.largest >= MAX_PADDED_ELEMENTS:
             return None
-        shape = Shape(capacity.sizes, padding=packing)
-        if (plan := plans.ready(family, shape)) is not None:
-            return calls, Choice(family, shape, capacity, plan)
-
-        # While the plan is made, a larger one stands in, or a smaller one takes some of the calls.
-        def seconds(plan: Plan) -> float:
-            runs = max(1, sum(tokens) / plan.shape.sizes[0], sum(texts) / plan.shape.sizes[1])
-            return runs * shapes.seconds(plan.shape, plan.sized)
-
-        limit = shapes.seconds(shape, capacity) + SLOW_PLAN_SECONDS
-        plan = plans.stand_in(family, shape, capacity, whole=True)
-        # A small program's plan is quick to make, so its calls wait for it and stay together.
-        if (plan is None or seconds(plan) > limit) and is_large(capacity):
-            own = [plan for plan in family.plans.values() if plan.shape.padding is packing]
-            plan = min([plan for plan in own if _fitting(extents[:1], plan)], key=seconds, default=None)
-        if plan is None or seconds(plan) > limit:
-            return calls, Choice(family, shape, capacity, None)
-        plans.miss(family, shape, capacity, seconds(plan), calls[0].caller)
-        return calls[: _fitting(extents, plan)], Choice(family, shape, capacity, plan)
+        shape = Shape(capacity.sizes, 1, packing)
+        choice = Choice(family, shape, capacity, self._plans.ready(family, shape))
+        if choice.plan is None:
+            plan = self._plans.stand_in(choice, is_large(capacity), calls[0].caller)
+            if plan is not None and (count := _fitting(extents, plan)):
+                calls, choice.plan = calls[:count], plan
+        return calls, choice
 
     async def _examine(self, model: Model, sizes: tuple[int, ...], key: tuple[Variant, tuple[int, ...]]) -> None:
         program, private = model.program, key[1]
-        assert isinstance(program.source, Template)
+        assert isinstance(program.source, Template) and model.packable is not None
 
         def known() -> Attempt | None:
             return next(
@@ -132,7 +123,7 @@ class Packer:
                     program.attempts.append((private, attempt := made))
         except Exception:
             log.exception("a program could not be packed")
-        model.attempts[key] = attempt or _TOO_VARIED
+        model.packable.attempts[key] = attempt or _TOO_VARIED
         self._go_on(model)
 
 
@@ -176,7 +167,7 @@ def _is_on_host(call: Call, packing: Packing) -> bool:
     return all(type(x := call.inputs[position]) is not Value or x.host is not None for position in packing.private)
 
 
-def _differing(model: Model, calls: Sequence[Call]) -> list[int]:
+def _differing(shared: Sequence[int], calls: Sequence[Call]) -> list[int]:
     """The inputs of fixed size, such as unpublished weights, that are not the same in all calls."""
     first = calls[0].inputs
-    return [n for n in model.usually_shared if any(call.inputs[n] != first[n] for call in calls)]
+    return [n for n in shared if any(call.inputs[n] != first[n] for call in calls)]

@@ -7,6 +7,8 @@ from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from msgspec import Struct
+
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import Error
 from tensorbroker_protocol.messages.control import Obstacle
@@ -39,6 +41,8 @@ _LOSS_FOR_A_PLAN_SECONDS = 0.0005
 _LEAST_LOSS = 0.05
 # A ready plan serves in place of one that is slow to make, if it takes at most this much longer.
 SLOW_PLAN_SECONDS = 0.1
+# A plan that is quick to make is waited for, unless a ready one takes at most this many times as long.
+_CLOSE_ENOUGH = 2
 _LARGE_WORK = 2 * 10**7
 _held = attrgetter("held")
 
@@ -61,7 +65,8 @@ class Plan:
         self.family, self.shape, self.sized = family, shape, sized
         self.stages: list[Stage] = []
         self.packing = shape.padding if isinstance(shape.padding, Packing) else None
-        self.joined: list[tuple[int, Spec]] = []  # the inputs that are made of the callers' rows
+        self.is_exact = shape.callers == 1 and shape.padding is None  # so its call's inputs serve as they are
+        self.joined: list[tuple[int, Spec]] = []  # the inputs that are made of the callers' rows, unless it packs
         self.results: list[tuple[int, int, int]] = []  # each wanted output's position, node and place
         self.wanted_nodes: tuple[int, ...] = ()
         self.result_places: list[int] = []
@@ -119,7 +124,7 @@ class Family:
         return family
 
 
-class Choice(NamedTuple):
+class Choice(Struct):
     family: Family
     shape: Shape
     sized: SizedProgram
@@ -129,7 +134,7 @@ class Choice(NamedTuple):
 def family_of(model: Model, calls: Sequence[Call], wanted: tuple[int, ...]) -> Family:
     """The plans that suit these calls. A plan depends on where small inputs lie, but not on where large ones do."""
     off_host = [position for position, weight in model.small_weights.items() if weight.host is None]
-    for call in filter(_held, calls):
+    for call in filter(_held, calls) if model.takes_tensors else ():
         counts, threshold = call.sized.input_counts, model.terms.host_threshold
         off_host += [
             n for n, x in call.inputs.items() if type(x) is Value and x.host is None and counts[n] < threshold
@@ -168,11 +173,21 @@ class Plans:
         """Has it large products, which are compiled in many tilings and timed?"""
         return self._device is not None and _work(sized) >= self._device.tuned_work
 
-    def stand_in(self, family: Family, shape: Shape, sized: SizedProgram, whole: bool) -> Plan | None:
+    def stand_in(self, ideal: Choice, is_slow: bool, asker: Caller) -> Plan | None:
+        """A ready plan that is worth running while the ideal one is lacking, and `is_slow` to make or not.
+
+        Only in place of a slow one may it have room for just some of the calls. Otherwise they stay together.
+        """
+        family, shape, sized = ideal.family, ideal.shape, ideal.sized
         if shape not in family.stand_ins:
-            family.stand_ins.put(shape, shapes.stand_in(family.plans.values(), shape, sized, whole))
-        plan = family.stand_ins.get(shape)
-        return plan and self._cache.get(plan)
+            family.stand_ins.put(shape, shapes.stand_in(family.plans.values(), shape, sized, whole=not is_slow))
+        if (plan := family.stand_ins.get(shape)) is None:
+            return None
+        best, taken = shapes.seconds(shape, sized), shapes.seconds(plan.shape, plan.sized)
+        if taken > (best + SLOW_PLAN_SECONDS if is_slow else best * _CLOSE_ENOUGH):
+            return None
+        self.miss(family, shape, sized, taken * shapes.runs(plan.shape, shape), asker)
+        return self._cache.get(plan)
 
     def miss(self, family: Family, shape: Shape, sized: SizedProgram, taken: float, asker: Caller) -> None:
         """Calls of this shape have `taken` this long on another plan. Make its own once the loss adds up."""
@@ -246,8 +261,8 @@ class Plans:
         if device is not None and await device.tune(job, [part.code for part in blueprint.parts if part.on_device]):
             blueprint = await self._draw(len(program.nodes), recipe)
         places = {node: place for place, node in enumerate(blueprint.inputs)}
-        plan.joined = [(place, spec) for place, spec in enumerate(blueprint.inputs.values()) if place in joined]
-        held = sum(spec.nbytes for _, spec in plan.joined)
+        copies = [(place, spec) for place, spec in enumerate(blueprint.inputs.values()) if place in joined]
+        plan.joined, held = [] if plan.packing else copies, sum(spec.nbytes for _, spec in copies)
         kinds = sized.variant.kinds if sized.variant and _is_one_host_stage(shape, blueprint.parts) else None
         for on_device, code, inputs, outputs, overwrites in blueprint.parts:
             if on_device and device is not None:

@@ -6,7 +6,9 @@ from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import le
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import ProtocolError
@@ -46,7 +48,7 @@ def next_power(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-class Extent(NamedTuple):
+class Extent(Struct):
     """What a call adds to a batch of packed tokens."""
 
     tokens: int
@@ -59,8 +61,6 @@ class Extent(NamedTuple):
 class SizedProgram:
     """A program at given sizes, which its checks have passed."""
 
-    extent: Extent | None = None  # once a call of these sizes has been packed
-
     def __init__(self, program: "Program", sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> None:
         self.sizes = sizes
         self.variant = variant
@@ -69,6 +69,7 @@ class SizedProgram:
         self.output_bytes = [spec.nbytes for spec in known.outputs]
         self.result_bytes = sum(self.output_bytes)
         self.footprint = self.result_bytes + _TEMPORARIES * max(known.node_bytes, default=0)
+        self.extent: Extent | None = None  # once a call of these sizes has been packed
         self.resized: dict[Any, Any] = {}  # host plans, by their family
         self._program = weakref.proxy(program)
 
@@ -165,8 +166,8 @@ class Program:
         self.attempts: list[tuple[tuple[int, ...], Attempt]] = []  # to pack it, each with its private inputs
         self._capacities: Cache[tuple[Packing, tuple[int, ...]], Capacity] = Cache(_MAX_SIZES)
         self.analysing: Signal[None] | None = None
-        # A resized plan refers back to its SizedProgram, so an eviction breaks that cycle.
-        self.by_sizes: Cache[tuple[int, ...], SizedProgram] = Cache(_MAX_SIZES, lambda old: old.resized.clear())
+        # The oldest goes first, since a note of each use would slow every call.
+        self.by_sizes: dict[tuple[int, ...], SizedProgram] = {}
         self._input_bytes: list[int] | None = None
         if isinstance(source, Graph):
             self.remember((), None, outline(source))
@@ -183,7 +184,12 @@ class Program:
         return None
 
     def remember(self, sizes: tuple[int, ...], variant: Variant | None, known: Outline) -> SizedProgram:
-        return self.by_sizes.get(sizes) or self.by_sizes.put(sizes, SizedProgram(self, sizes, variant, known))
+        if sizes not in self.by_sizes:
+            if len(self.by_sizes) >= _MAX_SIZES:
+                # A resized plan refers back to its SizedProgram, and this breaks that cycle.
+                self.by_sizes.pop(next(iter(self._by_sizes))).resized.clear()
+            self.by_sizes[sizes] = SizedProgram(self, sizes, variant, known)
+        return self.by_sizes[sizes]
 
     def capacity(self, packing: Packing, sizes: tuple[int, ...]) -> Capacity:
         key = (packing, sizes)

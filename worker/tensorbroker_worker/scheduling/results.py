@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
@@ -13,8 +12,6 @@ from tensorbroker_worker.scheduling.calls import Call
 from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.memory import Memory, Value
 from tensorbroker_worker.scheduling.plans import Plan
-
-_keeps, _caller = attrgetter("keeps"), attrgetter("caller")
 
 
 def hand_over(
@@ -29,23 +26,27 @@ def hand_over(
     call.finish(kept | failed if failed else kept)
 
 
-async def share_out(memory: Memory, job: Job, plan: Plan, calls: Sequence[Call], results: list[Value]) -> None:
-    started, is_merged, is_packed = perf_counter(), len(calls) > 1, plan.packing is not None
+async def share_out(
+    memory: Memory, job: Job, plan: Plan, calls: Sequence[Call], results: list[Value], is_kept: bool
+) -> None:
+    """`is_kept` if any of the calls keeps its results."""
+    started, is_merged, is_packed = perf_counter(), int(len(calls) > 1), int(plan.packing is not None)
     starts = [_starts(plan, calls, position, value) for position, value in zip(plan.family.wanted, results)]
-    for caller in map(_caller, calls) if is_merged or is_packed else ():
-        caller.merged_calls += is_merged
-        caller.packed_calls += is_packed
-    if any(map(_keeps, calls)):
+    for call in calls:
+        call.caller.merged_calls += is_merged
+        call.caller.packed_calls += is_packed
+    if is_kept:
         for row, own in _kept_rows(memory, plan, calls, results, starts).items():
             calls[row].finish(own)
     whole = [raw_bytes(value.host).data for value in results if value.host is not None]
+    is_one_on_host = len(whole) == len(results) == 1
     for row, call in enumerate(calls):
         if call.keeps:
             continue
         data: Any = None
         if call.into:
             await memory.read_into(results[0], call.into[0], starts[0][row] // call.into[0].itemsize)
-        elif len(whole) == len(results) == 1:
+        elif is_one_on_host:
             data = whole[0][(start := starts[0][row]) : start + call.sized.result_bytes]
         elif len(whole) == len(results):
             parts = zip(whole, starts, call.sized.output_bytes)
@@ -63,7 +64,7 @@ async def share_out(memory: Memory, job: Job, plan: Plan, calls: Sequence[Call],
 def _starts(plan: Plan, calls: Sequence[Call], position: int, result: Value) -> list[int]:
     """Where each call's bytes begin in an output. Packed calls lie end to end, and others at the start of a row."""
     if plan.packing is not None:
-        return list(accumulate([call.sized.output_bytes[position] for call in calls], initial=0))
+        return [0, *accumulate([call.sized.output_bytes[position] for call in calls])]
     step = result.spec.nbytes // plan.shape.callers
     return [row * step for row in range(len(calls))]
 

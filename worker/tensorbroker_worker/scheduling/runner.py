@@ -3,10 +3,10 @@
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, chain, repeat
-from operator import attrgetter, itemgetter
+from itertools import accumulate
+from operator import attrgetter
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from tensorbroker_protocol.errors import OutOfMemory
@@ -22,12 +22,12 @@ from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.memory import Amounts, Memory, Quota, Value
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.plans import Plan, Stage
+from tensorbroker_worker.scheduling.programs import Extent
 from tensorbroker_worker.scheduling.results import hand_over, share_out
 
 _NOTHING_MORE = Wanted()
 _NO_WEIGHTS = WeightsToken()
-_keeps, _caller, _inputs, _held = map(attrgetter, ("keeps", "caller", "inputs", "held"))
-_tokens, _texts, _length = map(attrgetter, ("sized.extent.tokens", "sized.extent.texts", "sized.extent.length"))
+_keeps = attrgetter("keeps")
 
 
 class _Batch:
@@ -35,6 +35,7 @@ class _Batch:
 
     def __init__(self, job: Job, plan: Plan, calls: Sequence[Call]) -> None:
         self.job, self.plan, self.calls, self.model = job, plan, calls, calls[0].model
+        self.is_kept = any(map(_keeps, calls))  # does any of them keep its results?
         self.values: dict[int, Any] = calls[0].inputs | self.model.padded_weights
         self.made: list[Value] = []  # what is discarded at the end
         self.staged: list[Callable[[], None]] = []  # each frees staging memory that holds results
@@ -53,13 +54,12 @@ class Runner:
         """Finish every call, or raise. `failed` are a lone call's results that the plan leaves out."""
         memory, first, batch = self._memory, calls[0], _Batch(job, plan, calls)
         first.model.last_used = perf_counter()
-        is_exact = plan.shape.callers == 1 and not plan.joined
-        amounts = self._amounts(plan.peak_bytes + is_exact * first.shared_bytes, plan, calls)
+        amounts = self._amounts(plan.peak_bytes + plan.is_exact * first.shared_bytes, plan, calls)
         # The runs that an isolated one would wait for cannot go on until it has ended.
         await memory.reserve(amounts, lambda: not (job.cancelled or first.caller.isolated))
         try:
             try:
-                await self._compute(batch, is_exact)
+                await self._compute(batch)
             except NodeError as error:
                 raise NodeError(plan.origins[error.node], error.error) from None
             finally:
@@ -68,15 +68,15 @@ class Runner:
             if first.caller.isolated and memory.device is not None:
                 await memory.device.fence()
             job.fallbacks = plan.fallbacks
-            for caller in set(map(_caller, calls)):
+            for caller in {call.caller for call in calls}:
                 caller.record(job)
             results = list(map(batch.values.__getitem__, plan.result_places))
-            if is_exact and first.keeps:
+            if plan.is_exact and first.keeps:
                 taken = set(results)
                 batch.made = [value for value in batch.made if value not in taken]
                 hand_over(plan, first, results, bool(batch.staged), failed)
             else:
-                await share_out(memory, job, plan, calls, results)
+                await share_out(memory, job, plan, calls, results, batch.is_kept)
         finally:
             for release in batch.staged:
                 release()
@@ -90,13 +90,13 @@ class Runner:
         if limited := [call for call in calls if call.caller.quota.limit is not None]:
             parts: Counter[Quota] = Counter()
             for call in limited:
-                parts[call.caller.quota] += _tokens(call) if plan.packing else 1
+                parts[call.caller.quota] += call.sized.extent.tokens if plan.packing and call.sized.extent else 1
             whole = plan.shape.sizes[0] if plan.packing else plan.shape.callers
             if not all(quota.has_room(need * part // whole) for quota, part in parts.items()):
                 raise OutOfMemory("a caller has no room for its part of a batch")
         return ((self._memory.quota, need),)
 
-    async def _compute(self, batch: _Batch, is_exact: bool) -> None:
+    async def _compute(self, batch: _Batch) -> None:
         plan, first = batch.plan, batch.calls[0]
         if batch.model.padded_weights and any(stage.on_device for stage in plan.stages):
             await self._unpublish(batch)
@@ -108,7 +108,7 @@ class Runner:
                 if Value in map(type, rows):
                     batch.values[position] = await self._stacked(batch, position, spec, rows)
         scalars, wanted = first.scalars + plan.scalars, _NOTHING_MORE
-        if first.into and len(batch.calls) == 1 and (is_exact or (plan.packing and not first.keeps)):
+        if first.into and len(batch.calls) == 1 and (plan.is_exact or (plan.packing and not first.keeps)):
             wanted = Wanted(into=_filled(plan, first))
         for stage in plan.stages:
             run = self._on_device if stage.on_device else self._on_host
@@ -131,10 +131,9 @@ class Runner:
         """Lay the calls' inputs end to end. A packed plan has one more input than its program: the boundaries."""
         calls, values = batch.calls, batch.values
         values[len(batch.model.program.inputs)] = [_boundaries(calls, packing, batch.plan.shape.sizes[1])]
-        inputs, any_held = list(map(_inputs, calls)), any(map(_held, calls))
         for position in packing.private:
-            parts = list(map(itemgetter(position), inputs))
-            if any_held:
+            parts = [call.inputs[position] for call in calls]
+            if batch.model.takes_tensors:
                 parts = [raw_bytes(await self._memory.on_host(x)).data if type(x) is Value else x for x in parts]
             values[position] = parts if len(parts) == 1 else [b"".join(parts)]
 
@@ -231,17 +230,16 @@ def _rows(batch: _Batch, position: int) -> list[Any]:
 
 def _boundaries(calls: Sequence[Call], packing: Packing, capacity: int) -> bytes:
     """Of the texts among the tokens, and if a call may have several texts, of the calls among the texts."""
+    extents = cast("list[Extent]", [call.sized.extent for call in calls])
     if packing.texts is None:
-        return _starts(map(_length, calls), capacity)
-    texts = list(map(_texts, calls))
-    return _starts(chain.from_iterable(map(repeat, map(_length, calls), texts)), capacity) + _starts(
-        texts, capacity
-    )
+        return _starts([extent.length for extent in extents], capacity)
+    lengths = [extent.length for extent in extents for _ in range(extent.texts)]
+    return _starts(lengths, capacity) + _starts([extent.texts for extent in extents], capacity)
 
 
 def _starts(sizes: Iterable[int], capacity: int) -> bytes:
-    starts = array("i", accumulate(sizes, initial=0))
-    return (starts + starts[-1:] * (capacity + 1 - len(starts))).tobytes()
+    starts = array("i", [0, *accumulate(sizes)])
+    return starts.tobytes() + starts[-1:].tobytes() * (capacity + 1 - len(starts))
 
 
 def _filled(plan: Plan, call: Call) -> dict[int, Array]:
@@ -254,7 +252,7 @@ def _filled(plan: Plan, call: Call) -> dict[int, Array]:
 def _wanted(batch: _Batch, stage: Stage, on_host: Wanted) -> Wanted:
     """Which outputs of a stage on the device are read back, and which stay there."""
     plan, calls = batch.plan, batch.calls
-    if any(map(_keeps, calls)):
+    if batch.is_kept:
         read = {position for call in calls for position in call.fetch}
         return Wanted(tuple([node for position, node, _ in plan.results if position in read]))
     if stage is plan.stages[-1] and not stage.overwrites:

@@ -97,11 +97,22 @@ def batch_with_first(by_sizes: Sequence[SizedProgram]) -> tuple[list[int], Sized
         end = start
 
 
+def runs(own: Shape, wanted: Shape) -> float:
+    """How many runs of a plan it takes to do the work of one of the wanted shape."""
+    if isinstance(wanted.padding, Packing):
+        return max(1, wanted.sizes[0] / own.sizes[0], wanted.sizes[1] / own.sizes[1])
+    return max(1, wanted.callers / own.callers)
+
+
 def stand_in(ready: Iterable[R], shape: Shape, sized: SizedProgram, whole: bool) -> R | None:
     """The plan that serves callers of this shape soonest. Unless it must take them `whole`, it may take fewer."""
 
     def serves(plan: R) -> bool:
         own = plan.shape
+        if isinstance(shape.padding, Packing):
+            # No text is longer than all of a plan's tokens, so such a bound on their length is no obstacle.
+            is_long_enough = own.padding is shape.padding and own.sizes[2] >= min(own.sizes[0], shape.sizes[2])
+            return plan.sized.covers(sized) if whole else is_long_enough
         if (
             own.donated
             or (whole and own.callers < shape.callers)
@@ -110,7 +121,7 @@ def stand_in(ready: Iterable[R], shape: Shape, sized: SizedProgram, whole: bool)
             return False
         return plan.sized.covers(sized) if own.padding else shape.padding is None and own.sizes == shape.sizes
 
-    def pace(plan: R) -> float:
-        return seconds(plan.shape, plan.sized) / min(plan.shape.callers, shape.callers)
+    def whole_time(plan: R) -> float:
+        return seconds(plan.shape, plan.sized) * runs(plan.shape, shape)
 
-    return min(filter(serves, ready), key=pace, default=None)
+    return min(filter(serves, ready), key=whole_time, default=None)

@@ -1,6 +1,6 @@
 """Who goes next. It keeps no clock and does no I/O: the caller says which lanes are free."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from math import inf
 from operator import attrgetter
 from typing import Generic, TypeVar
@@ -49,11 +49,18 @@ class Scheduler(Generic[T]):
         self._virtual_time = 0.0  # the greatest with which a client has started a slice
 
     def ask(self, share: Share, lane: Lane, ticket: T) -> None:
-        self.limit_head_start(share)
+        self._limit_head_start(share)
         if ticket in self.waiting:
             self.waiting[ticket][1].append(share)
         else:
             self.waiting[ticket] = (lane, [share])
+
+    def least_served(self, shares: Collection[Share]) -> Share:
+        """Of clients that have come with work."""
+        if (least := min(shares, key=weighted_seconds)).weighted_seconds < self._virtual_time - HEAD_START_SECONDS:
+            for share in shares:
+                self._limit_head_start(share)
+        return least
 
     def withdraw(self, ticket: T) -> bool:
         return self.waiting.pop(ticket, None) is not None
@@ -62,7 +69,7 @@ class Scheduler(Generic[T]):
         """Take a turn without asking, if no one else wants one."""
         if self.waiting or self.sole is not None or self._is_too_far_ahead(share, lane):
             return False
-        self.limit_head_start(share)
+        self._limit_head_start(share)
         self._start(share, lane)
         return True
 
@@ -100,7 +107,7 @@ class Scheduler(Generic[T]):
     def _is_too_far_ahead(self, share: Share, lane: Lane) -> bool:
         return lane in _ON_DEVICE and share.weighted_seconds > self._least_served_rival() + HEAD_START_SECONDS
 
-    def limit_head_start(self, share: Share) -> None:
+    def _limit_head_start(self, share: Share) -> None:
         """A client cannot save up the time for which it was idle."""
         if share.weighted_seconds < (least := self._virtual_time - HEAD_START_SECONDS):
             share.weighted_seconds = least

@@ -12,11 +12,11 @@ from tensorbroker_worker.scheduling.batcher import CANCELLED, Batcher
 from tensorbroker_worker.scheduling.lanes import Lanes
 from tensorbroker_worker.scheduling.memory import Memory
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.programs import Programs, SizedProgram
+from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.serving.access import Access
 from tensorbroker_worker.serving.handles import Models
 from tensorbroker_worker.serving.mappings import unmapped
-from tensorbroker_worker.serving.operands import call_of
+from tensorbroker_worker.serving.operands import call_of, look_up, target_of
 from tensorbroker_worker.serving.replies import Debt
 from tensorbroker_worker.serving.session import Session, Waiting
 from tensorbroker_worker.serving.work import CallWork
@@ -39,14 +39,35 @@ class Calls:
         self.batcher = Batcher(lanes, memory, self.programs)
         self.models = models
 
-    def call_at_once(self, session: Session, record: compute.Call, debt: Debt) -> bool:
-        """Start a stateless call, whatever steps wait. False if it must take its place among them."""
+    def start_call(self, session: Session, record: compute.Call, debt: Debt, is_due: bool = False) -> bool:
+        """False if it has to wait: for its model, or unless it is stateless, until it `is_due` as a step."""
         model = session.handles.models.get(record.handle)
-        if model is None or session.isolated or int in map(type, record.inputs):
+        if model is None or (sized := model.program.at(record.sizes)) is None:
             return False
-        if (sized := model.program.at(record.sizes)) is None:
+        call = call_of(session, model, sized, record, debt, record.request)
+        if not is_due and (session.isolated or (not call.is_enclosed and int in map(type, record.inputs))):
             return False
-        self._start_call(session, model, sized, record, debt)
+        if record.timeout is not None:
+            call.deadline = call.arrival + record.timeout
+        try:
+            if not call.is_enclosed:
+                look_up(session, call)
+            if record.target is not None:
+                call.into = target_of(session, sized, record.target)
+            elif sized.result_bytes >= compute.INLINE_BYTES:
+                raise ProtocolError(f"{sized.result_bytes} bytes are too many for a call's answer")
+        except OSError as error:
+            session.replies.answer(debt, compute.Done(record.request, None, unmapped(error)))
+            return True
+        if call.held or session.isolated:
+            self._add_call(session, call)
+            return True
+        session.stateless[call] = None
+        if model.loaded_at == self._memory.weight_moves:
+            self.batcher.submit(call)
+        else:
+            call.start = self.batcher.submit
+            self._access.start(call)
         return True
 
     def bind(self, session: Session, step: compute.Bind) -> Waiting:
@@ -54,10 +75,9 @@ class Calls:
         return self._prepare(session, step)
 
     def call(self, session: Session, step: compute.Call) -> Waiting:
-        model = session.handles.models.get(step.handle)
-        if model is None or (sized := model.program.at(step.sizes)) is None:
+        if not self.start_call(session, step, session.replies.debts[0], is_due=True):
             return self._prepare(session, step)
-        self._start_call(session, model, sized, step, session.replies.debts.popleft())
+        session.replies.debts.popleft()
         return None
 
     def run(self, session: Session, step: compute.Run) -> Waiting:
@@ -68,10 +88,12 @@ class Calls:
             raise ProtocolError(
                 f"a run names {len(step.outputs)} outputs, and its program has {len(sized.outputs)}"
             )
-        call = call_of(session, model, sized, step, session.replies.debts[0])
+        call = call_of(session, model, sized, step, session.replies.debts[0], 0)
+        if not call.is_enclosed:
+            look_up(session, call)
         if not all(step.outputs):
             call.wanted = tuple([position for position, tensor in enumerate(step.outputs) if tensor])
-        call.name, call.keeps = "Run", True
+        call.name, call.keeps, call.fetch = "Run", True, ()
         call.debt.open += 1
         for later in islice(session.steps, _LOOKAHEAD):
             if type(later) is compute.Read and later.id and later.id in step.outputs:
@@ -112,23 +134,8 @@ class Calls:
             return failure or CANCELLED
         return session.handles.models.put(handle, self.models.get(program, bind, session.terms), len(program.nodes))
 
-    def _start_call(
-        self, session: Session, model: Model, sized: SizedProgram, record: compute.Call, debt: Debt
-    ) -> None:
-        try:
-            call = call_of(session, model, sized, record, debt)
-        except OSError as error:
-            return session.replies.answer(debt, compute.Done(record.request, None, unmapped(error)))
-        if call.held or session.isolated:
-            return self._add_call(session, call)
-        call.is_stateless = call.started = True
-        session.stateless[call] = None
-        if model.loaded_at == self._memory.weight_moves:
-            return self.batcher.submit(call)
-        call.start = self.batcher.submit
-        return self._access.start(call)
-
     def _add_call(self, session: Session, call: CallWork) -> None:
+        call.is_stateless = call.started = False
         call.start = partial(self._start_isolated, session.token) if session.isolated else self.batcher.submit
         session.add(call)
 

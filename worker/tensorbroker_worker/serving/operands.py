@@ -14,9 +14,14 @@ from tensorbroker_worker.serving.work import CallWork
 
 
 def call_of(
-    session: Session, model: Model, sized: SizedProgram, record: compute.Run | compute.Call, debt: Debt
+    session: Session,
+    model: Model,
+    sized: SizedProgram,
+    record: compute.Run | compute.Call,
+    debt: Debt,
+    request: int,
 ) -> CallWork:
-    """It wants every output. Raises OSError for a segment that cannot be mapped."""
+    """It wants and fetches every output. Unless it `is_enclosed`, its inputs have yet to be looked up."""
     scalars, given, unbound = model.scalars, record.inputs, model.unbound
     if record.scalars:
         if model.merge:
@@ -24,40 +29,29 @@ def call_of(
         scalars += record.scalars
     if len(given) != len(unbound) or len(scalars) != sized.scalar_bytes:
         raise ProtocolError("a run's inputs or scalars do not match its program")
-    call = CallWork()
-    call.caller = call.owner = session
-    call.model, call.sized, call.scalars = model, sized, scalars
-    call.wanted, call.debt, call.arrival = model.program.all_outputs, debt, perf_counter()
-    call.inputs = inputs = {}
-    is_enclosed = True
-    for position, data in zip(unbound, given):
-        inputs[position] = data
-        if type(data) is not bytes or len(data) != sized.input_bytes[position]:
-            is_enclosed = False
-    if not is_enclosed:
-        _look_up(session, call)
     if model.padded_weights:
         for position, weight in model.padded_weights.items():
             _check(weight, sized.inputs[position])
-    if type(record) is compute.Call:
-        call.request, call.fetch = record.request, call.wanted
-        if record.timeout is not None:
-            call.deadline = call.arrival + record.timeout
-        if record.target is not None:
-            call.into = _into(session, sized, record.target)
-        elif sized.result_bytes >= compute.INLINE_BYTES:
-            raise ProtocolError(f"{sized.result_bytes} bytes are too many for a call's answer")
-    return call
+    inputs, sizes, is_enclosed = {}, sized.input_bytes, True
+    for position, data in zip(unbound, given):
+        inputs[position] = data
+        if type(data) is not bytes or len(data) != sizes[position]:
+            is_enclosed = False
+    wanted = model.program.all_outputs
+    return CallWork(
+        session, session, model, sized, inputs, is_enclosed, wanted, scalars, debt, perf_counter(), request, wanted
+    )
 
 
-def _into(session: Session, sized: SizedProgram, target: compute.SegmentRef) -> dict[int, Array]:
+def target_of(session: Session, sized: SizedProgram, target: compute.SegmentRef) -> dict[int, Array]:
+    """A call's `into`. Raises OSError for a segment that cannot be mapped."""
     if len(sized.outputs) != 1:
         raise ProtocolError(f"a call into a segment takes one output, not {len(sized.outputs)}")
     return {0: sized.outputs[0].over(session.mappings.of(target, sized.result_bytes))}
 
 
-def _look_up(session: Session, call: CallWork) -> None:
-    """Replace ids by tensors, and segments by their bytes."""
+def look_up(session: Session, call: CallWork) -> None:
+    """Replace ids by tensors, and segments by their bytes. Raises OSError for one that cannot be mapped."""
     sized, held = call.sized, []
     for position, given in call.inputs.items():
         size = sized.input_bytes[position]
@@ -73,6 +67,7 @@ def _look_up(session: Session, call: CallWork) -> None:
         elif len(given) != size:
             raise ProtocolError(f"a run's input of {sized.inputs[position]} does not come with {size} bytes")
     call.held = held
+    call.model.takes_tensors |= bool(held)
 
 
 def _check(value: Value, spec: Spec) -> None:

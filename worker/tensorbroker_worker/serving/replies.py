@@ -15,7 +15,7 @@ _TAGS = compute.FROM_WORKER.tags
 _PACKET_ROOM = compute.ANSWER_PACKET_BYTES - 5  # without the header of the array of answers
 
 
-class Debt(Struct, eq=False):
+class Debt(Struct, eq=False, gc=False):
     """The credit that a request and the steps before it have taken. It returns once nothing of them is `open`."""
 
     cost: int

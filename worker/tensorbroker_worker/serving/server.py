@@ -256,19 +256,19 @@ class Server:
             return
         self._heard = session.last_used = time.perf_counter()
         try:
-            records, size = compute.TO_WORKER.decode(header), len(header)
+            records, size, steps = compute.TO_WORKER.decode(header), len(header), None
             if not records or type(records[-1]) not in _REQUESTS:
                 return self._signal(session, records)
             if self._draining:
                 return
             # The first request pays for the steps before it, and for whatever the calls after it do not.
-            steps, cost = None, compute.CALL_COST
-            if not _CALLS.issuperset(map(type, records)):
+            cost, later = compute.CALL_COST, (len(records) - 1) * compute.CALL_COST
+            if type(records[0]) is not compute.Call or (later and not _CALLS.issuperset(map(type, records))):
                 steps, records, frame_size = _split(records, frame)
-                size += frame_size
+                size, later = size + frame_size, len(records) * compute.CALL_COST
                 cost = cost if type(steps[-1]) is compute.Call else compute.REQUEST_COST
-            later = (len(records) - (steps is None)) * compute.CALL_COST
-            cost = max(cost, size - later)
+            if size > cost + later:
+                cost = size - later
             session.replies.owed += cost + later
             if session.replies.owed > _MAX_DEBT:
                 raise ProtocolError("the client sent more than its credit allows")
@@ -277,7 +277,7 @@ class Server:
                 cost = compute.CALL_COST
             for record in records:
                 debt, cost = Debt(cost), compute.CALL_COST
-                if not (session.closed or self._calls.call_at_once(session, record, debt)):
+                if not (session.closed or self._calls.start_call(session, record, debt)):
                     self._steps.add(session, [record], debt)
         except ProtocolError as error:
             self._end(session, Failure.of(error))

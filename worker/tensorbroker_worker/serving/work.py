@@ -1,12 +1,19 @@
 """The calls and reads that a session has under way."""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
+from types import MappingProxyType
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from tensorbroker_protocol.errors import Failure
 from tensorbroker_protocol.messages.compute import Done
-from tensorbroker_worker.scheduling.calls import Call
+from tensorbroker_protocol.ops.dtypes import Array
+from tensorbroker_worker.scheduling.calls import Call, Caller
 from tensorbroker_worker.scheduling.memory import Value
+from tensorbroker_worker.scheduling.models import Model
+from tensorbroker_worker.scheduling.programs import SizedProgram
 from tensorbroker_worker.serving.replies import Debt, Replies
 
 
@@ -47,8 +54,29 @@ class Work:
         self.owner.end(self)
 
 
-class CallWork(Call, Work):
-    name = "Call"
+class CallWork(Call, Work, Struct, eq=False, dict=True):
+    """What every call needs is in the fields of a struct, which is the quickest to make and to read."""
+
+    caller: Caller
+    owner: Owner
+    model: Model
+    sized: SizedProgram
+    inputs: dict[int, Any]
+    is_enclosed: bool  # did all of its inputs come as bytes?
+    wanted: tuple[int, ...]
+    scalars: bytes
+    debt: Debt
+    arrival: float
+    request: int
+    fetch: tuple[int, ...]
+    held: Sequence[Value] = ()
+    into: Mapping[int, Array] = MappingProxyType({})
+    deadline: float = inf
+    keeps: bool = False
+    is_stateless: bool = True  # and so started at once, unless it is given a place in its session's order
+    started: bool = True
+    finished: bool = False
+    name: str = "Call"
 
     @property
     def footprint(self) -> int:
