@@ -23,12 +23,13 @@ from tensorbroker_broker.store import location
 from tensorbroker_broker.store.limits import StoreLimits
 from tensorbroker_broker.store.location import Location
 from tensorbroker_broker.store.server import ObjectStore
-from tensorbroker_broker.supervision import startup_models
 from tensorbroker_broker.supervision.address import claim
+from tensorbroker_broker.supervision.own_clients import Api, Contact, OwnClients
 from tensorbroker_broker.supervision.supervisor import Network, Site, Supervisor
 from tensorbroker_protocol.errors import BackendUnavailable
 from tensorbroker_protocol.host import addresses, descriptors, keys, linux, places, sockets
 from tensorbroker_protocol.host.addresses import ANY_HOST, Tcp
+from tensorbroker_protocol.host.api import ApiSettings
 from tensorbroker_protocol.messages.control import Obstacle, Survey
 from tensorbroker_protocol.messages.notices import AddressTaken, Notice
 
@@ -118,7 +119,9 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
         join_grace=_JOIN_GRACE_SECONDS if remote else 0.0,
     )
     pool = Pool(policy, os.getpid(), doors.store_address, time.monotonic())
-    kept = Location(options.store.absolute()) if options.store else doors.store_location
+    if options.store:
+        doors = doors._replace(store_location=Location(options.store.absolute()))
+    kept = doors.store_location
     limits = StoreLimits(options.store_limit, options.key_store_limit)
     store = ObjectStore(doors.store, kept, pool.members.by_identity, doors.access, limits, doors.are_ours)
     stack.callback(store.close)
@@ -151,6 +154,13 @@ def _start_web(
     return web
 
 
+def _bind_api(options: argparse.Namespace, stack: contextlib.ExitStack) -> Api:
+    lists = (tuple(options.api_key or ()), tuple(options.http_name or ()))
+    api = Api.bind(options.api, ApiSettings(*lists, options.api_queue, options.api_body_limit, options.insecure))
+    stack.callback(api.listener.close)
+    return api
+
+
 def _remove_if_orphaned(folder: Path, owner: int) -> None:
     """A pool's owner removes its own folder, unless it was killed."""
     if os.getppid() != owner:
@@ -169,6 +179,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         try:
             server, doors = _start(options, stack)
+            api = _bind_api(options, stack) if options.api else None
             web = _start_web(options, server, doors.address, stack) if options.http else None
         except (BackendUnavailable, ValueError, OSError, zmq.ZMQError) as error:
             print(error if launched else f"tensorbroker: {error}", file=sys.stdout if launched else sys.stderr)
@@ -176,30 +187,27 @@ def main() -> None:
                 Notice.ADDRESS_TAKEN.send(options.notify)
             raise SystemExit(1) from None
 
+        def each_second() -> None:
+            if web is not None:
+                web.pages.show(server.status(public=True), time.monotonic(), own.awaited)
+
         def announce() -> None:
+            each_second()
+            lines = [f"serving at {doors.address}"]
+            lines += [f"dashboard at {web.endpoint}"] if web else []
+            lines += [f"API at {api.endpoint}/v1"] if api else []
             with contextlib.suppress(BrokenPipeError):
-                print(f"serving at {doors.address}" + (f"\ndashboard at {web.endpoint}" if web else ""), flush=True)
+                print("\n".join(lines), flush=True)
             if launched:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             Notice.SERVING.send(options.notify)
 
-        own = doors.access.own_clients if doors.access else None
-        publisher = (
-            startup_models.Publisher(doors.site.broker, own, options.model, announce) if options.model else None
-        )
-        if publisher is None:
-            announce()
-        else:
-            stack.callback(publisher.close)
-
-        def each_second() -> None:
-            if web is not None:
-                loading = publisher is not None and not publisher.succeeded
-                awaited = "the pool's models are being loaded" if loading else None
-                web.pages.show(server.status(public=True), time.monotonic(), awaited)
-
-        server.serve(each_second)
-        if publisher is not None and publisher.failed:
+        own_keys = (doors.access.own_clients, doors.access.own_api) if doors.access else (None, None)
+        contact = Contact(doors.site.broker, *own_keys)
+        own = OwnClients(contact, options.model or (), doors.store_location.folder, api, announce)
+        stack.callback(own.close)
+        server.serve(own, each_second)
+        if own.failed:
             raise SystemExit(1)
 
 

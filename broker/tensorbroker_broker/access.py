@@ -95,11 +95,13 @@ class Access:
         public = keys.public_of(secret)
         self.own_workers = keys.Keys(keys.new_secret(), public)
         self.own_clients = keys.Keys(secret, public)
-        workers = keys.public_of(self.own_workers.secret)
+        self.own_api = keys.Keys(keys.new_secret(), public)
+        workers, api = keys.public_of(self.own_workers.secret), keys.public_of(self.own_api.secret)
         # No line can give these names, so no other key comes to own what the pool itself published.
         self._built_in = {
             public: Caller("operator", Principal(public, "(pool)")),
             workers: Caller("worker", Principal(workers, "(workers)")),
+            api: Caller("client", Principal(api, "(api)")),
         }
         self._path = path
         self._content: bytes | None = None

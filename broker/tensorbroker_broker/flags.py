@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tensorbroker_broker.pool.policy import Policy
-from tensorbroker_broker.supervision import startup_models
-from tensorbroker_protocol.host import addresses, keys
+from tensorbroker_protocol.host import addresses, api, keys
 from tensorbroker_protocol.host.http import Endpoint
 from tensorbroker_protocol.host.settings import Settings
-from tensorbroker_protocol.host.sizes import parse_size
+from tensorbroker_protocol.host.sizes import format_size, parse_size
 from tensorbroker_protocol.host.values import parse_choice, parse_count, parse_positive
 from tensorbroker_protocol.messages.control import ENGINE_CHOICES
 
@@ -35,6 +34,17 @@ def _key(text: str) -> str:
     )
 
 
+def _model(text: str) -> str:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise ValueError(f"{text!r} is not NAME=MODEL")
+    if path.startswith("hf://"):
+        return text
+    if not Path(path).expanduser().exists():
+        raise ValueError(f"there is no file or folder {path}. A model on the hub is named hf://OWNER/REPO.")
+    return f"{name}={Path(path).expanduser().absolute()}"
+
+
 _COUNT, _POSITIVE, _SIZE = _checked(parse_count), _checked(parse_positive), _checked(parse_size)
 _HOST = _checked(partial(addresses.parse_tcp, needs_port=False))
 
@@ -52,20 +62,33 @@ def serve(arguments: Sequence[str]) -> argparse.Namespace:
     add("--store", type=Path, metavar="FOLDER", help="where published objects are kept")
     add("--store-limit", type=_SIZE, metavar="SIZE", help="the most that may be published")
     add("--key-store-limit", type=_SIZE, metavar="SIZE", help="the most that one key may publish")
-    model = _checked(startup_models.parse)
     kinds = "an .onnx file, a folder of transformers, hf://OWNER/REPO or hf://OWNER/REPO/FILE.onnx"
-    add("--model", type=model, action="append", metavar="NAME=MODEL", help=f"publish {kinds}")
+    add("--model", type=_checked(_model), action="append", metavar="NAME=MODEL", help=f"publish {kinds}")
     _add_seconds(settings, "--stuck-timeout", Policy.stuck_timeout, "of silence after which a worker is replaced")
     add("--allow", type=Path, metavar="FILE", help="the allow-list: a line of ROLE NAME KEY for each key")
     http = f"serve health checks, metrics and a dashboard (without a value: {Endpoint()})"
     add("--http", type=_checked(Endpoint.parse), nargs="?", const=Endpoint(), metavar="[HOST:]PORT", help=http)
-    add("--http-name", action="append", metavar="NAME", help="another host name by which --http is reached")
+    add("--http-name", action="append", metavar="NAME", help="another host name for --http and --api")
+    _add_api(settings)
     _add_shared(settings)
     # How the client library starts pools. They say why they fail on standard output, and else close it.
     add("--detach", action="store_true", help=argparse.SUPPRESS)
     # A folder of the --owner's, to remove if that process is killed before it can.
     add("--scratch", type=Path, help=argparse.SUPPRESS)
-    return _parse(settings, arguments, ["address", "device", "engine"])
+    return _parse(settings, arguments, ["address", "api_key", "device", "engine"])
+
+
+def _add_api(settings: Settings) -> None:
+    add, defaults = settings.add, api.ApiSettings()
+    place = _checked(partial(Endpoint.parse, default=api.ENDPOINT))
+    protocol = f"answer OpenAI's protocol for the pool's models of text (without a value: {api.ENDPOINT})"
+    add("--api", type=place, nargs="?", const=api.ENDPOINT, metavar="[HOST:]PORT", help=protocol)
+    key = "a key that the API's callers must send; may be repeated. Other users can read flags, but not variables"
+    add("--api-key", type=_checked(api.parse_key), action="append", metavar="KEY", help=key)
+    queue = "the requests that may be open at once, past which the API answers 429 (default: %(default)s)"
+    add("--api-queue", type=_checked(api.parse_queue), default=defaults.queue, metavar="N", help=queue)
+    body = f"the largest body that the API takes (default: {format_size(defaults.body_limit)})"
+    add("--api-body-limit", type=_SIZE, default=defaults.body_limit, metavar="SIZE", help=body)
 
 
 def worker(arguments: Sequence[str]) -> argparse.Namespace:

@@ -14,6 +14,7 @@ from tensorbroker_broker.pool import events
 from tensorbroker_broker.pool.state import Pool
 from tensorbroker_broker.store.server import ObjectStore
 from tensorbroker_broker.supervision.departures import Departures
+from tensorbroker_broker.supervision.own_clients import OwnClients
 from tensorbroker_broker.supervision.signals import Signals
 from tensorbroker_broker.supervision.supervisor import Supervisor
 from tensorbroker_protocol.errors import AuthError, Error, Failure, ProtocolError
@@ -64,6 +65,7 @@ class Server:
         self._key_bytes = 0 if access is None else _KEY_BYTES
         self._departures = Departures(socket)
         self._signals = Signals(owner)
+        self._own: OwnClients | None = None
         self._events: deque[events.Event] = deque()
         self._starting: dict[str, str] = {}  # the secret of each worker that has yet to register
         self._worker_peers: dict[str, bytes] = {}
@@ -75,12 +77,15 @@ class Server:
     def status(self, public: bool = False) -> Status:
         """A `public` one is for readers who show no key, and has no private name."""
         uptime, listing = time.monotonic() - self._started_at, self._store.listing
-        return self._pool.status().replace(
-            published=listing.public if public else listing.full, uptime_seconds=uptime
+        status = self._pool.status()
+        return status.replace(
+            published=listing.public if public else listing.full,
+            uptime_seconds=uptime,
+            stopping=status.stopping or (self._own is not None and self._own.stopping),
         )
 
-    def serve(self, each_second: Callable[[], None]) -> None:
-        next_tick = time.monotonic() + 1
+    def serve(self, own: OwnClients, each_second: Callable[[], None]) -> None:
+        self._own, next_tick = own, time.monotonic() + 1
         while True:
             now = time.monotonic()
             if now >= next_tick:
@@ -90,17 +95,18 @@ class Server:
             for peer in self._departures.doubted(now):
                 self._tell(peer, control.Check())
             self._events.extend(self._supervisor.reap())
+            self._events.extend([events.StopWanted()] * own.advance(now))
             self._perform(self._pool.start_due(now))
             self._handle_events()
             if self._pool.finished:
                 break
-            self._wait(min(next_tick, self._pool.next_start(), self._departures.next_doubt()))
+            self._wait(min(next_tick, self._pool.next_start(), self._departures.next_doubt()), own.descriptors())
         if self._gate is not None:
             self._gate.close()
 
-    def _wait(self, until: float) -> None:
+    def _wait(self, until: float, wakers: list[int]) -> None:
         children = self._supervisor.error_pipes()
-        watched = [self._socket, self._departures.descriptor, self._signals.descriptor, *children]
+        watched = [self._socket, self._departures.descriptor, self._signals.descriptor, *children, *wakers]
         watched += [self._gate.socket] if self._gate else []
         timeout = max(0, int((until - time.monotonic()) * 1000) + 1)
         for item, _ in sockets.poll([(item, sockets.POLLIN) for item in watched], timeout):
@@ -112,7 +118,7 @@ class Server:
                 self._gate.answer()
             elif item == self._signals.descriptor:
                 self._events.extend([events.StopWanted()] * self._signals.stops())
-            else:
+            elif item in children:
                 children[item].relay_errors()
 
     def _tick(self) -> None:
@@ -209,6 +215,8 @@ class Server:
         pool = self._pool
         while self._events:
             event = self._events.popleft()
+            if isinstance(event, events.StopWanted) and self._own and self._own.delays_stop(time.monotonic()):
+                continue
             if isinstance(event, events.WorkerExited):
                 self._forget_worker(event.worker)
                 if pool.stopping_since is None:

@@ -74,6 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             subparser.add_argument(
                 "--shared", action="store_true", help="in a pool with keys, let all keys use them"
             )
+            subparser.add_argument("--warm", action="store_true", help="also run them once on each worker")
+            # Where `serve` notes what each name was made from, so that a restart converts nothing again.
+            subparser.add_argument("--sources", type=Path, help=argparse.SUPPRESS)
         elif name == "unpublish":
             subparser.add_argument("names", nargs="+", metavar="NAME")
         elif name != "stop":

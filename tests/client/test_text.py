@@ -35,6 +35,15 @@ def embed(request):
     return tb.text.embed if request.param == "blocking" else awaited(tb.text.embed_async)
 
 
+def test_rows_of_token_ids_are_embedded_as_they_are(cpu):
+    model, (first, second) = text_model(), LINES[:2]
+    ids = text_models.tokenizer().encode(second).ids
+    np.testing.assert_allclose(tb.text.embed(model, [first, ids]), embeddings([first, second]), atol=1e-5)
+    for wrong, error in (([1, -1], IndexError), ([2**40], IndexError), ([1] * 41, ValueError), ([1.5], TypeError)):
+        with pytest.raises(error, match="text 1"):
+            tb.text.embed(model, [first, wrong])
+
+
 def test_embeddings_and_scores_are_in_the_texts_order(client):
     model, ranker, usage = text_model(), text_model("rerank"), tb.text.Usage()
     close(tb.text.embed(model, TEXTS, usage=usage), embeddings(TEXTS))

@@ -44,6 +44,10 @@ class Site(NamedTuple):
     store_folder: Path | None = None  # if it is on this host
 
 
+def how_it_ended(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"crashed ({signal.strsignal(-code)})"
+
+
 class Child:
     """A process whose error output is passed on, and whose last line is kept as a cause of death."""
 
@@ -89,10 +93,9 @@ class Child:
         for pipe in (self.process.stdout, self.process.stderr):
             if pipe is not None:
                 pipe.close()
-        code = self.process.returncode
         if self._killed_for is not None:
             return self._killed_for
-        how = f"exited with code {code}" if code >= 0 else f"crashed ({signal.strsignal(-code)})"
+        how = how_it_ended(self.process.returncode)
         lines = self._tail.decode(errors="replace").strip().splitlines()
         return f"{how}: {lines[-1].strip().rstrip('.')}" if lines else how
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._cli.sources import Sources
 from tensorbroker._client import connect
 from tensorbroker._models.publishing import publish as publish_model
 from tensorbroker._programs import files
@@ -68,11 +69,18 @@ def publish(options: argparse.Namespace) -> None:
     warnings.simplefilter("ignore", FallbackWarning)
     if wrong := [text for text in options.models if not all(text.partition("="))]:
         raise ValueError(f"{wrong[0]!r} is not NAME=MODEL")
-    with connect(options.address, key=options.key, server_key=options.server_key):
+    paths = {name: path for name, _, path in (text.partition("=") for text in options.models)}
+    with connect(options.address, key=options.key, server_key=options.server_key) as client:
+        sources = Sources(options.sources)
         # A bad file must not leave the pool with half of its models replaced.
-        models = {name: _load(path) for name, _, path in (text.partition("=") for text in options.models)}
-        for name, model in models.items():
-            publish_model(name, model, shared=options.shared)
+        models = {name: _load(path) for name, path in paths.items() if not sources.is_published(name, path)}
+        while models:
+            name = next(iter(models))
+            sources.note(name, publish_model(name, models.pop(name), shared=options.shared).version)
+        if options.warm:
+            from tensorbroker._cli.warming import warm
+
+            warm(list(paths), client, options)
 
 
 def run(options: argparse.Namespace) -> None:

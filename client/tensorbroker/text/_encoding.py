@@ -17,7 +17,7 @@ from tensorbroker._models.model import Model
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.text._carried import has_tokenizer, tokenizer_of, within
 from tensorbroker.text._encoder import encoder_of
-from tensorbroker.text._inputs import Inputs, chosen_prompt
+from tensorbroker.text._inputs import Inputs, Text, chosen_prompt
 from tensorbroker.text._tokenizer import Tokens
 from tensorbroker_protocol.errors import Timeout
 from tensorbroker_protocol.host.values import named, parse_positive
@@ -48,7 +48,7 @@ class Usage:
 
 def embed(
     model: Model,
-    texts: str | Iterable[str],
+    texts: str | Iterable[Text],
     *,
     prompt_name: str | None = None,
     prompt: str | None = None,
@@ -59,13 +59,15 @@ def embed(
 
     The pooling, normalisation and maximum length are the model's own. Each text follows the `prompt`, or the
     model's prompt with that `prompt_name`, or else its default one. `timeout` is in seconds, for all the texts.
+
+    A text may also be a list of token ids. It is taken as it is, with any special tokens and prompt in it already.
     """
     return _Job(model, None, texts, prompt_name, prompt, timeout, usage).run()
 
 
 async def embed_async(
     model: Model,
-    texts: str | Iterable[str],
+    texts: str | Iterable[Text],
     *,
     prompt_name: str | None = None,
     prompt: str | None = None,
@@ -109,7 +111,7 @@ async def rerank_async(
 
 class _Chunk(NamedTuple):
     first: int  # the number of its first text
-    texts: list[str]
+    texts: list[Text]
 
 
 class _Call(NamedTuple):
@@ -137,7 +139,7 @@ class _Job:
         if not isinstance(usage, Usage | None):
             raise TypeError(f"usage is a tb.text.Usage, not {type(usage).__name__}")
         self._is_single, self._usage = isinstance(texts, str), usage
-        self._texts = [texts] if self._is_single else texts
+        self._texts: Iterable[Any] = [texts] if self._is_single else texts
         self._inputs: Inputs | None = None
         self._count = self._tokens = 0
         self._result: Array | None = None
@@ -186,11 +188,11 @@ class _Job:
 
     def _chunks(self) -> Iterator[_Chunk]:
         """With no texts there is one all the same, since only its result tells the shape of a row."""
-        texts, characters = [], 0
+        texts, characters = list[Text](), 0
         beside = len(self._prompt) + len(self._query or "")
         # A longer text is cut, but until then it is kept, and so must end its chunk.
         for text in self._texts:
-            if not isinstance(text, str):
+            if not (isinstance(text, str) or (self._query is None and _are_ids(text))):
                 raise TypeError(f"text {self._count} is {text!r:.60}, and each must be a string")
             texts.append(text)
             self._count += 1
@@ -285,6 +287,10 @@ class _Job:
         if self._timeout is None:
             return error
         return Timeout(f"the texts were not all done within {self._timeout:g} s. Allow a longer timeout.")
+
+
+def _are_ids(text: Any) -> bool:
+    return isinstance(text, list) and all(type(token) is int for token in text)
 
 
 def _checked_query(query: Any) -> str:

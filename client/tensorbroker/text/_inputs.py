@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from tensorbroker._models.text import TextSettings
 from tensorbroker.text._tokenizer import Tokenizer, Tokens
 
+Text = str | list[int]
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Of a query and a text that are both cut, the longer may keep one token more. Their tokens are counted up to this
 # many times the model's length, and past that their characters decide.
@@ -48,8 +50,24 @@ class Inputs:
             ids = tokenizer.joined(self._cut(tokenizer.ids([prompt])[0], self._room)).ids
             self.unpooled = len(ids) - (bool(ids) and ids[-1] in tokenizer.special_ids)
 
-    def tokens(self, texts: Sequence[str], first: int) -> list[Tokens]:
+    def tokens(self, texts: Sequence[Text], first: int) -> list[Tokens]:
         """`first` is the number of the first of these among all the texts."""
+        rows = self._tokenised([text if isinstance(text, str) else "" for text in texts], first)
+        return [
+            row if isinstance(text, str) else self._given(text, number)
+            for number, (text, row) in enumerate(zip(texts, rows), first)
+        ]
+
+    def _given(self, ids: list[int], number: int) -> Tokens:
+        """They are not cut, which would lose the special tokens at their end."""
+        if len(ids) > (most := self._room + self._tokenizer.added(1)):
+            raise ValueError(f"text {number} has {len(ids)} tokens, and the model's context has {most}: shorten it")
+        for token in (min(ids), max(ids)) if ids else ():
+            if not self._tokenizer.has(token):
+                raise IndexError(f"text {number} holds {token}, which is no token's id in this model's tokenizer")
+        return Tokens(ids, [0] * len(ids))
+
+    def _tokenised(self, texts: Sequence[str], first: int) -> list[Tokens]:
         tokenizer, room, query = self._tokenizer, self._room, self._query
         try:
             rows = tokenizer.ids(

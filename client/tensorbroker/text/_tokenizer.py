@@ -45,6 +45,9 @@ class Tokenizer:
         """How many special tokens go with one text, or with a pair."""
         return sum([len(part.ids) for part in self._templates[count]])
 
+    def has(self, token: int) -> bool:
+        return 0 <= token < 2**32 and self._tokenizer.id_to_token(token) is not None
+
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """With no special tokens. Other threads may run meanwhile."""
         return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
