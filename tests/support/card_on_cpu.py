@@ -14,6 +14,7 @@ _FUNCTIONS = "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 fabs 
 _HEAD = """
 #define __device__
 #define __global__
+#define prefetch(line)
 struct { unsigned x; } blockIdx, threadIdx;
 #define __uint_as_float(x) __builtin_bit_cast(float, x)
 #define power_of_two __builtin_exp2f

@@ -5,6 +5,7 @@
 
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __syncwarp()
 #define __popc __builtin_popcount
 #define __fdividef(x, y) ((x) / (y))
 #define fmaxf __builtin_fmaxf
@@ -30,9 +31,8 @@ static void meet(Barrier& barrier, unsigned count) {
 static void __syncthreads() { meet(block_barrier, BLOCK_THREADS); }
 
 // Threads give way only when they meet, so nothing comes between a read and a write.
-static void __threadfence() {}
 static unsigned atomicAdd(unsigned* to, unsigned x) { return (*to += x) - x; }
-static unsigned atomicInc(unsigned* to, unsigned last) {
+static unsigned count_in_order(unsigned* to, unsigned last) {
   unsigned old = *to;
   *to = old >= last ? 0 : old + 1;
   return old;

@@ -39,6 +39,7 @@ def _gelu(x, tanh=False):
 NUMPY = SimpleNamespace(
     xp=np,
     norm=_norm,
+    softmax=lambda x: scipy.special.softmax(x, -1),
     gelu=_gelu,
     attention=lambda q, k, v: scipy.special.softmax(q @ k.mT / q.shape[-1] ** 0.5, -1) @ v,
 )
@@ -46,6 +47,7 @@ OURS = SimpleNamespace(
     xp=tb,
     norm=lambda x, centred=True: (tb.nn.layer_norm if centred else tb.nn.rms_norm)(x, eps=1e-5),
     gelu=lambda x, tanh=False: tb.nn.gelu(x, approximate="tanh" if tanh else "none"),
+    softmax=tb.nn.softmax,
     attention=tb.nn.attention,
 )
 (X,) = seeded((TOKENS, WIDTH), scale=1)
@@ -153,7 +155,7 @@ def test_a_residual_that_is_a_narrow_factor_anyway_is_stored_only_narrow(card):
     assert [(step.spec.dtype, step.extras) for step in norms] == [("float16", ()), ("float16", ()), ("float32", ())]
 
 
-def test_a_gated_layer_with_rotary_positions_and_norms_in_front_takes_ten_kernels(card):
+def test_a_gated_layer_with_rotary_positions_and_norms_in_front_takes_nine_kernels(card):
     def layer(n, x, wq, wk, wv, wo, gate, up, down, cos, sin):
         def turned(y):
             return y * cos + n.xp.concat([-y[..., 8:], y[..., :8]], axis=-1) * sin
@@ -167,7 +169,7 @@ def test_a_gated_layer_with_rotary_positions_and_norms_in_front_takes_ten_kernel
     for precision in ("highest", "float16"):
         kernels = card.kernels(layer, X, weights, precision)
         # The next layer's norm would take over the last sum.
-        assert (kernels.count("matmul"), len(kernels)) == (4, 10 + 1)
+        assert (kernels.count("matmul"), len(kernels)) == (4, 9 + 1)
 
 
 def test_rows_that_are_transposed_and_flattened_for_a_product_are_not_copied(card):
@@ -261,3 +263,33 @@ def test_a_few_rows_and_a_quantised_weight_are_still_a_fold_when_a_bias_and_a_ge
 
     weights = [np.random.default_rng(0).integers(-20, 20, SQUARE, "int8"), *seeded(ROW, SQUARE)]
     assert card.kernels(function, X[:2], weights, "float16") == ["fold", "reduce", "elementwise", "matmul"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "precision"),
+    [(1, 8, 1, "float16"), (3, 904, 20, "bfloat16"), (9, 72, 40, "float16"), (16, 4872, 9, "float16")],
+)
+def test_a_few_rows_times_a_narrow_weight_take_a_kernel_of_our_own(card, rows, depth, columns, precision):
+    def function(n, x, w, b, v):
+        return (x @ w.T + b) @ v
+
+    x, w, b, v = seeded((rows, depth), (columns + 1, depth), (columns + 1,), (columns + 1, 3))
+    card.kernels(function, x, [w / depth**0.5 * 5, b, v], precision)
+    assert [step.op for step in card.code.steps][-2:] == ["fused", "matmul"]
+    card.kernels(lambda n, x, w: x @ w.T, x, [w / depth**0.5 * 5], precision, SLACK[precision] / 4)
+    assert card.code.steps[-1].op == "fused"
+
+
+@pytest.mark.parametrize("length", [300, 1030, 4096, 8191])
+def test_a_long_row_has_its_residual_and_its_norm_in_one_kernel(card, length):
+    x, gain = seeded((3, length), (length,), scale=1)
+    assert card.kernels(lambda n, x, gain: n.norm(x + gain, False) * gain, x, [gain], "highest") == ["normalise"]
+    assert card.kernels(lambda n, x, gain: n.norm(x + 5) * gain, x, [gain], "highest") == ["normalise"]
+    assert card.kernels(lambda n, x, gain: n.softmax(x * gain * 30), x, [gain], "highest") == ["softmax"]
+
+
+def test_kernels_that_read_one_value_and_not_each_other_share_a_launch(card):
+    def function(n, x, w):
+        return n.norm(x[:, :8]).T @ n.xp.sin(x[:, 8:]) @ w
+
+    assert card.kernels(function, X, seeded((24, 5)), "highest") == ["normalise | sin", "matmul", "matmul"]

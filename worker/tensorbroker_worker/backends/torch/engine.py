@@ -22,7 +22,7 @@ from tensorbroker_worker.backends.torch.compiler.steps import CACHE, MOST_COPIED
 from tensorbroker_worker.backends.torch.forms import Forms
 from tensorbroker_worker.backends.torch.kernels.onednn import layout_of
 from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, function_of
-from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes, part, viewer
+from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, from_bytes, part, reader
 
 T = TypeVar("T")
 Values = dict[int, Tensor]
@@ -76,6 +76,9 @@ class Engine(Device):
 
     def wait_for_models(self) -> None:
         """Before the memory of a weight, or of one of its forms, goes to other work."""
+
+    def before_weights_move(self) -> None:
+        """Their addresses are about to change, and their old memory to go to other work."""
 
     def adopt(self, result: Tensor | None) -> None:
         """A long step has made this, and slices will use it."""
@@ -152,7 +155,7 @@ class Program(Executable):
             if fused is not None and step.op == "fused":
                 call = _Call(step, fused(step), [(x.base, _itself) for x in step.operands])
             else:
-                viewers = [(x.base, _itself if x.base in opaque else viewer(x.view)) for x in step.operands]
+                viewers = [(x.base, _itself if x.base in opaque else reader(x)) for x in step.operands]
                 call = _Call(step, function_of(step, engine.device), viewers)
             seconds = float("inf") if engine.is_long(step) else step.seconds
             filled += seconds
@@ -172,10 +175,20 @@ class Program(Executable):
                     # A convolution's layout depends on its images' size, and many sizes share each one.
                     key = (step.operands[0].view, await engine.do(job, partial(layout_of, form)))
                     self._forms[number] = _Form(step, positions, key)
-                if engine.used_bytes + engine.forms.size + (size := bytes_of(*step.spec)) <= engine.memory_limit:
+                size = 0 if (holds_them := self._holds_its_weights(step)) else bytes_of(*step.spec)
+                if engine.used_bytes + engine.forms.size + size <= engine.memory_limit:
                     form = engine.forms.keep(buffers, key, form, size)
+                    if holds_them:
+                        engine.before_weights_move()
+                        engine.forms.move_into(form, buffers, step.attrs.starts)
             values[step.value] = form
         return values
+
+    def _holds_its_weights(self, form: Step) -> bool:
+        """Has a form all of their bytes, in their order?"""
+        return form.op == "join" and all(
+            x.dtype == form.spec.dtype and x.view.covers(self.code.inputs[x.base].size) for x in form.operands
+        )
 
     def kept_forms(self, inputs: Sequence[Any], values: Values) -> Values | None:
         """Those of a run's forms that last. None if the others are too large for a graph to make in each run."""
@@ -272,7 +285,7 @@ def _launches(fused: Callable[[Step], Function], step: Step, bases: Sequence[Ten
 
 
 def _formed(step: Step, weights: Sequence[Tensor]) -> Tensor:
-    form = function_of(step, weights[0].device)(*[viewer(x.view)(own) for x, own in zip(step.operands, weights)])
+    form = function_of(step, weights[0].device)(*[reader(x)(own) for x, own in zip(step.operands, weights)])
     return form if form.is_mkldnn else form.contiguous()
 
 

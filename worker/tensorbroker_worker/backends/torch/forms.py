@@ -1,6 +1,6 @@
 """Other forms of weights, such as narrow or reordered copies. They go with the weight, or when room is short."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import count
 from typing import Protocol
 
@@ -37,6 +37,12 @@ class Forms:
             self._made_of[weight].add((weights, key))
         self.size += size * ((weights, key) not in self._kept)
         return self._kept.setdefault((weights, key), (form, size))[0]
+
+    def move_into(self, form: Tensor, weights: Weights, starts: Sequence[int]) -> None:
+        """Each weight gives up its own memory for the rows of a kept form that hold the same bytes."""
+        for weight, start in zip(weights, starts):
+            weight.tensor = form[start:].flatten()[: weight.tensor.numel()].view(weight.tensor.dtype)
+            weight.mark = next(self._marks)
 
     def forget(self, weight: Weight) -> None:
         if weight in self._made_of:

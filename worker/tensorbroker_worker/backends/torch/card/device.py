@@ -123,6 +123,11 @@ class CardDevice(Engine):
     def wait_for_models(self) -> None:
         self.streams.wait_for_models()
 
+    def before_weights_move(self) -> None:
+        self.streams.wait_for_models()
+        for stream in (self.main, *self.streams.for_models):
+            stream.graphs.forget_weights()
+
     def is_long(self, step: Step) -> bool:
         return step.op in DECOMPOSITIONS
 

@@ -92,9 +92,15 @@ class Graphs:
         return self._captured(function, first.pool())
 
     def clear(self) -> None:
-        self._first, self.clearings = None, self.clearings + 1
+        self._first = None
+        self.forget_weights()
         for replays in self.programs:
             replays.graphs.clear()
+
+    def forget_weights(self) -> None:
+        """Each run then looks again at where its weights lie, even one that has chosen its graph."""
+        self.clearings += 1
+        for replays in self.programs:
             replays.weight_marks.clear()
 
     def _start_pool(self) -> torch.cuda.CUDAGraph:

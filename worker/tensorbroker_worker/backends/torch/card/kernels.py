@@ -3,6 +3,7 @@
 import weakref
 from array import array
 from collections import deque
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -17,6 +18,7 @@ from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.kernels.tensors import fused_arguments
 
 _CURRENT_CARD = torch.device("cuda")
+_OVERLAPPING_CAPABILITY = 90
 _unused: deque[Any] = deque()
 
 
@@ -37,6 +39,7 @@ class Module:
             target, size_of, get = b"sm_%d" % known, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
         else:
             target, size_of, get = b"compute_%d" % known, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
+        self._overlaps = known >= _OVERLAPPING_CAPABILITY
         # A product and a sum round apart, as NumPy's do.
         options = [b"--gpu-architecture=" + target, b"--fmad=false", b"--std=c++17"]
         program = checked(nvrtc.nvrtcCreateProgram((PRELUDE + text).encode(), b"fused.cu", 0, [], []))
@@ -56,8 +59,23 @@ class Module:
             self._function = checked(driver.cuModuleGetFunction(module, b"fused"))
         result, given = fused_arguments(step, bases, {} if values is None else values, _CURRENT_CARD)
         arguments, sizes = array("q", given.buffer_info()), (step.attrs.blocks, 1, 1, step.attrs.block, 1, 1)
-        checked(driver.cuLaunchKernel(self._function, *sizes, 0, Graphs.launching, arguments.buffer_info()[0], 0))
+        address = arguments.buffer_info()[0]
+        # Launches one by one come too far apart to overlap.
+        if self._overlaps and Graphs.launching:
+            checked(driver.cuLaunchKernelEx(_overlapping(sizes, Graphs.launching), self._function, address, 0))
+        else:
+            checked(driver.cuLaunchKernel(self._function, *sizes, 0, Graphs.launching, address, 0))
         return result
+
+
+def _overlapping(sizes: Sequence[int], stream: int) -> Any:
+    """A launch that may begin before the last kernel has ended. See AWAIT_LAST_KERNEL in the prelude."""
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY, config.blockDimZ = sizes
+    config.hStream, config.attrs, config.numAttrs = driver.CUstream(stream), [attribute], 1
+    return config
 
 
 def unload_unused() -> None:

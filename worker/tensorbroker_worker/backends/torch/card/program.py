@@ -44,6 +44,8 @@ _MODULE_BYTES = 2**17
 _RELAYED_BYTES = 2**18
 # A graph cannot be cut into slices. A longer program gains little from one.
 _GRAPH_SECONDS = 0.02
+# A decoder's estimate adds its weights' time to its arithmetic's, which overlap, and its scheduler keeps it short.
+_STEP_GRAPH_SECONDS = 0.04
 # Timing would lengthen a short model's run by a few parts in a hundred. So only its first replays and a sample of
 # the later ones are timed, and the others are taken to last as long.
 _SHORT_SECONDS, _FIRST_TIMED, _REPLAYS_PER_TIMING = 0.001, 16, 8
@@ -75,6 +77,11 @@ def _weight_marks(inputs: Inputs) -> bytes:
     return marks.tobytes() + array("q", inputs.changing).tobytes()
 
 
+def _resident(inputs: Inputs) -> list[Tensor | None]:
+    """Where they lie now. Another run's join may move a weight."""
+    return [None if type(given) is list else given.tensor for given in inputs]
+
+
 class CardProgram(Program):
     lane = Lane.DEVICE
 
@@ -86,7 +93,7 @@ class CardProgram(Program):
         self._seconds, self._model_runs = self.estimate, 0
         self._takes_graphs = not (
             self._outputs.port_bytes > EXIT_BYTES
-            or self.estimate > _GRAPH_SECONDS
+            or self.estimate > (_STEP_GRAPH_SECONDS if code.has_state else _GRAPH_SECONDS)
             or any(step.op in ROUTINES for step in code.steps)
             or any(step.op in REDONE_ON_HOST and step.spec.dtype in COMPLEX for step in code.steps)
         )
@@ -205,8 +212,7 @@ class CardProgram(Program):
         card, started, weights = self._card, perf_counter(), await self.weights(job, inputs)
         self.lane = Lane.DEVICE
         must_wait = card.send(card.main, (packed := card.empty(starts[-1], "uint8")).data_ptr(), pieces)
-        resident = [None if type(given) is list else given.tensor for given in inputs]
-        await self.compute(job, values := self._values(resident, packed, starts) | weights)
+        await self.compute(job, values := self._values(_resident(inputs), packed, starts) | weights)
         if job.traces:
             job.note("dispatch", f"{self.dispatches} kernels", started)
         elif self._takes_graphs and (forms := self.kept_forms(inputs, weights)) is not None:
@@ -217,7 +223,7 @@ class CardProgram(Program):
             replays.weight_marks.pop(inputs.weights, None)  # a weight's first form changes its mark
             if replays.is_due(key := self._key(stream, replays, inputs)):
                 replays.is_open = False
-                card.tasks.start(self._capture(stream, key, resident, forms, starts))
+                card.tasks.start(self._capture(stream, key, _resident(inputs), forms, starts))
         outputs = [*(values[value] for _, value, _ in self.code.outputs), values[FLAGS]]
         addresses = [output.data_ptr() for output in outputs]
         return await self._finish(job, inputs, addresses, outputs, wanted, must_wait, None)

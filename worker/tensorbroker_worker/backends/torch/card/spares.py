@@ -1,4 +1,4 @@
-"""The memory of stacked inputs and growing tensors, kept so that the next lies where a graph expects it."""
+"""The memory of stacked inputs, kept so that the next lies where a graph expects it."""
 
 from torch import Tensor
 

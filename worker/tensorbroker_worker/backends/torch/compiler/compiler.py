@@ -9,12 +9,13 @@ from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_worker.backends.interface import BETTER_ON_HOST
 from tensorbroker_worker.backends.panels import with_panels
 from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.backends.torch.compiler import costs, layers, segments
+from tensorbroker_worker.backends.torch.compiler import costs, layers, segments, thin_products
 from tensorbroker_worker.backends.torch.compiler.affine import absorb
 from tensorbroker_worker.backends.torch.compiler.fusion import fuse
 from tensorbroker_worker.backends.torch.compiler.lowering import Lowering
 from tensorbroker_worker.backends.torch.compiler.rewrites import rewritten
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits, bytes_of, whole
+from tensorbroker_worker.backends.torch.compiler.widening import with_wide_forms
 
 _MAX_AXES = 24
 _CACHED_ELEMENTS = 2**18
@@ -47,7 +48,11 @@ class Compiler(NamedTuple):
 
     def generate(self, subgraph: Subgraph) -> Code:
         nodes = len(subgraph.graph.nodes)
-        subgraph = rewritten(subgraph, self.traits) if self.traits.is_card else with_panels(subgraph)
+        has_state = any(subgraph.graph.nodes[x].op in ("paged_attention", "store") for x in subgraph.members)
+        if self.traits.is_card:
+            subgraph = rewritten(subgraph, self.traits)
+        else:
+            subgraph = with_panels(with_wide_forms(subgraph, self.traits) if has_state else subgraph)
         graph, lowered = subgraph.graph, Lowering(subgraph, self.traits)
         kept = {FLAGS, *(value for _, value, _ in lowered.outputs)}
         steps, numbers = lowered.steps, lowered.numbers
@@ -55,9 +60,10 @@ class Compiler(NamedTuple):
         changed = {step.operands[0].base for step in steps if step.in_place}
         pinned = {step.value for step in steps if any(x.base in changed for x in step.operands)}
         steps = fuse(steps, kept, pinned, lowered.decoders) if self.traits.is_card else absorb(steps, kept | pinned)
-        steps = (
-            [segments.with_kernel(step, self.traits, numbers) for step in steps] if self.traits.is_card else steps
-        )
+        if self.traits.is_card:
+            inputs = set(subgraph.inputs) - changed
+            steps = [segments.with_kernel(step, self.traits, inputs, numbers) for step in steps]
+            steps = [thin_products.with_kernel(step, self.traits) for step in steps]
         last_reader = {operand.base: number for number, step in enumerate(steps) for operand in step.operands}
         sizes: dict[int, int] = {}  # of the values that are alive
         timed, held, peak = [], 0, 0
@@ -86,5 +92,5 @@ class Compiler(NamedTuple):
             peak,
             lowered.faults,
             nodes,
-            any(graph.nodes[index].op in ("paged_attention", "store") for index in subgraph.members),
+            has_state,
         )

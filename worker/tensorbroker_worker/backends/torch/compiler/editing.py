@@ -1,7 +1,7 @@
 """A subgraph that a rewrite is changing, and the questions that rewrites ask of it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorbroker_protocol.ops.dtypes import Spec
@@ -15,6 +15,14 @@ from tensorbroker_worker.backends.torch.compiler.steps import Traits, rounding
 def precision_of(node: Node, traits: Traits) -> str:
     precision = ALL_OPS[node.op].attrs(*node.attrs[:1] if node.op == "matmul" else node.attrs).precision
     return rounding(precision, node.spec.dtype, traits)
+
+
+def widened_from(nodes: Sequence[Node], index: int) -> str | None:
+    """The floats of 16 bits that a node only makes float32. A weight of bfloat16 is held as its bits."""
+    op, _, operands, spec = nodes[index]
+    if op == "cast" and spec.dtype == "float32" and nodes[operands[0]].spec.dtype == "float16":
+        return "float16"
+    return "bfloat16" if op == "from_bfloat16" else None
 
 
 class Editor:

@@ -25,6 +25,13 @@ template <class T> struct Complex {
 };
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 #define LOG2_E 1.44269504f
+// From sm_90 on, a kernel of a graph starts while the last one is still running, and waits here. A thread must
+// do that before it writes to memory, or reads what any kernel writes.
+#if __CUDA_ARCH__ >= 900
+#define AWAIT_LAST_KERNEL() asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")
+#else
+#define AWAIT_LAST_KERNEL()
+#endif
 #ifdef __CUDACC__
 #define TEAM 32
 template <class T> DEVICE T across(T x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
@@ -101,6 +108,26 @@ DEVICE Wide scramble(Wide key, Wide counter) {
 }
 """
 
+# For a row that all four warps of a block share.
+OVER_BLOCK = """
+template <class T> DEVICE Pack<T, 4> of_each_warp(T x) {
+  __shared__ Pack<T, 4> given;
+  __syncthreads();
+  given.at[threadIdx.x / 32] = x;
+  __syncthreads();
+  return given;
+}
+template <class T> DEVICE T block_sum(T x) {
+  Pack<T, 4> all = of_each_warp(team_sum(x));
+  return (all.at[0] + all.at[1]) + (all.at[2] + all.at[3]);
+}
+template <class T> DEVICE T block_max(T x) {
+  Pack<T, 4> all = of_each_warp(team_max(x));
+  EACH(n, 4) x = all.at[n] > x ? all.at[n] : x;
+  return x;
+}
+"""
+
 _COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">"}
 _MOVES = {**dict.fromkeys(("cast", "copy", "positive"), "{0}"), "where": "{0} ? {1} : {2}"}
 _ANY = {
@@ -158,25 +185,28 @@ _ON_COMPLEX = {
 _NORM = """{{
   {kind} total = 0, squares = 0;
   EACH(n, COUNT) if (real[n / LANES]) total += {x};
-  {kind} mean = {centred} ? team_sum(total) / length : 0;
+  {kind} mean = {centred} ? {over}_sum(total) / length : 0;
   EACH(n, COUNT) {{ {v}[n] = {x} - mean; if (real[n / LANES]) squares += {v}[n] * {v}[n]; }}
-  {kind} scale = 1 / sqrt(team_sum(squares) / length + ({kind}){epsilon!r});
+  {kind} scale = 1 / sqrt({over}_sum(squares) / length + ({kind}){epsilon!r});
   EACH(n, COUNT) {v}[n] *= scale;
 }}"""
 _SOFTMAX = """{{
   {kind} top = __uint_as_float(0xff800000), total = 0;
   EACH(n, COUNT) if (real[n / LANES] && {x} > top) top = {x};
-  top = team_max(top);
+  top = {over}_max(top);
   EACH(n, COUNT) {{ {v}[n] = exp({x} - top); if (real[n / LANES]) total += {v}[n]; }}
-  total = team_sum(total);
+  total = {over}_sum(total);
   total = {log} ? log(total) : 1 / total;
   EACH(n, COUNT) {v}[n] = {log} ? {x} - top - total : {v}[n] * total;
 }}"""
 
 
-def over_row(step: Step, x: str, name: str) -> str:
+def over_row(step: Step, x: str, name: str, over: str) -> str:
+    """`over` is "team" or "block", whichever holds the row."""
     attrs = {field: int(value) if type(value) is bool else value for field, value in step.attrs._asdict().items()}
-    return (_NORM if step.op == "normalise" else _SOFTMAX).format(kind=TYPES[step.spec.dtype], x=x, v=name, **attrs)
+    return (_NORM if step.op == "normalise" else _SOFTMAX).format(
+        kind=TYPES[step.spec.dtype], x=x, v=name, over=over, **attrs
+    )
 
 
 def template(step: Step) -> str | None:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from tensorbroker_protocol.ops.dtypes import INTEGERS, Spec
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
-from tensorbroker_worker.backends.torch.compiler.source import BY_ADDRESS, LONGEST_ROW, fused
+from tensorbroker_worker.backends.torch.compiler.source import BY_ADDRESS, LONGEST_ROW, Body, body_of, fused
 from tensorbroker_worker.backends.torch.compiler.steps import COUNTING, HALVES, ROW_OPS, Operand, Step, whole
 
 _MAX_OPS = 96
 _MAX_LEAVES = 24
 _MAX_AXES = 8
 _MAX_EXTRAS = 6
+_MAX_BODIES = 3
 # On integers, these take next to no time.
 _LIGHT = frozenset(["add", "subtract", "multiply", "cast", "where", "maximum", "minimum", "less", "greater_equal"])
 
@@ -69,7 +70,28 @@ def fuse(
         for number, (base, _, view) in enumerate(operands):
             use = _Use(own, None if BY_ADDRESS.get(step.op) == number else group, _plain(view), True)
             uses[base] = _earlier(uses.get(base, use), use)
-    return [fused(x.members[::-1], tuple(x.extras)) if isinstance(x, _Group) else x for x in reversed(result)]
+    return _side_by_side([body_of(x.members[::-1], x.extras) if isinstance(x, _Group) else x for x in result[::-1]])
+
+
+def _side_by_side(parts: Sequence[Step | Body]) -> list[Step]:
+    """Neighbours that read one value, and not each other's, share a launch: rotary queries and keys, say."""
+    launches: list[Step | list[Body]] = []
+    for part in parts:
+        if isinstance(part, Step):
+            launches.append(part)
+        elif launches and isinstance(bodies := launches[-1], list) and _may_share(bodies, part):
+            bodies.append(part)
+        else:
+            launches.append([part])
+    return [fused(x) if isinstance(x, list) else x for x in launches]
+
+
+def _may_share(bodies: Sequence[Body], later: Body) -> bool:
+    if len(bodies) >= _MAX_BODIES or later.in_place or bodies[0].in_place:
+        return False
+    read = {x.base for x in later.operands if x.base >= 0}  # which leaves out the scalars and the flags
+    is_apart = read.isdisjoint([value for body in bodies for value, _ in body.results])
+    return is_apart and not read.isdisjoint([x.base for x in bodies[-1].operands])
 
 
 def _earlier(known: _Use, use: _Use) -> _Use:

@@ -6,7 +6,6 @@ from math import prod
 from typing import Any
 
 from tensorbroker_protocol.ops.dtypes import SIGNED, Spec, identity
-from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_protocol.ops.rules import ALL_OPS, PRODUCTS, Target
 from tensorbroker_protocol.ops.views import View
@@ -14,12 +13,13 @@ from tensorbroker_worker.backends import decoding
 from tensorbroker_worker.backends.subgraph import Subgraph, index_error, negative_power_error
 from tensorbroker_worker.backends.torch.compiler import folding, layers
 from tensorbroker_worker.backends.torch.compiler.draft import Draft, order_of, turned, turned_back
-from tensorbroker_worker.backends.torch.compiler.editing import precision_of
+from tensorbroker_worker.backends.torch.compiler.editing import precision_of, widened_from
 from tensorbroker_worker.backends.torch.compiler.steps import (
     CACHE,
     FLAGS,
     HALVES,
     OVER_SEGMENTS,
+    POINTWISE,
     WIDTHS,
     Bounds,
     Epilogue,
@@ -30,7 +30,6 @@ from tensorbroker_worker.backends.torch.compiler.steps import (
 
 # A factor is narrowed before it is viewed, where its maker's kernel can do that, unless it is a small part.
 _SMALL_PART = 4
-_POINTWISE = frozenset({"cast", "gelu", *ELEMENTWISE})
 # With more rows, a product spends little of its time on laying its weights out.
 _PACKED_ROWS = 128
 _PACKED_SIZES = range(2**12, 2**23)
@@ -49,7 +48,9 @@ class Lowering:
         self._narrowed: dict[tuple[int, str], Operand] = {}
         self._viewed: dict[int, int] = {}  # for a view that is not stored, what it shows
         self._members = set(subgraph.members)
-        self._casts = {index for index in self._members - subgraph.saved if self._nodes[index].op == "cast"}
+        self._inputs, self._saved = set(subgraph.inputs), subgraph.saved
+        self._halves: dict[int, Operand] = {}  # for a node that only widens floats of 16 bits, those floats
+        self._widened: dict[int, Operand] = {}  # the same, for the form that such a node is
         self.decoders = decoding.decoders(subgraph) if traits.is_card else set()
         self.faults: list[tuple[int, Exception]] = []
         self.scalars: dict[int, tuple[str, slice]] = {}
@@ -96,7 +97,7 @@ class Lowering:
             op, _, operands, _ = node = self._nodes[index]
             if op in PRODUCTS and precision_of(node, self._traits) in HALVES:
                 exact.update(operands[PRODUCTS[op] :])
-            elif op != "narrowed" and (index in exact or not (op == "view" or op in _POINTWISE)):
+            elif op != "narrowed" and (index in exact or not (op == "view" or op in POINTWISE)):
                 exact.update(operands)
         return exact
 
@@ -137,12 +138,20 @@ class Lowering:
             return self._product(index)
         if op == "join":
             return self._joined(index, spec.dtype)
+        if op == "widened":
+            form = self._draft.dense(stored := given[0]._replace(dtype=attrs.dtype), spec.dtype)
+            self._widened[form.base] = stored
+            return form
+        # Only an input can be read as another dtype, since a kernel may hand its values on in registers.
+        if (half := widened_from(self._nodes, index)) and (op == "cast" or given[0].base in self._inputs):
+            op, attrs, given = "cast", Target(spec.dtype), [given[0]._replace(dtype=half)]
+            self._halves.update({} if index in self._saved else {index: given[0]})
         if op == "narrowed":
             narrow = self._narrow(self._nodes[index].operands[0], attrs.dtype)
             return self._draft.pointwise(index, "cast", Target(spec.dtype), [narrow], spec)
         if op == "pool":
             return layers.over_planes(self._draft, self._traits, index, attrs, given, spec)
-        if op in _POINTWISE:
+        if op in POINTWISE:
             return self._draft.pointwise(index, op, attrs, given, spec)
         return self._draft.add(index, op, attrs, given, spec, in_place)
 
@@ -165,7 +174,8 @@ class Lowering:
     def _joined(self, index: int, dtype: str) -> Operand:
         _, attrs, operands, spec = self._nodes[index]
         order = range(len(spec.shape))[::-1]
-        first, *others = (turned(self._places[x], order) for x in operands)
+        given = [turned(self._places[x], order) for x in operands]
+        first, *others = (x._replace(dtype="bfloat16") if x.dtype == "uint16" else x for x in given)
         return turned(self._draft.derived("join", attrs, first, Spec(dtype, spec.shape[::-1]), *others), order)
 
     def _product(self, index: int) -> Operand:
@@ -209,7 +219,7 @@ class Lowering:
         if found is None or not 0 < spec.size <= folding.MOST_ROWS * columns:
             return None
         last, (shape, strides, offset), counts = found
-        if last in self._casts and self._nodes[self._nodes[last].operands[0]].spec.dtype == precision:
+        if last in self._halves and self._halves[last].dtype == precision:
             return None  # cuBLAS reads it as it is
         weight = self._draft.viewed(self._places[last], View(shape[len(batch) :], strides[len(batch) :], offset))
         return folding.folded(self._draft, index, self._places[a], weight, counts[-2], spec)
@@ -223,9 +233,12 @@ class Lowering:
         order = order_of(a.view)
         order = order if order[-1] == rank - 1 and rank > 2 else range(rank)
         a, b, op = turned(a, order), draft.reshaped(b, (depth, columns)), "matmul"
-        is_weight = b.base in draft.steady and not b.view.overlaps() and b.view.size in _PACKED_SIZES
-        if self._traits.packs and is_weight and spec.dtype == "float32" and a.view.size <= _PACKED_ROWS * depth:
-            b, op = draft.derived("pack", None, b, Spec(b.dtype, b.view.shape)), "linear"
+        weight = self._widened.get(b.base, b)._replace(view=b.view)
+        is_weight = weight.base in draft.steady and not b.view.overlaps() and b.view.size in _PACKED_SIZES
+        # A weight that is widened needs a form anyway, and one serves all counts of rows.
+        gains = a.view.size <= _PACKED_ROWS * depth or b.base in self._widened
+        if self._traits.packs and is_weight and spec.dtype == "float32" and gains:
+            b, op = draft.derived("pack", None, weight, Spec(b.dtype, b.view.shape)), "linear"
         stored = Spec(spec.dtype, (*a.view.shape[:-1], columns))
         return turned_back(draft.add(index, op, attrs, [a, b, *bias], stored), order)
 
@@ -235,8 +248,9 @@ class Lowering:
             is_large_part = base is not None and self._nodes[base].spec.size <= _SMALL_PART * node.spec.size
             if base is not None and (is_large_part or (base, dtype) in self._narrowed):
                 place = self._draft.viewed(self._narrow(base, dtype), node.attrs)
-            elif index in self._casts and self._nodes[node.operands[0]].spec.dtype == dtype:
-                place = self._places[node.operands[0]]
+            elif index in self._halves:
+                place = self._halves[index]
+                place = place if place.dtype == dtype else self._draft.dense(place, dtype, order_of(place.view))
             elif node.op == "join":
                 place = self._joined(index, dtype)
             else:

@@ -1,5 +1,6 @@
 """On a card: the rewrites of a subgraph that leave a network's layer with as few kernels as it can have."""
 
+from collections.abc import Collection
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -11,7 +12,7 @@ from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.torch.compiler.editing import Editor, precision_of
 from tensorbroker_worker.backends.torch.compiler.rotations import view_rotations
 from tensorbroker_worker.backends.torch.compiler.siblings import merge_siblings
-from tensorbroker_worker.backends.torch.compiler.steps import HALVES, Epilogue, Traits
+from tensorbroker_worker.backends.torch.compiler.steps import HALVES, POINTWISE, Epilogue, Traits
 
 # cuBLAS has only the GELU of tanh. It stands in for erf's only where rounding costs more than the difference. In
 # trained encoders that is a quarter of bfloat16's error, but twice float16's.
@@ -77,8 +78,9 @@ def _unflatten_rows(editor: Editor) -> None:
 def _add_epilogues(editor: Editor) -> None:
     """A narrow product takes over its bias, and a GELU after that, where only such products read the result.
 
-    Anywhere else the bias joins the next kernel for nothing, and is not rounded there. In float32, cuBLAS has
-    slower kernels for a product with a bias than for the two apart.
+    So it does where the sum is read in parts on its way to such products, as by rotary positions. Anywhere else the
+    bias joins the next kernel for nothing, and is not rounded there. In float32, cuBLAS has slower kernels for a
+    product with a bias than for the two apart.
     """
     nodes = editor.nodes
     for index, node in editor.each("matmul"):
@@ -90,9 +92,23 @@ def _add_epilogues(editor: Editor) -> None:
         found = editor.only_reader(end, "gelu")
         if found and (nodes[found[0]].attrs.tanh or precision in _COARSER_THAN_TANH):
             end, gelu = found[0], nodes[found[0]].attrs
-        if all(taken == precision for _, taken in editor.uses(end)):
+        is_parted = any(nodes[x].op == "view" and not editor.is_reshape(x) for x in editor.readers[end])
+        if _is_only_a_factor(editor, end, precision, POINTWISE if is_parted else ()):
             operands = (a, b, editor.viewed(index, *bias[1:]))
             editor.redirect(end, editor.add(index, "matmul", Epilogue(precision, gelu), operands, node.spec))
+
+
+def _is_only_a_factor(editor: Editor, index: int, precision: str, through: Collection[str]) -> bool:
+    """At this precision, either at once or after some of these ops."""
+    unvisited, seen = [index], {index}
+    while unvisited:
+        for reader, taken in editor.uses(unvisited.pop()):
+            if taken != precision and (reader in editor.pinned or editor.nodes[reader].op not in through):
+                return False
+            if taken != precision and reader not in seen:
+                seen.add(reader)
+                unvisited.append(reader)
+    return True
 
 
 def _narrow_residuals(editor: Editor) -> None:

@@ -1,11 +1,7 @@
-"""A card's kernels for packed tokens and sequences. Only they read the tables, so they can be part of a graph.
-
-Their texts are in `cuda/`, and lack only the types and the sizes that a model never changes.
-"""
+"""A card's kernels for packed tokens and sequences. Only they read the tables, so they can be part of a graph."""
 
 import struct
-from collections.abc import Iterator
-from importlib.resources import files
+from collections.abc import Collection, Iterator
 from math import ceil
 from typing import NamedTuple
 
@@ -22,22 +18,25 @@ from tensorbroker_worker.backends.torch.compiler.steps import (
     HALVES,
     OVER_SEGMENTS,
     WIDTHS,
-    Operand,
     Step,
     Traits,
 )
+from tensorbroker_worker.backends.torch.compiler.texts import (
+    CHUNK_BYTES,
+    has_tensor_cores,
+    is_aligned,
+    kernel_of,
+    strides_of,
+)
 
-_TEXTS = {path.name: path.read_text() for path in (files(__package__) / "cuda").iterdir() if path.is_file()}
 _TILE_ROWS = 64
-_CHUNK_BYTES = 16
 _SHARED_BYTES = 48 * 1024  # what a block may have on any card
 _REGISTERS = 2**16  # of a multiprocessor
 _OTHER_REGISTERS, _OTHER_EXACT_REGISTERS = 24, 64  # a thread's, beside those for its queries, scores and sums
 _LONGEST_HEAD = 256  # a longer one does not fit in registers
-_LEAST_CAPABILITY = {"float16": 75, "bfloat16": 80, "float32": 80}  # for tensor cores
 _FILLING_BLOCKS = 1024  # about as many as a large card runs at once
-_SPLITS_PER_MULTIPROCESSOR = 4
-_SPLITTING = {"MOST_SPLITS": 32, "FEWEST_KEYS": 64, "KEYS_PER_ROW": 8}  # how finely a tile's keys may be split
+_BLOCKS_PER_MULTIPROCESSOR = 3  # of attention, which its registers allow
+_MOST_SPLITS = 32  # of a tile's keys, since one block merges them all
 _SAMPLING_THREADS = 1024
 # How many times as long a long text takes as a product of matrices with as many operations.
 _TILES_SLOWNESS, _EXACT_SLOWNESS, _ROWS_SLOWNESS = 3, 8, 24
@@ -57,13 +56,14 @@ class _Schedule(NamedTuple):
     partial_floats: int = 0
 
 
-def with_kernel(step: Step, traits: Traits, numbers: Iterator[int]) -> Step:
-    """Any other step is left as it is. `numbers` gives new values."""
+def with_kernel(step: Step, traits: Traits, inputs: Collection[int], numbers: Iterator[int]) -> Step:
+    """Any other step is left as it is. No step changes the `inputs`, and `numbers` gives new values."""
     if step.op not in (*OVER_SEGMENTS, "reduce_segments", "sample") or not step.spec.size:
         return step
     if step.op not in OVER_SEGMENTS:
         return step._replace(op="fused", attrs=_sampling(step) if step.op == "sample" else _reduction(step))
     schedule = _by_tiles(step, traits) if _takes_tiles(step, traits) else _by_rows(step, traits)
+    schedule.constants["TABLES_ARE_INPUTS"] = int(all(x.base in inputs for x in step.operands[CACHE:]))
     extras = ((next(numbers), Spec("float32", (schedule.partial_floats,))),) if schedule.partial_floats else ()
     return step._replace(op="fused", attrs=_attention(step, schedule), extras=extras)
 
@@ -83,15 +83,15 @@ def header_words(traits: Traits) -> int:
 
 
 def _filling(traits: Traits) -> int:
-    return traits.multiprocessors * _SPLITS_PER_MULTIPROCESSOR
+    return traits.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
 
 
 def _takes_tiles(step: Step, traits: Traits) -> bool:
     query, *others = step.operands
     depth, width, dtype = query.view.shape[-1], step.spec.shape[-1], query.dtype
-    has_tensor_cores = dtype in _LEAST_CAPABILITY and traits.capability >= _LEAST_CAPABILITY[dtype]
-    has_short_strides = all(abs(n) * WIDTHS[x.dtype] < 2**31 for x in others for n in _strides(x)[:1])
-    return has_tensor_cores and has_short_strides and depth > 0 and max(depth, width) <= _LONGEST_HEAD
+    has_short_strides = all(abs(n) * WIDTHS[x.dtype] < 2**31 for x in others for n in strides_of(x)[:1])
+    fits = depth > 0 and max(depth, width) <= _LONGEST_HEAD
+    return has_tensor_cores(traits, dtype) and has_short_strides and fits
 
 
 def _attention(step: Step, schedule: _Schedule) -> Kernel:
@@ -114,12 +114,12 @@ def _attention(step: Step, schedule: _Schedule) -> Kernel:
         "FILLING": 0,
     } | schedule.constants
     numbers = (
-        *(stride for x in step.operands for stride in _strides(x)),
+        *(stride for x in step.operands for stride in strides_of(x)),
         *struct.unpack("q", struct.pack("d", attrs.scale)),
         *(min(reach, UNLIMITED if is_paged else max(queries, keys)) for reach in (attrs.before, attrs.after)),
         *(_segments(step), schedule.blocks, 0, schedule.tasks),
     )
-    kernel = _kernel(step, constants, ["attention.cu", *schedule.texts], schedule.blocks, numbers)
+    kernel = kernel_of(step, constants, ["attention.cu", *schedule.texts], schedule.blocks, numbers)
     seconds = operations(step.op, attrs, step.spec, [x.view.shape for x in step.operands]) / schedule.flops
     # The time of a step over pages is not known before it runs, and its scheduler keeps it short.
     is_cut = seconds > costs.PRODUCT_SECONDS and not is_paged
@@ -144,8 +144,8 @@ def _by_tiles(step: Step, traits: Traits) -> _Schedule:
     attrs, (query, key, value, *_) = step.attrs, step.operands
     (queries, heads, depth), (_, groups, width), size = query.view.shape, value.view.shape, WIDTHS[query.dtype]
     is_exact = query.dtype == "float32" and attrs.precision == "highest"
-    spans, columns = ceil(depth * size / (4 * _CHUNK_BYTES)), ceil(width / 16) * 16
-    bytes_per_key = (spans | 1) * 4 * _CHUNK_BYTES + columns * size + _CHUNK_BYTES + 4
+    spans, columns = ceil(depth * size / (4 * CHUNK_BYTES)), ceil(width / 16) * 16
+    bytes_per_key = (spans | 1) * 4 * CHUNK_BYTES + columns * size + CHUNK_BYTES + 4
     # Two stages must fit in shared memory. With a small head, short stages leave room for more blocks.
     keys = next(n for n in (64, 32, 16, 8) if n <= max(32, depth) and 2 * n * bytes_per_key <= _SHARED_BYTES)
     # Left to itself, the compiler takes so many registers that too few blocks hide one another's waits.
@@ -153,11 +153,11 @@ def _by_tiles(step: Step, traits: Traits) -> _Schedule:
     constants: dict[str, object] = {
         "RowBytes": "int",
         "KEYS": keys,
-        "FEW_KEYS": max(keys // 2, 2 * _CHUNK_BYTES // size),
+        "FEW_KEYS": max(keys // 2, 2 * CHUNK_BYTES // size),
         "RESIDENT": max(1, _REGISTERS // (THREADS * registers)),
         "HAS_WINDOW": int(step.op == "paged_attention" or min(attrs.before, attrs.after) < attrs.longest),
         "IS_EXACT": int(is_exact),
-        "IS_ALIGNED": int(all(_is_aligned(x, _CHUNK_BYTES // size) for x in (query, key, value))),
+        "IS_ALIGNED": int(all(is_aligned(x, CHUNK_BYTES // size) for x in (query, key, value))),
     }
     rows, segments = queries * heads // groups, max(1, _segments(step))
     tasks, full_tasks = (
@@ -172,8 +172,8 @@ def _by_tiles(step: Step, traits: Traits) -> _Schedule:
         blocks = min(tasks, max(_FILLING_BLOCKS, 2 * full_tasks))
         return _Schedule([*texts, "packed_tiles.cu"], constants, tasks, full_tasks, blocks, flops)
     filling = _filling(traits)
-    constants |= {"FILLING": filling, **_SPLITTING}
-    tasks = min(tasks + filling, tasks * _SPLITTING["MOST_SPLITS"])
+    constants |= {"FILLING": filling, "MOST_SPLITS": _MOST_SPLITS}
+    tasks = min(tasks + filling, tasks * _MOST_SPLITS)
     partial_floats = min(tasks, 2 * filling) * _TILE_ROWS * (columns + 4)
     return _Schedule([*texts, "paged_tiles.cu"], constants, tasks, full_tasks, tasks, flops, partial_floats)
 
@@ -181,14 +181,14 @@ def _by_tiles(step: Step, traits: Traits) -> _Schedule:
 def _sampling(step: Step) -> Kernel:
     rows, vocabulary = step.operands[0].view.shape
     block = _SAMPLING_THREADS if vocabulary > 16 * _SAMPLING_THREADS else THREADS
-    numbers = (vocabulary, *(stride for x in step.operands for stride in _strides(x)))
-    return _kernel(step, {"BLOCK": block, "NO_TOKEN": NO_TOKEN}, ["sample.cu"], rows, numbers)._replace(block=block)
+    numbers = (vocabulary, *(stride for x in step.operands for stride in strides_of(x)))
+    return kernel_of(step, {"NO_TOKEN": NO_TOKEN}, ["sample.cu"], rows, numbers, block)
 
 
 def _reduction(step: Step) -> Kernel:
     (x, starts), dtype, kind = step.operands, step.spec.dtype, step.attrs.kind
     segments, width = step.spec.shape
-    lanes = _LANES if _is_aligned(x, _LANES) else 1
+    lanes = _LANES if is_aligned(x, _LANES) else 1
     across = min(_BAND * _LANES // lanes, 1 << (width // lanes - 1).bit_length())
     combined = expressions.template(Step(0, _COMBINING[kind], (), (x, x), step.spec)) or ""
     neutral = identity(kind, dtype)
@@ -209,23 +209,5 @@ def _reduction(step: Step) -> Kernel:
         "ACROSS": across,
     }
     bands = -(-width // (lanes * across))
-    numbers = (width, bands, *_strides(x), *_strides(starts))
-    return _kernel(step, constants, ["reduce_segments.cu"], segments * bands, numbers)
-
-
-def _strides(x: Operand) -> list[int]:
-    return [stride * (size > 1) for size, stride in zip(x.view.shape, x.view.strides)]
-
-
-def _is_aligned(x: Operand, count: int) -> bool:
-    """Can its rows be read so many elements at a time?"""
-    *outer, inner = _strides(x)
-    return inner == 1 and not any(n % count for n in (x.view.shape[-1], x.view.offset, *outer))
-
-
-def _kernel(
-    step: Step, constants: dict[str, object], names: list[str], blocks: int, numbers: tuple[int, ...]
-) -> Kernel:
-    head = "".join(f"#define {name} {value}\n" for name, value in constants.items())
-    offsets = tuple(x.view.offset * WIDTHS[x.dtype] for x in step.operands)
-    return Kernel(head + "".join(_TEXTS[name] for name in names), step.op, blocks, offsets, numbers)
+    numbers = (width, bands, *strides_of(x), *strides_of(starts))
+    return kernel_of(step, constants, ["reduce_segments.cu"], segments * bands, numbers)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.views import View
-from tensorbroker_worker.backends.torch.compiler.editing import Editor, precision_of
+from tensorbroker_worker.backends.torch.compiler.editing import Editor, precision_of, widened_from
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, MOST_COPIED_BYTES, Joined
 
 # The siblings' results are all alive at once, so a long row of them, such as a mixture's experts, goes in parts.
@@ -41,9 +41,11 @@ def merge_siblings(editor: Editor) -> None:
     for family in families.values():
         for group in [family[start : start + _MOST] for start in range(0, len(family) - 1, _MOST)]:
             first, stored = nodes[group[0].product], nodes[group[0].weight].spec.dtype
-            # A narrow join takes the place of each weight's own narrow form. Any other is one more copy.
+            # A narrow join takes the place of each weight's own narrow form, and weights that lie in it as they
+            # are stored move there. Any other is one more copy.
             is_narrowed = stored == "float32" and precision_of(first, editor.traits) in HALVES
-            copied = 0 if is_narrowed else sum(Spec(stored, x.matrix.shape).nbytes for x in group)
+            moves = all(x.matrix.permuted((1, 0)).covers(nodes[x.weight].spec.size) for x in group)
+            copied = 0 if is_narrowed or moves else sum(Spec(stored, x.matrix.shape).nbytes for x in group)
             if copied <= min(_COPIED_BYTES, room) and sum(nodes[x.product].spec.nbytes for x in group) <= spare:
                 room -= copied
                 _merge(editor, group)
@@ -61,9 +63,9 @@ def _sibling(editor: Editor, product: int, precision: str) -> _Sibling | None:
 
 def _steady(editor: Editor, base: int, view: View, precision: str) -> tuple[int, View] | None:
     """A view as one of a steady input, which may be stored at the precision that it would be rounded to."""
-    if base in editor.order and editor.nodes[base].op == "cast":
+    if base in editor.order and widened_from(editor.nodes, base) == precision:
         base, inner = editor.source(editor.nodes[base].operands[0])
-        if editor.nodes[base].spec.dtype != precision or (stored := view.through(inner)) is None:
+        if (stored := view.through(inner)) is None:
             return None
         view = stored
     return (base, view) if base in editor.subgraph.steady and not view.overlaps() else None

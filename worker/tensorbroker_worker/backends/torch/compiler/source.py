@@ -1,7 +1,7 @@
 """Writes a fused kernel. Sizes and strides are arguments, so shapes share text.
 
 A thread holds a few packs of neighbouring elements in registers. In a kernel that works on rows, a team of threads,
-which is a warp, holds each row.
+which is a warp or for long rows the block, holds each row.
 """
 
 from collections.abc import Sequence
@@ -11,12 +11,14 @@ from tensorbroker_protocol.ops.dtypes import COMPLEX, Spec
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
 from tensorbroker_worker.backends.torch.compiler.expressions import TYPES, loaded, stored_type, to_store
-from tensorbroker_worker.backends.torch.compiler.steps import COUNTING, HALVES, ROW_OPS, WIDTHS, Step
+from tensorbroker_worker.backends.torch.compiler.steps import COUNTING, HALVES, ROW_OPS, WIDTHS, Operand, Step
 
 THREADS = 128
-LONGEST_ROW = 2048
+LONGEST_ROW = 8192
 BY_ADDRESS = {"check": 1, "pick": 0, "put": 0, "search": 0}  # the operand whose address each takes
-_TEAM = 32
+_WARP = 32
+# The longest row that one warp holds. A kernel that cannot fill the card takes as long as one of its threads does.
+_WARPS_ROW, _WARPS_ROW_AMONG_FEW, _FEW_ELEMENTS = 1024, 256, 2**17
 _LANES = 4  # elements in a pack, where rows are multiples of it
 _NARROW_LANES = 8  # for results of 16 bits, whose packs are then as long as the widest load
 
@@ -34,7 +36,47 @@ class Kernel(NamedTuple):
     block: int = THREADS  # its count of threads
 
 
-def fused(members: Sequence[Step], extras: tuple[tuple[int, Spec], ...]) -> Step:
+class Body(NamedTuple):
+    """What some of a kernel's blocks do. It counts its words from RESULTS, OPERANDS and NUMBERS."""
+
+    text: str
+    name: str
+    blocks: int
+    results: tuple[tuple[int, Spec], ...]  # the first is its root
+    in_place: bool  # if so, the root is its first operand
+    operands: tuple[Operand, ...]
+    numbers: tuple[int, ...]
+
+
+def fused(bodies: Sequence[Body]) -> Step:
+    """One kernel. None of the bodies reads what another stores, and one that writes in place is alone."""
+    (value, spec), *extras = results = [x for body in bodies for x in body.results]
+    operands, in_place = [x for body in bodies for x in body.operands], bodies[0].in_place
+    result, operand, numbers, lines = 0, len(results) - in_place, list[int](), ["unsigned block = blockIdx.x;"]
+    first_number = operand + len(operands)
+    for body in bodies:
+        firsts = f"const int RESULTS = {result}, OPERANDS = {operand}, NUMBERS = {first_number + len(numbers)};"
+        numbers += body.numbers
+        if body is bodies[-1]:
+            lines += [firsts, body.text]
+        else:
+            blocks = f"given.at[{first_number + len(numbers)}]"
+            lines += [f"if (block < {blocks}) {{", firsts, body.text, "return;", "}", f"block -= {blocks};"]
+            numbers.append(body.blocks)
+        result, operand = result + len(body.results), operand + len(body.operands)
+    head = f'extern "C" __global__ void fused(Pack<long long, {first_number + len(numbers)}> given) {{'
+    text = "\n".join([head, "AWAIT_LAST_KERNEL();", *lines, "}"])
+    kernel = Kernel(
+        (expressions.OVER_BLOCK if "block_" in text else "") + text,
+        " | ".join([body.name for body in bodies]),
+        sum([body.blocks for body in bodies]),
+        tuple(x.view.offset * WIDTHS[x.dtype] for x in operands),
+        tuple(numbers),
+    )
+    return Step(value, "fused", kernel, tuple(operands), spec, in_place, tuple(extras))
+
+
+def body_of(members: Sequence[Step], extras: Sequence[tuple[int, Spec]]) -> Body:
     """The last member is the result, and all operands have its shape. A fold's have one more axis, in front."""
     root, by_row = members[-1], [step.op for step in members if step.op in ROW_OPS]
     folds = root.op == "fold"
@@ -49,25 +91,28 @@ def fused(members: Sequence[Step], extras: tuple[tuple[int, Spec], ...]) -> Step
     if lanes > 1 and not by_row and all(dtype in HALVES for _, dtype in results):
         runs = [n for view, own in zip(views, strides) if own[-1] == 1 for n in (view.offset, *own[:-1])]
         lanes = lanes if any(n % _NARROW_LANES for n in (sizes[-1], *runs)) else _NARROW_LANES
-    threads = root.spec.size // sizes[-1] * _TEAM if by_row else root.spec.size // lanes
+    longest = _WARPS_ROW_AMONG_FEW if root.spec.size <= _FEW_ELEMENTS else _WARPS_ROW
+    team, over = (_WARP, "team") if sizes[-1] <= longest else (THREADS, "block")
+    threads = root.spec.size // sizes[-1] * team if by_row else root.spec.size // lanes
     reach = max([root.spec.size, threads, *(leaf.view.bounds()[1] for leaf in leaves)])
     index = "int" if reach < 2**31 - THREADS * _NARROW_LANES else "long long"
     numbers: list[int] = []
 
     def argument(number: int, kind: str = index) -> str:
         numbers.append(number)
-        return f"({kind})given.at[{len(results) + len(loaded_leaves) + len(numbers) - 1}]"
+        return f"({kind})given.at[NUMBERS + {len(numbers) - 1}]"
 
-    packs = f"{-(-sizes[-1] // (lanes * _TEAM)) * _TEAM} / TEAM" if by_row else 1
-    lines = [f"const int LANES = {lanes}, PACKS = {packs}, COUNT = LANES * PACKS;"]
-    lines.append(f"{index} unit = ({index})blockIdx.x * {THREADS} + threadIdx.x, length = {argument(sizes[-1])};")
+    packs = f"{-(-sizes[-1] // (lanes * team)) * team} / SHARERS" if by_row else 1
+    lines = [f"const int SHARERS = {team // _WARP} * TEAM;"] if by_row else []
+    lines.append(f"const int LANES = {lanes}, PACKS = {packs}, COUNT = LANES * PACKS;")
+    lines.append(f"{index} unit = ({index})block * {THREADS} + threadIdx.x, length = {argument(sizes[-1])};")
     if by_row:
         lines.append(f"""
-{index} row = unit / TEAM, column[PACKS];
+{index} row = unit / SHARERS, column[PACKS];
 if (row >= {argument(root.spec.size // sizes[-1])}) return;
 bool real[PACKS];
 EACH(p, PACKS) {{
-  column[p] = (p * TEAM + unit % TEAM) * LANES;
+  column[p] = (p * SHARERS + unit % SHARERS) * LANES;
   real[p] = column[p] < length;
   if (!real[p]) column[p] = 0;
 }}""")
@@ -94,7 +139,7 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
         at = "".join(f" + i{axis} * {argument(stride)}" for axis, stride in enumerate(outer) if stride)
         if turn := folds and leaf.view.strides[0]:
             at += f" + k * {argument(turn)}"
-        start = f"((const {kind}*)given.at[{len(results) + number}]{at})"
+        start = f"((const {kind}*)given.at[OPERANDS + {number}]{at})"
         if leaf.base == COUNTING:
             element = f" + (column[n / LANES] + n % LANES) * {argument(inner)}" if inner else ""
             reads[leaf] = f"({kind})({argument(leaf.view.offset)}{at}{element})"
@@ -126,7 +171,7 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
             given += [argument(number, "long long") for number in step.attrs]
         lines.append(f"{TYPES[dtype]} {name}[COUNT];")
         if step.op in ROW_OPS:
-            lines.append(expressions.over_row(step, given[0], name))
+            lines.append(expressions.over_row(step, given[0], name, over))
         else:
             kind = TYPES[dtype] if dtype in COMPLEX else f"({TYPES[dtype]})"
             value = f"{kind}({(expressions.template(step) or '').format(*given)})"
@@ -137,24 +182,16 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
 EACH(p, PACKS) if (real[p]) {{
   {pack} result;
   EACH(n, LANES) result.at[n] = {to_store(dtype, f"{names[stored]}[p * LANES + n]")};
-  (({pack}*)given.at[{number}])[(row * length + column[p]) / LANES] = result;
+  (({pack}*)given.at[RESULTS + {number}])[(row * length + column[p]) / LANES] = result;
 }}""")
-    words = len(results) + len(loaded_leaves) + len(numbers)
-    kernel = Kernel(
-        "\n".join([f'extern "C" __global__ void fused(Pack<long long, {words}> given) {{', *lines, "}"]),
+    return Body(
+        "\n".join(lines),
         ", ".join(by_row) or (root.op if folds or len(members) == 1 else "elementwise"),
         -(-threads // THREADS),
-        tuple(leaf.view.offset * WIDTHS[leaf.dtype] for leaf in loaded_leaves),
-        tuple(numbers),
-    )
-    return Step(
-        root.value,
-        "fused",
-        kernel,
-        tuple(loaded_leaves),
-        root.attrs if root.in_place else root.spec,
+        ((root.value, root.attrs if root.in_place else root.spec), *extras),
         root.in_place,
-        extras,
+        tuple(loaded_leaves),
+        tuple(numbers),
     )
 
 

@@ -5,11 +5,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol.ops.dtypes import ITEMSIZE, Spec
+from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops.layers import Gelu
 from tensorbroker_protocol.ops.views import View
 
 WIDTHS = ITEMSIZE | {"bfloat16": 2}
 HALVES = ("float16", "bfloat16")
+POINTWISE = frozenset({"cast", "gelu", *ELEMENTWISE})
 ROW_OPS = ("normalise", "softmax")
 OVER_SEGMENTS = ("packed_attention", "paged_attention")
 CACHE = 3  # the operand of paged attention that is its KV cache

@@ -38,7 +38,7 @@ def gelu(step: Step, x: Tensor) -> Tensor:
 def pack(step: Step, w: Tensor) -> Tensor:
     """A weight in oneDNN's layout."""
     if step.attrs is None:
-        return onednn.pack_matrix(w)
+        return onednn.pack_matrix(w.float())
     attrs, (*outer, height, width) = step.attrs
     padding = attrs.before
     if attrs.before != attrs.after:

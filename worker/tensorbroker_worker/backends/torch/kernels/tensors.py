@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensorbroker_protocol.ops.dtypes import REAL_FLOATS
 from tensorbroker_protocol.ops.views import View
-from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Step
+from tensorbroker_worker.backends.torch.compiler.steps import WIDTHS, Operand, Step
 
 Function = Callable[..., Tensor]
 
@@ -52,6 +52,12 @@ def forwards(view: View) -> tuple[Function, list[int]]:
 def viewer(view: View) -> Function:
     show, axes = forwards(view)
     return (lambda x: show(x).flip(axes)) if axes else show
+
+
+def reader(x: Operand) -> Function:
+    """Of an operand, in its base. A weight of bfloat16 is held as words."""
+    show = viewer(x.view)
+    return (lambda base: show(base).view(torch.bfloat16)) if x.dtype == "bfloat16" else show
 
 
 def signed_order(x: Tensor) -> Tensor:

@@ -109,7 +109,7 @@ template <class Unit>
 DEVICE void keep(const Given& given, const Segment& segment, int group, int first, int end, int threads) {
   constexpr int PER_UNIT = sizeof(Unit) / sizeof(Factor), OF_KEY = DEPTH / PER_UNIT;
   constexpr int UNITS = (DEPTH + WIDTH) / PER_UNIT;
-  for (int n = threadIdx.x % threads; n < (end - first) * UNITS; n += threads) {
+  _Pragma("unroll 2") for (int n = threadIdx.x % threads; n < (end - first) * UNITS; n += threads) {
     int place = place_of(segment, first + n / UNITS), unit = n % UNITS;
     const Unit* from = unit < OF_KEY ? (const Unit*)key_row(given, segment, group, place, false) + unit
                                      : (const Unit*)key_row(given, segment, group, place, true) + (unit - OF_KEY);

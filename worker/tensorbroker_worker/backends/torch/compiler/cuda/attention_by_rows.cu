@@ -49,6 +49,7 @@ DEVICE void attend(const Given& given, int row, int head) {
 }
 
 extern "C" __global__ void fused(Given given) {
+  AWAIT_LAST_KERNEL();
   for (long long task = given.first_task + blockIdx.x; task < given.end_task; task += given.blocks)
     attend(given, (task * 4 + WARP) / HEADS, (task * 4 + WARP) % HEADS);
 }

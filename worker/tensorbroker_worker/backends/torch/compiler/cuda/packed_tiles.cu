@@ -6,6 +6,7 @@ DEVICE int first_tile(int segment, int start) {
 }
 
 extern "C" __global__ void __launch_bounds__(128, RESIDENT) fused(Given given) {
+  AWAIT_LAST_KERNEL();
   int turn = 0;
   for (unsigned task = given.first_task + blockIdx.x; task < given.end_task; task += given.blocks) {
     int tile = task / GROUPS, group = task % GROUPS;

@@ -1,8 +1,8 @@
 // The tasks of attention over pages, one for each block. A few sequences with long pasts would leave most of the
 // card idle, so a tile's keys are split between blocks, and the last of those to finish merges the partial results.
 //
-// Each warp works the plan out from the tables. A split has about one in FILLING of all the keys that tiles see. So
-// there are at most FILLING more tasks than tiles, and fewer than 2 * FILLING of them have partial results.
+// Each warp works the plan out from the tables. A share is at least one in FILLING of all the keys that tiles see.
+// So there are at most FILLING more tasks than tiles, and fewer than 2 * FILLING of them have partial results.
 
 struct alignas(16) Partial { float mixed[8 * OCTETS], top, total; };
 
@@ -13,7 +13,7 @@ DEVICE int reach_of(const Given& given, const Segment& segment) { return least(s
 
 // A partial result must be far smaller than the keys that it is made of.
 DEVICE int splits_of(const Given& given, const Segment& segment, int share) {
-  int fewest = most(FEWEST_KEYS, KEYS_PER_ROW * least(ROWS, segment.queries * GROUP_SIZE));
+  int fewest = most(64, 8 * least(ROWS, segment.queries * GROUP_SIZE));
   return least(MOST_SPLITS, ceiling(reach_of(given, segment), most(share, fewest)));
 }
 
@@ -28,12 +28,16 @@ struct Task { Segment segment; int splits, number, first_partial; };  // the num
 
 DEVICE Task find_task(const Given& given, int task) {
   Wide work = 0, earlier = 0;
+  int tiles = 0;
   _Pragma("unroll 8") for (int n = LANE; n < (int)given.segments; n += 32) {
     Segment segment = segment_at(given, n);
     work += (Wide)tiles_of(segment) * reach_of(given, segment);
+    tiles += tiles_of(segment);
   }
-  Wide wide_share = (team_sum(work) * GROUPS + FILLING - 1) / FILLING;
-  int share = wide_share < 1 << 30 ? wide_share : 1 << 30, number = 0;
+  // If the tiles leave room, all tasks run at once, since a second wave of a few would take as long as the first.
+  int spare = FILLING - team_sum(tiles) * GROUPS, shares = 2 * spare > FILLING ? spare : FILLING;
+  float keys = __fdividef((float)(team_sum(work) * GROUPS), shares) * 1.001f + 1;
+  int share = keys < 1 << 30 ? keys : 1 << 30, number = 0;
   // Each lane counts a run of the segments, and the run that has the task is then shared out again.
   for (int count = given.segments; count > 1;) {
     int step = (count + 31) / 32;
@@ -65,11 +69,7 @@ DEVICE void store_partials(Partial* partials, const Rows& rows, int first_row, i
 DEVICE bool arrives_last(unsigned* arrivals, int count) {
   __shared__ bool is_last;
   __syncthreads();
-  if (!threadIdx.x) {
-    __threadfence();
-    is_last = atomicInc(arrivals, count - 1) == count - 1;
-    __threadfence();
-  }
+  if (!threadIdx.x) is_last = count_in_order(arrivals, count - 1) == count - 1;
   __syncthreads();
   return is_last;
 }
@@ -99,9 +99,16 @@ DEVICE void merge(const Partial* partials, int splits, const Given& given, Seen 
   }
 }
 
+// The next kernel waits only for this one, so this one must not end before the last.
+DEVICE void end_idly() {
+  if (!blockIdx.x) AWAIT_LAST_KERNEL();
+}
+
 extern "C" __global__ void __launch_bounds__(128, RESIDENT) fused(Given given) {
+  // Where no kernel makes the tables, the plan is made while the last kernel is still running.
+  if (!TABLES_ARE_INPUTS) AWAIT_LAST_KERNEL();
   auto [segment, splits, number, first_partial] = find_task(given, blockIdx.x);
-  if (number >= tiles_of(segment) * GROUPS * splits) return;
+  if (number >= tiles_of(segment) * GROUPS * splits) return end_idly();
   int split = number % splits, group = number / splits % GROUPS, turn = 0;
   int first_row = first_row_of(segment, number / splits / GROUPS);
   int count = least(ROWS, segment.queries * GROUP_SIZE - first_row);
@@ -109,9 +116,11 @@ extern "C" __global__ void __launch_bounds__(128, RESIDENT) fused(Given given) {
   // A prompt's early tiles see few keys, and so use fewer splits.
   int each = ceiling(ceiling(reach_of(given, segment), splits), KEYS) * KEYS;
   int used = ceiling(seen.end - seen.first, each);
-  if (split >= used) return;
+  if (split >= used) return end_idly();
   seen.first += split * each;
   seen.end = least(seen.end, seen.first + each);
+  AWAIT_LAST_KERNEL();
+
   Rows rows = attend_to(seen, given, first_row, turn, [&] {
     if (split < used - 1) return;
     int first = ceiling(first_row, GROUP_SIZE), end = ceiling(first_row + count, GROUP_SIZE);

@@ -12,6 +12,7 @@ constexpr int DOWN = 128 / ACROSS, AT_ONCE = 8;
 typedef Pack<Stored, LANES> Piece;
 
 extern "C" __global__ void fused(Given given) {
+  AWAIT_LAST_KERNEL();
   __shared__ Total totals[LANES][128];
   int segment = blockIdx.x / (unsigned)given.bands, down = threadIdx.x / ACROSS;
   long long column = ((long long)(blockIdx.x % (unsigned)given.bands) * ACROSS + threadIdx.x % ACROSS) * LANES;

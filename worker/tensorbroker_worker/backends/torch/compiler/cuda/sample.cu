@@ -77,7 +77,9 @@ template <class Weigh, class Target> DEVICE Wide select(const Row& row, Wide lea
     EACH(n, BINS_PER_THREAD) lows[n * BLOCK + threadIdx.x] = highs[n * BLOCK + threadIdx.x] = 0;
     __syncthreads();
     Wide from = prefix > least ? prefix : least, to = prefix | ~(Wide)0 >> known;
+    float lowest = number_of(from), highest = number_of(to);  // either may be NaN, which excludes nothing
     row.each([&](float x, int token) {
+      if (x < lowest || x > highest) return;
       Wide rank = rank_of(x, token);
       if (rank < from || rank > to) return;
       unsigned weight = weigh(x), bin = rank >> shift & (1 << bits) - 1;
@@ -134,9 +136,9 @@ DEVICE int drawn(const Row& row, const float* filters, const unsigned* key) {
     return x < 1 ? x : 1 - 0x1p-24f;
   };
   // The noise is no less than its uniform number. So one cheap test shows that most tokens lose to the leader.
-  float lead = -log(-log1p(-uniform(best)));
+  float lead = -log(-log1p(-uniform(best))), lowest = number_of(least);
   row.each([&](float x, int token) {
-    if (rank_of(x, token) < least) return;
+    if (x < lowest || (x == lowest && rank_of(x, token) < least)) return;
     float chance = uniform(token);
     if (!(chance <= power_of_two(fma(x - top, scale, 0.01f - lead * LOG2_E)))) return;
     float score = (x - top) / temperature, own = score - log(-log1p(-chance));
@@ -146,6 +148,7 @@ DEVICE int drawn(const Row& row, const float* filters, const unsigned* key) {
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK) fused(Given given) {
+  AWAIT_LAST_KERNEL();
   float filters[4];
   unsigned key[2];
   EACH(n, 4) filters[n] = given.filters[blockIdx.x * given.filters_strides[0] + n * given.filters_strides[1]];

@@ -13,6 +13,14 @@ DEVICE Chunk load_transposed(const Chunk* row) {
   return x;
 }
 
+DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
+
+// Gives a count and adds one, or after `last` starts again. Whoever counts later sees this block's earlier writes.
+DEVICE unsigned count_in_order(unsigned* count, unsigned last) {
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %0;" : "+r"(last) : "l"(count) : "memory");
+  return last;
+}
+
 // Four floats that another block has written, which the multiprocessor's own cache must not answer for.
 DEVICE Pack<float, 4> load_coherent(const float* from) {
   Pack<float, 4> x;
