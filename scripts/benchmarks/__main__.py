@@ -16,6 +16,7 @@ from unittest import mock
 import tensorbroker as tb
 from benchmarks import (
     actors,
+    api,
     batching,
     captures,
     checks,
@@ -93,9 +94,11 @@ GROUPS = {
     "torch-numpy": npbench.run_on_gpu,
     "torch-numpy-large": npbench.run_large,
     "generation": generation.run,
+    "api": api.run,
     "weights": weights.run,
     "torch-generation": generation.run,
     "torch-generation-8b": generation.run_large,
+    "torch-api": api.run,
     "torch-mixing": mixing.run,
     "torch-weights": weights.run,
     "torch-arrays": torch_engine.run_arrays,

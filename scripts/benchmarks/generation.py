@@ -61,7 +61,7 @@ def need_transformers() -> None:
         raise Skipped("PyTorch or transformers is not installed")
 
 
-def _chosen(variable: str, default: list[Any]) -> list[str]:
+def chosen(variable: str, default: list[Any]) -> list[str]:
     return os.environ[variable].split(",") if variable in os.environ else list(map(str, default))
 
 
@@ -69,43 +69,43 @@ def _rows(address: str, decoder: Decoder, targets: _Targets) -> Iterator[Row]:
     need_transformers()
     on_card = os.environ.get("DECODER_SHAPE") != "tiny"
     decoder, backend = (decoder, "gpu") if on_card else (decoders.TINY, "cpu")
-    counts = list(map(int, _chosen("DECODER_STREAMS", list(targets.rates))))
+    counts = list(map(int, chosen("DECODER_STREAMS", list(targets.rates))))
     others = {"sampling": _sampling, "first-token": _first_token, "second-turn": _second_turn, "gap": _gap}
     works = {"rates": partial(_rates, counts=counts, targets=targets.rates, on_card=on_card)}
     works |= {name: partial(work, target=targets.others.get(name)) for name, work in others.items()}
     works["first-token"] = partial(works["first-token"], on_card=on_card)
-    chosen = [works[name] for name in _chosen("DECODER_ROWS", ["rates", *targets.others])]
+    wanted = [works[name] for name in chosen("DECODER_ROWS", ["rates", *targets.others])]
     with tb.connect(address, backend=backend, op_fallback=False), ExitStack() as stack:
         started = time.perf_counter()
         sides = streams.start(decoder, address, backend, [*counts, CHAT_STREAMS], stack)
         seconds = time.perf_counter() - started
         yield Row(f"{decoder.name}, preparing both sides", "s", seconds, None, None, seconds)
-        for work in chosen:
+        for work in wanted:
             for row in work(sides):
                 row.work = f"{decoder.name}, {row.work}"
                 yield row
 
 
-def _steady(rate: Callable[[], float]) -> float:
+def steady(rate: Callable[[], float]) -> float:
     settle(rate)
     return in_turns(rate, rounds=_ROUNDS)[0]
 
 
-def _rate(side: Streams, count: int, **options: float) -> float:
+def rate_of(side: Streams, count: int, **options: float) -> float:
     with side.running(count, **options):
-        return _steady(partial(side.rate, ROUND_SECONDS))
+        return steady(partial(side.rate, ROUND_SECONDS))
 
 
 def _rates(sides: Sides, counts: list[int], targets: Mapping[int, float], on_card: bool) -> Iterator[Row]:
     for count in counts:
-        ours, work = _rate(sides.ours, count), f"{count} stream{'s' * (count > 1)}"
-        peer = _rate(sides.bare, count) if on_card else np.nan
+        ours, work = rate_of(sides.ours, count), f"{count} stream{'s' * (count > 1)}"
+        peer = rate_of(sides.bare, count) if on_card else np.nan
         sides.check(sides.ours.texts + sides.bare.texts)
         yield Row(work, "tokens/s", ours, _BARE, peer, ours / peer, targets.get(count) if on_card else None)
 
 
 def _sampling(sides: Sides, target: float | None) -> Iterator[Row]:
-    ours, greedy = _rate(sides.ours, CHAT_STREAMS, **_SAMPLING), _rate(sides.ours, CHAT_STREAMS)
+    ours, greedy = rate_of(sides.ours, CHAT_STREAMS, **_SAMPLING), rate_of(sides.ours, CHAT_STREAMS)
     yield Row(f"{CHAT_STREAMS} streams, sampled", "tokens/s", ours, "greedy", greedy, ours / greedy, target)
 
 

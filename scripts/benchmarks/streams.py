@@ -5,7 +5,7 @@ Each stream asks for a text after a new prompt, and then starts again.
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ProcessPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -23,7 +23,7 @@ from benchmarks.measure import PROCESSES, cuda_torch
 
 LONG_PROMPT = 2048
 _MOST_PROCESSES = 8
-_NAME = "decoder"
+NAME = "decoder"
 _POLL_SECONDS = 0.02
 
 
@@ -102,34 +102,23 @@ def _import(module: str) -> None:
 
 
 @cache
-def _model(address: str, backend: str) -> Any:
-    return tb.lookup(_NAME, device=tb.connect(address, backend=backend, op_fallback=False).device)
+def model_at(address: str, backend: str) -> Any:
+    return tb.lookup(NAME, device=tb.connect(address, backend=backend, op_fallback=False).device)
 
 
-def _look_up(address: str, backend: str) -> None:
-    _model(address, backend)
+def look_up(address: str, backend: str) -> None:
+    model_at(address, backend)
 
 
-def _on_pool(address: str, backend: str, process: int, numbers: range, streams: int, options: dict) -> Text | None:
-    # No seed, since prompts that an earlier run has sent would be found in the cache.
-    model, rng, last = _model(address, backend), np.random.default_rng(), None
-    counts, gaps = _tally.tokens, _tally.gaps
+def counts() -> Any:
+    """Each process adds the tokens that it gets to its own."""
+    return _tally.tokens
 
-    async def stream(wanted: int) -> None:
-        nonlocal last
-        while True:
-            text, earlier = Text(decoders.prompt(rng), []), np.inf
-            async for token in tb.generate_async(model, text.prompt, wanted, **options):
-                text.tokens.append(token)
-                counts[process] += 1
-                if (now := time.perf_counter()) - earlier > gaps[process]:
-                    gaps[process] = now - earlier
-                earlier = now
-            if len(text.tokens) != wanted:
-                raise AssertionError(f"a text has {len(text.tokens)} tokens, and not {wanted}")
-            last, wanted = text, decoders.NEW_TOKENS
 
-    async def until_stopped() -> None:
+def run_until_stopped(stream: Callable[[int], Coroutine], numbers: range, streams: int) -> None:
+    """`stream` takes the length of its first text."""
+
+    async def run() -> None:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(stream(decoders.first_count(number, streams))) for number in numbers]
             while not _tally.stopped.value:
@@ -137,7 +126,29 @@ def _on_pool(address: str, backend: str, process: int, numbers: range, streams: 
             for task in tasks:
                 task.cancel()
 
-    asyncio.run(until_stopped())
+    asyncio.run(run())
+
+
+def _on_pool(address: str, backend: str, process: int, numbers: range, streams: int, options: dict) -> Text | None:
+    # No seed, since prompts that an earlier run has sent would be found in the cache.
+    model, rng, last = model_at(address, backend), np.random.default_rng(), None
+    tokens, gaps = _tally.tokens, _tally.gaps
+
+    async def stream(wanted: int) -> None:
+        nonlocal last
+        while True:
+            text, earlier = Text(decoders.prompt(rng), []), np.inf
+            async for token in tb.generate_async(model, text.prompt, wanted, **options):
+                text.tokens.append(token)
+                tokens[process] += 1
+                if (now := time.perf_counter()) - earlier > gaps[process]:
+                    gaps[process] = now - earlier
+                earlier = now
+            if len(text.tokens) != wanted:
+                raise AssertionError(f"a text has {len(text.tokens)} tokens, and not {wanted}")
+            last, wanted = text, decoders.NEW_TOKENS
+
+    run_until_stopped(stream, numbers, streams)
     return last
 
 
@@ -203,8 +214,8 @@ def start(decoder: Decoder, address: str, backend: str, streams: Sequence[int], 
     ours.in_each(_import, "tensorbroker._models.model")
     decoders.write(decoder, Path(folder), "float16")
     started = bare.in_each(_start_peer, folder, streams, backend == "gpu")
-    model = tb.publish(_NAME, tb.transformers.load(folder))
-    for future in (*ours.in_each(_look_up, address, backend), *started):
+    model = tb.publish(NAME, tb.transformers.load(folder))
+    for future in (*ours.in_each(look_up, address, backend), *started):
         future.result()
     sides, prompt = Sides(model, ours, bare), decoders.prompt(np.random.default_rng(), 100)
     sides.check([Text(prompt, list(tb.generate(model, prompt, 16)))])
