@@ -35,9 +35,10 @@ def together(*streams):
     return asyncio.run(main())
 
 
-def counts_of(model, **options):
-    """Of 1,024 draws, at several seeds and positions."""
-    texts = together(*[tb.generate_async(model, [0], 16, seed=seed, **options) for seed in range(64)])
+def counts_of(model, long, **options):
+    """Of the draws at several seeds and positions."""
+    seeds = range(512 if long else 32)
+    texts = together(*[tb.generate_async(model, [0], 16, seed=seed, **options) for seed in seeds])
     return np.bincount(np.ravel(texts), minlength=TOKENS)
 
 
@@ -50,7 +51,7 @@ def assert_drawn_from(counts, chances):
     assert stats.chisquare(*groups).pvalue > 1e-3
 
 
-def test_each_filter_draws_from_what_transformers_keeps(usual):
+def test_each_filter_draws_from_what_transformers_keeps(usual, long):
     torch, library = pytest.importorskip("torch"), pytest.importorskip("transformers")
     warpers = {
         "temperature": lambda x: library.TemperatureLogitsWarper(float(x)),
@@ -62,17 +63,17 @@ def test_each_filter_draws_from_what_transformers_keeps(usual):
     for options in FILTERS:
         processors = library.LogitsProcessorList([warpers[name](value) for name, value in options.items()])
         chances = processors(None, torch.tensor(LOGITS[None])).double().softmax(-1)[0].numpy()
-        assert_drawn_from(counts_of(model, **options), chances)
+        assert_drawn_from(counts_of(model, long, **options), chances)
 
 
-def test_ties_go_to_the_lower_id(usual):
+def test_ties_go_to_the_lower_id(usual, long):
     chances = np.zeros(TOKENS)
     chances[50], chances[40:50], chances[51:61] = 0.4, 0.03, 0.03
     with np.errstate(divide="ignore"):
         model = tb.onnx.load(scripted(np.log(chances)))
     for options, kept in [({"top_p": 0.5}, [50, 40, 41, 42, 43]), ({"top_k": 3}, [50, 40, 41])]:
         allowed = np.where(np.isin(range(TOKENS), kept), chances, 0)
-        assert_drawn_from(counts_of(model, temperature=1, **options), allowed / allowed.sum())
+        assert_drawn_from(counts_of(model, long, temperature=1, **options), allowed / allowed.sum())
     assert list(tb.generate(model, [0], 2, logit_bias={50: -np.inf})) == [40, 40]
 
 
