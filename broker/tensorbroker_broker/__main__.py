@@ -15,7 +15,7 @@ import zmq
 
 from tensorbroker_broker import flags
 from tensorbroker_broker.access import Access
-from tensorbroker_broker.pool import devices, events
+from tensorbroker_broker.pool import devices, events, placement
 from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.pool.state import Pool
 from tensorbroker_broker.server import Server
@@ -30,14 +30,13 @@ from tensorbroker_protocol.errors import BackendUnavailable
 from tensorbroker_protocol.host import addresses, descriptors, keys, linux, places, sockets
 from tensorbroker_protocol.host.addresses import ANY_HOST, Tcp
 from tensorbroker_protocol.host.api import ApiSettings
-from tensorbroker_protocol.messages.control import Obstacle, Survey
+from tensorbroker_protocol.messages.control import Survey
 from tensorbroker_protocol.messages.notices import AddressTaken, Notice
 
 if TYPE_CHECKING:
     from tensorbroker_broker.web.server import WebServer
 
 _JOIN_GRACE_SECONDS = 1.5
-_NO_GPU = Obstacle("the pool runs with --no-gpu, and no host has lent it one", "Run `tensorbroker worker` on one.")
 
 
 class _Doors(NamedTuple):
@@ -130,7 +129,7 @@ def _start(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Se
     stack.callback(supervisor.close)
     server = Server(doors.broker, pool, supervisor, store, doors.access, options.owner, doors.are_ours)
     if options.no_gpu:
-        server.post(events.Surveyed(Survey((), _NO_GPU)))
+        server.post(events.Surveyed(Survey((), placement.NO_GPU)))
     else:
         supervisor.probe()
         if options.device:

@@ -11,6 +11,7 @@ import zmq
 
 from tensorbroker_broker.access import Access, Caller
 from tensorbroker_broker.pool import events
+from tensorbroker_broker.pool.ledger import Ledger
 from tensorbroker_broker.pool.state import Pool
 from tensorbroker_broker.store.server import ObjectStore
 from tensorbroker_broker.supervision.departures import Departures
@@ -60,6 +61,7 @@ class Server:
         self._supervisor = supervisor
         self._store = store
         self._started_at = time.monotonic()
+        self._ledgers = (Ledger(self._started_at), Ledger(self._started_at))  # one for each of the directories
         self._access = access
         self._gate = None if access is None else Gate(access.admits)
         self._key_bytes = 0 if access is None else _KEY_BYTES
@@ -76,11 +78,13 @@ class Server:
 
     def status(self, public: bool = False) -> Status:
         """A `public` one is for readers who show no key, and has no private name."""
-        uptime, listing = time.monotonic() - self._started_at, self._store.listing
-        status = self._pool.status()
+        status, directory = self._pool.status(), self._store.directories[public]
+        usages = [worker.usage for worker in self._pool.workers.values()]
         return status.replace(
-            published=listing.public if public else listing.full,
-            uptime_seconds=uptime,
+            published=directory.published,
+            models=self._ledgers[public].models(usages, directory),
+            time=time.time(),
+            uptime_seconds=time.monotonic() - self._started_at,
             stopping=status.stopping or (self._own is not None and self._own.stopping),
         )
 
@@ -123,6 +127,8 @@ class Server:
 
     def _tick(self) -> None:
         self._supervisor.tick()
+        for ledger, directory in zip(self._ledgers, self._store.directories):
+            ledger.tick(directory, time.monotonic())
         self._events.append(events.Tick())
         self._events.extend(map(events.PeerLeft, self._departures.dead()))
         if self._signals.orphaned():
@@ -156,6 +162,8 @@ class Server:
         match request:
             case control.Alive(usage) if peer in self._worker_names:
                 emit(events.WorkerHeard(self._worker_names[peer], usage))
+                for ledger, directory in zip(self._ledgers, self._store.directories):
+                    ledger.hear(usage, directory)
             case control.Granted(token) if peer in self._worker_names:
                 emit(events.LeaseTaken(token))
             case control.Present():
@@ -219,7 +227,8 @@ class Server:
                 continue
             if isinstance(event, events.WorkerExited):
                 self._forget_worker(event.worker)
-                if pool.stopping_since is None:
+                worker = pool.workers.get(event.worker)
+                if pool.stopping_since is None and not (worker and worker.state == "retiring"):
                     log.warning("worker %s %s", event.worker, event.how)
                     if not self._has_address():
                         self._events.append(events.StopWanted())  # no new worker could find this broker

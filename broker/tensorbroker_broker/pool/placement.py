@@ -8,6 +8,11 @@ from tensorbroker_broker.pool.members import Member
 from tensorbroker_broker.pool.workers import Worker
 from tensorbroker_protocol.messages.control import BACKENDS, OR_TORCH, Availability, Obstacle, Survey
 
+NO_GPU = Obstacle(
+    "the pool runs with --no-gpu, and no host has lent it one",
+    "Start it without --no-gpu, or lend it one with `tensorbroker worker` if it listens on TCP.",
+)
+
 
 class Offer:
     """The workers that fit a wish, in a heap by their load. `fallback` says why they are not GPUs."""
@@ -45,7 +50,7 @@ def absence(backend: str, survey: Survey | None) -> Obstacle:
     if backend == "cpu":
         return Obstacle("the pool has no CPU worker", "Start it with --cpu-workers 1, or let one join.")
     assert survey is not None
-    if backend == "software":
+    if backend == "software" and survey.obstacle != NO_GPU:
         reason = survey.obstacle.reason if survey.obstacle else "no software adapter is installed"
         return Obstacle(reason, "Install Mesa's lavapipe (mesa-vulkan-drivers and libvulkan1 on Debian).")
     names = " and ".join(dict.fromkeys(adapter.name for adapter in survey.adapters))

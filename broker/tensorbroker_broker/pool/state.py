@@ -18,6 +18,7 @@ from tensorbroker_protocol.messages.status import Status
 _REMEMBERED_WISHES = 256
 _PROGRAM_CHARACTERS = 128
 _ADVICE_SECONDS = 0.25  # advice looks at every client, and many workers may start or die at once
+_TRIAL_SECONDS = 5  # in which whoever asked for the backends may come to use one
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Pool:
         self._survey: control.Survey | None = None
         self._inquirers: set[bytes] = set()
         self._software_wanted = False
-        self._busy_at = now
+        self._busy_at = self._now = now
         self._gathered_at = now + policy.join_grace
         self._next_start = inf
         self._advised_at = self._balanced_at = -inf
@@ -55,6 +56,7 @@ class Pool:
         return self.stopping_since is not None and not self._running()
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        self._now = now
         if self.members.by_peer or self._inquirers:
             self._busy_at = now
         actions = self._react(event, now)
@@ -90,7 +92,7 @@ class Pool:
         workers = self.workers.values()
         return Status(
             pid=self._pid,
-            workers=tuple(report.workers(workers)),
+            workers=tuple(report.workers(workers, self._now)),
             clients=tuple(report.clients(workers, self.members.by_peer.values())),
             backends=tuple(report.backends(workers, self._survey)),
             published=(),  # the server knows these two
@@ -131,7 +133,7 @@ class Pool:
                 return [TellWorker(name, control.Check()), *told]
             case events.WorkerExited(name, how, running):
                 self.workers[name].exited(how, now, hung=self.workers[name].ticks > self.policy.start_timeout)
-                self._schedule(self.workers[name])
+                self._wake_or_rest(self.workers[name])
                 self.members.vacate(self.workers[name])
                 if running in self.members.by_token:
                     self.members.by_token[running].blamed = True
@@ -139,7 +141,7 @@ class Pool:
                 if self.stopping_since is not None:
                     return [TellPeer(peer, control.Exiting(self._pid))]
                 self._inquirers.add(peer)
-                self._want_software()
+                self._wake_software()
             case events.StopWanted():
                 return self._stop(now)
             case events.Tick():
@@ -156,8 +158,8 @@ class Pool:
         if adapter is not None:
             worker.adapter, worker.adapter_name = adapter.position, adapter.name
             worker.fallback, worker.passed_over = adapter.fallback, adapter.passed_over
-        if backend != "software" or host is not None or self._software_wanted:
-            self._schedule(worker)
+        worker.on_trial = backend == "software" and host is None and not self._software_wanted
+        self._wake_or_rest(worker)
         return worker
 
     def _schedule(self, worker: Worker) -> None:
@@ -165,12 +167,15 @@ class Pool:
         self._next_start = min(self._next_start, worker.due)
         self._offers.clear()
 
-    def _want_software(self) -> None:
-        if not self._software_wanted:
-            self._software_wanted = True
-            for worker in self.workers.values():
-                if worker.state == "dormant":
-                    self._schedule(worker)
+    def _wake_or_rest(self, worker: Worker) -> None:
+        if worker.state != "dormant" or not worker.on_trial or self._inquirers:
+            self._schedule(worker)
+
+    def _wake_software(self) -> None:
+        for worker in [worker for worker in self.workers.values() if worker.on_trial]:
+            worker.on_trial = not self._software_wanted
+            if worker.state == "dormant":
+                self._schedule(worker)
 
     def _join(self, peer: bytes, join: control.Join, now: float) -> list[Action]:
         if self.stopping_since is not None:
@@ -221,8 +226,9 @@ class Pool:
                 member.destination = previous.destination
         actions = self._dismiss(previous) + self._dismiss(members.by_peer.get(peer))
         members.add(member)
-        if hello.backend == "software":
-            self._want_software()
+        if hello.backend == "software" and not self._software_wanted:
+            self._software_wanted = True
+            self._wake_software()
         return actions
 
     def _answer_waiting(self, now: float) -> list[Action]:
@@ -353,6 +359,14 @@ class Pool:
                 actions.append(KillWorker(worker.name, f"did not start within {policy.start_timeout:g} s"))
             elif worker.state == "ready" and worker.ticks > policy.stuck_timeout:
                 actions.append(KillWorker(worker.name, silent))
+            elif (
+                worker.state == "ready"
+                and worker.on_trial
+                and now > worker.ready_at + _TRIAL_SECONDS
+                and not self._inquirers
+            ):
+                worker.state = "retiring"
+                actions.append(KillWorker(worker.name, "was not needed"))
             elif worker.state == "ready":
                 actions.append(TellWorker(worker.name, control.Check()))
         return actions

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tensorbroker_broker.pool import rates
 from tensorbroker_protocol.messages.control import Capabilities, Obstacle
 from tensorbroker_protocol.messages.status import LeaseUsage, Usage
 
@@ -29,8 +30,9 @@ class Worker:
     passed_over: Obstacle | None = None  # why a better engine does not serve
     host: bytes | None = None  # the peer that runs it, unless the broker does
     founding: bool = True  # it has been there since the pool's start
-    # dormant: not wanted yet. waiting: dead, and due to start again.
-    state: Literal["dormant", "starting", "ready", "waiting"] = "dormant"
+    # dormant: not wanted yet. waiting: dead, and due to start again. retiring: on its way to dormant.
+    state: Literal["dormant", "starting", "ready", "waiting", "retiring"] = "dormant"
+    on_trial: bool = False  # it is started only to tell an inquirer what it can do
     obstacle: Obstacle | None = None  # set while it cannot start
     capabilities: Capabilities | None = None
     pid: int | None = None
@@ -44,7 +46,9 @@ class Worker:
     earlier_usage: Usage = field(default_factory=Usage)
     usage_seconds: float = 0.0  # between those two
     heard_at: float = 0.0
+    past: Usage = field(default_factory=Usage)  # the counts of its earlier lives
     last_exit: str = ""
+    exited_at: float | None = None
     ticks: int = 0  # since it was started or last heard; ticks, so that a suspended machine kills no one
     ready_at: float = 0.0
     due: float = 0.0
@@ -59,7 +63,7 @@ class Worker:
 
     @property
     def running(self) -> bool:
-        return self.state in ("starting", "ready")
+        return self.state in ("starting", "ready", "retiring")
 
     @property
     def rank(self) -> tuple[int, int, int]:
@@ -90,6 +94,9 @@ class Worker:
         self.load = max(0.0, self.load - self.demands.pop(token, 0.0))
 
     def exited(self, how: str, now: float, hung: bool) -> None:
+        if self.state == "retiring":
+            self.state, self.pid, self.address, self.due, self.restarts = "dormant", None, "", 0.0, 0
+            return
         if self.state == "ready":
             self.crashes = 1 if now - self.ready_at > _SETTLED_SECONDS else self.crashes + 1
             self.failed_starts = 0
@@ -113,7 +120,8 @@ class Worker:
                     else "Update the card's driver, and check that it has free memory.",
                 )
         self.state, self.due = "waiting", now + delay
-        self.pid, self.address, self.last_exit = None, "", how
+        self.pid, self.address, self.last_exit, self.exited_at = None, "", how, now
+        self.past = rates.carried_over(self.past, self.usage)
         self.usage = self.earlier_usage = Usage()
         self.load, self.demands = 0.0, {}
 

@@ -1,7 +1,7 @@
 """The file that lists a store's names, and the spare copy of it.
 
-Format 2 is msgpack's [2, checksum, [[name, entries, owner, private], ...]]. Format 1 has neither the checksum nor
-`private`, so all of its names are shared.
+Format 3 is msgpack's [3, checksum, [[name, entries, owner, private, published], ...]]. Format 2 lacks `published`.
+Format 1 also has neither the checksum nor `private`, so all of its names are shared.
 """
 
 import contextlib
@@ -10,6 +10,8 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec import Raw
+
 from tensorbroker_broker.store.names import Names, Object
 from tensorbroker_protocol import codec
 from tensorbroker_protocol.errors import Error, ProtocolError
@@ -17,7 +19,7 @@ from tensorbroker_protocol.host import places
 from tensorbroker_protocol.records import Record
 
 T = TypeVar("T")
-FORMAT = 2
+FORMAT = 3
 _HEAD_BYTES = 64  # which hold the checksum
 
 
@@ -30,10 +32,10 @@ class _First(Record):
     objects: tuple[Object, ...]
 
 
-class _Second(Record):
+class _Checked(Record):
     format: int
     checksum: bytes
-    objects: tuple[Object, ...]
+    objects: Raw
 
 
 def read_versioned(path: Path, kinds: dict[int, type[T]]) -> T:
@@ -47,16 +49,14 @@ def read_versioned(path: Path, kinds: dict[int, type[T]]) -> T:
     return codec.read(content, kinds[found])
 
 
-def _checksum(listed: tuple[Object, ...]) -> bytes:
-    return hashlib.sha256(codec.pack(listed)).digest()
-
-
-def _read(path: Path) -> _First | _Second:
-    kinds: dict[int, type[_First | _Second]] = {1: _First, FORMAT: _Second}
-    stored = read_versioned(path, kinds)
-    if isinstance(stored, _Second) and stored.checksum != _checksum(stored.objects):
+def _read(path: Path) -> tuple[Names, bool]:
+    """The names, and whether a checksum vouches for them."""
+    kinds: dict[int, type[_First | _Checked]] = {1: _First, 2: _Checked, FORMAT: _Checked}
+    if isinstance(stored := read_versioned(path, kinds), _First):
+        return Names(stored.objects), False
+    if stored.checksum != hashlib.sha256(listed := bytes(stored.objects)).digest():
         raise ProtocolError("it fails its checksum")
-    return stored
+    return Names(codec.read(listed, tuple[Object, ...])), True
 
 
 class Catalogue:
@@ -75,10 +75,10 @@ class Catalogue:
         return self._names
 
     def write(self, names: Names) -> None:
-        listed = tuple(names)
+        listed = codec.pack(tuple(names))
         # The spare has room for a shorter catalogue even on a full disk, which is when names are removed.
         with open(os.open(self.spare, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.write(codec.pack(_Second(FORMAT, _checksum(listed), listed)))
+            file.write(codec.pack(_Checked(FORMAT, hashlib.sha256(listed).digest(), Raw(listed))))
             file.truncate()
         places.commit_file(self.spare, self.path)
         self._names, self._stamp = names, self._current_stamp()
@@ -109,13 +109,13 @@ class Catalogue:
     def _load(self) -> Names:
         self.is_damaged = False
         try:
-            return Names(_read(self.path).objects)
+            return _read(self.path)[0]
         except ProtocolError as error:
             with contextlib.suppress(OSError, Error):
                 # Only a checksum shows that the spare is whole.
-                if isinstance(spare := _read(self.spare), _Second):
-                    self.is_damaged = True
-                    return Names(spare.objects)
+                spare, self.is_damaged = _read(self.spare)
+                if self.is_damaged:
+                    return spare
             raise Error(
                 f"{self.path} is damaged ({error}). Restore it, or start the pool with another --store."
             ) from None

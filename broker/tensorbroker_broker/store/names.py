@@ -25,6 +25,7 @@ class Object(Record):
     entries: tuple[objects.Entry, ...]
     owner: str = ""
     private: bool = False
+    published: float = 0.0
 
     @property
     def scope(self) -> str:
@@ -40,12 +41,19 @@ class Object(Record):
 
     @property
     def nbytes(self) -> int:
-        # A damaged catalogue may hold any dtype and shape, which is for a lookup to report.
-        return min(2**63, abs(sum(prod(entry.shape) * ITEMSIZE.get(entry.dtype, 0) for entry in self.entries)))
+        return min(2**63, sum(map(_size, self.entries)))
+
+    @property
+    def weights(self) -> dict[str, int]:
+        """The bytes of what programs read, by digest. A model's graph and tokenizer are only for its clients."""
+        own = (objects.GRAPH_PATH, objects.TOKENIZER_PATH)
+        return {entry.digest: _size(entry) for entry in self.entries if entry.path not in own}
 
     def listed(self, name: str, caller: Caller) -> objects.Listed:
         access = "shared" if not self.private else "private" if self.owner == caller.name else "foreign"
-        return objects.Listed(name, self.kind, objects.version_of(self.entries), self.nbytes, access)
+        return objects.Listed(
+            name, self.kind, objects.version_of(self.entries), self.nbytes, access, self.published
+        )
 
 
 class Names:
@@ -96,12 +104,13 @@ class Names:
         known = ", ".join(map(repr, list(self.seen_by(caller))[:_NAMES_IN_ERRORS])) or "nothing"
         raise KeyError(f"nothing is published as {name!r}. The pool has {known}.")
 
-    def with_name(self, request: objects.Name | objects.MayName, caller: Caller) -> "Names":
+    def with_name(self, request: objects.Name | objects.MayName, caller: Caller, now: float) -> "Names":
         """The names once this one is published. They are these if that changes nothing."""
         name, entries, shared = request
         objects.check_name(name)
-        new = Object(name, entries, caller.name, private=not (shared or caller.acts_as("operator")))
         own, common = self.get(caller.name, name) if caller.name else None, self.get(SHARED, name)
+        since = next((item.published for item in (own, common) if item and item.entries == entries), now)
+        new = Object(name, entries, caller.name, not (shared or caller.acts_as("operator")), since)
         replaced = [] if own is None else [own]
         # A private name that its key had first stays its own, whoever shares one like it later.
         if common is not None and not (new.private and own is not None):
@@ -130,6 +139,11 @@ class Names:
         if owner and (found := self.get(owner, rest)) is not None:
             return found
         return next(iter(scopes.values())) if len(scopes) == 1 else None
+
+
+def _size(entry: objects.Entry) -> int:
+    # A damaged catalogue may hold any dtype and shape, which is for a lookup to report.
+    return min(2**63, abs(prod(entry.shape) * ITEMSIZE.get(entry.dtype, 0)))
 
 
 def _check_owner(item: Object, caller: Caller) -> None:

@@ -9,18 +9,19 @@ from collections import deque
 from collections.abc import Callable, Container, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from math import inf
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import zmq
 
 from tensorbroker_broker.access import Access, Caller
+from tensorbroker_broker.pool.directory import Directories, Listing
 from tensorbroker_broker.pool.members import Identity
 from tensorbroker_broker.store import moving
 from tensorbroker_broker.store.files import ObjectFiles
 from tensorbroker_broker.store.holds import Holds
 from tensorbroker_broker.store.limits import StoreLimits
 from tensorbroker_broker.store.location import Location
-from tensorbroker_broker.store.names import SHARED, Names
+from tensorbroker_broker.store.names import SHARED, Names, Object
 from tensorbroker_broker.store.uploads import Upload
 from tensorbroker_protocol.errors import Error, Failure, ProtocolError
 from tensorbroker_protocol.host import places, sockets
@@ -44,13 +45,6 @@ T = TypeVar("T")
 _Handling = Generator[Future[Any], None, T]
 
 
-class Listing(NamedTuple):
-    """The published objects as an operator sees them, and with the private names left out."""
-
-    full: tuple[PublishedStatus, ...] = ()
-    public: tuple[PublishedStatus, ...] = ()
-
-
 class ObjectStore:
     def __init__(
         self,
@@ -62,7 +56,7 @@ class ObjectStore:
         has_address: Callable[[], bool],
     ) -> None:
         """`clients` are those with a lease, which the broker's loop keeps up to date."""
-        self.listing = Listing()  # replaced whole, so any thread may read it
+        self.directories = Directories()  # replaced whole, so any thread may read it
         self._listed: Names | None = None
         self._access = access
         self._limits = limits
@@ -208,7 +202,7 @@ class ObjectStore:
                     Spec(entry.dtype, entry.shape).checked()
                     if not files.has(entry.digest) or entry.digest in withheld:
                         raise ProtocolError(f"{name!r} names a tensor that the store does not have")
-                self._change(lambda names: names.with_name(request, caller))
+                self._change(lambda names: names.with_name(request, caller, time.time()))
             case objects.Unname(name):
                 self._change(lambda names: names.without_name(name, caller))
             case _:
@@ -229,17 +223,17 @@ class ObjectStore:
 
     def _list_published(self) -> None:
         if (names := self._files.names()) is not self._listed:
-            rows = [(name, item, item.nbytes) for name, item in names.seen_by(Caller()).items()]
-            public = [(f"(private to {item.owner})" if item.private else name, size) for name, item, size in rows]
-            self._listed = names
-            self.listing = Listing(
-                tuple(PublishedStatus(name, size) for name, _, size in rows),
-                tuple(PublishedStatus(*row) for row in sorted(public)),
-            )
+            listings = [self._listing(name, item) for name, item in names.seen_by(Caller()).items()]
+            self._listed, self.directories = names, self.directories.after(listings)
+
+    @staticmethod
+    def _listing(name: str, item: Object) -> Listing:
+        row = PublishedStatus(name, item.nbytes, item.kind, objects.version_of(item.entries), item.published)
+        return Listing(row, item.full_name, item.scope, item.weights)
 
     def _check_naming(self, request: objects.Name | objects.MayName, caller: Caller) -> None:
         names = self._files.names()
-        if names.with_name(request, caller) is not names:
+        if names.with_name(request, caller, time.time()) is not names:
             self._check_room({e.digest: Spec(e.dtype, e.shape).checked().nbytes for e in request.entries}, caller)
 
     def _check_room(self, sizes: dict[str, int], caller: Caller) -> None:

@@ -31,8 +31,10 @@ class Point(NamedTuple):
 
     seconds: float
     requests_per_second: float
+    tokens_per_second: float
     busy: float
     bytes: int
+    cache_bytes: int
     queue_seconds_per_request: float
     batch_size: float
     clients: int
@@ -48,17 +50,18 @@ class _Snapshot(NamedTuple):
 def _point(status: Status) -> Point:
     loads = [worker.load for worker in status.workers if worker.state == "ready"]
     requests = sum(load.requests_per_second for load in loads)
-    running = [load for load in loads if load.batch_size]
-    runs = sum(load.requests_per_second / load.batch_size for load in running)
+    runs = sum(load.batches_per_second for load in loads)
     waited = sum(load.queue_seconds_per_request * load.requests_per_second for load in loads)
     return Point(
         seconds=status.uptime_seconds,
         requests_per_second=requests,
+        tokens_per_second=sum(load.tokens_per_second for load in loads),
         busy=sum(min(1, load.busy) for load in loads) / max(1, len(loads)),
         bytes=sum(worker.usage.bytes for worker in status.workers),
+        cache_bytes=sum(worker.usage.cache_bytes for worker in status.workers),
         queue_seconds_per_request=waited / requests if requests else 0.0,
-        batch_size=sum(load.requests_per_second for load in running) / runs if runs else 0.0,
-        clients=len(status.clients),
+        batch_size=sum(load.batch_size * load.batches_per_second for load in loads) / runs if runs else 0.0,
+        clients=sum(not client.further for client in status.clients),
     )
 
 
@@ -93,6 +96,7 @@ class Pages:
             case "/status.json":
                 history = dict(zip(Point._fields, zip(*snapshot.history)))
                 fields = {"address": self._address, **as_json(snapshot.status), "history": history}
+                fields["age_seconds"] = now - snapshot.taken
                 return Response(HTTPStatus.OK, json.dumps(fields).encode(), "application/json")
         return self._files.get(path) or Response(HTTPStatus.NOT_FOUND, b"not found\n")
 

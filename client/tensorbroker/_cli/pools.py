@@ -68,9 +68,11 @@ def list_published(options: argparse.Namespace) -> None:
         print(json.dumps([row.as_dict() for row in rows], indent=2))
     elif rows:
         cells = [
-            (row.name, row.kind, row.version[:_SHOWN_DIGITS], format_size(row.bytes), row.access) for row in rows
+            (row.name, row.kind, row.version[:_SHOWN_DIGITS], format_size(row.bytes), row.access, age)
+            for row in rows
+            for age in [top.duration(time.time() - row.published) if row.published else "-"]
         ]
-        print("\n".join(top.table("name kind version size access", cells)))
+        print("\n".join(top.table("name kind version size access age", cells)))
     else:
         print("nothing is published")
 

@@ -100,8 +100,9 @@ def published(*, details: Literal[True], device: Device | None = None) -> list[o
 def published(*, details: bool = False, device: Device | None = None) -> list[Any]:
     """The published names that this client can look up, in order.
 
-    With `details`, each is a record with a `name`, a `kind` ("model" or "tensors"), a `version`, its `bytes`, and
-    its `access`: "shared", "private", or "foreign" for another key's private name, which only an operator sees.
+    With `details`, each is a record with a `name`, a `kind` ("model" or "tensors"), a `version`, its `bytes`, the
+    Unix time at which it was `published`, and its `access`: "shared", "private", or "foreign" for another key's
+    private name, which only an operator sees.
     """
     rows = with_store(session_for(device), lambda store: store.ask(objects.ListNames()).names)
     return list(rows) if details else [row.name for row in rows]

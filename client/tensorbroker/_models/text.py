@@ -10,9 +10,10 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from tensorbroker_protocol.messages.objects import TOKENIZER_PATH
 from tensorbroker_protocol.ops.dtypes import Array
 
-TOKENIZER = "tensorbroker.tokenizer"  # its key among the weights
+(TOKENIZER,) = TOKENIZER_PATH  # its key among the weights
 
 Task = Literal["embed", "rerank", "classify", "generate", "other"]
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]

@@ -20,6 +20,7 @@ MAX_NAMES = 10_000
 MAX_NAME_LENGTH = 256
 MAX_FULL_NAME_LENGTH = 64 + 1 + MAX_NAME_LENGTH  # an operator finds a key's private name as KEY:NAME
 GRAPH_PATH = ("tensorbroker.onnx",)  # of a model's last entry: its graph, as JSON in a uint8 tensor
+TOKENIZER_PATH = ("tensorbroker.tokenizer",)
 CLAIM_BYTES = 16
 MAX_UPLOADS = 16  # that one connection may have begun and not finished
 # Tensors are hashed, sent and written in pieces that stay in a core's cache from one step to the next.
@@ -115,13 +116,17 @@ class Missing(Record):
 
 
 class Listed(Record):
-    """`kind` is "model" or "tensors". `access` is "shared", "private", or "foreign": private to another key."""
+    """`kind` is "model" or "tensors". `access` is "shared", "private", or "foreign": private to another key.
+
+    `published` is when the name got this version, in seconds since 1970, or 0 if an earlier release stored it.
+    """
 
     name: str
     kind: str
     version: str
     bytes: int
     access: str
+    published: float = 0.0
 
 
 class Names(Record):

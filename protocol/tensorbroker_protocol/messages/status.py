@@ -4,9 +4,11 @@ import builtins
 from typing import Any
 
 from tensorbroker_protocol.messages.compute import Tally
+from tensorbroker_protocol.messages.figures import ModelStatus, ModelUsage
 from tensorbroker_protocol.records import Record
 
-_SHOWN_CHARACTERS = 200
+_SHOWN_CHARACTERS = 260  # all of a published name
+_INNER_FIELDS = ("usage", "load", "leases", "models", "resident")
 
 
 class LeaseUsage(Record):
@@ -20,7 +22,7 @@ class LeaseUsage(Record):
 
 
 class Usage(Record):
-    """One worker's memory now, and from `requests` on, what it has done since it started."""
+    """One worker's memory now, and what it has done since it started."""
 
     tensors: int = 0
     bytes: int = 0
@@ -34,6 +36,11 @@ class Usage(Record):
     batches: tuple[int, ...] = ()  # how many runs served one caller, how many two, and so on
     fallbacks: tuple[Tally, ...] = ()
     leases: tuple[LeaseUsage, ...] = ()  # these stay with the broker, since a token opens a session
+    generated_tokens: int = 0
+    cache_bytes: int = 0
+    # The broker gives these their names, and passes on only the sums.
+    models: tuple[ModelUsage, ...] = ()
+    resident: builtins.bytes = b""  # the digests' prefixes of its copies of published tensors
 
 
 class Load(Record):
@@ -44,6 +51,8 @@ class Load(Record):
     queue_seconds_per_request: float = 0.0
     batch_size: float = 0.0  # the mean, or 0 without a run
     fallbacks_per_second: float = 0.0
+    batches_per_second: float = 0.0
+    tokens_per_second: float = 0.0
 
 
 class BackendStatus(Record):
@@ -57,6 +66,8 @@ class BackendStatus(Record):
 
 
 class WorkerStatus(Record):
+    """`state` is "starting", "ready", "silent" or "waiting". The counts in `usage` go on through restarts."""
+
     name: str
     backend: str
     adapter: str
@@ -68,10 +79,14 @@ class WorkerStatus(Record):
     load: Load
     last_exit: str
     address: str
+    seconds_since_exit: float | None = None
 
 
 class ClientStatus(Record):
-    """`key` is the name that the allow-list gives it. The client chose `program`, so that may hold anything."""
+    """`key` is the name that the allow-list gives it. The client chose `program`, so that may hold anything.
+
+    A client has a row for each worker that it uses, and all but one are `further`. One without a worker has "".
+    """
 
     pid: int
     worker: str
@@ -84,11 +99,17 @@ class ClientStatus(Record):
     requests_per_second: float
     busy: float
     host: str | None
+    further: bool = False
 
 
 class PublishedStatus(Record):
+    """As in the store's `Listed`. What is not known, or is private, keeps its default."""
+
     name: str
     bytes: int
+    kind: str = ""
+    version: str = ""
+    published: float = 0.0
 
 
 class Status(Record):
@@ -99,6 +120,8 @@ class Status(Record):
     published: tuple[PublishedStatus, ...]
     uptime_seconds: float
     stopping: bool
+    models: tuple[ModelStatus, ...] = ()
+    time: float = 0.0  # by the broker's clock, in seconds since 1970
 
 
 def as_json(status: Status) -> dict[str, Any]:
@@ -108,11 +131,11 @@ def as_json(status: Status) -> dict[str, Any]:
         fields = worker.as_dict() | worker.usage.as_dict() | worker.load.as_dict()
         fields["batches"] = {str(size): runs for size, runs in enumerate(worker.usage.batches, 1) if runs}
         fields["fallbacks"] = dict(worker.usage.fallbacks)
-        workers.append({name: value for name, value in fields.items() if name not in ("usage", "load", "leases")})
+        workers.append({name: value for name, value in fields.items() if name not in _INNER_FIELDS})
     lists = {
         name: [row.as_dict() for row in getattr(status, name)] for name in ("clients", "backends", "published")
     }
-    return status.as_dict() | lists | {"workers": workers}
+    return status.as_dict() | lists | {"workers": workers, "models": [model.as_json() for model in status.models]}
 
 
 def printable(text: str) -> str:

@@ -63,7 +63,8 @@ class Batcher:
             model.has_deadlines = True
         elif not (may_queue and model.merge):
             call.job = self._job([call])
-            return self._lanes.tasks.begin(self._run_alone(call.job, call))
+            run = self._run_alone if model.meter is None else self._run_unqueued
+            return self._lanes.tasks.begin(run(call.job, call))
         model.waiting.append(call)
         if model.turn is None:
             self.due[model] = None
@@ -109,7 +110,7 @@ class Batcher:
             blame_file.write_bytes(token)
         except (Cancelled, OSError):
             pass  # the run reports a cancellation, and a crash without the file only goes unblamed
-        await self._run_alone(job, call)
+        await self._run_unqueued(job, call)
         if self._lanes.scheduler.sole is call.caller.share:
             blame_file.unlink(missing_ok=True)
             self._lanes.scheduler.leave()
@@ -127,7 +128,7 @@ class Batcher:
             return
         calls, choice = chosen
         job, model.last_callers = self._job(calls, lane), len(calls)
-        self._count(job, calls, started)
+        arrivals = self._count(job, calls, started)
 
         # Calls with timeouts wait in the queue, where they are triaged, or all would share the device and be late.
         is_timed = model.merge and calls[0].deadline < inf
@@ -148,6 +149,8 @@ class Batcher:
 
         job.submitted()
         model.running -= holds_queue
+        if model.meter is not None:
+            model.meter.count_batch(arrivals, started)
         if choice.plan is not None:
             model.slowness = (perf_counter() - started) / shapes.seconds(choice.plan.shape, choice.plan.sized)
         self._go_on(model)
@@ -180,13 +183,15 @@ class Batcher:
         job.model = calls[0].model if calls[0].model.merge else None
         return job
 
-    def _count(self, job: Job, calls: Sequence[Call], now: float) -> None:
-        counters = self._lanes.counters
+    def _count(self, job: Job, calls: Sequence[Call], now: float) -> list[float]:
+        """Returns when each call arrived."""
+        counters, arrivals = self._lanes.counters, [call.arrival for call in calls]
         counters.batches[len(calls)] += calls[0].model.merge
-        counters.queue_seconds += now * len(calls) - sum([call.arrival for call in calls])
+        counters.queue_seconds += now * len(calls) - sum(arrivals)
         for call in calls if job.traces else ():
             if trace := self._lanes.traces.get(call.caller.share):
                 trace.add("queue", f"one of {len(calls)} callers", call.arrival, now)
+        return arrivals
 
     def _submitted(self, model: Model) -> None:
         model.is_submitting = False
@@ -223,6 +228,12 @@ class Batcher:
             else:
                 await run
 
+    async def _run_unqueued(self, job: Job, call: Call) -> None:
+        started = perf_counter()
+        await self._run_alone(job, call)
+        if call.model.meter is not None:
+            call.model.meter.count_batch([call.arrival], started)
+
     async def _run_alone(self, job: Job, call: Call, choice: Choice | None = None) -> None:
         """If a padded plan fails, the call runs at its exact sizes, where an error spoils only its dependants."""
         model, sized, wanted, call.job = call.model, call.sized, call.wanted, job
@@ -252,6 +263,8 @@ class Batcher:
                     job.granted = None
                     plan = await self.plans.get(job, family, shape, sized)
                 await self.runner.run(job, plan, (call,), failed)
+                if failed:
+                    _count_error(model, failed)
                 return
             except NodeError as error:
                 wanted = _without(call, wanted, error.node, Failure.of(error.error), failed)
@@ -259,6 +272,7 @@ class Batcher:
                 _log_if_ours(error)
                 wanted = _without(call, wanted, None, Failure.of(error), failed)
         call.caller.record(job)
+        _count_error(model, failed)
         if call.keeps:
             call.finish(failed)
         else:
@@ -318,6 +332,11 @@ def _without(
         if program.outputs[position] in spoiled:
             failed[position] = Value(call.sized.outputs[position], failure=failure)
     return tuple([position for position in wanted if position not in failed])
+
+
+def _count_error(model: Model, failed: dict[int, Value]) -> None:
+    if model.meter is not None and failed and (failure := failed[min(failed)].failure) is not None:
+        model.meter.count_error(failure)
 
 
 def _log_if_ours(error: Exception) -> None:

@@ -77,6 +77,9 @@ class Call:
         raise NotImplementedError
 
     def fail(self, failure: Failure) -> None:
+        """Before it has run."""
+        if self.model.meter is not None:
+            self.model.meter.count_end(self.arrival, failure)
         if self.keeps:
             self.finish({n: Value(self.sized.outputs[n], failure=failure) for n in self.wanted})
         else:

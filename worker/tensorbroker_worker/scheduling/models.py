@@ -7,6 +7,7 @@ from tensorbroker_protocol.messages.control import Terms
 from tensorbroker_worker.compiler.packing.rewrite import Attempt
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.memory import KEEP_HOST_BYTES, Value
+from tensorbroker_worker.scheduling.meters import Meter
 from tensorbroker_worker.scheduling.programs import Program
 
 
@@ -42,6 +43,7 @@ class Model:
             for position, weight in weights.items()
             if weight.spec.nbytes > KEEP_HOST_BYTES and weight.spec.size < terms.host_threshold
         }
+        self.meter: Meter | None = None  # if it has published weights
         self.last_used = 0.0  # when its last run began
         self.loaded_at = -1  # the value of `Memory.weight_moves` when all of its weights were last seen to be here
         self.family: Any = None  # its plans, for the usual case in which every small input is on the host

@@ -9,6 +9,7 @@ from tensorbroker_protocol.errors import ProtocolError
 from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.messages.control import Terms
 from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_worker.scheduling.counters import Counters
 from tensorbroker_worker.scheduling.memory import Value
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.programs import Program
@@ -48,8 +49,8 @@ class Handles:
 class Models:
     """The worker's. A model lasts while a handle or a call has it, and so do its claims on its weights."""
 
-    def __init__(self, published: Published) -> None:
-        self._published = published
+    def __init__(self, published: Published, counters: Counters) -> None:
+        self._published, self._counters = published, counters
         self._known: weakref.WeakValueDictionary[Hashable, Model] = weakref.WeakValueDictionary()
         self._unclaimed: deque[Value] = deque()  # the garbage collector may add to this on any thread
 
@@ -61,6 +62,9 @@ class Models:
             model = self._known[key] = Model(program, weights, step.scalars, step.merge, terms)
             if weights:
                 weakref.finalize(model, self._unclaimed.extend, weights.values()).atexit = False
+                model.meter = self._counters.meter_for(
+                    model, {x.digest: s.nbytes for x, s in zip(step.weights, specs)}
+                )
         return model
 
     def release_unclaimed(self) -> None:

@@ -81,6 +81,9 @@ class Published:
     def nbytes(self) -> int:
         return sum(value.nbytes for value in self._values.values())
 
+    def resident(self) -> list[str]:
+        return [digest for (digest, _), value in self._values.items() if value not in self.absent]
+
     def tick(self) -> None:
         for value in list(self._idle_ticks):
             self._idle_ticks[value] += 1

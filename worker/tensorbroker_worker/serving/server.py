@@ -157,7 +157,8 @@ class Server:
                     self._accounts = {key: a for key, a in self._accounts.items() if a.sessions or a.quota.used}
                     if self._memory.device is not None:
                         self._memory.device.tick(time.monotonic())
-                    report = usage(self._memory, self._published, self._lanes.counters, self._by_token.values())
+                    sessions, decoders = self._by_token.values(), self._steps.residency.decoders.values()
+                    report = usage(self._memory, self._published, self._lanes.counters, sessions, decoders)
                     broker.send(control.TO_BROKER.encode([control.Alive(report)]))
                 case control.Drain():
                     self._receive()

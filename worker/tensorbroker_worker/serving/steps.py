@@ -37,7 +37,7 @@ class Steps:
         self._lanes = lanes
         self.residency = residency = Residency(memory, published)
         self._access = Access(memory, published, residency)
-        self.calls = calls = Calls(lanes, memory, Models(published), self._access, blame_file)
+        self.calls = calls = Calls(lanes, memory, Models(published, lanes.counters), self._access, blame_file)
         self.streams = streams = Streams(lanes, memory, residency, calls)
         requests, uploads = Requests(lanes, memory), Uploads(memory)
         self._answering: dict[type, Callable[[Session, Work, Any], Coroutine[Any, Any, None]]] = {

@@ -15,6 +15,7 @@ from tensorbroker_worker.compiler.packing.decoder import decoder_of
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.lanes import Lanes
 from tensorbroker_worker.scheduling.memory import Memory
+from tensorbroker_worker.scheduling.meters import Meter
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.sequences.decoder import Decoder
 from tensorbroker_worker.scheduling.sequences.programs import DecoderPrograms
@@ -32,7 +33,7 @@ class Stream(Sequence):
     owner: Session
     decoder: Decoder | None = None  # until that has been made
 
-    def __init__(self, request: compute.Generate, session: Session, memory: Memory) -> None:
+    def __init__(self, request: compute.Generate, session: Session, memory: Memory, meter: Meter | None) -> None:
         key = b"" if session.account is None else session.account.principal.key
         super().__init__(request, session, key, perf_counter())
         self._quotas, self._bytes = (session.quota, memory.quota), len(request.tokens)
@@ -40,6 +41,9 @@ class Stream(Sequence):
             quota.admit(self._bytes)
         for quota in self._quotas:
             quota.used += self._bytes
+        self._meter = meter
+        if meter is not None:
+            meter.open_stream(self, request.prompt_length, is_resumed=self.length > request.prompt_length)
 
     @property
     def is_active(self) -> bool:
@@ -56,6 +60,8 @@ class Stream(Sequence):
     def end(self, failure: Failure | None) -> None:
         for quota in self._quotas:
             quota.used -= self._bytes
+        if self._meter is not None:
+            self._meter.end_stream(self, failure)
         if self.owner.streams.get(self.number) is self:
             del self.owner.streams[self.number]
             self.owner.replies.requests += 1
@@ -123,8 +129,10 @@ class Streams:
         _check(step, model)
         try:
             step.sampling.check()
-            stream = session.streams[step.stream] = Stream(step, session, self._memory)
+            stream = session.streams[step.stream] = Stream(step, session, self._memory, model.meter)
         except (ValueError, OutOfMemory) as error:
+            if model.meter is not None:
+                model.meter.count_end(perf_counter(), Failure.of(error))
             return session.replies.stream(compute.Ended(step.stream, Failure.of(error)))
         return self._tasks.begin(self._start(stream, step, model))
 

@@ -1,16 +1,19 @@
 // Asks for the pool's status each second, and draws it.
 
-import { element, histogram, meter, plot } from "./plots.js";
+import { element, histogram, meter, plot, update } from "./plots.js";
 
 const REFRESH_MS = 1000;
 const TIMEOUT_MS = 5000;
+const STALE_SECONDS = 4;
 const MOST_ROWS = 200;
-const BATCH_BOUNDS = [1, 2, 4, 8, 16, 32, 64];
-const MOODS = { ready: "good", available: "good", unavailable: "idle", "on demand": "idle", waiting: "bad" };
+const BATCH_BOUNDS = [1, 2, 4, 8, 16, 32, 64, Infinity];
+const VERSION_DIGITS = 12;
+const MOODS = { ready: "good", available: "good", unavailable: "idle", "on demand": "idle", waiting: "bad", silent: "bad" };
 
 const count = (value) => value.toLocaleString("en-US", { maximumFractionDigits: value < 10 ? 1 : 0 });
 const percent = (fraction) => `${Math.round(100 * fraction)}%`;
 const delay = (seconds) => (seconds >= 1 ? `${count(seconds)} s` : `${Number((1000 * seconds).toPrecision(2))} ms`);
+const orDash = (format, value) => (value ? format(value) : "–");
 
 function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
@@ -19,7 +22,7 @@ function size(bytes) {
 
 function duration(seconds) {
   const [length, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([n]) => seconds >= 2 * n) ?? [1, "s"];
-  return `${Math.floor(seconds / length)} ${unit}`;
+  return `${Math.max(0, Math.floor(seconds / length))} ${unit}`;
 }
 
 // Someone else's text, with what is invisible or would reverse its neighbours spelt out.
@@ -32,24 +35,33 @@ const state = (name) => element("span", `state ${MOODS[name] ?? ""}`, name);
 const memory = ({ bytes, memory_limit: limit }, whole = limit) =>
   meter("green", bytes / whole, limit ? `${size(bytes)} of ${size(limit)}` : size(bytes));
 
-// Each of `columns` is [heading, class, function of a row].
+// A narrow screen has no row of headings, and shows each beside its figure.
+function cell(row, heading, kind, content) {
+  const node = element("td", kind, content(row));
+  node.dataset.heading = heading;
+  return node;
+}
+
+// Each of `columns` is [heading, class, function of a row]. Rows past the limit are left out, so the least go last.
 function table(rows, whenEmpty, columns) {
   if (!rows.length) return [element("p", "quiet", whenEmpty)];
-  const headings = element("tr", "", ...columns.map(([heading, kind]) => element("th", kind, heading)));
+  const headings = element("tr", "headings", ...columns.map(([heading, kind]) => element("th", kind, heading)));
   const lines = rows
     .slice(0, MOST_ROWS)
-    .map((row) => element("tr", "", ...columns.map(([, kind, cell]) => element("td", kind, cell(row)))));
+    .map((row) => element("tr", "", ...columns.map((column) => cell(row, ...column))));
   const rest = rows.length > MOST_ROWS ? [element("p", "quiet", `and ${rows.length - MOST_ROWS} more`)] : [];
   return [element("table", "", ...(columns[0][0] ? [headings] : []), ...lines), ...rest];
 }
 
 const PLOTS = {
   requests_per_second: { title: "Requests a second", colour: "blue", format: count, least: 10 },
+  tokens_per_second: { title: "Tokens a second", colour: "teal", format: count, least: 10 },
   busy: { title: "Workers busy", colour: "amber", format: percent, least: 1 },
+  clients: { title: "Clients", colour: "blue", format: count, least: 5 },
   bytes: { title: "Memory", colour: "green", format: size, least: 2 ** 20, binary: true },
+  cache_bytes: { title: "KV cache", colour: "green", format: size, least: 2 ** 20, binary: true },
   queue_seconds_per_request: { title: "Queue time a request", colour: "red", format: delay, least: 1e-3 },
   batch_size: { title: "Mean batch size", colour: "violet", format: count, least: 2 },
-  clients: { title: "Clients", colour: "teal", format: count, least: 5 },
 };
 
 function totals(workers, field) {
@@ -66,19 +78,44 @@ const PARTS = {
   plots: ({ history }) =>
     Object.entries(PLOTS).map(([name, look]) => plot(look, history.seconds ?? [], history[name] ?? [])),
 
+  models: ({ models }) => {
+    const name = (m) => {
+      const same = m.same_as.length ? [element("p", "quiet", "with ", text(m.same_as.join(", ")))] : [];
+      return element("div", "", text(m.name), ...same);
+    };
+    // Otherwise by name, so that rows stay where they are.
+    const calledFirst = [...models].sort((a, b) => Boolean(b.calls || b.streams) - Boolean(a.calls || a.streams));
+    return table(calledFirst, "No model is published.", [
+      ["model", "name", name],
+      ["calls", "number", (m) => count(m.calls)],
+      ["errors", "number", (m) => element("span", m.errors_per_second ? "red" : "", count(m.errors))],
+      ["calls/s", "number", (m) => count(m.calls_per_second)],
+      ["p50", "number", (m) => orDash(delay, m.latency_p50_seconds)],
+      ["p99", "number", (m) => orDash(delay, m.latency_p99_seconds)],
+      ["queue", "number", (m) => orDash(delay, m.queue_seconds_per_call)],
+      ["batch", "number", (m) => orDash(count, m.batch_size)],
+      ["streams", "number", (m) => orDash(count, m.streams)],
+      ["tokens/s", "number", (m) => (m.generated_tokens ? count(m.tokens_per_second) : "–")],
+      ["first token", "number", (m) => orDash(delay, m.first_token_p50_seconds)],
+      ["weights", "number", (m) => size(m.weight_bytes)],
+      ["KV cache", "number", (m) => orDash(size, m.cache_bytes)],
+    ]);
+  },
+
   workers: ({ workers }) =>
     table(workers, "No worker has started.", [
-      ["worker", "", (w) => text(w.name)],
+      ["worker", "name", (w) => text(w.name)],
       ["state", "", (w) => state(w.state)],
+      ["pid", "number", (w) => orDash(String, w.pid)],
       ["adapter", "", (w) => text(w.adapter)],
-      ["memory", "", (w) => memory(w)],
+      ["memory", "long", (w) => memory(w)],
       ["busy", "", (w) => meter("amber", w.busy, percent(w.busy))],
       ["clients", "number", (w) => count(w.clients)],
       ["req/s", "number", (w) => count(w.requests_per_second)],
       ["queue", "number", (w) => delay(w.queue_seconds_per_request)],
-      ["batch", "number", (w) => (w.batch_size ? count(w.batch_size) : "–")],
+      ["batch", "number", (w) => orDash(count, w.batch_size)],
       ["restarts", "number", (w) => count(w.restarts)],
-      ["last exit", "", (w) => text(w.last_exit || "–", "quiet")],
+      ["last exit", "long", (w) => text(w.last_exit ? `${duration(w.seconds_since_exit)} ago: ${w.last_exit}` : "–", "quiet")],
     ]),
 
   clients: ({ clients }) => {
@@ -87,12 +124,12 @@ const PARTS = {
     const rank = (client) => Math.round(10 * client.busy);
     const busiest = [...clients].sort((a, b) => rank(b) - rank(a) || b.bytes - a.bytes || a.pid - b.pid);
     return table(busiest, "No client is connected.", [
-      ["program", "", (c) => text(c.program || "–")],
+      ["program", "name", (c) => text(c.program || "–")],
       ...(clients.some((c) => c.key) ? [["key", "", (c) => text(c.key || "–")]] : []),
       ...(clients.some((c) => c.host) ? [["host", "", (c) => text(c.host || "–")]] : []),
       ["pid", "number", (c) => String(c.pid)],
-      ["worker", "", (c) => text(c.worker)],
-      ["memory", "", (c) => memory(c, c.memory_limit ?? most)],
+      ["worker", "", (c) => text(c.worker || "–")],
+      ["memory", "long", (c) => memory(c, c.memory_limit ?? most)],
       ["busy", "", (c) => meter("amber", c.busy, percent(c.busy))],
       ["req/s", "number", (c) => count(c.requests_per_second)],
       ["weight", "number", (c) => String(c.weight)],
@@ -110,11 +147,11 @@ const PARTS = {
 
   batches: ({ workers }) => {
     const runs = totals(workers, "batches");
-    if (!runs.length) return [element("p", "quiet", "No compiled function has run.")];
+    if (!runs.length) return [element("p", "quiet", "No model or compiled function has run.")];
     const columns = BATCH_BOUNDS.map((high, n) => {
       const low = (BATCH_BOUNDS[n - 1] ?? 0) + 1;
       const inside = runs.filter(([callers]) => low <= Number(callers) && Number(callers) <= high);
-      return [low === high ? `${low}` : `${low}–${high}`, inside.reduce((sum, [, times]) => sum + times, 0)];
+      return [low === high ? `${low}` : high === Infinity ? `${low}+` : `${low}–${high}`, inside.reduce((sum, [, times]) => sum + times, 0)];
     });
     return [histogram(columns)];
   },
@@ -125,16 +162,29 @@ const PARTS = {
       ["", "number", ([, times]) => count(times)],
     ]),
 
-  published: ({ published }) =>
-    table(published, "Nothing.", [
-      ["", "", (object) => text(object.name)],
-      ["", "number", (object) => size(object.bytes)],
+  published: ({ published, time }) =>
+    table([...published].sort((a, b) => b.bytes - a.bytes), "Nothing.", [
+      ["name", "name", (object) => text(object.name)],
+      ["kind", "", (object) => object.kind || "–"],
+      ["version", "", (object) => element("code", "", object.version.slice(0, VERSION_DIGITS) || "–")],
+      ["age", "number", (object) => (object.published ? duration(time - object.published) : "–")],
+      ["size", "number", (object) => size(object.bytes)],
     ]),
 };
 
-function showConnection(name, mood) {
-  Object.assign(document.getElementById("connection"), { textContent: name, className: `state ${mood}` });
-  document.body.classList.toggle("stale", mood === "bad");
+let last = null; // the status that is drawn
+let takenAt = 0; // when the broker took it, by this page's clock
+let answers = true;
+
+function showConnection() {
+  const age = last ? (Date.now() - takenAt) / 1000 : 0;
+  const stale = !answers || age > STALE_SECONDS;
+  const [name, mood] = stale ? ["the pool does not answer", "bad"] : last.stopping ? ["stopping", ""] : ["live", "good"];
+  const connection = document.getElementById("connection");
+  connection.className = `state ${mood}`;
+  update(connection, [name]);
+  update(document.getElementById("age"), stale && last ? [`these figures are ${duration(age)} old`] : []);
+  document.body.classList.toggle("stale", stale);
 }
 
 async function fetchStatus() {
@@ -149,14 +199,13 @@ async function fetchStatus() {
 async function refresh() {
   const pool = await fetchStatus();
   setTimeout(refresh, REFRESH_MS);
-  if (!pool) return showConnection("the pool does not answer", "bad");
-  showConnection(...(pool.stopping ? ["stopping", ""] : ["live", "good"]));
-  const selection = getSelection();
-  for (const [id, draw] of Object.entries(PARTS)) {
-    const part = document.getElementById(id);
-    // Redrawing would take away what the reader is about to copy.
-    if (selection.isCollapsed || !part.contains(selection.anchorNode)) part.replaceChildren(...draw(pool));
+  answers = pool !== null;
+  if (pool) {
+    [last, takenAt] = [pool, Date.now() - 1000 * pool.age_seconds];
+    for (const [id, draw] of Object.entries(PARTS)) update(document.getElementById(id), draw(pool));
   }
+  showConnection();
 }
 
-refresh();
+// The figures also grow old while a request hangs.
+refresh().then(() => setInterval(showConnection, REFRESH_MS));

@@ -11,6 +11,22 @@ export function element(tag, className, ...children) {
   return node;
 }
 
+// Makes a node's children like the given ones, and leaves alone whatever is so already. What the reader has
+// selected, scrolled to or points at then stays, while the figures around it go on.
+export function update(node, children) {
+  const fresh = [...element("div", "", ...children).childNodes];
+  const old = [...node.childNodes];
+  for (const spare of old.slice(fresh.length)) spare.remove();
+  fresh.forEach((child, n) => {
+    if (!old[n]) return node.append(child);
+    if (old[n].isEqualNode(child)) return;
+    if (child.nodeType === Node.TEXT_NODE || !old[n].cloneNode().isEqualNode(child.cloneNode())) {
+      return old[n].replaceWith(child);
+    }
+    update(old[n], [...child.childNodes]);
+  });
+}
+
 function shape(tag, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);

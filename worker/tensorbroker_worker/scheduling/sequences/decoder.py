@@ -42,6 +42,7 @@ class Decoder:
         self, server: Server, model: Model, programs: DecoderPrograms, constants: Mapping[int, bytes]
     ) -> None:
         self._server, self._tasks, self._memory = server, server.host.lanes.tasks, server.host.memory
+        self._counters = server.host.lanes.counters
         self.model, self.vocabulary = model, programs.form.vocabulary
         self.cache = cache = Cache(self._memory, programs.form)
         self.scheduler = Scheduler(cache.pages, Limits(MAX_SEQUENCES, TABLE_PAGES, cache.page_bytes))
@@ -127,6 +128,9 @@ class Decoder:
 
     async def _start(self, step: Step, before: Signal[None] | None) -> Signal[None]:
         runs, failure = list[Signal[Run]](), None
+        self._counters.batches[len(step.sequences)] += 1
+        if self.model.meter is not None:
+            self.model.meter.count_step(step.sequences)
         try:
             await self._steps.start(step, runs)
         except Exception as error:
@@ -147,7 +151,10 @@ class Decoder:
         await before if before else None
         if failure is not None or self._failed:
             return self._failed.append((step, failure))
-        self._server.tell(step, drawn, self.scheduler.update(step, drawn.tokens))
+        self._server.tell(step, drawn, told := self.scheduler.update(step, drawn.tokens))
+        self._counters.generated_tokens += len(told)
+        if self.model.meter is not None:
+            self.model.meter.count_tokens(step.draws, len(told))
         self.scheduler.settle(step)
         return self._memory.wake_waiting()
 
