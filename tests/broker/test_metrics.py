@@ -1,12 +1,13 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.statuses import STATUS, USAGE
+from support.statuses import ODD_NAME, STATUS, USAGE
 from tensorbroker_broker.pool import rates
 from tensorbroker_broker.web import metrics
 from tensorbroker_protocol.messages.compute import Tally
-from tensorbroker_protocol.messages.status import Load
+from tensorbroker_protocol.messages.figures import ERROR_REASONS
+from tensorbroker_protocol.messages.status import Load, printable
 
-LABELS = ("worker", "backend", "reason", "le", "key", "program")
+LABELS = ("model", "kind", "version", "worker", "backend", "reason", "le", "key", "program")
 
 
 def samples(name, status=STATUS):
@@ -27,7 +28,7 @@ def test_workers_and_backends():
 
 def test_batch_sizes_are_a_cumulative_histogram():
     buckets = {le: runs for worker, le, runs in samples("worker_batch_size_bucket") if worker == "gpu0"}
-    assert buckets == {"1": 5, "2": 5, "4": 8, "8": 8, "16": 8, "32": 8, "64": 8, "+Inf": 8}
+    assert buckets == {"1": 5, "2": 5, "4": 8, "8": 8, "16": 8, "32": 8, "64": 8, "128": 8, "256": 8, "+Inf": 8}
     assert samples("worker_batch_size_sum")[0] == ("gpu0", 5 + 6 + 4)
     assert samples("worker_batch_size_count")[0] == ("gpu0", 8)
 
@@ -44,9 +45,32 @@ def test_names_that_read_the_same_make_one_series():
     assert samples("clients", STATUS.replace(clients=clients)) == [("gpu0", "ana", "a\\n", 2)]
 
 
+def test_each_model_has_its_series_from_before_its_first_call():
+    odd = printable(ODD_NAME)
+    assert samples("model_calls_total") == [("chat", 4), (odd, 0)]
+    assert samples("model_errors_total")[:4] == [("chat", *pair) for pair in zip(ERROR_REASONS, (1, 0, 0, 0))]
+    assert samples("model_generated_tokens_total") == [("chat", 90), (odd, 0)]
+    assert (samples("model_weight_bytes")[0], samples("model_kv_cache_bytes")[0]) == (
+        ("chat", 2**21),
+        ("chat", 2**20),
+    )
+    assert samples("model_info") == [("chat", "model", "c" * 32, 1)]
+    assert samples("model_published_timestamp_seconds") == [("chat", 1000)]
+    buckets = {le: n for model, le, n in samples("model_latency_seconds_bucket") if model == "chat"}
+    assert [buckets[le] for le in ("0.00025", "0.0005", "0.001", "120", "+Inf")] == [0, 3, 4, 4, 4]
+    assert samples("model_latency_seconds_sum")[0] == ("chat", 0.002)
+    assert samples("model_time_to_first_token_seconds_count") == [("chat", 3), (odd, 0)]
+    assert samples("model_batch_size_sum")[0] == ("chat", 90)
+
+
 def test_rates_come_from_the_difference_of_two_reports():
     later = USAGE.replace(
-        requests=60, busy_seconds=3.0, queue_seconds=0.75, batches=(6, 0, 2, 1, 1), fallbacks=(Tally("x", 11),)
+        generated_tokens=40,
+        requests=60,
+        busy_seconds=3.0,
+        queue_seconds=0.75,
+        batches=(6, 0, 2, 1, 1),
+        fallbacks=(Tally("x", 11),),
     )
-    assert rates.load(USAGE, later, 2.0) == Load(5.0, 0.5, 0.05, 3.0, 2.0)
+    assert rates.load(USAGE, later, 2.0) == Load(5.0, 0.5, 0.05, 3.0, 2.0, 1.0, 20.0)
     assert rates.load(USAGE, USAGE, 1.0) == rates.load(USAGE, later, 0.0) == Load()

@@ -1,6 +1,7 @@
 """The format of published objects on disk."""
 
 import contextlib
+import hashlib
 import json
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from tensorbroker_broker.access import Caller
 from tensorbroker_broker.store.files import ObjectFiles
 from tensorbroker_broker.store.names import Names, Object
 from tensorbroker_broker.store.uploads import Upload
 from tensorbroker_protocol.errors import Error
-from tensorbroker_protocol.messages.objects import Entry, digest_of
+from tensorbroker_protocol.messages.objects import Entry, Name, digest_of
 from tensorbroker_protocol.ops.dtypes import Spec
 
 # sha256 of msgpack's ["int16", [2]], followed by the bytes 01 00 02 00.
@@ -64,8 +66,27 @@ def test_a_store_of_format_1_opens(tmp_path):
     assert digest_of(Spec("int16", (2,)), np.frombuffer(files.read(DIGEST, 0, 100), "int16")) == DIGEST
 
 
+def test_a_store_of_format_2_opens_and_has_no_times(tmp_path):
+    listed = [["model", [[["w"], "int16", [2], DIGEST]], "alice", True]]
+    (tmp_path / "names.msgpack").write_bytes(
+        msgpack.packb([2, hashlib.sha256(msgpack.packb(listed)).digest(), listed])
+    )
+    assert [(item.full_name, item.published) for item in ObjectFiles(tmp_path).names()] == [("alice:model", 0)]
+
+
+def test_a_name_keeps_its_time_until_its_content_changes(tmp_path):
+    def publish(digest, now):
+        request = Name("w", (Entry((), "uint8", (1,), digest),))
+        with contextlib.closing(ObjectFiles(tmp_path)) as files:
+            files.change(lambda names: names.with_name(request, Caller(), now))
+        with contextlib.closing(ObjectFiles(tmp_path)) as files:
+            return files.names().find("w", Caller()).published
+
+    assert [publish("a" * 64, 10), publish("a" * 64, 20), publish("b" * 64, 30)] == [10, 10, 30]
+
+
 @pytest.mark.parametrize(
-    ("content", "cause"), [(msgpack.packb([3, "new"]), "has format 3"), (b"\x92\x01", "damaged"), (b"", "damaged")]
+    ("content", "cause"), [(msgpack.packb([4, "new"]), "has format 4"), (b"\x92\x01", "damaged"), (b"", "damaged")]
 )
 def test_a_store_that_cannot_be_read_is_refused_and_left_whole(tmp_path, content, cause):
     before = {"names.msgpack": content, f"{DIGEST}.safetensors": b"kept"}

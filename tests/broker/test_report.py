@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensorbroker_broker.pool import events
+from tensorbroker_broker.pool import events, placement
 from tensorbroker_broker.pool.policy import Policy
 from tensorbroker_broker.pool.state import Pool
 from tensorbroker_protocol.messages import control
@@ -69,3 +69,56 @@ def test_a_restart_keeps_its_cause_and_starts_the_rates_afresh(pool):
     pool.handle(READY, 3)
     hear(pool, 4, 5)
     assert pool.status().workers[0].load.requests_per_second == 5
+
+
+def test_a_crash_has_a_time_and_loses_neither_counts_nor_idle_clients(pool):
+    serving(pool, "idle.py")
+    pool.handle(events.LeaseTaken(TOKEN), 0)
+    pool.handle(events.WorkerHeard("cpu0", Usage(requests=5, batches=(1, 2))), 1)
+    pool.handle(events.WorkerExited("cpu0", "crashed"), 2)
+    pool.handle(READY, 3)
+    pool.handle(events.WorkerHeard("cpu0", Usage(requests=1, batches=(1,))), 9)
+    (worker,), (client,) = pool.status().workers, pool.status().clients
+    assert (worker.seconds_since_exit, worker.usage.requests, worker.usage.batches) == (7, 6, (2, 2))
+    assert (client.program, client.worker) == ("idle.py", "")
+
+
+def test_a_worker_that_does_not_answer_is_silent_and_has_no_rates(pool):
+    serving(pool)
+    hear(pool, 1, 10)
+    for now in range(2, 6):
+        assert pool.status().workers[0].state == "ready"
+        pool.handle(events.Tick(), now)
+    (worker,), (client,) = pool.status().workers, pool.status().clients
+    assert (worker.state, worker.load, client.requests_per_second) == ("silent", Load(), 0)
+    hear(pool, 6, 10)
+    assert pool.status().workers[0].state == "ready"
+
+
+@pytest.mark.parametrize("wanted_at", [None, "ready", "retiring"])
+def test_a_software_worker_that_only_an_inquiry_started_is_not_shown_and_ends(pool, wanted_at):
+    def want_if(state):
+        if wanted_at == state:
+            hello = control.Hello(VERSION, b"id", 5, "", "software", (), control.Terms())
+            pool.handle(events.LeaseWanted(b"peer", hello, TOKEN), 1)
+
+    pool.handle(READY, 0)
+    pool.handle(events.Surveyed(control.Survey((control.Adapter(0, "llvmpipe", True),), None)), 0)
+    assert pool.handle(events.BackendsWanted(b"asker"), 0) == [events.StartWorker("software0", 0)]
+    answer = pool.handle(READY._replace(worker="software0"), 1)[-1]
+    assert answer.record.backends[1].capabilities is not None
+    assert ([w.name for w in pool.status().workers], pool.status().backends[1].state) == (["cpu0"], "on demand")
+    want_if("ready")
+    ends = events.KillWorker("software0", "was not needed") in pool.handle(events.Tick(), 7)
+    assert ends == (wanted_at != "ready")
+    if ends:
+        want_if("retiring")
+        actions = pool.handle(events.WorkerExited("software0", "was not needed"), 7)
+        assert actions == ([events.StartWorker("software0", 0)] if wanted_at else [])
+    shown = [(w.name, w.restarts, w.last_exit) for w in pool.status().workers[1:]]
+    assert shown == ([("software0", 0, "")] if wanted_at else [])
+
+
+def test_under_no_gpu_each_remedy_says_to_drop_it(pool):
+    pool.handle(events.Surveyed(control.Survey((), placement.NO_GPU)), 0)
+    assert ["without --no-gpu" in row.remedy for row in pool.status().backends] == [True, True, False]

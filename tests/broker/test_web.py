@@ -74,7 +74,7 @@ def test_the_history_is_bounded_and_weighs_workers_by_their_requests(pages):
     last = {name: values[-1] for name, values in fields["history"].items()}
     assert (last["requests_per_second"], last["batch_size"], last["clients"]) == (400, 2, 3)
     assert (last["queue_seconds_per_request"], last["busy"]) == pytest.approx((0.003, 0.3))
-    assert fields["published"] == [{"name": ODD_NAME, "bytes": 8}]
+    assert [(row["name"], row["bytes"]) for row in fields["published"]] == [("chat", 2**22), (ODD_NAME, 8)]
 
 
 def test_it_serves_its_own_paths_and_changes_nothing(server):

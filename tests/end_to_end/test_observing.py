@@ -4,9 +4,11 @@ import contextlib
 import http.client
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
+import time
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -18,15 +20,22 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tensorbroker as tb
 from support.browser import open_page
+from support.decoders import decoder
 from support.models import parsed
 from support.network import Team, ready_at
 from support.pools import COMMAND, command, command_json, kill, start_python, status, until
-from support.statuses import ODD_NAME
+from support.statuses import CHAT, ODD_NAME, STATUS
+from support.text_models import text_model
+from tensorbroker_broker.web.pages import Pages
+from tensorbroker_broker.web.server import WebServer
 from tensorbroker_protocol.host import linux
+from tensorbroker_protocol.host.http import Endpoint
 from tensorbroker_protocol.messages import control
+from tensorbroker_protocol.messages.status import PublishedStatus, as_json
 from tensorbroker_protocol.version import VERSION
 
 MARKUP = "<img src=x onerror=\"document.title='changed'\"><b>bold"
+ANY = re.compile(r"\w")
 
 
 @pytest.fixture
@@ -103,7 +112,10 @@ def test_the_dashboard_follows_a_pool_and_keeps_names_as_text(team):
         line = page.locator(".plot", has_text="Memory").locator(".line")
         with oddly_named_client(team.address, keys), team.connect("alice") as alice:
             tb.publish(MARKUP, tb.ones(256), shared=True)
-            expect(page.locator("#published td")).to_have_text([MARKUP, "1 KiB"])
+            expect(page.locator("#published td")).to_have_text([MARKUP, "tensors", ANY, ANY, "1 KiB"])
+            (tb.lookup(MARKUP) + 1).numpy()
+            expect(page.locator("#models td").nth(0)).to_have_text(MARKUP)
+            expect(page.locator("#models td").nth(1)).to_have_text("1")
             row = page.locator("#clients tr", has_text="bob")
             expect(row).to_contain_text("1 MiB")
             expect(row.locator("td").first).to_have_text(ODD_NAME[:-6] + r"\u{a}\u{1b}[2J\u{202e}")
@@ -111,10 +123,89 @@ def test_the_dashboard_follows_a_pool_and_keeps_names_as_text(team):
             heights = [point.split(",")[1] for point in line.get_attribute("d").split()]
             assert float(heights[-1]) < float(heights[0])
             kill(alice.worker.pid)
-            expect(page.locator("#workers")).to_contain_text("crashed (Killed)")
+            expect(page.locator("#workers")).to_contain_text("s ago: crashed (Killed)")
+            expect(row).to_be_visible()
         assert faults == []
         broker.terminate()
         expect(page.locator("#connection")).to_have_text("the pool does not answer")
+
+
+@pytest.mark.filterwarnings("error::tensorbroker.FallbackWarning")
+def test_each_model_is_counted_under_its_name_over_workers_and_restarts(team):
+    def figures(name):
+        return next((model for model in as_json(team.status())["models"] if model["name"] == name), None)
+
+    _, url = serve_http(team, "--cpu-workers", "2")
+    with team.connect("root") as first, team.connect("root") as second:
+        tb.publish("chat", tb.onnx.load(decoder(), device=first.device), device=first.device)
+        tb.publish("embed", text_model(), device=first.device)
+        tb.publish("table", np.ones((100, 100), "float32"), device=first.device)
+        assert [(model.name, model.counts.latency.count) for model in team.status().models] == [
+            ("chat", 0),
+            ("embed", 0),
+        ]
+        assert first.worker.pid != second.worker.pid
+        for client in (first, second):
+            assert len(list(tb.generate(tb.lookup("chat", device=client.device), [5, 17, 3], 7))) == 7
+            tb.text.embed(tb.lookup("embed", device=client.device), ["one text"])
+        table = tb.lookup("table", device=first.device)
+        rows = tb.compile(lambda ids: table[ids] * 2)
+        rows(tb.asarray([1], device=first.device)).numpy()
+        with pytest.raises(IndexError):
+            rows(tb.asarray([100], device=first.device)).numpy()
+        until(
+            lambda: (
+                [metric(url, "model_calls_total", model=name) for name in ("chat", "embed", "table")] == [2, 2, 2]
+            )
+        )
+        chat, embed = figures("chat"), figures("embed")
+        assert (
+            chat["prompt_tokens"],
+            chat["generated_tokens"],
+            chat["first_token_seconds"]["buckets"]["+Inf"],
+        ) == (6, 14, 2)
+        assert 0 < chat["queue_seconds"] < chat["first_token_seconds"]["sum"] < chat["latency_seconds"]["sum"]
+        assert chat["tokens_per_second"] > 0 and chat["cache_bytes"] > embed["cache_bytes"] == 0
+        assert [metric(url, "model_errors_total", model=name) for name in ("chat", "embed", "table")] == [0, 0, 1]
+        assert metric(url, "model_weight_bytes") == metric(url, "worker_published_bytes")
+        assert "embed" in command("top", "--address", team.address, *team.flags("root")).stdout
+
+        kill(first.worker.pid)
+        until(lambda: figures("table")["weight_bytes"] == 0)
+        assert (figures("chat")["calls"], figures("chat")["weight_bytes"]) == (2, chat["weight_bytes"] // 2)
+        tb.unpublish("table", device=second.device)
+        until(lambda: figures("table") is None)
+
+
+def test_the_page_goes_on_around_a_selection_fits_a_phone_and_tells_its_age():
+    rows = [PublishedStatus(f"team/{'long' * 40}/{n:03}", n, "tensors", "d" * 32, 1.0) for n in range(250)]
+    shown = STATUS.replace(published=(*STATUS.published, *rows))
+    pages = Pages(f"ipc:///{'folder' * 15}/pool", shown, time.monotonic())
+    server = WebServer(Endpoint("127.0.0.1", 0), [], pages)
+    expect.set_options(timeout=30_000)
+    with contextlib.closing(server), open_page(str(server.endpoint)) as (page, faults):
+        pages.show(shown, time.monotonic() + 600)
+        published = page.locator("#published tr")
+        expect(published.nth(1).locator("td")).to_have_text(["chat", "model", "c" * 12, "10 min", "4 MiB"])
+        expect(published.nth(2).locator("td").first).to_have_text(rows[-1].name)
+        expect(page.locator("#workers td").nth(2)).to_have_text("11")
+        assert page.locator("main img").count() == 0
+
+        page.locator("#models bdi").first.select_text()
+        pages.show(shown.replace(models=(CHAT.replace(streams=77),)), time.monotonic() + 600)
+        expect(page.locator("#models")).to_contain_text("77")
+        assert page.evaluate("getSelection().toString()") == "chat"
+
+        for width in (1280, 800, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+            assert page.locator("#published").evaluate("part => part.scrollWidth == part.clientWidth")
+
+        expect(page.locator("#connection")).to_have_text("live")
+        pages.show(shown, time.monotonic() - 5)
+        expect(page.locator("#age")).to_have_text(re.compile(r"these figures are ([5-9]|\d\d) s old"))
+        expect(page.locator("#connection")).to_have_text("the pool does not answer")
+        assert [fault for fault in faults if "503" not in str(fault)] == []
 
 
 def test_top_redraws_a_terminal_and_gives_it_back(pool):
@@ -187,7 +278,7 @@ def test_serve_and_worker_take_their_settings_from_files_and_variables(team):
     variables = {"TENSORBROKER_WORKER_CONFIG": str(folder / "worker.toml"), "TENSORBROKER_ADDRESS": team.address}
     ready_at(team.start([*COMMAND, "worker"], variables | {"TENSORBROKER_WORKER_MEMORY_LIMIT": "2GiB"}))
     until(lambda: [worker.usage.memory_limit for worker in team.status().workers] == [2**29, 2**31])
-    assert [name for name, _ in team.status().published] == ["negate"]
+    assert [row.name for row in team.status().published] == ["negate"]
     assert (folder / "objects").is_dir()
 
 

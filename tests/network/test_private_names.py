@@ -164,9 +164,21 @@ def test_a_version_that_was_looked_up_stays_readable_once_its_name_is_private(al
 def test_http_shows_no_private_name(team, alice, root):
     tb.publish("plans", SECRET, device=alice)
     tb.publish("table", OTHER, device=root)
-    assert [tuple(row) for row in team.status().published] == [("plans", 16), ("table", 8)]
-    shown = [{"name": "(private to alice)", "bytes": 16}, {"name": "table", "bytes": 8}]
-    until(lambda: json.loads(fetch(f"{team.dashboard}/status.json"))["published"] == shown)
+    assert [(row.name, row.bytes) for row in team.status().published] == [("plans", 16), ("table", 8)]
+    (tb.lookup("plans", device=alice) + 1).numpy()
+    until(
+        lambda: [(model.name, model.counts.latency.count) for model in team.status().models] == [("alice:plans", 1)]
+    )
+    shown = until(lambda: (fields := json.loads(fetch(f"{team.dashboard}/status.json")))["models"] and fields)
+    assert [(model["name"], model["calls"]) for model in shown["models"]] == [("(private to alice)", 1)]
+    assert shown["published"][0] == {
+        "name": "(private to alice)",
+        "bytes": 16,
+        "kind": "",
+        "version": "",
+        "published": 0,
+    }
+    assert [row["name"] for row in shown["published"][1:]] == ["table"]
     assert "plans" not in fetch(f"{team.dashboard}/status.json") + fetch(f"{team.dashboard}/metrics")
 
 

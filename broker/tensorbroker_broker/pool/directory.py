@@ -41,7 +41,7 @@ class Directory:
 
     def __init__(self, listings: Iterable[Listing], public: bool, before: "Directory | None" = None) -> None:
         rows, self._sizes = [], dict[bytes, int]()
-        self.labels: dict[str, bool] = {}  # whether each is known to be a model
+        self.labels: dict[str, bool] = {}  # whether each is a model that has weights to be known by
         self._history: dict[tuple[str, str], list[dict[bytes, int]]] = {}  # the current version first
         self._holders: defaultdict[bytes, list[_Version]] = defaultdict(list)
         self._found: Cache[tuple[bytes, int], tuple[str, ...]] = Cache(_REMEMBERED_BYTES)
@@ -53,7 +53,7 @@ class Directory:
             if public and private_to:
                 row = PublishedStatus(label := f"(private to {private_to})", row.bytes)
             rows.append(row)
-            self.labels[label] = row.kind == "model"
+            self.labels[label] = row.kind == "model" and bool(weights)
             for sizes in self._history[key]:
                 self._sizes |= sizes
                 version = _Version(label, bool(private_to), sizes is current, sum(sizes.values()))

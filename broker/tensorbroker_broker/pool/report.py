@@ -57,6 +57,8 @@ def clients(workers: Collection[Worker], members: Iterable[Member]) -> Iterator[
     earlier = {(worker.name, lease.token): lease for worker in workers for lease in worker.earlier_usage.leases}
     latest = {(worker.name, lease.token): lease for worker in workers for lease in worker.usage.leases}
     for member in members:
+        if member.worker is None and member.is_further:
+            continue
         # An idle client whose worker has died asks for another only when it next has work.
         name, seconds = ("", inf) if (worker := member.worker) is None else (worker.name, _rate_seconds(worker))
         token, terms, principal = member.grant
@@ -74,6 +76,7 @@ def clients(workers: Collection[Worker], members: Iterable[Member]) -> Iterator[
             requests_per_second=(after.requests - before.requests) / seconds,
             busy=(after.busy_seconds - before.busy_seconds) / seconds,
             host=member.host,
+            further=member.is_further,
         )
 
 

@@ -47,12 +47,12 @@ def usage(
         leases=leases,
         generated_tokens=counters.generated_tokens,
         cache_bytes=sum([decoder.cache.nbytes for decoder in decoders]),
-        models=tuple(_models(counters.meters, decoders)),
+        models=tuple(model_usages(counters.meters, decoders)),
         resident=join_prefixes(published.resident()[:_MOST_RESIDENT]),
     )
 
 
-def _models(meters: dict[bytes, Meter], decoders: Collection[Decoder]) -> Iterator[ModelUsage]:
+def model_usages(meters: dict[bytes, Meter], decoders: Collection[Decoder]) -> Iterator[ModelUsage]:
     """Those that are at work or have a cache. What has no room keeps its counts, and comes first next time."""
     caches: Counter[Meter | None] = Counter()
     for decoder in decoders:
