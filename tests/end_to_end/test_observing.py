@@ -151,11 +151,11 @@ def test_each_model_is_counted_under_its_name_over_workers_and_restarts(team):
         table = tb.lookup("table", device=first.device)
         rows = tb.compile(lambda ids: table[ids] * 2)
         rows(tb.asarray([1], device=first.device)).numpy()
-        with pytest.raises(IndexError):
+        with pytest.raises(IndexError):  # after the client has tried it again
             rows(tb.asarray([100], device=first.device)).numpy()
         until(
             lambda: (
-                [metric(url, "model_calls_total", model=name) for name in ("chat", "embed", "table")] == [2, 2, 2]
+                [metric(url, "model_calls_total", model=name) for name in ("chat", "embed", "table")] == [2, 2, 3]
             )
         )
         chat, embed = figures("chat"), figures("embed")
@@ -166,7 +166,7 @@ def test_each_model_is_counted_under_its_name_over_workers_and_restarts(team):
         ) == (6, 14, 2)
         assert 0 < chat["queue_seconds"] < chat["first_token_seconds"]["sum"] < chat["latency_seconds"]["sum"]
         assert chat["tokens_per_second"] > 0 and chat["cache_bytes"] > embed["cache_bytes"] == 0
-        assert [metric(url, "model_errors_total", model=name) for name in ("chat", "embed", "table")] == [0, 0, 1]
+        assert [metric(url, "model_errors_total", model=name) for name in ("chat", "embed", "table")] == [0, 0, 2]
         assert metric(url, "model_weight_bytes") == metric(url, "worker_published_bytes")
         assert "embed" in command("top", "--address", team.address, *team.flags("root")).stdout
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -115,7 +114,7 @@ class Models:
             return None if present is None else await self._served(present)
         if (settings := model.text) is None or settings.task not in _ROUTES:
             return None
-        return Served(row.name, model, settings, int(time.time()))
+        return Served(row.name, model, settings, int(row.published))
 
     async def _absent(self, name: str, task: str | None, names: dict[str, Listed]) -> Refusal:
         fitting = [x.name for x in await self.all() if task in (None, x.settings.task)][:_NAMES_IN_ERRORS]
