@@ -117,17 +117,31 @@ def from_a_file(layer, folder):
     return layer
 
 
+def from_safetensors(layer, folder):
+    safetensors = pytest.importorskip("safetensors.torch")
+    safetensors.save_file(layer.state_dict(), folder / "layer.safetensors")
+    layer.load_state_dict(safetensors.load_file(folder / "layer.safetensors"), assign=True)
+    return layer
+
+
+def in_shared_memory(layer, folder):
+    return layer.share_memory()
+
+
 def in_inference_mode(layer, folder):
     with torch.inference_mode():
         return copy.deepcopy(layer)
 
 
-@pytest.mark.parametrize("made", [as_constructed, from_a_file, in_inference_mode])
+@pytest.mark.parametrize(
+    "made", [as_constructed, from_a_file, from_safetensors, in_shared_memory, in_inference_mode]
+)
 def test_a_weight_that_changes_is_seen_at_the_next_call(cpu, made, tmp_path):
     layer, x = made(nn.Linear(200, 200), tmp_path), torch.randn(3, 200)
     forward = compiled(layer)
     changes = [
         lambda: None,
+        lambda: layer.weight.data[120, 5].add_(1),
         lambda: layer.weight[150, 3].add_(1),
         lambda: layer.load_state_dict(nn.Linear(200, 200).state_dict()),
         lambda: layer.weight.data.mul_(2),
@@ -143,22 +157,81 @@ def test_a_weight_that_changes_is_seen_at_the_next_call(cpu, made, tmp_path):
             close(on_pool(cpu, forward, x), layer(x), atol=1e-4)
 
 
-def test_a_write_through_an_earlier_numpy_view_is_seen(cpu):
+def by_numpy(layer, folder):
+    return layer.weight.detach().numpy()
+
+
+def by_dlpack(layer, folder):
+    return torch.from_dlpack(layer.weight.requires_grad_(False))
+
+
+def by_dlpack_of_a_row(layer, folder):
+    return torch.from_dlpack(layer.weight.data[90:])
+
+
+def by_numpy_of_a_file(layer, folder):
+    return by_numpy(from_a_file(layer, folder), folder)
+
+
+def by_its_own_array(layer, folder):
+    layer.weight.data = torch.from_numpy(array := layer.weight.detach().numpy().copy())
+    return array
+
+
+def by_its_own_memmap(layer, folder):
+    np.save(folder / "weight.npy", layer.weight.detach().numpy())
+    layer.weight.data = torch.from_numpy(array := np.load(folder / "weight.npy", mmap_mode="c"))
+    return array
+
+
+@pytest.mark.parametrize(
+    "aliased", [by_numpy, by_dlpack, by_dlpack_of_a_row, by_numpy_of_a_file, by_its_own_array, by_its_own_memmap]
+)
+def test_a_write_through_an_earlier_alias_is_seen_at_the_next_call(cpu, aliased, tmp_path):
     layer, x = nn.Linear(100, 100), torch.randn(3, 100)
-    weight, bias, forward = layer.weight.detach().numpy(), layer.bias.detach().numpy(), compiled(layer)
-    forward(x)
-    bias[5] = 3
-    close(forward(x), layer(x))
-    weight *= 2
-    close(forward(x), layer(x))
-    weight[50, 50] = 3
-    torch.autograd.graph.increment_version(layer.weight)
-    close(forward(x), layer(x))
-    weight[90, 90] = 3
-    with pytest.warns(RuntimeWarning, match="earlier calls may have used its old values"):
-        for _ in range(weight.nbytes // 1024 + 1):
-            forward(x)
-    close(forward(x), layer(x))
+    alias, forward = aliased(layer, tmp_path), compiled(layer)
+    for value in (3, 4, 5):
+        forward(x)
+        alias[-1, 90] = value
+        assert layer.weight[-1, 90] == value
+        close(on_pool(cpu, forward, x), layer(x))
+
+
+def test_a_write_to_part_of_a_large_buffer_is_seen_at_the_next_call(cpu):
+    table, ids = torch.randn(300, 100), torch.arange(300)
+    forward = compiled(lambda ids: table[ids])
+    for row in (7, 250):
+        forward(ids)
+        table.data[row, 5] += 1
+        close(on_pool(cpu, forward, ids), table)
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_captured_view_follows_its_base_and_neither_is_read_again(cpu, is_mapped, tmp_path, monkeypatch):
+    from tensorbroker.torch._backend import weights
+
+    torch.save(torch.randn(100, 100), tmp_path / "base.pt")
+    base, x = torch.load(tmp_path / "base.pt", mmap=is_mapped), torch.randn(100)
+    view = base.t()
+    forward = compiled(lambda x: x @ base @ view)
+    for _ in range(2):
+        base.data[50, 5] += 1
+        close([forward(x), forward(x)], [x @ base @ base.t()] * 2, atol=1e-3)
+    monkeypatch.setattr(weights, "hold", None)
+    on_pool(cpu, forward, x)
+
+
+@pytest.mark.parametrize("made", [as_constructed, from_a_file, from_safetensors])
+def test_a_large_weight_is_compared_only_while_it_has_an_alias(cpu, made, tmp_path):
+    layer, ids = made(nn.Embedding(2**12 + 1, 2**10), tmp_path), torch.arange(3)
+    forward, saved = compiled(layer), layer.state_dict()
+    with pytest.warns(RuntimeWarning, match="compares 16.* of weights with a copy"):
+        forward(ids)
+    del saved
+    forward(ids)
+    assert torch._C._is_cow_tensor(layer.weight)
+    layer.weight.data[1, 1] = 9
+    close(on_pool(cpu, forward, ids), layer(ids))
 
 
 def test_a_watched_module_can_still_be_trained_saved_resized_and_shared(cpu, tmp_path):

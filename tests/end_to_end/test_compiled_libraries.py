@@ -22,7 +22,7 @@ import transformers  # noqa: E402
 
 from support import checkpoints  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error::tensorbroker.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::tensorbroker.FallbackWarning", "error:each call of this compiled")
 
 TEXTS = ["the cat sat on the mat", "a dog", "a cat ran in the park", "the dog ran"]
 APP = """

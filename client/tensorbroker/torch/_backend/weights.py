@@ -1,26 +1,19 @@
 """Keeps the pool's copies of a graph's weights in step with this process's tensors.
 
-Three things tell of a change, and none reads a whole large tensor:
-
-- A tensor's address and its version counter show that it was replaced, or written to in the ordinary way.
-- Writes through `.data` or NumPy, and to tensors of inference mode, move no counter. So each call compares all of
-  a small tensor, and the next stripe of a large one.
-- A large parameter is instead marked as copy-on-write, with no other owner, if PyTorch has allocated its memory and
-  NumPy has not seen it. Any write then clears the mark, and copies nothing.
+A tensor's address and its version counter show that it was replaced, or written to in the ordinary way. Writes
+through `.data`, NumPy or DLPack, and to tensors of inference mode, move no counter. So a large tensor is marked, if
+it can be, and each call compares any other with a copy.
 """
 
-import contextlib
 import ctypes
 import os
 import threading
 import warnings
 import weakref
-from array import array
 from collections.abc import Callable, Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import Any, ClassVar
-from zlib import crc32
 
 import numpy as np
 import torch
@@ -29,19 +22,19 @@ from tensorbroker._models.model import Model
 from tensorbroker._programs.publishing import hold
 from tensorbroker._session.session import Session
 from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.torch._backend.marks import Marker, address_of, is_alone, is_marked
+from tensorbroker_protocol.host.sizes import format_size
 from tensorbroker_protocol.ops.dtypes import Array
 
-_WHOLE_BYTES = 2**14
-_STRIPES, _NARROWEST, _WIDEST = 2**10, 2**10, 2**12  # a stripe's width is in bytes
-_LATE = (
-    "part of a weight of shape {} was changed through .data or a NumPy array, which PyTorch does not note, so "
-    "earlier calls may have used its old values. Write to the tensor itself under torch.no_grad(), or call "
-    "torch.autograd.graph.increment_version on it after such a write."
+_SMALL_BYTES = 2**14
+_SLOW_BYTES = 2**24  # comparing so many takes about as long as a small model's call
+_SLOW = (
+    "each call of this compiled code compares {} of weights with a copy, since a write to them would leave no "
+    "other trace. To spare that, make each a torch.nn.Parameter with memory of its own, which no array, view or "
+    "state_dict shares."
 )
 
-# `Tensor.data_ptr` asks for the right to write, which would clear the mark.
-_address, _offset, _is_marked = torch._C._data_address, torch.Tensor.storage_offset, torch._C._is_cow_tensor
-_version = attrgetter("_version")
+_offset, _version = torch.Tensor.storage_offset, attrgetter("_version")
 _locks: dict[int, threading.RLock] = {}  # by process, so that a forked child waits for no thread that it lacks
 
 
@@ -50,105 +43,112 @@ class _Weight:
 
     last_change: ClassVar[object] = object()  # a new one whenever any is found to be stale
 
-    def __init__(self, tensor: torch.Tensor, is_marked: bool) -> None:
+    def __init__(self, tensor: torch.Tensor) -> None:
         size, self._shape, self._dtype = tensor.element_size(), tuple(tensor.shape), tensor.dtype
         self._strides = [stride * size for stride in tensor.stride()]
         span = (
             size + sum([(n - 1) * stride for n, stride in zip(self._shape, self._strides)]) if tensor.numel() else 0
         )
-        start = _address(tensor) + _offset(tensor) * size
+        start = address_of(tensor) + _offset(tensor) * size
         self.memory = memoryview((ctypes.c_char * span).from_address(start) if span else b"").cast("B")
         self.version = None if tensor.is_inference() else tensor._version
         self.is_stale = False
         self.shared: tuple[Session, Tensor] | None = None
-        # A storage that NumPy has seen can no longer be resized.
-        is_exposed = not is_marked or not tensor.untyped_storage().resizable()
-        self.copy = bytes(self.memory) if is_exposed and span <= _WHOLE_BYTES else None
-        self._width, self._turn = min(max(span // _STRIPES, _NARROWEST), _WIDEST), 0
-        starts = range(0, span if is_exposed and self.copy is None else 0, self._width)
-        self.sums = array("L", [crc32(self.memory[start : start + self._width]) for start in starts])
+        self.copy = None if is_marked(tensor) else bytes(self.memory)
 
     def values(self) -> Array:
         """As the pool keeps them, with bfloat16 as its bits."""
         dtype = "uint16" if self._dtype == torch.bfloat16 else str(self._dtype).removeprefix("torch.")
         return np.ndarray(self._shape, dtype, self.memory, strides=self._strides)
 
-    def has_next_stripe(self) -> bool:
-        turn = self._turn = (self._turn + 1) % len(self.sums)
-        return self._has_stripe(turn)
-
-    def seems_unchanged(self, tensor: torch.Tensor) -> bool:
+    def is_unchanged(self, tensor: torch.Tensor) -> bool:
         if self.is_stale or self.version != (None if tensor.is_inference() else tensor._version):
             return False
-        if self.sums and not self._has_stripe(self._turn):
-            if self._has_stripe((self._turn - 1) % len(self.sums)):
-                self.expire()  # first, since the warning may be raised
-                warnings.warn(_LATE.format(self._shape), RuntimeWarning, stacklevel=2)
-            return False
-        return (self.copy is None or self.copy.startswith(self.memory)) and (
-            not self.sums or self.has_next_stripe()
-        )
+        return self.copy is None or self.copy.startswith(self.memory)
 
     def expire(self) -> None:
         self.is_stale, _Weight.last_change = True, object()
 
-    def _has_stripe(self, number: int) -> bool:
-        start = number * self._width
-        return crc32(self.memory[start : start + self._width]) == self.sums[number]
+
+def _is_large(tensor: torch.Tensor) -> bool:
+    return bool(tensor.nbytes > _SMALL_BYTES)
+
+
+def _may_be_marked(tensor: torch.Tensor) -> bool:
+    return _is_large(tensor) and is_alone(tensor)
 
 
 class _Storage:
     """The weights that lie in one storage, by their layouts. They share its mark."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        # PyTorch fails if a marked storage is made larger, as a buffer may be. One with no counter needs the mark.
-        if tensor.nbytes > _WHOLE_BYTES and (isinstance(tensor, torch.nn.Parameter) or tensor.is_inference()):
-            with contextlib.suppress(RuntimeError):  # for memory that is not PyTorch's own
-                torch._lazy_clone(tensor.detach())
-        self.address, self.is_marked = _address(tensor), _is_marked(tensor)
+    def __init__(self, tensor: torch.Tensor, former: torch.UntypedStorage) -> None:
+        # If the tensor has just moved, someone may still be reading its former memory.
+        self._former = None if former is tensor.untyped_storage() else former
+        self._address, self._is_marked = address_of(tensor), is_marked(tensor)
+        self._was_tried = self._is_marked or _may_be_marked(tensor)
         self.weights: dict[tuple[Any, ...], _Weight] = {}
+
+    def is_current(self, tensor: torch.Tensor) -> bool:
+        """Not if its last alias has gone, since it need then be compared no longer."""
+        if (self._address, self._is_marked) != (address_of(tensor), is_marked(tensor)):
+            return False
+        return self._was_tried or not _may_be_marked(tensor)
 
 
 _storages: weakref.WeakKeyDictionary[Any, _Storage] = weakref.WeakKeyDictionary()
 
 
-def _weight_of(tensor: torch.Tensor) -> _Weight:
+def _weight_of(tensor: torch.Tensor, marker: Marker) -> _Weight:
     """All graphs share one for each tensor, so it is read and sent once."""
-    storage = _storages.get(key := tensor.untyped_storage())
-    if storage is None or (storage.address, storage.is_marked) != (_address(tensor), _is_marked(tensor)):
+    storage = _storages.get(former := tensor.untyped_storage())
+    if storage is None or not storage.is_current(tensor):
         for stale in storage.weights.values() if storage else ():
             stale.expire()
-        storage = _storages[key] = _Storage(tensor)
+        _storages.pop(former, None)
+        if _is_large(tensor):
+            marker.mark(tensor)
+        storage = _storages[tensor.untyped_storage()] = _Storage(tensor, former)
     layout = (_offset(tensor), tensor.shape, tensor.stride(), tensor.dtype)
-    if (weight := storage.weights.get(layout)) is None or not weight.seems_unchanged(tensor):
+    if (weight := storage.weights.get(layout)) is None or not weight.is_unchanged(tensor):
         if weight is not None:
             weight.expire()
-        weight = storage.weights[layout] = _Weight(tensor, storage.is_marked)
+        weight = storage.weights[layout] = _Weight(tensor)
     return weight
+
+
+def _place(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    return (*map(address_of, tensors), *map(_offset, tensors))
 
 
 class _Binding:
     """A model, and what shows quickly that its weights are still these tensors' values."""
 
-    def __init__(self, model: Model, weights: Sequence[_Weight], marks: list[bool], ends: Sequence[Any]) -> None:
-        self.model, self._weights, self._marks, self._ends = model, weights, marks, ends
+    def __init__(
+        self, model: Model, weights: Sequence[_Weight], tensors: Sequence[torch.Tensor], ends: Sequence[Any]
+    ) -> None:
+        self.model, self._weights, self._ends = model, weights, ends
+        self._marks = [weight.copy is None for weight in weights]
         self._counted = [weight.version is not None for weight in weights]
         self._versions = [weight.version for weight in compress(weights, self._counted)]
         self._copies = [weight.copy for weight in weights if weight.copy is not None]
-        self._small = [weight.memory for weight in weights if weight.copy is not None]
-        self._large = [weight for weight in dict.fromkeys(weights) if weight.sums]
+        self._compared = [weight.memory for weight in weights if weight.copy is not None]
+        self._aliased = [not mark and _is_large(x) and not is_alone(x) for x, mark in zip(tensors, self._marks)]
+        self.compared_bytes = sum(map(len, self._copies))
         self._last_change: object = None
+
+    def is_stale(self) -> bool:
+        return any(weight.is_stale for weight in self._weights)
 
     def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
         if (last_change := _Weight.last_change) is not self._last_change:
-            if any(weight.is_stale for weight in self._weights):
+            if self.is_stale():
                 return False
             self._last_change = last_change
         return (
             [*map(_version, compress(tensors, self._counted))] == self._versions
-            and [*map(_is_marked, tensors)] == self._marks
-            and all(map(bytes.startswith, self._copies, self._small))
-            and all(map(_Weight.has_next_stripe, self._large))
+            and [*map(is_marked, tensors)] == self._marks
+            and all(map(bytes.startswith, self._copies, self._compared))
+            and not any(map(is_alone, compress(tensors, self._aliased)))
         )
 
 
@@ -161,18 +161,21 @@ class Bindings:
 
     def model(self, session: Session, tensors: Sequence[torch.Tensor]) -> tuple[Model, Sequence[str]]:
         """With the keys of the weights that had to be read for it."""
-        place = (*map(_address, tensors), *map(_offset, tensors))
-        binding = self._known.get(place)
+        binding = self._known.get(_place(tensors))
         if binding is not None and binding.model._device._owner is session and binding.is_current(tensors):
             return binding.model, ()
         with _locks.setdefault(os.getpid(), threading.RLock()):
-            weights = dict(zip(self._keys, map(_weight_of, tensors)))
-            marks = [*map(_is_marked, tensors)]
+            marker = Marker()
+            weights = {key: _weight_of(tensor, marker) for key, tensor in zip(self._keys, tensors)}
+            place = _place(tensors)
             new = {key: x for key, x in weights.items() if x.shared is None or x.shared[0] is not session}
             for key, shared in hold(session, {key: x.values() for key, x in new.items()}).items() if new else ():
                 new[key].shared = session, shared
             model = self._make(session, {key: x.shared[1] for key, x in weights.items() if x.shared})
+            self._known = {other: known for other, known in self._known.copy().items() if not known.is_stale()}
             # When a storage goes, another may take its address, and the pool must not keep its weights.
             ends = [weakref.ref(x.untyped_storage(), lambda _: self._known.pop(place, None)) for x in tensors]
-            self._known[place] = _Binding(model, [*weights.values()], marks, ends)
+            binding = self._known[place] = _Binding(model, [*weights.values()], tensors, ends)
+        if binding.compared_bytes > _SLOW_BYTES:
+            warnings.warn(_SLOW.format(format_size(binding.compared_bytes)), RuntimeWarning, stacklevel=2)
         return model, [*new]
