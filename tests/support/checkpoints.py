@@ -63,7 +63,7 @@ DECODERS = {
     "SmolLM3": ("SmolLM3ForCausalLM", {}),
     "Starcoder2": ("Starcoder2ForCausalLM", {}),
     "StableLm": ("StableLmForCausalLM", {"hidden_size": 32}),
-    "Falcon": ("FalconForCausalLM", {}),
+    "Falcon": ("FalconForCausalLM", {"num_key_value_heads": 1}),
     "GPTJ": ("GPTJForCausalLM", {"rotary_dim": 2}),
     "GPTNeo": ("GPTNeoForCausalLM", _LOCAL),
     "XGLM": ("XGLMForCausalLM", {"ffn_dim": 24}),

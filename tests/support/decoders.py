@@ -70,7 +70,7 @@ _LAYER = """
 
 
 def decoder(grouped=False, depth=DEPTH, edits=(), opset=17, **more):
-    """`grouped`: attention is onnxruntime's one op. `edits` replace parts of its text, and may read `more` weights."""
+    """`grouped`: attention is onnxruntime's one op. `edits` replace parts of its text, and read `more` weights."""
     width = HEADS * depth
     rng, names = np.random.default_rng(0), [f"{n}_{part}" for n in range(LAYERS) for part in ("key", "value")]
     shapes = {"words": (TOKENS, width), "steps": (POSITIONS, width), "head": (width, TOKENS)}
