@@ -69,7 +69,7 @@ class WholeText:
             case "gather" if self._are_in_order(operands[1]) and alike(operands[0].spec.shape, node.spec.shape):
                 return operands[0]  # a table that was first cut to the text's length
             case "gather":
-                self._note_table(operands[0].spec.shape[-2], operands[1])
+                return self._rows(node.attrs, *operands)
             case "scan" if numbers == [1] and node.attrs.kind == "sum":
                 return self._running_count(node.spec, node.attrs.axis)
             case "view":
@@ -80,11 +80,14 @@ class WholeText:
                 return self._while_short(node, operands, numbers)
         return None
 
-    def _note_table(self, rows: int, indices: Node) -> None:
-        if indices in self._counts and type(rows) is int:
+    def _rows(self, attrs: Any, table: Node, indices: Node) -> Node:
+        if table.op == "cast":  # a rotary table of float16 would be widened whole, at every step
+            return self._apply("cast", table.attrs, self._rows(attrs, table.operands[0], indices))
+        if indices in self._counts and type(rows := table.spec.shape[-2]) is int:
             self.limit(rows - self._counts[indices])
         elif self._are_ids(indices):
-            self.vocabulary = min(self.vocabulary, rows)
+            self.vocabulary = min(self.vocabulary, table.spec.shape[-2])
+        return self._apply("gather", attrs, table, indices)
 
     def _are_in_order(self, node: Node) -> bool:
         """Are these all of the positions, from the first to the last?"""

@@ -87,9 +87,6 @@ class _Builder(Builder):
         drawn = self.gathered(self.drawn, self.apply("maximum", self.apply("bitwise_invert", given), 0))
         return self.apply("maximum", self.apply("where", given < 0, drawn, given), 0)
 
-    def is_real(self, level: Level) -> Ref:
-        return self.lifted(self.reshaped(self.number(True, "bool"), (1,)), level)
-
     def add(self, op: str, attrs: Any, *operands: Ref, level: Level | None = None) -> Ref:
         if op != "packed_attention":
             return super().add(op, attrs, *operands, level=level)

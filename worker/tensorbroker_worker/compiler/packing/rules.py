@@ -62,7 +62,7 @@ def _elementwise(context: Context, node: Node, *operands: Value) -> Value:
 
 def _zero_in_padding(x: Ref) -> Ref:
     builder = x.builder
-    if x.level == Level.SHARED:
+    if x.level == Level.SHARED or builder.decodes:  # whose rows of padding are proper tokens
         return x
     return builder.apply("where", builder.reshaped(builder.is_real(x.level), (1,) * len(x.row_shape)), x, 0)
 
