@@ -6,9 +6,12 @@ import numpy as np
 import torch
 
 from support.rig import Rig
+from support.segments import Plan
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.graph import Graph, Node
 from tensorbroker_protocol.ops.rules import OPS
+from tensorbroker_protocol.ops.segments import PackedAttention
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.interface import Lane, Wanted
 from tensorbroker_worker.backends.rows import Inputs
 from tensorbroker_worker.backends.subgraph import NodeError, Subgraph
@@ -155,3 +158,39 @@ def replace_a_weight_in_place():
     layer.bind(weight)
     layer.check(5)
     assert layer.program.lane is Lane.MODELS
+
+
+def move_a_weight_into_a_join():
+    """Another program joins it with a sibling, while the model has a graph that reads it where it was."""
+    layer = Layer(rig := Rig("torch"), 2, "highest")
+    weight, spec = layer.inputs[1], Layer.SPEC
+    sibling = rig.lanes.complete(rig.device.upload_published(spec, np.eye(WIDTH, dtype="float32")))
+    turned = [("view", View.of(spec.shape).permuted((1, 0)), (n,)) for n in (1, 2)]
+    products = [("matmul", OPS["matmul"].attrs(), (0, n)) for n in (3, 4)]
+    old, plan = weight.tensor, Plan(rig, [spec] * 3, *turned, *products, ("add", (), (5, 6)), steady=[1, 2])
+    np.testing.assert_array_equal(plan(layer.x, weight, sibling), layer.x * 3)
+    assert weight.tensor.data_ptr() != old.data_ptr()
+    old.fill_(7)
+    layer.warm_up(2)
+
+
+def resize_a_cache_under_its_graph():
+    """With queries of 0, each token's result is the mean of its sequence's values so far."""
+    rig, page, table = Rig("torch"), Spec("float32", (16, 1, 16)), Spec("int32", (2**17,))
+    cache, rows = rig.device.kv_cache(page, "float16"), np.zeros((1, 1, 8), "float32")
+    vectors = [("view", View((size,), (1,), start), (0,)) for size, start in ((2, 0), (1, 2), (1, 3), (99, 4))]
+    attention = ("paged_attention", PackedAttention(1, 16, after=0, precision="float16"), (1, 1, 2, 3, 4, 5, 6, 7))
+    # The table's bytes are far fewer than its spec has, so the inputs after it come in a copy of their own.
+    plan, graphs, captures = (
+        Plan(rig, [table, rows, rows, page], *vectors, attention, steady=[3]),
+        rig.device.main.graphs,
+        [],
+    )
+    graphs.capture = lambda work, capture=graphs.capture: captures.append(past) or capture(work)
+    for past in range(50):
+        if not past % 16:
+            rig.lanes.complete(cache.resize(past // 16 + 1))
+        result = plan(np.int32([0, 1, past, 0, *range(past // 16 + 1)]), rows, rows + past, cache.operand)
+        np.testing.assert_allclose(result, rows + past / 2, 1e-3)
+        rig.lanes.complete(rig.device.command(int))  # which follows any capture
+    assert captures == [0]

@@ -172,6 +172,23 @@ def test_a_gated_layer_with_rotary_positions_and_norms_in_front_takes_nine_kerne
         assert (kernels.count("matmul"), len(kernels)) == (4, 9 + 1)
 
 
+def test_biases_before_rotary_positions_join_their_product(card):
+    def layer(n, x, wq, wk, wv, wo, bq, bk, cos):
+        def turned(y):
+            return y * cos + n.xp.concat([-y[..., 8:], y[..., :8]], axis=-1) * cos
+
+        q, k, v = (in_heads(n, y) for y in (x @ wq + bq, x @ wk + bk, x @ wv))
+        return mixed(n, turned(q), turned(k), v) @ wo
+
+    weights = seeded(*[SQUARE] * 4, ROW, ROW, (TOKENS, 16))
+    kernels = card.kernels(layer, X, weights, "float16")
+    assert kernels[1:] == ["matmul", "elementwise | elementwise", "attention", "matmul"]
+
+
+def test_a_weight_plus_a_number_is_worked_out_where_it_is_read(card):
+    assert card.kernels(lambda n, x, gain: n.norm(x) * (1 + gain), X, seeded(ROW), "highest") == ["normalise"]
+
+
 def test_rows_that_are_transposed_and_flattened_for_a_product_are_not_copied(card):
     def function(n, x, w, b):
         rows = n.xp.permute_dims(n.xp.exp(x).reshape(4, 5, 2, 16), (1, 0, 2, 3)).reshape(TOKENS, WIDTH)

@@ -112,3 +112,8 @@ def test_runs_whose_copies_overlap_kernels_keep_their_own_inputs_results_and_fau
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
 def test_a_models_graph_is_captured_once_and_right_after_its_first_run(is_real):
     drive(is_real, "run_during_a_capture")
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
+def test_graphs_stay_right_when_a_weight_moves_or_a_cache_is_resized(is_real):
+    drive(is_real, "move_a_weight_into_a_join", "resize_a_cache_under_its_graph")

@@ -47,7 +47,9 @@ def fuse(
     uses = dict.fromkeys(kept, unused := _Use(-1, None, View.of(()), False))
     result: list[Step | _Group] = []
     earliness: dict[_Group | None, int] = {}
-    for step in reversed(_with_early_narrowing(_without_stops(list(map(_elementwise, steps)), kept, pinned))):
+    steps = _with_early_narrowing(_without_stops(list(map(_elementwise, steps)), kept, pinned))
+    cheap = _shifted_inputs(steps)
+    for step in reversed(steps):
         group, operands = None, step.operands
         if step.op == "fold":
             result.append(group := _Group(step, [step], len(operands)))
@@ -55,7 +57,7 @@ def fuse(
             use = unused if step.op == "put" or step.value in pinned else uses.get(step.value, unused)
             if (
                 (group := use.group)
-                and _may_join(step, use, group, decoders)
+                and _may_join(step, use, group, decoders, cheap)
                 and (operands := _spread(step, use.view))
             ):
                 group.extras += [] if use.is_only else [(step.value, step.spec)]
@@ -74,7 +76,10 @@ def fuse(
 
 
 def _side_by_side(parts: Sequence[Step | Body]) -> list[Step]:
-    """Neighbours that read one value, and not each other's, share a launch: rotary queries and keys, say."""
+    """Neighbours that do not read each other share a launch, if they read one value, or the later is a mere cast.
+
+    So attention's queries, keys and values take one. Any two would do, but each pair is one more kernel to compile.
+    """
     launches: list[Step | list[Body]] = []
     for part in parts:
         if isinstance(part, Step):
@@ -91,7 +96,19 @@ def _may_share(bodies: Sequence[Body], later: Body) -> bool:
         return False
     read = {x.base for x in later.operands if x.base >= 0}  # which leaves out the scalars and the flags
     is_apart = read.isdisjoint([value for body in bodies for value, _ in body.results])
-    return is_apart and not read.isdisjoint([x.base for x in bodies[-1].operands])
+    return is_apart and (later.name == "cast" or not read.isdisjoint([x.base for x in bodies[-1].operands]))
+
+
+def _shifted_inputs(steps: Sequence[Step]) -> set[int]:
+    """The sums of an input and a number, such as a norm's `1 + weight`. One costs no more than its load."""
+    made = {step.value for step in steps}
+    return {
+        step.value
+        for step in steps
+        if step.op == "add"
+        and not any(x.base in made for x in step.operands)
+        and any(x.view.size == 1 for x in step.operands)
+    }
 
 
 def _earlier(known: _Use, use: _Use) -> _Use:
@@ -100,7 +117,7 @@ def _earlier(known: _Use, use: _Use) -> _Use:
     return known if (known.group, known.view) == (use.group, use.view) else known._replace(group=None)
 
 
-def _may_join(step: Step, use: _Use, group: _Group, decoders: Collection[int]) -> bool:
+def _may_join(step: Step, use: _Use, group: _Group, decoders: Collection[int], cheap: Collection[int]) -> bool:
     if len(group.members) >= _MAX_OPS or group.leaves + len(step.operands) > _MAX_LEAVES:
         return False
     folds = group.root.op == "fold"
@@ -111,7 +128,7 @@ def _may_join(step: Step, use: _Use, group: _Group, decoders: Collection[int]) -
     # A thread works out just once what is the same for all of its elements.
     is_light = step.op in _LIGHT and step.operands[-1].dtype in INTEGERS
     is_shared = is_light and [stride for _, stride in use.view.runs()[-1:]] == [0]
-    return is_once or is_shared or _is_index(step) or (folds and step.value in decoders)
+    return is_once or is_shared or _is_index(step) or step.value in cheap or (folds and step.value in decoders)
 
 
 def _without_stops(steps: Sequence[Step], kept: Collection[int], pinned: Collection[int]) -> list[Step]:
