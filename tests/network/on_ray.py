@@ -198,5 +198,6 @@ def test_one_clients_calls_use_the_workers_of_every_node(cluster):
             return {row["worker"] for row in status(pool)["clients"] if row["requests_per_second"]}
 
         until(lambda: len(workers()) == 2)
+        assert {psutil.Process(row["pid"]).environ()["OMP_NUM_THREADS"] for row in status(pool)["workers"]} == {"1"}
     for node in nodes:
         cluster.remove_node(node, allow_graceful=False)

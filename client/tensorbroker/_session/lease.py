@@ -86,7 +86,9 @@ class Leases:
 
         def listen() -> None:
             advice.extend(self.broker.advice())
-            self.workers = advice[-1].workers if advice else self.workers
+            if advice:
+                self.workers = advice[-1].workers
+                self._shunned.clear()  # a dead worker's successor may have its address
 
         if_free(self._lock, 0, listen)
         return advice
