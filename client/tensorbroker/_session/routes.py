@@ -117,13 +117,15 @@ class Routes:
                 moving.move(self.home.route, self._remember)
         for load in list(self.loads):
             worker = load.route.connection.worker
-            if load.ahead and (worker is None or worker.channel.broken or not worker.channel.unsettled):
+            if load.ahead and worker is not None and (worker.channel.broken or not worker.channel.unsettled):
                 load.ahead.clear()
             if load.calls or load.streams:
                 load.used_at = monotonic()
             elif load is not self.home and load.is_spare:
                 self._close(load)
-        return any(load.ahead or (load.is_retired and load.calls) for load in self.loads)
+        return any(
+            load.route.connection.worker and (load.ahead or (load.is_retired and load.calls)) for load in self.loads
+        )
 
     def report(self) -> tuple[Inspected, int, int]:
         """The sum of its workers' reports, its round trips and its recoveries."""
