@@ -96,6 +96,14 @@ def test_a_port_that_is_taken_is_a_reason_not_to_start(folder):
     assert (failed.returncode, "Choose another --api" in failed.stderr) == (1, True)
 
 
+def test_a_pool_without_a_worker_gives_a_503_with_the_reason(folder):
+    with ServedApi(folder, "--cpu-workers", "0") as api:
+        for code, answer in (api.ask(CHAT, SHORT), api.ask("/health/ready")):
+            assert (code, answer["error"]["type"]) == (503, "server_error")
+            assert "no CPU worker" in answer["error"]["message"]
+        assert api.ask("/health/live")[0] == 200
+
+
 def test_it_offers_no_name_that_is_private_to_another_key(folder):
     with Team(folder) as team, socket.create_server(("127.0.0.1", 0)) as listener:
         served = Api(announced(team.serve("--api", "0"), "API at"))

@@ -16,6 +16,7 @@ from support import text_models
 from support.api import HELLO, WORDS, ServedApi, talker
 from support.decoders import POSITIONS, decoder, greedy
 from support.models import parsed
+from support.scripted import scripted
 from support.text_models import LINES, text_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # as OpenAI marks completions
@@ -254,6 +255,7 @@ def test_reranking_gives_the_best_first(api):
     pairs = text_models.tokenizer().encode_batch([("better", line) for line in LINES[:5]])
     assert answer["usage"]["total_tokens"] == sum(map(len, pairs))
     options = {"documents": [{"text": line} for line in LINES[:5]], "top_n": 2, "return_documents": False}
+    options["max_tokens_per_doc"] = 4096  # which is Cohere's default, and more than the model takes
     best = api.ask("/v2/rerank", BODIES[RERANK] | options)[1]["results"]
     assert [(x["index"], "document" in x) for x in best] == [(n, False) for n in order[:2]]
     assert api.ask(RERANK, BODIES[RERANK] | {"documents": []})[1]["results"] == []
@@ -327,6 +329,22 @@ def test_what_the_model_cannot_take_is_a_400_even_for_a_stream(served, stream):
         status, error = refusal(served, path, stream=stream, **changes)
         assert (status, cause in error["message"]) == (400, True), error
     assert error["code"] == "context_length_exceeded"
+
+
+def test_a_failure_in_the_middle_of_a_stream_is_an_event_that_clients_raise(api):
+    logits = np.zeros((POSITIONS, len(WORDS)))
+    logits[:, 20], logits[200] = 30, np.nan
+    tb.publish("failing", talker(scripted(logits)))
+    chunks = chat(api, model="failing", max_tokens=300, stream=True)
+    assert (next(chunks).choices[0].delta.role, next(chunks).choices[0].delta.content[:3]) == ("assistant", "w20")
+    with pytest.raises(openai.APIError, match="logits hold NaN"):
+        list(chunks)
+    tb.unpublish("failing")
+
+
+def test_a_large_prompt_is_not_copied_for_many_choices(served):
+    status, error = refusal(served, CHAT, n=128, messages=[{"role": "user", "content": "w10 " * 2**19}])
+    assert (status, error["param"]) == (400, "n")
 
 
 def test_tokens_that_an_encoder_cannot_take_are_refused(served):

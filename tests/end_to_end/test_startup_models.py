@@ -15,9 +15,11 @@ import psutil
 import pytest
 
 import tensorbroker as tb
+from support.api import talker
 from support.decoders import decoder
 from support.models import parsed
 from support.pools import COMMAND, end, frozen, status, until
+from support.text_models import embeddings, text_model
 from tensorbroker import cli
 from tensorbroker._cli import models
 
@@ -42,12 +44,35 @@ def test_each_worker_has_the_weights_and_the_plans_once_the_pool_is_ready(serve,
             assert client.stats().plans == 0
 
 
+def test_on_a_device_the_plans_for_a_crowd_are_made_too(serve, wgsl_backend, long, monkeypatch):
+    texts = ["a " * 32] * 16
+    made = {"embed": text_model, "rank": lambda: text_model("rerank"), "chat": talker}
+    made = made if long else {"embed": text_model}
+    monkeypatch.setattr(models, "_load", lambda name: made[name]())
+    monkeypatch.setenv("TENSORBROKER_BACKEND", wgsl_backend)
+    address = serve().address
+    assert cli.main(["publish", "--warm", "--address", address, *[f"{name}={name}" for name in made]]) == 0
+    with tb.connect(address) as client:
+        np.testing.assert_allclose(tb.text.embed(tb.lookup("embed"), texts), embeddings(texts), atol=1e-5)
+        if long:
+            tb.text.rerank(tb.lookup("rank"), "a", texts)
+            assert len(list(tb.generate(tb.lookup("chat"), [7] * 256, 4))) == 4
+        assert (client.stats().compiles, client.stats().dispatches > 0) == (0, True)
+
+
 def test_a_model_that_takes_no_guessed_input_is_served_with_its_weights_in_place(serve, tmp_path, capfd):
     text = "g (float[N] x) => (float[300,300] y) { z = Reshape(x, size) y = Add(z, w) }"
     onnx.save(parsed(text, w=WIDE, size=np.array([300])), tmp_path / "m.onnx")
     address = serve("--no-gpu", f"--model=picky={tmp_path / 'm.onnx'}").address
     assert "picky cannot be warmed with made-up inputs" in capfd.readouterr().err
     until(lambda: status(address).workers[0].usage.published_bytes >= WIDE.nbytes)
+
+
+def test_a_model_of_text_that_cannot_run_is_a_failure(serve, monkeypatch, capsys):
+    monkeypatch.setattr(models, "_load", lambda _: talker())
+    address = serve("--no-gpu", "--memory-limit", "64KiB").address
+    assert cli.main(["publish", "--warm", "--address", address, "chat=any"]) == 1
+    assert "the model chat is published, but cannot run" in capsys.readouterr().err
 
 
 def test_it_is_not_ready_while_models_load_and_a_stop_then_is_no_failure(folder, tmp_path):

@@ -22,11 +22,11 @@ TEMPLATE = "{% for x in messages %}{{ x.role }} {{ x.content }} {% endfor %}{{ m
 HELLO = [{"role": "user", "content": "w10 w11"}]
 
 
-def talker(**settings):
+def talker(source=None, **settings):
     """A decoder with seeded weights, each of whose tokens is a word. By default its texts have no end."""
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w6"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    plain = tb.onnx.load(decoder())
+    plain = tb.onnx.load(source or decoder())
     text = TextSettings(task="generate", **{"max_length": POSITIONS, "chat_template": TEMPLATE} | settings).plain()
     weights = {**plain._weights, **hold(plain._device._owner, tokenizer_weights(tokenizer.to_str()))}
     return Model(plain._blueprint.graph._replace(text=text), weights, plain._device)

@@ -38,6 +38,8 @@ def _end_with_the_broker() -> None:
 def main() -> None:
     listener, notices, *names = sys.argv[1:]
     sys.argv[0] = "api"  # the name under which the pool shows this client
+    # A request's start passes through several threads, and each would wait 5 ms for a loop that is busy.
+    sys.setswitchinterval(0.0005)
     warnings.filterwarnings("ignore", "using a CPU worker", FallbackWarning)
     threading.Thread(target=_end_with_the_broker, daemon=True).start()
     config = uvicorn.Config(

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+from math import inf
 from typing import Any
 
 import msgspec
@@ -11,7 +12,7 @@ import numpy as np
 from tensorbroker import text
 from tensorbroker.api._errors import Refusal
 from tensorbroker.api._exchange import Exchange
-from tensorbroker.api._parameters import Embedding, Reranking, each_text
+from tensorbroker.api._parameters import Embedding, Reranking, each_text, unsupported
 from tensorbroker_protocol.ops.dtypes import Array
 
 _MAX_INPUTS = 2048
@@ -40,6 +41,10 @@ async def rerank(exchange: Exchange, body: dict[str, Any]) -> None:
     asked, usage = Reranking.of(body), text.Usage()
     texts = [document if isinstance(document, str) else document.text for document in asked.documents]
     served = await exchange.models.find(asked.model, "rerank")
+    if asked.max_tokens_per_doc is not None and asked.max_tokens_per_doc < (served.settings.max_length or inf):
+        raise unsupported(
+            "max_tokens_per_doc", "Leave it out: a pair of texts is cut to the model's max_model_len."
+        )
     scores = _finite(await text.rerank_async(served.model, asked.query, texts, usage=usage))
     results = [
         {"index": index, "relevance_score": float(scores[index])}

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from tensorbroker import text
 from tensorbroker.api._choices import Choice, answer, stream
 from tensorbroker.api._errors import Refusal
@@ -11,6 +13,7 @@ from tensorbroker.api._models import Served
 from tensorbroker.api._parameters import Chat, Completion, Generating, each_text, unsupported
 
 _MAX_PROMPTS = 2048
+_MAX_COPIED_BYTES = 2**27  # since each choice has its own copy of the prompt
 _ROLES = ("system", "developer", "user", "assistant")
 _LEAST_TOP_P = 1e-30  # OpenAI allows 0, which leaves the likeliest token
 
@@ -62,6 +65,8 @@ async def _respond(
 
 def _options(asked: Generating, served: Served) -> list[dict[str, Any]]:
     """For each of a prompt's choices. They differ in their seeds."""
+    if asked.n > 1 and asked.n * len(msgspec.json.encode(asked)) > _MAX_COPIED_BYTES:
+        raise Refusal(400, f"n is {asked.n}, which is too many choices for a prompt of this size", "n")
     shared = {
         "stop": list(filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop)),
         "temperature": asked.temperature,

@@ -63,7 +63,11 @@ class Models:
 
     async def prepare(self, names: Sequence[str]) -> None:
         """Connect, and spare each model's first caller the time for its tokenizer, its trace and its template."""
-        await self.names()
+        try:
+            await self.names()
+        except Refusal as refusal:  # the pool, or its first worker, may yet come
+            log.warning("%s", refusal.message)
+            return
         for name in names:
             # Whatever is wrong with a model is for its callers to be told.
             with contextlib.suppress(Exception):

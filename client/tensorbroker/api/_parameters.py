@@ -9,12 +9,13 @@ from msgspec import Meta
 
 from tensorbroker.api._errors import Refusal
 
-MAX_CHOICES = 128
 _Count = Annotated[int, Meta(ge=0)]
 _Positive = Annotated[int, Meta(ge=1)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Token = Annotated[int, Meta(ge=0, lt=2**31)]
+_TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Stop = Annotated[str, Meta(max_length=1000)]
 # One text or several, each as a string or as token ids.
 Texts = str | Annotated[list[str | _Token | list[_Token]], Meta(min_length=1)]
@@ -79,18 +80,18 @@ class Generating(Parameters, kw_only=True):
 
     stream: bool = False
     stream_options: StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] = ""
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: _Fraction = 1.0
     seed: int | None = None
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
-    logit_bias: dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")], Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[_TokenKey, _Bias], Meta(max_length=1024)] = {}
     top_k: Annotated[int, Meta(ge=-1)] = 0
     min_p: _Fraction = 0.0
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
-    stop_token_ids: list[_Token] = []
+    stop_token_ids: Annotated[list[_Token], Meta(max_length=1024)] = []
     ignore_eos: bool = False
 
     NEUTRAL: ClassVar[dict[str, tuple[Any, ...]]] = {
@@ -106,7 +107,7 @@ class Generating(Parameters, kw_only=True):
 
 
 class Chat(Generating, kw_only=True):
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=10_000)]
     max_tokens: _Positive | None = None
     max_completion_tokens: _Positive | None = None
     logprobs: bool = False
@@ -158,10 +159,10 @@ class Reranking(Parameters, kw_only=True):
     documents: Annotated[list[str | Document], Meta(max_length=10_000)]
     top_n: _Count = 0
     return_documents: bool = True
+    max_tokens_per_doc: _Positive | None = None
 
     NEUTRAL: ClassVar[dict[str, tuple[Any, ...]]] = Embedding.NEUTRAL | {
         "max_chunks_per_doc": (1,),
-        "max_tokens_per_doc": (),
         "rank_fields": ([], ["text"]),
     }
 
