@@ -30,7 +30,7 @@ _GATHERED, _GATHERINGS = 32, 3
 Cases = dict[int, tuple[np.ndarray, np.ndarray]]
 
 
-def _on_pool(address: str, name: str, awaited: bool) -> Callable:
+def on_pool(address: str, name: str, awaited: bool) -> Callable:
     model = tb.lookup(name, device=tb.connect(address, backend="gpu", op_fallback=False).device)
     return (lambda ids: model(ids).numpy_async()) if awaited else (lambda ids: model(ids).numpy())
 
@@ -62,7 +62,7 @@ def _start(address: str, stack: ExitStack) -> dict[tuple[Encoder, int], tuple[Se
             theirs[encoder, calls] = stack.enter_context(_crowd(encoder, cases[encoder], client, calls, True))
         for encoder, calls in kinds:
             published[encoder].result()
-            model = partial(_on_pool, address, encoder.name, calls > 1)
+            model = partial(on_pool, address, encoder.name, calls > 1)
             ours[encoder, calls] = stack.enter_context(_crowd(encoder, cases[encoder], model, calls))
     for server, process in zip(servers.values(), processes):
         packed_server.wait_for(server, process)

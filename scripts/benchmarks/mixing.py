@@ -61,7 +61,7 @@ def run(address: str) -> Iterator[Row]:
             return stack.enter_context(Senders(scripts))
 
         crowds = (
-            crowd(partial(encoding._on_pool, address, MINILM.name, False), pipelined=False),
+            crowd(partial(encoding.on_pool, address, MINILM.name, False), pipelined=False),
             crowd(partial(packed_server.Client, socket), pipelined=True),
         )
         packed_server.wait_for(socket, server)

@@ -13,7 +13,7 @@ from tensorbroker_protocol.errors import Failure
 from tensorbroker_protocol.host.copying import copy_of
 from tensorbroker_protocol.host.mapped import drop_pages
 from tensorbroker_protocol.host.shared_memory import SegmentRef
-from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
+from tensorbroker_protocol.ops.dtypes import DTYPES, Array, Spec, raw_bytes
 
 # From those of a run's inputs that are known on the host, by their positions, to the cause of its IndexError.
 Explain = Callable[[Mapping[int, Array]], str | None]
@@ -56,7 +56,7 @@ class FileData(HostData):
 
 
 def private_copy(array: Array, spec: Spec) -> HostData:
-    return HostData(np.array(array, spec.dtype, order="C"))
+    return HostData(np.array(array, DTYPES[spec.dtype], order="C"))
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 import difflib
 from collections import ChainMap
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -178,7 +178,11 @@ def _described(port: Port) -> str:
 
 def _checked(port: Port, value: Any) -> Any:
     """Python numbers and lists take the input's dtype. An array must have it already."""
-    if type(value) is np.ndarray and NAMES.get(value.dtype, "") == port.dtype and _fits(port.shape, value.shape):
+    if (
+        type(value) is np.ndarray
+        and NAMES.get(value.dtype, "") == port.dtype
+        and _host_fits(port.shape, value.shape)
+    ):
         return value
     if port.dtype in BY_NAME:
         is_narrow = isinstance(value, np.ndarray | np.generic) and value.dtype.name == port.dtype
@@ -202,9 +206,9 @@ def _checked(port: Port, value: Any) -> Any:
 def _fits(wanted: Sequence[Any] | None, shape: Sequence[int]) -> bool:
     if wanted is None:
         return True
-    if len(wanted) != len(shape):
-        return False
-    for want, size in zip(wanted, shape):  # noqa: SIM110, since a generator would take twice as long
-        if type(want) is int and want != size:
-            return False
-    return True
+    return len(wanted) == len(shape) and all(
+        type(want) is not int or want == size for want, size in zip(wanted, shape)
+    )
+
+
+_host_fits = lru_cache(2**10)(_fits)  # a tensor's sizes may be symbols, which are no keys

@@ -4,9 +4,10 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache, partial
 from time import perf_counter
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
+from msgspec import Struct
 
 from tensorbroker._client import default_session
 from tensorbroker._graph import dtypes, ops, tape, tracing, trees
@@ -43,16 +44,20 @@ class _Dropped(Exception):
     """A tensor that the trace reads has just been replaced."""
 
 
-class _Linked(NamedTuple):
+class _Linked(Struct):
     """A trace with its published tensors bound, so that a call does no work for them."""
 
     program: weakref.ref[Program]  # weakly, since it keeps the weights in the store
     scalars: bytes  # that each call gives
-    inputs: list[Argument | Captured | Computed | Drawn | HostData | Node | weakref.ref[Storage]]  # the others
     session: Session | None  # of the weights
     tensors: Tensors  # that it was made for
     weight_change: object  # the last one before it was made
     explain: Explain | None
+    # The other inputs, each with its place among them.
+    arguments: list[tuple[int, int]] = []  # by position
+    captured: list[tuple[int, Captured | Node | weakref.ref[Storage]]] = []
+    made: list[tuple[int, Computed | Drawn | HostData]] = []  # on the host
+    count: int = 0
 
 
 class Compiled:
@@ -93,7 +98,7 @@ class Compiled:
             if found is None:
                 key, found = self._traced(function, positional, named, find)
             try:
-                return self._run(*found, key, leaves)
+                return self._run(found[0], found[1], key, leaves)
             except _NotDerived:
                 if find is Traces.plainly:
                     raise
@@ -150,9 +155,16 @@ class Compiled:
         program = program_of(recording.structure, bound, self._batch)
         if weights:
             program = with_weights(program, len(inputs), weights)
-        others = [inputs[place] for place in sorted(inputs) if place not in weights]
         explain = partial(_bad_index, self._tables, recording.sources) if self._tables else None
-        linked = _Linked(weakref.ref(program), own, others, session, tensors, change, explain)
+        linked = _Linked(weakref.ref(program), own, session, tensors, change, explain)
+        for place, source in enumerate([inputs[place] for place in sorted(inputs) if place not in weights]):
+            if type(source) is Argument:
+                linked.arguments.append((place, source.position))
+            elif isinstance(source, Computed | Drawn | HostData):
+                linked.made.append((place, source))
+            else:
+                linked.captured.append((place, source))
+            linked.count += 1
         self._linked[recording] = linked
         return linked, program
 
@@ -166,24 +178,14 @@ class Compiled:
             or (program := linked.program()) is None
         ):
             linked, program = self._link(recording, tensors)
-        session, may_fail = linked.session, recording.may_fail
-        inputs: list[Any] = linked.inputs.copy()
-        on_host, has_published = [], False
-        for place, source in enumerate(linked.inputs):
-            if type(source) is Argument and isinstance(leaf := leaves[source.position], Tensor):
-                node = node_of(leaf)
-            elif type(source) is weakref.ref:
-                if (tensor := source()) is None:
-                    raise _Dropped
-                node = tensor._node
-            elif type(source) is Captured:
-                node = source.tensor._node  # a base lasts while its views do, even if it was disposed
-            elif type(source) is Node:
-                node = source
-            else:
-                on_host.append(place)
-                continue
-            inputs[place] = node
+        session, may_fail, has_published = linked.session, recording.may_fail, False
+        inputs: list[Any] = [None] * linked.count
+        for place, position in linked.arguments:
+            if isinstance(leaf := leaves[position], Tensor):
+                inputs[place] = node_of(leaf)
+        for place, source in linked.captured:
+            inputs[place] = _captured_node(source)
+        for node in filter(None, inputs):
             may_fail |= node.may_fail
             has_published |= node.op == PUBLISHED
             if node.owner is not session or node.op == "disposed":
@@ -191,18 +193,14 @@ class Compiled:
         if session is None:
             given = [base_node(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
             session = session_of(given[0]) if given else default_session()
-        for place in on_host:
-            if type(source := inputs[place]) is Argument:
-                inputs[place] = session.host_copy(leaves[source.position], key[1 + source.position])
-            elif derived := bound.derived.get(place):
+        for place, position in linked.arguments:
+            if inputs[place] is None:
+                inputs[place] = session.host_copy(leaves[position], key[1 + position])
+        for place, made in linked.made:
+            if derived := bound.derived.get(place):
                 inputs[place] = Node(SOURCE, derived[0], session, derived[1])
-            elif isinstance(source, HostData):
-                inputs[place] = self._constant(session, source)
             else:
-                array = _guarded(source.draw) if isinstance(source, Drawn) else _guarded(source.at, bound.values)
-                inputs[place] = node = session.host_copy(array, Spec(NAMES[array.dtype], array.shape))
-                if type(source) is Computed and array.nbytes <= _DERIVED_BYTES:
-                    bound.derived[place] = node.spec, cast(HostData, node.payload)
+                inputs[place] = self._made(session, bound, place, made)
         nodes: Sequence[Node] = inputs
         if has_published:
             program, nodes = bind_published(program, inputs)
@@ -214,8 +212,9 @@ class Compiled:
             session.exact_sizes[bound.obstacle] += 1
         call = Call(program, linked.scalars, nodes, bound.specs, bound.small, bound.sizes, linked.explain)
         nodes = session.call(call) if bound.specs else []
-        for node in nodes if may_fail else ():
-            node.may_fail = True
+        if may_fail:
+            for node in nodes:
+                node.may_fail = True
         if (recorder := session.connection.recorder) is not None:
             recorder.add("client", "call", started)
         if is_lone:
@@ -223,6 +222,15 @@ class Compiled:
         return trees.rebuild(
             recording.nesting, (Tensor(nodes[x.position]) if type(x) is Output else x for x in results)
         )
+
+    def _made(self, session: Session, bound: Bound, place: int, source: Computed | Drawn | HostData) -> Node:
+        if isinstance(source, HostData):
+            return self._constant(session, source)
+        array = _guarded(source.draw) if isinstance(source, Drawn) else _guarded(source.at, bound.values)
+        node = session.host_copy(array, Spec(NAMES[array.dtype], array.shape))
+        if type(source) is Computed and array.nbytes <= _DERIVED_BYTES:
+            bound.derived[place] = node.spec, cast(HostData, node.payload)
+        return node
 
     def _constant(self, session: Session, data: HostData) -> Node:
         constants = self._constants.get(session)
@@ -240,6 +248,14 @@ class Compiled:
 
 def checked_precision(precision: str) -> str:
     return values.named("precision", partial(values.parse_choice, PRECISIONS), precision)
+
+
+def _captured_node(source: Captured | Node | weakref.ref[Storage]) -> Node:
+    if isinstance(source, weakref.ref):
+        if (tensor := source()) is None:
+            raise _Dropped
+        return tensor._node
+    return source if isinstance(source, Node) else source.tensor._node  # a base lasts while its views do
 
 
 def _session_with(node: Node, session: Session | None) -> Session:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from tensorbroker._graph.nodes import are_small
 from tensorbroker._graph.origins import HostData
 from tensorbroker._programs.comparison import agree
@@ -30,7 +32,7 @@ Trace = Callable[[Key, Symbols | None], Recording]
 Names = Sequence[Sequence[Any] | None]  # for each array's axes: a number if it is fixed, else a name or None
 
 
-class Bound(NamedTuple):
+class Bound(Struct, frozen=True):
     """A trace at one call's sizes."""
 
     recording: Recording

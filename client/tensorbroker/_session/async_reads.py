@@ -11,15 +11,14 @@ import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine
-from itertools import groupby
-from operator import attrgetter, methodcaller
-from queue import SimpleQueue
+from operator import attrgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from tensorbroker._graph.nodes import Call, Node
 from tensorbroker._graph.origins import HostData
-from tensorbroker._session.alarms import Alarms, release
+from tensorbroker._session.alarms import Alarms, wake
+from tensorbroker._session.background import OnDemandThread
 from tensorbroker._session.connection import Connection, closed
 from tensorbroker._session.reader import Reader, known_value
 from tensorbroker._session.retries import Request
@@ -40,7 +39,7 @@ _READS_PER_TURN = compute.CREDIT_BYTES // compute.CALL_COST
 _READS_PER_MESSAGE = 16
 # Making room for a result of this size, or copying it, takes long enough that a thread does it.
 _LARGE_BYTES = 2**20
-_is_large, _loop_of = attrgetter("is_large"), methodcaller("get_loop")
+_is_large = attrgetter("is_large")
 
 
 class _Read(Request, kw_only=True):
@@ -75,8 +74,8 @@ class AsyncReads:
         self._again: deque[_Read] = deque()  # which failed for a passing reason, or which a loop could not send
         self._waiting: OrderedDict[_Read, None] = OrderedDict()
         self._late: OrderedDict[_Read, None] = OrderedDict()  # which have used half of their time
-        self._sending = _Thread("tensorbroker sends", self._send_all)
-        self._receiving = _Thread("tensorbroker receives", self._receive_all)
+        self._sending = OnDemandThread("tensorbroker sends", self._send_all)
+        self._receiving = OnDemandThread("tensorbroker receives", self._receive_all)
         self._channels: deque[Channel] = deque()  # that have reads in flight
         self._visits = _Visits()
         self._alarms = Alarms()
@@ -85,7 +84,8 @@ class AsyncReads:
         self._fetches_lock = threading.Lock()
 
     def start(self, node: Node, seconds: float | None, writeable: bool) -> Coroutine[Any, Any, Array]:
-        read = _Read((node,), Deadline(seconds), writeable=writeable, is_large=node.spec.nbytes >= _LARGE_BYTES)
+        is_large = not (type(call := node.payload) is Call and call.small) and node.spec.nbytes >= _LARGE_BYTES
+        read = _Read((node,), Deadline(seconds), writeable=writeable, is_large=is_large)
         try:
             if (known := known_value(node)) is None:
                 self._start(read, node)
@@ -310,7 +310,7 @@ class AsyncReads:
                     waiters.append(read.waiter)
         finally:
             # Waking a loop hands it the interpreter, so that is done once for all the answers that came together.
-            _wake(waiters, loop)
+            wake(waiters, loop)
 
     def _take(self, read: _Read, answer: Answer | None) -> bool:
         """True if that gives the read its outcome. Otherwise it is for the sending thread to go on with."""
@@ -337,40 +337,7 @@ class AsyncReads:
     def _end(self, read: _Read, outcome: Array | Exception) -> None:
         if not read.deadline.cancelled:
             read.outcome = outcome
-            _wake([] if read.waiter is None else [read.waiter], None)
-
-
-class _Thread:
-    """Calls a function after each `wake`. It runs only from the first, since most programs have no event loop."""
-
-    def __init__(self, name: str, work: Callable[[], None]) -> None:
-        self._name = name
-        self._work = work
-        self._wakes: SimpleQueue[None] = SimpleQueue()
-        self._stopping = False
-        self._running = threading.Lock()
-
-    def wake(self) -> None:
-        if self._wakes.empty():
-            self._wakes.put(None)
-        if self._running.acquire(blocking=False):
-            try:
-                threading.Thread(target=self._run, name=self._name, daemon=True).start()
-            except RuntimeError:
-                self._running.release()
-                raise
-
-    def stop(self) -> None:
-        self._stopping = True
-        self._wakes.put(None)
-
-    def _run(self) -> None:
-        while not (self._stopping and self._wakes.empty()):
-            self._wakes.get()
-            self._work()
-        self._running.release()
-        if not self._wakes.empty():
-            self.wake()  # a read that raced with the closing of its client must still end
+            wake([] if read.waiter is None else [read.waiter], None)
 
 
 def _pop(reads: OrderedDict[_Read, None], newest: bool) -> _Read | None:
@@ -385,12 +352,3 @@ def _is_for_later(error: BaseException, patience: Deadline | None) -> bool:
     if isinstance(error, ConnectionError):
         return not isinstance(error, WorkerLost)
     return not isinstance(error, Exception) or (patience is not None and isinstance(error, Timeout))
-
-
-def _wake(waiters: "list[Future[None]]", running: "AbstractEventLoop | None") -> None:
-    for loop, group in groupby(waiters, _loop_of):
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            if loop is running:
-                release(*group)
-            else:
-                loop.call_soon_threadsafe(release, *group)

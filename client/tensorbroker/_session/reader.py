@@ -14,7 +14,7 @@ from zmq import Frame
 from tensorbroker._graph.nodes import Call, Node
 from tensorbroker._graph.origins import HostData, Origin, RemoteValue
 from tensorbroker._session.connection import Connection
-from tensorbroker._session.fallbacks import warn_of_fallback
+from tensorbroker._session.fallbacks import warn_of_ops
 from tensorbroker._session.retries import Request, Retries
 from tensorbroker._session.sender import Sender
 from tensorbroker._session.shared_memory import SHARED_BYTES
@@ -223,7 +223,5 @@ class Reader:
         if request.sent_at and (recorder := self._connection.recorder) is not None:
             recorder.waited(request.number, request.sent_at)
         assert request.worker is not None
-        fallbacks = request.worker.channel.fallbacks
-        while fallbacks:
-            reason, remedy = fallbacks.popleft()
-            warn_of_fallback(f"an op ran on the worker's CPU, because {reason}. {remedy}".rstrip())
+        if request.worker.channel.fallbacks:
+            warn_of_ops(request.worker.channel.fallbacks)

@@ -91,11 +91,12 @@ class Sender:
     def leave_to_read(self, node: Node) -> None:
         """An async read sends the work that it needs when its turn comes, and none of it if it times out first."""
         self._ahead.clear()
-        unvisited = list(call.inputs) if type(call := node.payload) is Call else []
+        unvisited = [node.payload] if type(node.payload) is Call else []
         while unvisited:
-            if type(call := unvisited.pop().payload) is Call and not call.awaited:
-                call.awaited = True
-                unvisited += call.inputs
+            for source in unvisited.pop().inputs:
+                if type(call := source.payload) is Call and not call.awaited:
+                    call.awaited = True
+                    unvisited.append(call)
 
     def send_unsent(self, worker: WorkerState, deadline: Deadline) -> None:
         """Queue all that has been kept back. It is for the holder of the lock."""
@@ -181,7 +182,8 @@ class _Ahead(threading.local):
         self._counted: WeakSet[HostData] = WeakSet()  # an upload and several calls may have the same array
 
     def clear(self) -> None:
-        self._total = self._largest = 0
+        if self._total:
+            self._total = self._largest = 0
 
     def is_synchronous(self, loop: "AbstractEventLoop") -> bool:
         import asyncio  # it is slow to import, and whoever has a loop has it already

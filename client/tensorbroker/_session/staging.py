@@ -104,8 +104,8 @@ class Staging:
         for node in nodes:
             payload = node.payload
             if isinstance(payload, HostData) and not node.tensors and node.readers <= 0:
-                if payload.array.nbytes <= room:
-                    room -= payload.array.nbytes
+                if (size := payload.array.nbytes) <= room:
+                    room -= size
                     inputs.append(payload.array.tobytes())
                     continue
                 if channel.shared_memory and (segment := payload.ref()):
