@@ -114,6 +114,15 @@ def test_a_crowd_that_would_keep_the_loop_and_a_gpu_waiting_in_turn_goes_in_halv
     assert worker.lanes.counters.batches == sizes
 
 
+def test_a_program_forgets_its_oldest_sizes_and_still_serves_them():
+    worker, one = Worker(), caller()
+    for length in [*range(2, 1500), 2]:
+        worker.submit(one, length)
+    assert len(worker.model.program.by_sizes) < 1400
+    while worker.model.waiting:
+        assert set(worker.next_batch()) == {one}
+
+
 def test_a_newcomer_to_a_busy_model_cannot_spend_the_time_for_which_it_was_away():
     worker, old, new = Worker(), caller(served=100), caller()
     worker.lanes.scheduler.uncontested(old.share, Lane.DEVICE)

@@ -115,7 +115,8 @@ class Compiled:
 
     def _known(self, function: Callable[..., Any], key: Key) -> Found | None:
         """It takes no lock, so a call that needs no trace never waits for another thread's."""
-        return (bound := self._traces.bound.get(key) or self._traces.general(key)) and (bound, ())
+        bound = self._traces.bound.get(key) or self._traces.general(key)
+        return None if bound is None else (bound, ())
 
     def _traced(self, function: Callable[..., Any], positional: Any, named: Any, find: Find) -> tuple[Key, Found]:
         while True:

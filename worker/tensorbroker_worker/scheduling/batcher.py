@@ -57,8 +57,8 @@ class Batcher:
     def submit(self, call: Call) -> None:
         model = call.model
         # A run that is replayed may leave some outputs out, and so needs another plan than its model's other calls.
-        may_queue = call.wanted is model.program.all_outputs and call.wanted
-        may_queue = may_queue and not (call.held and any(map(_failure, call.held)))
+        is_whole = call.wanted and call.wanted is model.program.all_outputs
+        may_queue = is_whole and not (call.held and any(map(_failure, call.held)))
         if may_queue and call.deadline < inf:
             model.has_deadlines = True
         elif not (may_queue and model.merge):

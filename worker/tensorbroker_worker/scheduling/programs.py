@@ -187,7 +187,7 @@ class Program:
         if sizes not in self.by_sizes:
             if len(self.by_sizes) >= _MAX_SIZES:
                 # A resized plan refers back to its SizedProgram, and this breaks that cycle.
-                self.by_sizes.pop(next(iter(self._by_sizes))).resized.clear()
+                self.by_sizes.pop(next(iter(self.by_sizes))).resized.clear()
             self.by_sizes[sizes] = SizedProgram(self, sizes, variant, known)
         return self.by_sizes[sizes]
 
