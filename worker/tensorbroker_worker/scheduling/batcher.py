@@ -84,7 +84,7 @@ class Batcher:
             if lane in lanes and lanes.scheduler.uncontested(first, lane):
                 lanes.tasks.begin(self._serve(model, lane, len(shares)))
             else:
-                model.turn = turn = Signal[None]()
+                turn = model.turn = Signal()
                 lanes.tasks.begin(self._serve(model, lane, len(shares)))
                 for share in shares:
                     lanes.scheduler.ask(share, lane, turn)

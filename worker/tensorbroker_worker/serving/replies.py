@@ -65,6 +65,8 @@ class Replies:
             self.flush()
         self._waiting.append(Raw(packed))
         self._waiting_bytes += len(packed)
+        if not self.owed:
+            return self.flush()  # it need not wait for the other clients' answers
         self._unsent[self] = None
         return None
 
