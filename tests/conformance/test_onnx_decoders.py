@@ -1,5 +1,7 @@
 """Each way in which exports write a decoder takes the paged form, and gives onnxruntime's greedy texts."""
 
+from unittest import mock
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +11,7 @@ import tensorbroker as tb
 from support.decoders import KV_HEADS, POSITIONS, TOKENS, decoder, feed
 from support.models import parsed, reference
 from support.texts_beside_a_peer import Peer, paged_form, prompts
+from tensorbroker._models.decoder import Decoder
 from tensorbroker_protocol.ops.segments import UNLIMITED
 
 DEPTH, WINDOW = 16, 14
@@ -249,6 +252,20 @@ def test_a_stored_mask_that_is_no_window_is_obeyed_in_the_clients_loop(cpu):
     peer = peer_of(stored_mask(table))
     with pytest.warns(tb.FallbackWarning, match="runs in the client"):
         peer.alone(peer.model(), *prompts(9), 5)
+
+
+def test_streams_that_start_together_share_one_trace(cpu):
+    model = (peer := peer_of(spelt_out())).model()
+    with mock.patch.object(Decoder, "_traced", autospec=True, side_effect=Decoder._traced) as traced:
+        peer.together(model, prompts(*range(2, 10)), 2)
+    assert traced.call_count == 1
+
+
+def test_a_classifier_is_refused_without_a_trace(cpu):
+    model = tb.onnx.load(
+        parsed("m (int64[b, n] input_ids) => (float[b, n] logits) { logits = Cast<to = 1>(input_ids) }")
+    )
+    assert "the axes batch, position and token" in model._decoder.refusal
 
 
 @pytest.mark.parametrize(

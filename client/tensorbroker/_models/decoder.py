@@ -3,7 +3,9 @@
 The worker gives the program's attention a cache in pages, so an export's own past is left empty.
 """
 
+import os
 import re
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.messages.compute import IDS, MAX_CONTEXT
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.symbolic.formulas import Guards
+from tensorbroker_protocol.symbolic.polynomials import TooComplex
 from tensorbroker_protocol.symbolic.symbols import LEAST, Symbols, alike
 
 _PAST = re.compile(r"past_key_values\.\d+\.(key|value)")
@@ -71,6 +74,7 @@ class Decoder:
         self._masks = [(entry((), x).digest, x) for x in weights.values() if may_be_mask(x)]
         self._key = (*[(name, x.dtype, x.shape) for name, x in weights.items()], *[own for own, _ in self._masks])
         self._bound: BoundDecoder | None = None
+        self._locks: dict[int, threading.Lock] = {}
         self.refusal = _refusal(graph)
         text, rows = graph.text or {}, dict(tables(graph, lambda key: weights[key].shape).values())
         self.ends: tuple[int, ...] = tuple(text.get("end_tokens", ()))
@@ -80,15 +84,17 @@ class Decoder:
     @property
     def is_traced(self) -> bool:
         """If not, `bound` may take seconds."""
-        return self._key in self._traces
+        return self._bound is not None or self._key in self._traces
 
     def bound(self) -> BoundDecoder:
         """Raises Unsupported for a model that cannot generate."""
         if self._bound is None:
             if self.refusal is not None:
                 raise Unsupported(self.refusal)
-            if self._key not in self._traces:
-                self._traces[self._key] = self._traced(_LENGTH)
+            # Streams that start together share one trace. A forked child must not wait for a thread that it lacks.
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if self._key not in self._traces:
+                    self._traces[self._key] = self._traced(_LENGTH)
             recording, inputs, length, context, self.vocabulary = self._traces[self._key]
             self.context = min(filter(None, (self.context, context)), default=None)
             held: list[Any] = [node_of(tensor).origin for tensor in self._weights.values()]
@@ -116,6 +122,8 @@ class Decoder:
             recording = Recording(logits_of, nesting, [ids], weights, scope, self._graph.precision)
         except tracing.NeedsValue as need:
             raise _refused(str(need), OWN_LOOP) from None
+        except (ValueError, TypeError, IndexError, TooComplex) as error:
+            raise _refused(f"it fails on a text with an empty past: {error}", OWN_LOOP) from error
         finally:
             scope.open = False
         (text,) = found
@@ -123,7 +131,7 @@ class Decoder:
             raise _refused("it is a hybrid, which mixes tokens by convolutions and not only by attention", _DENSE)
         if fixed := scope.fixed.get(0):
             raise _refused(f"a text's length is needed as a plain number in {fixed.place}", OWN_LOOP)
-        # That a length is not some other size only ever spares a view, so it changes no logits.
+        # Later tokens change no earlier logits, so a path for one length alone must give what this one does.
         scope.zero = {terms: True for terms, is_zero in scope.zero.items() if is_zero}
         if not (guards := Guards(scope)).hold([LEAST]):  # it has taken a branch that is only for longer texts
             return self._traced(LEAST)
@@ -181,8 +189,8 @@ def _lacking(graph: Graph, others: Sequence[str]) -> Iterator[str]:
         yield f"to be a causal language model, and its task is {task!r}"
     if "input_ids" not in [port.name for port in graph.inputs]:
         yield "an input named input_ids"
-    if "logits" not in [port.name for port in graph.outputs]:
-        yield "an output named logits"
+    if not any(name == "logits" and (shape is None or len(shape) == 3) for name, _, shape in graph.outputs):
+        yield "an output named logits, with the axes batch, position and token"
     pasts = [port for port in graph.inputs if _PAST.fullmatch(port.name)]
     if fixed := [port.name for port in pasts if all(type(size) is int for size in (port.shape or ())[1:])]:
         yield f"a past whose length can vary, which {fixed[0]} is not"
