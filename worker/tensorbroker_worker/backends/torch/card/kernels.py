@@ -18,7 +18,7 @@ from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.kernels.tensors import fused_arguments
 
 _CURRENT_CARD = torch.device("cuda")
-_OVERLAPPING_CAPABILITY = 90
+_OVERLAPPING_CAPABILITY, _OVERLAPPING_DRIVER = 90, 12030  # from CUDA 12.3 on, a graph's kernels may overlap
 _unused: deque[Any] = deque()
 
 
@@ -39,7 +39,9 @@ class Module:
             target, size_of, get = b"sm_%d" % known, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
         else:
             target, size_of, get = b"compute_%d" % known, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
-        self._overlaps = known >= _OVERLAPPING_CAPABILITY
+        self._overlaps = (
+            known >= _OVERLAPPING_CAPABILITY and checked(driver.cuDriverGetVersion()) >= _OVERLAPPING_DRIVER
+        )
         # A product and a sum round apart, as NumPy's do.
         options = [b"--gpu-architecture=" + target, b"--fmad=false", b"--std=c++17"]
         program = checked(nvrtc.nvrtcCreateProgram((PRELUDE + text).encode(), b"fused.cu", 0, [], []))

@@ -63,7 +63,7 @@ def attention(
 
     per_part, per_call = pairs_at_once(step)
     found = batches(step.attrs, query_starts.tolist(), key_starts.tolist(), per_call)
-    return in_parts(step, query, found, taken, per_part)
+    yield from in_parts(step, query, found, taken, per_part)
 
 
 def pairs_at_once(step: Step) -> tuple[float, int]:

@@ -29,7 +29,7 @@ def attention(
     new, found = _plan(step.attrs, per_call, *(x.tobytes() for x in (starts, pasts, firsts, pages[:used])))
     places = cache.view(len(cache) // (groups * (depth + width)), groups, depth + width)
     places.index_copy_(0, new, torch.cat((key[: len(new)], value[: len(new)]), 2))
-    return in_parts(step, query, found, taken, per_part)
+    yield from in_parts(step, query, found, taken, per_part)
 
 
 # All of a step's layers have the same table, and a model has few kinds of layer.
