@@ -100,20 +100,6 @@ def test_a_packed_batch_is_bounded_by_its_time():
     assert max(worker.lanes.counters.batches) == 6
 
 
-@pytest.mark.parametrize(
-    ("callers", "each", "sizes"), [(48, 1e-5, {24: 2}), (48, 1e-6, {48: 1}), (12, 1e-4, {12: 1})]
-)
-def test_a_crowd_that_would_keep_the_loop_and_a_gpu_waiting_in_turn_goes_in_halves(callers, each, sizes):
-    worker = Worker()
-    worker.memory.device = SimpleNamespace(is_gpu=True)
-    for number in range(callers):
-        worker.submit(caller(), 2 + number % 2)
-        worker.model.program.at((2 + number % 2,)).seconds = (1e-4, each)
-    while worker.model.waiting:
-        worker.next_batch()
-    assert worker.lanes.counters.batches == sizes
-
-
 def test_a_program_forgets_its_oldest_sizes_and_still_serves_them():
     worker, one = Worker(), caller()
     for length in [*range(2, 1500), 2]:

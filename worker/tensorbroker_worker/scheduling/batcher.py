@@ -38,8 +38,6 @@ _TOO_LATE = Failure.of(Timeout("the worker is too busy to answer within the time
 _SHORT_SECONDS = 0.05
 # One of a model's batches is packed and copied while the one before it is computed.
 _RUNNING_BATCHES = 2
-# The loop takes longer over half of this many calls than over one more batch.
-_LEAST_TO_HALVE = 32
 _failure, _virtual_time = attrgetter("failure"), attrgetter("caller.share.weighted_seconds")
 
 
@@ -160,8 +158,6 @@ class Batcher:
         candidates = _in_time(model, now) if model.has_deadlines and model.waiting else model.waiting
         if not candidates:
             return None
-        if not model.running and len(candidates) >= _LEAST_TO_HALVE and self._pays_to_halve(candidates):
-            candidates = candidates[: len(candidates) // 2]
         attempt = None
         if model.packable and (attempt := self._packer.attempt(model, candidates[0].sized)) is None:
             return None  # until it is known whether the calls can be packed
@@ -172,11 +168,6 @@ class Batcher:
             taken = set(calls)
             model.waiting = [call for call in model.waiting if call not in taken]
         return calls, choice
-
-    def _pays_to_halve(self, calls: list[Call]) -> bool:
-        """A crowd that goes as one comes back as one, so the device and the loop would each wait for the other."""
-        device, once = self._memory.device, calls[0].sized.seconds[0]
-        return device is not None and device.is_gpu and sum([call.sized.seconds[1] for call in calls]) >= once
 
     def _job(self, calls: Sequence[Call], granted: Lane | None = None) -> Job:
         job = Job(self._lanes, [call.caller.share for call in calls], granted)
