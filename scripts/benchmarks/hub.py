@@ -38,6 +38,9 @@ def _rows(address: str, backend: str, layers: int) -> Iterator[Row]:
         if not (encoder := os.environ.get("HUB_ENCODER")):
             snapshot_download(MINILM, allow_patterns=["*.json", "model.safetensors"])
         source = encoder or f"hf://{MINILM}"
+        # pip compiles modules as it installs them. Where it was told not to, this uncounted load does so.
+        with tb.LocalPool(devices=()) as other:
+            in_new_process(_ours, other.address, "cpu", source)
         ours, peer, _ = _beside_transformers(address, backend, source, "AutoModel", 1e-4)
         yield Row("MiniLM, from its name to a first answer", "s", ours, "transformers", peer, ours, at_most=15)
         size = decoders.write(decoders.LARGE._replace(layers=layers), Path(folder), "bfloat16")

@@ -99,6 +99,17 @@ def test_a_size_of_one_takes_its_own_branch(cpu):
             agrees(model, module, torch.rand(shape))
 
 
+def test_a_product_with_an_expanded_batch_takes_one_export(cpu):
+    def angles(positions):
+        frequencies = torch.arange(4.0)[None, :, None].expand(positions.shape[0], -1, 1)
+        return frequencies @ positions[:, None, :]
+
+    model, module = loaded(angles, torch.rand(2, 5), free=(0, 1))
+    assert all(("eq", ("size", 0, 0), 1) not in graph.guards for graph in model._blueprint.graph.variants)
+    for shape in ((1, 1), (1, 7), (3, 2)):
+        agrees(model, module, torch.rand(shape))
+
+
 def test_python_sees_the_shape_that_a_squeeze_gives(cpu):
     model, module = loaded(lambda x: x * x.squeeze().ndim + x.squeeze(0).shape[0], torch.rand(3, 4), free=(0,))
     for rows in (1, 2):

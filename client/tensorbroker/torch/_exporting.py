@@ -23,7 +23,7 @@ from tensorbroker._models.aten.numbers import Formula, broken, value
 from tensorbroker._models.graph import Graph, Port
 from tensorbroker.torch._convert import Converted, Own, convert
 from tensorbroker.torch._examples import Example, example_of
-from tensorbroker.torch._ops import WholeRecurrences
+from tensorbroker.torch._ops import FreeSizes
 from tensorbroker_protocol.errors import Unsupported
 
 _MOST_TRIES = 15  # every set of four sizes
@@ -74,7 +74,7 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
 def _export(module: torch.nn.Module, example: Example, known: Mapping[str, Any] = {}) -> Converted:
     shapes = {name: {axis: _hint(dim) for axis, dim in axes.items()} for name, axes in example.freed.items()}
     try:
-        with WholeRecurrences():
+        with FreeSizes():
             flat = _Flat(module, example)
             program = torch.export.export(flat, (example.tensors,), dynamic_shapes=(shapes,), strict=False)
     except Exception as error:

@@ -3,6 +3,9 @@
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+_PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 
 
 @torch.library.custom_op("tensorbroker::attention", mutates_args=())  # type: ignore[untyped-decorator]
@@ -58,8 +61,12 @@ recurrent.register_fake(
 )
 
 
-class WholeRecurrences(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """While it is active, recurrent layers call `recurrent`, unless they train or take packed sequences."""
+class FreeSizes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Replaces ops whose export would narrow a size for no reason in their values.
+
+    Recurrent layers call `recurrent`, unless they train or take packed sequences. A product of two equal batches
+    is `bmm`, since `matmul` asks whether an expanded batch is 1, and that size would need an export of its own.
+    """
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function in (torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh) and len(arguments) == 9:
@@ -69,4 +76,11 @@ class WholeRecurrences(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return recurrent(
                     function.__name__, x, initial, list(weights), has_biases, 1 + both_ways, batch_first
                 )
+        if function in _PRODUCTS and not keywords and _are_equal_batches(*arguments):
+            return torch.bmm(*arguments)
         return function(*arguments, **keywords or {})
+
+
+def _are_equal_batches(a: Any, b: Any) -> bool:
+    are_batches = all(isinstance(x, torch.Tensor) and x.ndim == 3 for x in (a, b))
+    return are_batches and bool(statically_known_true(a.shape[0] == b.shape[0]))
