@@ -12,7 +12,7 @@ from tensorbroker_protocol.messages.status import PublishedStatus, Usage
 
 def sizes(weights):
     """Each word is a tensor, of a byte for each letter."""
-    return {hashlib.sha256(word.encode()).hexdigest(): len(word) for word in weights.split()}
+    return {join_prefixes([hashlib.sha256(word.encode()).hexdigest()]): len(word) for word in weights.split()}
 
 
 def publish(names, before=None):
@@ -26,7 +26,7 @@ def publish(names, before=None):
 
 def called(weights, calls=1, **more):
     counts = Counts(Histogram((0, calls), calls * 0.0004), started=calls, queue_seconds=calls * 0.0001)
-    model = ModelUsage(join_prefixes(sizes(weights)), sum(sizes(weights).values()), counts, **more)
+    model = ModelUsage(b"".join(sizes(weights)), sum(sizes(weights).values()), counts, **more)
     return Usage(models=(model,), resident=model.weights, published_bytes=model.weight_bytes)
 
 

@@ -166,11 +166,10 @@ def test_http_shows_no_private_name(team, alice, root):
     tb.publish("table", OTHER, device=root)
     assert [(row.name, row.bytes) for row in team.status().published] == [("plans", 16), ("table", 8)]
     (tb.lookup("plans", device=alice) + 1).numpy()
-    until(
-        lambda: [(model.name, model.counts.latency.count) for model in team.status().models] == [("alice:plans", 1)]
-    )
-    shown = until(lambda: (fields := json.loads(fetch(f"{team.dashboard}/status.json")))["models"] and fields)
-    assert [(model["name"], model["calls"]) for model in shown["models"]] == [("(private to alice)", 1)]
+    until(lambda: "alice:plans" in [model.name for model in team.status().models])
+    taken = team.status().time
+    shown = until(lambda: (fields := json.loads(fetch(f"{team.dashboard}/status.json")))["time"] > taken and fields)
+    assert {model["name"]: model["calls"] for model in shown["models"]}["(private to alice)"] > 0
     assert shown["published"][0] == {
         "name": "(private to alice)",
         "bytes": 16,

@@ -4,12 +4,12 @@ A worker knows a model only as a program with the digests of its weights. Naming
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorbroker_protocol.cache import Cache
-from tensorbroker_protocol.messages.figures import join_prefixes, split_prefixes
+from tensorbroker_protocol.messages.figures import split_prefixes
 from tensorbroker_protocol.messages.status import PublishedStatus
 
 _VERSIONS = 4  # of each name, since clients go on calling one that has been replaced
@@ -17,12 +17,12 @@ _REMEMBERED_BYTES = 2**24
 
 
 class Listing(NamedTuple):
-    """A published object. `private_to` names its key, or is empty. `weights` are their bytes by digest."""
+    """`private_to` names the object's key, or is empty. `weights` are their bytes, by digests' prefixes."""
 
     row: PublishedStatus
     full_name: str
     private_to: str
-    weights: Mapping[str, int]
+    weights: dict[bytes, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,14 +46,14 @@ class Directory:
         self._holders: defaultdict[bytes, list[_Version]] = defaultdict(list)
         self._found: Cache[tuple[bytes, int], tuple[str, ...]] = Cache(_REMEMBERED_BYTES)
         self._measured: Cache[bytes, tuple[Counter[str], int]] = Cache(_REMEMBERED_BYTES)
-        for row, label, private_to, weights in listings:
-            key, current = (private_to, label), {join_prefixes([digest]): n for digest, n in weights.items()}
+        for row, label, private_to, current in listings:
+            key = (private_to, label)
             earlier = [] if before is None else before._history.get(key, [])
             self._history[key] = [current, *[sizes for sizes in earlier if sizes != current]][:_VERSIONS]
             if public and private_to:
                 row = PublishedStatus(label := f"(private to {private_to})", row.bytes)
             rows.append(row)
-            self.labels[label] = row.kind == "model" and bool(weights)
+            self.labels[label] = row.kind == "model" and bool(current)
             for sizes in self._history[key]:
                 self._sizes |= sizes
                 version = _Version(label, bool(private_to), sizes is current, sum(sizes.values()))
@@ -97,7 +97,7 @@ class Directories(NamedTuple):
     full: Directory = Directory((), public=False)
     public: Directory = Directory((), public=True)
 
-    def after(self, listings: Sequence[Listing]) -> "Directories":
+    def after(self, listings: Collection[Listing]) -> "Directories":
         full = Directory(listings, False, self.full)
         has_private = any(listing.private_to for listing in listings)
         return Directories(full, Directory(listings, True, self.full) if has_private else full)

@@ -27,6 +27,7 @@ from tensorbroker_protocol.errors import Error, Failure, ProtocolError
 from tensorbroker_protocol.host import places, sockets
 from tensorbroker_protocol.messages import objects
 from tensorbroker_protocol.messages.compute import CHUNK_BYTES
+from tensorbroker_protocol.messages.figures import join_prefixes
 from tensorbroker_protocol.messages.status import PublishedStatus
 from tensorbroker_protocol.ops.dtypes import Spec
 
@@ -58,6 +59,7 @@ class ObjectStore:
         """`clients` are those with a lease, which the broker's loop keeps up to date."""
         self.directories = Directories()  # replaced whole, so any thread may read it
         self._listed: Names | None = None
+        self._listings: dict[tuple[str, Object], Listing] = {}
         self._access = access
         self._limits = limits
         self._has_address = has_address
@@ -223,13 +225,9 @@ class ObjectStore:
 
     def _list_published(self) -> None:
         if (names := self._files.names()) is not self._listed:
-            listings = [self._listing(name, item) for name, item in names.seen_by(Caller()).items()]
-            self._listed, self.directories = names, self.directories.after(listings)
-
-    @staticmethod
-    def _listing(name: str, item: Object) -> Listing:
-        row = PublishedStatus(name, item.nbytes, item.kind, objects.version_of(item.entries), item.published)
-        return Listing(row, item.full_name, item.scope, item.weights)
+            seen = names.seen_by(Caller()).items()
+            self._listings = {pair: self._listings.get(pair) or _listing(*pair) for pair in seen}
+            self._listed, self.directories = names, self.directories.after(self._listings.values())
 
     def _check_naming(self, request: objects.Name | objects.MayName, caller: Caller) -> None:
         names = self._files.names()
@@ -340,3 +338,9 @@ class ObjectStore:
                 self._files.sweep(self._holds.digests(), [upload.partial for upload in self._uploads.values()])
             elif self._files.is_taken():
                 self._sweep_due, self._sweep_after = True, now + _POLL_MS / 1000
+
+
+def _listing(name: str, item: Object) -> Listing:
+    row = PublishedStatus(name, item.nbytes, item.kind, objects.version_of(item.entries), item.published)
+    weights = {join_prefixes([digest]): size for digest, size in item.weights.items()}
+    return Listing(row, item.full_name, item.scope, weights)

@@ -99,7 +99,8 @@ class Counts(Record):
     generated_tokens: int = 0
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*[add_counts(a, b) if isinstance(a, tuple) else a + b for a, b in zip(self, other)])
+        sums: list[Any] = [add_counts(a, b) if isinstance(a, tuple) else a + b for a, b in zip(self, other)]
+        return Counts(*sums)
 
     def errors_by_reason(self) -> dict[str, int]:
         return dict.fromkeys(ERROR_REASONS, 0) | dict(zip(ERROR_REASONS, self.errors))

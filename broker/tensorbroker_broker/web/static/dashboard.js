@@ -60,7 +60,7 @@ const PLOTS = {
   clients: { title: "Clients", colour: "blue", format: count, least: 5 },
   bytes: { title: "Memory", colour: "green", format: size, least: 2 ** 20, binary: true },
   cache_bytes: { title: "KV cache", colour: "green", format: size, least: 2 ** 20, binary: true },
-  queue_seconds_per_request: { title: "Queue time a request", colour: "red", format: delay, least: 1e-3 },
+  queue_seconds_per_request: { title: "Mean queue time", colour: "red", format: delay, least: 1e-3 },
   batch_size: { title: "Mean batch size", colour: "violet", format: count, least: 2 },
 };
 
