@@ -17,6 +17,7 @@ from tensorbroker_worker.scheduling.batcher import Batcher
 from tensorbroker_worker.scheduling.calls import Call, Caller
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory, Quota
+from tensorbroker_worker.scheduling.meters import Meter
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.programs import Programs
 from tensorbroker_worker.scheduling.shares import HEAD_START_SECONDS, Share
@@ -89,6 +90,18 @@ def test_a_packed_batch_is_bounded_by_its_tokens_and_not_by_its_callers():
         worker.submit(one, length)
     worker.batcher.step()
     assert worker.lanes.counters.batches[3] == 1
+
+
+def test_a_models_meter_has_the_calls_that_ran_and_those_that_were_late_or_cancelled():
+    worker, one = Worker(), caller()
+    meter = worker.model.meter = Meter(b"", 0)
+    for timeout in (inf, -1, inf, inf):
+        worker.submit(one, 8, timeout)
+    worker.batcher.cancel(worker.model.waiting[-1])
+    until(lambda: one in worker.next_batch())
+    counts = meter.take()
+    assert (counts.latency.count, counts.started, counts.batch_size.mean) == (4, 2, 2)
+    assert counts.errors_by_reason() == {"timeout": 1, "cancelled": 1, "memory": 0, "other": 0}
 
 
 def test_a_packed_batch_is_bounded_by_its_time():
