@@ -230,6 +230,15 @@ def test_what_no_product_rounds_may_be_beyond_float16(card, function):
     card.kernels(function, X, seeded(SQUARE, ROW, scale=0.5), "float16", 0.03)
 
 
+@pytest.mark.parametrize("precision", ["tf32", "float16", "bfloat16"])
+def test_rotary_angles_from_a_product_of_depth_one_are_not_rounded(card, precision):
+    positions, frequencies = (
+        np.arange(4090, 4100, dtype="float32")[None, None],
+        0.7 ** np.arange(8, dtype="float32"),
+    )
+    card.kernels(lambda n, x, w: n.xp.cos(w[:, None] @ x), positions, [frequencies], precision, 1e-3)
+
+
 def test_a_sibling_that_leads_to_a_sum_is_not_rounded_for_the_sake_of_another(card):
     def function(n, x, large, small):
         return x @ large + n.gelu(x @ small) @ small

@@ -6,6 +6,7 @@ from math import prod
 from operator import mul
 
 from tensorbroker_protocol.ops.dtypes import Spec
+from tensorbroker_protocol.ops.graph import Graph, Node
 from tensorbroker_protocol.ops.rules import Target
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.subgraph import Subgraph
@@ -21,6 +22,7 @@ _COARSER_THAN_TANH = ("bfloat16",)
 
 def rewritten(subgraph: Subgraph, traits: Traits) -> Subgraph:
     if any(subgraph.graph.nodes[index].op == "matmul" for index in subgraph.members):
+        subgraph = _without_outer_products(subgraph)
         for rewrite in (
             _skip_stacks,
             merge_siblings,
@@ -32,6 +34,19 @@ def rewritten(subgraph: Subgraph, traits: Traits) -> Subgraph:
             rewrite(editor := Editor(subgraph, traits))
             subgraph = editor.edited()
     return subgraph
+
+
+def _without_outer_products(subgraph: Subgraph) -> Subgraph:
+    """A product of depth 1 is a multiplication, and so is not rounded.
+
+    Models work out their rotary angles so, and bfloat16 would tell no positions past 256 from their neighbours.
+    """
+    nodes = list(subgraph.graph.nodes)
+    for index in subgraph.members:
+        op, _, operands, spec = nodes[index]
+        if op == "matmul" and spec.dtype == "float32" and nodes[operands[0]].spec.shape[-1] == 1:
+            nodes[index] = Node("multiply", (), operands, spec)
+    return subgraph._replace(graph=Graph(nodes, subgraph.graph.outputs))
 
 
 def _skip_stacks(editor: Editor) -> None:

@@ -9,6 +9,8 @@ struct Given {
 };
 
 constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, BINS_PER_THREAD = BINS / BLOCK, WARPS = BLOCK / 32;
+// A bin's sum has two words, since shared memory adds those of 32 bits far faster.
+__shared__ unsigned lows[BINS], highs[BINS];
 typedef Pack<float, 4> Four;
 #define INFINITE __uint_as_float(0x7f800000)
 
@@ -64,44 +66,54 @@ DEVICE Wide sum_before(Wide x, Wide& total) {
   return before + team_sum(lane < threadIdx.x / 32 ? x : 0);
 }
 
-// The rank of the token at which a running sum of weights reaches `target(total)`, or a lower one that keeps the
-// same tokens. Only tokens from the rank `least` up take part.
+// The bin in which a running sum, from the highest bin down, reaches its target. `excess` is the rest of that bin.
+struct Place { Wide bin, wanted, excess; };
+
+// `bin_of` gives -1 for a token that takes no part, and `target` takes the sum of all weights.
+template <class Bin, class Weigh, class Target>
+DEVICE Place locate(Row row, Bin bin_of, Weigh weigh, Target target) {
+  EACH(n, BINS_PER_THREAD) lows[n * BLOCK + threadIdx.x] = highs[n * BLOCK + threadIdx.x] = 0;
+  __syncthreads();
+  row.each([&](float x, int token) {
+    int bin = bin_of(x, token);
+    unsigned weight = bin < 0 ? 0 : weigh(x);
+    if (weight && atomicAdd(&lows[bin], weight) + weight < weight) atomicAdd(&highs[bin], 1u);
+  });
+  __syncthreads();
+  __shared__ Place place;
+  Wide sums[BINS_PER_THREAD], own = 0, total;
+  unsigned first = BINS - 1 - threadIdx.x * BINS_PER_THREAD;
+  EACH(n, BINS_PER_THREAD) own += sums[n] = (Wide)highs[first - n] << 32 | lows[first - n];
+  Wide before = sum_before(own, total), wanted = target(total);
+  EACH(n, BINS_PER_THREAD) {
+    if (before < wanted && wanted <= before + sums[n])
+      place = {first - n, wanted - before, before + sums[n] - wanted};
+    before += sums[n];
+  }
+  __syncthreads();
+  return place;
+}
+
+// The rank of the token at which a running sum of weights reaches its target, or a lower one that keeps the same
+// tokens. Only tokens from the rank `least` up take part.
 template <class Weigh, class Target> DEVICE Wide select(const Row& row, Wide least, Weigh weigh, Target target) {
-  // A sum has two words, since shared memory adds those of 32 bits far faster.
-  __shared__ unsigned lows[BINS], highs[BINS];
-  __shared__ Wide chosen[3];
-  Wide prefix = 0, wanted = 0;
+  Wide prefix = 0;
+  Place place = {};
   _Pragma("unroll 1") for (int known = 0; known < 64;) {
     // The digits of a logit and those of an id are kept apart.
     int bits = 32 - known % 32 < DIGIT_BITS ? 32 - known % 32 : DIGIT_BITS, shift = 64 - known - bits;
-    EACH(n, BINS_PER_THREAD) lows[n * BLOCK + threadIdx.x] = highs[n * BLOCK + threadIdx.x] = 0;
-    __syncthreads();
     Wide from = prefix > least ? prefix : least, to = prefix | ~(Wide)0 >> known;
     float lowest = number_of(from), highest = number_of(to);  // either may be NaN, which excludes nothing
-    row.each([&](float x, int token) {
-      if (x < lowest || x > highest) return;
+    auto digit_of = [&](float x, int token) {
+      if (x < lowest || x > highest) return -1;
       Wide rank = rank_of(x, token);
-      if (rank < from || rank > to) return;
-      unsigned weight = weigh(x), bin = rank >> shift & (1 << bits) - 1;
-      if (weight && atomicAdd(&lows[bin], weight) + weight < weight) atomicAdd(&highs[bin], 1u);
-    });
-    __syncthreads();
-    Wide sums[BINS_PER_THREAD], own = 0, total;
-    int first = BINS - 1 - threadIdx.x * BINS_PER_THREAD;
-    EACH(n, BINS_PER_THREAD) own += sums[n] = (Wide)highs[first - n] << 32 | lows[first - n];
-    Wide before = sum_before(own, total);
-    if (!known) wanted = target(total);
-    EACH(n, BINS_PER_THREAD) {
-      if (before < wanted && wanted <= before + sums[n])
-        chosen[0] = first - n, chosen[1] = wanted - before, chosen[2] = before + sums[n] - wanted;
-      before += sums[n];
-    }
-    __syncthreads();
-    prefix |= chosen[0] << shift;
-    wanted = chosen[1];
+      return rank < from || rank > to ? -1 : (int)(rank >> shift) & (1 << bits) - 1;
+    };
+    place = locate(row, digit_of, weigh, [&](Wide total) { return known ? place.wanted : target(total); });
+    prefix |= place.bin << shift;
     known += bits;
     // Once the logit is known, so is the weight of each token that ties.
-    if (chosen[2] < (known < 32 ? 1 : weigh(number_of(prefix)))) break;
+    if (place.excess < (known < 32 ? 1 : weigh(number_of(prefix)))) break;
   }
   return prefix > least ? prefix : least;
 }
@@ -112,8 +124,33 @@ DEVICE unsigned mixed(unsigned x) {
   return x ^ x >> 16;
 }
 
+struct Race {
+  float top, temperature, min_p;
+  int best;
+  const unsigned* key;
+
+  __device__ float uniform(int token) const {
+    float x = ((float)mixed(mixed(token ^ key[0]) + key[1]) + 0.5f) * 0x1p-32f;
+    return x < 1 ? x : 1 - 0x1p-24f;
+  }
+
+  template <class Test> __device__ int winner(const Row& row, Test takes_part) const {
+    int leader = best;
+    float lead = -log(-log1p(-uniform(best))), scale = LOG2_E / temperature;
+    row.each([&](float x, int token) {
+      if (!takes_part(x, token)) return;
+      // The noise is no less than its uniform number. So one cheap test shows that most tokens lose to the leader.
+      float chance = uniform(token);
+      if (!(chance <= power_of_two(fma(x - top, scale, 0.01f - lead * LOG2_E)))) return;
+      float score = (x - top) / temperature, own = score - log(-log1p(-chance));
+      if (exp(score) >= min_p && rank_of(own, token) > rank_of(lead, leader)) lead = own, leader = token;
+    });
+    return token_of(block_max(rank_of(lead, leader)));
+  }
+};
+
 DEVICE int drawn(const Row& row, const float* filters, const unsigned* key) {
-  float temperature = filters[0], top_k = filters[1], top_p = filters[2], min_p = filters[3], top = -INFINITE;
+  float temperature = filters[0], top_k = filters[1], top_p = filters[2], top = -INFINITE;
   int best = 0;
   row.each([&](float x, int token) {
     if (x > top || x != x) top = x, best = token;
@@ -123,28 +160,29 @@ DEVICE int drawn(const Row& row, const float* filters, const unsigned* key) {
   if (!(fabs(top) < INFINITE)) return NO_TOKEN;
   if (!temperature) return best;
 
+  Race race = {top, temperature, filters[3], best, key};
+  auto is_kept = [&](float x, int token) {
+    float lowest = number_of(least);
+    return !(x < lowest || (x == lowest && (unsigned)token > ~(unsigned)least));
+  };
   if (top_k > 0 && top_k < row.size)
     least = select(row, least, [](float) { return 1u; }, [&](Wide) { return (Wide)top_k; });
-  float scale = LOG2_E / temperature;
   if (top_p < 1) {
+    float scale = LOG2_E / temperature;
     auto weigh = [&](float x) { return (unsigned)(power_of_two(fma(x - top, scale, 31.0f)) + 0.5f); };
-    least = select(row, least, weigh, [&](Wide total) { return (Wide)ceil((double)top_p * total); });
+    auto target = [&](Wide total) { return (Wide)ceil((double)top_p * total); };
+    // One pass finds the cut to about 1% in probability. A winner that is clear of it wins with the exact cut too.
+    auto bin_of = [&](float x, int token) {
+      float halvings = (top - x) * scale;
+      return halvings < 32 && is_kept(x, token) ? BINS - 1 - (int)(halvings * (BINS / 32)) : -1;
+    };
+    Place cut = locate(row, bin_of, weigh, target);
+    int token = race.winner(row, [&](float x, int token) { return bin_of(x, token) >= (int)cut.bin; });
+    float x = row.logits[token * row.stride];
+    if (bin_of(x, token) > (int)cut.bin || weigh(x) > cut.excess) return token;
+    least = select(row, least, weigh, target);
   }
-
-  auto uniform = [&](int token) {
-    float x = ((float)mixed(mixed(token ^ key[0]) + key[1]) + 0.5f) * 0x1p-32f;
-    return x < 1 ? x : 1 - 0x1p-24f;
-  };
-  // The noise is no less than its uniform number. So one cheap test shows that most tokens lose to the leader.
-  float lead = -log(-log1p(-uniform(best))), lowest = number_of(least);
-  row.each([&](float x, int token) {
-    if (x < lowest || (x == lowest && rank_of(x, token) < least)) return;
-    float chance = uniform(token);
-    if (!(chance <= power_of_two(fma(x - top, scale, 0.01f - lead * LOG2_E)))) return;
-    float score = (x - top) / temperature, own = score - log(-log1p(-chance));
-    if (exp(score) >= min_p && rank_of(own, token) > rank_of(lead, best)) lead = own, best = token;
-  });
-  return token_of(block_max(rank_of(lead, best)));
+  return race.winner(row, is_kept);
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK) fused(Given given) {
