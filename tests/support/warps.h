@@ -8,6 +8,8 @@
 #define __syncwarp()
 #define __popc __builtin_popcount
 #define __fdividef(x, y) ((x) / (y))
+#define __noinline__
+#define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
 #define TEAM 32
 

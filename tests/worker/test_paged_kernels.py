@@ -225,6 +225,13 @@ def test_rotary_positions_before_attention_which_cost_wgpu_no_kernel(rig, form):
         assert sum(not dispatch.continues for dispatch in plan.code.dispatches) == 3
 
 
+def test_a_window_that_begins_within_a_page_of_a_long_past(rig):
+    layer, long = Layer(rig, 80, 2, 1, 8, 8, before=333, precision="float16"), Sequence()
+    layer.run([(long, 700)])
+    for count in (1, 3):
+        layer.check((long, count))
+
+
 def test_resizing_keeps_the_first_pages(rig):
     layer, sequence = Layer(rig, 3), Sequence()
     layer.check((sequence, 40))

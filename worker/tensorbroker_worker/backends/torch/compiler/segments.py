@@ -35,7 +35,8 @@ _REGISTERS = 2**16  # of a multiprocessor
 _OTHER_REGISTERS, _OTHER_EXACT_REGISTERS = 24, 64  # a thread's, beside those for its queries, scores and sums
 _LONGEST_HEAD = 256  # a longer one does not fit in registers
 _FILLING_BLOCKS = 1024  # about as many as a large card runs at once
-_BLOCKS_PER_MULTIPROCESSOR = 3  # of attention, which its registers allow
+# Of attention over pages, for each multiprocessor: the blocks that its registers allow, and the shares of the keys.
+_RESIDENT_BLOCKS, _SHARES = 3, 4
 _MOST_SPLITS = 32  # of a tile's keys, since one block merges them all
 _SAMPLING_THREADS = 1024
 # How many times as long a long text takes as a product of matrices with as many operations.
@@ -83,7 +84,7 @@ def header_words(traits: Traits) -> int:
 
 
 def _filling(traits: Traits) -> int:
-    return traits.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+    return traits.multiprocessors * _SHARES
 
 
 def _takes_tiles(step: Step, traits: Traits) -> bool:
@@ -172,7 +173,11 @@ def _by_tiles(step: Step, traits: Traits) -> _Schedule:
         blocks = min(tasks, max(_FILLING_BLOCKS, 2 * full_tasks))
         return _Schedule([*texts, "packed_tiles.cu"], constants, tasks, full_tasks, blocks, flops)
     filling = _filling(traits)
-    constants |= {"FILLING": filling, "MOST_SPLITS": _MOST_SPLITS}
+    constants |= {
+        "FILLING": filling,
+        "WAVE": traits.multiprocessors * _RESIDENT_BLOCKS,
+        "MOST_SPLITS": _MOST_SPLITS,
+    }
     tasks = min(tasks + filling, tasks * _MOST_SPLITS)
     partial_floats = min(tasks, 2 * filling) * _TILE_ROWS * (columns + 4)
     return _Schedule([*texts, "paged_tiles.cu"], constants, tasks, full_tasks, tasks, flops, partial_floats)

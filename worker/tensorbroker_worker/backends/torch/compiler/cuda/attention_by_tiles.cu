@@ -91,35 +91,11 @@ DEVICE void fetch_rows(Chunk (*to)[PITCH], const Given& given, const Seen& seen)
   }
 }
 
-// False unless all of the stage is in the cache. Then each value follows its key, which takes fewer instructions.
-// Those count, since in decoding one warp does its share of the fetch and then all of the tile's arithmetic.
-DEVICE bool fetch_past(Stage& stage, const Given& given, const Seen& seen) {
-#if IS_PAGED && IS_ALIGNED && KEYS >= 16
-  if (seen.first + KEYS > least(seen.end, place_of(seen.segment, 0))) return false;
-  int key = threadIdx.x / 8, first = threadIdx.x % 8;
-  const Chunk* rows[KEYS / 16];
-  EACH(n, KEYS / 16)
-    rows[n] = (const Chunk*)cached(given, seen.segment, seen.group, seen.first + 16 * n + key, false);
-  EACH(n, KEYS / 16) {
-    const Chunk *from = rows[n] + first, *values = from + DEPTH / PER_CHUNK;
-    EACH(k, (KEY_CHUNKS + 7) / 8) if (int chunk = 8 * k + first; chunk < KEY_CHUNKS)
-      start_copy(&stage.keys[16 * n + key][chunk], from + 8 * k, chunk * PER_CHUNK < DEPTH);
-    EACH(k, (VALUE_CHUNKS + 7) / 8) if (int chunk = 8 * k + first; chunk < VALUE_CHUNKS)
-      start_copy(&stage.values[16 * n + key][chunk], values + 8 * k, chunk * PER_CHUNK < WIDTH);
-  }
-  return true;
-#else
-  return false;
-#endif
-}
-
 // Starts to fetch the next stage, if there is one. Keys past the end are hidden, and their values are zeros.
 DEVICE void fetch(Stage& stage, const Given& given, Seen& seen) {
   if (seen.first >= seen.end) return;
-  if (!fetch_past(stage, given, seen)) {
-    fetch_rows<false, KEY_CHUNKS>(stage.keys, given, seen);
-    fetch_rows<true, VALUE_CHUNKS>(stage.values, given, seen);
-  }
+  fetch_rows<false, KEY_CHUNKS>(stage.keys, given, seen);
+  fetch_rows<true, VALUE_CHUNKS>(stage.values, given, seen);
   if (threadIdx.x >= KEYS) return;
   float* bias = &stage.bias[threadIdx.x];
   int place = seen.first + threadIdx.x;

@@ -35,7 +35,7 @@ DEVICE Task find_task(const Given& given, int task) {
     tiles += tiles_of(segment);
   }
   // If the tiles leave room, all tasks run at once, since a second wave of a few would take as long as the first.
-  int spare = FILLING - team_sum(tiles) * GROUPS, shares = 2 * spare > FILLING ? spare : FILLING;
+  int spare = WAVE - team_sum(tiles) * GROUPS, shares = 2 * spare > WAVE ? spare : FILLING;
   float keys = __fdividef((float)(team_sum(work) * GROUPS), shares) * 1.001f + 1;
   int share = keys < 1 << 30 ? keys : 1 << 30, number = 0;
   // Each lane counts a run of the segments, and the run that has the task is then shared out again.

@@ -76,7 +76,8 @@ DEVICE Place locate(Row row, Bin bin_of, Weigh weigh, Target target) {
   __syncthreads();
   row.each([&](float x, int token) {
     int bin = bin_of(x, token);
-    unsigned weight = bin < 0 ? 0 : weigh(x);
+    if (bin < 0) return;
+    unsigned weight = weigh(x);
     if (weight && atomicAdd(&lows[bin], weight) + weight < weight) atomicAdd(&highs[bin], 1u);
   });
   __syncthreads();
@@ -124,26 +125,36 @@ DEVICE unsigned mixed(unsigned x) {
   return x ^ x >> 16;
 }
 
+// A token's score less the log of its noise. Few tokens get so far, so it is kept out of the loop's way.
+static __device__ __noinline__ float raced(float below_top, float temperature, float min_p, unsigned bits) {
+  float score = below_top / temperature, uniform = fminf(((float)bits + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+  return exp(score) >= min_p ? score - log(-log1p(-uniform)) : -INFINITE;
+}
+
 struct Race {
   float top, temperature, min_p;
   int best;
-  const unsigned* key;
+  unsigned key[2];
 
-  __device__ float uniform(int token) const {
-    float x = ((float)mixed(mixed(token ^ key[0]) + key[1]) + 0.5f) * 0x1p-32f;
-    return x < 1 ? x : 1 - 0x1p-24f;
-  }
+  __device__ unsigned bits_of(int token) const { return mixed(mixed(token ^ key[0]) + key[1]); }
 
-  template <class Test> __device__ int winner(const Row& row, Test takes_part) const {
+  // No token below `lowest` takes part.
+  template <class Test> __device__ int winner(const Row& row, float lowest, Test takes_part) const {
+    // The noise is no less than its uniform number, so one cheap test shows that most tokens lose to a leader. Any
+    // thread's leader will do for that, so it does not matter whose write is the last.
+    __shared__ volatile float bar;
+    auto bar_of = [](float lead) { return 32.01f - lead * LOG2_E; };
+    float lead = raced(0, temperature, 0, bits_of(best)), scale = LOG2_E / temperature;
     int leader = best;
-    float lead = -log(-log1p(-uniform(best))), scale = LOG2_E / temperature;
+    bar = bar_of(lead);
+    __syncthreads();
     row.each([&](float x, int token) {
-      if (!takes_part(x, token)) return;
-      // The noise is no less than its uniform number. So one cheap test shows that most tokens lose to the leader.
-      float chance = uniform(token);
-      if (!(chance <= power_of_two(fma(x - top, scale, 0.01f - lead * LOG2_E)))) return;
-      float score = (x - top) / temperature, own = score - log(-log1p(-chance));
-      if (exp(score) >= min_p && rank_of(own, token) > rank_of(lead, leader)) lead = own, leader = token;
+      if (x < lowest) return;
+      unsigned bits = bits_of(token);
+      if (!((float)bits <= power_of_two(fma(x - top, scale, (float)bar))) || !takes_part(x, token)) return;
+      float own = raced(x - top, temperature, min_p, bits);
+      if (rank_of(own, token) > rank_of(lead, leader)) lead = own, leader = token;
+      if (bar_of(own) < bar) bar = bar_of(own);
     });
     return token_of(block_max(rank_of(lead, leader)));
   }
@@ -160,11 +171,8 @@ DEVICE int drawn(const Row& row, const float* filters, const unsigned* key) {
   if (!(fabs(top) < INFINITE)) return NO_TOKEN;
   if (!temperature) return best;
 
-  Race race = {top, temperature, filters[3], best, key};
-  auto is_kept = [&](float x, int token) {
-    float lowest = number_of(least);
-    return !(x < lowest || (x == lowest && (unsigned)token > ~(unsigned)least));
-  };
+  Race race = {top, temperature, filters[3], best, {key[0], key[1]}};
+  auto is_kept = [&](float x, int token) { return rank_of(x, token) >= least; };
   if (top_k > 0 && top_k < row.size)
     least = select(row, least, [](float) { return 1u; }, [&](Wide) { return (Wide)top_k; });
   if (top_p < 1) {
@@ -172,17 +180,20 @@ DEVICE int drawn(const Row& row, const float* filters, const unsigned* key) {
     auto weigh = [&](float x) { return (unsigned)(power_of_two(fma(x - top, scale, 31.0f)) + 0.5f); };
     auto target = [&](Wide total) { return (Wide)ceil((double)top_p * total); };
     // One pass finds the cut to about 1% in probability. A winner that is clear of it wins with the exact cut too.
+    constexpr int BINS_PER_HALVING = BINS / 32;
+    float lowest = number_of(least);
     auto bin_of = [&](float x, int token) {
-      float halvings = (top - x) * scale;
-      return halvings < 32 && is_kept(x, token) ? BINS - 1 - (int)(halvings * (BINS / 32)) : -1;
+      if (x <= lowest && (x < lowest || !is_kept(x, token))) return -1;
+      return BINS - 1 - (int)fminf((top - x) * scale * BINS_PER_HALVING, BINS);
     };
     Place cut = locate(row, bin_of, weigh, target);
-    int token = race.winner(row, [&](float x, int token) { return bin_of(x, token) >= (int)cut.bin; });
+    float below_cut = fmaxf(lowest, top - (BINS + 1 - (int)cut.bin) / (scale * BINS_PER_HALVING));
+    int token = race.winner(row, below_cut, [&](float x, int token) { return bin_of(x, token) >= (int)cut.bin; });
     float x = row.logits[token * row.stride];
     if (bin_of(x, token) > (int)cut.bin || weigh(x) > cut.excess) return token;
     least = select(row, least, weigh, target);
   }
-  return race.winner(row, is_kept);
+  return race.winner(row, number_of(least), is_kept);
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK) fused(Given given) {
