@@ -18,7 +18,7 @@ from tensorbroker_protocol.host.linux import thread_limits, usable_cores
 
 _WORKERS = 4
 _IN_FLIGHT = 16
-_CALLS = 64  # in a round
+_CALLS = 128  # in a round
 _WIDTHS = (128, 1024, 1024, 1024, 64)
 _ROWS = 128
 

@@ -1,6 +1,7 @@
 """No caller waits while a new size of batch is planned and tuned."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import tensorbroker as tb
 from support.arrays import sample
 from support.crowd import at_once, clients, merged_calls
 from support.pools import until
+from tensorbroker_worker.scheduling.shapes import callers_worth_padding
 
 # In the worker, every plan counts as slow to make, and one for more than one caller waits for a file.
 SLOW_TUNING = """
@@ -66,3 +68,10 @@ def test_a_result_too_large_for_the_short_path_goes_the_ordinary_way(capfd, serv
             row = sample(1024, seed=seed)
             np.testing.assert_array_equal(model(weights, row).numpy(), column * row)
     assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("waiting", "each", "taken"), [(3, 0.1, 3), (3, 5, 2), (4, 5, 4), (13, 0.3, 13), (13, 0.4, 12), (1, 5, 1)]
+)
+def test_a_batch_is_not_padded_where_spare_rows_take_longer_than_another_run(waiting, each, taken):
+    assert callers_worth_padding(waiting, SimpleNamespace(seconds=(1, each))) == taken

@@ -107,7 +107,8 @@ def _as_many_as_pay(model: Model, calls: list[Call], bucket: SizedProgram) -> tu
 
     def most(own: tuple[int, ...]) -> int:
         results = bucket.result_bytes * (1 if calls[0].keeps else shapes.ANSWER_WEIGHT)
-        return shapes.most_callers(sum(map(bucket.input_bytes.__getitem__, own)) + results)
+        most = shapes.most_callers(sum(map(bucket.input_bytes.__getitem__, own)) + results)
+        return shapes.callers_worth_padding(min(most, len(calls)), bucket)
 
     own = private(calls)
     if len(calls) <= (limit := most(own)):

@@ -47,6 +47,14 @@ def batch_size(callers: int) -> int:
     return BATCH_SIZES[bisect_left(BATCH_SIZES, callers)] if callers <= MAX_CALLERS else callers
 
 
+def callers_worth_padding(callers: int, sized: SizedProgram) -> int:
+    """All of them, or else a batch that is full, if spare rows would take longer than another run."""
+    once, each = sized.seconds
+    if (batch_size(callers) - callers) * each <= once:
+        return callers
+    return BATCH_SIZES[bisect_left(BATCH_SIZES, callers) - 1]
+
+
 def most_callers(copied_bytes: int) -> int:
     """The largest batch that pays, if each call brings and takes this many bytes."""
     return BATCH_SIZES[max(1, bisect_left(BATCH_SIZES, MAX_COPIED_BYTES // max(1, copied_bytes) + 1)) - 1]
