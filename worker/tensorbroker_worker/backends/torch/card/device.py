@@ -63,15 +63,17 @@ class CardDevice(Engine):
         self._commands = 0  # that their thread has yet to finish
 
     async def warm_up(self, job: JobControl) -> None:
-        """Libraries load, and take workspaces, at each thread's first use. In a capture they could not."""
+        """Libraries load at each thread's first use, which in a capture they could not.
+
+        A capture takes its stream's workspace when it needs one, so none is taken for it here.
+        """
 
         def use() -> None:
             torch.cuda.set_device(self.device)
-            for stream in (self.main.graphs.stream, self.main.stream):
-                with torch.cuda.stream(stream):
-                    x = torch.eye(64, device=self.device)
-                    torch.linalg.det(x @ x + torch.addmm(x[0].half(), x.half(), x.half()))
-                stream.synchronize()
+            with torch.cuda.stream(self.main.stream):
+                x = torch.eye(64, device=self.device)
+                torch.linalg.det(x @ x + torch.addmm(x[0].half(), x.half(), x.half()))
+            self.main.stream.synchronize()
 
         await self.command(use)
         use()
