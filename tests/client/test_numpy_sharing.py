@@ -14,6 +14,7 @@ import pytest
 import tensorbroker as tb
 import tensorbroker.numpy as tnp
 from support.arrays import same
+from support.local_work import maybe_change_sides
 
 pytestmark = pytest.mark.filterwarnings("ignore:arrays that share their memory")
 SIZES = pytest.mark.parametrize("side", [6, 80], ids=["small", "large"])
@@ -40,11 +41,12 @@ ACTIONS = [
 @pytest.mark.parametrize("host_threshold", [0, 5, 1000])
 def test_random_writes_by_either_side_show_on_both(pool, host_threshold, long):
     """Our arrays and NumPy's are made of one another, written to and dropped, beside a world of NumPy's alone."""
-    with tb.connect(pool.address, backend="cpu", host_threshold=host_threshold):
+    with tb.connect(pool.address, backend="cpu", host_threshold=host_threshold) as client:
         for seed in range(400 if long else 40):
             rng, start = np.random.default_rng(seed), np.arange(120.0).reshape(10, 12)
             pairs = [((tnp.array(start) + 0, start.copy()), (start.copy(), start.copy()))[seed % 2]]
             for _ in range(80):
+                maybe_change_sides(client, rng)
                 place, action = rng.integers(len(pairs)), rng.choice(ACTIONS[:-1] if seed % 4 else ACTIONS)
                 key = tuple(slice(rng.integers(n), None, rng.choice([1, 1, 2, -1])) for n in pairs[place][1].shape)
                 given = {"numpy": np, "key": key, "c": float(rng.integers(99))}

@@ -12,6 +12,7 @@ import pytest
 import tensorbroker as tb
 import tensorbroker.numpy as tnp
 from support.arrays import same, sample
+from support.local_work import maybe_change_sides, never_keep
 from support.numpy_calls import RARE, Respelt, arrays, by_name, by_position, calls, each, with_arrays
 from tensorbroker.numpy._dispatch import COMPOSED
 from tensorbroker_protocol.ops.dtypes import NAMES
@@ -67,8 +68,14 @@ def differences(chosen, seed, dtype, modules=(tnp, np), may_fall_back=False):
     return found
 
 
-@pytest.mark.parametrize("host_threshold", [0, 3, 1000], ids=["on the worker", "mixed", "here"])
-def test_every_composed_function_does_what_numpys_does(pool, host_threshold, long):
+@pytest.mark.parametrize(
+    ("host_threshold", "may_keep"),
+    [(0, False), (3, False), (3, True), (1000, True)],
+    ids=["on the worker", "mixed", "kept", "here"],
+)
+def test_every_composed_function_does_what_numpys_does(pool, host_threshold, may_keep, long, monkeypatch):
+    if not may_keep:
+        never_keep(monkeypatch)
     with tb.connect(pool.address, backend="cpu", host_threshold=host_threshold):
         kinds = DTYPES * 4 if long else DTYPES[: 2 if host_threshold else None]
         wrong = [text for seed, dtype in enumerate(kinds) for text in differences(calls(), seed, dtype)]
@@ -173,7 +180,8 @@ def test_an_error_state_is_obeyed_at_any_size(cpu, statement):
 
 @pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning", "ignore::RuntimeWarning")
 @pytest.mark.parametrize("spoilt", [np.nan, np.inf, -np.inf])
-def test_a_convolution_has_no_terms_past_the_ends(pool, backend, spoilt):
+def test_a_convolution_has_no_terms_past_the_ends(pool, backend, spoilt, monkeypatch):
+    never_keep(monkeypatch)
     with tb.connect(pool.address, backend=backend):
         for sizes, place in [((5000, 10_000), -1), ((6000, 7), 0), ((6, 6000), 2), ((4500, 70), -1)]:
             for side, name, mode in itertools.product((0, 1), ("convolve", "correlate"), ("full", "same")):
@@ -266,11 +274,12 @@ def test_all_names_are_there_and_the_docs_say_where_each_runs(request):
 @pytest.mark.parametrize("host_threshold", [0, 5, 1000])
 def test_random_writes_through_random_views_show_everywhere(pool, host_threshold, long):
     """Values move between this process and the worker on the way."""
-    with tb.connect(pool.address, backend="cpu", host_threshold=host_threshold):
+    with tb.connect(pool.address, backend="cpu", host_threshold=host_threshold) as client:
         for seed in range(200 if long else 12):
             rng = np.random.default_rng(seed)
             pairs = [(tnp.arange(120.0).reshape(10, 12), np.arange(120.0).reshape(10, 12))]
             for _ in range(120):
+                maybe_change_sides(client, rng)
                 pair, number = pairs[rng.integers(len(pairs))], float(rng.integers(9))
                 key = tuple(
                     int(rng.integers(size))

@@ -8,6 +8,7 @@ from weakref import ref
 
 from msgspec import Struct
 
+from tensorbroker._graph.local_work import LocalWork
 from tensorbroker._graph.origins import Explain, HostData, Origin, Program, RemoteValue, with_weights
 from tensorbroker_protocol.messages.compute import INLINE_BYTES
 from tensorbroker_protocol.ops.dtypes import ITEMSIZE, Array, Spec
@@ -22,7 +23,7 @@ class Owner(Protocol):
 
     held: set["Node"]  # the nodes that tensors hold
     max_depth: float
-    local_limit: int  # fewer elements than this may be computed in this process
+    local: LocalWork
 
     def infer(self, op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
         """An op's result, and whether the op is large."""

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from tensorbroker._graph import ops
+from tensorbroker._graph.local_work import LocalWork
 from tensorbroker._graph.nodes import SOURCE, Argument, Captured, Derived, HoldsNode, Node, pending
 from tensorbroker._graph.origins import private_copy
 from tensorbroker._graph.threads import by_thread
@@ -33,7 +34,7 @@ class NeedsValue(Unsupported):
 
 class Trace:
     max_depth = float("inf")
-    local_limit = 0
+    local = LocalWork(0)
 
     def __init__(self, scope: Symbols | None) -> None:
         self.scope = scope

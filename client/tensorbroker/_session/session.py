@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorbroker._graph import ops
+from tensorbroker._graph.local_work import LocalWork
 from tensorbroker._graph.nodes import PUBLISHED, SOURCE, Call, Node
 from tensorbroker._graph.origins import Blob, private_copy
 from tensorbroker._session.options import Options
@@ -38,7 +39,7 @@ class Session(Route):
         self.held: set[Node] = set()
         self.max_depth: float = 0 if options.eager else _MAX_DEPTH
         # NumPy computes this many elements in less time than it takes to record an op and run it elsewhere.
-        self.local_limit = 4 * options.host_threshold
+        self.local = LocalWork(4 * options.host_threshold)
         self.exact_sizes: Counter[str] = Counter()
         super().__init__(address, options, lambda: self.recent.clear())
         self.recent: Recent = Recent(self.background.nudge)

@@ -14,6 +14,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy._attributes import Flags, flatiter
 from tensorbroker.numpy._buffer import Buffer
 from tensorbroker.numpy._cell import Cell
+from tensorbroker.numpy._costs import PLAIN
 from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of
 from tensorbroker.numpy._selected import Selected, parts_of
 from tensorbroker.numpy._type_tests import AnyArray, apparent_class
@@ -120,7 +121,7 @@ class ndarray(Located, Buffer, metaclass=AnyArray):  # type: ignore[misc]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
         is_scaling = not named and len(inputs) == 2 and type(inputs[0]) in SCALARS and method == "__call__"
-        if is_scaling and ufunc.nout == 1 and (data := self._small()) is not None:  # as in `x[0] * x`
+        if is_scaling and ufunc.__name__ in PLAIN and (data := self._small()) is not None:  # as in `x[0] * x`
             return self._made(ufunc(inputs[0], data), self._owner)
         if any(map(takes_ufuncs, (*inputs, *named.get("out", ())))):
             return NotImplemented
@@ -335,12 +336,13 @@ def _unpromoted(x: ndarray, other: Any) -> tuple[Node, Node] | None:
 
 def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[ndarray, Any], Any]:
     plain, made = getattr(operator, f"__{symbol}__"), ndarray._made
+    is_plain = name in PLAIN
 
     def method(self: ndarray, other: Any) -> Any:
-        # This path is most of what small work costs.
-        if (a := self._small()) is not None:
+        # This path is most of what small work costs. Larger work that is not plain is weighed by its function.
+        if (is_plain or not self._owner.local.is_keeping) and (a := self._small()) is not None:
             b = other._small() if type(other) is ndarray else other if type(other) in SCALARS else None
-            if b is not None and (b is other or a.shape == b.shape or _is_few(a, b, name, self._owner.local_limit)):
+            if b is not None and (b is other or a.shape == b.shape or _is_few(a, b, name, self._owner.local.limit)):
                 result = plain(b, a) if is_reflected else plain(a, b)
                 return made(result, self._owner) if type(result) is _NumPyArray else result
         if name in _FLOAT_OPS and (pair := _unpromoted(self, other)):
@@ -357,20 +359,22 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
 
 
 def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
-    plain = getattr(operator, f"__i{symbol}__")
+    plain, is_plain = getattr(operator, f"__i{symbol}__"), name in PLAIN
 
     def method(self: ndarray, other: Any) -> Any:
-        if (a := self._small()) is not None:
+        if (is_plain or not self._owner.local.is_keeping) and (a := self._small()) is not None:
             b = other if type(other) in SCALARS else other._small() if type(other) is ndarray else None
             is_free = ((cell := self._cell) is None or cell.held is None) and not self._frozen
             if b is not None and (is_free or (a := self._mine()) is not None):
                 plain(a, b)
+                if cell is not None and a.size >= self._owner.local.small:
+                    cell.note_work(a.size)
                 return self
         old = parts_of(self) if type(other) in SCALARS or parts_of(other) else None
         if old and (new := parts_of(getattr(self._functions, name)(self, other))):
             self._functions.copyto(old[0], new[0])
             return self
-        fits = self.size >= self._owner.local_limit and (type(other) is not ndarray or other.shape == self.shape)
+        fits = self.size >= self._owner.local.limit and (type(other) is not ndarray or other.shape == self.shape)
         if name in _FLOAT_OPS and fits and (pair := _unpromoted(self, other)):
             self._put(ops.apply(name, (), *pair))
             return self

@@ -29,6 +29,7 @@ class Cell(Storage):
     held: Storage | None = None  # unless the value here is newer, or is shared
     loan: Loan | None = None
     has_shown_strides = False
+    is_unread = True  # since the worker, or larger work here, computed it
     whole: View | None = None  # the very view by which an op's result shows all of it
     _lender: HostData | None = None  # whose array `host` is, if that must not be written to
 
@@ -40,15 +41,18 @@ class Cell(Storage):
     @staticmethod
     def here(array: Array, owner: Any) -> "Cell":
         cell = Cell(owner, Spec(NAMES[array.dtype], array.shape))
-        cell.host = array
+        cell.host, cell.is_unread = array, False
         return cell
 
     @staticmethod
     def there(node: Node) -> "Cell":
         cell = Cell(node.owner, node.spec)
         cell.held = held(node)
-        if not node.serial and node.owner.local_limit and (data := host_data(node)):
-            cell.host, cell._lender = data.array, data
+        if node.serial:
+            if (local := node.owner.local).credit:
+                local.spend(node.spec.size)
+        elif node.owner.local.limit and (data := host_data(node)):
+            cell.host, cell._lender, cell.is_unread = data.array, data, False
         return cell
 
     @staticmethod
@@ -67,6 +71,7 @@ class Cell(Storage):
         return self.held._node
 
     def _replace(self, node: Node) -> None:
+        self.is_unread = True
         if self.loan and (loan := self.open_loan()):
             loan.write(node)
         else:
@@ -116,10 +121,31 @@ class Cell(Storage):
         self.rent += seconds
         return self.rent >= self.spec.nbytes / _BYTES_PER_SECOND + (TRIP_SECONDS if self.host is None else 0)
 
+    def note_read(self) -> None:
+        if self.is_unread:
+            self.is_unread = False
+            self.owner.local.earn()
+
+    def note_work(self, size: int) -> None:
+        """NumPy has computed this many of its elements."""
+        if size >= (local := self.owner.local).small:
+            self.is_unread = True
+            local.spend(size)
+
+    def bring(self) -> bool:
+        """Fetch it for an op in this process, unless that does not pay yet."""
+        if (local := self.owner.local).is_keeping and self.spec.size < local.limit:
+            if self.host is None:
+                local.spend(local.trip + self.spec.size)
+                self.is_unread = False  # the program has not asked for this trip, so it earns nothing
+        elif not self.pay(OP_SECONDS):
+            return False
+        self.fetch()
+        return True
+
     def claim(self) -> bool:
         """May a small write be made here? If so, the worker's copy is dropped."""
-        if self.held is not None and self.pay(OP_SECONDS):
-            self.fetch()
+        if self.held is not None and self.bring():
             if self._lender is not None:
                 self.host, self._lender = self._lender.copy(), None
             self.held = None

@@ -129,7 +129,7 @@ def full(
     )
     if _is_fortran(order):
         return array(full(sizes, fill_value, name, like=like), order="F")
-    if owner.local_limit and math.prod(sizes) < owner.local_limit and not isinstance(value, Tensor):
+    if owner.local.limit and math.prod(sizes) < owner.local.limit and not isinstance(value, Tensor):
         return ndarray._made(np.full(sizes, fill_value, name), owner)
     if isinstance(value, Tensor) or value.ndim:
         return array(xp.broadcast_to(value, sizes), name, order="C")

@@ -13,6 +13,7 @@ from tensorbroker._tensor.host_ufuncs import refuse_in_recording
 from tensorbroker._tensor.operands import owner_for
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.numpy._array import ndarray, outranks_arrays, watches_errors
+from tensorbroker.numpy._costs import charge
 from tensorbroker.numpy._host_memory import is_shareable
 from tensorbroker.numpy._located import SCALARS, is_recording, scalar, small_value
 from tensorbroker_protocol.host.copying import same_bytes
@@ -46,7 +47,7 @@ def from_host(array: Any, owner: Any) -> Any:
     """A copy of a NumPy array. One of a dtype that no worker has, or of a class of its own, stays as it is."""
     if type(array) is not np.ndarray or array.dtype not in NAMES:
         return array
-    if array.size < owner.local_limit:
+    if array.size < owner.local.limit:
         return ndarray._made(np.array(array, order="C"), owner)
     return taking(Tensor(owner.upload(array, Spec(NAMES[array.dtype], array.shape))))
 
@@ -120,18 +121,23 @@ def run_here(
     `size` is that of a result which may be larger.
     """
     owner: Any = None
-    values = []
-    for value in (*positional, *named.values()) if named else positional:
+    values, given = [], (*positional, *named.values()) if named else positional
+    for value in given:
         if type(value) is ndarray:
-            if (small := value._small()) is None:
-                return NO_VALUE
-            owner, value = value._owner, small
-        elif type(value) not in _PLAIN:
-            owner = owner or owner_of((*positional, *named.values()))
-            if (value := small_value(value, owner.local_limit)) is None:
-                return NO_VALUE
+            owner, value = value._owner, value._small()
+        elif type(value) in _PLAIN:
+            values.append(value)
+            continue
+        else:
+            value = small_value(value, (owner := owner or owner_of(given)).local.limit)
+        if value is None:
+            if owner.local.credit and not is_recording():
+                charge(owner.local, real.__name__, given)
+            return NO_VALUE
         values.append(value)
-    if not (limit := (owner := owner or owner_for(None)).local_limit) or is_recording():
+    if not (limit := (local := (owner := owner or owner_for(None)).local).limit) or is_recording():
+        return NO_VALUE
+    if (work := charge(local, real.__name__, values) if local.is_keeping else None) and work >= limit:
         return NO_VALUE
     if named:
         positional, named = values[: len(positional)], dict(zip(named, values[len(positional) :]))
@@ -139,6 +145,8 @@ def run_here(
         result = NO_VALUE if is_large else real(*positional, **named)
     else:  # passing no keywords on would still add a few percent to a small op
         result = NO_VALUE if size is not None and size(*values) >= limit else real(*values)
+    if work is not None and getattr(result, "size", limit) < local.small:
+        local.earn()  # as for a sum, which would have been read at once
     if type(result) in SCALARS or result is NO_VALUE:
         return result
     if type(result) is np.ndarray:

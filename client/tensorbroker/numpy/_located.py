@@ -20,7 +20,7 @@ from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _advanced_indexing
 from tensorbroker.array_api.searching import where
 from tensorbroker.numpy import _moving
-from tensorbroker.numpy._cell import OP_SECONDS, TRIP_SECONDS, Cell
+from tensorbroker.numpy._cell import TRIP_SECONDS, Cell
 from tensorbroker.numpy._device import ArrayDevice
 from tensorbroker.numpy._host_memory import has_one_reference
 from tensorbroker.numpy._host_views import part_of, view_within
@@ -36,6 +36,7 @@ _BASIC = frozenset({int, slice, type(None), type(...), *(dtype.type for dtype in
 _tracing, _taping, _new = tracing.active, tape.active, object.__new__
 _NumPyArray = np.ndarray
 _FOREIGN = Cell(None, Spec("bool", ()))  # for an array whose base is no cell
+_FOREIGN.is_unread = False
 _whole = lru_cache(1024)(View.of)  # not in a trace, since hashing a symbol would fix it
 
 
@@ -124,6 +125,8 @@ class Located(Tensor):
         result._cell = result._host = result._frozen = None
         result._local = array
         result._owner = owner
+        if array.size >= owner.local.small:
+            result._base.note_work(array.size)  # type: ignore[attr-defined]
         return result
 
     @cached_property
@@ -193,13 +196,16 @@ class Located(Tensor):
         if (_tracing or _taping) and is_recording():
             return None
         cell = self._cell
-        if (data := self._local if cell is None or cell.host is self._host else self._here()) is not None:
-            return data if data.size < self._owner.local_limit else None
-        if type(cell) is not Cell or cell is _FOREIGN or prod(self._view.shape) >= self._owner.local_limit:
-            return None
-        if cell.pay(OP_SECONDS):
-            cell.fetch()
-        return self._here()
+        local = self._owner.local
+        if (data := self._local if cell is None or cell.host is self._host else self._here()) is None:
+            is_few = type(cell) is Cell and cell is not _FOREIGN and prod(self._view.shape) < local.limit
+            if not (is_few and cell and cell.bring()) or (data := self._here()) is None:
+                return None
+        if data.size >= local.small:
+            return data if data.size < local.limit else None
+        if cell is not None and cell.is_unread:
+            cell.note_read()
+        return data
 
     def _mine(self) -> Array | None:
         """Its value, if a small write may be made to that."""
@@ -208,7 +214,7 @@ class Located(Tensor):
         data, cell = self._here(), self._cell
         if cell is None or (cell.held is None and cell is not _FOREIGN):
             return data
-        return self._here() if cell is not _FOREIGN and self._owner.local_limit and cell.claim() else None
+        return self._here() if cell is not _FOREIGN and self._owner.local.limit and cell.claim() else None
 
     def _outside(self) -> Array | None:
         """Its value, if that is memory which code outside holds, and NumPy may write to it for us."""
@@ -225,6 +231,7 @@ class Located(Tensor):
             return None
         else:
             assert self._cell is not None
+            self._cell.note_read()
             first, last = view.bounds()
             shown = part_of(self._cell.lend(range(first, last + 1)), view)
         if shown is not None and self._frozen is not None:
@@ -269,6 +276,8 @@ class Located(Tensor):
         return Tensor(self._value())
 
     def numpy(self, *, timeout: float | None = None, writeable: bool = True) -> Array:
+        if self._cell is not None:
+            self._cell.note_read()
         if not writeable:
             if self._here() is None or (self._cell and self._cell.held):
                 return super().numpy(timeout=timeout, writeable=False)
@@ -300,12 +309,14 @@ class Located(Tensor):
         cell, data = self._cell, self._local
         if cell is None or data is None or cell.host is not self._host or _tracing or _taping:
             if cell is None:
-                self._base  # noqa: B018
+                cell = self._base  # type: ignore[assignment]
             elif cell.host is None:
                 return self._sliced(key)
             if (data := self._here()) is None or is_recording():
                 return self._sliced(key)
         if type(part := data[key]) is not _NumPyArray:
+            if cell.is_unread:  # type: ignore[union-attr]
+                cell.note_read()  # type: ignore[union-attr]
             return part
         result = _new(type(self))
         result._cell = self._cell
@@ -322,10 +333,10 @@ class Located(Tensor):
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        cell, limit, given = self._cell, self._owner.local_limit, value
+        cell, local, given = self._cell, self._owner.local, value
         if type(value) not in SCALARS:
             if type(value) is not type(self):
-                given = small_value(value, limit)
+                given = small_value(value, local.limit)
             else:
                 if type(key) is int and cell is not None and value._cell is cell:
                     value = swaps.row_to_store(self, key, value)
@@ -337,17 +348,16 @@ class Located(Tensor):
             if given is not None and (cell is None or cell.held is None):
                 is_ready = cell is None or cell.host is self._host
                 data = self._local if is_ready and not (self._frozen or _tracing or _taping) else self._mine()
-                if data is not None and (data.size < limit or data[key].size < limit):
+                if data is not None and (data.size < local.small or data[key].size < local.small):
                     data[key] = given
                     return
             self._shown(indexing.indexed(self._view, key))._fill(value, given)
             return
         if not indexing.is_advanced(key := _plain_key(key)):
             self._shown(indexing.indexed(self._view, key))._fill(value, given)
-        elif (
-            given is not None and (local := self._small_key(key)) is not None and (data := self._mine()) is not None
-        ):
-            data[local] = given
+        elif given is not None and (few := self._small_key(key)) and (data := self._mine()) is not None:
+            data[few[0]] = given
+            self._note_write(few[1])
         elif (data := self._outside()) is not None:
             with SharingCost():
                 data[tuple(map(on_host, key))] = on_host(value)
@@ -368,14 +378,19 @@ class Located(Tensor):
             and not self._frozen
         ):
             return  # as after `x[key] += y`
-        is_small = not is_recording() and prod(self._view.shape) < self._owner.local_limit
+        is_small = not is_recording() and prod(self._view.shape) < self._owner.local.limit
         if is_small and given is not None and (data := self._mine()) is not None:
             data[...] = given
+            self._note_write(data.size)
             return
         if not isinstance(value, Tensor) and (data := self._outside()) is not None:
             data[...] = value
         else:
             self._put(_node_for(value, self.dtype, self._owner_of_writes()), is_small)
+
+    def _note_write(self, size: int) -> None:
+        if self._cell is not None:
+            self._cell.note_work(size)
 
     def _owner_of_writes(self) -> Any:
         return self._owner if self._outside() is not None else storage.writable(self).owner
@@ -394,6 +409,8 @@ class Located(Tensor):
             base._replace(new)
         if not is_small and type(base) is Cell:
             base.rent = 0.0
+        if (local := self._owner.local).credit:
+            local.spend(prod(self._view.shape))
 
     def _plain(self) -> Tensor:
         if self._disposed:
@@ -413,8 +430,13 @@ class Located(Tensor):
     def _picked(self, key: Any) -> Any:
         if not indexing.is_advanced(key := _plain_key(key)):
             return self._sliced(key)
-        if (local := self._small_key(key)) is not None and (data := self._here()) is not None:
-            return self._made(data[local], self._owner)
+        if few := self._small_key(key):
+            if self._owner.local.is_keeping:
+                self._small()  # which fetches it
+            if (data := self._here()) is not None:
+                if self._cell is not None and few[1] < self._owner.local.small:
+                    self._cell.note_read()
+                return self._made(data[few[0]], self._owner)
         if has_room() and not scopes.active and (mask := self._as_mask(key)):
             return self._selecting(self._holding(self._value()), self._holding(mask))
         return scalar(self._taking(_advanced_indexing.read(self._plain(), _tensor_key(key))))
@@ -426,20 +448,19 @@ class Located(Tensor):
         fits = mask.dtype == bool and mask.shape == self.shape != () and mask._owner is self._owner
         return mask._value() if fits and mask._here() is None else None
 
-    def _small_key(self, key: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """With NumPy's arrays, if they are here and pick few elements."""
+    def _small_key(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], int] | None:
+        """With NumPy's arrays, and about how many elements it picks, if they are here and pick few."""
         if is_recording():
             return None
-        limit = self._owner.local_limit
+        limit = self._owner.local.limit
         items = tuple([small_value(item, limit) if indexing.is_array(item) else item for item in key])
         arrays = [np.asarray(item) for item, given in zip(items, key) if indexing.is_array(given)]
         if any(array.dtype == object for array in arrays):
             return None
         counts = [array.shape if array.dtype != bool else (np.count_nonzero(array),) for array in arrays]
         rest = sorted(self.shape)[sum(array.ndim if array.dtype == bool else 1 for array in arrays) :]
-        return (
-            items if prod(map(max, zip(*[(1,) * (8 - len(x)) + x for x in counts]))) * prod(rest) < limit else None
-        )
+        count = prod(map(max, zip(*[(1,) * (8 - len(x)) + x for x in counts]))) * prod(rest)
+        return (items, count) if count < limit else None
 
 
 def spec_of(base: Storage) -> Spec:

@@ -43,6 +43,7 @@ class Selected(Cell):
             if trace is not None:
                 tracing.active[get_ident()] = trace
         counted.whole = View.of(counted.spec.shape)
+        self.owner.local.earn()
         _uncounted.discard(self)
         self.__dict__, self.__class__ = vars(counted), Cell  # type: ignore[assignment]
         return self

@@ -15,6 +15,7 @@ from tensorbroker.array_api._advanced_indexing import check_on_worker
 from tensorbroker.array_api._reduce import reduce
 from tensorbroker.array_api._scattering import scatter, scatter_combining
 from tensorbroker.numpy._array import ndarray, takes_ufuncs, watches_errors
+from tensorbroker.numpy._costs import charge
 from tensorbroker.numpy._dispatch import (
     NO_VALUE,
     Elsewhere,
@@ -215,8 +216,10 @@ class ufunc:
     def at(self, a: Any, indices: Any, b: Any = None, /) -> None:
         given = (indices,) if b is None else (indices, b)
         if type(a) is ndarray and not is_recording() and a._small() is not None:
-            small = small_value(given, a._owner.local_limit)
+            small = small_value(given, a._owner.local.limit)
             if small is not None and (data := a._mine()) is not None:
+                a._note_write(data.size)
+                charge(a._owner.local, "at", small)
                 return self._real.at(data, *small)
         try:
             require(isinstance(a, Tensor) and b is not None and self.__name__ in _COMBINED_AT)

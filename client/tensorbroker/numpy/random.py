@@ -24,6 +24,7 @@ from tensorbroker._graph import tracing
 from tensorbroker._graph.nodes import Drawn
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments
+from tensorbroker.numpy._costs import COSTLY
 from tensorbroker.numpy._dispatch import from_host, mapped, owner_of, xp
 from tensorbroker.numpy._draws import FORMULAS, Source, at_each_call
 from tensorbroker.numpy._located import on_host
@@ -128,7 +129,8 @@ class _Drawing:
             [x for n, x in enumerate(positional) if n != place],
             {k: named[k] for k in named if k != "size"},
         )
-        if "out" in named or not (is_traced or math.prod(shape) >= _LARGE) or self._has_seed():
+        is_large = is_traced or math.prod(shape) >= max(_LARGE, owner_of(()).local.limit // COSTLY)
+        if "out" in named or not is_large or self._has_seed():
             return None
         if any(map(xp.ndim, (*given, *rest.values()))):
             return None
