@@ -90,14 +90,16 @@ def _launch(graph, handle):
     return (0,)
 
 
-def _checking_reads(perform):
-    def checked(program, calls, values, traced=None):
+def _checking_reads(make_missing_forms):
+    """A form that a graph makes is its own temporary, which here may lie where any earlier tensor did."""
+
+    def checked(program, values):
         if hasattr(_thread, "replay"):
             waited_at, launched_at = _thread.replay
             for address in [value.data_ptr() for value in values.values() if value.numel()]:
                 assert _uploaded.get(address, 0) <= waited_at, "a stream has not waited for an upload"
                 assert _freed.get(address, 0) < launched_at, "memory was freed while a stream was to read it"
-        perform(program, calls, values, traced)
+        make_missing_forms(program, values)
 
     return checked
 
@@ -245,7 +247,7 @@ def install(*cards):
     speeds.measure = lambda device, has_bfloat16: Traits(True, 2e12, 4e13, 4e13, 3e14, 6e14, has_bfloat16)
     device.torch = staging.torch = Torch()
     graphs.Graphs.capture = lambda self, function: SimpleNamespace(raw_cuda_graph_exec=lambda: function)
-    engine.Program.perform = _checking_reads(engine.Program.perform)
+    engine.Program.make_missing_forms = _checking_reads(engine.Program.make_missing_forms)
     engine.Buffer.release = _noting_release(engine.Buffer.release)
     forms.Forms.forget = _noting_frees(forms.Forms.forget)
     program.Module = lambda text, capability: SimpleNamespace(launch=_launch_kernel)
