@@ -43,6 +43,7 @@ def is_on_worker(client, array):
         "np.multiply(x, 0.9, out=x); seen = numpy.array(x)[n]",
         "x = x[k] + 1; seen = numpy.asarray(x)[n]",
         "x[x > 1.5] -= 0.01; seen = len(x[x > 1.5])",
+        "m = x > 0; x, k = x[m][1:], k[m][1:]; seen = len(k)",
         "np.add.at(x, k, 1); seen = x[n]",
         "x = np.convolve(x, np.ones(3) / 3, 'same'); seen = x[n]",
         "x[:99] = m @ x[:99]; seen = x[0]",
@@ -57,6 +58,14 @@ def test_a_loop_that_keeps_reading_stops_making_round_trips(cpu, step):
         trips_of_loop(cpu, step, theirs, count)
     close(ours["x"], theirs["x"], 1e-12, 1e-12)
     assert ours["seen"] == pytest.approx(theirs["seen"], 1e-12)
+
+
+def test_a_loop_over_many_arrays_settles_too(cpu):
+    scope = {"fields": [tnp.zeros(SIZE) for _ in range(20)]}
+    step = "fields = [x + 1 for x in fields]; fields[0][0]"
+    trips_of_loop(cpu, step, scope, 150)
+    assert trips_of_loop(cpu, step, scope, 50) == 0
+    same(sum(scope["fields"]), np.full(SIZE, 4000.0))
 
 
 def test_a_solver_that_takes_each_result_stops_making_round_trips(cpu):
@@ -101,9 +110,10 @@ def test_work_that_is_no_longer_read_goes_back_to_the_worker(cpu, step):
 
 def test_calls_that_are_read_later_are_not_waited_for_one_by_one(cpu):
     scope = {"step": tb.compile(lambda x: x + 1), "x": tnp.zeros(8), "found": []}
-    start_keeping(cpu)
-    assert trips_of_loop(cpu, "found.append(step(x) * n)", scope, 60) <= 8
-    same(tnp.stack(scope["found"])[:, 0], np.arange(60.0))
+    for _ in range(3):
+        start_keeping(cpu)
+        assert trips_of_loop(cpu, "found.append(step(x) * n + 1)", scope, 30) == 0
+        assert [scope["found"].pop()[0] for _ in range(30)] == list(range(30, 0, -1))
 
 
 def test_kept_work_is_still_traced_and_differentiated(cpu):

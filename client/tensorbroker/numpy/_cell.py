@@ -136,7 +136,7 @@ class Cell(Storage):
         """Fetch it for an op in this process, unless that does not pay yet."""
         if (local := self.owner.local).is_keeping and self.spec.size < local.limit:
             if self.host is None:
-                local.spend(local.trip + self.spec.size)
+                local.spend_on_fetch(self.spec.size)
                 self.is_unread = False  # the program has not asked for this trip, so it earns nothing
         elif not self.pay(OP_SECONDS):
             return False

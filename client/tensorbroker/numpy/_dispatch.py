@@ -31,7 +31,7 @@ _SETTINGS = frozenset({"axes", "axis", "mode", "ord", "s"})  # an array may stan
 NO_MEMORY = SCALARS | {list, tuple, range}  # an array that is made of one of these is new
 _PLAIN = SCALARS | {type(None), str}
 _ORDINARY = _PLAIN | {ndarray, np.ndarray, Tensor}
-taking = ndarray._taking
+taking = ndarray._owning
 
 
 class Elsewhere(Exception):

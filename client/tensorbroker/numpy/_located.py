@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from math import prod
+from math import inf, prod
 from typing import Any, Self
 
 import numpy as np
@@ -88,6 +88,13 @@ class Located(Tensor):
 
     @classmethod
     def _taking(cls, x: Tensor) -> Self:
+        """What `tb.compile` or `tb.grad` has returned. No work here could have saved its round trip."""
+        result = cls._owning(x)
+        result._owner.local.spend(inf)
+        return result
+
+    @classmethod
+    def _owning(cls, x: Tensor) -> Self:
         """A result that nothing else has."""
         base = base_of(x)
         if type(base) is not Tensor:
@@ -252,6 +259,7 @@ class Located(Tensor):
         is_tensor = type(self._base) is Tensor and not (self._disposed or self._frozen or is_recording())
         if is_tensor and has_one_reference(vars(self), "_base"):
             self._base = Cell.there(self._base._node)
+            self._owner.local.spend(inf)  # as for what a compiled function has returned
             self._unread()
 
     def _value(self) -> Node:
@@ -434,12 +442,14 @@ class Located(Tensor):
             if self._owner.local.is_keeping:
                 self._small()  # which fetches it
             if (data := self._here()) is not None:
-                if self._cell is not None and few[1] < self._owner.local.small:
-                    self._cell.note_read()
+                # On the worker, a mask's count is read, and so are the few elements that small work picks.
+                for x in (*key, self) if few[1] < self._owner.local.small else key:
+                    if type(x) is type(self) and x._cell is not None and (x is self or x.dtype == bool):
+                        x._cell.note_read()
                 return self._made(data[few[0]], self._owner)
         if has_room() and not scopes.active and (mask := self._as_mask(key)):
             return self._selecting(self._holding(self._value()), self._holding(mask))
-        return scalar(self._taking(_advanced_indexing.read(self._plain(), _tensor_key(key))))
+        return scalar(self._owning(_advanced_indexing.read(self._plain(), _tensor_key(key))))
 
     def _as_mask(self, key: tuple[Any, ...]) -> Node | None:
         """If the key is a mask of its shape, which is only on the worker."""
