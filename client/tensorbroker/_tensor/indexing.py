@@ -50,6 +50,9 @@ def indexed(view: View, key: Any) -> View:
             strides.append(stride * step if step != 1 and count > 1 else stride)
             offset += start * stride
             axis += 1
+        elif type(item) is int and type(size := sizes[axis]) is int and 0 <= item < size:
+            offset += item * steps[axis]
+            axis += 1
         elif item is None:
             shape.append(1)
             strides.append(0)

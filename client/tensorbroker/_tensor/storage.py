@@ -203,15 +203,20 @@ def writable(x: Storage) -> Node:
 
 def write(x: Storage, value: Node) -> None:
     """Give x's elements this value, which has their dtype and broadcasts to their shape."""
-    old, view = writable(x), view_of(x)
+    base_of(x)._replace(written(writable(x), view_of(x), value))
+
+
+def written(old: Node, view: View, value: Node) -> Node:
+    """A base's node after a write through this view."""
     if value.owner is not None and value.owner is not old.owner:
         raise ops.mixed(old.owner, value.owner)
     confirm(value)
-    if view.covers(old.spec.size) and (whole := spread_over(value, view.shape).reshaped(old.spec.shape)):
-        new = restrided(value, whole, old.owner)
-    else:
-        new = ops.apply("assign", view, old, spread(value, view.shape, old.owner))
-    base_of(x)._replace(new)
+    if view.covers(old.spec.size):
+        if not tracing.active and value.spec.shape == view.shape == old.spec.shape and value.op != "scalar":
+            return value
+        if whole := spread_over(value, view.shape).reshaped(old.spec.shape):
+            return restrided(value, whole, old.owner)
+    return ops.apply("assign", view, old, spread(value, view.shape, old.owner))
 
 
 def confirm(value: Node) -> None:

@@ -327,9 +327,9 @@ def _is_few(a: Array, b: Array, name: str, limit: int) -> bool:
 def _unpromoted(x: ndarray, other: Any) -> tuple[Node, Node] | None:
     """The operands of arithmetic on floats of one dtype, which is most of what a loop records."""
     if type(x._cell) is not Selected and x.shape and (dtype := x.dtype).kind == "f" and not watches_errors():
-        if type(other) is float or type(other) is dtype.type:
+        if (kind := type(other)) is float or kind is int or kind is dtype.type:
             return x._value(), ops.scalar(float(other), NAMES[dtype])
-        if type(other) is ndarray and other.dtype == dtype:
+        if kind is ndarray and other.dtype == dtype:
             return x._value(), other._value()
     return None
 
@@ -347,10 +347,11 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
                 return made(result, self._owner) if type(result) is _NumPyArray else result
         if name in _FLOAT_OPS and (pair := _unpromoted(self, other)):
             return self._holding(ops.apply(name, (), *(pair[::-1] if is_reflected else pair)))
-        if _has_own_rules(other):
-            return NotImplemented
-        if type(other) in (str, bytes) or outranks_arrays(other):
-            return self._functions._counterpart(plain)(*((other, self) if is_reflected else (self, other)))
+        if type(other) is not ndarray and type(other) not in SCALARS:
+            if _has_own_rules(other):
+                return NotImplemented
+            if type(other) in (str, bytes) or outranks_arrays(other):
+                return self._functions._counterpart(plain)(*((other, self) if is_reflected else (self, other)))
         if symbol == "pow" and type(other) is int and other == 2 and not is_reflected:
             return self._functions.square(self)
         return getattr(self._functions, name)(*((other, self) if is_reflected else (self, other)))
@@ -370,7 +371,9 @@ def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
                 if cell is not None and a.size >= self._owner.local.small:
                     cell.note_work(a.size)
                 return self
-        old = parts_of(self) if type(other) in SCALARS or parts_of(other) else None
+        old = (
+            parts_of(self) if type(self._cell) is Selected and (type(other) in SCALARS or parts_of(other)) else None
+        )
         if old and (new := parts_of(getattr(self._functions, name)(self, other))):
             self._functions.copyto(old[0], new[0])
             return self

@@ -409,12 +409,7 @@ class Located(Tensor):
             with SharingCost():
                 data[...] = Tensor(storage.spread(node, node.spec.shape, self._owner)).numpy(writeable=False)
             return
-        old, base = storage.writable(self), self._base
-        storage.confirm(node)
-        if (new := _moving.written(old, self._view, node)) is None:
-            storage.write(self, node)
-        else:
-            base._replace(new)
+        (base := self._base)._replace(_moving.written(storage.writable(self), self._view, node))
         if not is_small and type(base) is Cell:
             base.rent = 0.0
         if (local := self._owner.local).credit:

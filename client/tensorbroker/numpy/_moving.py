@@ -6,7 +6,8 @@ from weakref import ref
 
 from tensorbroker._graph import ops, tape, tracing
 from tensorbroker._graph.nodes import Node, Owner
-from tensorbroker._tensor.storage import restrided, spread
+from tensorbroker._tensor import storage
+from tensorbroker._tensor.storage import confirm, restrided, spread
 from tensorbroker_protocol.ops.dtypes import Shape, Spec
 from tensorbroker_protocol.ops.rules import Scatter
 from tensorbroker_protocol.ops.views import View
@@ -85,10 +86,11 @@ def read(base: Node, view: View) -> Node:
     return restrided(ops.apply("gather", (), restrided(base, rows.table), indices), rows.slice)
 
 
-def written(base: Node, view: View, value: Node) -> Node | None:
-    """The base after a write of a value that broadcasts to the view's shape. None unless the view moves."""
+def written(base: Node, view: View, value: Node) -> Node:
+    """The base after a write of a value that broadcasts to the view's shape."""
     if (rows := _rows(base, view)) is None:
-        return None
+        return storage.written(base, view, value)
+    confirm(value)
     indices = rows.indices(view.offset, base.owner)
     updates = restrided(spread(value, view.shape, base.owner), rows.picked, base.owner)
     return restrided(ops.apply("scatter", Scatter(), restrided(base, rows.table), indices, updates), rows.base)

@@ -155,7 +155,8 @@ class ufunc:
         values, nodes, owner = [], [], None
         for x in operands:
             values.append(x := x if type(x) in _USUAL or type(x) in VARYING else convert(x, shares=False))
-            kinds.append(x.__class__ if x.__class__ in _WEAK else np.dtype(bool) if type(x) is bool else x.dtype)
+            is_weak = type(x) is not ndarray and x.__class__ in _WEAK  # an array's `__class__` is slow
+            kinds.append(x.__class__ if is_weak else np.dtype(bool) if type(x) is bool else x.dtype)
         loop, formula = _loop(self._real, tuple(kinds), dtype, casting), self._formula
         for x, least in zip(values, _LEAST_AXES.get(self.__name__, ())):
             require(getattr(x, "ndim", 0) >= least)
