@@ -14,14 +14,14 @@ from support.pages import PAGES, ROOT, python_blocks
 
 TEAMS_POOL = "tcp://head:7600"
 NEEDS_TORCH = re.compile(r'^[^#\n]*(tb\.(torch|transformers)\.|backend="tensorbroker")', re.MULTILINE)
-ON_A_CLUSTER = "docs/ray.md"  # network/on_ray.py runs its blocks
+RUN_ELSEWHERE = ("docs/ray.md", "docs/tutorial.md")  # by network/on_ray.py and test_tutorial.py
 
 
 def blocks_of(page):
     return python_blocks((ROOT / page).read_text())
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page) and page != ON_A_CLUSTER])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page) and page not in RUN_ELSEWHERE])
 def test_a_pages_programs_run_and_give_the_right_values(page, serve, folder):
     blocks = [block for block in blocks_of(page) if find_spec("torch") or not NEEDS_TORCH.search(block.code)]
     if not blocks:
@@ -47,3 +47,13 @@ def test_a_block_that_would_not_be_run_is_refused(fence):
 
 def test_a_block_in_a_list_is_found_and_a_diagram_is_not():
     assert python_blocks("```\na ──▶ b\n```\n- Item\n  ```python\n  x = 1\n  ```\n") == [(5, "x = 1\n")]
+
+
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
+def test_a_pages_links_lead_to_files_and_headings_that_exist(page):
+    for path, anchor in re.findall(r"\]\((?!\w+:)([\w./-]*)(?:#([\w-]+))?\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], path

@@ -1,7 +1,8 @@
-"""The Python programs in README.md and docs/."""
+"""The Python programs and the commands in README.md and docs/."""
 
 import ast
 import re
+import shlex
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,12 @@ def python_blocks(text):
         elif language not in _NOT_PYTHON and (language or _parses(block.code)):
             raise ValueError(f"mark the block at line {block.line} as python, or as one of {_NOT_PYTHON}")
     return blocks
+
+
+def commands(text):
+    """The words of each command in the shell's blocks."""
+    scripts = "".join(found[3] for found in _FENCED.finditer(text) if found[2] == "sh").replace("\\\n", " ")
+    return [words for line in scripts.splitlines() if (words := shlex.split(line, comments=True))]
 
 
 def _parses(code):
