@@ -117,7 +117,7 @@ def _parse(settings: Settings, arguments: Sequence[str], like_a_client: Sequence
 
 def _add_shared(settings: Settings) -> None:
     add = settings.add
-    engine = "what computes: wgpu, torch, or auto, which is wgpu but for cards that only PyTorch reaches"
+    engine = "what computes: wgpu, torch, or auto, which is PyTorch for the NVIDIA cards that it can use, else wgpu"
     add(
         "--engine",
         type=_checked(partial(parse_choice, ENGINE_CHOICES)),

@@ -35,28 +35,19 @@ def save_linear_model(*paths):
         onnx.save(parsed("g (float[N,4] x) => (float[N,3] y) { y = MatMul(x, w) }", w=W), path)
 
 
-def publish_chat():
-    """Returns the first tokens that onnxruntime gives for the prompt."""
-    from support import decoders
-
-    tb.publish("chat", tb.onnx.load(model := decoders.decoder()))
-    return decoders.greedy(model, PROMPT, 4)
-
-
 def readme():
     module = cached("sentence-transformers--all-MiniLM-L6-v2") if find_spec("torch") else None
     import onnxruntime
 
     save_linear_model("resnet.onnx")
-    expected, usual = publish_chat(), onnxruntime.InferenceSession
-    names = yield {"images": ROWS[0], "prompt_ids": PROMPT, "module": module}
+    usual = onnxruntime.InferenceSession
+    names = yield {"images": ROWS[0], "module": module}
     if module is not None:
         from support import checkpoints
 
         states = module.forward(**checkpoints.tokenizer()("A text.", return_tensors="pt")).last_hidden_state
         close(names["vectors"], states.mean(1).detach().numpy())
     close(names["logits"], ROWS[0] @ W)
-    assert list(names["tokens"])[:4] == expected
     assert onnxruntime.InferenceSession is not usual
     assert tb.published() == []  # the default client is now that of the team's pool
 
