@@ -4,7 +4,7 @@ An engine's folder has a module `backend`, with `survey() -> Survey` and `start(
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -232,6 +232,10 @@ class Device(Backend):
 
     def rivals(self) -> Sequence[JobControl]:
         """The jobs in flight that a new slice would take time from, if it would overtake any."""
+        return ()
+
+    def short_batches(self, seconds: float) -> Sequence[Awaitable[None]]:
+        """The ends of the batches on models' own streams that are expected to take less than this."""
         return ()
 
     def idle(self) -> bool:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from math import inf
 from time import perf_counter
 
 from tensorbroker_worker.backends.interface import JobControl, Lane
@@ -21,11 +22,12 @@ class Ticket(Signal[None]):
 
 
 class Slice(Ticket):
-    __slots__ = ("charge", "job", "lane", "number")
+    __slots__ = ("charge", "expected_seconds", "job", "lane", "number")
 
     def __init__(self, job: JobControl, lane: Lane, charge: Callable[[float], None], number: int) -> None:
         Signal.__init__(self)
         self.job, self.lane, self.charge, self.number = job, lane, charge, number
+        self.expected_seconds = inf  # known only for a model's whole batch
 
 
 class Queue(ABC):
@@ -78,6 +80,9 @@ class Queue(ABC):
         if not self._slices or self._slices_begun - next(iter(self._slices)).number < SLICES_IN_FLIGHT:
             return []
         return [running.job for running in self._slices]
+
+    def short_batches(self, seconds: float) -> list[Slice]:
+        return [running for running in self._slices if running.expected_seconds < seconds]
 
     def idle(self) -> bool:
         return not (self._tickets or self._slices)

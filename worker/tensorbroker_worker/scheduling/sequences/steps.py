@@ -92,6 +92,7 @@ class Steps:
         self._drawn = len(model.program.inputs)  # the position of the first input that is not the program's
         caches = dict(enumerate(cache.operands, self._drawn + 3))
         self._written = {self._drawn + 1, *caches}
+        self.seconds = 0.0  # that the last one's body is expected to take
         self.body = Runnable(programs.body, model, caches, host.plans)
         self._heads = {needs: Runnable(head, model, {}, host.plans) for needs, head in programs.heads.items()}
 
@@ -102,7 +103,7 @@ class Steps:
             tokens[sequence.owner] += stop - past
         job, asker = _Job(self._lanes, tokens), step.sequences[0].owner
         plan = await self.body.plan(job, body_sizes(len(step.ids)), asker, self._quota)
-        table = inputs.table_of(step, *plan.shape.sizes)
+        table, self.seconds = inputs.table_of(step, *plan.shape.sizes), plan.seconds()
         if await self._submit(job, self.body, plan, [table], self._written, runs) and step.draws:
             await self._draw(_Job(self._lanes, tokens), step, runs)
 

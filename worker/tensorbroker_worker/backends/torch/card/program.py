@@ -182,6 +182,7 @@ class CardProgram(Program):
             reader, address = relay.down, relay.put_out(address, outputs.port_bytes)
         arrays, block = outputs.read_port(reader, address, wanted)
         begun = card.queue.begin(job, stream.lane, partial(self._charge, job, is_timed))
+        begun.expected_seconds = self._seconds
         done = card.queue.track(stream, begun, began, None, reader)
         job.submitted()
         await done
