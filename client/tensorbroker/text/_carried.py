@@ -32,8 +32,8 @@ _EXAMPLES = {
 
 _settings: WeakKeyDictionary[Model, TextSettings] = WeakKeyDictionary()
 _in_use: WeakKeyDictionary[Model, Tokenizer] = WeakKeyDictionary()
-# A server may look its model up for each request, and so get a new object. These are by digest.
-_tokenizers: Cache[str, Tokenizer] = Cache(4)
+# A server may look its model up for each request, and so get a new object. These are by digest and task.
+_tokenizers: Cache[tuple[str, Task], Tokenizer] = Cache(4)
 _loading: dict[int, threading.Lock] = {}  # by process, so that a forked child waits for no thread that it lacks
 
 
@@ -63,10 +63,10 @@ def has_tokenizer(model: Model) -> bool:
 def tokenizer_of(model: Model) -> Tokenizer:
     if (tokenizer := _in_use.get(model)) is None:
         with _loading.setdefault(os.getpid(), threading.Lock()):
-            digest = entry((), stored := model._weights[TOKENIZER]).digest
-            tokenizer = _tokenizers.get(digest) or _tokenizers.put(
-                digest, Tokenizer(stored_value(stored).tobytes())
-            )
+            stored, task = model._weights[TOKENIZER], _settings[model].task
+            if (tokenizer := _tokenizers.get(key := (entry((), stored).digest, task))) is None:
+                content = stored_value(stored).tobytes()
+                tokenizer = _tokenizers.put(key, Tokenizer(content, drops_breaks=task == "generate"))
             _in_use[model] = tokenizer
     return tokenizer
 

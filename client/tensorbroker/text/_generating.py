@@ -37,14 +37,17 @@ def chat(
     *,
     stop: Stop = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    split_special_tokens: bool = True,
     **options: Any,
 ) -> "TextStream":
     """The assistant's next message, in pieces of text. `messages` are dicts with a "role" and a "content".
 
     The text ends before the first `stop` string. `chat_template_kwargs` are further variables for the model's
-    template, such as `enable_thinking`. The other options are those of `tb.generate`.
+    template, such as `enable_thinking`. A special token that these or the messages spell out stays text, unless
+    `split_special_tokens` is False. The other options are those of `tb.generate`.
     """
-    return TextStream(_Answer(model, "chat", max_new_tokens, stop, options).to(messages, chat_template_kwargs))
+    answer = _Answer(model, "chat", max_new_tokens, stop, options)
+    return TextStream(answer.to(messages, chat_template_kwargs, split_special_tokens))
 
 
 def chat_async(
@@ -54,10 +57,12 @@ def chat_async(
     *,
     stop: Stop = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    split_special_tokens: bool = True,
     **options: Any,
 ) -> "AsyncTextStream":
     """Like `chat`, for `async for`. It never blocks the event loop."""
-    return AsyncTextStream(_Answer(model, "chat", max_new_tokens, stop, options).to(messages, chat_template_kwargs))
+    answer = _Answer(model, "chat", max_new_tokens, stop, options)
+    return AsyncTextStream(answer.to(messages, chat_template_kwargs, split_special_tokens))
 
 
 def complete(
@@ -150,7 +155,8 @@ class _Answer:
         self._context = self._settings.max_length or MAX_CONTEXT
         self._most_characters = max(_ALWAYS_TOKENISED, _CHARACTERS_PER_TOKEN * self._context)
 
-    def to(self, messages: Messages, variables: Mapping[str, Any] | None) -> Self:
+    def to(self, messages: Messages, variables: Mapping[str, Any] | None, splits_special: bool) -> Self:
+        self._splits_special = splits_special
         self._prompt: Any = Conversation(self._settings, messages, variables, self._most_characters)
         return self
 
@@ -164,7 +170,7 @@ class _Answer:
         """It may wait for the tokenizer, the template and a trace."""
         self._tokenizer, prompt = tokenizer_of(self.model), self._prompt
         if is_chat := isinstance(prompt, Conversation):
-            prompt = prompt.rendered()
+            prompt = prompt.rendered(self._tokenizer.special.values() if self._splits_special else ())
         if isinstance(prompt, str | int):
             prompt = self._ids(prompt, is_chat)
         generation = Generation(self.model, prompt, self.options)

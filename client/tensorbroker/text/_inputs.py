@@ -48,7 +48,7 @@ class Inputs:
             self._count = max(self._room, min(len(self._query), _COUNTED * self._room))
         elif prompt and not settings.include_prompt:
             ids = tokenizer.joined(self._cut(tokenizer.ids([prompt])[0], self._room)).ids
-            self.unpooled = len(ids) - (bool(ids) and ids[-1] in tokenizer.special_ids)
+            self.unpooled = len(ids) - (bool(ids) and ids[-1] in tokenizer.special)
 
     def tokens(self, texts: Sequence[Text], first: int) -> list[Tokens]:
         """`first` is the number of the first of these among all the texts."""

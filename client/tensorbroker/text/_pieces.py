@@ -22,7 +22,7 @@ class Detokenizer:
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
-        if token in self._tokenizer.special_ids:
+        if token in self._tokenizer.special:
             return ""
         self._held.append(token)
         if not (piece := self.rest()) or piece.endswith(_UNFINISHED):

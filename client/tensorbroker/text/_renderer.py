@@ -60,10 +60,23 @@ def _compiled(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
+def _replaced(value: Any, replacements: dict[str, str]) -> Any:
+    """In every string of a JSON value."""
+    if isinstance(value, dict):
+        return {_replaced(key, replacements): _replaced(item, replacements) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, replacements) for item in value]
+    if isinstance(value, str):
+        for old, new in replacements.items():
+            while old in value:  # since occurrences may overlap
+                value = value.replace(old, new)
+    return value
+
+
 def _answer(request: bytes, memory: int) -> dict[str, Any]:
     try:
-        source, variables, most = json.loads(request)
-        text = _compiled(source).render(variables)
+        (source, usual, given, most), breaks = json.loads(request)
+        text = _compiled(source).render(usual | _replaced(given, breaks))
         return {"text": text} if len(text) <= most else {"length": len(text)}
     except _Refused as error:
         return {"problem": f"refuses these messages: {error!s:.1000}"}

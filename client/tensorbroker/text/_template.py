@@ -7,13 +7,14 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 from tensorbroker._models.text import TextSettings
+from tensorbroker.text._tokenizer import BREAK
 from tensorbroker_protocol.errors import Error, Unsupported
 
 _SECONDS = 2.0
@@ -43,21 +44,25 @@ class Conversation:
         if not isinstance(variables, Mapping | None):
             raise TypeError(f"chat_template_kwargs is a dict, not {type(variables).__name__}")
         usual = {"add_generation_prompt": True, "tools": None, "documents": None, **settings.special_tokens}
-        given = {**usual, **(variables or {}), "messages": [_checked(x, n) for n, x in enumerate(messages)]}
+        given = {**(variables or {}), "messages": [_checked(x, n) for n, x in enumerate(messages)]}
         try:
-            self._request = json.dumps([settings.chat_template, given, most]).encode()
+            self._request = json.dumps([settings.chat_template, usual, given, most]).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise TypeError(f"messages and chat_template_kwargs hold only what JSON can: {error}") from None
         if len(self._request) > _REQUEST_BYTES:
             raise ValueError(f"the messages take more than {_REQUEST_BYTES >> 20} MiB: shorten them")
 
-    def rendered(self) -> str | int:
-        """The prompt, or only its length if it has too many characters."""
+    def rendered(self, special: Collection[str]) -> str | int:
+        """The prompt, or only its length if it has too many characters.
+
+        Where the caller's text spells one of the `special` tokens, that has a BREAK in it, and so stays text.
+        """
+        breaks = json.dumps({token: token[0] + BREAK + token[1:] for token in special if len(token) > 1}).encode()
         with _locks.setdefault(process := os.getpid(), threading.Lock()):
             # It is put back only after a whole exchange, so Ctrl-C leaves no answer for the next request.
             if (renderer := _renderers.pop(process, None)) is None or not renderer.is_alive():
                 renderer = _Renderer()
-            answer = renderer.ask(self._request)
+            answer = renderer.ask(b"[%b,%b]" % (self._request, breaks))
             _renderers[process] = renderer
         if "problem" in answer:
             raise ValueError(f"the model's chat template {answer['problem']}")

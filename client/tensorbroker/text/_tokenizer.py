@@ -17,6 +17,9 @@ _CHARACTERS_PER_TOKEN = 8  # more than prose has, so that the first piece of a l
 _PIECE = 2**15  # characters
 _MARGIN = 256  # characters or tokens. What lies further from a token is taken to have no effect on it
 _PROBE = "a 1"
+# Unicode keeps these characters out of texts, for a program's own use. Inside a special token's spelling they
+# keep it from being found, and a decoder's tokenizer then drops them.
+BREAK = "\ufdd0\ufdd1"
 
 
 class Tokens(NamedTuple):
@@ -33,13 +36,16 @@ class _Part(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, drops_breaks: bool = False) -> None:
         self._tokenizer = tokenizer = tokenizers.Tokenizer.from_buffer(content)
         tokenizer.no_padding()
         tokenizer.no_truncation()
         probe = f"{_PROBE} {tokenizer.id_to_token(0)}"
         self._templates = {1: _template(tokenizer.encode(probe)), 2: _template(tokenizer.encode(probe, probe))}
-        self.special_ids = {n for n, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        self.special = {n: x.content for n, x in tokenizer.get_added_tokens_decoder().items() if x.special}
+        if drops_breaks:
+            steps = [tokenizers.pre_tokenizers.Split(BREAK, "removed"), tokenizer.pre_tokenizer]
+            tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([x for x in steps if x is not None])
 
     def added(self, count: int) -> int:
         """How many special tokens go with one text, or with a pair."""
