@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from support.models import parsed, reference
+from support.models import parsed, reference_session
 
 TOKENS, POSITIONS, LAYERS, HEADS, KV_HEADS, DEPTH = 97, 600, 2, 4, 2, 8
 _START = """
@@ -124,7 +124,7 @@ def feed(ids, past=None, mask=None, depth=DEPTH):
 
 def greedy(model, prompt, count, depth=DEPTH):
     """With no cache: each token comes of the whole text so far."""
-    text = list(prompt)
+    text, session = list(prompt), reference_session(model)
     for _ in range(count):
-        text.append(int(reference(model, feed([text], depth=depth))[0][0, -1].argmax()))
+        text.append(int(session.run(["logits"], feed([text], depth=depth))[0][0, -1].argmax()))
     return text[len(prompt) :]

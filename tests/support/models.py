@@ -29,11 +29,16 @@ def parsed(text, opset=17, **weights):
 
 
 def reference(model, inputs):
+    return reference_session(model).run(None, inputs)
+
+
+def reference_session(model):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    options.intra_op_num_threads = 1  # further ones would spin between runs
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, inputs)
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 def layers_of(model, inputs):
