@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tensorbroker._graph import ops
+from tensorbroker._graph.local_work import LocalWork
 from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.complex_parts import part
 from tensorbroker._tensor.tensor import Tensor
@@ -320,7 +321,13 @@ def watches_errors() -> bool:
     return not _HARMLESS.issuperset(np.geterr().values()) and not is_recording()
 
 
-def _is_few(a: Array, b: Array, name: str, limit: int) -> bool:
+def _is_small(a: Array, b: Any, local: LocalWork) -> bool:
+    """Larger work that is not plain goes through its function, which weighs it."""
+    return not local.is_keeping or max(a.size, getattr(b, "size", 1)) < local.small
+
+
+def _is_few(a: Array, b: Array, name: str, local: LocalWork) -> bool:
+    limit = local.limit if name in PLAIN else local.small
     return a.size * b.size < limit or (name != "matmul" and np.broadcast(a, b).size < limit)
 
 
@@ -339,10 +346,14 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
     is_plain = name in PLAIN
 
     def method(self: ndarray, other: Any) -> Any:
-        # This path is most of what small work costs. Larger work that is not plain is weighed by its function.
-        if (is_plain or not self._owner.local.is_keeping) and (a := self._small()) is not None:
+        # This path is most of what small work costs.
+        if (a := self._small()) is not None:
             b = other._small() if type(other) is ndarray else other if type(other) in SCALARS else None
-            if b is not None and (b is other or a.shape == b.shape or _is_few(a, b, name, self._owner.local.limit)):
+            if (
+                b is not None
+                and (b is other or a.shape == b.shape or _is_few(a, b, name, self._owner.local))
+                and (is_plain or _is_small(a, b, self._owner.local))
+            ):
                 result = plain(b, a) if is_reflected else plain(a, b)
                 return made(result, self._owner) if type(result) is _NumPyArray else result
         if name in _FLOAT_OPS and (pair := _unpromoted(self, other)):
@@ -363,10 +374,11 @@ def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
     plain, is_plain = getattr(operator, f"__i{symbol}__"), name in PLAIN
 
     def method(self: ndarray, other: Any) -> Any:
-        if (is_plain or not self._owner.local.is_keeping) and (a := self._small()) is not None:
+        if (a := self._small()) is not None:
             b = other if type(other) in SCALARS else other._small() if type(other) is ndarray else None
             is_free = ((cell := self._cell) is None or cell.held is None) and not self._frozen
-            if b is not None and (is_free or (a := self._mine()) is not None):
+            fits = b is not None and (is_plain or _is_small(a, b, self._owner.local))
+            if fits and (is_free or (a := self._mine()) is not None):
                 plain(a, b)
                 if cell is not None and a.size >= self._owner.local.small:
                     cell.note_work(a.size)

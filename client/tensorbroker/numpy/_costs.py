@@ -40,6 +40,11 @@ def _shapes_in(values: Any) -> list[Shape]:
 
 def charge(local: LocalWork, name: str, arguments: Any) -> float | None:
     """Spend what a function costs beside its result. None if that is nothing, or its arrays are small."""
+    for x in arguments:  # small work pays for this loop, so it does not make a list
+        if x.size >= local.small if type(x) is np.ndarray else type(x) not in SCALARS:
+            break
+    else:
+        return None
     if name in PLAIN or max(map(prod, shapes := _shapes_in(arguments)), default=0) < local.small:
         return None
     local.spend(work := _cost(name, shapes))
