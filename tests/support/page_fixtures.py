@@ -60,9 +60,19 @@ def arrays():
 
     x, features = RNG.standard_normal((2, 3, 4), "float32"), RNG.standard_normal((20, 6))
     libraries = {"einops": einops, "scipy": scipy, "sklearn": sklearn, "PCA": PCA}
-    names = yield libraries | {"features": features, "x": tb.asarray(x), "model": lambda x: x * 2 + 1}
+    labels = np.array([0, 2])
+
+    def network(parameters, x):
+        return x.mean(1) @ parameters["w"]
+
+    training = {"parameters": {"w": tb.asarray(W)}, "network": network, "labels": labels}
+    names = yield libraries | training | {"features": features, "x": tb.asarray(x), "model": lambda x: x * 2 + 1}
     close(names["pca"].singular_values_, np.linalg.svd(features - features.mean(0), compute_uv=False)[:5])
     close(names["y"], x * 2 + 1)
+    logits = network({"w": W}, x)
+    close(names["loss"], np.mean(np.log(np.exp(logits).sum(1)) - logits[range(2), labels]))
+    # Adam's first step moves each weight by the rate.
+    close(abs(names["parameters"]["w"] - W), np.full_like(W, 3e-3))
 
 
 def engines():
@@ -87,20 +97,10 @@ def generation():
 
 def models():
     save_linear_model("resnet.onnx", "model.onnx")
-    x, labels = ROWS[:, 0], np.array([0, 1, 2, 0, 1])
-    given = {
-        "images": x,
-        "parameters": {"w": tb.asarray(W)},
-        "network": lambda p, x: x @ p["w"],
-        "x": x,
-        "y": labels,
-    }
-    names = yield given
+    x = ROWS[:, 0]
+    names = yield {"images": x}
     close(names["logits"], x @ W)
     close(names["session"].run(None, {"x": x})[0], x @ W)
-    close(names["loss"], np.mean(np.log(np.exp(x @ W).sum(1)) - (x @ W)[range(5), labels]))
-    # Adam's first step moves each weight by the rate.
-    close(abs(names["parameters"]["w"] - W), np.full_like(W, 3e-3))
 
 
 def network():
