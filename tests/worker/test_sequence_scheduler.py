@@ -204,6 +204,24 @@ def test_short_prompts_that_keep_coming_do_not_starve_a_long_one():
     assert lengthy.has_ended
 
 
+def test_one_owners_many_prompts_do_not_hold_up_anothers_longer_one():
+    rig, budget, flood = Rig(900), Budget(2048, 64), owner()
+    for number in range(40):
+        rig.add(flood, [number] * 60, 1)
+    other = rig.add(owner(), [41] * 64, 1)
+    assert [other in rig.step(budget).draws for _ in range(2)] == [False, True]
+
+
+def test_pages_that_a_failed_shrinking_lost_are_not_reused():
+    rig = Rig(20)
+    rig.add(owner(), range(49), 1)
+    rig.finish(9)
+    rig.scheduler.pages.forget_from(1)
+    again = rig.add(owner(), range(49), 1)
+    rig.finish(9)
+    assert again.owner.reused_tokens == PAGE_TOKENS
+
+
 @pytest.mark.parametrize("limits", [{"pages": 400, "sequences": 8}, {"pages": 17}], ids=["rows", "pages"])
 def test_a_newcomer_gets_its_weights_part_of_a_full_decoder_at_once(limits):
     rig, flood, newcomer = Rig(**limits), owner(), owner(weight=3)

@@ -42,6 +42,16 @@ def test_more_streams_than_a_quota_has_pages_for_take_turns(pool, backend):
         assert client.memory().bytes == 0
 
 
+def test_a_stream_that_comes_while_pages_fill_its_quota_waits(pool):
+    """Its prompt counts too, and the streams of two decoders leave no room for that."""
+    with tb.connect(pool.address, backend="cpu", memory_limit=6 * PAGE_BYTES + 400):
+        protos, ids = [PROTO, decoder(grouped=True)], prompt(0, 40)
+        models, expected = [tb.onnx.load(proto) for proto in protos], greedy(PROTO, ids, 7)
+        with ThreadPoolExecutor(3) as threads:
+            texts = threads.map(lambda model: list(tb.generate(model, ids, 7)), models * 15)
+        assert list(texts) == [expected] * 30
+
+
 def test_a_stream_that_outgrows_its_quota_says_so_and_keeps_its_tokens(pool):
     with tb.connect(pool.address, backend="cpu", memory_limit=3 * PAGE_BYTES) as client:
         tokens = []

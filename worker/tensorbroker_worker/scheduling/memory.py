@@ -81,6 +81,8 @@ class Memory:
         self.idle_bytes = 0  # of the published tensors that nothing has used lately
         self.weight_moves = 0  # how often a published tensor has gained or lost a copy
         self.on_weight_move: Callable[[], None] = lambda: None
+        # Asks busy decoders to make room for so many bytes. True if any will.
+        self.ask_decoders: Callable[[int], bool] = lambda count: False
         self._given_back: Signal[None] | None = None
 
     async def reserve(self, amounts: Amounts, may_wait: Callable[[], bool]) -> None:
@@ -116,7 +118,8 @@ class Memory:
             except OutOfMemory:
                 for earlier, taken in amounts[:number]:
                     earlier.used -= taken
-                if quota.may_gain_room(count) and may_wait():
+                is_coming = quota is self.quota and self.ask_decoders(count)
+                if (is_coming or quota.may_gain_room(count)) and may_wait():
                     return False
                 raise
         for quota, count in amounts:

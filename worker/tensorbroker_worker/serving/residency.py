@@ -1,7 +1,8 @@
 """Which weights are on the worker when not all fit: idle ones are evicted, and busy models take turns.
 
-Work that has started pins its weights. A model that has no room beside those waits in line. For the first in line,
-KV caches shrink. If that is not enough, the models that have been here longest take no new work until it has come.
+Work that has started pins its weights. A model that has no room beside those waits in line, and so does a decoder
+that has none for one sequence's pages. For the first in line, KV caches shrink. If that is not enough, the models
+that have been here longest take no new work until it has come.
 """
 
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable
@@ -41,17 +42,18 @@ class Residency:
         self.decoders: dict[Hashable, Decoder] = {}
         self._memory, self._published = memory, published
         self._line: dict[Model | Work, _Turn] = {}
-        self._leaving: set[Model | Work] = set()
+        self._leaving: WeakSet[Model] = WeakSet()
         self._stays_until: WeakKeyDictionary[Model | Work, float] = WeakKeyDictionary()
         memory.quota.relieve = lambda count: self._relieve(count, lambda value: value.nbytes)
+        memory.ask_decoders = self._ask_decoders
         if memory.device is not None:
             memory.device.relieve = lambda count: self._relieve(count, _bytes_on_device)
 
     def load(self, user: User) -> Awaitable[None] | None:
         """Bring the published tensors that it reads. None if it can go on at once."""
-        if _reader(user) in self._leaving or (self._published.absent and self._published.lacking(_read_by(user))):
-            return self._load(user)
-        return None
+        is_lacking = self._published.absent and self._published.lacking(_read_by(user))
+        wants_pages = isinstance(user, Decoder) and user.cache.wanted_bytes
+        return self._load(user) if is_lacking or wants_pages or _reader(user) in self._leaving else None
 
     def tick(self) -> None:
         idle, last_used = perf_counter() - _IDLE_SECONDS, self._last_used() if self.decoders else {}
@@ -61,11 +63,11 @@ class Residency:
 
     async def _load(self, user: User) -> None:
         reader, values = _reader(user), _read_by(user)
+        self._memory.wake_waiting()  # since others may be waiting for this user to stop
         if (turn := self._line.get(reader)) is None:
             before = next(reversed(self._line.values()), None)
             turn = self._line[reader] = _Turn()
-            turn.users.add(user)
-            self._memory.tasks.begin(self._make_room(reader, values, before))
+            self._memory.tasks.ready.append(self._make_room(reader, values, before))
         turn.users.add(user)
         await turn
         if lacking := self._published.lacking(values):
@@ -79,33 +81,33 @@ class Residency:
     async def _make_room(self, reader: Model | Work, values: Collection[Value], before: _Turn | None) -> None:
         if before is not None:
             await before
-        while self._published.lacking(values) and self._must_wait(set(values)):
+        while self._must_wait(set(values), _cache_bytes(self._line[reader].users)):
             await self._memory.given_back()
         self._leaving.clear()
         self._line.pop(reader).set()
 
-    def _must_wait(self, values: set[Value]) -> bool:
+    def _must_wait(self, values: set[Value], cache_bytes: int) -> bool:
         """If so, it has asked others to make room. It does not wait for room that cannot come."""
-        quota, active = self._memory.quota, self._active()
+        if _size(values) + cache_bytes > self._room():
+            return False
+        room = self._room() - cache_bytes - int(_HEADROOM * (self._memory.quota.limit or 0))
+        active = self._active()
+        decoders = [user for user in active if isinstance(user, Decoder)]
         others = {_reader(user): _read_by(user) for user in active}
         others = {reader: own for reader, own in others.items() if not values.issuperset(_published(own))}
-        caches = sum([decoder.cache.nbytes for decoder in self.decoders.values()])
-        room = (quota.limit or 0) - (quota.used - quota.temporary - self._published.nbytes() - caches)
-        if _size(values) > room:
-            return False
-        room -= int(_HEADROOM * (quota.limit or 0))
-        room -= sum([decoder.cache.nbytes for decoder in self.decoders.values() if decoder.is_busy])
+        others |= {decoder.model: _read_by(decoder) for decoder in decoders}
 
-        def fits() -> bool:
-            return _size(values.union(*others.values())) <= room
+        def fits(with_caches: bool) -> bool:
+            caches = _cache_bytes([decoder for decoder in decoders if with_caches and decoder.model in others])
+            return _size(values.union(*others.values())) + caches <= room
 
-        if fits():
+        if fits(with_caches=True):
             return False
-        if any([user.give_way() for user in active if isinstance(user, Decoder)]):  # noqa: C419, since each must
+        if (weights_fit := fits(with_caches=False)) and _give_way(decoders):
             return True
         must_wait, now = bool(others), perf_counter()
         for reader in sorted(others, key=lambda reader: self._stays_until.get(reader, 0)):
-            if fits() or self._stays_until.get(reader, 0) > now:
+            if fits(with_caches=weights_fit) or self._stays_until.get(reader, 0) > now:
                 break
             del others[reader]
             if isinstance(reader, Model):
@@ -113,10 +115,31 @@ class Residency:
                 self._leaving.add(reader)
         return must_wait
 
+    def _room(self) -> int:
+        """What there would be with no weights, no KV caches and no work under way."""
+        quota, caches = self._memory.quota, sum([decoder.cache.nbytes for decoder in self.decoders.values()])
+        return (quota.limit or 0) - (quota.used - quota.temporary - self._published.nbytes() - caches)
+
+    def _ask_decoders(self, count: int) -> bool:
+        """For a tensor or for temporaries, busy decoders shrink, or else go in line. True if any will."""
+        quota = self._memory.quota
+        if not self.decoders or quota.has_room(count - quota.temporary):
+            return False
+        decoders = [user for user in self._active() if isinstance(user, Decoder) and not user.cache.is_waiting]
+        pinned = {value for user in self._active() if user not in decoders for value in _read_by(user)}
+        if count + _size(pinned) > self._room():
+            return False
+        if not _give_way(decoders):
+            self._leaving.update([decoder.model for decoder in decoders])
+        return bool(decoders)
+
+    def _in_line(self) -> set[User]:
+        return {user for turn in self._line.values() for user in turn.users}
+
     def _active(self) -> list[User]:
         """Whatever has started, and is not waiting in line."""
         works = [work for one in self.sessions for work in (*one.order.work, *one.stateless) if work.started]
-        waiting = set().union(*[turn.users for turn in self._line.values()])
+        waiting = self._in_line()
         users: list[User] = [*works, *[decoder for decoder in self.decoders.values() if decoder.is_busy]]
         return [user for user in users if user not in waiting]
 
@@ -130,14 +153,36 @@ class Residency:
         return {value: time for time, values in sorted(uses, key=lambda use: use[0]) for value in values}
 
     def _relieve(self, count: int, size: Callable[[Value], int]) -> None:
-        """Free idle KV caches, and then published copies, first those that were used longest ago."""
-        for decoder in self.decoders.values():
-            if count > 0 and not decoder.is_busy:
-                count -= decoder.cache.nbytes
-                decoder.cache.release()
-        if count > 0:
-            self._published.relieve(count, size, self._last_used())
-            self._memory.idle_bytes = max(0, self._memory.idle_bytes - count)
+        """Free idle KV caches, then the weights used longest ago, and last the caches of decoders in line."""
+        count = _release([decoder for decoder in self.decoders.values() if not decoder.is_busy], count)
+        if count > 0 and not self._evict(count, size):
+            self._evict(_release([user for user in self._in_line() if isinstance(user, Decoder)], count), size)
+
+    def _evict(self, count: int, size: Callable[[Value], int]) -> bool:
+        """False if there are too few idle weights, which then all stay."""
+        before = self._published.nbytes()
+        self._published.relieve(count, size, self._last_used())
+        evicted = before - self._published.nbytes()
+        self._memory.idle_bytes = max(0, self._memory.idle_bytes - evicted)
+        return evicted > 0
+
+
+def _release(decoders: Iterable[Decoder], count: int) -> int:
+    """Free their caches until so many bytes are free. Returns how many are still lacking."""
+    for decoder in decoders:
+        if count > 0 and decoder.cache.nbytes:
+            count -= decoder.cache.nbytes
+            decoder.release_cache()
+    return count
+
+
+def _give_way(decoders: Iterable[Decoder]) -> bool:
+    """Each is asked. True if any will."""
+    return True in [decoder.give_way() for decoder in decoders if not decoder.cache.is_waiting]
+
+
+def _cache_bytes(users: Iterable[User]) -> int:
+    return sum([max(x.cache.nbytes, x.cache.wanted_bytes) for x in users if isinstance(x, Decoder)])
 
 
 def _reader(user: User) -> Model | Work:

@@ -37,8 +37,10 @@ class Stream(Sequence):
         key = b"" if session.account is None else session.account.principal.key
         super().__init__(request, session, key, perf_counter())
         self._quotas, self._bytes = (session.quota, memory.quota), len(request.tokens)
-        for quota in self._quotas:
-            quota.admit(self._bytes)
+        # Pages and temporaries may fill a quota, and a new stream must then wait for them, and not fail.
+        shared = session.quota if session.account is None else session.account.quota
+        session.quota.admit(self._bytes - shared.temporary)
+        memory.quota.admit(self._bytes - memory.quota.temporary)
         for quota in self._quotas:
             quota.used += self._bytes
         self._meter = meter
@@ -103,9 +105,6 @@ class Streams:
 
     def load(self, decoder: Decoder) -> Awaitable[None] | None:
         return self._residency.load(decoder)
-
-    def count_busy(self) -> int:
-        return sum([decoder.is_busy for decoder in self._decoders.values()])
 
     def tell(self, step: Step, drawn: Drawn, numbers: list[int]) -> None:
         by_owner: dict[Session, list[int]] = {}

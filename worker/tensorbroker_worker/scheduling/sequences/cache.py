@@ -1,6 +1,7 @@
 """A decoder's memory: the KV cache, which grows and shrinks with its use, and the state between its graphs."""
 
 import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -28,10 +29,21 @@ class Cache:
         self.page_bytes = max(_PAGE_TABLE_BYTES, sum([layer.page_bytes for layer in self._layers]))
         self.most_pages = min([layer.most_pages for layer in self._layers], default=2**31)
         self.ceiling = self.most_pages  # of its growth. It is lowered when other work lacks room
+        self.wanted_bytes = 0  # what it must grow to for one sequence, while it waits for that room
+        self.is_waiting = False
+        self.nbytes = 0  # what the worker is charged for it
 
-    @property
-    def nbytes(self) -> int:
-        return self.pages.capacity * self.page_bytes + sum([state.spec.nbytes for state in self._states])
+    def bytes_with(self, pages: int) -> int:
+        return pages * self.page_bytes + sum([spec.nbytes for spec in self._specs])
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """While its decoder waits for memory, nobody may wait for it to make room: that could be a deadlock."""
+        self.is_waiting = True
+        try:
+            yield
+        finally:
+            self.is_waiting = False
 
     def states(self) -> list[Value]:
         """New values for each run, since one that is read on the host would keep that copy."""
@@ -45,13 +57,11 @@ class Cache:
     async def grow(self, wanted: int) -> None:
         """To have so many more pages in use, if that leaves other models their part of the memory."""
         pages = self.pages
-        with contextlib.suppress(OutOfMemory):
-            capacity = max(_LEAST_PAGES, 2 * pages.capacity, len(pages.users) + wanted)
-            await self.resize(min(capacity, self._most()))
+        await self.resize(min(max(_LEAST_PAGES, 2 * pages.capacity, len(pages.users) + wanted), self._most()))
 
     async def fit(self, pages: int) -> None:
         """One sequence may take more than the cache's usual part of the memory. Raises OutOfMemory."""
-        quota, more = self._memory.quota, (pages - self.pages.capacity) * self.page_bytes
+        quota, more = self._memory.quota, self.bytes_with(pages) - self.nbytes
         await self._memory.wait_for_room([(quota, more)])
         # Room to grow spares it a preemption at every page.
         spare = ((quota.limit or 0) - quota.used - more) // 8 // self.page_bytes
@@ -74,30 +84,31 @@ class Cache:
 
     async def resize(self, capacity: int) -> None:
         """Raises OutOfMemory, and then has the capacity that it had."""
-        memory, pages = self._memory, self.pages
+        pages = self.pages
         if capacity > self.most_pages:
             raise OutOfMemory(f"this device's buffers hold at most {self.most_pages:,} pages")
         while len(self._states) < len(self._specs):
             self._states.append(await self._zeros(self._specs[len(self._states)]))
         more = (capacity - pages.capacity) * self.page_bytes
-        memory.quota.take(max(0, more))
+        self._take(max(0, more))
         try:
             for layer in self._layers:
                 await layer.resize(capacity)
         except MemoryError:
-            memory.quota.used -= max(0, more)
+            self._give_back(max(0, more))
+            pages.forget_from(capacity)  # the layers that have shrunk have lost those
             for layer in self._layers:
                 await layer.resize(pages.capacity)
             raise
         finally:
             self._note_operands()
-        memory.quota.used += min(0, more)
+        self._give_back(max(0, -more))
         pages.resize(capacity)
 
     def release(self) -> None:
         """No sequence may be running. It does not wait, since other work may need the memory at once."""
         memory = self._memory
-        memory.quota.used -= self.nbytes
+        self._give_back(self.nbytes)
         for layer in self._layers:
             memory.tasks.begin(layer.resize(0))
         while self._states:
@@ -105,15 +116,23 @@ class Cache:
         self.pages.resize(0)
         self._note_operands()
 
+    def _take(self, count: int) -> None:
+        self._memory.quota.take(count)
+        self.nbytes += count
+
+    def _give_back(self, count: int) -> None:
+        self._memory.quota.used -= count
+        self.nbytes -= count
+
     async def _zeros(self, spec: Spec) -> Value:
         memory, zeros = self._memory, np.zeros(spec.shape, spec.dtype)
-        memory.quota.take(spec.nbytes)
+        self._take(spec.nbytes)
         if memory.device is None:
             return Value(spec, zeros)
         try:
             return Value(spec, buffer=await memory.device.upload(spec, zeros))
         except MemoryError:
-            memory.quota.used -= spec.nbytes
+            self._give_back(spec.nbytes)
             raise
 
     def _note_operands(self) -> None:

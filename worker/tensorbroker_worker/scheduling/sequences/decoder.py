@@ -1,7 +1,9 @@
 """A decoder's loop: make room, schedule a step, start it, and hand out the tokens of the one before."""
 
+import contextlib
 import logging
 from collections.abc import Awaitable, Mapping
+from math import inf
 from time import perf_counter
 from typing import Protocol
 
@@ -12,9 +14,10 @@ from tensorbroker_worker.compiler.packing.decoder import MAX_SEQUENCES, TABLE_PA
 from tensorbroker_worker.loop.tasks import Signal
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.sequences.cache import Cache
+from tensorbroker_worker.scheduling.sequences.neighbours import Neighbours
 from tensorbroker_worker.scheduling.sequences.programs import MAX_TOKENS, DecoderPrograms, body_sizes
 from tensorbroker_worker.scheduling.sequences.scheduler import Limits, Scheduler, Step
-from tensorbroker_worker.scheduling.sequences.sequence import pages_for
+from tensorbroker_worker.scheduling.sequences.sequence import Sequence, pages_for
 from tensorbroker_worker.scheduling.sequences.steps import Drawn, Host, Run, Steps, finish
 
 log = logging.getLogger(__name__)
@@ -27,11 +30,8 @@ class Server(Protocol):
 
     host: Host
 
-    def count_busy(self) -> int:
-        """Of its decoders."""
-
     def load(self, decoder: "Decoder") -> Awaitable[None] | None:
-        """Bring the weights that are not on this worker, if there are any."""
+        """Wait for its turn, for room for its cache's `wanted_bytes`, and for its weights. None if it may go on."""
 
     def tell(self, step: Step, drawn: Drawn, numbers: list[int]) -> None:
         """Send these of a step's draws to their owners."""
@@ -46,11 +46,13 @@ class Decoder:
         self.model, self.vocabulary = model, programs.form.vocabulary
         self.cache = cache = Cache(self._memory, programs.form)
         self.scheduler = Scheduler(cache.pages, Limits(MAX_SEQUENCES, TABLE_PAGES, cache.page_bytes))
-        self._programs = programs
+        self._programs, self._neighbours = programs, Neighbours(self._memory.device)
         self._steps = Steps(server.host, programs, model, constants, cache)
-        self._most_tokens = MAX_TOKENS  # halved whenever a step lacks memory
+        self._most_tokens = MAX_TOKENS  # halved whenever a step lacks memory, and doubled each second
         self._failed: list[tuple[Step, Exception | None]] = []  # a step that failed, and those after it
-        self._is_decoding = self._may_shrink = False
+        self._is_decoding = self._may_shrink = self._is_stalled = False
+        self._last: Signal[None] | None = None  # the end of the step that was started last
+        self._came_at = self._stays_until = 0.0  # when it last got its memory, and how long it may keep that
         self.is_busy, model.last_used = False, perf_counter()
 
     def wake(self) -> None:
@@ -62,62 +64,128 @@ class Decoder:
     def tick(self, now: float) -> bool:
         """Once a second. False if it has neither memory nor sequences any more."""
         scheduler = self.scheduler
-        waiting = [sequence for queue in scheduler.waiting.values() for sequence in queue]
-        for sequence in [*scheduler.running, *waiting, *scheduler.paused]:
+        for sequence in [*scheduler.running, *scheduler.all_waiting(), *scheduler.paused]:
             if now > sequence.deadline:
                 scheduler.end(sequence, _TOO_LATE)
-        self._may_shrink = True
+        self._may_shrink, self._most_tokens = True, min(MAX_TOKENS, 2 * self._most_tokens)
         self.cache.ceiling = min(self.cache.most_pages, 2 * self.cache.ceiling)
         self.wake()
         if self.is_busy or now < self.model.last_used + IDLE_SECONDS:
             return True
-        self.cache.release()
+        self.release_cache()
         return bool(scheduler.paused)
 
     def give_way(self) -> bool:
-        """Halve the cache before the next step, for another model. False if one sequence needs all of it."""
-        cache = self.cache
-        longest = max([len(sequence.table) + 1 for sequence in self.scheduler.running], default=1)
-        cache.ceiling = min(cache.ceiling, max(longest, cache.pages.capacity // 2))
+        """Halve the cache before the next step, for other work. False if one sequence needs all of it."""
+        cache, scheduler = self.cache, self.scheduler
+        if cache.ceiling >= cache.pages.capacity:
+            needs = [pages_for(x.length) + 1 for x in [*scheduler.running, scheduler.blocked] if x is not None]
+            cache.ceiling = min(cache.ceiling, max([1, cache.pages.capacity // 2, *needs]))
         return cache.ceiling < cache.pages.capacity
 
-    async def _run(self) -> None:
-        """At most two steps are under way, so the tokens that a new step lacks are all from the last one."""
-        last: Signal[None] | None = None
-        try:
-            while True:
-                if self._failed:
-                    await last if last else None
-                    self._recover()
-                if (loading := self._server.load(self)) is not None:
-                    await loading
-                step, before = await self._next_step(), last
-                last = await self._start(step, before) if step.sequences else None
-                if before is not None:
-                    await before
-                elif last is None and not await self._unblock():
-                    break
-                # A penalty counts the last token, so its step cannot be made before that is known.
-                if last is not None and any(sequence.has_penalties for sequence in step.draws):
-                    await last
-        except Exception as error:
-            await last if last else None
-            self._fail_all(error)
-        self.is_busy, self.cache.ceiling = False, self.cache.most_pages
-        self._most_tokens, self._is_decoding, self.model.last_used = MAX_TOKENS, False, perf_counter()
-        self._memory.wake_waiting()
+    def release_cache(self) -> None:
+        """No step may be under way."""
+        self.scheduler.preempt_all()
+        self.cache.release()
 
-    async def _next_step(self) -> Step:
-        scheduler, cache, body = self.scheduler, self.cache, self._steps.body
-        if cache.ceiling < cache.pages.capacity:
-            scheduler.preempt_all()
-            await cache.resize(cache.ceiling)
+    async def _run(self) -> None:
+        try:
+            while await self._advance():
+                pass
+        except Exception as error:
+            await self._await_last()
+            self._fail_all(error)
+        self._last = None
+        self.is_busy, self.cache.ceiling, self._stays_until = False, self.cache.most_pages, 0.0
+        self._most_tokens, self._is_decoding, self.model.last_used = MAX_TOKENS, False, perf_counter()
+        if not self.scheduler.waiting:
             self._memory.wake_waiting()
-        elif cache.should_grow(wanted := scheduler.wanted_pages()):
-            await cache.grow(wanted)
-        elif self._may_shrink and not scheduler.waiting and (capacity := cache.smaller()) is not None:
-            await cache.resize(capacity)
+        elif not self._is_stalled:
+            self._tasks.begin(self._run_when_room())
+
+    async def _run_when_room(self) -> None:
+        """Its sequences wait for their owners' other work. It goes on at once, before that takes the room again."""
+        self._is_stalled = True
+        await self._memory.given_back()
+        self._is_stalled = False
+        if not self.is_busy and self.scheduler.waiting:
+            self.is_busy = True
+            await self._run()
+
+    async def _advance(self) -> bool:
+        """Start a step, and wait for the one before it. False if there was neither.
+
+        At most two steps are under way, so the tokens that a new step lacks are all from the last one.
+        """
+        await self._neighbours.let_finish(self._steps.seconds)
+        if perf_counter() > self._stays_until:
+            await self._load()
+        if self._failed:
+            await self._await_last()
+            self._recover()
+        await self._resize_cache()
+        step, before = self._next_step(), self._last
+        self._last = await self._start(step, before) if step.sequences else None
+        if before is not None:
+            await before
+        # A penalty counts the last token, so its step cannot be made before that is known.
+        if self._neighbours.are_busy or any(sequence.has_penalties for sequence in step.draws):
+            await self._await_last()
+        if step.draws and self._stays_until == inf:
+            self._stays_until = 2 * perf_counter() - self._came_at
+        blocked = self.scheduler.blocked
+        if blocked is not None and pages_for(blocked.length) > self.cache.pages.capacity:
+            await self._fit(blocked)
+            return True
+        return before is not None or bool(step.sequences)
+
+    async def _await_last(self) -> None:
+        """Wait until no step is under way."""
+        if self._last is not None:
+            await self._last
+
+    async def _load(self) -> None:
+        """While it waits in line, its weights and its cache may be taken.
+
+        Computing that cache again must leave time for new tokens. So it then stays until it has drawn one, and for
+        as long again as that took.
+        """
+        if (loading := self._server.load(self)) is not None:
+            with self.cache.waiting():
+                await self._await_last()
+                await loading
+            self._came_at, self._stays_until = perf_counter(), inf
+
+    async def _fit(self, sequence: Sequence) -> None:
+        """Make room for a sequence that is longer than the whole cache, or end it."""
+        cache, pages = self.cache, pages_for(sequence.length)
+        cache.wanted_bytes = cache.bytes_with(pages)
+        try:
+            await self._load()
+            with cache.waiting():
+                await cache.fit(pages)
+        except MemoryError as lack:
+            self.scheduler.end(sequence, Failure.of(OutOfMemory(f"{self.scheduler.need_of(sequence)}: {lack}")))
+            self._stays_until = 0.0  # since its weights may not have come
+        finally:
+            cache.wanted_bytes = 0
+
+    async def _resize_cache(self) -> None:
+        """A resize that lacks memory for its copy changes nothing."""
+        scheduler, cache = self.scheduler, self.cache
+        with contextlib.suppress(MemoryError):
+            if (ceiling := cache.ceiling) < cache.pages.capacity:
+                scheduler.preempt_all()
+                await cache.resize(ceiling)
+                self._memory.wake_waiting()
+            elif cache.should_grow(wanted := scheduler.wanted_pages()):
+                await cache.grow(wanted)
+            elif self._may_shrink and not scheduler.waiting and (capacity := cache.smaller()) is not None:
+                await cache.resize(capacity)
         self._may_shrink = False
+
+    def _next_step(self) -> Step:
+        scheduler, body = self.scheduler, self._steps.body
         # While a larger plan is made, streams that are under way go on with the plans that there are.
         most = min(self._most_tokens, (self._is_decoding and body.largest()) or MAX_TOKENS)
         step = scheduler.schedule(self._programs.budget(most, self._is_decoding))
@@ -174,22 +242,9 @@ class Decoder:
             for sequence in step.sequences:
                 scheduler.end(sequence, _failure_of(error))
 
-    async def _unblock(self) -> bool:
-        """Nothing is running. False if nothing can until something changes."""
-        scheduler, cache = self.scheduler, self.cache
-        if (sequence := scheduler.blocked) is None:
-            return False
-        try:
-            await cache.fit(pages_for(sequence.length))
-        except MemoryError as lack:
-            if self._server.count_busy() > 1:
-                return False  # the others' pages come free in time
-            scheduler.end(sequence, Failure.of(OutOfMemory(f"{scheduler.need_of(sequence)}: {lack}")))
-        return True
-
     def _fail_all(self, error: Exception) -> None:
         scheduler, failure, self._failed = self.scheduler, _failure_of(error), []
-        for sequence in [*scheduler.running, *[x for queue in scheduler.waiting.values() for x in queue]]:
+        for sequence in [*scheduler.running, *scheduler.all_waiting()]:
             scheduler.end(sequence, failure)
 
 

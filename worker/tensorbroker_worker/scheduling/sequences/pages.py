@@ -56,10 +56,15 @@ class Pages:
             else:
                 heappush(self.free, page)
 
+    def forget_from(self, first: int) -> None:
+        """The cached pages from this one on no longer hold their prefixes."""
+        for page in [page for page in self.cached if page >= first]:
+            self._forget(page)
+            heappush(self.free, page)
+
     def resize(self, capacity: int) -> None:
         """No page past the new end may have a user."""
-        for page in [page for page in self.cached if page >= capacity]:
-            self._forget(page)
+        self.forget_from(capacity)
         self.free = sorted([*(page for page in self.free if page < capacity), *range(self.capacity, capacity)])
         self.capacity = capacity
 

@@ -7,8 +7,8 @@ page may go to another sequence while a step that was scheduled earlier still us
 from array import array
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterable
-from itertools import count, islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, count, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Limits(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """A step's tokens, and the work of its prompts. A token at position `p` is `1 + p * key_cost` of that."""
+    """A step's tokens, and the work of its prompts. A token at position `p` is `1 + p * key_cost` of work."""
 
     tokens: int
     work: float
@@ -100,13 +100,16 @@ class Scheduler:
     def end(self, sequence: Sequence, failure: Failure | None = None) -> None:
         if not sequence.has_ended:
             sequence.has_ended = True
+            self.blocked = None if sequence is self.blocked else self.blocked
             self._take_out(sequence)
             sequence.end(failure)
 
+    def all_waiting(self) -> Iterator[Sequence]:
+        return chain.from_iterable(self.waiting.values())
+
     def wanted_pages(self) -> int:
         """At most how many more pages the next step would take."""
-        heads = (sequence for queue in self.waiting.values() for sequence in queue)
-        entering = islice(heads, self.limits.sequences - len(self.running))
+        entering = islice(self.all_waiting(), self.limits.sequences - len(self.running))
         return len(self.running) + sum([pages_for(sequence.length) + 1 for sequence in entering])
 
     def schedule(self, budget: Budget) -> Step:
@@ -119,7 +122,7 @@ class Scheduler:
         for sequence in islice(self._suspects, 1) if self._suspects else running:
             if sequence.computed + 1 < sequence.length:
                 prompts.append(sequence)
-            elif sequence.length < sequence.most and sequence.length < sequence.allowed:
+            elif _may_draw(sequence):
                 step.wanted_tokens += 1
                 if step.wanted_tokens <= budget.tokens:
                     step.add(sequence, 1)
@@ -291,18 +294,32 @@ def _may_draw(sequence: Sequence) -> bool:
 
 
 def _add_chunks(step: Step, prompts: list[Sequence], budget: Budget) -> None:
-    """The shortest prompts go first, so that a long one holds up none. The oldest is sure of half of the work."""
-    oldest, work, chunks = min(prompts, key=_turn), budget.work, dict.fromkeys(prompts, 0)
-    room = budget.tokens - len(step.ids)
-    by_length = sorted(prompts, key=lambda sequence: sequence.length - sequence.computed)
-    for sequence, part in [(oldest, 0.5), *[(sequence, 1.0) for sequence in by_length]]:
-        past = sequence.computed + chunks[sequence]
-        cost = 1 + past * budget.key_cost
-        wanted = min(sequence.length - past, max(int(part < 1), int(part * work / cost)))
-        taken = min(wanted, max(int(part < 1 <= room), int(part * room)))
+    """The oldest prompt is sure of half of the work, so that none starves.
+
+    The rest goes first to those that would end first if each owner divided its fair part among its prompts. So a
+    short prompt waits neither for a long one nor for another owner's many.
+    """
+    work, room, chunks = budget.work, budget.tokens - len(step.ids), dict.fromkeys(prompts, 0)
+    counts = Counter([sequence.owner for sequence in prompts])
+
+    def cost_of(sequence: Sequence) -> float:
+        return 1 + (sequence.computed + chunks[sequence]) * budget.key_cost
+
+    def left_of(sequence: Sequence) -> int:
+        return sequence.length - sequence.computed - chunks[sequence]
+
+    oldest = min(prompts, key=_turn)
+    by_end = sorted(prompts, key=lambda x: left_of(x) * counts[x.owner] / x.owner.share.weight)
+    half = min(left_of(oldest), room, max(1, min(int(work / 2 / cost_of(oldest)), room // 2)))
+    work, room = work - half * cost_of(oldest), room - half
+    chunks[oldest] = half
+    step.wanted_tokens += half
+    for sequence in by_end:
+        wanted = min(left_of(sequence), max(0, int(work / cost_of(sequence))))
+        taken = min(wanted, room)
+        work, room = work - wanted * cost_of(sequence), room - taken
         chunks[sequence] += taken
-        step.wanted_tokens += taken if part < 1 else wanted
-        work, room = work - (taken if part < 1 else wanted) * cost, room - taken
+        step.wanted_tokens += wanted
     for sequence, tokens in chunks.items():
         if tokens:
             step.add(sequence, tokens)

@@ -86,7 +86,13 @@ class Steps:
     def __init__(
         self, host: Host, programs: DecoderPrograms, model: Model, constants: Mapping[int, bytes], cache: Cache
     ) -> None:
-        self._lanes, self._runner, self._quota, self._cache = host.lanes, host.runner, host.memory.quota, cache
+        self._lanes, self._runner, self._memory, self._quota = (
+            host.lanes,
+            host.runner,
+            host.memory,
+            host.memory.quota,
+        )
+        self._cache = cache
         self._constants, self._vocabulary = constants, programs.form.vocabulary
         self._caller = _Worker(Share(1), Quota(None, "a step"))
         self._drawn = len(model.program.inputs)  # the position of the first input that is not the program's
@@ -103,6 +109,9 @@ class Steps:
             tokens[sequence.owner] += stop - past
         job, asker = _Job(self._lanes, tokens), step.sequences[0].owner
         plan = await self.body.plan(job, body_sizes(len(step.ids)), asker, self._quota)
+        # Shorter chunks of prompts cost less than other models' room, so this step fails and does not ask for that.
+        if len(step.ids) > len(step.sequences):
+            self._quota.admit(plan.peak_bytes - self._quota.temporary)
         table, self.seconds = inputs.table_of(step, *plan.shape.sizes), plan.seconds()
         if await self._submit(job, self.body, plan, [table], self._written, runs) and step.draws:
             await self._draw(_Job(self._lanes, tokens), step, runs)
@@ -134,6 +143,9 @@ class Steps:
         async def run() -> Run:
             has_run = False
             try:
+                if not self._quota.has_room(plan.peak_bytes):
+                    with self._cache.waiting():
+                        await self._memory.wait_for_room([(self._quota, plan.peak_bytes)])
                 await self._runner.run(job, plan, (call,))
                 has_run = True
             finally:
