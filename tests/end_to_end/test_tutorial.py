@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md: its files, its requests and its commands, with tiny models under its names."""
+"""Follows docs/tutorial.md: its files and its requests, on a pool that has tiny models under its names."""
 
 import json
 import re
@@ -72,5 +72,7 @@ def test_the_tutorial_leads_to_a_service_that_answers(api, tmp_path):
         finally:
             end(service)
 
-    assert command("stop").returncode == 0
+    (listing,), (stop,) = typed("tensorbroker", "list"), typed("tensorbroker", "stop")
+    assert {"embed", "rerank", "chat"} < set(command(*listing[1:]).stdout.split())
+    assert command(*stop[1:]).returncode == 0
     assert api.process.wait(30) == 0
