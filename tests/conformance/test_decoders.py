@@ -47,19 +47,22 @@ def skip_unless(condition):
 
 
 @EVERY
-@pytest.mark.parametrize("host_threshold", [None])
-def test_greedy_texts_are_transformers_own(request, long, engine, host_threshold, name):
+def test_greedy_texts_are_transformers_own(long, pool, engine, backend, name):
     skip_unless(long or name == "Gemma2" or (engine == "numpy" and name in USUAL))
-    client = request.getfixturevalue("client")
-    module, peer = loaded(name)
-    model = peer.model()
-    peer.check_alone_in_company_and_from_a_prefix(client, model)
-    peer.check_after_being_set_aside(request.getfixturevalue("pool").address, request.getfixturevalue("backend"))
-    before = client.stats().packed_calls
-    assert_agrees(model, module, inputs_for(model, 3, 23))
-    assert client.stats().packed_calls > before or name == "GPTNeo", client.stats().unpacked
+    with tb.connect(pool.address, backend=backend) as client:
+        module, peer = loaded(name)
+        model = peer.model()
+        peer.check_alone_in_company_and_from_a_prefix(client, model)
+        peer.check_after_being_set_aside(pool.address, backend)
+        before = client.stats().packed_calls
+        assert_agrees(model, module, inputs_for(model, 3, 23))
+        stats, layers = client.stats(), paged_form(model).layers
+        assert (client.engine, stats.recoveries) == (engine, 0)
+    assert stats.packed_calls > before or name == "GPTNeo", stats.unpacked
+    # GPT-2's embedding is larger than a binding of the software adapter.
+    assert not stats.fallbacks or (backend, name) == ("software", "distilbert/distilgpt2"), stats.fallbacks
     if groups := getattr(module.config, "num_key_value_heads", None):
-        assert {layer.page.shape[1] for layer in paged_form(model).layers} == {groups}
+        assert {layer.page.shape[1] for layer in layers} == {groups}
 
 
 @EVERY
