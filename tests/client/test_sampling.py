@@ -90,16 +90,17 @@ def test_a_repetition_penalty_and_a_bias_are_those_of_transformers(usual):
         assert [*PROMPT, *tokens] == text and len(set(text[len(PROMPT) :])) >= 3
 
 
-def test_presence_and_frequency_count_only_what_was_generated(usual):
+def test_presence_and_frequency_count_only_what_was_generated(usual, monkeypatch):
     """The text is long enough to be opened again, which must not turn its first tokens into prompt."""
+    monkeypatch.setattr("tensorbroker._session.streams.WINDOW", 16)
     model, prompt = tb.onnx.load(scripted(LOGITS)), [int(LOGITS.argmax())] * 3
     cases = [(0.9, 0), (0, 0.31), (1.1, -0.02)]
-    streams = [tb.generate(model, prompt, 70, presence_penalty=x, frequency_penalty=y) for x, y in cases]
+    streams = [tb.generate(model, prompt, 30, presence_penalty=x, frequency_penalty=y) for x, y in cases]
     firsts = [next(stream) for stream in streams]
-    until(lambda: usual.stats().generated_tokens == 64 * len(cases))
+    until(lambda: usual.stats().generated_tokens == 16 * len(cases))
     for (presence, frequency), first, stream in zip(cases, firsts, streams):
         counts, expected = np.zeros(TOKENS), []
-        for _ in range(70):
+        for _ in range(30):
             expected.append(token := (LOGITS - presence * (counts > 0) - frequency * counts).argmax())
             counts[token] += 1
         assert [first, *stream] == expected

@@ -178,12 +178,13 @@ def test_closing_a_client_ends_its_streams(pool):
 
 
 @pytest.mark.long_on_torch
-def test_streams_go_on_across_a_killed_worker(backend, serve):
+def test_streams_go_on_across_a_killed_worker(backend, serve, monkeypatch):
+    monkeypatch.setattr("tensorbroker._session.streams.WINDOW", ahead := 8)  # so that short texts pause too
     with tb.connect(serve().address, backend=backend) as client:
-        model, pid, count = tb.onnx.load(source := decoder()), client.worker.pid, AHEAD + 16
+        model, pid, count = tb.onnx.load(source := decoder()), client.worker.pid, 2 * ahead
         expected = list(tb.generate(model, PROMPT, count, **SEEDED))
         first = next(paused := tb.generate(model, PROMPT, count))
-        until(lambda: client.stats().generated_tokens == count + AHEAD)
+        until(lambda: client.stats().generated_tokens == count + ahead)
 
         async def main():
             seeded, unseeded = (tb.generate_async(model, PROMPT, count, **SEEDED | {"seed": x}) for x in (4, None))

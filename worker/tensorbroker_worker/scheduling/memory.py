@@ -81,8 +81,8 @@ class Memory:
         self.idle_bytes = 0  # of the published tensors that nothing has used lately
         self.weight_moves = 0  # how often a published tensor has gained or lost a copy
         self.on_weight_move: Callable[[], None] = lambda: None
-        # Asks busy decoders to make room for so many bytes. True if any will.
-        self.ask_decoders: Callable[[int], bool] = lambda count: False
+        # Asks busy decoders to make room for so many bytes, which may be for one client's work. True if any will.
+        self.ask_decoders: Callable[[int, bool], bool] = lambda count, is_for_client: False
         self._given_back: Signal[None] | None = None
 
     async def reserve(self, amounts: Amounts, may_wait: Callable[[], bool]) -> None:
@@ -118,7 +118,7 @@ class Memory:
             except OutOfMemory:
                 for earlier, taken in amounts[:number]:
                     earlier.used -= taken
-                is_coming = quota is self.quota and self.ask_decoders(count)
+                is_coming = quota is self.quota and self.ask_decoders(count, len(amounts) > 1)
                 if (is_coming or quota.may_gain_room(count)) and may_wait():
                     return False
                 raise

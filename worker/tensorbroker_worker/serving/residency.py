@@ -55,6 +55,9 @@ class Residency:
         wants_pages = isinstance(user, Decoder) and user.cache.wanted_bytes
         return self._load(user) if is_lacking or wants_pages or _reader(user) in self._leaving else None
 
+    def fits_alone(self, decoder: Decoder) -> bool:
+        return _size(_read_by(decoder)) + _cache_bytes([decoder]) <= self._room()
+
     def tick(self) -> None:
         idle, last_used = perf_counter() - _IDLE_SECONDS, self._last_used() if self.decoders else {}
         recent = sum([value.nbytes for value, time in last_used.items() if time > idle and value.digest])
@@ -120,12 +123,16 @@ class Residency:
         quota, caches = self._memory.quota, sum([decoder.cache.nbytes for decoder in self.decoders.values()])
         return (quota.limit or 0) - (quota.used - quota.temporary - self._published.nbytes() - caches)
 
-    def _ask_decoders(self, count: int) -> bool:
-        """For a tensor or for temporaries, busy decoders shrink, or else go in line. True if any will."""
+    def _ask_decoders(self, count: int, is_for_client: bool) -> bool:
+        """For a tensor or for temporaries, busy decoders shrink, or else go in line. True if any will.
+
+        No decoder waits for a client's work that has yet to start, so that may wait for one that is waiting too.
+        """
         quota = self._memory.quota
         if not self.decoders or quota.has_room(count - quota.temporary):
             return False
-        decoders = [user for user in self._active() if isinstance(user, Decoder) and not user.cache.is_waiting]
+        decoders = [user for user in self._active() if isinstance(user, Decoder)]
+        decoders = [decoder for decoder in decoders if is_for_client or not decoder.cache.is_waiting]
         pinned = {value for user in self._active() if user not in decoders for value in _read_by(user)}
         if count + _size(pinned) > self._room():
             return False

@@ -106,6 +106,9 @@ class Streams:
     def load(self, decoder: Decoder) -> Awaitable[None] | None:
         return self._residency.load(decoder)
 
+    def fits_alone(self, decoder: Decoder) -> bool:
+        return self._residency.fits_alone(decoder)
+
     def tell(self, step: Step, drawn: Drawn, numbers: list[int]) -> None:
         by_owner: dict[Session, list[int]] = {}
         draws: list[Stream] = step.draws  # type: ignore[assignment]

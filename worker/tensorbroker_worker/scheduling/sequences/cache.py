@@ -29,7 +29,7 @@ class Cache:
         self.page_bytes = max(_PAGE_TABLE_BYTES, sum([layer.page_bytes for layer in self._layers]))
         self.most_pages = min([layer.most_pages for layer in self._layers], default=2**31)
         self.ceiling = self.most_pages  # of its growth. It is lowered when other work lacks room
-        self.wanted_bytes = 0  # what it must grow to for one sequence, while it waits for that room
+        self.wanted_bytes = 0  # the room that its decoder waits for in line, to have one sequence's step
         self.is_waiting = False
         self.nbytes = 0  # what the worker is charged for it
 
@@ -38,7 +38,7 @@ class Cache:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """While its decoder waits for memory, nobody may wait for it to make room: that could be a deadlock."""
+        """While its decoder waits for memory, no other may wait for it to make room: that could be a deadlock."""
         self.is_waiting = True
         try:
             yield

@@ -22,6 +22,8 @@ from tensorbroker_worker.scheduling.sequences.steps import Drawn, Host, Run, Ste
 
 log = logging.getLogger(__name__)
 
+# A device may have less memory than its limit says, so a decoder that keeps lacking room in its turn gives up.
+_MOST_LACKS = 5
 _TOO_LATE = Failure.of(Timeout("the stream did not end within its timeout"))
 
 
@@ -32,6 +34,9 @@ class Server(Protocol):
 
     def load(self, decoder: "Decoder") -> Awaitable[None] | None:
         """Wait for its turn, for room for its cache's `wanted_bytes`, and for its weights. None if it may go on."""
+
+    def fits_alone(self, decoder: "Decoder") -> bool:
+        """Would its weights and its cache's `wanted_bytes` fit if no other model were at work?"""
 
     def tell(self, step: Step, drawn: Drawn, numbers: list[int]) -> None:
         """Send these of a step's draws to their owners."""
@@ -51,6 +56,7 @@ class Decoder:
         self._most_tokens = MAX_TOKENS  # halved whenever a step lacks memory, and doubled each second
         self._failed: list[tuple[Step, Exception | None]] = []  # a step that failed, and those after it
         self._is_decoding = self._may_shrink = self._is_stalled = False
+        self._lacks = 0  # of memory, since its last step that succeeded
         self._last: Signal[None] | None = None  # the end of the step that was started last
         self._came_at = self._stays_until = 0.0  # when it last got its memory, and how long it may keep that
         self.is_busy, model.last_used = False, perf_counter()
@@ -95,7 +101,7 @@ class Decoder:
         except Exception as error:
             await self._await_last()
             self._fail_all(error)
-        self._last = None
+        self._last, self._lacks = None, 0
         self.is_busy, self.cache.ceiling, self._stays_until = False, self.cache.most_pages, 0.0
         self._most_tokens, self._is_decoding, self.model.last_used = MAX_TOKENS, False, perf_counter()
         if not self.scheduler.waiting:
@@ -118,11 +124,11 @@ class Decoder:
         At most two steps are under way, so the tokens that a new step lacks are all from the last one.
         """
         await self._neighbours.let_finish(self._steps.seconds)
-        if perf_counter() > self._stays_until:
-            await self._load()
         if self._failed:
             await self._await_last()
-            self._recover()
+            await self._recover()
+        if perf_counter() > self._stays_until:
+            await self._load()
         await self._resize_cache()
         step, before = self._next_step(), self._last
         self._last = await self._start(step, before) if step.sequences else None
@@ -150,11 +156,26 @@ class Decoder:
         Computing that cache again must leave time for new tokens. So it then stays until it has drawn one, and for
         as long again as that took.
         """
-        if (loading := self._server.load(self)) is not None:
-            with self.cache.waiting():
-                await self._await_last()
-                await loading
+        while (loading := self._server.load(self)) is not None:
+            try:
+                with self.cache.waiting():
+                    await self._await_last()
+                    await loading
+            except MemoryError:
+                if await self._may_ask_again():
+                    continue
+                raise
             self._came_at, self._stays_until = perf_counter(), inf
+            return
+
+    async def _may_ask_again(self) -> bool:
+        """After a lack of memory. If other models have become busy since its turn, it waits for another."""
+        self._lacks += 1
+        if may_ask := self._lacks < _MOST_LACKS and self._server.fits_alone(self):
+            with self.cache.waiting():
+                await self._memory.given_back()
+        self._stays_until = 0.0
+        return may_ask
 
     async def _fit(self, sequence: Sequence) -> None:
         """Make room for a sequence that is longer than the whole cache, or end it."""
@@ -165,8 +186,9 @@ class Decoder:
             with cache.waiting():
                 await cache.fit(pages)
         except MemoryError as lack:
-            self.scheduler.end(sequence, Failure.of(OutOfMemory(f"{self.scheduler.need_of(sequence)}: {lack}")))
-            self._stays_until = 0.0  # since its weights may not have come
+            if not await self._may_ask_again():
+                reason = f"{self.scheduler.need_of(sequence)}: {lack}"
+                self.scheduler.end(sequence, Failure.of(OutOfMemory(reason)))
         finally:
             cache.wanted_bytes = 0
 
@@ -219,6 +241,7 @@ class Decoder:
         await before if before else None
         if failure is not None or self._failed:
             return self._failed.append((step, failure))
+        self._lacks = 0
         self._server.tell(step, drawn, told := self.scheduler.update(step, drawn.tokens))
         self._counters.generated_tokens += len(told)
         if self.model.meter is not None:
@@ -226,8 +249,8 @@ class Decoder:
         self.scheduler.settle(step)
         return self._memory.wake_waiting()
 
-    def _recover(self) -> None:
-        """Compute the failed steps again: with fewer tokens, beside a smaller cache, or one sequence at a time."""
+    async def _recover(self) -> None:
+        """Compute the failed steps again: with fewer tokens, a smaller cache or more room, or one by one."""
         (step, error), scheduler, cache = self._failed[0], self.scheduler, self.cache
         assert error is not None
         error = error.error if isinstance(error, NodeError) else error
@@ -238,9 +261,20 @@ class Decoder:
             self._most_tokens = len(step.ids) // 2
         elif lacks_memory and cache.pages.capacity > needed:
             cache.ceiling = max(needed, cache.pages.capacity // 2)
+        elif lacks_memory and await self._get_room(cache.nbytes + self._steps.peak_bytes):
+            return
         elif len(step.sequences) == 1 or isinstance(error, Unsupported):
             for sequence in step.sequences:
                 scheduler.end(sequence, _failure_of(error))
+
+    async def _get_room(self, count: int) -> bool:
+        self.cache.wanted_bytes = count
+        try:
+            if may_come := await self._may_ask_again():
+                await self._load()
+            return may_come
+        finally:
+            self.cache.wanted_bytes = 0
 
     def _fail_all(self, error: Exception) -> None:
         scheduler, failure, self._failed = self.scheduler, _failure_of(error), []

@@ -99,6 +99,7 @@ class Steps:
         caches = dict(enumerate(cache.operands, self._drawn + 3))
         self._written = {self._drawn + 1, *caches}
         self.seconds = 0.0  # that the last one's body is expected to take
+        self.peak_bytes = 0  # of the last run's temporaries
         self.body = Runnable(programs.body, model, caches, host.plans)
         self._heads = {needs: Runnable(head, model, {}, host.plans) for needs, head in programs.heads.items()}
 
@@ -130,7 +131,7 @@ class Steps:
         self, job: Job, part: Runnable, plan: Plan, given: list[bytes], written: set[int], runs: list[Signal[Run]]
     ) -> bool:
         """False if the run has failed already."""
-        states = self._cache.states()
+        states, self.peak_bytes = self._cache.states(), plan.peak_bytes
         if states[0].host is None:
             check_placement(plan, written)
         call, submitted = Run(), Signal[bool]()
