@@ -134,12 +134,12 @@ def _mixed32(x: Array) -> Array:
     """MurmurHash3's finaliser."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    x ^= x >> 16
-    return x
+    mixed: Array = x ^ x >> 16
+    return mixed
 
 
 def _mixed64(x: Array) -> Array:
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    x ^= x >> 31
-    return x
+    mixed: Array = x ^ x >> 31
+    return mixed

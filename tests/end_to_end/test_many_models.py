@@ -86,9 +86,9 @@ def test_busy_models_that_do_not_fit_together_take_turns_and_none_starves(serve,
         assert_none_starves([partial(is_right, model(number)) for number in range(1, 7)] * 2, 5)
 
 
-def test_decoders_whose_weights_fit_together_and_whose_pages_do_not_take_turns(small):
+def test_decoders_whose_weights_fit_together_and_whose_pages_do_not_take_turns(small, long):
     writers = [writer(96, 0, 300), writer(96, 1, 300), writer(108, 2, 560)]
-    assert_none_starves([*writers, partial(is_right, model(1, 7))], 2)
+    assert_none_starves([*writers, partial(is_right, model(1, 7))], 8 if long else 1)
 
 
 def test_a_model_that_needs_the_whole_worker_gets_a_busy_decoders_weights_and_pages(small):

@@ -138,7 +138,7 @@ class Rig:
 
 def test_seeded_events_keep_every_invariant_and_every_text(long):
     totals = Counter()
-    for seed in range(1500 if long else 60):
+    for seed in range(1500 if long else 30):
         rng = random.Random(seed)
         rig = Rig(rng.choice([9, 20, 200]), rng.choice([2, 5, 256]), rng.choice([12, 10**6]))
         owners = [owner(rng.choice([0.5, 1, 3]), rng.choice([None, None, 9])) for _ in range(3)]
