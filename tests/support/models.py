@@ -45,7 +45,7 @@ def layers_of(model, inputs):
     """How many of each kind a call sends to the worker."""
     with mock.patch.object(Sender, "start", autospec=True, side_effect=Sender.start) as start:
         model(inputs)
-    _, call, _ = start.call_args_list[0].args
+    call = start.call_args_list[0].args[1]
     return Counter(entry.op for entry in parse_template(call.program.structure).entries if entry.op in LAYERS)
 
 
