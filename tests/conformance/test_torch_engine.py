@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import platform
 
 import numpy as np
 import pytest
@@ -126,6 +127,26 @@ def test_images_of_many_sizes_share_a_weights_few_layouts(serve, backend):
         asked = usage(address, client.worker.pid).requests
         until(lambda: client.stats() and usage(address, client.worker.pid).requests > asked)
         assert backend == "gpu" or 0 < usage(address, client.worker.pid).pooled_bytes <= 6 * w.nbytes
+
+
+@pytest.mark.parametrize("rows", [1, 24, 200])
+def test_sibling_products_keep_their_own_columns_and_biases(client, backend, rows):
+    x, arrays = sample((rows, 64)), {"q": sample((64, 64), seed=1), "k": sample((16, 64), seed=2)}
+    arrays |= {"v": sample((64, 32), seed=3), "q_bias": sample((64,), seed=4), "v_bias": sample((32,), seed=5)}
+
+    def layer(xp, x, w):
+        return xp.concat([x @ w["q"] + w["q_bias"], x @ w["k"].T, x @ w["v"] + w["v_bias"]], axis=1)
+
+    weights = tb.publish("siblings", arrays)
+    for _ in range(2):
+        tb.eval(given := tb.asarray(x))
+        before = client.stats().dispatches
+        same(layer(tb, given, weights), layer(np, x, arrays))
+    if backend == "cpu" and platform.machine() == "x86_64":
+        assert client.stats().dispatches - before == (2 if rows <= 128 else 6)
+    for name, array in arrays.items():
+        same(weights[name], array)
+    tb.unpublish("siblings")
 
 
 def test_a_row_is_taken_over_only_by_a_layer_that_has_no_other_reader(client):

@@ -1,6 +1,7 @@
 """PyTorch on the host's cores. Slices take the host's lane, as NumPy's do, so there is no queue to poll."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -14,10 +15,10 @@ from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted
 from tensorbroker_worker.backends.rows import Rows, placed
 from tensorbroker_worker.backends.subgraph import SMALL_NODES, NodeError
-from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Step, Traits
-from tensorbroker_worker.backends.torch.engine import Buffer, Engine, Program
+from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Operand, Step, Traits
+from tensorbroker_worker.backends.torch.engine import SLICE_SECONDS, Buffer, Call, Engine, Performer, Program
 from tensorbroker_worker.backends.torch.kernels import onednn
-from tensorbroker_worker.backends.torch.kernels.tensors import as_bytes, from_bytes, part
+from tensorbroker_worker.backends.torch.kernels.tensors import Function, as_bytes, from_bytes, part, reader
 from tensorbroker_worker.backends.torch.pages import Pages
 
 T = TypeVar("T")
@@ -87,6 +88,22 @@ class CpuProgram(Program):
         self._cpu = cpu
         self._last_scalars: tuple[bytes | None, dict[int, Tensor]] = (None, {})
 
+    def reader(self, x: Operand) -> Function:
+        """A view takes about as long as a small kernel, and most values already have the shape that is wanted."""
+        show, shape = reader(x), x.view.shape
+        if x.dtype == "bfloat16" or not x.view.covers(x.view.size):
+            return show
+        return lambda base: base if base.shape == shape else show(base)
+
+    def planned_seconds(self, step: Step) -> float:
+        """Short steps are cut into slices by the clock, since the estimates can be several times too high."""
+        return step.seconds if step.seconds > SLICE_SECONDS else 0.0
+
+    async def take_turns(self, job: JobControl, calls: Sequence[Call], perform: Performer) -> None:
+        left = deque(calls)
+        while left:
+            await job.on_host(perform, _one_slice(left))
+
     async def run(self, job: JobControl, inputs: Sequence[Any], scalars: bytes, wanted: Wanted) -> Results:
         code, cpu = self.code, self._cpu
         if scalars != self._last_scalars[0]:
@@ -117,3 +134,11 @@ class CpuProgram(Program):
             for node, value, spec in code.outputs
         ]
         return Results(arrays, self.buffers(inputs, [values[value] for _, value, _ in code.outputs]))
+
+
+def _one_slice(left: deque[Call]) -> Iterator[Call]:
+    """Takes the first call, and then each next one that should end in time."""
+    end = perf_counter() + SLICE_SECONDS
+    yield left.popleft()
+    while left and perf_counter() + left[0].step.seconds <= end:
+        yield left.popleft()

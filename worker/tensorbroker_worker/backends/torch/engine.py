@@ -1,7 +1,7 @@
 """What the CPU and a card have in common: buffers, and a program as calls that run in slices."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +18,15 @@ from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executab
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.compiler import costs, segments
 from tensorbroker_worker.backends.torch.compiler.compiler import Compiler
-from tensorbroker_worker.backends.torch.compiler.steps import CACHE, MOST_COPIED_BYTES, Code, Step, Traits, bytes_of
+from tensorbroker_worker.backends.torch.compiler.steps import (
+    CACHE,
+    MOST_COPIED_BYTES,
+    Code,
+    Operand,
+    Step,
+    Traits,
+    bytes_of,
+)
 from tensorbroker_worker.backends.torch.forms import Forms
 from tensorbroker_worker.backends.torch.kernels.onednn import layout_of
 from tensorbroker_worker.backends.torch.kernels.structural import blocks_of, function_of
@@ -27,7 +35,7 @@ from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function, f
 T = TypeVar("T")
 Values = dict[int, Tensor]
 
-_SLICE_SECONDS = 0.004
+SLICE_SECONDS = 0.004
 _QUICK_CALLS = 8
 
 
@@ -120,10 +128,13 @@ class Engine(Device):
         self.forms.clear()
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     step: Step
     function: Function
     viewers: Sequence[tuple[int, Function]]
+
+
+Performer = Callable[[Iterable[Call]], None]
 
 
 class _Form(NamedTuple):
@@ -136,9 +147,9 @@ class Program(Executable):
     def __init__(self, engine: Engine, code: Code, fused: Callable[[Step], Function] | None = None) -> None:
         self.code, self.peak_bytes, self.dispatches = code, code.peak_bytes, len(code.steps)
         self.estimate = sum(step.seconds for step in code.steps)
-        self.calls: list[_Call] = []
+        self.calls: list[Call] = []
         self._engine, self._fused = engine, fused
-        self._slices: list[list[_Call]] = []
+        self._slices: list[list[Call]] = []
         self._has_run = False
         positions = {index: n for n, index in enumerate(code.inputs)}
         opaque = {x.value for x in code.forms if x.op == "pack"}
@@ -153,17 +164,24 @@ class Program(Executable):
         filled = float("inf")
         for step in code.steps:
             if fused is not None and step.op == "fused":
-                call = _Call(step, fused(step), [(x.base, _itself) for x in step.operands])
+                call = Call(step, fused(step), [(x.base, _itself) for x in step.operands])
             else:
-                viewers = [(x.base, _itself if x.base in opaque else reader(x)) for x in step.operands]
-                call = _Call(step, function_of(step, engine.device), viewers)
-            seconds = float("inf") if engine.is_long(step) else step.seconds
+                viewers = [(x.base, _itself if x.base in opaque else self.reader(x)) for x in step.operands]
+                call = Call(step, function_of(step, engine.device), viewers)
+            seconds = float("inf") if engine.is_long(step) else self.planned_seconds(step)
             filled += seconds
-            if filled > _SLICE_SECONDS:
+            if filled > SLICE_SECONDS:
                 self._slices.append([])
                 filled = seconds
             self._slices[-1].append(call)
             self.calls.append(call)
+
+    def reader(self, x: Operand) -> Function:
+        return reader(x)
+
+    def planned_seconds(self, step: Step) -> float:
+        """How much of a slice is set aside for a step."""
+        return step.seconds
 
     async def weights(self, job: JobControl, inputs: Sequence[Any]) -> Values:
         """The other forms of its steady inputs. They are kept if there is room."""
@@ -207,25 +225,28 @@ class Program(Executable):
 
     async def compute(self, job: JobControl, values: Values) -> None:
         """Add the outputs to `values`."""
-        engine = self._engine
+        engine, traced = self._engine, job if job.traces else None
         for calls in self._slices:
             step, started = calls[0].step, perf_counter()
-            work = partial(self.perform, calls, values, job if job.traces else None)
             if _is_cut(step):
                 await self._in_blocks(job, calls[0], values)
                 job.note("kernel", _name(step), started)
             elif engine.is_long(step):
                 # The step may still be reading its operands when it lets go of them.
                 held = [values[operand.base] for operand in step.operands]
-                await engine.do_at_length(job, step.op, work)
+                await engine.do_at_length(job, step.op, partial(self.perform, calls, values, traced))
                 held.clear()
                 engine.adopt(values.get(step.value))
             else:
-                await engine.do(job, work, self._has_run and len(calls) <= _QUICK_CALLS)
+                await self.take_turns(job, calls, partial(self.perform, values=values, traced=traced))
             job.dispatches += len(calls)
         self._has_run = True
 
-    def perform(self, calls: Sequence[_Call], values: Values, traced: JobControl | None = None) -> None:
+    async def take_turns(self, job: JobControl, calls: Sequence[Call], perform: Performer) -> None:
+        """For the calls that were planned as one slice."""
+        await self._engine.do(job, partial(perform, calls), self._has_run and len(calls) <= _QUICK_CALLS)
+
+    def perform(self, calls: Iterable[Call], values: Values, traced: JobControl | None = None) -> None:
         for step, function, viewers in calls:
             started = perf_counter()
             operands = [view(values[base]) for base, view in viewers]
@@ -250,7 +271,7 @@ class Program(Executable):
             for (node, _, _), own in zip(self.code.outputs, tensors)
         ]
 
-    async def _in_blocks(self, job: JobControl, call: _Call, values: Values) -> None:
+    async def _in_blocks(self, job: JobControl, call: Call, values: Values) -> None:
         step, seconds_before = call.step, job.seconds
         operands = await self._engine.do(job, lambda: [view(values[base]) for base, view in call.viewers])
         if self._fused is not None and step.op == "fused":

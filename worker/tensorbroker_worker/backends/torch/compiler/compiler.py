@@ -49,10 +49,9 @@ class Compiler(NamedTuple):
     def generate(self, subgraph: Subgraph) -> Code:
         nodes = len(subgraph.graph.nodes)
         has_state = any(subgraph.graph.nodes[x].op in ("paged_attention", "store") for x in subgraph.members)
-        if self.traits.is_card:
-            subgraph = rewritten(subgraph, self.traits)
-        else:
+        if not self.traits.is_card:
             subgraph = with_panels(with_wide_forms(subgraph, self.traits) if has_state else subgraph)
+        subgraph = rewritten(subgraph, self.traits)
         graph, lowered = subgraph.graph, Lowering(subgraph, self.traits)
         kept = {FLAGS, *(value for _, value, _ in lowered.outputs)}
         steps, numbers = lowered.steps, lowered.numbers

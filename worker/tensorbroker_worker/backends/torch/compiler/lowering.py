@@ -25,14 +25,12 @@ from tensorbroker_worker.backends.torch.compiler.steps import (
     Epilogue,
     Operand,
     Traits,
+    is_worth_packing,
     whole,
 )
 
 # A factor is narrowed before it is viewed, where its maker's kernel can do that, unless it is a small part.
 _SMALL_PART = 4
-# With more rows, a product spends little of its time on laying its weights out.
-_PACKED_ROWS = 128
-_PACKED_SIZES = range(2**12, 2**23)
 
 
 def _with_dense_rows(draft: Draft, x: Operand) -> Operand:
@@ -51,6 +49,7 @@ class Lowering:
         self._inputs, self._saved = set(subgraph.inputs), subgraph.saved
         self._halves: dict[int, Operand] = {}  # for a node that only widens floats of 16 bits, those floats
         self._widened: dict[int, Operand] = {}  # the same, for the form that such a node is
+        self._siblings: dict[Operand, list[Operand]] = {}  # the weights that lie side by side in a join
         self.decoders = decoding.decoders(subgraph) if traits.is_card else set()
         self.faults: list[tuple[int, Exception]] = []
         self.scalars: dict[int, tuple[str, slice]] = {}
@@ -176,7 +175,9 @@ class Lowering:
         order = range(len(spec.shape))[::-1]
         given = [turned(self._places[x], order) for x in operands]
         first, *others = (x._replace(dtype="bfloat16") if x.dtype == "uint16" else x for x in given)
-        return turned(self._draft.derived("join", attrs, first, Spec(dtype, spec.shape[::-1]), *others), order)
+        joined = turned(self._draft.derived("join", attrs, first, Spec(dtype, spec.shape[::-1]), *others), order)
+        self._siblings[joined] = [self._places[x] for x in operands]
+        return joined
 
     def _product(self, index: int) -> Operand:
         op, attrs, operands, spec = node = self._nodes[index]
@@ -233,12 +234,12 @@ class Lowering:
         order = order_of(a.view)
         order = order if order[-1] == rank - 1 and rank > 2 else range(rank)
         a, b, op = turned(a, order), draft.reshaped(b, (depth, columns)), "matmul"
-        weight = self._widened.get(b.base, b)._replace(view=b.view)
-        is_weight = weight.base in draft.steady and not b.view.overlaps() and b.view.size in _PACKED_SIZES
+        weights = self._siblings.get(b) or [self._widened.get(b.base, b)._replace(view=b.view)]
+        are_weights = all(x.base in draft.steady and not x.view.overlaps() for x in weights)
         # A weight that is widened needs a form anyway, and one serves all counts of rows.
-        gains = a.view.size <= _PACKED_ROWS * depth or b.base in self._widened
-        if self._traits.packs and is_weight and spec.dtype == "float32" and gains:
-            b, op = draft.derived("pack", None, weight, Spec(b.dtype, b.view.shape)), "linear"
+        rows = 1 if b.base in self._widened else a.view.size // depth
+        if are_weights and is_worth_packing(self._traits, spec.dtype, b.view.size, rows):
+            b, op = draft.derived("pack", None, weights[0], Spec(b.dtype, b.view.shape), *weights[1:]), "linear"
         stored = Spec(spec.dtype, (*a.view.shape[:-1], columns))
         return turned_back(draft.add(index, op, attrs, [a, b, *bias], stored), order)
 

@@ -1,6 +1,6 @@
-"""On a card: the rewrites of a subgraph that leave a network's layer with as few kernels as it can have."""
+"""The rewrites of a subgraph that leave a network's layer with as few kernels as it can have."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -22,15 +22,11 @@ _COARSER_THAN_TANH = ("bfloat16",)
 
 def rewritten(subgraph: Subgraph, traits: Traits) -> Subgraph:
     if any(subgraph.graph.nodes[index].op == "matmul" for index in subgraph.members):
-        subgraph = _without_outer_products(subgraph)
-        for rewrite in (
-            _skip_stacks,
-            merge_siblings,
-            _unflatten_rows,
-            view_rotations,
-            _add_epilogues,
-            _narrow_residuals,
-        ):
+        rewrites: list[Callable[[Editor], None]] = [merge_siblings]
+        if traits.is_card:
+            subgraph = _without_outer_products(subgraph)
+            rewrites = [_skip_stacks, *rewrites, _unflatten_rows, view_rotations, _add_epilogues, _narrow_residuals]
+        for rewrite in rewrites:
             rewrite(editor := Editor(subgraph, traits))
             subgraph = editor.edited()
     return subgraph

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler.editing import Editor, precision_of, widened_from
-from tensorbroker_worker.backends.torch.compiler.steps import HALVES, MOST_COPIED_BYTES, Joined
+from tensorbroker_worker.backends.torch.compiler.steps import HALVES, MOST_COPIED_BYTES, Joined, is_worth_packing
 
 # The siblings' results are all alive at once, so a long row of them, such as a mixture's experts, goes in parts.
 _MOST = 4
@@ -41,6 +41,8 @@ def merge_siblings(editor: Editor) -> None:
     for family in families.values():
         for group in [family[start : start + _MOST] for start in range(0, len(family) - 1, _MOST)]:
             first, stored = nodes[group[0].product], nodes[group[0].weight].spec.dtype
+            if not (editor.traits.is_card or _is_packed(editor, group)):
+                continue
             # A narrow join takes the place of each weight's own narrow form, and weights that lie in it as they
             # are stored move there. Any other is one more copy.
             is_narrowed = stored == "float32" and precision_of(first, editor.traits) in HALVES
@@ -49,6 +51,12 @@ def merge_siblings(editor: Editor) -> None:
             if copied <= min(_COPIED_BYTES, room) and sum(nodes[x.product].spec.nbytes for x in group) <= spare:
                 room -= copied
                 _merge(editor, group)
+
+
+def _is_packed(editor: Editor, group: Sequence[_Sibling]) -> bool:
+    """On the CPU, only such products are short enough for their calls to count."""
+    dtype, shape = editor.nodes[group[0].product].spec
+    return is_worth_packing(editor.traits, dtype, sum(x.matrix.size for x in group), prod(shape[:-1]))
 
 
 def _sibling(editor: Editor, product: int, precision: str) -> _Sibling | None:

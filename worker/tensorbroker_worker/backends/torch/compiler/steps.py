@@ -23,6 +23,9 @@ REDONE_ON_HOST = frozenset(
 MOST_COPIED_BYTES = 2**28
 COUNTING = -(2**31)  # to a fused kernel, a value that needs no memory, since each element is its own number
 FLAGS = -1  # the value that has a bool for each of a program's faults
+# With more rows, a product spends little of its time on laying its weights out.
+_PACKED_ROWS = 128
+_PACKED_SIZES = range(2**12, 2**23)
 
 
 class Traits(NamedTuple):
@@ -116,6 +119,11 @@ def rounding(precision: str, dtype: str, traits: Traits) -> str:
     if not traits.is_card or dtype != "float32":
         return "highest"
     return "tf32" if precision == "bfloat16" and not traits.has_bfloat16 else precision
+
+
+def is_worth_packing(traits: Traits, dtype: str, weight_size: int, rows: int) -> bool:
+    """Should a product's weight have a form in oneDNN's layout?"""
+    return traits.packs and dtype == "float32" and weight_size in _PACKED_SIZES and rows <= _PACKED_ROWS
 
 
 def bytes_of(dtype: str, shape: Sequence[int]) -> int:

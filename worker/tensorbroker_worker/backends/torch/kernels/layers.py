@@ -17,6 +17,7 @@ from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function
 
 # The kernels multiply a mask by log2(e), which would make the least float -inf, and so hide a key for good.
 _LEAST_BIAS = -1e38
+_HALF = torch.tensor(0.5)
 
 
 def normalise(step: Step, x: Tensor, *rows: Tensor) -> Tensor:
@@ -32,13 +33,14 @@ def gelu(step: Step, x: Tensor) -> Tensor:
     if step.attrs.tanh:
         return functional.gelu(x, approximate="tanh")
     # On some processors, PyTorch's own has an erf that is too rough for negative numbers.
-    return (x * math.sqrt(0.5)).erf_().add_(1).mul_(0.5).mul_(x)
+    erf = (x * math.sqrt(0.5)).erf_()
+    return torch.add(_HALF, erf, alpha=0.5, out=erf).mul_(x)
 
 
-def pack(step: Step, w: Tensor) -> Tensor:
-    """A weight in oneDNN's layout."""
+def pack(step: Step, w: Tensor, *siblings: Tensor) -> Tensor:
+    """A weight in oneDNN's layout. A matrix has its siblings' columns after its own."""
     if step.attrs is None:
-        return onednn.pack_matrix(w.float())
+        return onednn.pack_matrix((torch.cat((w, *siblings), 1) if siblings else w).float())
     attrs, (*outer, height, width) = step.attrs
     padding = attrs.before
     if attrs.before != attrs.after:

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -34,17 +35,52 @@ class _Span(NamedTuple):
     place: int  # of the first query, counted from the first key
 
 
-class Batch(NamedTuple):
-    """Spans that share a call. A short one is padded with its own last row, so no other text comes near it."""
+class Batch:
+    """Spans that share a call. A short one is padded with its own last row, so no other text comes near it.
 
-    spans: Sequence[_Span]
-    query_rows: Tensor
-    key_rows: Tensor
-    padding: Tensor  # (spans, 1, keys), which is -inf for the keys that only pad, and else 0
+    A lone span's rows are slices, so the lists of rows are made only on demand.
+    """
+
+    def __init__(self, spans: Sequence[_Span]) -> None:
+        self.spans = spans
+        self.queries, self.keys = max(x.queries for x in spans), max(x.keys for x in spans)
+
+    @cached_property
+    def query_rows(self) -> Tensor:
+        first, count, _, _, _ = np.array(self.spans).T[..., None]
+        return torch.from_numpy((first + np.minimum(np.arange(self.queries), count - 1)).ravel())
+
+    @cached_property
+    def key_rows(self) -> Tensor:
+        _, _, first, count, _ = np.array(self.spans).T[..., None]
+        return torch.from_numpy((first + np.minimum(np.arange(self.keys), count - 1)).ravel())
+
+    @cached_property
+    def padding(self) -> Tensor:
+        """(spans, 1, keys), which is -inf for the keys that only pad, and else 0."""
+        if len(self.spans) == 1:
+            return torch.zeros(()).expand(1, 1, self.keys)
+        is_real = np.arange(self.keys) < np.array([x.keys for x in self.spans])[:, None, None]
+        return torch.from_numpy(np.where(is_real, np.float32(0), np.float32(-math.inf)))
+
+    def queries_in(self, x: Tensor) -> Tensor:
+        if len(self.spans) == 1:
+            return _slice(x, self.spans[0].first_query, self.queries)
+        return x.index_select(0, self.query_rows).unflatten(0, (len(self.spans), -1))
+
+    def keys_in(self, x: Tensor) -> Tensor:
+        if len(self.spans) == 1:
+            return _slice(x, self.spans[0].first_key, self.keys)
+        return x.index_select(0, self.key_rows).unflatten(0, (len(self.spans), -1))
+
+
+def _slice(x: Tensor, first: int, count: int) -> Tensor:
+    return (x if count == x.shape[0] else x[first : first + count]).unsqueeze(0)
 
 
 def attention(
     step: Step,
+    pairs: tuple[float, int],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -52,18 +88,27 @@ def attention(
     key_starts: Tensor,
     bias: Tensor | None = None,
 ) -> Generator[Tensor | None]:
-    """Yields None after each part, and at last the result."""
+    """Yields None after each part, and at last the result. `pairs` are those of `pairs_at_once`."""
 
     def taken(batch: Batch) -> list[Tensor]:
-        own = [_rows(x, batch, batch.key_rows, batch.spans[0].first_key) for x in (key, value)]
         if bias is None:
-            return [*own, batch.padding.to(key.dtype)]
-        added = _rows(bias, batch, batch.key_rows, batch.spans[0].first_key)[:, None]
-        return [*own, added.masked_fill(batch.padding.isneginf(), -math.inf)]
+            added = batch.padding.to(key.dtype)
+        else:
+            added = batch.keys_in(bias).unsqueeze(1)
+            added = added if len(batch.spans) == 1 else added.masked_fill(batch.padding.isneginf(), -math.inf)
+        return [batch.keys_in(key), batch.keys_in(value), added]
 
-    per_part, per_call = pairs_at_once(step)
-    found = batches(step.attrs, query_starts.tolist(), key_starts.tolist(), per_call)
-    yield from in_parts(step, query, found, taken, per_part)
+    per_part, per_call = pairs
+    found = _plan(step.attrs, tuple(query_starts.tolist()), tuple(key_starts.tolist()), per_call)
+    return in_parts(step, query, found, taken, per_part)
+
+
+# All of a model's layers have the same boundaries, and it has few kinds of layer.
+@lru_cache(4)
+def _plan(
+    attrs: PackedAttention, query_starts: tuple[int, ...], key_starts: tuple[int, ...], most_pairs: int
+) -> list[Batch]:
+    return list(batches(attrs, list(query_starts), list(key_starts), most_pairs))
 
 
 def pairs_at_once(step: Step) -> tuple[float, int]:
@@ -86,7 +131,7 @@ def batches(
     for (queries, keys), spans in by_size.items():
         # Copying a key takes as long as several queries' products with it.
         count = max(1, most_pairs // (max(queries, _VECTOR) * keys))
-        yield from (_batch(spans[at : at + count]) for at in range(0, len(spans), count))
+        yield from (Batch(spans[at : at + count]) for at in range(0, len(spans), count))
 
 
 def _rounded(count: int) -> int:
@@ -97,33 +142,22 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _batch(spans: Sequence[_Span]) -> Batch:
-    first_query, queries, first_key, keys, _ = np.array(spans).T[..., None]
-    down, across = np.arange(queries.max()), np.arange(keys.max())
-    query_rows = (first_query + np.minimum(down, queries - 1)).ravel()
-    key_rows = (first_key + np.minimum(across, keys - 1)).ravel()
-    padding = np.where(across < keys, np.float32(0), np.float32(-math.inf))[:, None]
-    return Batch(spans, *map(torch.from_numpy, (query_rows, key_rows, padding)))
-
-
-def _rows(x: Tensor, batch: Batch, rows: Tensor, first: int) -> Tensor:
-    own = x[first : first + len(rows)] if len(batch.spans) == 1 else x.index_select(0, rows)
-    return own.unflatten(0, (len(batch.spans), -1))
-
-
 def in_parts(
-    step: Step, query: Tensor, found: Iterable[Batch], taken: Callable[[Batch], list[Tensor]], pairs_per_part: float
+    step: Step, query: Tensor, found: Sequence[Batch], taken: Callable[[Batch], list[Tensor]], pairs_per_part: float
 ) -> Generator[Tensor | None]:
     """`taken` gives a batch's keys and values, as (spans, keys, groups, ...), and what is added to its scores."""
+    if len(found) == 1 == len(found[0].spans) and found[0].queries == query.shape[0]:
+        yield _attend(step.attrs, found[0], query.unsqueeze(0), *taken(found[0]))
+        return
     result, pairs = query.new_zeros(step.spec.shape), 0
     for batch in found:
         if pairs >= pairs_per_part:
             pairs = 0
             yield None
-        own = _rows(query, batch, batch.query_rows, batch.spans[0].first_query)
+        mixed = _attend(step.attrs, batch, batch.queries_in(query), *taken(batch))
         # A padding query repeats the last real one, so it does not matter which of them is written last.
-        result.index_copy_(0, batch.query_rows, _attend(step.attrs, batch, own, *taken(batch)))
-        pairs += own.shape[1] * len(batch.key_rows)
+        result.index_copy_(0, batch.query_rows, mixed)
+        pairs += len(batch.spans) * batch.queries * batch.keys
     yield result
 
 
@@ -141,7 +175,7 @@ def _attend(
             places, across = (place + np.minimum(np.arange(queries), counts - 1))[..., None], np.arange(keys)
             hidden = (across < places - attrs.before) | (across > places + attrs.after)
             mask = mask.masked_fill(torch.from_numpy(hidden), -math.inf)
-    key, value, mask = key.transpose(1, 2), value.transpose(1, 2), mask[:, None]
+    key, value, mask = key.transpose(1, 2), value.transpose(1, 2), mask.unsqueeze(1)
     mixed = None
     if not attrs.cap:
         mixed = functional.scaled_dot_product_attention(query, key, value, mask, scale=attrs.scale, enable_gqa=True)

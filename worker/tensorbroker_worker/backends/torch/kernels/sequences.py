@@ -11,19 +11,19 @@ from tensorbroker_protocol.ops.segments import PackedAttention
 from tensorbroker_protocol.ops.sequences import PAGE_TOKENS
 from tensorbroker_protocol.sampling import draw
 from tensorbroker_worker.backends.torch.compiler.steps import Step
-from tensorbroker_worker.backends.torch.kernels.segments import Batch, batches, in_parts, pairs_at_once
+from tensorbroker_worker.backends.torch.kernels.segments import Batch, batches, in_parts
 
 
 def attention(
-    step: Step, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, *table: Tensor
+    step: Step, pairs: tuple[float, int], query: Tensor, key: Tensor, value: Tensor, cache: Tensor, *table: Tensor
 ) -> Generator[Tensor | None]:
-    """Yields None after each part, and at last the result."""
+    """Yields None after each part, and at last the result. `pairs` are those of `pairs_at_once`."""
 
     def taken(batch: Batch) -> list[Tensor]:
         own = places.index_select(0, batch.key_rows).view(len(batch.spans), -1, groups, depth + width)
         return [own[..., :depth], own[..., depth:], batch.padding.to(own.dtype)]
 
-    (_, groups, depth), width, (per_part, per_call) = key.shape, value.shape[2], pairs_at_once(step)
+    (_, groups, depth), width, (per_part, per_call) = key.shape, value.shape[2], pairs
     starts, pasts, firsts, pages = (x.numpy() for x in table)
     used = (firsts + (pasts + starts[1:] - starts[:-1]) // PAGE_TOKENS).max(initial=0) + 1
     new, found = _plan(step.attrs, per_call, *(x.tobytes() for x in (starts, pasts, firsts, pages[:used])))
@@ -45,9 +45,11 @@ def _plan(attrs: PackedAttention, most_pairs: int, *table: bytes) -> tuple[Tenso
         page, place = np.divmod(keys - key_starts[sequences], PAGE_TOKENS)
         return torch.from_numpy(pages[firsts[sequences] + page] * PAGE_TOKENS + place)
 
-    found = batches(attrs, starts.tolist(), key_starts.tolist(), most_pairs)
+    found = list(batches(attrs, starts.tolist(), key_starts.tolist(), most_pairs))
+    for batch in found:
+        batch.key_rows = places(batch.key_rows.numpy())
     new = np.arange(starts[-1]) + np.repeat(np.cumsum(pasts), counts)
-    return places(new), [batch._replace(key_rows=places(batch.key_rows.numpy())) for batch in found]
+    return places(new), found
 
 
 def sample(logits: Tensor, filters: Tensor, keys: Tensor) -> Tensor:

@@ -89,9 +89,9 @@ def blocks_of(step: Step, device: torch.device) -> Callable[..., Generator[Tenso
     if step.op == "panels":
         return partial(products.by_panels, step, step.attrs.factors(decoder))
     if step.op == "packed_attention":
-        return partial(segments.attention, step)
+        return partial(segments.attention, step, segments.pairs_at_once(step))
     if step.op == "paged_attention":
-        return partial(sequences.attention, step)
+        return partial(sequences.attention, step, segments.pairs_at_once(step))
     return partial(products.in_blocks if step.op == "matmul" else layers.in_parts, step)
 
 
@@ -100,6 +100,11 @@ def _at_once(blocks: Callable[..., Generator[Tensor | None]], *operands: Tensor)
 
 
 def _check(dtype: torch.dtype, least: int, most: int, x: Tensor, flag: Tensor) -> Tensor:
+    if x.is_cpu and x.numel():
+        # The host can look at once, and spare the usual indices three of four passes.
+        low, high = x.aminmax()
+        if low.item() >= 0 and high.item() <= most:
+            return x.to(dtype, copy=True)
     inside = x.to(dtype).clamp(least, most)
     flag.copy_((inside != x).any())
     return inside.remainder_(most + 1) if least else inside
