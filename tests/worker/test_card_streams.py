@@ -11,6 +11,7 @@ import tensorbroker as tb
 from support.arrays import same
 from support.cards import stand_in_card
 from support.crowd import clients
+from support.decoders import decoder, greedy
 from support.pools import ServedPool, run_python, with_startup
 from support.rig import Rig
 
@@ -117,3 +118,27 @@ def test_a_models_graph_is_captured_once_and_right_after_its_first_run(is_real):
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
 def test_graphs_stay_right_when_a_weight_moves_or_a_cache_is_resized(is_real):
     drive(is_real, "move_a_weight_into_a_join", "resize_a_cache_under_its_graph")
+
+
+# Every batch counts as short, since the stand-in's times mean nothing.
+NOTE_NEIGHBOURS = (
+    "; from tensorbroker_worker.scheduling.sequences.neighbours import Neighbours as N; usual = N.let_finish"
+    "; N.let_finish = lambda self, _: (self.are_busy and open(__file__ + '.met', 'w').close(), usual(self, 9))[1]"
+)
+
+
+def test_a_decoder_that_takes_turns_with_a_model_gives_the_same_tokens(folder):
+    env = with_startup(folder, "tensorbroker_worker", stand_in_card() + NOTE_NEIGHBOURS)
+    pool, source = ServedPool(folder, "--engine", "torch", "--cpu-workers", "0", env=env), decoder()
+    try:
+        with clients(pool.address, 3, backend="gpu", host_threshold=0) as crowd, ThreadPoolExecutor(2) as threads:
+            model, expected = tb.onnx.load(source, device=crowd[2].device), greedy(source, [5, 17], 20)
+            assert list(tb.generate(model, [5, 17], 20)) == expected
+            calling = [threads.submit(call_a_model, number, crowd[number]) for number in range(2)]
+            while not all(calls.done() for calls in calling):
+                assert list(tb.generate(model, [5, 17], 20)) == expected
+            for calls in calling:
+                calls.result()
+    finally:
+        pool.close()
+    assert Path(folder, "sitecustomize.py.met").exists()

@@ -222,7 +222,7 @@ class Decoder:
         if self.model.meter is not None:
             self.model.meter.count_step(step.sequences)
         try:
-            await self._steps.start(step, runs)
+            await self._steps.start(step, runs, self._neighbours.are_busy)
         except Exception as error:
             failure = error
         ended = self._tasks.start(self._finish(step, runs, failure, before))

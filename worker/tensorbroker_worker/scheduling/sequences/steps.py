@@ -86,13 +86,8 @@ class Steps:
     def __init__(
         self, host: Host, programs: DecoderPrograms, model: Model, constants: Mapping[int, bytes], cache: Cache
     ) -> None:
-        self._lanes, self._runner, self._memory, self._quota = (
-            host.lanes,
-            host.runner,
-            host.memory,
-            host.memory.quota,
-        )
-        self._cache = cache
+        self._lanes, self._runner, self._memory = host.lanes, host.runner, host.memory
+        self._quota, self._cache = host.memory.quota, cache
         self._constants, self._vocabulary = constants, programs.form.vocabulary
         self._caller = _Worker(Share(1), Quota(None, "a step"))
         self._drawn = len(model.program.inputs)  # the position of the first input that is not the program's
@@ -103,7 +98,7 @@ class Steps:
         self.body = Runnable(programs.body, model, caches, host.plans)
         self._heads = {needs: Runnable(head, model, {}, host.plans) for needs, head in programs.heads.items()}
 
-    async def start(self, step: Step, runs: list[Signal[Run]]) -> None:
+    async def start(self, step: Step, runs: list[Signal[Run]], has_neighbours: bool) -> None:
         """Add each run as the device is given it. One that fails before that is the last."""
         tokens: Counter[Caller] = Counter()
         for sequence, past, stop in zip(step.sequences, step.pasts, step.stops):
@@ -115,6 +110,10 @@ class Steps:
             self._quota.admit(plan.peak_bytes - self._quota.temporary)
         table, self.seconds = inputs.table_of(step, *plan.shape.sizes), plan.seconds()
         if await self._submit(job, self.body, plan, [table], self._written, runs) and step.draws:
+            # The device is busy with the body, so the calls that have come meanwhile can start before the head.
+            if has_neighbours:
+                self._lanes.scheduler.ask(job.shares[0], Lane.INLINE, turn := Signal[None]())
+                await turn
             await self._draw(_Job(self._lanes, tokens), step, runs)
 
     async def _draw(self, job: Job, step: Step, runs: list[Signal[Run]]) -> None:
