@@ -17,7 +17,8 @@ class Unsupported(Error, NotImplementedError):
     """The operation cannot run where, or in the way that, it was asked to."""
 
 
-class OutOfMemory(Error, MemoryError):
+# MemoryError comes first, or `MemoryError.__new__` would refuse this class, and tblib copies errors with that.
+class OutOfMemory(MemoryError, Error):
     """A quota or the device's memory is too small for the work."""
 
 

@@ -188,7 +188,7 @@ def test_a_killed_driver_leaves_nothing(cluster):
 
 def test_one_clients_calls_use_the_workers_of_every_node(cluster):
     nodes = [add_node(cluster), add_node(cluster)]
-    with start_pool(cpu_workers=2) as pool, pool.connect(backend="cpu"):
+    with start_pool(gpu_workers=0, cpu_workers=2) as pool, pool.connect(backend="cpu"):
         w = tb.publish("w", np.array([1, 2]))
         scale = tb.compile(lambda x: x * w)
 

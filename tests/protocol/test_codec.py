@@ -4,7 +4,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from tensorbroker_protocol import codec
+from tensorbroker_protocol import codec, errors
 from tensorbroker_protocol.errors import Failure, OutOfMemory, ProtocolError
 from tensorbroker_protocol.records import Record
 
@@ -101,6 +101,11 @@ def test_data_past_a_limit_is_refused_before_it_is_built(data, cause):
         assert tracemalloc.get_traced_memory()[1] < len(data) + 2**21
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", errors._OWN)
+def test_an_error_can_be_made_as_tblib_does_for_dask_and_celery(kind):
+    assert type(kind.__new__(kind, "why")) is kind
 
 
 def test_errors_keep_their_kind_and_message():

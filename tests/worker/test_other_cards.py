@@ -54,6 +54,7 @@ def kernels(monkeypatch):
         monkeypatch.setitem(sys.modules, "cuda.bindings", SimpleNamespace(driver=None, nvrtc=None))
     module = import_module(f"{ENGINE}.card.kernels")
     monkeypatch.setattr(module, "nvrtc", Nvrtc(75, 80, 86, 89, 90, 100, 120))
+    monkeypatch.setattr(module, "driver", SimpleNamespace(cuDriverGetVersion=lambda: (0, 13000)))
     monkeypatch.setattr(module, "architectures", module.architectures.__wrapped__)
     return module
 

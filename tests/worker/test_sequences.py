@@ -72,7 +72,8 @@ def test_a_small_worker_serves_all_streams_and_gives_an_idle_cache_to_other_work
         texts = together(model, prompts, 30)
         assert texts[::8] == [greedy(PROTO, ids, 30) for ids in prompts[::8]]
         assert texts == [list(tb.generate(model, ids, 30)) for ids in prompts]
-        until(lambda: usage(served.address, client.worker.pid).bytes > 400_000)
+        until(lambda: usage(served.address, client.worker.pid).cache_bytes > 400_000)
+        until(lambda: (now := usage(served.address, client.worker.pid)).bytes == now.published_bytes)
         assert tb.sum(tb.asarray(np.ones(200_000, "float32"))).item() == 200_000
         assert list(tb.generate(model, prompts[0], 30)) == texts[0]
 

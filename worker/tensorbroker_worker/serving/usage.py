@@ -32,9 +32,11 @@ def usage(
             for s in sessions
         ]
     )
+    # An idle decoder keeps its cache only for the prefixes in it, and gives it up for any other use.
+    idle_bytes = sum([decoder.cache.nbytes for decoder in decoders if not decoder.is_busy])
     return Usage(
         tensors=sum(lease.tensors for lease in leases),
-        bytes=memory.quota.used,
+        bytes=memory.quota.used - idle_bytes,
         device_bytes=memory.device_usage().used_bytes,
         pooled_bytes=memory.device_usage().free_bytes,
         published_bytes=published.nbytes(),
