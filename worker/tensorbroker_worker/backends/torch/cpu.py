@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any, TypeVar
 
 import numpy as np
@@ -137,8 +137,8 @@ class CpuProgram(Program):
 
 
 def _one_slice(left: deque[Call]) -> Iterator[Call]:
-    """Takes the first call, and then each next one that should end in time."""
-    end = perf_counter() + SLICE_SECONDS
+    """Takes the first call, and then each next one that should end in time. Waiting for a core does not count."""
+    end = thread_time() + SLICE_SECONDS
     yield left.popleft()
-    while left and perf_counter() + left[0].step.seconds <= end:
+    while left and thread_time() + left[0].step.seconds <= end:
         yield left.popleft()
