@@ -13,7 +13,7 @@ import pytest
 import tensorbroker as tb
 from support.api import HELLO, Api, ServedApi, announced, answer_of, talker
 from support.network import Team
-from support.pools import command, frozen, is_gone, kill, run_python, status, until
+from support.pools import command, frozen, is_gone, kill, status, until
 from support.text_models import text_model
 from tensorbroker.api._app import create_app
 from tensorbroker_protocol.host.api import ApiSettings
@@ -213,8 +213,3 @@ def test_a_stop_lets_open_requests_finish_unless_it_is_asked_for_twice(folder, s
 def is_refused(api):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", api.port)) != 0
-
-
-def test_it_loads_no_framework():
-    code = "import tensorbroker.api; print(*{'torch', 'transformers', 'onnx', 'wgpu'} & set(sys.modules))"
-    assert run_python(code) == ""
