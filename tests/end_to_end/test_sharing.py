@@ -84,7 +84,7 @@ def test_a_small_request_overtakes_a_long_one(pool, backend):
 
 
 def test_a_models_calls_go_between_the_slices_of_a_long_op(pool, wgsl_backend):
-    options, size = {"backend": wgsl_backend, "host_threshold": 0}, 1536 if wgsl_backend == "software" else 20_000
+    options, size = {"backend": wgsl_backend, "host_threshold": 0}, 2048 if wgsl_backend == "software" else 20_000
     with tb.connect(pool.address, **options) as flood, tb.connect(pool.address, **options):
         weights, x = tb.publish("between slices", np.eye(64, dtype="float32") * 2), np.ones((1, 64), "float32")
         same((model := tb.compile(lambda x: x @ weights))(x), x * 2)
