@@ -138,9 +138,9 @@ class Backend(ABC):
     @abstractmethod
     async def build(self, job: JobControl, code: Any) -> Executable: ...
 
+    @abstractmethod
     def kv_cache(self, page: Spec, precision: str) -> KVCache:
         """For an op with that operand and precision. It may hold its numbers rounded to the precision."""
-        raise NotImplementedError
 
 
 class Compiler(Protocol):

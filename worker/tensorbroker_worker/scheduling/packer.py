@@ -24,6 +24,7 @@ from tensorbroker_worker.scheduling.programs import (
     SizedProgram,
     next_bucket_size,
     next_power,
+    next_step,
 )
 from tensorbroker_worker.scheduling.shapes import Shape
 
@@ -141,8 +142,7 @@ def _measure(sized: SizedProgram, packing: Packing, model: Model) -> Extent:
 
 def _next_token_capacity(count: int, on_host: bool) -> int:
     """On the host, each token of padding costs its full time and a plan costs little. So a doubling has sixteen."""
-    step = 1 << max(0, count.bit_length() - 5)
-    return -(-count // step) * step if on_host else max(_LEAST_TOKENS, next_bucket_size(count))
+    return next_step(count, per_doubling=16) if on_host else max(_LEAST_TOKENS, next_bucket_size(count))
 
 
 def _next_text_capacity(count: int, packing: Packing) -> int:

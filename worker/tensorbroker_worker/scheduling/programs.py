@@ -44,6 +44,12 @@ def next_bucket_size(size: int) -> int:
     return -(-size // step) * step
 
 
+def next_step(count: int, per_doubling: int) -> int:
+    """Rounded up to one of so many even steps in each doubling, which is a power of two."""
+    step = 1 << max(0, (count - 1).bit_length() - per_doubling.bit_length())
+    return -(-count // step) * step
+
+
 def next_power(size: int) -> int:
     return 1 << (size - 1).bit_length()
 

@@ -59,10 +59,13 @@ class Residency:
         return _size(_read_by(decoder)) + _cache_bytes([decoder]) <= self._room()
 
     def tick(self) -> None:
-        idle, last_used = perf_counter() - _IDLE_SECONDS, self._last_used() if self.decoders else {}
-        recent = sum([value.nbytes for value, time in last_used.items() if time > idle and value.digest])
-        self._memory.idle_bytes = self._published.nbytes() - recent if self.decoders else 0
+        self._memory.idle_bytes = self._idle_bytes() if self.decoders else 0
         self._memory.wake_waiting()
+
+    def _idle_bytes(self) -> int:
+        since = perf_counter() - _IDLE_SECONDS
+        recent = [value for value, time in self._last_used().items() if time > since and value.digest]
+        return self._published.nbytes() - sum([value.nbytes for value in recent])
 
     async def _load(self, user: User) -> None:
         reader, values = _reader(user), _read_by(user)
@@ -91,9 +94,9 @@ class Residency:
 
     def _must_wait(self, values: set[Value], cache_bytes: int) -> bool:
         """If so, it has asked others to make room. It does not wait for room that cannot come."""
-        if _size(values) + cache_bytes > self._room():
+        if _size(values) > (room := self._room() - cache_bytes):
             return False
-        room = self._room() - cache_bytes - int(_HEADROOM * (self._memory.quota.limit or 0))
+        room -= int(_HEADROOM * (self._memory.quota.limit or 0))
         active = self._active()
         decoders = [user for user in active if isinstance(user, Decoder)]
         others = {_reader(user): _read_by(user) for user in active}
@@ -131,9 +134,10 @@ class Residency:
         quota = self._memory.quota
         if not self.decoders or quota.has_room(count - quota.temporary):
             return False
-        decoders = [user for user in self._active() if isinstance(user, Decoder)]
+        active = self._active()
+        decoders = [user for user in active if isinstance(user, Decoder)]
         decoders = [decoder for decoder in decoders if is_for_client or not decoder.cache.is_waiting]
-        pinned = {value for user in self._active() if user not in decoders for value in _read_by(user)}
+        pinned = {value for user in active if user not in decoders for value in _read_by(user)}
         if count + _size(pinned) > self._room():
             return False
         if not _give_way(decoders):

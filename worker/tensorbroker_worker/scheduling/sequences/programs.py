@@ -16,7 +16,7 @@ from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.memory import Quota, Value
 from tensorbroker_worker.scheduling.models import Model
 from tensorbroker_worker.scheduling.plans import SLOW_PLAN_SECONDS, Family, Plan, Plans
-from tensorbroker_worker.scheduling.programs import Program, SizedProgram
+from tensorbroker_worker.scheduling.programs import Program, SizedProgram, next_step
 from tensorbroker_worker.scheduling.sequences.scheduler import Budget
 
 MAX_TOKENS = 2048  # in one step
@@ -27,9 +27,7 @@ _ATTENTION_SLOWNESS = 2  # beside a product with as many operations
 
 
 def bucket(count: int) -> int:
-    """There are two for each doubling."""
-    step = 1 << max(0, (count - 1).bit_length() - 2)
-    return -(-count // step) * step
+    return next_step(count, per_doubling=2)
 
 
 def body_sizes(tokens: int) -> tuple[int, int]:

@@ -131,7 +131,7 @@ class Steps:
     ) -> bool:
         """False if the run has failed already."""
         states, self.peak_bytes = self._cache.states(), plan.peak_bytes
-        if states[0].host is None:
+        if self._memory.device is not None:
             check_placement(plan, written)
         call, submitted = Run(), Signal[bool]()
         call.caller, call.model, call.sized, call.wanted = self._caller, part.model, plan.sized, plan.family.wanted
