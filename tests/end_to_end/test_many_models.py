@@ -1,10 +1,8 @@
 """More models than a worker holds."""
 
 import asyncio
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,7 +11,7 @@ import pytest
 
 import tensorbroker as tb
 from support.decoders import decoder, greedy
-from support.pools import ServedPool, until
+from support.pools import served_address, until
 
 WIDTH = 512  # a layer takes 1 MiB
 X = np.ones(WIDTH, "float32")
@@ -21,11 +19,8 @@ X = np.ones(WIDTH, "float32")
 
 @pytest.fixture(scope="module")
 def small_pool(private_home):
-    with (
-        tempfile.TemporaryDirectory(prefix="tb-", dir="/tmp") as folder,
-        closing(ServedPool(folder, "--no-gpu", "--memory-limit", "14MiB")) as pool,
-    ):
-        yield pool.address
+    with served_address("--no-gpu", "--memory-limit", "14MiB") as address:
+        yield address
 
 
 @pytest.fixture

@@ -4,9 +4,8 @@ import asyncio
 import gc
 import os
 import socket
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ import pytest
 import tensorbroker as tb
 from support.decoders import decoder, greedy
 from support.network import Team, ready_at
-from support.pools import ServedPool, frozen, kill, run_python, status, until, with_startup
+from support.pools import frozen, kill, run_python, served_address, status, until, with_startup
 from support.text_models import PROSE, embeddings, text_model
 from tensorbroker_protocol.host import linux
 
@@ -31,11 +30,8 @@ def same(actual, expected):
 
 @pytest.fixture(scope="module")
 def three(private_home):
-    with (
-        tempfile.TemporaryDirectory(prefix="tb-", dir="/tmp") as folder,
-        closing(ServedPool(folder, "--no-gpu", "--cpu-workers", "3")) as pool,
-    ):
-        yield pool.address
+    with served_address("--no-gpu", "--cpu-workers", "3") as address:
+        yield address
 
 
 @pytest.fixture

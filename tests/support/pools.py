@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -131,3 +132,13 @@ def end(process):
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(3)
             return
+
+
+@contextlib.contextmanager
+def served_address(*flags):
+    """A pool in a folder of its own, for a fixture that several tests share."""
+    with (
+        tempfile.TemporaryDirectory(prefix="tb-", dir="/tmp") as folder,
+        contextlib.closing(ServedPool(folder, *flags)) as pool,
+    ):
+        yield pool.address
