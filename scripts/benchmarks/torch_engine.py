@@ -1,4 +1,4 @@
-"""The torch engine beside what a user would run instead: PyTorch, CuPy and onnxruntime."""
+"""The torch engine beside what a user would run instead: PyTorch and CuPy."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks import networks, sentences
-from benchmarks.measure import Row, Skipped, between_pinned_copies, check, cpu_session, cuda_torch, interleaved
+from benchmarks import networks
+from benchmarks.measure import Row, Skipped, between_pinned_copies, check, cuda_torch, interleaved
 from benchmarks.senders import Senders, repeating
 from benchmarks.serving import gpu_mebibytes
 
@@ -95,21 +95,3 @@ def run_memory(address: str) -> Iterator[Row]:
     yield Row(
         "GPU memory, 12 clients of BERT-base", "MiB", ours, "12 PyTorch processes", peer, ours / peer, None, 0.2
     )
-
-
-def _cpu_row(name: str, content: bytes, inputs: dict[str, np.ndarray]) -> Row:
-    session, model = cpu_session(content), tb.onnx.load(content)
-    check(model(inputs), session.run(None, inputs)[0], 1e-4)
-    # Each side's threads spin for a while after its last call, and would take the other's cores.
-    ours, peer = interleaved(
-        lambda: model(inputs).numpy(), partial(session.run, None, inputs), repeats=30, pause=0.3
-    )
-    return Row(f"{name}, speed", "ms", ours * 1e3, "onnxruntime", peer * 1e3, peer / ours, 0.6)
-
-
-def run_on_cpu(address: str) -> Iterator[Row]:
-    with tb.connect(address, backend="cpu"):
-        inputs = sentences.inputs(sentences.sentence(24))
-        yield _cpu_row("cpu, MiniLM on one sentence", sentences.graph().SerializeToString(), inputs)
-        image = {"x": networks.request("ResNet-18", 1)}
-        yield _cpu_row("cpu, ResNet-18 on one image", networks.exported("ResNet-18"), image)
