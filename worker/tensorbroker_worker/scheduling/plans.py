@@ -40,7 +40,7 @@ _LOSS_FOR_A_PLAN_SECONDS = 0.0005
 # A stand-in is taken to waste at least this part of its time, since estimates miss the gain of a better tiling.
 _LEAST_LOSS = 0.05
 # A ready plan serves in place of one that is slow to make, if it takes at most this much longer.
-SLOW_PLAN_SECONDS = 0.1
+_SLOW_PLAN_SECONDS = 0.1
 # A plan that is quick to make is waited for, unless a ready one takes at most this many times as long.
 _CLOSE_ENOUGH = 2
 _LARGE_WORK = 2 * 10**7
@@ -184,7 +184,7 @@ class Plans:
         if (plan := family.stand_ins.get(shape)) is None:
             return None
         best, taken = shapes.seconds(shape, sized), shapes.seconds(plan.shape, plan.sized)
-        if taken > (best + SLOW_PLAN_SECONDS if is_slow else best * _CLOSE_ENOUGH):
+        if taken > (best + _SLOW_PLAN_SECONDS if is_slow else best * _CLOSE_ENOUGH):
             return None
         self.miss(family, shape, sized, taken * shapes.runs(plan.shape, shape), asker)
         return self._cache.get(plan)

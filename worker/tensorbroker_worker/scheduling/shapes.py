@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -28,9 +28,11 @@ class Shape(NamedTuple):
     padding: Variant | Packing | None = None  # the rewrite that lets it serve smaller sizes
     private: tuple[int, ...] = ()  # the inputs that differ between callers
     donated: tuple[int, ...] = ()  # the inputs that may be written to
+    is_capacity: bool = False  # its program serves smaller sizes as it is, like a decoder's step
 
 
 exactly = lru_cache(1024)(Shape)  # cached, since making a tuple is a noticeable part of a lone call's time
+at_most = lru_cache(1024)(partial(Shape, is_capacity=True))
 
 
 class Ready(Protocol):
@@ -127,7 +129,9 @@ def stand_in(ready: Iterable[R], shape: Shape, sized: SizedProgram, whole: bool)
             or (own.callers > 1 and own.private != shape.private)
         ):
             return False
-        return plan.sized.covers(sized) if own.padding else shape.padding is None and own.sizes == shape.sizes
+        if own.padding or own.is_capacity:
+            return plan.sized.covers(sized)
+        return shape.padding is None and own.sizes == shape.sizes
 
     def whole_time(plan: R) -> float:
         return seconds(plan.shape, plan.sized) * runs(plan.shape, shape)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from math import inf
-from operator import le
 
 from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.ops.dtypes import Spec
@@ -15,7 +14,7 @@ from tensorbroker_worker.scheduling.calls import Caller
 from tensorbroker_worker.scheduling.lanes import Job
 from tensorbroker_worker.scheduling.memory import Quota, Value
 from tensorbroker_worker.scheduling.models import Model
-from tensorbroker_worker.scheduling.plans import SLOW_PLAN_SECONDS, Family, Plan, Plans
+from tensorbroker_worker.scheduling.plans import Choice, Family, Plan, Plans
 from tensorbroker_worker.scheduling.programs import Program, SizedProgram, next_step
 from tensorbroker_worker.scheduling.sequences.scheduler import Budget
 
@@ -85,20 +84,19 @@ class Runnable:
         return max([shape.sizes[0] for shape in self._family.plans], default=0)
 
     def prepare(self, sizes: tuple[int, ...], asker: Caller) -> None:
-        self._plans.miss(self._family, shapes.exactly(sizes), self.part.sized(sizes), inf, asker)
+        self._plans.miss(self._family, shapes.at_most(sizes), self.part.sized(sizes), inf, asker)
 
     async def plan(self, job: Job, sizes: tuple[int, ...], asker: Caller, quota: Quota) -> Plan:
         """While its own is made, a larger one stands in, if the quota has room for that."""
-        plans, family, shape = self._plans, self._family, shapes.exactly(sizes)
+        plans, family, shape = self._plans, self._family, shapes.at_most(sizes)
         if (plan := plans.ready(family, shape)) is not None:
             return plan
-        sized, larger = self.part.sized(sizes), [x for x in family.plans if all(map(le, sizes, x.sizes))]
-        if larger and (plan := plans.ready(family, min(larger))) is not None:
-            taken = shapes.seconds(plan.shape, plan.sized)
-            if taken <= shapes.seconds(shape, sized) + SLOW_PLAN_SECONDS and quota.has_room(plan.peak_bytes):
-                plans.miss(family, shape, sized, taken, asker)
-                return plan
-        return await plans.get(job, family, shape, sized)
+        ideal = Choice(family, shape, self.part.sized(sizes), None)
+        if (plan := plans.stand_in(ideal, is_slow=True, asker=asker)) is not None and quota.has_room(
+            plan.peak_bytes
+        ):
+            return plan
+        return await plans.get(job, family, shape, ideal.sized)
 
 
 def check_placement(plan: Plan, written: set[int]) -> None:
