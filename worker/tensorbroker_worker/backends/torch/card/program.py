@@ -90,15 +90,15 @@ class CardProgram(Program):
         self._card, self._inputs = card, list(code.inputs.items())
         self._input_bytes = [spec.nbytes for _, spec in self._inputs]
         self._outputs, self._clear_flags = Outputs(card, code), bytes(aligned(len(code.faults)))
-        self._seconds, self._model_runs = self.estimate, 0
+        self._seconds, self._read_runs = self.estimate, 0
         self._takes_graphs = not (
             self._outputs.port_bytes > EXIT_BYTES
             or self.estimate > (_STEP_GRAPH_SECONDS if code.has_state else _GRAPH_SECONDS)
             or any(step.op in ROUTINES for step in code.steps)
             or any(step.op in REDONE_ON_HOST and step.spec.dtype in COMPLEX for step in code.steps)
         )
-        is_read = self._outputs.port_bytes <= READ_BYTES
-        self._may_leave_main = self._takes_graphs and is_read and not (code.overwrites or code.has_state)
+        self._is_read_whole = self._outputs.port_bytes <= READ_BYTES and not code.overwrites
+        self._may_leave_main = self._takes_graphs and self._is_read_whole and not code.has_state
         self._replays: dict[Stream, Replays] = {}
 
     @property
@@ -130,8 +130,8 @@ class CardProgram(Program):
                         await job.turn(stream.lane)
                         # It may have gone meanwhile, with its weights' forms.
                         if stream.graphs.clearings == clearings:
-                            if is_beside:
-                                return await self._replay_beside(job, stream, graph, pieces, starts[-1], wanted)
+                            if self._is_read_whole and wanted.keep == ():
+                                return await self._replay_and_read(job, stream, graph, pieces, starts[-1], wanted)
                             return await self._replay(job, graph, inputs, pieces, wanted)
                     return await self._launch(job, stream, inputs, pieces, starts, wanted)
                 except RuntimeError as error:
@@ -160,19 +160,20 @@ class CardProgram(Program):
         self.lane = stream.lane
         job.dispatches += self.dispatches
 
-    async def _replay_beside(
+    async def _replay_and_read(
         self, job: JobControl, stream: Stream, graph: CUDAGraph, pieces: Pieces, size: int, wanted: Wanted
     ) -> Results:
-        """On a model's stream, where all outputs come back with the run and none stays."""
+        """All outputs come back with the run and none stays, as is always so on a model's stream."""
         card, outputs, entry = self._card, self._outputs, stream.graphs.entry
-        overlaps = max(size, outputs.port_bytes) >= _RELAYED_BYTES and card.queue.is_busy(stream)
+        is_beside = stream is not card.main
+        overlaps = is_beside and max(size, outputs.port_bytes) >= _RELAYED_BYTES and card.queue.is_busy(stream)
         relay = card.streams.relay(stream) if overlaps else None
         if relay is not None and size >= _RELAYED_BYTES:
             card.send(relay.up, relay.inbox, pieces)
             relay.take_in(size)
         else:
             card.send(stream, entry, pieces)
-        runs = self._model_runs = self._model_runs + 1
+        runs = self._read_runs = self._read_runs + 1
         is_timed = runs <= _FIRST_TIMED or not runs % _REPLAYS_PER_TIMING or self._seconds > _SHORT_SECONDS
         began = stream.mark(True) if is_timed else None
         self._start(job, stream, graph)
@@ -182,7 +183,8 @@ class CardProgram(Program):
             reader, address = relay.down, relay.put_out(address, outputs.port_bytes)
         arrays, block = outputs.read_port(reader, address, wanted)
         begun = card.queue.begin(job, stream.lane, partial(self._charge, job, is_timed))
-        begun.expected_seconds = self._seconds
+        if is_beside:
+            begun.expected_seconds = self._seconds
         done = card.queue.track(stream, begun, began, None, reader)
         job.submitted()
         await done
