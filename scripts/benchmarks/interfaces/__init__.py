@@ -202,13 +202,14 @@ def _row(cell: Side, batch: int, seconds: float, theirs: dict[str, float]) -> Ro
     return Row(work, "ms", seconds * 1e3, name, theirs[best] * 1e3, theirs[best] / seconds)
 
 
-def run(address: str) -> Iterator[Row]:
+def run() -> Iterator[Row]:
     """With no card, it runs the cells of the CPU workers."""
     if missing := [
         name for name in ("transformers", "onnxscript", "onnxruntime", "uvicorn") if not find_spec(name)
     ]:
         raise Skipped(f"{', '.join(missing)}: not installed")
-    has_card = tb.backends(address)[0].available
+    with tb.LocalPool(engine="wgpu") as pool:
+        has_card = tb.backends(pool.address)[0].available
     with Rig([cell for cell in CELLS if has_card or cell.backend == "cpu"]) as rig:
         failed = rig.prepare()
         yield from rig.rows()

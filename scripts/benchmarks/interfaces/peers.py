@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -83,7 +84,8 @@ def _on_card(setting: Setting, batch: int, is_graph: bool) -> Callable[[], np.nd
     with torch.cuda.stream(stream):
         answer = [compute().cpu() for _ in range(2)][-1].contiguous().pin_memory()
     if is_graph:
-        with torch.cuda.graph(graph, stream=stream):
+        # If it sees a capture, transformers may build a mask that hides nothing, which makes attention slower.
+        with torch.cuda.graph(graph, stream=stream), mock.patch("torch.cuda.is_current_stream_capturing", bool):
             run()
     undo()
 
