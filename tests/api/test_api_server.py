@@ -11,7 +11,7 @@ import openai
 import pytest
 
 import tensorbroker as tb
-from support.api import HELLO, Api, ServedApi, announced, answer_of, talker
+from support.api import HELLO, Api, ServedApi, announced, answer_of, api_processes, talker
 from support.network import Team
 from support.pools import command, frozen, is_gone, kill, status, until
 from support.text_models import text_model
@@ -187,6 +187,15 @@ def test_it_outlasts_its_own_death_and_a_workers_but_not_the_brokers(folder):
         assert second != first
         api.process.kill()
         until(lambda: is_gone(second))
+
+
+def test_a_process_that_is_still_starting_does_not_keep_the_port_after_the_brokers_death(folder):
+    with ServedApi(folder) as api:
+        kill(api.server_pid())
+        (starting,) = until(lambda: api_processes(api.process.pid))
+        with frozen(starting.pid):
+            api.process.kill()
+            until(lambda: is_refused(api), 5)
 
 
 @pytest.mark.parametrize("signals", [1, 2])

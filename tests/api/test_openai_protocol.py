@@ -13,7 +13,7 @@ import pytest
 
 import tensorbroker as tb
 from support import text_models
-from support.api import HELLO, WORDS, ServedApi, talker
+from support.api import HELLO, HELLO_IDS, WORDS, ServedApi, talker
 from support.decoders import POSITIONS, decoder, greedy
 from support.models import parsed
 from support.scripted import scripted
@@ -22,7 +22,6 @@ from support.text_models import LINES, text_model
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # as OpenAI marks completions
 
 CHAT, COMPLETIONS, EMBEDDINGS, RERANK = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank"
-HELLO_IDS = [2, 10, 11, 3]
 BODIES = {
     CHAT: {"model": "chat", "messages": HELLO, "max_tokens": 3, "temperature": 0},
     COMPLETIONS: {"model": "chat", "prompt": "w10", "max_tokens": 3, "temperature": 0},

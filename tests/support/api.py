@@ -20,6 +20,7 @@ from tensorbroker._programs.publishing import hold
 WORDS = ["<end>", "system", "user", "assistant", "é中🙂", '"\\', *[f"w{n}" for n in range(6, TOKENS)]]
 TEMPLATE = "{% for x in messages %}{{ x.role }} {{ x.content }} {% endfor %}{{ mood }} assistant"
 HELLO = [{"role": "user", "content": "w10 w11"}]
+HELLO_IDS = [2, 10, 11, 3]
 
 
 def talker(source=None, **settings):
@@ -63,6 +64,12 @@ def announced(process, what):
     return next(line for line in process.stdout if line.startswith(what)).split()[-1]
 
 
+def api_processes(broker):
+    """The one that this broker runs, unless it has died."""
+    children = psutil.Process(broker).children()
+    return [x for x in children if "tensorbroker.api" in (x.as_dict(["cmdline"])["cmdline"] or ())]
+
+
 class ServedApi(Api):
     def __init__(self, folder, *flags, env=None):
         self.address = f"ipc://{folder}/pool"
@@ -80,4 +87,4 @@ class ServedApi(Api):
 
     def server_pid(self):
         """Of the API's own process."""
-        return next(x.pid for x in psutil.Process(self.process.pid).children() if "tensorbroker.api" in x.cmdline())
+        return api_processes(self.process.pid)[0].pid

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorbroker_broker.supervision.supervisor import how_it_ended
-from tensorbroker_protocol.host import api, keys
+from tensorbroker_protocol.host import api, keys, linux
 from tensorbroker_protocol.host.api import ApiSettings
 from tensorbroker_protocol.host.http import Endpoint, is_loopback
 from tensorbroker_protocol.messages.notices import Notice
@@ -202,4 +202,6 @@ class OwnClients:
         command = [sys.executable, "-P", "-m", *arguments]
         # Ctrl-C at the broker's terminal must reach the broker alone.
         options = {"stdin": subprocess.DEVNULL, "start_new_session": True} | options
+        # It is tied to the broker before its imports, during which it could keep the port from the next broker.
+        options["preexec_fn"] = linux.die_with_parent
         return subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment, **options)
