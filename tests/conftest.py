@@ -13,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tensorbroker as tb
-from support.pools import ServedPool
+from support.pools import ServedPool, best_device
 from tensorbroker_worker.backends import registry
 
 # SciPy and scikit-learn read this when they are imported.
@@ -74,18 +74,6 @@ def pools(private_home):
 @pytest.fixture
 def pool(request, pools):
     return pools(request.getfixturevalue("engine") if "engine" in request.fixturenames else "wgpu")
-
-
-@cache
-def best_device(address):
-    """A real GPU if there is one, else PyTorch on the CPU or the software adapter. Having none is a failure."""
-    rows = {row.name: row for row in tb.backends(address)}
-    if rows["gpu"].available:
-        return "gpu"
-    if rows["cpu"].engine == "torch":
-        return "cpu"
-    assert rows["software"].available, f"{rows['software'].reason}. {rows['software'].remedy}"
-    return "software"
 
 
 @pytest.fixture(scope="session")

@@ -9,10 +9,12 @@ import sys
 import tempfile
 import textwrap
 import time
+from functools import cache
 from pathlib import Path
 
 import psutil
 
+import tensorbroker as tb
 from tensorbroker._transport.broker_link import BrokerLink
 from tensorbroker_protocol.messages import control
 
@@ -58,6 +60,18 @@ def status(address, **keys):
         return link.ask(control.GetStatus(), wait_seconds=10)
     finally:
         link.close()
+
+
+@cache
+def best_device(address):
+    """A real GPU if there is one, else PyTorch on the CPU or the software adapter. Having none is a failure."""
+    rows = {row.name: row for row in tb.backends(address)}
+    if rows["gpu"].available:
+        return "gpu"
+    if rows["cpu"].engine == "torch":
+        return "cpu"
+    assert rows["software"].available, f"{rows['software'].reason}. {rows['software'].remedy}"
+    return "software"
 
 
 def usage(address, pid):
@@ -114,7 +128,13 @@ class ServedPool:
         self.start()
 
     def start(self):
+        self.launch()
+        self.wait_until_serving()
+
+    def launch(self):
         self.process = subprocess.Popen(self._command, stdout=subprocess.PIPE, text=True, env=self._env)
+
+    def wait_until_serving(self):
         with self.process.stdout:
             assert self.process.stdout.readline() == f"serving at {self.address}\n"
 
