@@ -50,7 +50,7 @@ def hub_uri(text: str, form: str) -> "HfUri | None":
         from huggingface_hub import parse_hf_uri
     except ImportError:
         raise ModuleNotFoundError(
-            "a file on the hub needs huggingface_hub 1.14 or later: `pip install --upgrade tensorbroker[hub]`"
+            "a file on the hub needs huggingface_hub 1.14 or later: `pip install tensorbroker[hub]`"
         ) from None
     try:
         uri = parse_hf_uri(_HUB.sub("hf://", text))
