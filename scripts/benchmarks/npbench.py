@@ -2,118 +2,166 @@
 
 import json
 import os
-import signal
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from itertools import count
-from math import inf
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache, partial
+from math import gcd, prod
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks.measure import Rounds, Row, Skipped, in_turns
+from benchmarks.measure import PROCESSES, Rounds, Row, Skipped, in_turns
 
 _LIMIT_SECONDS, _ROUNDS = 20, 5
-_ATTEMPTS, _COMPILING_SECONDS, _CUT_AGAIN_SECONDS = 3, 1.5, 0.001
-_SOURCE = "<NPBench>"
+# At preset L, those in which CuPy beats NumPy. Each line is one process's. The first has all that take gigabytes.
+_FASTER_ON_A_CARD = (
+    "atax bicg compute gemver gesummv go_fast mlp mvt softmax",
+    "arc_distance cholesky2 contour_integral covariance2 doitgen gemm k2mm k3mm stockham_fft",
+    "azimint_hist azimint_naive correlation covariance hdiff mandelbrot1 mandelbrot2",
+    "cavity_flow conv2d_bias fdtd_2d floyd_warshall heat_3d jacobi_2d resnet vadv",
+)
+_MADE_ON_CARD = 2**24  # elements
+# A program that takes longer than this, on both sides together, has fewer rounds.
+_SHORT_SECONDS, _FEWER_ROUNDS = 0.25, 2
 Wait = Callable[[list[Any]], object]
 
 
-class _Cut(BaseException):
-    pass
-
-
-def _cut(number: int, frame: Any) -> None:
-    """Only in the program's own lines, since a library may be halfway through an import."""
-    if frame.f_code.co_filename == _SOURCE:
-        raise _Cut
-
-
 class Program:
-    def __init__(self, description: Path, preset: str) -> None:
-        self.name, self._info = description.stem, json.loads(description.read_text())["benchmark"]
-        self._stem = (
-            description.parents[1] / "npbench/benchmarks" / self._info["relative_path"] / self._info["module_name"]
-        )
+    def __init__(self, name: str, preset: str) -> None:
+        self.name, self._info = name, json.loads((_checkout() / f"bench_info/{name}.json").read_text())["benchmark"]
+        self._stem = _checkout() / "npbench/benchmarks" / self._info["relative_path"] / self._info["module_name"]
         self._data = dict(self._info["parameters"][preset])
         self._written = set(self._info["array_args"])  # until a peer's run has told
-        self._unwritten: dict[tuple[str, Any], Any] = {}
+        self.placed: dict[tuple[str, Any], Any] = {}
         if start := self._info.get("init"):
             made = self._function(".py", "numpy", start["func_name"])(*map(self._data.get, start["input_args"]))
             self._data |= zip(start["output_args"], made if len(start["output_args"]) > 1 else [made])
 
     def _function(self, suffix: str, module: str, name: str) -> Callable[..., Any]:
         text = Path(f"{self._stem}{suffix}").read_text().replace("import numpy as np", f"import {module} as np")
-        exec(compile(text, _SOURCE, "exec"), names := {})
+        exec(compile(text, self.name, "exec"), names := {})
         return names[name]
 
-    def _placed(self, name: str, xp: Any, wait: Wait) -> Any:
-        if (array := self._unwritten.get((name, xp))) is None:
-            wait([array := xp.array(self._data[name]), array.sum()])  # it reaches the card at its first use
-        if name not in self._written:
-            self._unwritten[name, xp] = array
+    def _original(self, name: str, xp: Any, wait: Wait) -> Any:
+        if (name, xp) not in self.placed:
+            self.placed[name, xp] = self._new(name, xp, wait)
+        return self.placed[name, xp]
+
+    def _new(self, name: str, xp: Any, wait: Wait) -> Any:
+        data = self._data[name]
+        array = data.make(xp) if isinstance(data, _Recipe) else xp.array(data)
+        wait([array, array.sum()])  # it reaches the card at its first use
         return array
 
-    def run(self, xp: Any, wait: Wait, limit: float = 0) -> tuple[float, list[Any]]:
-        """Its seconds, and what it returns or writes. Its arrays are in place, and fresh if it writes to them.
+    def _fresh(self, name: str, xp: Any, wait: Wait) -> Any:
+        return self._new(name, xp, wait)
 
-        A run that is cut short at `limit` seconds counts as endless.
-        """
+    def run(self, xp: Any, wait: Wait) -> tuple[float, list[Any]]:
+        """Its seconds, and what it returns or writes. Its arrays are in place, and fresh if it writes to them."""
         function = self._function("_numpy.py", xp.__name__, self._info["func_name"])
-        arrays = {name: self._placed(name, xp, wait) for name in self._info["array_args"]}
-        signal.signal(signal.SIGALRM, _cut)
-        signal.setitimer(signal.ITIMER_REAL, limit, _CUT_AGAIN_SECONDS)
+        arrays = {
+            name: (self._fresh if name in self._written else self._original)(name, xp, wait)
+            for name in self._info["array_args"]
+        }
         given, started = self._data | arrays, time.perf_counter()
-        try:
-            found = function(*map(given.get, self._info["input_args"]))
-            results = [*(found if type(found) is tuple else [] if found is None else [found])]
-            wait([*results, *given.values()])
-            seconds = time.perf_counter() - started
-        except _Cut:
-            return inf, []
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+        found = function(*map(given.get, self._info["input_args"]))
+        results = [*(found if type(found) is tuple else [] if found is None else [found])]
+        wait([*results, *given.values()])
+        seconds = time.perf_counter() - started
         if xp is not tb.numpy:
-            self._written = {x for x in self._written if not xp.array_equal(arrays[x], xp.asarray(self._data[x]))}
+            self._written = {x for x in self._written if not xp.array_equal(arrays[x], self._original(x, xp, wait))}
         return seconds, [*results, *[arrays[name] for name in arrays if name in self._written]]
 
-    def first_on_pool(self, expected: list[Any]) -> float:
-        """Checked by NPBench's own rule, with the strictest of its tolerances."""
+    def first_on_pool(self, xp: Any, wait: Wait) -> float:
+        """Checked against the peer by NPBench's own rule, with the strictest of its tolerances."""
+        expected = self.run(xp, wait)[1]
         seconds, results = self.run(tb.numpy, _evaluate)
-        for ours, theirs in zip(map(np.asarray, results), map(np.asarray, expected), strict=True):
-            if not (np.allclose(ours, theirs) or np.linalg.norm(ours - theirs) < 1e-5 * np.linalg.norm(theirs)):
-                raise AssertionError("a wrong result")
+        for result, theirs in zip(results, map(xp.asarray, expected), strict=True):
+            ours = xp.asarray(result.numpy(writeable=False) if isinstance(result, tb.Tensor) else result)
+            if not (xp.allclose(ours, theirs) or xp.linalg.norm(ours - theirs) < 1e-5 * xp.linalg.norm(theirs)):
+                raise AssertionError(f"{self.name} gave a wrong result")
         return seconds
 
-    def beside(self, xp: Any, wait: Wait) -> list[float]:
-        """Our median seconds, and the peer's, in turns."""
-        return in_turns(lambda: self.run(tb.numpy, _evaluate)[0], lambda: self.run(xp, wait)[0], rounds=_ROUNDS)
+    def seconds(self, xp: Any, wait: Wait) -> float:
+        return self.run(xp, wait)[0]
+
+
+class _Recipe:
+    """An input that each library computes for itself, to the same bits, since the host would take minutes."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self.make = make
+
+    def astype(self, dtype: Any) -> "_Recipe":
+        return _Recipe(lambda xp: self.make(xp).astype(dtype))
+
+
+def _from_function(function: Callable[..., Any], shape: tuple[int, ...], dtype: Any) -> Any:
+    def make(xp: Any) -> Any:
+        return function(*map(xp.array, np.indices(shape, dtype, sparse=True)))
+
+    return make(np) if prod(shape) < _MADE_ON_CARD else _Recipe(make)
+
+
+class _Generator(np.random.Generator):
+    """A large array has the sum, modulo 1, of a draw for its row and one for its column, which is uniform."""
+
+    def random(self, size: tuple[int, ...], dtype: Any = float) -> Any:
+        if prod(size) < _MADE_ON_CARD:
+            return super().random(size, dtype)
+        width = gcd(prod(size), 80_000)
+        rows, columns = super().random((prod(size) // width, 1), dtype), super().random(width, dtype)
+        return _Recipe(lambda xp: ((xp.array(rows) + xp.array(columns)) % 1).reshape(size))
+
+    def uniform(self, low: float, high: float, size: tuple[int, ...]) -> Any:
+        draws = self.random(size)
+        return _Recipe(lambda xp: low + (high - low) * draws.make(xp))
+
+
+class LargeProgram(Program):
+    def __init__(self, name: str) -> None:
+        with (
+            mock.patch("numpy.fromfunction", _from_function),
+            mock.patch("numpy.random.default_rng", lambda seed: _Generator(np.random.PCG64(seed))),
+        ):
+            super().__init__(name, "L")
+
+    def _fresh(self, name: str, xp: Any, wait: Wait) -> Any:
+        wait([array := self._original(name, xp, wait) * 1])  # a copy of ours would be made only at its first write
+        return array
 
 
 def _evaluate(values: list[Any]) -> None:
     tb.eval([x for x in values if isinstance(x, tb.Tensor)])
 
 
-def programs(preset: str) -> Iterator[Program]:
-    """NPBENCH_ONLY may name some of them."""
+def _checkout() -> Path:
     if "NPBENCH" not in os.environ:
         raise Skipped("NPBENCH does not name a checkout of NPBench")
-    for path in sorted(Path(os.environ["NPBENCH"], "bench_info").glob("*.json")):
-        if path.stem in os.environ.get("NPBENCH_ONLY", path.stem).split():
-            yield Program(path, preset)
+    return Path(os.environ["NPBENCH"])
+
+
+def _chosen(names: list[str]) -> list[str]:
+    """NPBENCH_ONLY may name some of the programs."""
+    return [name for name in names if name in os.environ.get("NPBENCH_ONLY", name).split()]
 
 
 def _small(address: str, backend: str) -> Iterator[Row]:
     ratios, right = [], 0
     with tb.connect(address, backend=backend), warnings.catch_warnings(action="ignore"):
-        for program in programs("S"):
+        for name in _chosen(sorted(path.stem for path in _checkout().glob("bench_info/*.json"))):
+            program = Program(name, "S")
             try:
-                first = program.first_on_pool(program.run(np, len)[1])
-                ours, peer = program.beside(np, len)
+                first = program.first_on_pool(np, len)
+                sides = partial(program.seconds, tb.numpy, _evaluate), partial(program.seconds, np, len)
+                ours, peer = in_turns(*sides, rounds=_ROUNDS)
             except Exception as error:
                 print(f"{program.name}: {type(error).__name__}: {error}")
                 continue
@@ -142,33 +190,61 @@ def run_on_gpu(address: str) -> Iterator[Row]:
     return _small(address, "gpu")
 
 
-def _beats_numpy(program: Program, xp: Any, wait: Wait) -> bool:
-    """The slower of the two may take minutes, so runs are cut short. CuPy keeps the kernels that they made."""
-    for limit in (0.25 * 4**number for number in count()):
-        bound = min(limit, host := program.run(np, len, limit)[0])
-        if any(program.run(xp, wait, bound + _COMPILING_SECONDS)[0] < bound for _ in range(_ATTEMPTS)):
-            return True
-        if host < inf:
-            return False
+_large_program = cache(LargeProgram)
 
 
-def run_large(address: str) -> Iterator[Row]:
+def _on_card() -> tuple[Any, Wait]:
     try:
         import cupy
     except ImportError:
         raise Skipped("CuPy is not installed") from None
-    speeds, on_card = [], (cupy, lambda _: cupy.cuda.runtime.deviceSynchronize())
-    with tb.connect(address, backend="gpu"):
-        for program in programs("L"):
-            if _beats_numpy(program, *on_card):
-                try:
-                    program.first_on_pool(list(map(cupy.asnumpy, program.run(*on_card)[1])))
-                except AssertionError:  # NumPy decides, but it takes minutes for some programs
-                    program.first_on_pool(program.run(np, len)[1])
-                ours, peer = program.beside(*on_card)
-                speeds.append(peer / ours)
-                yield Row(f"{program.name}, speed", "ms", ours * 1e3, "CuPy", peer * 1e3, peer / ours, 0.3)
-            del program
-            cupy.get_default_memory_pool().free_all_blocks()
+    return cupy, lambda _: cupy.cuda.runtime.deviceSynchronize()
+
+
+def _connect(address: str) -> None:
+    warnings.simplefilter("ignore")
+    tb.connect(address, backend="gpu")
+
+
+def _prepare(name: str) -> float:
+    """Check a program, and warm both sides. Gives the seconds of one more run of each."""
+    program = _large_program(name)
+    try:
+        program.first_on_pool(*_on_card())
+    except AssertionError:  # NumPy decides, but it takes minutes for some programs
+        program.first_on_pool(np, len)
+    seconds = _seconds(name, True) + _seconds(name, False)
+    _release(name)
+    return seconds
+
+
+def _seconds(name: str, is_ours: bool) -> float:
+    return _large_program(name).seconds(*((tb.numpy, _evaluate) if is_ours else _on_card()))
+
+
+def _release(name: str) -> None:
+    _large_program(name).placed.clear()
+    _on_card()[0].get_default_memory_pool().free_all_blocks()
+
+
+def _result(process: ProcessPoolExecutor, function: Callable[..., Any], *arguments: Any) -> Any:
+    return process.submit(function, *arguments).result()
+
+
+def run_large(address: str) -> Iterator[Row]:
+    """Several processes compile and check at once. Then one program is timed at a time."""
+    _checkout()
+    speeds, prepared = [], []
+    with ExitStack() as stack:
+        for line in _FASTER_ON_A_CARD:
+            process = stack.enter_context(ProcessPoolExecutor(1, PROCESSES, _connect, (address,)))
+            prepared += [(name, process, process.submit(_prepare, name)) for name in _chosen(line.split())]
+        for name, process, seconds in [(name, process, future.result()) for name, process, future in prepared]:
+            sides = [partial(_result, process, _seconds, name, is_ours) for is_ours in (True, False)]
+            is_short = seconds < _SHORT_SECONDS
+            ours, peer = in_turns(*sides, rounds=_ROUNDS if is_short else _FEWER_ROUNDS, uncounted=is_short)
+            _result(process, _release, name)
+            speeds.append(peer / ours)
+            yield Row(f"{name}, speed", "ms", ours * 1e3, "CuPy", peer * 1e3, peer / ours, 0.4)
     mean = statistics.geometric_mean(speeds)
     yield Row(f"geometric mean of {len(speeds)} beside CuPy", "times", mean, None, None, mean, 1)
