@@ -9,6 +9,7 @@ from tensorbroker._graph.nodes import Node, Owner
 from tensorbroker_protocol.ops.dtypes import SIGNED, Spec, scalar_bytes
 from tensorbroker_protocol.ops.routines import DECOMPOSITIONS
 from tensorbroker_protocol.ops.rules import infer as result_of
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_protocol.symbolic.symbols import VARYING, live
 
 _LARGE_BYTES = 2**25
@@ -47,6 +48,15 @@ def apply(op: str, attrs: Any, *operands: Node, owner: Any = None, taped: bool =
         owner.settle(node)
     elif large:
         owner.note_large(node)
+    return node
+
+
+def view(base: Node, shown: View, spec: Spec) -> Node:
+    """`apply` for a view that is known to fit its base, outside traces and tapes. Loops make many."""
+    base.readers += 1
+    node = Node("view", spec, base.owner, None, shown, (base,), next(_serials), base.depth + 1, 0, 0, base.may_fail)
+    if base.depth >= base.owner.max_depth:
+        base.owner.settle(node)
     return node
 
 

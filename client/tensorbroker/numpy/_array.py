@@ -16,7 +16,8 @@ from tensorbroker.numpy._attributes import Flags, flatiter
 from tensorbroker.numpy._buffer import Buffer
 from tensorbroker.numpy._cell import Cell
 from tensorbroker.numpy._costs import PLAIN
-from tensorbroker.numpy._located import SCALARS, Located, is_recording, spec_of
+from tensorbroker.numpy._indexed import Indexed
+from tensorbroker.numpy._located import SCALARS, is_recording, spec_of
 from tensorbroker.numpy._selected import Selected, parts_of
 from tensorbroker.numpy._type_tests import AnyArray, apparent_class
 from tensorbroker_protocol.ops.dtypes import NAMES, Array
@@ -48,7 +49,7 @@ _ON_A_COPY = ("dump", "dumps", "tobytes", "tofile")
 _IN_NUMPY = ("byteswap", "getfield", "setfield")
 
 
-class ndarray(Located, Buffer, metaclass=AnyArray):  # type: ignore[misc]
+class ndarray(Indexed, Buffer, metaclass=AnyArray):  # type: ignore[misc]
     """NumPy's array, on a worker. It is a `tb.Tensor` too. `type(x) is ndarray` tells it from NumPy's own."""
 
     __slots__ = ()
@@ -378,7 +379,7 @@ def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
             b = other if type(other) in SCALARS else other._small() if type(other) is ndarray else None
             is_free = ((cell := self._cell) is None or cell.held is None) and not self._frozen
             fits = b is not None and (is_plain or _is_small(a, b, self._owner.local))
-            if fits and (is_free or (a := self._mine()) is not None):
+            if fits and (is_free or (a := self._writable_here()) is not None):
                 plain(a, b)
                 if cell is not None and a.size >= self._owner.local.small:
                     cell.note_work(a.size)

@@ -1,8 +1,8 @@
 """The memory behind an array and its views, which is on the worker, in this process, or in both.
 
-Small work on a value that is here needs no worker. Small work on one that is there pays rent, and once the rent
-has come to what moving the value costs, it is moved. While anything outside holds the host's memory, that memory is
-the value, and the cell has a loan.
+Small work on a value that is here needs no worker. Small work on one that is there loses time, and once that adds
+up to the time that fetching the value takes, it is fetched. While anything outside holds the host's memory, that
+memory is the value, and the cell has a loan.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from tensorbroker._graph.nodes import Node
 from tensorbroker._graph.origins import HostData
 from tensorbroker._tensor.storage import Storage, session_of
 from tensorbroker.numpy._host_memory import HostMemory
-from tensorbroker.numpy._loan import Loan, held, host_data
+from tensorbroker.numpy._loan import Loan, host_data
 from tensorbroker_protocol.ops.dtypes import NAMES, Array, Spec
 from tensorbroker_protocol.ops.views import View
 
@@ -24,9 +24,9 @@ _LENT_IN_PARTS = 2**22  # bytes; a smaller cell is fetched whole in a few millis
 
 class Cell(Storage):
     _base, _frozen, _disposed, _viewers = None, None, False, 0
-    rent = 0.0
+    lost_seconds = 0.0  # by small work that went to the worker
     host: Array | None = None
-    held: Storage | None = None  # unless the value here is newer, or is shared
+    held: Node | None = None  # its value for the worker, unless the one here is newer, or is shared
     loan: Loan | None = None
     has_shown_strides = False
     is_unread = True  # since the worker, or larger work here, computed it
@@ -36,7 +36,19 @@ class Cell(Storage):
     def __init__(self, owner: Any, spec: Spec) -> None:
         self.owner, self.spec = owner, spec
 
-    __del__ = staticmethod(tuple)  # type: ignore[assignment]  # `held` holds the node, and this does nothing fastest
+    def __del__(self) -> None:
+        if (node := self.held) is not None:
+            node.tensors -= 1
+            if not node.tensors:
+                node.owner.held.discard(node)
+
+    def hold(self, node: Node | None) -> None:
+        """Give `held` a new value. The old one's node is let go of, as when the cell ends."""
+        replaced = Cell(self.owner, self.spec)
+        replaced.held, self.held = self.held, node
+        if node is not None:
+            node.tensors += 1
+            node.owner.held.add(node)
 
     @staticmethod
     def here(array: Array, owner: Any) -> "Cell":
@@ -47,7 +59,9 @@ class Cell(Storage):
     @staticmethod
     def there(node: Node) -> "Cell":
         cell = Cell(node.owner, node.spec)
-        cell.held = held(node)
+        node.tensors += 1
+        cell.held = node
+        node.owner.held.add(node)
         if node.serial:
             if (local := node.owner.local).credit:
                 local.spend(node.spec.size)
@@ -67,22 +81,25 @@ class Cell(Storage):
         if self.held is None and (loan := self.open_loan()):
             return loan.value()
         if self.held is None:
-            self.held, self.rent = held(self.owner.upload(self.host, self.spec)), 0.0
-        return self.held._node
+            self.hold(self.owner.upload(self.host, self.spec))
+            self.lost_seconds = 0.0
+        assert self.held is not None
+        return self.held
 
     def _replace(self, node: Node) -> None:
         self.is_unread = True
         if self.loan and (loan := self.open_loan()):
             loan.write(node)
         else:
-            self.held, self.host, self._lender = held(node), None, None
+            self.hold(node)
+            self.host = self._lender = None
 
     def open_loan(self) -> Loan | None:
         """Its loan, which ends here if nothing outside holds the memory any more."""
         if (loan := self.loan) is None or loan.memory.is_held():
             return loan
-        node = loan.current() if loan.is_whole else loan.value()
-        self.held, self.loan = None if node is None else held(node), None
+        self.hold(loan.current() if loan.is_whole else loan.value())
+        self.loan = None
         return None
 
     def lend(self, span: range) -> Array:
@@ -91,7 +108,8 @@ class Cell(Storage):
             loan = self._start_loan()
         # With strides, NumPy's `as_strided` reaches from a view to the rest of its base.
         loan.widen(range(self.spec.size) if self.has_shown_strides or self.spec.nbytes < _LENT_IN_PARTS else span)
-        self.held, self.loan, self._lender = None, loan, None
+        self.loan, self._lender = loan, None
+        self.hold(None)
         self.host = loan.memory.array if loan.is_whole else None
         return loan.memory.lend()
 
@@ -102,7 +120,7 @@ class Cell(Storage):
             memory = HostMemory(self.host if self._lender is None else self._lender.copy())
             loan = Loan(self.owner, self.spec, memory, range(self.spec.size))
         if self.held is not None:
-            loan.remember(self.held._node, self._lender or host_data(self.held._node))
+            loan.remember(self.held, self._lender or host_data(self.held))
         return loan
 
     def fetch(self, timeout: float | None = None) -> None:
@@ -116,10 +134,11 @@ class Cell(Storage):
             self._lender = session.reader.read(node, session.connection.deadline(timeout))
             self.host = self._lender.array
 
-    def pay(self, seconds: float) -> bool:
-        """Has the rent come to the price?"""
-        self.rent += seconds
-        return self.rent >= self.spec.nbytes / _BYTES_PER_SECOND + (TRIP_SECONDS if self.host is None else 0)
+    def note_lost_time(self, seconds: float) -> bool:
+        """Returns whether as much has now been lost as bringing the value here would take."""
+        self.lost_seconds += seconds
+        fetching = self.spec.nbytes / _BYTES_PER_SECOND + (TRIP_SECONDS if self.host is None else 0)
+        return self.lost_seconds >= fetching
 
     def note_read(self) -> None:
         if self.is_unread:
@@ -138,7 +157,7 @@ class Cell(Storage):
             if self.host is None:
                 local.spend_on_fetch(self.spec.size)
                 self.is_unread = False  # the program has not asked for this trip, so it earns nothing
-        elif not self.pay(OP_SECONDS):
+        elif not self.note_lost_time(OP_SECONDS):
             return False
         self.fetch()
         return True
@@ -148,5 +167,5 @@ class Cell(Storage):
         if self.held is not None and self.bring():
             if self._lender is not None:
                 self.host, self._lender = self._lender.copy(), None
-            self.held = None
+            self.hold(None)
         return self.held is None

@@ -42,8 +42,8 @@ class SharingCost:
             )
 
 
-def held(node: Node) -> Storage:
-    """Holds a node for a cell, which no `tidy` block may dispose of."""
+def _held(node: Node) -> Storage:
+    """Holds a node for a loan, which no `tidy` block may dispose of."""
     storage = Storage(node)
     if scopes.active:
         scopes.exempt([storage])
@@ -72,7 +72,7 @@ class Loan:
 
     def remember(self, node: Node, data: HostData | None) -> None:
         """The worker has the cell's value in this node, and `data` is the span of that."""
-        self._on_worker, self._sent, self._was_constant = held(node), data, self.memory.is_constant()
+        self._on_worker, self._sent, self._was_constant = _held(node), data, self.memory.is_constant()
 
     def current(self) -> Node | None:
         """The worker's copy, unless the memory has changed since that was made."""

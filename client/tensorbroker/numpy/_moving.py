@@ -1,7 +1,7 @@
 """Slices that move through an array, as a loop's do. They go by index, so that a new offset needs no new plan."""
 
 from functools import cached_property, lru_cache, partial, reduce
-from math import gcd, prod
+from math import gcd, inf
 from weakref import ref
 
 from tensorbroker._graph import ops, tape, tracing
@@ -20,13 +20,17 @@ _MAX_INDICES = 2**13
 class _Rows:
     """A base as rows of one width, and a slice as some of them."""
 
-    def __init__(self, base: Shape, view: View, width: int) -> None:
+    def __init__(self, base: Spec, view: View, width: int) -> None:
         runs = view.runs()
         self.width, self.count = width, view.size // width
         self._runs = [(size, stride // width) for size, stride in runs[: len(runs) - (width > 1)]] or [(1, 0)]
-        self.table, self.base = View.of((prod(base) // width, width)), View.of(base)
+        self._table, self.base = View.of((base.size // width, width)), View.of(base.shape)
+        self._table_spec = Spec(base.dtype, self._table.shape)
         self.picked, self.slice = View.of((self.count, width)), View.of(view.shape)
         self._pattern: ref[Node] | None = None
+
+    def table_of(self, base: Node) -> Node:
+        return base if base.spec == self._table_spec else ops.view(base, self._table, self._table_spec)
 
     def indices(self, offset: int, owner: Owner) -> Node:
         """All slices that are sent together share those of offset 0."""
@@ -45,52 +49,64 @@ class _Track:
     """The slices of one shape and strides, in bases of one shape."""
 
     def __init__(self, base: Spec, shape: Shape, strides: tuple[int, ...]) -> None:
-        self._base, self._view = base.shape, View(shape, strides, 0)
+        self.spec = Spec(base.dtype, shape).checked()
+        self.is_whole = shape == base.shape and View(shape, strides, 0).covers(base.size)
+        self._base, self._strides = base, strides
         self._offsets: set[int] = set()
         self._rows: dict[bool, _Rows] = {}
 
     def rows(self, offset: int) -> _Rows | None:
         """None unless the slice moves."""
-        seen = len(self._offsets)
-        if seen <= _STILL_ROWS or (seen <= _STILL_OTHERS and self._width != self._view.size):
-            self._offsets.add(offset)
+        if (seen := len(self._offsets)) <= _STILL_ROWS or seen <= self._most_still:
+            if seen <= _STILL_OTHERS:
+                self._offsets.add(offset)
             return None
         if (rows := self._rows.get(is_aligned := not offset % self._width)) is None:
             rows = self._rows[is_aligned] = _Rows(self._base, self._view, self._width if is_aligned else 1)
         return rows if rows.count <= _MAX_INDICES else None
 
+    # A slice that shrinks has a new track at each step, so these wait until they are needed.
+
+    @cached_property
+    def _view(self) -> View:
+        return View(self.spec.shape, self._strides, 0)
+
+    @cached_property
+    def _most_still(self) -> float:
+        """How many offsets it may have, and still count as standing still."""
+        if not 0 < 2 * self.spec.size <= self._base.size or self._view.repeats():
+            return inf
+        return _STILL_ROWS if self._width == self.spec.size else _STILL_OTHERS
+
     @cached_property
     def _width(self) -> int:
         """Of the rows that the slice is made of, at an offset that is a multiple of it."""
         *outer, (width, stride) = self._view.runs() or [(1, 1)]
-        is_even = stride == 1 and gcd(prod(self._base), *(step for _, step in outer)) % width == 0
+        is_even = stride == 1 and gcd(self._base.size, *(step for _, step in outer)) % width == 0
         return width if is_even else 1
 
 
-@lru_cache(1024)
-def _track(base: Spec, shape: Shape, strides: tuple[int, ...]) -> _Track | None:
-    is_part = 0 < 2 * prod(shape) <= base.size and not View(shape, strides, 0).repeats()
-    return _Track(base, shape, strides) if is_part else None
-
-
-def _rows(base: Node, view: View) -> _Rows | None:
-    if tracing.active or tape.active or (track := _track(base.spec, view.shape, view.strides)) is None:
-        return None
-    return track.rows(view.offset)
+_track = lru_cache(1024)(_Track)
 
 
 def read(base: Node, view: View) -> Node:
-    if (rows := _rows(base, view)) is None:
+    if tracing.active or tape.active:
         return restrided(base, view)
-    indices = rows.indices(view.offset, base.owner)
-    return restrided(ops.apply("gather", (), restrided(base, rows.table), indices), rows.slice)
+    shape, strides, offset = view
+    if (track := _track(base.spec, shape, strides)).is_whole:
+        return base
+    if (rows := track.rows(offset)) is None:
+        return ops.view(base, view, track.spec)
+    picked = ops.apply("gather", (), rows.table_of(base), rows.indices(offset, base.owner))
+    return picked if picked.spec.shape == shape else ops.view(picked, rows.slice, track.spec)
 
 
 def written(base: Node, view: View, value: Node) -> Node:
     """The base after a write of a value that broadcasts to the view's shape."""
-    if (rows := _rows(base, view)) is None:
+    if tracing.active or tape.active or not (rows := _track(base.spec, view.shape, view.strides).rows(view.offset)):
         return storage.written(base, view, value)
     confirm(value)
     indices = rows.indices(view.offset, base.owner)
     updates = restrided(spread(value, view.shape, base.owner), rows.picked, base.owner)
-    return restrided(ops.apply("scatter", Scatter(), restrided(base, rows.table), indices, updates), rows.base)
+    table = ops.apply("scatter", Scatter(), rows.table_of(base), indices, updates)
+    return table if table.spec == base.spec else ops.view(table, rows.base, base.spec)

@@ -34,18 +34,25 @@ class Selected(Cell):
         self.owner, self.parts = elements._owner, (elements, mask)
         _uncounted.add(self)
 
+    def __del__(self) -> None:
+        """It holds no node before it is counted."""
+
     def count(self) -> Cell:
         elements, mask = self.parts
         trace = tracing.active.pop(get_ident(), None)  # it was picked outside any trace that now reads it
         try:
-            counted = Cell.there(node_of(_advanced_indexing.read(elements._plain(), mask._plain())))
+            node = node_of(_advanced_indexing.read(elements._plain(), mask._plain()))
         finally:
             if trace is not None:
                 tracing.active[get_ident()] = trace
-        counted.whole = View.of(counted.spec.shape)
+        self.owner.local.spend(node.spec.size)
         self.owner.local.earn()
         _uncounted.discard(self)
-        self.__dict__, self.__class__ = vars(counted), Cell  # type: ignore[assignment]
+        # Arrays already refer to this object, so it becomes the plain cell itself.
+        self.__class__ = Cell  # type: ignore[assignment]
+        self.spec, self.whole = node.spec, View.of(node.spec.shape)
+        self.hold(node)
+        del self.parts
         return self
 
 

@@ -62,6 +62,17 @@ def _loop(real: Any, kinds: tuple[Any, ...], dtype: Any, casting: Any) -> tuple[
     return loop
 
 
+@lru_cache(1024)
+def _reduced_dtype(real: Any, given: Any, rank: int, axis: Any, dtype: Any, is_unmasked: bool, **start: Any) -> str:
+    """NumPy reduces one element, and so raises its own errors for the arguments."""
+    element = np.array(1, given, ndmin=rank)
+    return name_of(real.reduce(element, axis, dtype, where=is_unmasked or np.array(True), **start).dtype)
+
+
+def _are_plain_axes(axis: Any) -> bool:
+    return axis is None or {int}.issuperset(map(type, axis if type(axis) is tuple else (axis,)))
+
+
 def _size(*operands: Any, **named: Any) -> int:
     return int(np.broadcast(*operands).size)
 
@@ -218,7 +229,7 @@ class ufunc:
         given = (indices,) if b is None else (indices, b)
         if type(a) is ndarray and not is_recording() and a._small() is not None:
             small = small_value(given, a._owner.local.limit)
-            if small is not None and (data := a._mine()) is not None:
+            if small is not None and (data := a._writable_here()) is not None:
                 a._note_write(data.size)
                 charge(a._owner.local, "at", small)
                 return self._real.at(data, *small)
@@ -264,12 +275,13 @@ class ufunc:
         self, x: Any, axis: Any, dtype: Any, keepdims: bool, where: Any = True, initial: Any = NO_VALUE
     ) -> Any:
         require(self.__name__ in _REDUCTIONS and x.size and initial is not None)
-        # NumPy raises its own errors for the arguments, on one element.
         start = {} if initial is NO_VALUE else {"initial": initial}
-        kind, probe = _REDUCTIONS[self.__name__], np.array(1, x.dtype, ndmin=x.ndim)
-        name = name_of(self._real.reduce(probe, axis, dtype, where=where is True or np.array(True), **start).dtype)
+        is_usual = not start and dtype is None and _are_plain_axes(axis)
+        probe = _reduced_dtype if is_usual else _reduced_dtype.__wrapped__
+        kind = _REDUCTIONS[self.__name__]
+        name = probe(self._real, x.dtype, x.ndim, axis, dtype, where is True, **start)
         require(kind in ("sum", "prod") or not name.startswith("complex"))
-        x = x if x.dtype == name else x.astype(name)
+        x = x if NAMES[x.dtype] == name else x.astype(name)
         if where is not True:
             x = xp.where(xp.broadcast_to(where, x.shape), x, x.dtype.type(identity(kind, name)))
         result = taking(reduce(kind, x._tensor(), axis if x.ndim else None, keepdims))

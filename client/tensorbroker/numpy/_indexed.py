@@ -1,0 +1,211 @@
+"""Reading and writing an array's elements by a key, in this process or on the worker."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+
+from tensorbroker._graph import tape, tracing
+from tensorbroker._graph.nodes import Node
+from tensorbroker._session.reader import known_value
+from tensorbroker._tensor import indexing, scopes, storage, swaps
+from tensorbroker._tensor.operands import operand
+from tensorbroker._tensor.storage import base_node
+from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.array_api import _advanced_indexing
+from tensorbroker.array_api.searching import where
+from tensorbroker.numpy import _moving
+from tensorbroker.numpy._cell import Cell
+from tensorbroker.numpy._loan import SharingCost
+from tensorbroker.numpy._located import SCALARS, Located, is_recording, on_host, scalar, small_value
+from tensorbroker.numpy._selected import alike, has_room, parts_of
+from tensorbroker_protocol.ops.dtypes import NAMES, Array
+
+_BASIC = frozenset({int, slice, type(None), type(...), *(dtype.type for dtype in NAMES if dtype.kind in "iu")})
+_tracing, _taping, _new = tracing.active, tape.active, object.__new__
+_NumPyArray = np.ndarray
+
+
+class Indexed(Located):
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.ndim == 1 and not is_recording() and self._here() is None:
+            self.numpy()
+        return map(self.__getitem__, range(len(self)))
+
+    # Loops over elements spend their time in the next two, so each sees to its usual case before it calls anything.
+
+    def __getitem__(self, key: Any) -> Any:
+        for item in key if type(key) is tuple else (key,):
+            if type(item) not in _BASIC:
+                return self._picked(key)
+        cell, data = self._cell, self._local
+        if cell is None or data is None or cell.host is not self._host or _tracing or _taping:
+            if cell is None:
+                cell = self._base  # type: ignore[assignment]
+            elif cell.host is None:
+                return self._sliced(key)
+            if (data := self._here()) is None or is_recording():
+                return self._sliced(key)
+        if type(part := data[key]) is not _NumPyArray:
+            if cell.is_unread:  # type: ignore[union-attr]
+                cell.note_read()  # type: ignore[union-attr]
+            return part
+        result = _new(type(self))
+        result._cell = self._cell
+        result._host = self._host
+        result._local = part
+        result._owner = self._owner
+        result._frozen = self._frozen
+        return result
+
+    def _part(self, part: Array) -> Self:
+        """Of a NumPy view of the value that is here."""
+        result: Self = self[...]
+        result._local = part
+        return result
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        cell, local, given = self._cell, self._owner.local, value
+        if type(value) not in SCALARS:
+            if type(value) is not type(self):
+                given = small_value(value, local.limit)
+            else:
+                if type(key) is int and cell is not None and value._cell is cell:
+                    value = swaps.row_to_store(self, key, value)
+                given = value._small()
+        for item in key if type(key) is tuple else (key,):
+            if type(item) not in _BASIC:
+                break
+        else:
+            if given is not None and (cell is None or cell.held is None):
+                is_ready = (cell is None or cell.host is self._host) and not (self._frozen or _tracing or _taping)
+                data = self._local if is_ready else self._writable_here()
+                if data is not None and (data.size < local.small or data[key].size < local.small):
+                    data[key] = given
+                    return
+            self._shown(indexing.indexed(self._view, key))._fill(value, given)
+            return
+        if not indexing.is_advanced(key := _plain_key(key)):
+            self._shown(indexing.indexed(self._view, key))._fill(value, given)
+        elif given is not None and (few := self._small_key(key)) and (data := self._writable_here()) is not None:
+            data[few[0]] = given
+            self._note_write(few[1])
+        elif (data := self._shared_memory()) is not None:
+            with SharingCost():
+                data[tuple(map(on_host, key))] = on_host(value)
+        elif (parts := parts_of(value)) and (mask := self._as_mask(key)) and alike(mask, parts[1]._value()):
+            chosen = Tensor(_node_for(parts[0], self.dtype, self._owner))
+            self._put(base_node(where(Tensor(mask), chosen, self._tensor())))
+        else:
+            node = _node_for(value, self.dtype, storage.writable(self).owner)
+            _advanced_indexing.write(self._plain(), _tensor_key(key), node)
+
+    def _fill(self, value: Any, given: Any) -> None:
+        """`given` is the value, if it is small and here."""
+        if (
+            isinstance(value, Located)
+            and value._cell
+            and value._base is self._base
+            and value._view == self._view
+            and not self._frozen
+        ):
+            return  # as after `x[key] += y`
+        is_small = not is_recording() and prod(self._view.shape) < self._owner.local.limit
+        if is_small and given is not None and (data := self._writable_here()) is not None:
+            data[...] = given
+            self._note_write(data.size)
+            return
+        if not isinstance(value, Tensor) and (data := self._shared_memory()) is not None:
+            data[...] = value
+        else:
+            self._put(_node_for(value, self.dtype, self._owner_of_writes()), is_small)
+
+    def _note_write(self, size: int) -> None:
+        if self._cell is not None:
+            self._cell.note_work(size)
+
+    def _owner_of_writes(self) -> Any:
+        return self._owner if self._shared_memory() is not None else storage.writable(self).owner
+
+    def _put(self, node: Node, is_small: bool = False) -> None:
+        """Write a value that is on the worker."""
+        if (data := self._shared_memory()) is not None:
+            with SharingCost():
+                data[...] = Tensor(storage.spread(node, node.spec.shape, self._owner)).numpy(writeable=False)
+            return
+        (base := self._base)._replace(_moving.written(storage.writable(self), self._view, node))
+        if not is_small and type(base) is Cell:
+            base.lost_seconds = 0.0
+        if (local := self._owner.local).credit:
+            local.spend(prod(self._view.shape))
+
+    def _sliced(self, key: Any) -> Any:
+        result = self._shown(indexing.indexed(self._view, key))
+        if result._view.shape or any(item is Ellipsis for item in _plain_key(key)):
+            return result
+        if is_recording():
+            return self._holding(result._value())
+        if (last := self._last_read) and last[0] is base_node(self) and (known := known_value(last[1])):
+            return known.array[key]
+        return result.numpy()[()]
+
+    def _picked(self, key: Any) -> Any:
+        if not indexing.is_advanced(key := _plain_key(key)):
+            return self._sliced(key)
+        if few := self._small_key(key):
+            if self._owner.local.is_keeping:
+                self._small()  # which fetches it
+            if (data := self._here()) is not None:
+                # On the worker, a mask's count is read, and so are the few elements that small work picks.
+                for x in (*key, self) if few[1] < self._owner.local.small else key:
+                    if type(x) is type(self) and x._cell is not None and (x is self or x.dtype == bool):
+                        x._cell.note_read()
+                return self._made(data[few[0]], self._owner)
+        if has_room() and not scopes.active and (mask := self._as_mask(key)):
+            return self._selecting(self._holding(self._value()), self._holding(mask))
+        return scalar(self._owning(_advanced_indexing.read(self._plain(), _tensor_key(key))))
+
+    def _as_mask(self, key: tuple[Any, ...]) -> Node | None:
+        """If the key is a mask of its shape, which is only on the worker."""
+        if len(key) > 1 or not isinstance(mask := key[0], Located) or is_recording():
+            return None
+        fits = mask.dtype == bool and mask.shape == self.shape != () and mask._owner is self._owner
+        return mask._value() if fits and mask._here() is None else None
+
+    def _small_key(self, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], int] | None:
+        """With NumPy's arrays, and about how many elements it picks, if they are here and pick few."""
+        if is_recording():
+            return None
+        limit = self._owner.local.limit
+        items = tuple([small_value(item, limit) if indexing.is_array(item) else item for item in key])
+        arrays = [np.asarray(item) for item, given in zip(items, key) if indexing.is_array(given)]
+        if any(array.dtype == object for array in arrays):
+            return None
+        counts = [array.shape if array.dtype != bool else (np.count_nonzero(array),) for array in arrays]
+        rest = sorted(self.shape)[sum(array.ndim if array.dtype == bool else 1 for array in arrays) :]
+        count = prod(map(max, zip(*[(1,) * (8 - len(x)) + x for x in counts]))) * prod(rest)
+        return (items, count) if count < limit else None
+
+
+def _plain_key(key: Any) -> tuple[Any, ...]:
+    return key if type(key) is tuple else (key,)
+
+
+def _tensor_key(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    def item(x: Any) -> Any:
+        return x if not isinstance(x, Located) else x._tensor() if (data := x._small()) is None else data
+
+    return tuple(map(item, key))
+
+
+def _node_for(value: Any, dtype: np.dtype[Any], owner: Any) -> Any:
+    if isinstance(value, Located):
+        return storage.cast(value._value(), NAMES[dtype])
+    if isinstance(value, np.generic):
+        value = np.asarray(value).astype(dtype).item()
+    elif isinstance(value, np.ndarray | str) and np.asarray(value).dtype.kind not in "biufc":
+        value = np.asarray(value, dtype)
+    return operand(value, NAMES[dtype], owner)
