@@ -1,6 +1,5 @@
 """Chats through `serve --api`, beside `tb.text.chat` on the same pool. Either side's callers are eight processes.
 
-API_START=quick  publishes the model while the pool starts, and leaves out the rows of `serve --model`
 DECODER_STREAMS, DECODER_SECONDS and DECODER_SHAPE are as in generation.py
 """
 
@@ -13,8 +12,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from string import ascii_lowercase
 from tempfile import TemporaryDirectory
@@ -25,7 +22,7 @@ import psutil
 
 import tensorbroker as tb
 from benchmarks import decoders, generation, streams
-from benchmarks.measure import Row, Skipped
+from benchmarks.measure import Row, cuda_torch, need, start_measuring
 from benchmarks.streams import Streams
 
 _PROCESSES = 8
@@ -117,44 +114,26 @@ async def _text_through_http(port: int, prompt: list[int]) -> str:
     )
 
 
-def run(other_pool: str) -> Iterator[Row]:
-    generation.need_transformers()
-    if find_spec("starlette") is None or find_spec("uvicorn") is None:
-        raise Skipped("the extra `api` is not installed")
-    on_card, is_quick = os.environ.get("DECODER_SHAPE") != "tiny", os.environ.get("API_START") == "quick"
+def run() -> Iterator[Row]:
+    need("transformers", "starlette", "uvicorn")
+    if on_card := os.environ.get("DECODER_SHAPE") != "tiny":
+        cuda_torch()
     decoder, backend = (decoders.SMALL, "gpu") if on_card else (decoders.TINY, "cpu")
-    if on_card and not (gpu := tb.backends(other_pool)[0]).available:
-        raise Skipped(gpu.reason)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         (checkpoint := folder / "checkpoint").mkdir()
         decoders.write(decoder, checkpoint, "float16")
         _write_tokenizer(decoder, checkpoint)
         address, started = f"ipc://{folder}/pool", time.perf_counter()
-        flags = [
-            "--address",
-            address,
-            "--store",
-            str(folder / "store"),
-            "--api",
-            "0",
-            *["--no-gpu"] * (not on_card),
-        ]
-        flags += [] if is_quick else [f"--model={streams.NAME}={checkpoint}"]
+        flags = [f"--address={address}", f"--store={folder}/store", "--api=0", *["--no-gpu"] * (not on_card)]
+        flags += [f"--model={streams.NAME}={checkpoint}"]
         pool = subprocess.Popen([sys.executable, "-m", "tensorbroker", "serve", *flags], stdout=subprocess.PIPE)
         stack.enter_context(pool)
         stack.callback(pool.terminate)
-        if is_quick:
-            import_module("transformers.modeling_utils")
         port = urlsplit(next(line for line in pool.stdout if line.startswith(b"API at")).split()[-1]).port
         ready = time.perf_counter() - started
         stack.enter_context(tb.connect(address, backend=backend))
-        if is_quick:
-            tb.publish(streams.NAME, tb.transformers.load(checkpoint))
-        else:
-            yield Row(f"{decoder.name}, from the command to ready", "s", ready, None, None, ready)
-        yield from _first_chats(port, decoder.name, is_warm=not is_quick)
-
+        yield Row(f"{decoder.name}, from the command to ready", "s", ready, None, None, ready)
         ours = Streams(_PROCESSES, partial(_through_http, port), stack)
         peer = Streams(_PROCESSES, partial(_in_python, address, backend), stack)
         for future in (*ours.in_each(os.getpid), *peer.in_each(streams.look_up, address, backend)):
@@ -162,8 +141,10 @@ def run(other_pool: str) -> Iterator[Row]:
         (server,) = [
             child for child in psutil.Process(pool.pid).children() if "tensorbroker.api" in child.cmdline()
         ]
+        start_measuring()
+        yield _first_chat(port, decoder.name)
         for count in map(int, generation.chosen("DECODER_STREAMS", [64])):
-            generation.rate_of(peer, count)  # which makes the plans, so that neither side has that to do
+            generation.warm_up(peer, count)
             with ours.running(count):
                 rate = generation.steady(partial(ours.rate, generation.ROUND_SECONDS))
                 server.cpu_percent()
@@ -174,7 +155,7 @@ def run(other_pool: str) -> Iterator[Row]:
             yield Row(f"{work}: server's time", "µs/token", each, None, None, each)
 
 
-def _first_chats(port: int, name: str, is_warm: bool) -> Iterator[Row]:
+def _first_chat(port: int, name: str) -> Row:
     """A prompt of less than a page is never found in the KV cache, so both sides round alike."""
     rng, seconds = np.random.default_rng(), []
     for length in (200, 200, 8):
@@ -183,12 +164,5 @@ def _first_chats(port: int, name: str, is_warm: bool) -> Iterator[Row]:
         seconds.append(time.perf_counter() - started)
     if text != _messages(list(tb.generate(tb.lookup(streams.NAME), prompt, 16)))[0]["content"]:
         raise AssertionError(f"the API's text is not that of tb.generate: {text!r}")
-    if is_warm:
-        yield Row(
-            f"{name}, the first chat",
-            "ms",
-            seconds[0] * 1e3,
-            "the second",
-            seconds[1] * 1e3,
-            seconds[0] / seconds[1],
-        )
+    first, second, _ = (x * 1e3 for x in seconds)
+    return Row(f"{name}, the first chat", "ms", first, "the second", second, first / second)

@@ -19,6 +19,7 @@ class Encoder(NamedTuple):
 
 MINILM = Encoder("MiniLM", sentences.WIDTH, sentences.LAYERS, sentences.MEDIAN, sentences.LONGEST)
 BERT_BASE = Encoder("BERT-base", 768, 12, 120, 512)
+Cases = dict[int, tuple[np.ndarray, np.ndarray]]
 
 
 def build(encoder: Encoder) -> Any:
@@ -45,7 +46,7 @@ def build(encoder: Encoder) -> Any:
     return Embedder().eval().requires_grad_(False)
 
 
-def cases(encoder: Encoder) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+def cases(encoder: Encoder) -> Cases:
     """A text of each length, with the module's own answer in float32."""
     torch, module = cuda_torch(), build(encoder).cuda()
     texts = map(sentences.sentence, range(sentences.SHORTEST, encoder.longest + 1))
@@ -59,3 +60,8 @@ def publish(encoder: Encoder, address: str) -> None:
     with tb.connect(address, backend="gpu"):
         model = tb.torch.load(build(encoder), sentences.sentence(9), ({1: "length"},), precision="float16")
         tb.publish(encoder.name, model)
+
+
+def prepare(encoder: Encoder, address: str) -> Cases:
+    publish(encoder, address)
+    return cases(encoder)

@@ -4,79 +4,67 @@ A load is processes x calls in flight.
 """
 
 import asyncio
-import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
 import tensorbroker as tb
 from benchmarks import encoders, packed_server, sentences
-from benchmarks.encoders import BERT_BASE, MINILM, Encoder
-from benchmarks.measure import PROCESSES, Row, Skipped, check, cpu_session, cuda_torch, interleaved
+from benchmarks.encoders import BERT_BASE, MINILM, Cases, Encoder
+from benchmarks.measure import PROCESSES, Row, check, cpu_session, cuda_torch, interleaved, need, start_measuring
 from benchmarks.senders import Script, Senders, rates, seconds_to_reach
+from benchmarks.servers import Server
 
 _TARGETS = {
     MINILM: {(12, 1): 0.9, (1, 1): 0.8, (48, 1): 0.8, (4, 64): 0.6},
     BERT_BASE: {(12, 1): 0.85, (1, 1): 0.85, (4, 64): 0.85},
 }
-_COLD_SECONDS, _WARM_UP_SECONDS, _ROUND_SECONDS = 7, 2.5, 0.25
+_COLD_SECONDS, _WARM_UP_SECONDS, _ROUND_SECONDS = 6, 2, 0.2
 _TOLERANCE = 1e-2
 _GATHERED, _GATHERINGS = 32, 3
 
-Cases = dict[int, tuple[np.ndarray, np.ndarray]]
 
-
-def on_pool(address: str, name: str, awaited: bool) -> Callable:
+def on_pool(address: str, name: str, awaited: bool) -> Callable[[np.ndarray], Any]:
     model = tb.lookup(name, device=tb.connect(address, backend="gpu", op_fallback=False).device)
     return (lambda ids: model(ids).numpy_async()) if awaited else (lambda ids: model(ids).numpy())
 
 
-def _crowd(
-    encoder: Encoder, cases: Cases, make_model: Callable, in_flight: int, pipelined: bool = False
+def crowd(
+    encoder: Encoder, cases: Cases, make_model: Callable[[], Any], count: int, in_flight: int, pipelined: bool
 ) -> Senders:
-    """Enough processes for each of the encoder's loads with this many calls in flight."""
-    count = max(processes for processes, calls in _TARGETS[encoder] if calls == in_flight)
     orders = [sentences.lengths(5000, seed, encoder.median, encoder.longest).tolist() for seed in range(count)]
     return Senders([Script(make_model, cases, order, _TOLERANCE, in_flight, pipelined) for order in orders])
 
 
 def _start(address: str, stack: ExitStack) -> dict[tuple[Encoder, int], tuple[Senders, Senders]]:
     """Our clients and the peer's, for each encoder and number of calls in flight. All is prepared side by side."""
-    folder = stack.enter_context(tempfile.TemporaryDirectory())
-    servers = {encoder: f"ipc://{folder}/{encoder.name}" for encoder in _TARGETS}
-    kinds = sorted({(encoder, calls) for encoder, loads in _TARGETS.items() for _, calls in loads}, reverse=True)
-    ours, theirs, processes = {}, {}, []
-    for encoder, server in servers.items():
-        processes.append(PROCESSES.Process(target=packed_server.serve, args=(encoder, server), daemon=True))
-        processes[-1].start()
-        stack.callback(processes[-1].kill)
-    with ProcessPoolExecutor(2 * len(_TARGETS), PROCESSES) as helpers:
-        published = {encoder: helpers.submit(encoders.publish, encoder, address) for encoder in _TARGETS}
-        cases = dict(zip(_TARGETS, helpers.map(encoders.cases, _TARGETS)))
-        for encoder, calls in kinds:
-            client = partial(packed_server.Client, servers[encoder])
-            theirs[encoder, calls] = stack.enter_context(_crowd(encoder, cases[encoder], client, calls, True))
-        for encoder, calls in kinds:
-            published[encoder].result()
-            model = partial(on_pool, address, encoder.name, calls > 1)
-            ours[encoder, calls] = stack.enter_context(_crowd(encoder, cases[encoder], model, calls))
-    for server, process in zip(servers.values(), processes):
-        packed_server.wait_for(server, process)
-    for crowd in (*ours.values(), *theirs.values()):
-        crowd.ready()
-    return {kind: (ours[kind], theirs[kind]) for kind in kinds}
+    servers = {encoder: stack.enter_context(Server(partial(packed_server.serve, encoder))) for encoder in _TARGETS}
+    crowds = {}
+    with ProcessPoolExecutor(len(_TARGETS), PROCESSES) as helpers:
+        for encoder, cases in zip(_TARGETS, helpers.map(partial(encoders.prepare, address=address), _TARGETS)):
+            client = partial(packed_server.Client, servers[encoder].address)
+            most = {calls: processes for processes, calls in sorted(_TARGETS[encoder])}
+            for calls, processes in most.items():
+                model = partial(on_pool, address, encoder.name, calls > 1)
+                crowds[encoder, calls] = (
+                    stack.enter_context(crowd(encoder, cases, model, processes, calls, pipelined=False)),
+                    stack.enter_context(crowd(encoder, cases, client, processes, calls, pipelined=True)),
+                )
+    for starting in (*servers.values(), *(side for sides in crowds.values() for side in sides)):
+        starting.ready()
+    return crowds
 
 
 def run(address: str) -> Iterator[Row]:
+    need("transformers")
     cuda_torch()
-    if find_spec("transformers") is None:
-        raise Skipped("transformers is not installed")
     with ExitStack() as stack:
         crowds = _start(address, stack)
+        start_measuring()
         for encoder, loads in _TARGETS.items():
             cold = True
             for (processes, calls), target in loads.items():

@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks import decoders, streams
 from benchmarks.decoders import Decoder, Text
-from benchmarks.measure import Row, Skipped, in_turns, interleaved, settle
+from benchmarks.measure import Row, in_turns, interleaved, need, settle, start_measuring
 from benchmarks.streams import LONG_PROMPT, Sides, Streams
 
 ROUND_SECONDS = float(os.environ.get("DECODER_SECONDS", 0.3))
@@ -56,17 +55,12 @@ def run_large(address: str) -> Iterator[Row]:
     return _rows(address, decoders.LARGE, _LARGE)
 
 
-def need_transformers() -> None:
-    if find_spec("torch") is None or find_spec("transformers") is None:
-        raise Skipped("PyTorch or transformers is not installed")
-
-
 def chosen(variable: str, default: list[Any]) -> list[str]:
     return os.environ[variable].split(",") if variable in os.environ else list(map(str, default))
 
 
 def _rows(address: str, decoder: Decoder, targets: _Targets) -> Iterator[Row]:
-    need_transformers()
+    need("torch", "transformers")
     on_card = os.environ.get("DECODER_SHAPE") != "tiny"
     decoder, backend = (decoder, "gpu") if on_card else (decoders.TINY, "cpu")
     counts = list(map(int, chosen("DECODER_STREAMS", list(targets.rates))))
@@ -76,14 +70,20 @@ def _rows(address: str, decoder: Decoder, targets: _Targets) -> Iterator[Row]:
     works["first-token"] = partial(works["first-token"], on_card=on_card)
     wanted = [works[name] for name in chosen("DECODER_ROWS", ["rates", *targets.others])]
     with tb.connect(address, backend=backend, op_fallback=False), ExitStack() as stack:
-        started = time.perf_counter()
         sides = streams.start(decoder, address, backend, [*counts, CHAT_STREAMS], stack)
-        seconds = time.perf_counter() - started
-        yield Row(f"{decoder.name}, preparing both sides", "s", seconds, None, None, seconds)
+        for count in counts:
+            warm_up(sides.ours, count)
+        start_measuring()
         for work in wanted:
             for row in work(sides):
                 row.work = f"{decoder.name}, {row.work}"
                 yield row
+
+
+def warm_up(side: Streams, count: int) -> None:
+    """Each size of step is planned when first met."""
+    with side.running(count):
+        settle(partial(side.rate, 2 * ROUND_SECONDS), limit=3)
 
 
 def steady(rate: Callable[[], float]) -> float:
@@ -178,7 +178,7 @@ def _gap(sides: Sides, target: float | None) -> Iterator[Row]:
 
 def run_on_cpu(address: str) -> Iterator[Row]:
     """In float32. One event loop has all streams, and each round has new prompts."""
-    need_transformers()
+    need("torch", "transformers")
     import torch
     import transformers
 

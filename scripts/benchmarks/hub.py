@@ -7,7 +7,6 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
 
@@ -15,49 +14,38 @@ import numpy as np
 
 import tensorbroker as tb
 from benchmarks import decoders
-from benchmarks.measure import Row, Skipped, check, in_new_process
+from benchmarks.measure import Row, check, in_new_process, need, start_measuring
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TOKENS = np.array([[101, 1996, 4937, 2938, 2006, 1996, 13523, 1012, 102]])
 
 
-def run_on_gpu(address: str) -> Iterator[Row]:
-    return _rows(address, "gpu", layers=32)
-
-
-def run_on_cpu(address: str) -> Iterator[Row]:
-    return _rows(address, "cpu", layers=4)
-
-
-def _rows(address: str, backend: str, layers: int) -> Iterator[Row]:
-    if find_spec("transformers") is None:
-        raise Skipped("transformers is not installed")
+def run(address: str) -> Iterator[Row]:
+    need("transformers")
     from huggingface_hub import snapshot_download
 
-    with tb.connect(address, backend=backend), tempfile.TemporaryDirectory() as folder:
+    with tb.connect(address, backend="gpu"), tempfile.TemporaryDirectory() as folder:
         if not (encoder := os.environ.get("HUB_ENCODER")):
             snapshot_download(MINILM, allow_patterns=["*.json", "model.safetensors"])
         source = encoder or f"hf://{MINILM}"
         # pip compiles modules as it installs them. Where it was told not to, this uncounted load does so.
         with tb.LocalPool(devices=()) as other:
             in_new_process(_ours, other.address, "cpu", source)
-        ours, peer, _ = _beside_transformers(address, backend, source, "AutoModel", 1e-4)
+        start_measuring()
+        ours, peer, _ = _beside_transformers(address, source, "AutoModel", 1e-4)
         yield Row("MiniLM, from its name to a first answer", "s", ours, "transformers", peer, ours, at_most=15)
-        size = decoders.write(decoders.LARGE._replace(layers=layers), Path(folder), "bfloat16")
+        size = decoders.write(decoders.LARGE, Path(folder), "bfloat16")
         os.sync()
         work = f"a {size / 1e9:.0f} GB checkpoint"
-        ours, peer, memory = _beside_transformers(address, backend, folder, "AutoModelForCausalLM", 0.1)
-        limit = 60 if backend == "gpu" else None
-        yield Row(f"{work}, to a first answer", "s", ours, "transformers", peer, ours, at_most=limit)
+        ours, peer, memory = _beside_transformers(address, folder, "AutoModelForCausalLM", 0.1)
+        yield Row(f"{work}, to a first answer", "s", ours, "transformers", peer, ours, at_most=60)
         yield Row(f"{work}: the publisher's peak RAM", "GiB", memory, None, None, memory, at_most=2)
 
 
-def _beside_transformers(
-    address: str, backend: str, source: str, kind: str, tolerance: float
-) -> tuple[float, float, float]:
+def _beside_transformers(address: str, source: str, kind: str, tolerance: float) -> tuple[float, float, float]:
     """Our seconds, the peer's, and our peak of GiB."""
-    answer, seconds, memory = in_new_process(_ours, address, backend, source)
-    expected, peer = in_new_process(_peer, backend, source.removeprefix("hf://"), kind)
+    answer, seconds, memory = in_new_process(_ours, address, "gpu", source)
+    expected, peer = in_new_process(_peer, source.removeprefix("hf://"), kind)
     check(answer, expected, tolerance)
     return seconds, peer, memory
 
@@ -75,13 +63,12 @@ def _ours(address: str, backend: str, source: str) -> tuple[np.ndarray, float, f
     return answer, seconds, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
-def _peer(backend: str, source: str, kind: str) -> tuple[np.ndarray, float]:
+def _peer(source: str, kind: str) -> tuple[np.ndarray, float]:
     started = perf_counter()
     import torch
     import transformers
 
-    device = "cuda" if backend == "gpu" else "cpu"
     with torch.inference_mode():
-        module = getattr(transformers, kind).from_pretrained(source).to(device)
-        answer = module(torch.from_numpy(TOKENS).to(device))[0].float().cpu().numpy()
+        module = getattr(transformers, kind).from_pretrained(source).cuda()
+        answer = module(torch.from_numpy(TOKENS).cuda())[0].float().cpu().numpy()
     return answer, perf_counter() - started

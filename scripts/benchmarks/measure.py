@@ -2,12 +2,14 @@
 
 import multiprocessing
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +19,9 @@ T = TypeVar("T")
 
 # A peer may use CUDA, which does not survive a fork.
 PROCESSES = multiprocessing.get_context("spawn")
+# Clients are many, so they are forked from one new process that has done their imports.
+CLIENTS = multiprocessing.get_context("forkserver")
+CLIENTS.set_forkserver_preload(["benchmarks.senders", "tensorbroker._models.model"])
 
 
 class Rounds(float):
@@ -74,8 +79,20 @@ class Skipped(Exception):
     """This machine lacks something that a benchmark needs."""
 
 
+def need(*modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise Skipped(f"not installed: {', '.join(missing)}")
+
+
+@cache
+def start_measuring() -> float:
+    """When the group's preparation ended, which is at the first call."""
+    return time.monotonic()
+
+
 def in_turns(*sides: Callable[[], float], rounds: int, uncounted: int = 0) -> list[float]:
     """The median of what each measures. They take turns, so a change in the machine's load meets them all."""
+    start_measuring()
     measured = [[side() for side in sides] for _ in range(uncounted + rounds)]
     return [median_of(list(column)) for column in zip(*measured[uncounted:])]
 
@@ -121,7 +138,7 @@ def check(actual: object, expected: object, tolerance: float = 1e-5) -> None:
         raise AssertionError(f"a wrong result: relative error {error:.2g}, shape {actual.shape}")
 
 
-def between_pinned_copies(work: Callable, x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def between_pinned_copies(work: Callable[[Any], Any], x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """A function of a CUDA tensor, for host arrays like x. The caller owns each answer."""
     torch = cuda_torch()
     torch.set_num_threads(8)
@@ -136,7 +153,7 @@ def between_pinned_copies(work: Callable, x: np.ndarray) -> Callable[[np.ndarray
     return forward
 
 
-def through_pinned_cache(work: Callable) -> Callable[[np.ndarray], np.ndarray]:
+def through_pinned_cache(work: Callable[[Any], Any]) -> Callable[[np.ndarray], np.ndarray]:
     """The same for arrays of any size. A copy to the host that does not block lands in pinned memory."""
     torch = cuda_torch()
 
@@ -149,7 +166,7 @@ def through_pinned_cache(work: Callable) -> Callable[[np.ndarray], np.ndarray]:
     return forward
 
 
-def cpu_session(content: bytes):
+def cpu_session(content: bytes) -> Any:
     """onnxruntime on every core that a CPU worker may use."""
     import onnxruntime
 
@@ -158,11 +175,15 @@ def cpu_session(content: bytes):
     return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
-def cuda_torch():
-    try:
-        import torch
-    except ImportError:
-        raise Skipped("PyTorch is not installed") from None
+def gpu_mebibytes() -> int:
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query).split()))
+
+
+def cuda_torch() -> Any:
+    need("torch")
+    import torch
+
     if not torch.cuda.is_available():
         raise Skipped("PyTorch finds no CUDA device")
     torch.backends.cuda.matmul.allow_tf32 = False

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 import tensorbroker as tb
 from benchmarks import decoders, encoders, encoding, packed_server, sentences, streams
 from benchmarks.encoders import MINILM
-from benchmarks.generation import CHAT_STREAMS, need_transformers
-from benchmarks.measure import PROCESSES, Row, median_of, settle
+from benchmarks.generation import CHAT_STREAMS
+from benchmarks.measure import PROCESSES, Row, median_of, need, settle
 from benchmarks.senders import Script, Senders
 from benchmarks.streams import Streams
 
@@ -41,7 +41,7 @@ def _rates(crowd: Senders, chat: Streams) -> tuple[float, float]:
 
 
 def run(address: str) -> Iterator[Row]:
-    need_transformers()
+    need("transformers")
     with tb.connect(address, backend="gpu", op_fallback=False), ExitStack() as stack:
         socket = f"ipc://{stack.enter_context(TemporaryDirectory())}/server"
         server = PROCESSES.Process(target=packed_server.serve, args=(MINILM, socket), daemon=True)

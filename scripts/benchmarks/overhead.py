@@ -9,12 +9,13 @@ import select
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from threading import Barrier
 from typing import NamedTuple
 
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks.measure import PROCESSES, Row, Skipped, check, interleaved
+from benchmarks.measure import CLIENTS, Row, Skipped, check, interleaved, start_measuring
 from tensorbroker._transport.broker_link import BrokerLink
 from tensorbroker._transport.shortcut import Shortcut
 from tensorbroker_protocol.host import sockets
@@ -24,13 +25,16 @@ from tensorbroker_protocol.version import VERSION
 
 _SENDERS = 4  # each has a model of its own
 _SECONDS = 1.5
-_REPORT_SECONDS = 2.5  # the broker has its worker's counts by then
+_REPORT_SECONDS = 5  # the broker has its worker's counts well before that
 _WEIGHTS = 400
 
 
 class _Load(NamedTuple):
     sessions: int  # of each sender
     calls: int  # in each message
+
+
+_LOADS = (_Load(1, 1), _Load(32, 1), _Load(2, 64))
 
 
 def _open(address: str, backend: str, width: int) -> tuple[Shortcut, list[object]]:
@@ -49,8 +53,8 @@ def _open(address: str, backend: str, width: int) -> tuple[Shortcut, list[object
     return shortcut, [broker, link]
 
 
-def _send(address: str, backend: str, width: int, load: _Load, start: float) -> None:
-    """Each session sends its next message once the last has all of its answers."""
+def _send(address: str, backend: str, width: int, load: _Load, start: Barrier) -> int:
+    """Each session sends its next message once the last has all of its answers. Returns the count of answers."""
     x, opened = (
         np.arange(1, width + 1, dtype="float32"),
         [_open(address, backend, width) for _ in range(load.sessions)],
@@ -58,20 +62,21 @@ def _send(address: str, backend: str, width: int, load: _Load, start: float) -> 
     message = compute.TO_WORKER.encode([compute.Call(n + 1, 1, (x.tobytes(),)) for n in range(load.calls)])
     shortcuts, ready = {shortcut.descriptor: shortcut for shortcut, _ in opened}, select.epoll()
     awaited = dict.fromkeys(shortcuts, load.calls)
-    if time.monotonic() > start:
-        raise AssertionError("a sender was late")
-    time.sleep(start - time.monotonic())
+    start.wait(60)
+    answered, end = 0, time.monotonic() + _SECONDS
     for descriptor, shortcut in shortcuts.items():
         ready.register(descriptor, select.EPOLLIN)
         shortcut.send(message)
-    while time.monotonic() < start + _SECONDS:
+    while time.monotonic() < end:
         for descriptor, _ in ready.poll(0):
             answers = compute.FROM_WORKER.decode(shortcuts[descriptor].receive())
             awaited[descriptor] -= len(answers)
+            answered += len(answers)
             if not awaited[descriptor]:
                 awaited[descriptor] = load.calls
                 shortcuts[descriptor].send(message)
     check(np.frombuffer(answers[-1].data, "float32"), -x)
+    return answered
 
 
 def _counts(address: str, backend: str) -> np.ndarray:
@@ -83,18 +88,23 @@ def _counts(address: str, backend: str) -> np.ndarray:
     return np.array([sum(batches), sum(size * runs for size, runs in enumerate(batches, 1))])
 
 
+def _counted(address: str, backend: str, load: _Load) -> np.ndarray:
+    """The batches that a load gives, and the calls in them."""
+    before = _counts(address, backend)
+    with ProcessPoolExecutor(_SENDERS, CLIENTS) as senders, CLIENTS.Manager() as manager:
+        start = manager.Barrier(_SENDERS)
+        sent = [senders.submit(_send, address, backend, 16 + n, load, start) for n in range(_SENDERS)]
+        answered = sum(sender.result() for sender in sent)
+    end = time.monotonic() + _REPORT_SECONDS
+    while (counts := _counts(address, backend) - before)[1] < answered:
+        if time.monotonic() > end:
+            raise AssertionError(f"the worker counts {counts[1]} calls, and has answered {answered}")
+        time.sleep(0.05)
+    return counts
+
+
 def _loop(address: str, backend: str) -> Iterator[Row]:
-    with ProcessPoolExecutor(_SENDERS, PROCESSES) as senders:
-
-        def counted(load: _Load, lead: float = 1) -> np.ndarray:
-            before, start = _counts(address, backend), time.monotonic() + lead
-            for sent in [senders.submit(_send, address, backend, 16 + n, load, start) for n in range(_SENDERS)]:
-                sent.result()
-            time.sleep(_REPORT_SECONDS)
-            return _counts(address, backend) - before
-
-        counted(_Load(32, 1), lead=6)  # for the processes to start, and the plans to be made
-        lone, apart, together = counted(_Load(1, 1)), counted(_Load(32, 1)), counted(_Load(2, 64))
+    lone, apart, together = (_counted(address, backend, load) for load in _LOADS)
     batch, request = np.linalg.solve([lone, apart], [_SECONDS * 1e6] * 2)
     if min(batch, request) <= 0:
         raise Skipped("the senders or other programs took the worker's core, so its costs cannot be told apart")
@@ -115,8 +125,10 @@ def _reading(count: int) -> Callable[[], np.ndarray]:
 
 def run(address: str, backend: str = "gpu") -> Iterator[Row]:
     with tb.connect(address, backend=backend):
-        many, one = interleaved(_reading(_WEIGHTS), _reading(1), rounds=15, repeats=200, warm_up=50)
-        yield Row(
-            f"a call with {_WEIGHTS} weights, time", "us", many * 1e6, "with 1", one * 1e6, many / one, None, 1.1
-        )
+        works = _reading(_WEIGHTS), _reading(1)
+        for load in _LOADS[1:]:
+            _counted(address, backend, load)  # each size of batch is planned when first met
+        start_measuring()
         yield from _loop(address, backend)
+        many, one = (seconds * 1e6 for seconds in interleaved(*works, rounds=15, repeats=200, warm_up=50))
+        yield Row(f"a call with {_WEIGHTS} weights, time", "us", many, "with 1", one, many / one, at_most=1.1)

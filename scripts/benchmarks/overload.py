@@ -1,20 +1,23 @@
 """One event loop offers five times the calls that the pool can answer, each with a timeout."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks.measure import Row, check, in_new_process
+from benchmarks.measure import Row, check, start_measuring
 
 _LOAD = 5
 _TIMEOUT = 1.0
-_SECONDS = 8.0
+_SECONDS = 5.0
 # The model grows until the pool answers no more calls a second than this. Each waiting call is a task for Python's
 # garbage collector to visit, so at a higher rate its pauses are all that the stall would measure.
-_CAPACITIES = (400, 60)
+_CAPACITY = 400
+_FIRST_ROWS = {"gpu": 2**15, "cpu": 32}
 _IN_FLIGHT = 256
 _WIDTH = 256
 
@@ -29,7 +32,7 @@ def _model(rows: int, row: np.ndarray) -> Model:
         "layer": rng.standard_normal((_WIDTH, _WIDTH), "float32") * np.float32((2 / _WIDTH) ** 0.5),
     }
 
-    def forward(xp, weights, x):
+    def forward(xp: Any, weights: dict[str, Any], x: Any) -> Any:
         x = x + weights["offsets"]
         for _ in range(8):
             x = xp.maximum(x @ weights["layer"], 0)
@@ -81,27 +84,20 @@ async def _overload(model: Model, row: np.ndarray, rate: float) -> tuple[float, 
     return stall, slowest, in_time / _SECONDS
 
 
-def _measure(address: str, backend: str, most: int) -> tuple[float, ...]:
-    row, rows = np.random.default_rng(1).standard_normal(_WIDTH, "float32"), 32
-    with tb.connect(address, backend=backend):
-        while True:
-            model = _model(rows, row)
-            asyncio.run(_capacity(model, row, 2))  # each size of batch is planned when first met
-            if (capacity := asyncio.run(_capacity(model, row, 2))) <= most:
-                break
-            rows *= max(2, round(capacity / most))
-        return capacity, *asyncio.run(_overload(model, row, _LOAD * capacity))
-
-
 def run(address: str) -> Iterator[Row]:
     """On a GPU if there is one."""
     backend = "gpu" if tb.backends(address)[0].available else "cpu"
-    for most in _CAPACITIES:
-        # Python's garbage collector stalls a loop too, and here it has the other groups' libraries to visit.
-        capacity, stall, slowest, in_time = in_new_process(_measure, address, backend, most)
-        work = f"{backend}, {_LOAD} x {capacity:.0f} calls/s"
-        yield Row(f"{work}, the loop's longest stall", "ms", stall * 1e3, None, None, stall * 1e3, at_most=50)
-        yield Row(f"{work}, the slowest call", "s", slowest, "its timeout", _TIMEOUT, slowest, at_most=1.2)
-        yield Row(
-            f"{work}, answers in time", "calls/s", in_time, "capacity", capacity, in_time / capacity, at_least=0.8
-        )
+    row, rows = np.random.default_rng(1).standard_normal(_WIDTH, "float32"), _FIRST_ROWS[backend]
+    with tb.connect(address, backend=backend):
+        while True:
+            model = _model(rows, row)
+            asyncio.run(_capacity(model, row, 1))  # each size of batch is planned when first met
+            start_measuring()
+            if (capacity := asyncio.run(_capacity(model, row, 1))) <= _CAPACITY:
+                break
+            rows *= max(2, math.ceil(capacity / _CAPACITY))
+        stall, slowest, in_time = asyncio.run(_overload(model, row, _LOAD * capacity))
+    work = f"{backend}, {_LOAD} x {capacity:.0f} calls/s"
+    yield Row(f"{work}, the loop's longest stall", "ms", stall * 1e3, None, None, stall * 1e3, at_most=50)
+    yield Row(f"{work}, the slowest call", "s", slowest, "its timeout", _TIMEOUT, slowest, at_most=1.2)
+    yield Row(f"{work}, answers in time", "calls/s", in_time, "capacity", capacity, in_time / capacity, 0.8)

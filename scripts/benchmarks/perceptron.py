@@ -1,9 +1,12 @@
 """The model of the serving benchmarks: four layers of width 2,048, one row for each request."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import zmq
 
+import tensorbroker as tb
 from benchmarks.measure import through_pinned_cache
 
 WIDTH = 2048
@@ -23,19 +26,15 @@ def rows(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def publish() -> None:
-    import tensorbroker as tb
-
     tb.publish("perceptron", {str(number): layer for number, layer in enumerate(weights())})
 
 
-def on_pool(address: str, recover: bool = True) -> Model:
-    import tensorbroker as tb
-
-    client = tb.connect(address, backend="gpu", recover=recover)
+def on_pool(address: str) -> Model:
+    client = tb.connect(address, backend="gpu")
     layers = tb.lookup("perceptron", device=client.device)
 
     @tb.compile
-    def forward(x):
+    def forward(x: tb.Tensor) -> tb.Tensor:
         for layer in layers.values():
             x = tb.maximum(x @ layer, 0)
         return x
@@ -43,13 +42,13 @@ def on_pool(address: str, recover: bool = True) -> Model:
     return lambda x: forward(x).numpy()
 
 
-def on_torch() -> Model:
+def _on_torch() -> Model:
     import torch
 
     torch.set_num_threads(1)
     layers = list(torch.from_numpy(weights()).cuda())
 
-    def forward(x):
+    def forward(x: Any) -> Any:
         for layer in layers:
             x = torch.relu(x @ layer)
         return x
@@ -58,8 +57,6 @@ def on_torch() -> Model:
 
 
 def on_server(address: str) -> Model:
-    import zmq
-
     socket = zmq.Context().socket(zmq.DEALER)
     socket.connect(address)
 
@@ -72,9 +69,7 @@ def on_server(address: str) -> Model:
 
 def batching_server(address: str) -> None:
     """The least that a server can be: no sessions, no checks, one model."""
-    import zmq
-
-    forward = on_torch()
+    forward = _on_torch()
     for count in range(1, 65):
         forward(np.zeros((count, WIDTH), "float32"))
     socket = zmq.Context().socket(zmq.ROUTER)

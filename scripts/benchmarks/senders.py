@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,10 +12,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from benchmarks.measure import PROCESSES, Row, check, in_turns
+from benchmarks.measure import CLIENTS, Row, check, in_turns, settle, start_measuring
 from tensorbroker._client import Client, default_session
 
-CLIENTS = (1, 2, 4, 8, 12, 24, 48)
+_ROUND_SECONDS = 0.25
 
 
 class Script(NamedTuple):
@@ -29,7 +30,7 @@ class Script(NamedTuple):
 
 
 def repeating(
-    make_model: Callable, requests: Iterable[tuple[np.ndarray, np.ndarray]], tolerance: float = 1e-5
+    make_model: Callable[[], Any], requests: Iterable[tuple[np.ndarray, np.ndarray]], tolerance: float = 1e-5
 ) -> list[Script]:
     """One process for each request, which comes with its right answer."""
     return [Script(make_model, {0: request}, [0], tolerance) for request in requests]
@@ -79,7 +80,8 @@ class _Round:
             receive()
 
 
-def _send(pipe: Connection) -> None:
+def _send(pipe: Connection, environment: dict[str, str]) -> None:
+    os.environ.update(environment)  # the fork server's is that of when it started
     script: Script = pipe.recv()
     model, order = script.make_model(), itertools.cycle(script.order)
     pipe.send(None)
@@ -105,9 +107,9 @@ class Senders:
         """They start in the background, until `ready` or `run` waits for them."""
         self._pipes, self._processes, self._starting = [], [], True
         for _ in scripts:
-            ours, theirs = PROCESSES.Pipe()
+            ours, theirs = CLIENTS.Pipe()
             self._pipes.append(ours)
-            self._processes.append(PROCESSES.Process(target=_send, args=(theirs,)))
+            self._processes.append(CLIENTS.Process(target=_send, args=(theirs, dict(os.environ))))
             self._processes[-1].start()
             theirs.close()
         # Only now, since a large script is not sent until its process has started.
@@ -160,12 +162,15 @@ def seconds_to_reach(rate: float, times: np.ndarray) -> float:
     return float(ends[enough.argmax()]) if enough.any() else float("inf")
 
 
-def curve(
-    name: str, ours: Senders, theirs: Senders, peer_name: str, most: int, targets: Mapping[int, float]
+def compared(
+    name: str, ours: Senders, theirs: Senders, peer_name: str, targets: Mapping[int, float], warm_up_seconds: float
 ) -> Iterator[Row]:
-    """A row for each number of clients. One that has no target is only for the plot, and takes one round."""
-    for clients in CLIENTS[: CLIENTS.index(most) + 1]:
-        seconds, rounds = (0.4, 5) if clients in targets else (0.25, 1)
-        mine, peer = rates(ours, theirs, seconds=seconds, clients=clients, rounds=rounds)
-        work = f"{name}, {clients} client{'s' * (clients > 1)}"
-        yield Row(work, "requests/s", mine, peer_name, peer, mine / peer, targets.get(clients))
+    """A row for each number of clients in `targets`."""
+    theirs.ready()
+    for clients in targets:
+        ours.run(warm_up_seconds, clients)  # each size of batch is planned when first met
+    start_measuring()
+    for clients, target in targets.items():
+        settle(partial(ours.rate, _ROUND_SECONDS, clients), limit=3)
+        mine, peer = rates(ours, theirs, seconds=_ROUND_SECONDS, clients=clients)
+        yield Row(f"{name}, {clients} clients", "requests/s", mine, peer_name, peer, mine / peer, target)

@@ -6,6 +6,7 @@ A row adds up the part of its own rate that each side keeps. Taking turns would 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from benchmarks.senders import Senders, repeating
 
 # Many small kernels in a row, as in a text encoder. With four clients, one batch is always waiting for the card.
 _WIDTH, _DEPTH, _ROWS, _CLIENTS = 256, 192, 16, 4
-_SECONDS = 0.5
+_SECONDS = 0.2
 
 
 def _weight(seed: int) -> np.ndarray:
@@ -23,7 +24,7 @@ def _weight(seed: int) -> np.ndarray:
     return np.linalg.qr(np.random.default_rng(seed).standard_normal((_WIDTH, _WIDTH)))[0].astype("float32")
 
 
-def _forward(xp, x, weight):
+def _forward(xp: Any, x: Any, weight: Any) -> Any:
     for _ in range(_DEPTH):
         x = xp.abs(x @ weight)
     return x
@@ -50,7 +51,7 @@ def _row(work: str, first: Senders, second: Senders) -> Row:
             together = list(threads.map(lambda side: side.rate(_SECONDS), (first, second)))
         return float(np.divide(together, alone).sum())
 
-    (figure,) = in_turns(kept, rounds=3, uncounted=2)
+    (figure,) = in_turns(kept, rounds=5)
     return Row(work, "x alone", figure, "taking turns", 1, figure, at_least=1.4)
 
 
@@ -58,8 +59,12 @@ def run(address: str) -> Iterator[Row]:
     with tb.connect(address, backend="gpu"):
         for seed in (0, 1):
             tb.publish(f"model {seed}", _weight(seed))
-        with _senders(address, 0, True) as model:
-            with _senders(address, 1, True) as other:
-                yield _row("two models at once", model, other)
-            with _senders(address, 2, False) as arrays:
-                yield _row("a model beside array work", model, arrays)
+        with (
+            _senders(address, 0, True) as model,
+            _senders(address, 1, True) as other,
+            _senders(address, 2, False) as arrays,
+        ):
+            for side in (model, other, arrays):
+                side.run(2)  # each size of batch is planned when first met
+            yield _row("two models at once", model, other)
+            yield _row("a model beside array work", model, arrays)

@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ProcessPoolExecutor, wai
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from importlib import import_module
+from multiprocessing.context import BaseContext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks import decoders
 from benchmarks.decoders import Decoder, Text
-from benchmarks.measure import PROCESSES, cuda_torch
+from benchmarks.measure import CLIENTS, PROCESSES, cuda_torch
 
 LONG_PROMPT = 2048
 _MOST_PROCESSES = 8
@@ -47,9 +48,11 @@ def _keep(tally: _Tally) -> None:
 class Streams:
     """`work` takes a process's number, its streams' numbers, how many there are in all, and generate's options."""
 
-    def __init__(self, processes: int, work: Callable[..., Text | None], stack: ExitStack) -> None:
+    def __init__(
+        self, processes: int, work: Callable[..., Text | None], stack: ExitStack, context: BaseContext = CLIENTS
+    ) -> None:
         self._count, self._work, self._tally = processes, work, _Tally(processes)
-        self._processes = stack.enter_context(ProcessPoolExecutor(processes, PROCESSES, _keep, (self._tally,)))
+        self._processes = stack.enter_context(ProcessPoolExecutor(processes, context, _keep, (self._tally,)))
         self._running: list[Future] = []
         self.texts: list[Text] = []  # the last that each process finished
 
@@ -208,10 +211,9 @@ class Sides(NamedTuple):
 def start(decoder: Decoder, address: str, backend: str, streams: Sequence[int], stack: ExitStack) -> Sides:
     """All is prepared side by side. Beside a CPU worker, the peer has no engine and only checks texts."""
     folder = stack.enter_context(TemporaryDirectory())
-    bare = Streams(1, _on_bare_engine, stack)
+    bare = Streams(1, _on_bare_engine, stack, PROCESSES)
     ours = Streams(min(max(streams), _MOST_PROCESSES), partial(_on_pool, address, backend), stack)
     bare.in_each(_import, "transformers.modeling_utils")
-    ours.in_each(_import, "tensorbroker._models.model")
     decoders.write(decoder, Path(folder), "float16")
     started = bare.in_each(_start_peer, folder, streams, backend == "gpu")
     model = tb.publish(NAME, tb.transformers.load(folder))

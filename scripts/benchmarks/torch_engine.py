@@ -8,9 +8,8 @@ import numpy as np
 
 import tensorbroker as tb
 from benchmarks import networks
-from benchmarks.measure import Row, Skipped, between_pinned_copies, check, cuda_torch, interleaved
+from benchmarks.measure import Row, Skipped, between_pinned_copies, check, cuda_torch, gpu_mebibytes, interleaved
 from benchmarks.senders import Senders, repeating
-from benchmarks.serving import gpu_mebibytes
 
 _SIDE, _RESULTS = 4096, 10
 # Each work's dtype, elements, and tolerance beside NumPy in float64.
