@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 import tensorbroker as tb
 from support.decoders import decoder, feed
 from support.layers import images
-from support.models import layers_of, parsed, reference
+from support.models import entries_of, layers_of, parsed, reference
 
 LEAST = float(np.finfo("float32").min)
 NUMBERS = {"zero": 0, "one": 1, "two": 2, "three": 3, "half": 0.5, "eps": 1e-3, "root": 2**0.5, "least": LEAST}
@@ -137,3 +137,31 @@ def test_minilm_keeps_its_layers(cpu):
     model, ids = tb.onnx.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"), np.ones((2, 9), "int64")
     inputs = dict.fromkeys([port.name for port in model.inputs], ids)
     assert layers_of(model, inputs) == {"attention": 6, "gelu": 6, "normalise": 13}
+
+
+@pytest.mark.parametrize("hidden", [0, 1])
+def test_a_constant_mask_is_dropped_only_if_it_hides_nothing(cpu, hidden):
+    seen = np.arange(20)[None] >= hidden
+    mask = (
+        "size = Shape<end=2>(x0) wide = Expand(seen, size) bias = Where(wide, zero, never) b = Unsqueeze(bias, at)"
+    )
+    body = f"{SOURCES['one norm']} {TURNED} {mask} p = MatMul(q, t) s = Add(p, b) {SAFE}"
+    constants = {name: np.array(value, "float32") for name, value in (NUMBERS | WEIGHTS).items() if name in body}
+    source = parsed(f"g (float[B, 20, 8] x0) => (float[] y) {{ {body} }}", seen=seen, at=np.int64([1]), **constants)
+    model, inputs = tb.onnx.load(source), {"x0": images(3, 20, 8)}
+    np.testing.assert_allclose(model(inputs).numpy(), reference(source, inputs)[0], 1e-4, 1e-4)
+    assert [len(x.operands) for x in entries_of(model, inputs) if x.op == "attention"] == [3 + hidden]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_modules_mask_of_positions_is_dropped_only_if_it_hides_nothing(cpu, first):
+    torch = pytest.importorskip("torch")
+    from support.modules import Function, agrees
+
+    def attend(x):
+        seen = x.new_ones((), dtype=torch.bool) & (torch.arange(x.shape[1]) >= first)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, seen.expand(len(x), 20, -1))
+
+    model = tb.torch.load(Function(attend), x := torch.randn(3, 20, 8))
+    agrees(model, Function(attend), x)
+    assert [len(entry.operands) for entry in entries_of(model, x.numpy()) if entry.op == "attention"] == [3 + first]

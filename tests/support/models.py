@@ -41,12 +41,17 @@ def reference_session(model):
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
-def layers_of(model, inputs):
-    """How many of each kind a call sends to the worker."""
+def entries_of(model, inputs):
+    """The ops that a call sends to the worker."""
     with mock.patch.object(Sender, "start", autospec=True, side_effect=Sender.start) as start:
         model(inputs)
     call = start.call_args_list[0].args[1]
-    return Counter(entry.op for entry in parse_template(call.program.structure).entries if entry.op in LAYERS)
+    return parse_template(call.program.structure).entries
+
+
+def layers_of(model, inputs):
+    """How many there are of each kind."""
+    return Counter(entry.op for entry in entries_of(model, inputs) if entry.op in LAYERS)
 
 
 def mobilenet_v2():

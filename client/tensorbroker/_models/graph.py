@@ -15,8 +15,8 @@ UNPACK = "stored in a narrow type"  # made at load too
 WEIGHT = "tensorbroker.weight"  # among ATen's ops, it reads a weight in whatever dtype it is stored
 MICROSOFT = "com.microsoft."  # before the names of onnxruntime's own ops
 ONNX, ATEN = "onnx", "aten"  # the tables of ops
-# Format 2 adds `defaults`, 3 `precision`, 4 narrow types and more ops, and 5 ATen's ops and `text`. A graph is
-# written in the first that holds it.
+# Format 2 adds `defaults`, 3 `precision`, 4 narrow types and more ops, and 5 ATen's ops, `text` and a
+# precision of None. A graph is written in the first that holds it.
 FORMATS = (1, 2, 3, 4, 5)
 _FIELDS = {1: 4, 2: 5, 3: 6, 4: 6, 5: 10}  # how many of a graph's each format stores
 _KEEPING = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "aten.reshape", "aten.view")  # an index's values
@@ -61,7 +61,7 @@ class Graph(NamedTuple):
     constants: dict[str, Array | str]
     nodes: tuple[Node, ...]
     defaults: tuple[Port, ...] = ()
-    precision: str = "highest"
+    precision: str | None = "highest"  # None: each product has that of its own dtype
     text: dict[str, Any] | None = None
     table: str = ONNX
     guards: tuple[Any, ...] = ()
@@ -69,7 +69,7 @@ class Graph(NamedTuple):
 
     @property
     def format(self) -> int:
-        if self.table != ONNX or self.text is not None:
+        if self.table != ONNX or self.text is not None or self.precision is None:
             return 5
         ports, nodes = (*self.inputs, *self.outputs), list(all_nodes(self))
         kinds = [node.attributes.get(name) for node in nodes for name in ("to", "output_dtype")]

@@ -157,10 +157,10 @@ def _outputs(
     given: Mapping[str, Any] = {},
     is_whole: bool = False,
 ) -> list[Tensor]:
-    origins = Origins(weights.values())
+    origins, follows_dtypes = Origins(weights.values()), graph.precision is None
     if graph.table == ATEN:
-        return [x.copy() for x in aten.run(graph, values, aten.Setting(weights, device, origins))]
-    setting = Setting(weights, device, ChainMap(), origins, is_whole)
+        return [x.copy() for x in aten.run(graph, values, aten.Setting(weights, device, origins, follows_dtypes))]
+    setting = Setting(weights, device, ChainMap(), origins, follows_dtypes, is_whole)
     return [as_tensor(x, device).copy() for x in run(graph, values, setting, given)]
 
 

@@ -71,7 +71,7 @@ class Compiled:
         self,
         traces: Traces,
         batch: bool,
-        precision: str,
+        precision: str | None,
         home: Session | None = None,
         weights: Sequence[Tensor] = (),
         tables: Tables | None = None,

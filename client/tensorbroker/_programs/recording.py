@@ -51,9 +51,12 @@ class Recording:
         leaves: Sequence[Any],
         weights: Sequence[Tensor],
         scope: Symbols | None,
-        precision: str,
+        precision: str | None,
     ) -> None:
-        """A Spec among the leaves stands for a tensor. Of the `weights`, only their positions are kept."""
+        """A Spec among the leaves stands for a tensor. Of the `weights`, only their positions are kept.
+
+        With no `precision`, each product keeps the one that it was recorded with.
+        """
         with tracing.Trace(scope) as trace:
             arguments = [
                 Tensor(Node(SOURCE, leaf, trace, Argument(position)), "an argument of a compiled function")
@@ -77,9 +80,9 @@ class Recording:
                 f"the function records {len(description.entries)} ops and operands, and a program holds at most "
                 f"{MAX_NODES}. Compile the body of its loop instead."
             )
-        if precision != "highest":
+        if precision is not None:
             description.entries[:] = [
-                (op, OPS[op].attrs(*attrs)._replace(precision=precision) if op in PRODUCTS else attrs, operands)
+                (op, _at_precision(op, attrs, precision) if op in PRODUCTS else attrs, operands)
                 for op, attrs, operands in description.entries
             ]
         self.scalars = description.scalars
@@ -146,3 +149,8 @@ def _computed(number: Size | Real, formulas: Formulas) -> Computed:
 
 def _operand(number: Any, formulas: Formulas) -> Any:
     return _computed(number, formulas) if type(number) in (Size, Real) else number
+
+
+def _at_precision(op: str, attrs: Any, precision: str) -> Any:
+    full = OPS[op].attrs(*attrs)
+    return attrs if full.precision == precision else full._replace(precision=precision)

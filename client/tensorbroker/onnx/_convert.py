@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorbroker._models.graph import MICROSOFT, UNPACK, Graph, Node, Port, reads
+from tensorbroker._models.graph import MICROSOFT, UNPACK, Graph, Node, Port, all_nodes, reads
 from tensorbroker._models.narrow import NARROW
 from tensorbroker._models.onnx.halves import would_round
 from tensorbroker._models.onnx.interpreter import apply
@@ -27,7 +27,7 @@ _CONSTANT_DTYPES = {
     "value_ints": "int64",
 }
 
-_BFLOAT16 = 16
+_FLOAT16, _BFLOAT16 = 10, 16
 # Which input's type an op's results have, where it is not the first's. The last is never narrow.
 _TESTS = "ArgMax ArgMin Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual NonZero QuantizeLinear Shape Size"
 _TYPED_LIKE = {"CastLike": 1, "DequantizeLinear": 1, "Where": 1, "OneHot": 2, "GatherBlockQuantized": 2}
@@ -53,6 +53,11 @@ def convert(model: onnx.ModelProto, data: Data) -> tuple[Graph, dict[str, Array]
     return graph, converter.weights
 
 
+def has_float16(graph: Graph, weights: dict[str, Array]) -> bool:
+    dtypes = [*(port.dtype for port in graph.inputs), *(weight.dtype.name for weight in weights.values())]
+    return "float16" in dtypes or any(node.attributes.get("to") == _FLOAT16 for node in all_nodes(graph))
+
+
 def _simplified(node: Node, known: Known) -> Node:
     """A batch normalisation by constants becomes one product and one sum."""
     if node.op != "BatchNormalization" or len(node.outputs) > 1 or node.attributes.get("training_mode"):
@@ -75,6 +80,10 @@ def _would_swell(node: Node, known: Known, readers: Counter[str]) -> bool:
     return (node.op in _WIDENING and weight.itemsize < 4) or (
         node.op == "Transpose" and readers[node.inputs[0]] > 1
     )
+
+
+def _is_all_true(array: Array) -> bool:
+    return array.dtype == bool and not is_for_host(array) and bool(array.all())
 
 
 class _Converter:
@@ -132,9 +141,13 @@ class _Converter:
         for name in [port.name for port in outputs if outer is None and self._narrow.get(port.name) == _BFLOAT16]:
             nodes.append(Node("Cast", 1, "", (name,), (name,), {"to": _BFLOAT16}))  # it is computed in float32
         used = {port.name for port in outputs}.union(*map(reads, nodes))
-        constants = {
-            name: self._constant(a) for name, a in (own | unfolded).items() if a is not None and name in used
-        }
+        arrays = {name: a for name, a in (own | unfolded).items() if a is not None and name in used}
+        # As a weight, a mask that hides nothing could not be told from one that does.
+        for name in [name for name, a in arrays.items() if name not in unfolded and _is_all_true(a)]:
+            flag, shape = f"{name}\0flag", f"{name}\0shape"
+            arrays |= {flag: np.array(True), shape: np.array(arrays.pop(name).shape, "int64")}
+            nodes.insert(0, Node("Expand", 13, "", (flag, shape), (name,), {}))
+        constants = {name: self._constant(array) for name, array in arrays.items()}
         return Graph(inputs, outputs, constants, tuple(nodes), defaults)
 
     def _constant(self, array: Array) -> Array | str:

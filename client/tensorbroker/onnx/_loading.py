@@ -11,21 +11,22 @@ from tensorbroker._programs.publishing import hold
 
 
 def load(
-    source: str | os.PathLike[str] | bytes | Any, *, device: Device | None = None, precision: str = "highest"
+    source: str | os.PathLike[str] | bytes | Any, *, device: Device | None = None, precision: str | None = None
 ) -> Model:
     """A model from a path, hf://OWNER/REPO/FILE, bytes or an onnx.ModelProto.
 
     Its weights go to the pool, where all processes that load the same model share one copy. `precision` is as
-    in `tb.compile`, and is published with the model. Raises Unsupported, naming all that the pool lacks.
+    in `tb.compile`, and is published with the model. Without it, the file's float16 products have that precision,
+    and all others "highest". Raises Unsupported, naming all that the pool lacks.
     """
     return with_proto(source, device, precision)[0]
 
 
 def with_proto(
-    source: Any, device: Device | None, precision: str, check: Callable[[Any], None] = lambda proto: None
+    source: Any, device: Device | None, precision: str | None, check: Callable[[Any], None] = lambda proto: None
 ) -> tuple[Model, Any]:
     """`check` may refuse the model before its weights go to the pool."""
-    precision = checked_precision(precision)
+    precision = None if precision is None else checked_precision(precision)
     try:
         from tensorbroker.onnx import _convert, _reading
     except ModuleNotFoundError as error:
@@ -33,6 +34,8 @@ def with_proto(
     proto, data = _reading.read(source)
     check(proto)
     description, weights = _convert.convert(proto, data)
+    if precision is None and not _convert.has_float16(description, weights):
+        precision = "highest"  # which is the same here, and which older releases can read
     session = session_for(device)
     return Model(
         Blueprint(description._replace(precision=precision)), hold(session, weights), Device(session)

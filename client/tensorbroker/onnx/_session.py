@@ -53,7 +53,7 @@ class InferenceSession:
         provider_options: Sequence[Any] | None = None,
         *,
         device: Device | None = None,
-        precision: str = "highest",
+        precision: str | None = None,
         **kwargs: Any,
     ) -> None:
         self._model, proto = with_proto(path_or_bytes, device, precision, partial(_check_options, sess_options))

@@ -17,7 +17,7 @@ def load(
     *,
     weights: Any = None,
     device: Device | None = None,
-    precision: str = "highest",
+    precision: str | None = None,
 ) -> Model:
     """A model that does what the module does in evaluation mode, and can be published.
 
@@ -27,8 +27,10 @@ def load(
 
     `weights` take the place of the module's own, which may then be on the meta device. They are a safetensors
     file or an index of several, as a path or an hf:// name, or a dict with the keys of its `state_dict`.
+
+    `precision` is as in `tb.compile`. Without it, each product has that of its dtype, as in PyTorch.
     """
-    precision = checked_precision(precision)
+    precision = None if precision is None else checked_precision(precision)
     try:
         import torch
     except ModuleNotFoundError as error:

@@ -10,12 +10,13 @@ from tensorbroker._client import Device
 from tensorbroker._models.aten.numbers import serving
 from tensorbroker._models.aten.ops import TABLE
 from tensorbroker._models.aten.ops.casts import promoted
-from tensorbroker._models.aten.table import working
+from tensorbroker._models.aten.table import HALVES, working
 from tensorbroker._models.graph import Graph, Named, Node
 from tensorbroker._models.narrow import held_as
 from tensorbroker._models.shared import functions as tb
 from tensorbroker._models.shared.origins import Origins
 from tensorbroker._models.shared.patterns import recognised
+from tensorbroker._models.shared.precision import at_precision
 from tensorbroker._models.shared.values import blamed, note_place, uploaded
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker_protocol.errors import Unsupported
@@ -25,6 +26,7 @@ class Setting(NamedTuple):
     weights: Mapping[str, Tensor]
     device: Device
     origins: Origins
+    follows_dtypes: bool  # has each product the precision of its dtype?
 
 
 def run(graph: Graph, inputs: Sequence[Any], setting: Setting) -> list[Tensor]:
@@ -80,14 +82,16 @@ def _apply(node: Node, values: Mapping[str, Any], setting: Setting) -> list[Any]
     }
     keywords.update((name, extras[name]) for name in op.extras)
     note_place(place := f"the model's {node.op} node {node.name!r}")
-    with blamed(place, [values[name] for name in node.inputs]):
+    with blamed(place, inputs := [values[name] for name in node.inputs]):
         places = [n for n in op.promoted if n < len(arguments)]
         for n in places:
             arguments[n] = promoted(arguments[n], node.attributes["promoted"], op.compares)
         if places and not any(isinstance(arguments[n], Tensor | tuple) for n in places):
             dtype = working(node.attributes["promoted"])
             arguments[places[0]] = tb.full((), arguments[places[0]], dtype=dtype, device=setting.device)
-        result = op.function(*arguments, **keywords)
+        record = partial(op.function, *arguments, **keywords)
+        is_half = op.is_product and setting.follows_dtypes and dtypes[0] in HALVES
+        result = at_precision(dtypes[0], inputs, record) if is_half else record()
     result = recognised(result, setting.origins) if op.ends_layer else result
     return list(map(_as, result if isinstance(result, tuple | list) else [result], dtypes))
 

@@ -33,6 +33,7 @@ class Op(NamedTuple):
     promoted: tuple[int, ...]
     compares: bool
     ends_layer: bool
+    is_product: bool
     takes_complex: bool
     extras: frozenset[str]
     refuses: Callable[[Mapping[str, Any]], str | None] | None
@@ -48,6 +49,7 @@ def op(
     promoted: str = "",
     compares: bool = False,
     ends_layer: bool = False,
+    is_product: bool = False,
     takes_complex: bool = False,
     refuses: Callable[[Mapping[str, Any]], str | None] | None = None,
     prefix: str = "aten.",
@@ -56,7 +58,8 @@ def op(
 
     The `promoted` parameters are cast to the result's dtype, or if it `compares`, to the two operands' common one.
     `refuses` says, given `dtype` and the arguments by the row's names, what it cannot do. An op that
-    `ends_layer` may be the last step of a norm, a GELU or an attention that is spelt out.
+    `ends_layer` may be the last step of a norm, a GELU or an attention that is spelt out. One that `is_product`
+    may round its factors to its own dtype.
     """
 
     def register(function: F) -> F:
@@ -64,7 +67,7 @@ def op(
         extras = _EXTRAS.intersection(signature.parameters)
         own = signature.replace(parameters=[p for p in signature.parameters.values() if p.name not in extras])
         places = tuple(map(list(own.parameters).index, promoted.split()))
-        row = Op(function, own, kind, places, compares, ends_layer, takes_complex, extras, refuses)
+        row = Op(function, own, kind, places, compares, ends_layer, is_product, takes_complex, extras, refuses)
         TABLE.update(dict.fromkeys([prefix + name for name in names.split()], row))
         return function
 

@@ -36,6 +36,11 @@ _ARITHMETIC = frozenset(
     [CHANNEL_AFFINE, *_ARITHMETIC_NAMES.split(), *(MICROSOFT + name for name in _FUSED_NAMES.split())]
 )
 _EXACT = frozenset(_EXACT_NAMES.split())
+_PRODUCT_NAMES = "Conv ConvTranspose Einsum Gemm MatMul"
+_FUSED_PRODUCT_NAMES = (
+    "Attention FusedConv FusedGemm FusedMatMul GroupQueryAttention MatMulNBits MultiHeadAttention"
+)
+_PRODUCTS = frozenset([*_PRODUCT_NAMES.split(), *(MICROSOFT + name for name in _FUSED_PRODUCT_NAMES.split())])
 _WITH_STATISTICS = ("BatchNormalization", "LayerNormalization")  # which have a dtype of their own
 
 
@@ -49,6 +54,10 @@ def rounded(value: Any) -> Any:
 
 def would_round(node: Node, values: list[Any]) -> bool:
     return node.op in _ARITHMETIC and any(map(_is_half, values))
+
+
+def is_product(node: Node, values: list[Any]) -> bool:
+    return node.op in _PRODUCTS and _is_half(values[0])
 
 
 def through(node: Node, values: list[Any], apply: Callable[[list[Any]], Any]) -> Any:

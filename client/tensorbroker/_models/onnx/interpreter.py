@@ -18,6 +18,7 @@ from tensorbroker._models.onnx.ops import TABLE
 from tensorbroker._models.shared import functions as tb
 from tensorbroker._models.shared.origins import Origins
 from tensorbroker._models.shared.patterns import recognised
+from tensorbroker._models.shared.precision import at_precision
 from tensorbroker._models.shared.values import HOST_INTEGERS, blamed, note_place, on_host, uploaded
 from tensorbroker._tensor.tensor import Tensor
 
@@ -27,6 +28,7 @@ class Setting(NamedTuple):
     device: Device
     values: ChainMap[str, Any]
     origins: Origins
+    follows_dtypes: bool  # has each product the precision of its dtype?
     is_whole: bool = False  # is the input one whole text, with no past and no padding?
 
 
@@ -41,7 +43,8 @@ def run(graph: Graph, inputs: Sequence[Any], outer: Setting, given: Mapping[str,
     last_reader.update(dict.fromkeys(port.name for port in graph.outputs))
     for node in graph.nodes:
         values = [setting.values[name] if name else None for name in node.inputs]
-        results = halves.through(node, values, partial(apply, node, setting=setting))
+        is_half = setting.follows_dtypes and halves.is_product(node, values)
+        results = halves.through(node, values, partial(apply, node, setting=setting, is_half=is_half))
         own.update((name, value) for name, value in zip(node.outputs, results) if name in last_reader)
         del values, results
         # A tensor that is still held when something is read would be stored.
@@ -56,7 +59,7 @@ def as_tensor(value: Any, device: Device) -> Any:
     return sizes.as_operand(value) if isinstance(value, sizes.Sizes) else uploaded(value, device)
 
 
-def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] | None:
+def apply(node: Node, values: list[Any], setting: Setting | None, is_half: bool = False) -> list[Any] | None:
     """Without a setting, this is folding: the result is None unless it can be had on the host."""
     op = TABLE[node.op]
     while len(values) > op.inputs:  # the rest are left out
@@ -94,7 +97,8 @@ def apply(node: Node, values: list[Any], setting: Setting | None) -> list[Any] |
     extras["is_whole"] = setting is not None and setting.is_whole
     attributes.update((name, value) for name, value in extras.items() if name in op.extras)
     with blamed(place, values):
-        result = op.function(np if hosted else tb, *values, **attributes)
+        record = partial(op.function, np if hosted else tb, *values, **attributes)
+        result = at_precision("float16", values, record) if is_half else record()
     if setting is not None and node.op in ("Div", "MatMul", "Mul"):
         result = recognised(result, setting.origins)
     results = result if isinstance(result, tuple) else (result,)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorbroker._graph import ops
 from tensorbroker._graph.nodes import Node, Owner
 from tensorbroker._graph.tracing import Trace
-from tensorbroker._models.shared.values import identity
+from tensorbroker._models.shared.values import identity, number_of
 from tensorbroker_protocol.ops.rules import Reduction
 from tensorbroker_protocol.ops.views import View
 
@@ -22,6 +22,34 @@ class Mask(NamedTuple):
     value: Node
     condition: Node | None = None
     hides: bool = False
+
+
+def has_effect(mask: Mask) -> bool:
+    """transformers exports a mask that hides nothing for a model that has none. Attention is faster without."""
+    if mask.condition is None:
+        return constant_of(mask.value) != 0
+    return constant_of(mask.condition) != (not mask.hides)
+
+
+def constant_of(node: Node) -> float | None:
+    """The one value that all elements of a mask have, if that shows from how it is made."""
+    if (number := number_of(node)) is not None:
+        return number
+    if node.op == "view":
+        return constant_of(node.operands[0])
+    if node.op == "where" and (condition := constant_of(node.operands[0])) is not None:
+        return constant_of(node.operands[1 if condition else 2])
+    if node.op == "bitwise_and" and node.spec.dtype == "bool":
+        return True if all(map(constant_of, node.operands)) else None
+    if node.op == "greater_equal" and _is_position(node.operands[0]):
+        return True if number_of(node.operands[1]) == 0 else None
+    return None
+
+
+def _is_position(node: Node) -> bool:
+    while node.op == "view":
+        node = node.operands[0]
+    return node.op == "iota" and node.spec.dtype == "int64"
 
 
 def shared_bias(masks: Sequence[Mask], drops_nan: bool, trace: Trace) -> Node:

@@ -12,8 +12,9 @@ from typing import Any
 from tensorbroker._graph import tracing
 from tensorbroker._graph.layers import layer
 from tensorbroker._graph.nodes import Node
-from tensorbroker._models.shared.masks import HIDDEN, Mask, shared_bias
+from tensorbroker._models.shared.masks import HIDDEN, Mask, has_effect, shared_bias
 from tensorbroker._models.shared.origins import MODERATE, Origins
+from tensorbroker._models.shared.precision import precision_of
 from tensorbroker._models.shared.values import identity, number_of
 from tensorbroker._tensor.storage import node_of, restrided
 from tensorbroker._tensor.tensor import Tensor
@@ -167,17 +168,19 @@ def _attention(node: Node, origins: Origins) -> Node:
         _expect(number_of(zero) == 0 and _operands("isnan", test) == [weights])
     (scores,) = _operands("softmax", weights)
     _expect(weights.attrs == ((len(weights.spec.shape) - 1,), False))
-    scale, (query, key), masks = _scores(scores)
+    scale, (query, key), masks, precision = _scores(scores)
     _expect(alike(scores.spec.shape[-2:], (query.spec.shape[-2], key.spec.shape[-1])))
     norms = {origins.of(x) for x in (query, key, value)}
     _expect(len(norms) == 1 and all(norms) and 1 / MODERATE < abs(scale) < MODERATE)
     turned = View.of(key.spec.shape).permuted((*range(len(key.spec.shape) - 2), -1, -2))
+    masks = tuple(filter(has_effect, masks))
     bias = [shared_bias(masks, drops_nan, node.owner)] if masks else []
-    return layer("attention", Attention(scale, False), query, restrided(key, turned), value, *bias)
+    attrs = Attention(scale, False, precision if precision == precision_of(_plain(node)) else "highest")
+    return layer("attention", attrs, query, restrided(key, turned), value, *bias)
 
 
-def _scores(node: Node, masks: tuple[Mask, ...] = ()) -> tuple[float, list[Node], tuple[Mask, ...]]:
-    """The scale, the factors of the product, and its masks in the order in which they apply."""
+def _scores(node: Node, masks: tuple[Mask, ...] = ()) -> tuple[float, list[Node], tuple[Mask, ...], str]:
+    """The scale, the factors of the product, its masks in the order in which they apply, and its precision."""
     _expect(len(masks) <= _MAX_FACTORS)
     if node.op == "add":
         scores, other = _operands("add", node)
@@ -199,4 +202,4 @@ def _scores(node: Node, masks: tuple[Mask, ...] = ()) -> tuple[float, list[Node]
         own, parts = _factors(factor)
         if len(parts) == 1 and alike(parts[0].spec.shape, factor.spec.shape):
             scale, factors[position] = scale * own, parts[0]
-    return scale, factors, masks
+    return scale, factors, masks, precision_of(_plain(found[0]))

@@ -14,7 +14,7 @@ from tensorbroker.torch._backend.boundary import Boundary
 from tensorbroker.torch._backend.running import Local, Remote
 from tensorbroker_protocol.errors import Unsupported
 
-_OPTIONS = {"precision": "highest"}
+_OPTIONS = ("precision",)
 
 
 def backend(
@@ -31,14 +31,14 @@ def backend(
         return partial(local.run, str(reason))
 
 
-def _precision(options: Mapping[str, Any], mode: str | None) -> str:
+def _precision(options: Mapping[str, Any], mode: str | None) -> str | None:
     if mode is not None:
         raise ValueError(f"the backend 'tensorbroker' has no modes, so leave out mode={mode!r}")
     for name in options:
         if name not in _OPTIONS:
             near = "".join(f" (did you mean {x!r}?)" for x in difflib.get_close_matches(str(name), _OPTIONS, 1))
             raise ValueError(f"the backend 'tensorbroker' has no option {name!r}{near}. It takes {[*_OPTIONS]}.")
-    return checked_precision({**_OPTIONS, **options}["precision"])
+    return None if (precision := options.get("precision")) is None else checked_precision(precision)
 
 
 def _raise(error: Exception, *arguments: Any) -> None:

@@ -54,7 +54,7 @@ class Local:
 class _Variant:
     """An export, which may have assumed more of the sizes than dynamo has."""
 
-    def __init__(self, export: Exported, precision: str) -> None:
+    def __init__(self, export: Exported, precision: str | None) -> None:
         self.export = export
         self.bindings = Bindings([*export.weights], self._model)
         self._blueprint = Blueprint(export.graph._replace(precision=precision))
@@ -65,7 +65,7 @@ class _Variant:
 
 
 class Remote:
-    def __init__(self, boundary: Boundary, local: Local, precision: str) -> None:
+    def __init__(self, boundary: Boundary, local: Local, precision: str | None) -> None:
         self._boundary, self._local, self._precision = boundary, local, precision
         self._weights = boundary.weights
         self._varying = [n for n, shape in boundary.shapes.items() if None in shape]

@@ -11,7 +11,7 @@ from tensorbroker._graph.layers import layer
 from tensorbroker._graph.nodes import Node
 from tensorbroker._models.aten.table import Value, op
 from tensorbroker._models.shared import functions as tb
-from tensorbroker._models.shared.masks import as_before_softmax
+from tensorbroker._models.shared.masks import as_before_softmax, constant_of
 from tensorbroker._models.shared.values import identity
 from tensorbroker._tensor.storage import node_of
 from tensorbroker_protocol.ops.layers import Attention
@@ -46,7 +46,7 @@ def _drops(arguments: Mapping[str, Any]) -> str | None:
     return "dropout_p above 0" if arguments["dropout"] else None
 
 
-@op("scaled_dot_product_attention", promoted="query key value", refuses=_drops)
+@op("scaled_dot_product_attention", promoted="query key value", refuses=_drops, is_product=True)
 def scaled_dot_product(
     query: Value,
     key: Value,
@@ -60,7 +60,9 @@ def scaled_dot_product(
 ) -> Value:
     if enable_gqa:
         key, value = (_repeated(x, query.shape[-3]) for x in (key, value))
-    if mask is not None and mask.dtype == bool:
+    if mask is not None and constant_of(node_of(mask)) == (mask.dtype == bool):
+        mask = None  # it hides nothing
+    elif mask is not None and mask.dtype == bool:
         mask = mask[(None,) * (2 - mask.ndim)]
     elif mask is not None and mask.size:
         bias = node_of(mask.astype(query.dtype, copy=False))
@@ -68,7 +70,7 @@ def scaled_dot_product(
     return _attend(query, key, value, mask, scale, causal)
 
 
-@op("attention", promoted="query key value", prefix="tensorbroker.")
+@op("attention", promoted="query key value", prefix="tensorbroker.", is_product=True)
 def attention(
     query: Value, key: Value, value: Value, key_mask: Value, scale: Any, causal: bool, window: int, cap: float
 ) -> Value:

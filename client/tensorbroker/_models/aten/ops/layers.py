@@ -12,14 +12,14 @@ from tensorbroker.nn._convolution import convolve, convolve_transposed
 from tensorbroker.nn._norms import by_channel
 from tensorbroker.nn._pooling import Pooling, avg_pool, max_pool
 
-op("matmul mm bmm mv dot", promoted="a b", ends_layer=True, takes_complex=True)(lambda a, b: a @ b)
+op("matmul mm bmm mv dot", promoted="a b", ends_layer=True, is_product=True, takes_complex=True)(lambda a, b: a @ b)
 op("outer", promoted="a b", takes_complex=True)(lambda a, b: a[:, None] * b)
 op("bilinear")(
     lambda a, b, weight, bias: tb.einsum("...i,oij,...j->...o", a, weight, b) + (0 if bias is None else bias)
 )
 
 
-@op("einsum", promoted="operands")
+@op("einsum", promoted="operands", is_product=True)
 def einsum(equation: str, operands: tuple[Value, ...], *, path: Any) -> Value:
     """Unlike NumPy, PyTorch sums over an ellipsis that the output lacks."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
@@ -29,12 +29,12 @@ def einsum(equation: str, operands: tuple[Value, ...], *, path: Any) -> Value:
     return tb.sum(result, axis=range(result.ndim - len(output)))
 
 
-@op("linear")
+@op("linear", is_product=True)
 def linear(x: Value, weight: Value, bias: Value) -> Value:
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
-@op("addmm addmv baddbmm", promoted="bias a b")
+@op("addmm addmv baddbmm", promoted="bias a b", is_product=True)
 def scaled_product(bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     """A bias whose factor is 0 is not read, so NaN in it does no harm."""
     if a.dtype.kind != "f":
@@ -43,19 +43,19 @@ def scaled_product(bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
 
-@op("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
+@op("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding", is_product=True)
 def conv(x: Value, w: Value, bias: Value, stride: Ints, padding: Any, dilation: Ints, groups: int) -> Value:
     return convolve(w.ndim - 2, x, w, bias, stride, padding, dilation, groups)
 
 
-@op("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
+@op("conv_transpose1d conv_transpose2d.input conv_transpose3d.input", is_product=True)
 def conv_transpose(
     x: Value, w: Value, bias: Value, stride: Ints, padding: Ints, extra: Ints, groups: int, dilation: Ints
 ) -> Value:
     return convolve_transposed(w.ndim - 2, x, w, bias, stride, padding, extra, dilation, groups)
 
 
-@op("convolution")
+@op("convolution", is_product=True)
 def convolution(
     x: Value,
     w: Value,
