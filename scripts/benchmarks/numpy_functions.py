@@ -11,7 +11,7 @@ import tensorbroker.numpy as tnp
 from benchmarks.measure import Row, Skipped, check, interleaved
 
 _LENGTH = 1_000_000
-_STATES = (4_500, 10_000, 70_000, 500_000)
+_STATES = (4_500, 10_000, 70_000, 520_000, 2_100_000)  # the last is just too large to stay in the client
 _STEPS = 200
 
 

@@ -81,12 +81,12 @@ def test_a_solver_that_takes_each_result_stops_making_round_trips(cpu):
 @pytest.mark.parametrize(
     ("step", "size"),
     [
-        ("x = x + 1; x[0]", 600_000),
-        ("x = np.sin(x); x[0]", 50_000),
-        ("x **= 1.01; x[0]", 50_000),
-        ("x = x + x - x + x - x + x - x; x[0]", 200_000),
-        ("(x.reshape(200, 200) @ x.reshape(200, 200))[0, 0]", 40_000),
-        ("np.convolve(x, x[:100])[0]", SIZE),
+        ("x = x + 1; x[0]", 2_100_000),
+        ("x = np.sin(x); x[0]", 200_000),
+        ("x **= 1.01; x[0]", 200_000),
+        ("x = x + x - x + x - x + x - x; x[0]", 800_000),
+        ("(x.reshape(400, 400) @ x.reshape(400, 400))[0, 0]", 160_000),
+        ("np.convolve(x, x[:300])[0]", SIZE),
         ("np.argsort(x)[0]", SIZE),
     ],
 )
@@ -101,7 +101,7 @@ def test_work_that_outweighs_its_round_trip_goes_to_the_worker(cpu, step, size):
 def test_work_that_is_no_longer_read_goes_back_to_the_worker(cpu, step):
     """Reading another array, which does not change, is no reason to keep it."""
     start_keeping(cpu)
-    ours, theirs = names(tnp, 100_000), names(np, 100_000)
+    ours, theirs = names(tnp, 400_000), names(np, 400_000)
     for scope in (ours, theirs):
         trips_of_loop(cpu, step, scope, 80)
     assert is_on_worker(cpu, ours["x"])

@@ -39,7 +39,7 @@ class Session(Route):
         self.held: set[Node] = set()
         self.max_depth: float = 0 if options.eager else _MAX_DEPTH
         # NumPy computes this many elements in less time than it takes to record an op and run it elsewhere.
-        self.local = LocalWork(4 * options.host_threshold)
+        self.local = LocalWork(4 * options.host_threshold, lambda: self.connection.leases.current.backend == "cpu")
         self.exact_sizes: Counter[str] = Counter()
         super().__init__(address, options, lambda: self.recent.clear())
         self.recent: Recent = Recent(self.background.nudge)

@@ -103,28 +103,24 @@ def correlate(a: Given, v: Given, mode: str = "valid") -> Any:
     a, v = a.astype(dtype, copy=False), v.astype(dtype, copy=False)
     v = v.conj() if dtype.kind == "c" else v
     before, after = {"valid": (0, 0), "same": (v.size // 2, (v.size - 1) // 2), "full": (v.size - 1,) * 2}[mode]
-    middle, reach = _correlated(a, v), v.size - 1
-    if not before:
-        return middle
-    is_finite = dtype.kind in "iu" or (not is_recording() and xp.all(xp.isfinite(v)))
+    if not before or dtype.kind in "iu" or (not is_recording() and xp.all(xp.isfinite(v))):
+        return _correlated(a, v, (before, after))
+    reach = v.size - 1
     ends = [(a[:reach], (before, 0)), (a[a.size - reach :], (0, after))]
-    first, *last = [_past_an_end(part, v, margins, is_finite) for part, margins in ends if any(margins)]
-    return xp.concatenate([first, middle, *last])
+    first, *last = [_past_an_end(part, v, margins) for part, margins in ends if any(margins)]
+    return xp.concatenate([first, _correlated(a, v, (0, 0)), *last])
 
 
-def _correlated(a: Any, v: Any) -> Any:
-    return on_tensors(conv1d, a[None, None], v[None, None]).reshape(-1)
+def _correlated(a: Any, v: Any, margins: tuple[int, int]) -> Any:
+    return on_tensors(conv1d, a[None, None], v[None, None], padding=[margins]).reshape(-1)
 
 
-def _past_an_end(part: Any, v: Any, margins: tuple[int, int], is_finite: bool) -> Any:
+def _past_an_end(part: Any, v: Any, margins: tuple[int, int]) -> Any:
     """The sums whose windows reach into the margins. A zero there, times NaN or an infinity, would be NaN."""
-    padded = xp.pad(part, margins)
-    if is_finite:
-        return _correlated(padded, v)
     require(is_recording() or v.size**2 < _MOST_MASKED_TERMS)
     places = xp.arange(sum(margins))[:, None] + xp.arange(v.size)
     is_inside = (places >= margins[0]) & (places < margins[0] + part.size)
-    return xp.where(is_inside, padded[places] * v, 0).sum(1, v.dtype)
+    return xp.where(is_inside, xp.pad(part, margins)[places] * v, 0).sum(1, v.dtype)
 
 
 @composed(np.convolve)

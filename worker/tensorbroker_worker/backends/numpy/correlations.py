@@ -1,18 +1,21 @@
 """Sums over sliding windows of a signal, times one filter, as in a convolution along one axis.
 
-Their terms are never stored: `np.correlate` takes each row of the signal as it is.
+Their terms are never stored, nor is a lone signal with its padding: `np.correlate` takes a piece of it at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.dtypes import Array
 from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_worker.backends.numpy.pieces import InPieces, Pieces
 
 _LEAST_ROW_TERMS = 2**12  # a shorter row is not worth a call of its own
 _PIECE_TERMS = 2**23
+_PIECE_SUMS = 2**16  # NumPy copies a signal that is read-only, and a copy of this length stays in the cache
 
 
 def is_correlation(nodes: Sequence[Node], index: int) -> bool:
@@ -32,24 +35,54 @@ def is_correlation(nodes: Sequence[Node], index: int) -> bool:
     )
 
 
-class Correlation(InPieces):
-    """A function of windows (..., positions, taps) and a filter (..., 1, taps), whose leading axes broadcast."""
+def padded_signal(nodes: Sequence[Node], index: int) -> int | None:
+    """The write that pads a correlation's signal with one number, if that signal is one row."""
+    windows = nodes[nodes[nodes[index].operands[0]].operands[0]]
+    if (padded := nodes[windows.operands[0]]).op != "assign":
+        return None
+    blank = nodes[padded.operands[0]]
+    is_blank = blank.op == "view" and nodes[blank.operands[0]].op == "scalar"
+    is_one_row = set(windows.spec.shape[:-2] + padded.attrs.shape[:-1]) <= {1} and padded.attrs.strides[-1:] == (1,)
+    return windows.operands[0] if is_blank and is_one_row else None
 
-    def __init__(self, result: Spec) -> None:
-        self._result = result
+
+class Correlation(InPieces):
+    """A function of windows (..., positions, taps) and a filter (..., 1, taps), whose leading axes broadcast.
+
+    If it `pads`, the operands of `padded_signal` stand in place of the windows.
+    """
+
+    def __init__(self, nodes: Sequence[Node], index: int, pads: bool) -> None:
+        windows = nodes[nodes[nodes[index].operands[0]].operands[0]]
+        self._result, self._length = nodes[index].spec, windows.spec.shape[-1]
+        self._before = nodes[windows.operands[0]].attrs.offset - windows.attrs.offset if pads else None
 
     def pieces(self, *operands: Array, out: Array | None = None) -> Pieces:
-        (dtype, (*rows, count)), length = self._result, operands[0].shape[-1]
-        windows, filters = (np.broadcast_to(x, (*rows, count, length)) for x in operands)
-        result, step = out, max(1, _PIECE_TERMS // length)
+        (dtype, (*rows, count)), length = self._result, self._length
+        result = np.empty(self._result.shape, dtype) if out is None else out
+        filters = np.broadcast_to(operands[-1], (*rows, 1, length))
+        step = max(1, min(_PIECE_SUMS, _PIECE_TERMS // length))
         for row in np.ndindex(*rows):
-            signal = np.lib.stride_tricks.as_strided(windows[row][0], (count + length - 1,), windows.strides[-1:])
-            taps = filters[row][0].conj()  # which NumPy conjugates again
+            part, sums = self._signal(operands, row), result[row]
+            taps = np.conj(filters[row][0])  # which NumPy conjugates again
             for at in range(0, count, step):
-                piece = np.correlate(signal[at : at + step + length - 1], taps)
-                if result is None and piece.size == self._result.size:
-                    return piece.reshape(self._result.shape)
-                result = np.empty(self._result.shape, dtype) if result is None else result
-                result[row][at : at + step] = piece
+                sums[at : at + step] = np.correlate(part(at, min(at + step, count) + length - 1), taps)
                 yield
-        return np.empty(self._result.shape, dtype) if result is None else result
+        return result
+
+    def _signal(self, operands: Sequence[Array], row: tuple[int, ...]) -> Callable[[int, int], Array]:
+        """Gives a row's elements from one position to another."""
+        if self._before is not None:
+            return partial(_with_padding, operands[1].reshape(-1), operands[0].flat[0], self._before)
+        windows = np.broadcast_to(operands[0], (*self._result.shape, self._length))[row]
+        signal = np.lib.stride_tricks.as_strided(windows, (sum(windows.shape) - 1,), windows.strides[-1:])
+        return lambda start, stop: signal[start:stop]
+
+
+def _with_padding(signal: Array, fill: Any, before: int, start: int, stop: int) -> Array:
+    inside = signal[max(0, start - before) : max(0, stop - before)]
+    if len(inside) == stop - start:
+        return inside
+    piece = np.full(stop - start, fill, signal.dtype)
+    piece[max(0, before - start) :][: len(inside)] = inside
+    return piece

@@ -15,7 +15,7 @@ from tensorbroker_worker.backends.interface import Executable, JobControl, Lane,
 from tensorbroker_worker.backends.numpy import costs
 from tensorbroker_worker.backends.numpy.apart import Apart
 from tensorbroker_worker.backends.numpy.chains import Chain, find_chains
-from tensorbroker_worker.backends.numpy.correlations import Correlation, is_correlation
+from tensorbroker_worker.backends.numpy.correlations import Correlation, is_correlation, padded_signal
 from tensorbroker_worker.backends.numpy.kernels import SIZED_OPS, Function, kernel, short_reducer
 from tensorbroker_worker.backends.numpy.pieces import InPieces, advance
 from tensorbroker_worker.backends.numpy.short_reductions import is_short
@@ -45,6 +45,7 @@ class _Recipe(NamedTuple):
     owns_first: bool
     takes_factors: bool  # a reduction that multiplies as it goes
     correlates: bool
+    pads: bool  # a correlation that pads its signal as it goes
     copies: bool
     spare: int | None = None
 
@@ -53,7 +54,7 @@ class _Recipe(NamedTuple):
             return Chain(nodes, self.members)
         node = nodes[self.members[0]]
         if self.correlates:
-            return Correlation(node.spec)
+            return Correlation(nodes, self.members[0], self.pads)
         operands = [nodes[operand].spec for operand in node.operands]
         function = (
             short_reducer(node, operands[0]) if self.takes_factors else kernel(node, operands, self.owns_first)
@@ -102,6 +103,7 @@ class HostProgram(Executable):
                 index in subgraph.reuses or any(x in dead and nodes[x].op != "view" for x in operands[:1]),
                 takes_factors := node.op == "reduce" and operands != node.operands,
                 takes_factors and is_correlation(nodes, index),
+                takes_factors and operands != nodes[node.operands[0]].operands,
                 node.op == "view" and index in subgraph.saved,
             )
             function = chains.get(index) or recipe.function(nodes)
@@ -234,7 +236,11 @@ def _reads(subgraph: Subgraph) -> dict[int, tuple[int, ...]]:
         for source in operands[:1]:
             is_spare_product = source in reads and nodes[source].op == "multiply" and uses[source] == 1
             if is_spare_product and (is_short(nodes[index], nodes[source].spec) or is_correlation(nodes, index)):
-                reads[index] = reads.pop(source)
+                windows, taps = reads[index] = reads.pop(source)
+                padded = padded_signal(nodes, index) if is_correlation(nodes, index) else None
+                if padded is not None and padded in reads and uses[windows] == uses[padded] == 1:
+                    del reads[windows]
+                    reads[index] = (*reads.pop(padded), taps)
     return reads
 
 
