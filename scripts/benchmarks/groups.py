@@ -10,6 +10,7 @@ from benchmarks import (
     encoding,
     generation,
     hub,
+    interfaces,
     loading,
     mixing,
     models,
@@ -79,6 +80,7 @@ GROUPS: dict[str, Group] = HEADLINE | {
     "overhead": _with_pool(overhead.run),
     "transport": _with_pool(transport.run),
     "network": network.run,
+    "interfaces": interfaces.run,
     # CPU workers.
     "torch-cpu": _with_pool(torch_cpu.run),
     "torch-cpu-generation": _with_pool(generation.run_on_cpu),

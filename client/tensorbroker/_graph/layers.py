@@ -13,11 +13,13 @@ from tensorbroker_protocol.symbolic.symbols import VARYING
 class _Recorder:
     number = staticmethod(ops.scalar)
 
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
+    def __init__(self, owner: Any, layer: str) -> None:
+        self._owner, self._has_softmax = owner, layer in ("attention", "softmax")
 
     def add(self, op: str, attrs: Any, *operands: Node) -> Node:
-        return ops.apply(op, attrs, *operands, owner=self._owner)
+        # A softmax is the same whatever it subtracts from a row, so no gradient need pass through the row's top.
+        is_top = self._has_softmax and op == "reduce" and attrs.kind == "max"
+        return ops.apply(op, attrs, *operands, owner=self._owner, taped=not is_top)
 
     def spec(self, node: Node) -> Spec:
         return node.spec
@@ -29,4 +31,4 @@ def layer(op: str, attrs: Any, *operands: Node) -> Node:
     is_plain = VARYING.isdisjoint(map(type, numbers)) and not tape.is_recording()
     if is_plain and LAYERS[op].takes([operand.spec for operand in operands]):
         return ops.apply(op, attrs, *operands)
-    return expand(_Recorder(operands[0].owner), op, attrs, *operands)
+    return expand(_Recorder(operands[0].owner, op), op, attrs, *operands)

@@ -1,6 +1,5 @@
 """The processes that are timed, and the pools that ours call."""
 
-import multiprocessing
 import os
 import statistics
 import subprocess
@@ -20,11 +19,10 @@ import numpy as np
 
 import tensorbroker as tb
 from benchmarks.interfaces.ours import Calls, Setting
-from benchmarks.measure import PROCESSES
+from benchmarks.measure import CLIENTS, PROCESSES
 from tensorbroker_protocol.host import keys
 
 # Dozens of processes need these modules, which take longer to import than all else takes to prepare.
-_FORKED = multiprocessing.get_context("forkserver")
 _PRELOADED = [
     "torch._dynamo",
     "torch.onnx",
@@ -60,13 +58,13 @@ def start_pool(stack: ExitStack, folder: Path, engine: str, transport: str) -> P
 
 
 def start_importing() -> None:
-    _FORKED.set_forkserver_preload(_PRELOADED)
+    CLIENTS.set_forkserver_preload(_PRELOADED)
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         forkserver.ensure_running()
 
 
 def new_process(uses_cuda: bool = False) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, PROCESSES if uses_cuda else _FORKED, _quieten)
+    return ProcessPoolExecutor(1, PROCESSES if uses_cuda else CLIENTS, _quieten)
 
 
 def _quieten() -> None:
