@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import os
 import pickle
+import signal
 import threading
 import time
 from unittest import mock
@@ -16,6 +18,8 @@ from support.models import parsed
 from support.pools import command, frozen, run_python
 from support.text_models import FAMILIES, LINES, PROSE, embeddings, scores, text_model
 from tensorbroker._models.text import TextSettings
+from tensorbroker._session.read_ahead import ReadAhead
+from tensorbroker._transport.channel import Channel
 from tensorbroker.text._inputs import Inputs
 from tensorbroker.text._tokenizer import Tokenizer
 
@@ -149,6 +153,28 @@ def test_a_timeout_covers_all_the_texts(cpu, embed, count):
     with pytest.raises(tb.Timeout):
         embed(model, itertools.cycle(LINES), timeout=0.2)
     close(embed(model, LINES), embeddings(LINES))
+
+
+def test_texts_of_many_lengths_go_in_one_message_and_leave_no_read_behind(cpu):
+    model, texts = text_model(), [" ".join(["flat"] * count) for count in range(1, 9)]
+    tb.text.embed(model, texts)
+    cpu.stats()  # which sends the frees that are waiting
+    with mock.patch.object(Channel, "_send_message", autospec=True, side_effect=Channel._send_message) as send:
+        close(tb.text.embed(model, texts), embeddings(texts))
+    assert send.call_count == 1
+    with frozen(cpu.worker.pid), pytest.raises(tb.Timeout):
+        tb.text.embed(model, texts, timeout=0.05)
+    assert cpu._session.connection.worker.channel.reads == 0
+
+
+def test_texts_that_were_asked_of_a_worker_that_dies_go_to_the_next(serve):
+    with tb.connect(serve("--no-gpu").address, backend="cpu") as client:
+        model, pid, ask = text_model(), client.worker.pid, ReadAhead.ask
+        tb.text.embed(model, LINES)
+        os.kill(pid, signal.SIGSTOP)
+        with mock.patch.object(ReadAhead, "ask", lambda *given: ask(*given) or os.kill(pid, signal.SIGKILL)):
+            close(tb.text.embed(model, LINES), embeddings(LINES))
+        assert client.stats().recoveries == 1
 
 
 def test_a_timeout_covers_the_fetching_of_the_tokenizer(serve, embed):

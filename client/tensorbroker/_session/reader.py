@@ -85,6 +85,14 @@ class Reader:
             recorder.add("client", "read" if request.call is None else "fetch", started)
             request.sent_at = perf_counter()
 
+    def answer(self, request: Request, deadline: Deadline) -> Answer | None:
+        """None if the worker went away first."""
+        assert request.worker is not None
+        try:
+            return request.worker.channel.receive(request.number, deadline)
+        except ConnectionError:
+            return None
+
     def finish(self, request: Request, answer: Answer | None) -> HostData | None:
         """Take a read's answer, which is None if its worker went away. None: it is to be asked again."""
         if answer is None:
@@ -156,18 +164,14 @@ class Reader:
         return report
 
     def _exchange(self, request: Request, ask: Callable[[WorkerState, Request, Deadline], None]) -> Answer | None:
-        """Send a request and wait for its answer. None if the worker went away first."""
+        """Send a request and wait for its answer."""
         deadline = request.deadline
         try:
             self._connection.locked(deadline, ask, request, deadline)
         except Blamed as error:
             request.condemn(error)
             raise
-        assert request.worker is not None
-        try:
-            return request.worker.channel.receive(request.number, deadline)
-        except ConnectionError:
-            return None
+        return self.answer(request, deadline)
 
     def _ask_read(self, worker: WorkerState, request: Request, deadline: Deadline) -> None:
         connection, channel = self._connection, worker.channel

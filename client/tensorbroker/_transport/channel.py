@@ -199,7 +199,7 @@ class Channel:
         try:
             self.wait(partial(answers.get, number), deadline)
         except BaseException:
-            self._give_up(number)
+            self.give_up(number)
             raise
         answer = answers.pop(number)
         assert answer is not None
@@ -214,7 +214,7 @@ class Channel:
 
     def unwatch(self, number: int) -> None:
         if self.watchers.pop(number, None) is not None:
-            self._give_up(number)
+            self.give_up(number)
 
     def wait_for_arrivals(self) -> None:
         """If the worker goes first, every watched request arrives without an answer."""
@@ -252,8 +252,8 @@ class Channel:
         """For how long it pays to `look` again and again, where a thread would otherwise wait."""
         return _SPIN_SECONDS if self._last_wait < _SPIN_SECONDS else 0.0
 
-    def _give_up(self, number: int) -> None:
-        del self._answers[number]
+    def give_up(self, number: int) -> None:
+        self._answers.pop(number, None)
         with contextlib.suppress(ConnectionError):
             self.signal(compute.Cancel(number))
 

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorbroker._graph.nodes import Node
 from tensorbroker._models.model import Model
-from tensorbroker._tensor.tensor import Tensor
+from tensorbroker._session.read_ahead import ReadAhead
+from tensorbroker._tensor.storage import node_to_read
 from tensorbroker.text._carried import has_tokenizer, tokenizer_of, within
 from tensorbroker.text._encoder import encoder_of
 from tensorbroker.text._inputs import Inputs, Text, chosen_prompt
@@ -119,6 +121,9 @@ class _Call(NamedTuple):
     arrays: list[Array]
 
 
+_Started = tuple[list[int], Node]  # rows of the result, and their values
+
+
 class _Job:
     def __init__(
         self,
@@ -145,20 +150,23 @@ class _Job:
         self._result: Array | None = None
 
     def run(self) -> Array:
-        earlier: list[tuple[list[int], Tensor]] = []
+        earlier, reads = list[_Started](), ReadAhead(self._encoder.session)
         try:
             for chunk in self._chunks():
                 calls = self._at_once(chunk)
-                # A lone call is sent by its read. Others, like tokenising, may wait where no timeout reaches.
+                # A lone call is only recorded. Others, like tokenising, may wait where no timeout reaches.
                 if calls is not None and len(calls) == 1 and not earlier:
-                    started = self._start(calls)
+                    started = self._start(reads, chunk, calls)
                 else:
-                    started = within(self._left(), partial(self._prepare_and_start, chunk, calls))
-                self._read(earlier)
+                    started = within(self._left(), partial(self._start, reads, chunk, calls))
+                reads.ask([node for _, node in started], self._left())
+                self._read(reads, earlier)
                 earlier = started
-            self._read(earlier)
+            self._read(reads, earlier)
         except TimeoutError as error:
             raise self._explained(error) from None
+        finally:
+            reads.close()
         return self._finish()
 
     async def run_async(self) -> Array:
@@ -245,15 +253,15 @@ class _Job:
         ]
         return calls, sum([length * len(rows) for length, (rows, _) in by_length.items()])
 
-    def _prepare_and_start(self, chunk: _Chunk, calls: list[_Call] | None) -> list[tuple[list[int], Tensor]]:
-        return self._start(calls or self._prepare(chunk))
+    def _start(self, reads: ReadAhead, chunk: _Chunk, calls: list[_Call] | None) -> list[_Started]:
+        return [
+            (rows, reads.hold(node_to_read(self._encoder.call(self._model, arrays))))
+            for rows, arrays in calls or self._prepare(chunk)
+        ]
 
-    def _start(self, calls: list[_Call]) -> list[tuple[list[int], Tensor]]:
-        return [(rows, self._encoder.call(self._model, arrays)) for rows, arrays in calls]
-
-    def _read(self, started: list[tuple[list[int], Tensor]]) -> None:
-        for rows, result in started:
-            self._store(rows, result.numpy(timeout=self._left(), writeable=False))
+    def _read(self, reads: ReadAhead, started: list[_Started]) -> None:
+        for rows, node in started:
+            self._store(rows, reads.take(node, self._left()))
 
     async def _read_async(self, reads: list[tuple[list[int], Any]], count: int) -> None:
         for _ in range(count):

@@ -1,0 +1,62 @@
+"""Reads of many calls by one thread, asked for together so that they cost one round trip and share a batch."""
+
+from collections.abc import Sequence
+
+from tensorbroker._graph.nodes import Node
+from tensorbroker._session.retries import Request
+from tensorbroker._session.session import Session
+from tensorbroker._session.worker_state import WorkerState
+from tensorbroker._transport.deadline import Deadline
+from tensorbroker_protocol.errors import Blamed
+from tensorbroker_protocol.ops.dtypes import Array
+
+
+class ReadAhead:
+    """Each node is the one result of a call: `hold` it as it is made, `ask` for it, `take` it, and at last `close`.
+
+    With several workers it does nothing ahead, since each call then goes to the least busy as the next is made.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._is_on = session, not session.routes.is_spreading
+        self._asked: dict[Node, Request] = {}
+
+    def hold(self, node: Node) -> Node:
+        """Keep its call here until `ask`. It waits for nothing."""
+        if self._is_on:
+            self._session.reader.prepare(node)
+        return node
+
+    def ask(self, nodes: Sequence[Node], timeout: float | None) -> None:
+        if not self._is_on:
+            return
+        # The client's own timeout is for each read, and starts when that is waited for.
+        connection, whole = self._session.connection, Deadline(timeout)
+        requests, patience = [Request((node,), whole) for node in nodes], connection.deadline(timeout)
+        self._asked.update(zip(nodes, requests))
+
+        def ask_all(worker: WorkerState) -> None:
+            with worker.channel.one_message():
+                for request in requests:
+                    request.number = 0  # any earlier one was another worker's
+                    self._session.reader.ask(worker, request, connection.deadline(timeout))
+
+        try:
+            connection.locked(patience, ask_all)
+        except Blamed as error:
+            for request in self._asked.values():
+                request.condemn(error)
+            raise
+
+    def take(self, node: Node, timeout: float | None) -> Array:
+        """It cannot be written to. If its request has failed, an ordinary read retries or explains."""
+        session = self._session
+        if (request := self._asked.pop(node, None)) is not None:
+            session.reader.finish(request, session.reader.answer(request, session.connection.deadline(timeout)))
+        return session.read(node, timeout, writeable=False)
+
+    def close(self) -> None:
+        """Cancel what has not been taken."""
+        while self._asked:
+            if (request := self._asked.popitem()[1]).worker is not None and request.number:
+                request.worker.channel.give_up(request.number)
