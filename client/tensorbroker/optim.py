@@ -9,6 +9,7 @@ nesting too, so `tb.save` takes it. The formulas are PyTorch's.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from tensorbroker._graph import trees
@@ -79,9 +80,14 @@ class Adam:
             lambda s, g: self.beta2 * s + (1 - self.beta2) * abs(_like(g, s)) ** 2, state["square"], gradients
         )
 
+        @cache
+        def corrections(dtype: Any) -> tuple[Tensor, Tensor]:
+            count = steps.astype(dtype)
+            return 1 - self.beta1**count, 1 - self.beta2**count
+
         def moved(p: Tensor, m: Tensor, s: Tensor) -> Tensor:
-            count = steps.astype(m.real.dtype)
-            change = m / (1 - self.beta1**count) / (sqrt(s / (1 - self.beta2**count)) + self.eps)
+            of_mean, of_square = corrections(m.real.dtype)
+            change = m / of_mean / (sqrt(s / of_square) + self.eps)
             if self.weight_decay:
                 change = change + self.weight_decay * p
             result: Tensor = p - change * _like(rate, m)

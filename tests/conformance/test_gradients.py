@@ -44,6 +44,11 @@ FUNCTIONS |= {
     "repeated indices": lambda xp, x: [x[[0, -1, 3, 0, 0]], x[[1, 1, 2], [0, 0, 5]]],
     "batched matmul": lambda xp, x: [_kernels(x) @ x[:2], x[:3, :3] @ _kernels(x)],
     "nn.attention": lambda xp, x: tb.nn.attention(x, x[::-1], x * x, causal=True),
+    "masked attention": lambda xp, x: tb.nn.attention(x, x[::-1], x * x, x[:, :4]),
+    "gelu by tanh": lambda xp, x: tb.nn.gelu(4 * x - 2, approximate="tanh"),
+    "gradient of layers": lambda xp, x: tb.grad(
+        lambda y: (tb.nn.softmax(tb.nn.layer_norm(tb.nn.gelu(y))) * y).sum()
+    )(x),
     "nn.avg_pool1d": lambda xp, x: tb.nn.avg_pool1d(x, 3, 2, padding=1),
     "nn.avg_pool2d": lambda xp, x: tb.nn.avg_pool2d(x, 2),
     "nn.conv1d": lambda xp, x: tb.nn.conv1d(x, tb.reshape(x, (4, 1, 6))[..., :3], groups=4, padding=2),

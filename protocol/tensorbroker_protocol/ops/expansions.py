@@ -20,6 +20,7 @@ from tensorbroker_protocol.ops.rules import Product, Reduction
 from tensorbroker_protocol.ops.views import View
 
 N = TypeVar("N")
+GELU_CUBIC = 0.044715
 
 
 class Builder(Protocol[N]):
@@ -33,6 +34,7 @@ class Builder(Protocol[N]):
 
 
 def expand(builder: Builder[N], op: str, attrs: Any, *operands: N) -> N:
+    """`op` is a layer, or "scores" for the first half of attention."""
     function: Callable[..., N] = getattr(_Expansions(builder, builder.spec(operands[0]).dtype), op)
     return function(attrs, *operands)
 
@@ -41,7 +43,7 @@ class _Expansions(Generic[N]):
     def __init__(self, builder: Builder[N], dtype: str) -> None:
         self._builder, self._add, self._dtype = builder, builder.add, dtype
 
-    def attention(self, attrs: Attention, query: N, key: N, value: N, mask: N | None = None) -> N:
+    def scores(self, attrs: Attention, query: N, key: N, mask: N | None = None) -> N:
         apply, hidden, rank = self._apply, self._number(-math.inf), len(self._shape(key))
         turned = self._add("view", View.of(self._shape(key)).permuted((*range(rank - 2), -1, -2)), key)
         scores = self._add("matmul", Product(attrs.precision), query, turned)
@@ -49,12 +51,17 @@ class _Expansions(Generic[N]):
         if mask is not None:
             is_bool = self._builder.spec(mask).dtype == "bool"
             scores = apply("where", mask, scores, hidden) if is_bool else apply("add", scores, mask)
-        *outer, queries, keys = self._shape(scores)
-        if not keys:
-            return self._add("matmul", Product(attrs.precision), scores, value)
-        if attrs.causal:
+        *_, queries, keys = self._shape(scores)
+        if attrs.causal and keys:
             rows, columns = (self._add("iota", Spec("int32", shape)) for shape in ((queries, 1), (keys,)))
             scores = apply("where", apply("less_equal", columns, rows), scores, hidden)
+        return scores
+
+    def attention(self, attrs: Attention, query: N, key: N, value: N, mask: N | None = None) -> N:
+        apply, hidden, scores = self._apply, self._number(-math.inf), self.scores(attrs, query, key, mask)
+        *outer, _, keys = self._shape(scores)
+        if not keys:
+            return self._add("matmul", Product(attrs.precision), scores, value)
         top = self._folded("max", scores, last := (len(outer) + 1,))
         powers = apply(
             "exp", apply("subtract", scores, apply("where", apply("equal", top, hidden), self._number(0), top))
@@ -88,7 +95,7 @@ class _Expansions(Generic[N]):
     def gelu(self, attrs: Gelu, x: N) -> N:
         apply, number = self._apply, self._number
         if attrs.tanh:
-            cubic = apply("multiply", apply("multiply", apply("square", x), x), number(0.044715))
+            cubic = apply("multiply", apply("multiply", apply("square", x), x), number(GELU_CUBIC))
             step = apply("tanh", apply("multiply", apply("add", x, cubic), number(math.sqrt(2 / math.pi))))
         else:
             step = apply("erf", apply("multiply", x, number(math.sqrt(0.5))))

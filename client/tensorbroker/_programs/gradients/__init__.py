@@ -8,7 +8,7 @@ from tensorbroker._graph import ops, trees
 from tensorbroker._graph.nodes import Node
 from tensorbroker._graph.tape import Tape
 from tensorbroker._programs.arrays import as_arrays, as_new_arrays, has_arrays
-from tensorbroker._programs.gradients import elementwise, routines, structural
+from tensorbroker._programs.gradients import elementwise, layers, routines, structural
 from tensorbroker._programs.gradients.step import Backward
 from tensorbroker._tensor.storage import node_of
 from tensorbroker._tensor.tensor import Tensor
@@ -17,7 +17,7 @@ from tensorbroker.array_api.creation import ones_like, zeros_like
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.views import View
 
-RULES = elementwise.RULES | structural.RULES | routines.RULES
+RULES = elementwise.RULES | structural.RULES | routines.RULES | layers.RULES
 
 
 def value_and_grad(
