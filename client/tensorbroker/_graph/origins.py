@@ -66,8 +66,7 @@ class Blob:
     digest: str
 
 
-@dataclass(eq=False, repr=False, slots=True)
-class Origin:
+class Origin(Struct, eq=False):
     """One tensor, by its id on the worker. It comes from `data`, else `blob`, else `run`."""
 
     id: int
@@ -79,6 +78,9 @@ class Origin:
     failure: Failure | None = None  # it must not be tried again
     is_enclosed: bool = False  # one run alone reads `data`, and brings it along
     remote: "ref[RemoteValue] | None" = None
+
+    def __repr__(self) -> str:
+        return f"<Origin {self.id}>"  # its history may lead to thousands more
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)

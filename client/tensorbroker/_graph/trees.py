@@ -5,15 +5,17 @@ from typing import Any
 
 # None for a leaf; else the container's type, its keys if it is a dict, and its items' shapes.
 Nesting = tuple[type, tuple[Any, ...], tuple["Nesting", ...]] | None
+_CONTAINERS = (tuple, list, dict)
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Nesting:
-    if isinstance(tree, tuple | list):
-        return type(tree), (), tuple([flatten(item, leaves) for item in tree])
-    if isinstance(tree, dict):
-        return type(tree), tuple(tree), tuple([flatten(item, leaves) for item in tree.values()])
-    leaves.append(tree)
-    return None
+    if not isinstance(tree, _CONTAINERS):
+        leaves.append(tree)
+        return None
+    keys, items = (tuple(tree), tree.values()) if isinstance(tree, dict) else ((), tree)
+    # A training step has hundreds of leaves, so none takes a call of its own.
+    children = [flatten(item, leaves) if isinstance(item, _CONTAINERS) else leaves.append(item) for item in items]
+    return type(tree), keys, tuple(children)
 
 
 def rebuild(nesting: Nesting, leaves: Iterator[Any]) -> Any:
@@ -21,7 +23,9 @@ def rebuild(nesting: Nesting, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind: Any
     kind, keys, children = nesting
-    items = [rebuild(child, leaves) for child in children]
+    items = [next(leaves) if child is None else rebuild(child, leaves) for child in children]
+    if kind is list:
+        return items
     if issubclass(kind, dict):
         mapping = kind()
         mapping.update(zip(keys, items))

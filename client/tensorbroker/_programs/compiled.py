@@ -220,9 +220,8 @@ class Compiled:
             recorder.add("client", "call", started)
         if is_lone:
             return Tensor(nodes[0])
-        return trees.rebuild(
-            recording.nesting, (Tensor(nodes[x.position]) if type(x) is Output else x for x in results)
-        )
+        returned = [Tensor(nodes[x.position]) if type(x) is Output else x for x in results]
+        return trees.rebuild(recording.nesting, iter(returned))
 
     def _made(self, session: Session, bound: Bound, place: int, source: Computed | Drawn | HostData) -> Node:
         if isinstance(source, HostData):

@@ -73,7 +73,10 @@ class Staging:
             self._queue(worker, call, deadline)
         origins = []
         for node in targets:
-            if type(payload := node.payload) is Call:
+            if type(payload := node.payload) is RemoteValue:
+                origins.append(payload.origin)
+                continue
+            if type(payload) is Call:
                 self._queue(worker, payload, deadline)
             if isinstance(data := node.payload, HostData):
                 self.new_bytes += data.array.nbytes
