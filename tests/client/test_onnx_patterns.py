@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 import tensorbroker as tb
 from support.decoders import decoder, feed
 from support.layers import images
-from support.models import entries_of, layers_of, parsed, reference
+from support.models import layers_of, nodes_of, parsed, reference
 
 LEAST = float(np.finfo("float32").min)
 NUMBERS = {"zero": 0, "one": 1, "two": 2, "three": 3, "half": 0.5, "eps": 1e-3, "root": 2**0.5, "least": LEAST}
@@ -150,7 +150,7 @@ def test_a_constant_mask_is_dropped_only_if_it_hides_nothing(cpu, hidden):
     source = parsed(f"g (float[B, 20, 8] x0) => (float[] y) {{ {body} }}", seen=seen, at=np.int64([1]), **constants)
     model, inputs = tb.onnx.load(source), {"x0": images(3, 20, 8)}
     np.testing.assert_allclose(model(inputs).numpy(), reference(source, inputs)[0], 1e-4, 1e-4)
-    assert [len(x.operands) for x in entries_of(model, inputs) if x.op == "attention"] == [3 + hidden]
+    assert [len(x.operands) for x in nodes_of(model, inputs) if x.op == "attention"] == [3 + hidden]
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -164,4 +164,4 @@ def test_a_modules_mask_of_positions_is_dropped_only_if_it_hides_nothing(cpu, fi
 
     model = tb.torch.load(Function(attend), x := torch.randn(3, 20, 8))
     agrees(model, Function(attend), x)
-    assert [len(entry.operands) for entry in entries_of(model, x.numpy()) if entry.op == "attention"] == [3 + first]
+    assert [len(entry.operands) for entry in nodes_of(model, x.numpy()) if entry.op == "attention"] == [3 + first]

@@ -8,7 +8,7 @@ import pytest
 
 import tensorbroker as tb
 from support.arrays import same
-from support.models import entries_of, parsed
+from support.models import nodes_of, parsed
 from tensorbroker_protocol.ops.rules import OPS, PRODUCTS
 
 # The last bit is one that no lower precision holds.
@@ -50,7 +50,7 @@ def test_a_model_keeps_its_precision_when_published_or_pickled(client):
 
 
 def precisions_of(model, x):
-    entries = [entry for entry in entries_of(model, x) if entry.op in PRODUCTS]
+    entries = [entry for entry in nodes_of(model, x) if entry.op in PRODUCTS]
     return [(entry.op, OPS[entry.op].attrs(*entry.attrs).precision) for entry in entries]
 
 

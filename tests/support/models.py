@@ -41,17 +41,17 @@ def reference_session(model):
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
-def entries_of(model, inputs):
-    """The ops that a call sends to the worker."""
+def nodes_of(model, inputs):
+    """The ops that a call has the worker run."""
     with mock.patch.object(Sender, "start", autospec=True, side_effect=Sender.start) as start:
         model(inputs)
     call = start.call_args_list[0].args[1]
-    return parse_template(call.program.structure).entries
+    return parse_template(call.program.structure).at(call.sizes).nodes
 
 
 def layers_of(model, inputs):
     """How many there are of each kind."""
-    return Counter(entry.op for entry in entries_of(model, inputs) if entry.op in LAYERS)
+    return Counter(node.op for node in nodes_of(model, inputs) if node.op in LAYERS)
 
 
 def mobilenet_v2():

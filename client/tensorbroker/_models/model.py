@@ -16,6 +16,7 @@ from tensorbroker._models.graph import ATEN, Graph, Port, from_json, tables, to_
 from tensorbroker._models.narrow import BY_NAME, held_as
 from tensorbroker._models.onnx.interpreter import Setting, as_tensor, run
 from tensorbroker._models.shared.origins import Origins
+from tensorbroker._models.shared.selections import selected_early
 from tensorbroker._models.shared.values import is_for_host
 from tensorbroker._models.text import TextSettings
 from tensorbroker._programs.compiled import Compiled
@@ -107,7 +108,7 @@ class Model:
         values = list(map(_checked, self.inputs, positional))
         if self._blueprint.traceable and not (tracing.active and tracing.current()):
             try:
-                return self._compiled.call(self._run, values, given)
+                return self._compiled.call(self._own_trace, values, given)
             except tracing.NeedsValue:
                 self._blueprint.traceable = False  # a shape or a branch depends on data
         with tracing.unwatched():
@@ -130,6 +131,10 @@ class Model:
     def _run(self, /, *values: Any, **given: Any) -> Any:
         tensors = _outputs(self._blueprint.graph, self._weights, self._device, values, given)
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+    def _own_trace(self, /, *values: Any, **given: Any) -> Any:
+        results = self._run(*values, **given)
+        return tuple(selected_early(results)) if type(results) is tuple else selected_early([results])[0]
 
     def _ordered(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = [port.name for port in self.inputs]

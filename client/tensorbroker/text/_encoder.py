@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorbroker._client import session_for
 from tensorbroker._models.model import Model
+from tensorbroker._models.shared.selections import selected_early
 from tensorbroker._models.text import Task, TextSettings
 from tensorbroker._programs.compiled import Compiled
 from tensorbroker._programs.traces import Traces
@@ -77,5 +78,7 @@ class Encoder:
                 [port.name for port in model.outputs].index(settings.output) if settings.output else 0
             ]
         if settings.task == "rerank":
-            return _head.scores(settings, outputs)
-        return _head.embeddings(settings, model._weights, outputs, rest[0] if rest else None)
+            result = _head.scores(settings, outputs)
+        else:
+            result = _head.embeddings(settings, model._weights, outputs, rest[0] if rest else None)
+        return selected_early([result])[0]
