@@ -213,6 +213,8 @@ class Server:
         del self._starting[name]
         self._worker_peers[name], self._worker_names[peer] = peer, name
         self._events.append(events.WorkerReady(name, pid, address, capabilities, key))
+        if self._own is not None:
+            self._own.worker_ready(name)
 
     def _forget_worker(self, name: str) -> None:
         self._starting.pop(name, None)
@@ -230,6 +232,8 @@ class Server:
                 worker = pool.workers.get(event.worker)
                 if pool.stopping_since is None and not (worker and worker.state == "retiring"):
                     log.warning("worker %s %s", event.worker, event.how)
+                    if self._own is not None:
+                        self._own.worker_exited(event.worker)
                     if not self._has_address():
                         self._events.append(events.StopWanted())  # no new worker could find this broker
             actions = pool.handle(event, time.monotonic())

@@ -77,6 +77,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             subparser.add_argument("--warm", action="store_true", help="also run them once on each worker")
             # Where `serve` notes what each name was made from, so that a restart converts nothing again.
             subparser.add_argument("--sources", type=Path, help=argparse.SUPPRESS)
+            # A worker that `serve` has started since it published them.
+            subparser.add_argument("--only-warm", action="append", help=argparse.SUPPRESS)
         elif name == "unpublish":
             subparser.add_argument("names", nargs="+", metavar="NAME")
         elif name != "stop":

@@ -18,7 +18,7 @@ import tensorbroker as tb
 from support.api import talker
 from support.decoders import decoder
 from support.models import parsed
-from support.pools import COMMAND, end, frozen, status, until
+from support.pools import COMMAND, end, frozen, kill, status, until
 from support.text_models import embeddings, text_model
 from tensorbroker import cli
 from tensorbroker._cli import models
@@ -42,6 +42,36 @@ def test_each_worker_has_the_weights_and_the_plans_once_the_pool_is_ready(serve,
             tb.lookup("product", device=client.device)(WIDE[:1]).numpy()
             assert len(list(tb.generate(tb.lookup("decoder", device=client.device), range(16), 5))) == 5
             assert client.stats().plans == 0
+
+
+def publishers(broker):
+    return [
+        x.pid for x in psutil.Process(broker).children() if "publish" in (x.as_dict(["cmdline"])["cmdline"] or ())
+    ]
+
+
+def test_a_worker_that_restarts_is_warmed_unless_it_died_during_a_warming(serve, tmp_path):
+    def restart():
+        kill(old := status(pool.address).workers[1].pid)
+        until(lambda: (new := status(pool.address).workers[1]).state == "ready" and new.pid != old)
+
+    for name in ("kept", "gone"):
+        save_product(tmp_path / f"{name}.onnx")
+    flags = [f"--model={name}={tmp_path / name}.onnx" for name in ("kept", "gone")]
+    pool = serve("--no-gpu", "--cpu-workers", "2", *flags)
+    assert cli.main(["unpublish", "--address", pool.address, "gone"]) == 0
+    restart()
+    until(lambda: status(pool.address).workers[1].usage.published_bytes >= WIDE.nbytes)
+    until(lambda: not publishers(pool.process.pid))
+    with tb.connect(pool.address, backend="cpu") as first, tb.connect(pool.address, backend="cpu") as second:
+        assert (first.worker.pid != second.worker.pid, tb.published()) == (True, ["kept"])
+        for client in (first, second):
+            tb.lookup("kept", device=client.device)(WIDE[:1]).numpy()
+            assert client.stats().plans == 0
+    restart()
+    with frozen(until(lambda: publishers(pool.process.pid))[0]):
+        restart()
+    assert (status(pool.address).stopping, publishers(pool.process.pid)) == (False, [])
 
 
 def test_on_a_device_the_plans_for_a_crowd_are_made_too(serve, wgsl_backend, long, monkeypatch):
@@ -84,16 +114,13 @@ def test_it_is_not_ready_while_models_load_and_a_stop_then_is_no_failure(folder,
         except OSError:
             return ""
 
-    def publishers():
-        return [child.pid for child in psutil.Process(process.pid).children() if "publish" in child.cmdline()]
-
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     save_product(path := tmp_path / "m.onnx")
     flags = ["--address", f"ipc://{folder}/pool", "--no-gpu", "--http", str(port), "--api", "0"]
     with subprocess.Popen([*COMMAND, "serve", *flags, f"--model=m={path}"], stdout=subprocess.PIPE) as process:
         try:
-            with frozen(until(publishers)[0]):
+            with frozen(until(lambda: publishers(process.pid))[0]):
                 until(lambda: readiness() == "the pool's models are being loaded and warmed\n")
                 process.terminate()
                 assert (process.wait(30), process.stdout.read()) == (0, b"")

@@ -1,4 +1,7 @@
-"""The clients that `serve` runs itself: one that publishes and warms each --model, and after it the API."""
+"""The clients that `serve` runs itself: one that publishes and warms each --model, and after it the API.
+
+Another warms those models on a worker that starts later.
+"""
 
 import logging
 import os
@@ -71,6 +74,9 @@ class OwnClients:
         self._contact, self._models, self._api, self._on_ready = contact, models, api, on_ready
         self._was_ready = False
         self._publisher: subprocess.Popen[bytes] | None = None
+        self._warmer: subprocess.Popen[bytes] | None = None
+        self._cold: set[str] = set()  # the workers that wait for it
+        self._spared: set[str] = set()  # those that died while it ran, perhaps of its work
         self._server: subprocess.Popen[bytes] | None = None
         self._notices: int | None = None  # until the API's process has said that it listens
         self._started = self._next_start = self._delay = 0.0
@@ -91,6 +97,19 @@ class OwnClients:
     def descriptors(self) -> list[int]:
         return [] if self._notices is None else [self._notices]
 
+    def worker_ready(self, name: str) -> None:
+        if name in self._spared:
+            self._spared.remove(name)
+        elif self._models and self._publisher is None:
+            self._cold.add(name)
+
+    def worker_exited(self, name: str) -> None:
+        """A warming that kills workers must not be repeated for each that it kills."""
+        self._cold.discard(name)
+        if self._warmer is not None:
+            self._warmer.kill()
+            self._spared.add(name)
+
     def advance(self, now: float) -> int:
         """Returns how many requests to stop the pool is to get."""
         if self._publisher is not None and (code := self._publisher.poll()) is not None:
@@ -108,6 +127,10 @@ class OwnClients:
             return stops
         if self._publisher is None and self._api and self._server is None and now >= self._next_start:
             self._start_server(self._api, now)
+        if self._warmer is not None and self._warmer.poll() is not None:
+            self._warmer = None
+        if self._cold and self._warmer is None:
+            self._start_warmer()
         if not (self._was_ready or self.awaited or self.stopping):
             self._was_ready = True
             self._on_ready()
@@ -116,8 +139,8 @@ class OwnClients:
     def delays_stop(self, now: float) -> bool:
         """The API's open requests need the workers, so a stop waits for them. A second one does not."""
         is_first, self.stopping = not self.stopping, True
-        if self._publisher is not None:
-            self._publisher.kill()
+        for process in filter(None, (self._publisher, self._warmer)):
+            process.kill()
         if self._api is not None:
             self._api.listener.close()
         if self._server is None:
@@ -131,13 +154,21 @@ class OwnClients:
         return True
 
     def close(self) -> None:
-        for process in filter(None, (self._publisher, self._server)):
+        for process in filter(None, (self._publisher, self._warmer, self._server)):
             process.kill()
             process.wait()
 
     def _fail(self) -> None:
         self.failed = self.stopping = True
         self._delayed_stops = 1
+
+    def _start_warmer(self) -> None:
+        flags, self._cold = [f"--only-warm={name}" for name in self._cold], set()
+        arguments = ["tensorbroker", "publish", *flags, "--", *self._models]
+        try:
+            self._warmer = self._start(arguments, self._contact.publisher_keys, {})
+        except OSError as error:
+            log.warning("the process that warms a new worker cannot be started: %s", error.strerror)
 
     def _start_server(self, api: Api, now: float) -> None:
         self._started = now

@@ -71,16 +71,21 @@ def publish(options: argparse.Namespace) -> None:
         raise ValueError(f"{wrong[0]!r} is not NAME=MODEL")
     paths = {name: path for name, _, path in (text.partition("=") for text in options.models)}
     with connect(options.address, key=options.key, server_key=options.server_key) as client:
-        sources = Sources(options.sources)
-        # A bad file must not leave the pool with half of its models replaced.
-        models = {name: _load(path) for name, path in paths.items() if not sources.is_published(name, path)}
-        while models:
-            name = next(iter(models))
-            sources.note(name, publish_model(name, models.pop(name), shared=options.shared).version)
-        if options.warm:
+        if not options.only_warm:
+            _publish(paths, options)
+        if options.warm or options.only_warm:
             from tensorbroker._cli.warming import warm
 
             warm(list(paths), client, options)
+
+
+def _publish(paths: dict[str, str], options: argparse.Namespace) -> None:
+    sources = Sources(options.sources)
+    # A bad file must not leave the pool with half of its models replaced.
+    models = {name: _load(path) for name, path in paths.items() if not sources.is_published(name, path)}
+    while models:
+        name = next(iter(models))
+        sources.note(name, publish_model(name, models.pop(name), shared=options.shared).version)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._client import Client, connect
+from tensorbroker._client import Client, Worker, connect
 from tensorbroker._models.generation import generate_async
 from tensorbroker._models.model import Model
 from tensorbroker._models.narrow import held_as
-from tensorbroker._models.publishing import lookup
+from tensorbroker._models.publishing import lookup, published
 from tensorbroker._models.text import TOKENIZER
 from tensorbroker._programs.progress import progress
 from tensorbroker_protocol.errors import AuthError, Error
 from tensorbroker_protocol.messages import control
+from tensorbroker_protocol.messages.status import WorkerStatus
 
 _Work = Callable[[], Awaitable[object]]
 
@@ -35,28 +36,36 @@ _CLIENTS_PER_WORKER = 4
 
 
 def warm(names: Sequence[str], first: Client, options: argparse.Namespace) -> None:
+    """Those that are no longer published models are passed over."""
+    models = {row.name for row in published(details=True) if row.kind == "model"}
     with contextlib.ExitStack() as stack:
         for client in _on_each_worker(first, options, stack):
             # If not all of them fit, those that were named first are the last to be pushed out.
-            for name in reversed(names):
+            for name in filter(models.__contains__, reversed(names)):
                 with progress(f"warming {name}", to_log=True):
                     asyncio.run(_warm(name, client))
 
 
 def _on_each_worker(first: Client, options: argparse.Namespace, stack: contextlib.ExitStack) -> list[Client]:
     """The broker puts a newcomer where there is least to do, so clients that stay open come to each worker."""
-    backend, clients = first.backend, {first.worker.address: first}
     try:
         with contextlib.closing(first._session.connection.options.broker_link(options.address)) as link:
             workers = link.ask(control.GetStatus(), wait_seconds=0).workers
     except AuthError:  # only an operator learns of the other workers
         return [first]
-    count = sum(worker.backend == backend and worker.state == "ready" for worker in workers)
-    for _ in range(_CLIENTS_PER_WORKER * count):
-        if len(clients) < count:
+    backend, clients = first.backend, {_identity(first.worker): first}
+    workers = tuple(worker for worker in workers if worker.backend == backend and worker.state == "ready")
+    wanted = {_identity(worker) for worker in workers if worker.name in (options.only_warm or [worker.name])}
+    for _ in range(_CLIENTS_PER_WORKER * len(workers)):
+        if wanted - clients.keys():
             client = connect(options.address, backend=backend, key=options.key, server_key=options.server_key)
-            clients.setdefault(stack.enter_context(client).worker.address, client)
-    return list(clients.values())
+            clients.setdefault(_identity(stack.enter_context(client).worker), client)
+    return [client for identity, client in clients.items() if identity in wanted]
+
+
+def _identity(worker: Worker | WorkerStatus) -> tuple[int | None, str]:
+    """A status may have "*" for the host that a client has reached."""
+    return worker.pid, worker.address.rpartition(":")[2]
 
 
 async def _warm(name: str, client: Client) -> None:
