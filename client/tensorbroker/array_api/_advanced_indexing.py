@@ -6,7 +6,7 @@ index along it, so a read is a gather and a write a scatter.
 
 from math import prod
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from tensorbroker_protocol.ops.dtypes import Array, Shape
 from tensorbroker_protocol.ops.views import View, broadcast_shapes
 
 _extremes: WeakKeyDictionary[Node, dict[View, Array]] = WeakKeyDictionary()
+# What a mask picks lies between the extremes of what it was picked from. So a loop that keeps narrowing its indices
+# has them checked only once. Until those extremes have been read, this has their node.
+_enclosing: WeakKeyDictionary[Node, Array | ref[Node]] = WeakKeyDictionary()
 
 
 class _Selection(NamedTuple):
@@ -64,7 +67,13 @@ class _Selection(NamedTuple):
 def read(x: Tensor, key: Any) -> Tensor:
     selection = _select(x, key)
     may_fail = selection.is_unchecked()
-    return take_at(selection.joined(), selection.picks(may_fail), len(selection.before), may_fail)
+    result = take_at(selection.joined(), selection.picks(may_fail), len(selection.before), may_fail)
+    if may_fail or x.dtype.kind not in "iu" or tracing.active or not isinstance(selection.arrays[0][0], Tensor):
+        return result
+    source, picked = storage.node_of(x), storage.node_of(result)
+    bounds = _enclosing.get(source)
+    _enclosing[picked] = bounds if isinstance(bounds, np.ndarray) else ref(source)
+    return Tensor(picked)
 
 
 def write(x: Tensor, key: Any, value: Node) -> None:
@@ -94,11 +103,21 @@ def check_on_worker(indices: Any, size: int) -> None:
     if indices.dtype == bool:
         storage.confirm(storage.base_node(indices))
         return
+    node = storage.base_node(indices)
+    if isinstance(bounds := _enclosing.get(node), ref) and (source := bounds()) is not None:
+        bounds = _enclosing[node] = _enclosing[source] = _extremes_of(Tensor(source))
+    if isinstance(bounds, np.ndarray) and -size <= int(bounds[0]) <= int(bounds[1]) < size:
+        storage.confirm(node)
+    else:
+        check_range(_extremes_of(indices), size)
+
+
+def _extremes_of(indices: Tensor) -> Array:
     known = _extremes.setdefault(storage.base_node(indices), {})
     if (view := storage.view_of(indices)) not in known:
         known[view] = stack([reduce(kind, indices, None, False) for kind in ("min", "max")]).numpy()
         storage.base_node(indices).may_fail = False
-    check_range(known[view], size)
+    return known[view]
 
 
 def _positions(array: Any) -> Any:
