@@ -153,9 +153,9 @@ def _chosen(names: list[str]) -> list[str]:
     return [name for name in names if name in os.environ.get("NPBENCH_ONLY", name).split()]
 
 
-def _small(address: str, backend: str) -> Iterator[Row]:
+def run_on_cpu(address: str) -> Iterator[Row]:
     ratios, right = [], 0
-    with tb.connect(address, backend=backend), warnings.catch_warnings(action="ignore"):
+    with tb.connect(address, backend="cpu"), warnings.catch_warnings(action="ignore"):
         for name in _chosen(sorted(path.stem for path in _checkout().glob("bench_info/*.json"))):
             program = Program(name, "S")
             try:
@@ -167,27 +167,10 @@ def _small(address: str, backend: str) -> Iterator[Row]:
                 continue
             ratios.append(ours / peer)
             right += first < _LIMIT_SECONDS
-            yield Row(f"{backend}, {program.name}", "ms", ours * 1e3, "NumPy", peer * 1e3, ours / peer)
-    yield Row(f"{backend}, right within {_LIMIT_SECONDS} s", "programs", right, None, None, right, 54)
+            yield Row(program.name, "ms", ours * 1e3, "NumPy", peer * 1e3, ours / peer)
+    yield Row(f"right within {_LIMIT_SECONDS} s", "programs", right, None, None, right, 54)
     median = Rounds(statistics.median(ratios), np.median([ratio.each for ratio in ratios], 0))
-    yield Row(
-        f"{backend}, median time beside NumPy",
-        "times",
-        median,
-        None,
-        None,
-        median,
-        None,
-        3 if backend == "cpu" else None,
-    )
-
-
-def run_on_cpu(address: str) -> Iterator[Row]:
-    return _small(address, "cpu")
-
-
-def run_on_gpu(address: str) -> Iterator[Row]:
-    return _small(address, "gpu")
+    yield Row("median time beside NumPy", "times", median, None, None, median, at_most=3)
 
 
 _large_program = cache(LargeProgram)

@@ -7,6 +7,7 @@ from scipy.integrate import solve_ivp
 import tensorbroker as tb
 import tensorbroker.numpy as tnp
 from support.arrays import close, same
+from support.local_work import never_keep
 
 pytestmark = pytest.mark.filterwarnings("error::tensorbroker.FallbackWarning")
 SIZE = 10_000
@@ -58,6 +59,20 @@ def test_a_loop_that_keeps_reading_stops_making_round_trips(cpu, step):
         trips_of_loop(cpu, step, theirs, count)
     close(ours["x"], theirs["x"], 1e-12, 1e-12)
     assert ours["seen"] == pytest.approx(theirs["seen"], 1e-12)
+
+
+def test_indices_that_masks_keep_narrowing_are_checked_once(cpu, monkeypatch):
+    never_keep(monkeypatch)
+    ours, theirs = names(tnp, 100_000), names(np, 100_000)
+    step = "m = k % (n + 9) == 0; x[k[m]] = n; k = k[~m]"
+    assert trips_of_loop(cpu, step, ours, 10) <= 13
+    trips_of_loop(cpu, step, theirs, 10)
+    same(ours["x"], theirs["x"])
+    k, short = ours["k"], tnp.zeros(50_000)
+    short[k[k < 50_000]] = 1
+    with pytest.raises(IndexError, match="50000"):
+        short[k[k < 50_002]] = 2
+    assert short.sum() == (theirs["k"] < 50_000).sum()
 
 
 def test_a_loop_over_many_arrays_settles_too(cpu):

@@ -15,6 +15,8 @@ _HEAD = """
 #define __device__
 #define __global__
 #define prefetch(line)
+template <class T> T atomicAdd(T* to, T x) { return (*to += x) - x; }
+template <class T> void atomicMax(T* to, T x) { *to = *to < x ? x : *to; }
 struct { unsigned x; } blockIdx, threadIdx;
 #define __uint_as_float(x) __builtin_bit_cast(float, x)
 #define power_of_two __builtin_exp2f

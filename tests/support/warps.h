@@ -33,7 +33,6 @@ static void meet(Barrier& barrier, unsigned count) {
 static void __syncthreads() { meet(block_barrier, BLOCK_THREADS); }
 
 // Threads give way only when they meet, so nothing comes between a read and a write.
-static unsigned atomicAdd(unsigned* to, unsigned x) { return (*to += x) - x; }
 static unsigned count_in_order(unsigned* to, unsigned last) {
   unsigned old = *to;
   *to = old >= last ? 0 : old + 1;

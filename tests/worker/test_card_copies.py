@@ -1,5 +1,7 @@
 """The torch engine's copies and graphs: on a card if there is one, and else on a stand-in whose copies end late."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -80,3 +82,19 @@ def test_every_thread_keeps_to_its_card_and_a_mig_instance_runs_out_of_memory_as
             with pytest.raises(tb.OutOfMemory, match="more on the GPU"):
                 large().max().numpy()
         same(tb.arange(3) * 3, np.arange(3) * 3)
+
+
+def test_bins_are_totalled_by_integer_atomics(serve, folder):
+    """So the totals' bits do not depend on the order of the weights, and each bin has its own range."""
+    env = {} if torch.cuda.is_available() else with_startup(folder, "tensorbroker_worker", STAND_IN)
+    rng = np.random.default_rng(0)
+    bins = rng.integers(9, size=6000)
+    weights = rng.normal(size=bins.size) * np.array([1e-315, 1e-30, 1, 1e305, 0, 1, 1, 1, 1])[bins]
+    for number, values in {5: [np.inf], 6: [-np.inf, -np.inf], 7: [np.inf, -np.inf], 8: [np.nan]}.items():
+        weights[np.flatnonzero(bins == number)[: len(values)]] = values
+    exact = [math.fsum(weights[bins == n]) for n in range(7)] + [np.nan, np.nan, 0]
+    with tb.connect(serve("--engine", "torch", "--cpu-workers", "0", env=env).address, backend="gpu"):
+        first, second = (tnp.bincount(bins[::way], weights[::way], 10).numpy() for way in (1, -1))
+        same(tnp.bincount(bins), np.bincount(bins))
+    np.testing.assert_allclose(first, exact, rtol=1e-15)
+    np.testing.assert_array_equal(first, second)

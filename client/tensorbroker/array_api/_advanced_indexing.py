@@ -93,7 +93,9 @@ def write(x: Tensor, key: Any, value: Node) -> None:
     if updates.size:
         rows = Tensor(storage.node_in_shape(target, (*before, size, prod(after))))
         updates = Tensor(storage.node_in_shape(updates, (*before, picks.size, prod(after))))
-        storage.write(target, storage.node_in_shape(scatter(rows, reshape(picks, -1), updates), target.shape))
+        are_distinct = len(arrays) == 1 and mask.dtype == bool
+        written = scatter(rows, reshape(picks, -1), updates, "any" if are_distinct else "last")
+        storage.write(target, storage.node_in_shape(written, target.shape))
 
 
 def check_on_worker(indices: Any, size: int) -> None:

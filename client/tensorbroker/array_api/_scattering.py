@@ -13,7 +13,7 @@ from tensorbroker_protocol.ops.rules import Scatter
 
 
 def scatter(base: Tensor, indices: Tensor, updates: Tensor, kind: str = "last") -> Tensor:
-    """Of updates with the same index, the last wins. Another `kind` combines them, on the worker's CPU."""
+    """`kind` says what becomes of updates with the same index. See the protocol's `Scatter`."""
     if not updates.size:
         return base.copy()
     return Tensor(

@@ -108,5 +108,5 @@ def written(base: Node, view: View, value: Node) -> Node:
     confirm(value)
     indices = rows.indices(view.offset, base.owner)
     updates = restrided(spread(value, view.shape, base.owner), rows.picked, base.owner)
-    table = ops.apply("scatter", Scatter(), rows.table_of(base), indices, updates)
+    table = ops.apply("scatter", Scatter("any"), rows.table_of(base), indices, updates)
     return table if table.spec == base.spec else ops.view(table, rows.base, base.spec)

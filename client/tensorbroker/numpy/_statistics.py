@@ -14,8 +14,8 @@ from tensorbroker.numpy._dispatch import (
     xp,
 )
 from tensorbroker.numpy._located import is_recording
+from tensorbroker.numpy._totals import totals
 
-_LEAST_RUN = 8
 _MOST_EVEN_EDGES = 2**20
 
 
@@ -25,34 +25,7 @@ def bincount(x: Given, /, weights: Given = None, minlength: int = 0) -> Any:
     require(weights is None or (weights.shape == x.shape and weights.dtype.kind != "c"))
     if x.min() < 0:
         raise ValueError("'list' argument must have no negative elements")
-    return _totals(x, None if weights is None else weights.astype(float), max(minlength, int(x.max()) + 1))
-
-
-def _totals(bins: Any, weights: Any, count: int) -> Any:
-    """What falls in the bin `count` is left out."""
-    bins = bins.astype(np.min_scalar_type(-count - 1))  # narrow keys sort faster
-    labels = xp.arange(count + 1, dtype=bins.dtype)
-    if weights is None:
-        return xp.diff(xp.searchsorted(xp.sort(bins), labels))
-    if (width := min(math.isqrt(bins.size) + 1, bins.size // (8 * count + 8))) < _LEAST_RUN:
-        xp.add.at(totals := xp.zeros(count + 1, weights.dtype), bins, weights)
-        return totals[:count].copy()
-    bounds = xp.searchsorted(bins[order := xp.argsort(bins)], labels)[:, None]
-    return _sums_between(weights[order], bounds[:-1], bounds[1:], width)
-
-
-def _sums_between(x: Any, starts: Any, ends: Any, width: int) -> Any:
-    """Of each stretch of x. Cut into rows, it has two ragged ends, and whole rows whose sums are a shorter x."""
-    first = -(-starts // width)
-    last, columns = xp.maximum(ends // width, first), xp.arange(width)
-    places = xp.stack([starts, last * width]) + columns
-    is_inside = places < xp.stack([xp.minimum(first * width, ends), ends])
-    totals = xp.where(is_inside, x[xp.minimum(places, len(x) - 1)], 0).sum((0, 2), x.dtype)
-    if len(x) < width:
-        return totals
-    return totals + _sums_between(
-        x[: len(x) // width * width].reshape(-1, width).sum(1, x.dtype), first, last, width
-    )
+    return totals(x, None if weights is None else weights.astype(float), max(minlength, int(x.max()) + 1))
 
 
 @composed(np.histogram_bin_edges)
@@ -98,7 +71,7 @@ def histogram(a: Given, bins: Any = 10, range: Any = None, density: Any = None, 
         )
     else:
         places, inside = _bins(a.ravel(), edges)
-        counts = _totals(
+        counts = totals(
             xp.where(inside, places, len(edges) - 1), None if weights is None else weights.ravel(), len(edges) - 1
         )
     return counts / xp.diff(edges).astype(float) / counts.sum() if density else counts, edges
@@ -117,7 +90,7 @@ def histogramdd(sample: Any, bins: Any = 10, range: Any = None, density: Any = N
     shape, place, inside = [len(own) - 1 for own in edges], 0, True
     for (own, is_inside), size in zip(map(_bins, columns, edges), shape):
         place, inside = place * size + own, is_inside & inside
-    counts = _totals(
+    counts = totals(
         xp.where(inside, place, math.prod(shape)),
         None if weights is None else weights.astype(float),
         math.prod(shape),

@@ -28,7 +28,13 @@ class Reduction(NamedTuple):
 
 
 class Scatter(NamedTuple):
-    kind: str = "last"  # or a reduction, which combines each row with all of its updates
+    """Of updates with one index, the "last" wins, or "any" may. A reduction combines the row with all of them."""
+
+    kind: str = "last"
+
+    @property
+    def combines(self) -> bool:
+        return self.kind not in ("last", "any")
 
 
 class Scan(NamedTuple):
@@ -125,8 +131,8 @@ def _gather(attrs: Nothing, x: Spec, indices: Spec) -> Spec:
 
 
 def _scatter(attrs: Scatter, base: Spec, indices: Spec, updates: Spec) -> Spec:
-    """A copy of base (..., n, c) whose rows at indices (..., i) are updates (..., i, c). The last repeat wins."""
-    if attrs.kind != "last" and (attrs.kind.startswith("arg") or base.dtype not in REDUCTIONS.get(attrs.kind, ())):
+    """A copy of base (..., n, c) whose rows at indices (..., i) are updates (..., i, c)."""
+    if attrs.combines and (attrs.kind.startswith("arg") or base.dtype not in REDUCTIONS.get(attrs.kind, ())):
         raise TypeError(f"cannot combine rows of {base.dtype} by {attrs.kind!r:.40}")
     if _gather(Nothing(), base, indices) != updates or base.shape[:-2] != indices.shape[:-1] or not updates.size:
         raise ValueError(f"cannot scatter {updates} into {base} at indices of shape {indices.shape}")

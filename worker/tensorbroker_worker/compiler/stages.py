@@ -59,10 +59,7 @@ def lay_out(
             repeated.add(index)
             ready[index], hosted[index], largest[index] = after, near, size
             continue
-        # A device's threads would combine a row's updates in no fixed order.
-        host = (
-            obstacle is None or (near and size < threshold) or (node.op == "scatter" and node.attrs.kind != "last")
-        )
+        host = obstacle is None or (near and size < threshold)
         if obstacle is not None and not host and (reason := obstacle(graph, index)):
             if reason != BETTER_ON_HOST:
                 fallbacks[index] = reason

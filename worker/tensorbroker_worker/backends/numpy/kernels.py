@@ -54,7 +54,7 @@ def kernel(node: Node, operands: Sequence[Spec], owns_first: bool) -> Function:
             return lambda *pieces: np.concatenate(pieces, node.attrs.axis)
         case "gather":
             return partial(_gather, node.spec)
-        case "scatter" if node.attrs.kind != "last":
+        case "scatter" if node.attrs.combines:
             return partial(_combine_at, _REDUCERS[node.attrs.kind], owns_first)
         case "scatter":
             return partial(_scatter, owns_first)

@@ -78,6 +78,8 @@ class Compiler(NamedTuple):
     def obstacle(self, graph: Graph, index: int, views_stored: bool) -> Obstacle | None:
         if graph.nodes[index].op in ROUTINES:
             return Obstacle(f"{graph.nodes[index].op.removesuffix('_complete')} has no GPU kernel", "")
+        if graph.nodes[index].op == "scatter" and graph.nodes[index].attrs.combines:
+            return BETTER_ON_HOST  # threads would combine a row's updates in no fixed order
         involved, largest = [graph.nodes[index]], self.traits.max_binding
         for operand in graph.nodes[index].operands:
             involved.append(graph.nodes[operand])

@@ -11,6 +11,7 @@ from tensorbroker_worker.backends.panels import with_panels
 from tensorbroker_worker.backends.subgraph import Subgraph
 from tensorbroker_worker.backends.torch.compiler import costs, layers, segments, thin_products
 from tensorbroker_worker.backends.torch.compiler.affine import absorb
+from tensorbroker_worker.backends.torch.compiler.expressions import is_atomic
 from tensorbroker_worker.backends.torch.compiler.fusion import fuse
 from tensorbroker_worker.backends.torch.compiler.lowering import Lowering
 from tensorbroker_worker.backends.torch.compiler.rewrites import rewritten
@@ -36,6 +37,8 @@ class Compiler(NamedTuple):
             return Obstacle(f"PyTorch's kernels take at most {_MAX_AXES} axes", "")
         if op in costs.SEARCHES and given[0].dtype in COMPLEX:
             return Obstacle("PyTorch does not order complex numbers", "")
+        if op == "scatter" and attrs.combines and not (self.traits.is_card and is_atomic(attrs.kind, spec.dtype)):
+            return BETTER_ON_HOST
         if op == "scramble" and not self.traits.is_card and spec.size > _CACHED_ELEMENTS:
             return BETTER_ON_HOST  # which makes its hundred passes over one block at a time
         if (op == "reduce" and graph.nodes[operands[0]].op == "view") or (

@@ -94,6 +94,10 @@ template <class T> DEVICE long long search(const T* sorted, T x, long long count
   }
   return low;
 }
+DEVICE void add_at(int* total, int x) { atomicAdd(total, x); }
+DEVICE void add_at(long long* total, long long x) { atomicAdd((Wide*)total, (Wide)x); }
+// Few updates raise a maximum, and a load takes less time than an atomic.
+template <class T> DEVICE void max_at(T* most, T x) { if (*most < x) atomicMax(most, x); }
 DEVICE Wide scramble(Wide key, Wide counter) {
   const int turns[8] = {13, 15, 26, 6, 17, 29, 16, 24};
   unsigned keys[3] = {(unsigned)key, (unsigned)(key >> 32), (unsigned)(key ^ key >> 32) ^ 0x1BD11BDA};
@@ -127,6 +131,9 @@ template <class T> DEVICE T block_max(T x) {
   return x;
 }
 """
+
+# By a scatter's kind, of an address and a value.
+PUTS = {"any": "*{0} = {1}", "sum": "add_at({0}, {1})", "max": "max_at({0}, {1})"}
 
 _COMPARISONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">"}
 _MOVES = {**dict.fromkeys(("cast", "copy", "positive"), "{0}"), "where": "{0} ? {1} : {2}"}
@@ -199,6 +206,11 @@ _SOFTMAX = """{{
   total = {log} ? log(total) : 1 / total;
   EACH(n, COUNT) {v}[n] = {log} ? {x} - top - total : {v}[n] * total;
 }}"""
+
+
+def is_atomic(kind: str, dtype: str) -> bool:
+    """Can a card's threads combine a row's updates, with the same result in any order?"""
+    return kind in PUTS and dtype in ("int32", "int64")
 
 
 def over_row(step: Step, x: str, name: str, over: str) -> str:

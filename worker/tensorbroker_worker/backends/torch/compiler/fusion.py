@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorbroker_protocol.ops.dtypes import INTEGERS, Spec
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.torch.compiler import expressions
 from tensorbroker_worker.backends.torch.compiler.source import BY_ADDRESS, LONGEST_ROW, Body, body_of, fused
-from tensorbroker_worker.backends.torch.compiler.steps import COUNTING, HALVES, ROW_OPS, Operand, Step, whole
+from tensorbroker_worker.backends.torch.compiler.steps import COUNTING, HALVES, ROW_OPS, Operand, Put, Step, whole
 
 _MAX_OPS = 96
 _MAX_LEAVES = 24
@@ -16,7 +16,9 @@ _MAX_AXES = 8
 _MAX_EXTRAS = 6
 _MAX_BODIES = 3
 # On integers, these take next to no time.
-_LIGHT = frozenset(["add", "subtract", "multiply", "cast", "where", "maximum", "minimum", "less", "greater_equal"])
+_LIGHT = frozenset(
+    ["bitwise_and", "add", "subtract", "multiply", "cast", "where", "maximum", "minimum", "less", "greater_equal"]
+)
 
 
 @dataclass(eq=False)
@@ -177,7 +179,7 @@ def _converted(step: Step, sources: Collection[str], targets: Collection[str]) -
 
 
 def _elementwise(step: Step) -> Step:
-    """A write is a put of each element, whose attribute is its base's spec.
+    """A write is a put of each element, and so is a scatter whose order does not matter.
 
     A gather is a pick of each, so many strides beyond that of the table's first row. A search among one row of
     integers has their count and stride, and its side.
@@ -185,18 +187,25 @@ def _elementwise(step: Step) -> Step:
     if step.op == "searchsorted" and step.operands[0].dtype in INTEGERS and _fits(step.spec):
         row, values = step.operands
         if row.view.size == (count := row.view.shape[-1]) > 0:
-            attrs = (count, row.view.strides[-1], int(step.attrs.right))
+            attrs: tuple[Any, ...] = (count, row.view.strides[-1], int(step.attrs.right))
             return step._replace(
                 op="search", attrs=attrs, operands=(row._replace(view=View((), (), row.view.offset)), values)
             )
     if step.op == "assign" and _fits(spec := Spec(step.spec.dtype, step.attrs.shape)):
         base, value = step.operands
-        return step._replace(op="put", attrs=step.spec, operands=(base._replace(view=step.attrs), value), spec=spec)
-    if step.op != "gather" or not _fits(step.spec):
+        return step._replace(
+            op="put", attrs=Put(step.spec), operands=(base._replace(view=step.attrs), value), spec=spec
+        )
+    is_put = step.op == "scatter" and step.attrs.kind != "last"
+    spec = Spec(step.spec.dtype, step.operands[-1].view.shape) if is_put else step.spec
+    if not ((is_put or step.op == "gather") and _fits(spec)):
         return step
-    table, rows = step.operands
+    table, rows, *updates = step.operands
     first = table._replace(view=table.view.sliced(-2, 0, 1))
     column = rows._replace(view=View((*rows.view.shape, 1), (*rows.view.strides, 0), rows.view.offset))
+    if is_put:
+        attrs = Put(step.spec, table.view.strides[-2], step.attrs.kind)
+        return step._replace(op="put", attrs=attrs, operands=(first, *updates, column), spec=spec)
     return step._replace(op="pick", attrs=(table.view.strides[-2],), operands=(first, column))
 
 

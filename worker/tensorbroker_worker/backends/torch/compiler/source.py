@@ -163,8 +163,10 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
             lines += [f"EACH(n, COUNT) {name}[n] += {given[0]} * {given[1]};", "}"]
             break
         if step.op == "put":
-            target = f"*({stored_type(dtype)}*)({places[step.operands[0]]})"
-            lines.append(f"EACH(n, COUNT) if (real[n / LANES]) {target} = {to_store(dtype, given[1])};")
+            moved = f" + {given[2]} * {argument(step.attrs.stride, 'long long')}" if given[2:] else ""
+            target = f"({stored_type(dtype)}*)({places[step.operands[0]]}{moved})"
+            store = expressions.PUTS[step.attrs.kind].format(target, to_store(dtype, given[1]))
+            lines.append(f"EACH(n, COUNT) if (real[n / LANES]) {store};")
             break
         if step.op in BY_ADDRESS:
             given[BY_ADDRESS[step.op]] = places[step.operands[BY_ADDRESS[step.op]]]
@@ -188,7 +190,7 @@ EACH(p, PACKS) if (real[p]) {{
         "\n".join(lines),
         ", ".join(by_row) or (root.op if folds or len(members) == 1 else "elementwise"),
         -(-threads // THREADS),
-        ((root.value, root.attrs if root.in_place else root.spec), *extras),
+        ((root.value, root.attrs.base if root.in_place else root.spec), *extras),
         root.in_place,
         tuple(loaded_leaves),
         tuple(numbers),

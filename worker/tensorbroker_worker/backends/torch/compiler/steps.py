@@ -80,6 +80,17 @@ class Bounds(NamedTuple):
     most: int
 
 
+class Put(NamedTuple):
+    """The attributes of a put, which stores each element of its second operand at that place in its first.
+
+    A third operand moves the place by so many strides. `kind` is a scatter's.
+    """
+
+    base: Spec
+    stride: int = 0
+    kind: str = "any"
+
+
 class Epilogue(NamedTuple):
     """The attributes of a matmul whose third operand is a bias."""
 

@@ -46,7 +46,7 @@ def function_of(step: Step, device: torch.device) -> Function:
         case "gather":
             return partial(_gather, step.spec.shape)
         case "scatter":
-            return _scatter
+            return partial(_scatter, step.attrs.kind)
         case "scan":
             return partial(_scan, step.attrs.axis, step.attrs.kind == "sum")
         case "sort" if dtype in SIGNED:
@@ -121,9 +121,11 @@ def _gather(shape: tuple[int, ...], x: Tensor, rows: Tensor) -> Tensor:
     return x.expand(*shape[:-2], -1, -1).gather(-2, rows[..., None].expand(shape))
 
 
-def _scatter(base: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
-    """PyTorch writes in any order, so each repeat of an index is given the last one's update."""
-    if rows.shape[-1] > 1:
+def _scatter(kind: str, base: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    if kind in ("sum", "max"):
+        return base.scatter_reduce_(-2, rows[..., None].expand(updates.shape), updates, kind.replace("max", "amax"))
+    # PyTorch writes in any order, so each repeat of an index is given the last one's update.
+    if kind == "last" and rows.shape[-1] > 1:
         ordered, order = rows.sort(stable=True)
         last = order.gather(-1, torch.searchsorted(ordered, rows, right=True) - 1)
         updates = updates.gather(-2, last[..., None].expand(updates.shape))
