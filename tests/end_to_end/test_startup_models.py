@@ -18,6 +18,7 @@ import tensorbroker as tb
 from support.api import talker
 from support.decoders import decoder
 from support.models import parsed
+from support.network import Team
 from support.pools import COMMAND, end, frozen, kill, status, until
 from support.text_models import embeddings, text_model
 from tensorbroker import cli
@@ -72,6 +73,14 @@ def test_a_worker_that_restarts_is_warmed_unless_it_died_during_a_warming(serve,
     with frozen(until(lambda: publishers(pool.process.pid))[0]):
         restart()
     assert (status(pool.address).stopping, publishers(pool.process.pid)) == (False, [])
+
+
+def test_a_worker_that_joins_is_warmed(folder, tmp_path):
+    save_product(tmp_path / "m.onnx")
+    with Team(folder) as team:
+        team.serve(f"--model=m={tmp_path / 'm.onnx'}")
+        team.join("--device", "cpu")
+        until(lambda: [x.usage.published_bytes >= WIDE.nbytes for x in team.status().workers] == [True] * 2)
 
 
 def test_on_a_device_the_plans_for_a_crowd_are_made_too(serve, wgsl_backend, long, monkeypatch):
