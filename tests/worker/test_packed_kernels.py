@@ -11,6 +11,7 @@ from support.arrays import DEVICE_DTYPES, sample
 from support.rig import Rig
 from support.segments import Plan, boundaries, dense, whole
 from tensorbroker_protocol.ops.dtypes import identity
+from tensorbroker_protocol.ops.layers import Attention
 from tensorbroker_protocol.ops.segments import PackedAttention, SegmentReduction
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_worker.backends.numpy import segments
@@ -47,13 +48,18 @@ def check_attention(rig, operands, **window):
     np.testing.assert_allclose(attend(rig, attrs, operands), dense(attrs, *operands), rtol=2e-5, atol=3e-6)
 
 
-@pytest.fixture(params=["few queries", "many queries", "no tiles", "numpy"])
-def attender(request, monkeypatch):
+@pytest.fixture(params=["few queries", "many queries", "no tiles", "long texts", "numpy"])
+def attender(request, monkeypatch, long):
     """Each way in which wgpu divides the work, some of which only much larger texts would take."""
     if request.param == "many queries":
         monkeypatch.setattr(attention, "_BUSY_THREADS", 1)
     if request.param == "no tiles":
         monkeypatch.setattr(attention, "_MAX_TILED_KEYS", 0)
+    if request.param == "long texts":
+        if not (long or "own_text" in request.node.name or "reaches_another" in request.node.name):
+            pytest.skip("--long runs it")
+        monkeypatch.setattr(attention, "_TILED_LENGTH", 0)
+        monkeypatch.setattr(attention, "_TILED_QUERIES", 0)
     return rig_of("numpy" if request.param == "numpy" else "wgpu")
 
 
@@ -123,6 +129,21 @@ def test_nothing_in_one_text_reaches_another(attender, poison):
     np.testing.assert_array_equal(
         *(np.delete(x, spoiled, 0) for x in (attend(attender, attrs, operands), expected))
     )
+
+
+@pytest.mark.parametrize(("causal", "mask"), [(False, "bool"), (True, "float32")])
+def test_a_batch_of_long_texts_is_scored_in_tiles(monkeypatch, causal, mask):
+    monkeypatch.setattr(attention, "_TILED_QUERIES", 0)
+    generator = np.random.default_rng(0)
+    query, key, value = (generator.standard_normal((2, *x), "float32") for x in [(131, 10), (70, 10), (70, 37)])
+    shown = generator.random((131, 70)) < 0.7
+    shown[:, 0] = True
+    bias = np.where(shown, generator.standard_normal(shown.shape) * (mask == "float32"), -np.inf)
+    arrays = [query, key, value, shown if mask == "bool" else bias.astype("float32")]
+    plan = Plan(rig_of("wgpu"), arrays, ("attention", Attention(0.3, causal), tuple(range(len(arrays)))))
+    weights = np.exp(query @ key.mT.astype("float64") * 0.3 + bias) * (np.tri(131, 70) if causal else 1)
+    np.testing.assert_allclose(plan(*arrays), weights / weights.sum(-1, keepdims=True) @ value, atol=3e-6)
+    assert "rows_at" in plan.code.dispatches[0].code
 
 
 def test_attention_reads_slices_of_one_merged_product(rig):

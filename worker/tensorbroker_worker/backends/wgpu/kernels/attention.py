@@ -7,7 +7,7 @@ wider than a thread can hold is made in strips, each by its own workgroups.
 
 Each query sees one range of keys. Packed texts differ from a batch only in those ranges, so a workgroup takes
 neighbouring queries whatever texts they belong to, and no workgroup is idle because a text is short.
-`paged_attention.py` has a third use.
+`paged_attention.py` has a third use. Long texts take the kernel of `attention_tiles.py`, with the same ranges.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from tensorbroker_worker.backends.wgpu.codegen.access import LANES, Access
 from tensorbroker_worker.backends.wgpu.codegen.expression import Kernel
 from tensorbroker_worker.backends.wgpu.codegen.folds import power_of_two
 from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Shader, Workspace
+from tensorbroker_worker.backends.wgpu.kernels.attention_tiles import ROWS, TILE_THREADS, Tiles
 
 _THREADS = 64
 BLOCK_ROWS = _THREADS  # the most queries that a workgroup takes
@@ -30,6 +31,7 @@ _MAX_DEPTH = 256
 _MAX_PAGED_DEPTH = 512  # which spills registers, but the host cannot reach the cache
 _BUSY_THREADS = 2**15
 MAX_TILED_LANES = 8
+_TILED_LENGTH, _TILED_QUERIES = 48, 2**11
 # lavapipe stops a shader's loops after 65,535 iterations in all.
 _MAX_TILED_KEYS, _MAX_KEYS = 2**15, 2**23
 
@@ -63,6 +65,10 @@ fn key_batch(batch: u32) -> u32 {{ return batch; }}
 fn key_row(key: u32) -> u32 {{ return key; }}
 fn masked(product: f32, batch: u32, row: u32, key: u32) -> f32 {{ return {masked}; }}
 fn result_row(batch: u32, row: u32) -> u32 {{ return batch * {shader.size(rows)} + row; }}""")
+    if tiles := _tiles(workspace, (query, key, value), rows, keys):
+        length = shader.size(rows)
+        shader.define(f"fn rows_at(number: u32) -> vec2<u32> {{ return vec2(number * {ROWS}u, {length}); }}")
+        return [_in_tiles(shader, kernel, (query, key, value), tiles, -(-rows // ROWS), keys, cap=0)]
     lanes = _lanes(batches, rows, keys)
     tiled = lanes <= MAX_TILED_LANES and rows * lanes >= _THREADS
     return [_in_equal_blocks(shader, kernel, (query, key, value), keys, lanes, tiled, cap=0)]
@@ -96,6 +102,17 @@ fn key_row(key: u32) -> u32 {{ return key; }}
 fn masked(product: f32, head: u32, row: u32, key: u32) -> f32 {{ return {masked}; }}
 fn result_row(head: u32, row: u32) -> u32 {{ return row * {shader.size(heads)} + head; }}""")
     seen = most_seen(attrs, keys)
+    if tiles := _tiles(workspace, (query, key, value), rows // max(1, segments), seen):
+        shader.define(f"""
+// A text's first block. This needs no sum over the earlier texts, and skips at most one number for each.
+fn first_block(segment: u32) -> u32 {{ return (u32(query_start(segment)) + segment * {ROWS - 1}u) / {ROWS}u; }}
+fn rows_at(number: u32) -> vec2<u32> {{
+    {search(shader, "segment", segments, lambda later: f"number >= first_block({later})")}
+    let end = select(u32(query_start(min(segment + 1u, {count}))), {shader.size(rows)}, segment == {count});
+    return vec2(u32(query_start(segment)) + (number - first_block(segment)) * {ROWS}u, end);
+}}""")
+        blocks = (rows + (segments + 1) * (ROWS - 1)) // ROWS
+        return [_in_tiles(shader, kernel, (query, key, value), tiles, blocks, seen, attrs.cap)]
     lanes = _lanes(heads, rows, seen)
     # A workgroup's tiles cover the keys of all its texts in turn, which is slow if each has few queries.
     tiled = lanes <= MAX_TILED_LANES and keys <= min(rows, _MAX_TILED_KEYS)
@@ -113,6 +130,48 @@ def search(shader: Shader, name: str, last: int, holds: Callable[[str], str]) ->
         let later = min({name} + step, {shader.size(last)});
         {name} = select({name}, later, {holds("later")});
     }}"""
+
+
+def _tiles(workspace: Workspace, operands: Operands, length: int, keys: int) -> Tiles | None:
+    """For texts of at least this `length` on average, if they fill tiles, and those fill the device."""
+    (batches, rows, depth), width = operands[0].sizes, operands[2].sizes[2]
+    fills = batches * rows >= _TILED_QUERIES
+    if not (fills and min(length, keys) >= _TILED_LENGTH and keys <= _MAX_TILED_KEYS):
+        return None
+    return Tiles.fitting(depth, width, workspace.traits.max_shared)
+
+
+def _in_tiles(
+    shader: Shader, kernel: Kernel, operands: Operands, tiles: Tiles, blocks: int, keys: int, cap: float
+) -> Dispatch:
+    """`rows_at(number)` must give a block's first query, and the end of its text."""
+    (batches, rows, depth), width = operands[0].sizes, operands[2].sizes[2]
+    define_put(shader, kernel, width)
+    last_column, count = _define_reads(shader, kernel, operands, cap), shader.size(blocks)
+    shader.define(f"var<workgroup> cells: array<vec4<f32>, {tiles.cells}>;")
+    body = f"""
+    let rows = rows_at(group % {count});
+    if rows.x >= rows.y {{ return; }}
+    let end_row = min(rows.x + {ROWS}u, rows.y);
+    let block = Block(rows.x, end_row, 0u, seen_by(rows.x).x, seen_by(end_row - 1u).y);
+    let batch = group / {count};
+    let source = key_batch(batch);
+    let last_column = {last_column};
+{tiles.body()}"""
+    return shader.finish(body, TILE_THREADS, batches * blocks, 2 * batches * rows * keys * (depth + width))
+
+
+def _define_reads(shader: Shader, kernel: Kernel, operands: Operands, cap: float) -> str:
+    """`query_at`, `key_at`, `value_at` and `scored`. Returns the last column at which a value may be read."""
+    assert kernel.anchor is not None
+    for name, access in zip(("query", "key", "value"), operands):
+        access.define_wide(shader, f"{name}_at", 2)
+    score = f"keep(product * {shader.real(kernel.anchor.attrs.scale / (cap or 1))})"
+    score = f"keep(hyperbolic_tan({score}) * {shader.real(cap)})" if cap else score
+    shader.define(f"""
+struct Block {{ first_row: u32, end_row: u32, shift: u32, first_key: u32, end_key: u32 }}
+fn scored(product: f32) -> f32 {{ return {score}; }}""")
+    return shader.size(operands[2].sizes[2] - (4 if operands[2].divisible(2) else 1))
 
 
 def _in_equal_blocks(
@@ -146,27 +205,19 @@ def attend(
     - `masked(product, batch, row, key)`: the score.
     - `finish(batch, row, column, sum, top, total)`: takes four weighted sums, the top score and the weights' total.
     """
-    assert kernel.anchor is not None
     query, _, value = operands
     (batches, rows, depth), width = query.sizes, value.sizes[2]
     deep, wide = -(-depth // 4), min(_STRIP, -(-width // 4))
     strips = -(-width // (4 * wide))
-    for name, access in zip(("query", "key", "value"), operands):
-        access.define_wide(shader, f"{name}_at", 2)
+    last_column = _define_reads(shader, kernel, operands, cap)
     pitches = (deep | 1) + (wide | 1)
     tile = min(32, power_of_two(_CELLS // pitches + 1) // 2) if tiled else 0
-    scale = shader.real(kernel.anchor.attrs.scale / (cap or 1))
-    score = f"keep((terms.x + terms.y + terms.z + terms.w) * {scale})"
-    score = f"keep(hyperbolic_tan({score}) * {shader.real(cap)})" if cap else score
     shader.define(f"""
-struct Block {{ first_row: u32, end_row: u32, shift: u32, first_key: u32, end_key: u32 }}
 var<workgroup> cells: array<vec4<f32>, {max(wide * _PITCH, tile * pitches)}>;
 var<workgroup> tops: array<f32, {_THREADS}>;
-var<workgroup> totals: array<f32, {_THREADS}>;
-fn scored(terms: vec4<f32>) -> f32 {{ return {score}; }}""")
+var<workgroup> totals: array<f32, {_THREADS}>;""")
 
     block_count, strip_count = map(shader.size, (blocks, strips))
-    last_column = shader.size(width - (4 if value.divisible(2) else 1))
     body = f"""
     let block = block_at(group % {block_count});
     if block.first_row >= block.end_row {{ return; }}
@@ -189,7 +240,7 @@ fn scored(terms: vec4<f32>) -> f32 {{ return {score}; }}""")
     workgroupBarrier();
     var highest = top;
     for (var other = 0u; lanes > other; other++) {{ highest = max(highest, tops[thread - lane + other]); }}
-    let part = exponential(top - origin(highest));
+    let part = decay(top - origin(highest));
     totals[thread] = total * part;
     {" ".join(f"cells[{c * _PITCH}u + thread] = sum{c} * part;" for c in range(wide))}
     workgroupBarrier();
@@ -279,13 +330,13 @@ def _step(depth: int, wide: int, key: str, value: str) -> str:
         lines.append(f"let key{n} = min(first + {n}u * lanes, end - 1u); var dot{n} = vec4(0.0);")
         for d in range(-(-depth // 4)):
             lines.append(f"dot{n} += q{d} * {_within(key.format(n=n, d=d), depth - 4 * d)};")
-        score = f"masked(scored(dot{n}), batch, row, key{n})"
+        score = f"masked(scored(dot{n}.x + dot{n}.y + dot{n}.z + dot{n}.w), batch, row, key{n})"
         lines.append(f"let score{n} = shown_if(end > first + {n}u * lanes, {score});")
     lines += [
         "let higher = max(max(top, max(score0, score1)), max(score2, score3));",
         "let base = origin(higher);",
-        "let kept = exponential(top - base);",
-        *(f"let weight{n} = exponential(score{n} - base);" for n in range(_STEP)),
+        "let kept = decay(top - base);",
+        *(f"let weight{n} = decay(score{n} - base);" for n in range(_STEP)),
         "top = higher;",
         "total = total * kept + (weight0 + weight1) + (weight2 + weight3);",
     ]
