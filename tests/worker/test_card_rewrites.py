@@ -319,3 +319,43 @@ def test_kernels_that_read_one_value_and_not_each_other_share_a_launch(card):
         return n.norm(x[:, :8]).T @ n.xp.sin(x[:, 8:]) @ w
 
     assert card.kernels(function, X, seeded((24, 5)), "highest") == ["normalise | sin", "matmul", "matmul"]
+
+
+def spelt_out(n, x, gain):
+    x = x - x.mean(-1, keepdims=True)
+    x = x / n.xp.sqrt((x * x).mean(-1)[:, None] + 1e-5) * gain
+    powers = n.xp.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("width", [WIDTH, 301])
+def test_a_rows_totals_join_the_kernel_that_spreads_them_over_the_row(card, width):
+    x, gain = seeded((TOKENS, width), (width,), scale=1)
+    assert card.kernels(spelt_out, x, [gain], "highest") == ["total, total, total, total"]
+
+
+def test_a_rows_maximum_is_nan_if_any_element_is(card):
+    x = X.copy()
+    x[3, 7], x[5] = np.nan, -np.inf
+    assert card.kernels(lambda n, x: n.xp.maximum(x.max(-1, keepdims=True), X[:1]), x, [], "highest") == ["total"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n, x: (total := x.sum(-1, keepdims=True)) * x + total.sum(),
+        lambda n, x: x - x.sum(-1),
+        lambda n, x: x.mT - x.mT.sum(-1, keepdims=True),
+    ],
+    ids=["read twice", "spread over columns", "of columns"],
+)
+def test_other_totals_keep_their_own_kernels(card, function):
+    assert "reduce" in card.kernels(function, *seeded((WIDTH, WIDTH)), [], "highest")
+
+
+def test_totals_of_totals_are_spread_over_their_own_rows(card):
+    def function(n, x):
+        tops = x.max(-1)
+        return x - (tops - tops.mean(-1, keepdims=True))[..., None]
+
+    assert "total" in card.kernels(function, *seeded((2, WIDTH, WIDTH + 1)), [], "highest")

@@ -10,6 +10,7 @@ from tensorbroker_protocol.messages.control import Obstacle
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.graph import Graph
 from tensorbroker_protocol.ops.routines import ROUTINES
+from tensorbroker_worker.backends import winograd
 from tensorbroker_worker.backends.decoding import packed_inputs
 from tensorbroker_worker.backends.interface import BETTER_ON_HOST
 from tensorbroker_worker.backends.subgraph import OversizedView, Subgraph, index_error, negative_power_error
@@ -19,6 +20,7 @@ from tensorbroker_worker.backends.wgpu.codegen.ordering import with_fewer_stalls
 from tensorbroker_worker.backends.wgpu.codegen.shader import Dispatch, Traits, Workspace
 from tensorbroker_worker.backends.wgpu.codegen.storage import device_bytes
 from tensorbroker_worker.backends.wgpu.kernels import attention, pointwise, reduction, rows, sampling, scan, sorting
+from tensorbroker_worker.backends.wgpu.kernels import winograd as transforms
 from tensorbroker_worker.backends.wgpu.kernels.matmul import Product, Tiling
 from tensorbroker_worker.backends.wgpu.kernels.paged_attention import LEAST_SPLITS, paged_attention
 from tensorbroker_worker.backends.wgpu.kernels.siblings import with_products
@@ -45,6 +47,9 @@ _GENERATORS = {
     "searchsorted": sorting.searchsorted,
     "sort": sorting.sort,
     "store": pointwise.store,
+    "transform_filters": transforms.filters,
+    "transform_pixels": transforms.pixels,
+    "transform_sums": transforms.sums,
 }
 
 
@@ -73,7 +78,9 @@ class Compiler(NamedTuple):
 
     def has_kernel(self, graph: Graph, index: int) -> bool:
         """The other layers' expansions fuse into one kernel each."""
-        return graph.nodes[index].op == "attention" and attention.fits(graph, index, self.traits.max_shared)
+        if graph.nodes[index].op == "attention":
+            return attention.fits(graph, index, self.traits.max_shared)
+        return winograd.pays(graph, index, self.traits.max_binding // 4)
 
     def obstacle(self, graph: Graph, index: int, views_stored: bool) -> Obstacle | None:
         if graph.nodes[index].op in ROUTINES:
@@ -114,7 +121,7 @@ class Compiler(NamedTuple):
         return None
 
     def generate(self, subgraph: Subgraph) -> Code:
-        return _generate(subgraph, *self)
+        return _generate(winograd.in_steps(subgraph, lambda graph, index: True), *self)
 
 
 def _generate(subgraph: Subgraph, traits: Traits, known: Mapping[str, Tiling]) -> Code:

@@ -1,15 +1,17 @@
 """What this engine can run, and its code for a subgraph."""
 
+from functools import partial
 from typing import NamedTuple
 
 from tensorbroker_protocol.messages.control import Obstacle
 from tensorbroker_protocol.ops.dtypes import COMPLEX
 from tensorbroker_protocol.ops.graph import Graph
 from tensorbroker_protocol.ops.routines import ROUTINES
+from tensorbroker_worker.backends import winograd
 from tensorbroker_worker.backends.interface import BETTER_ON_HOST
 from tensorbroker_worker.backends.panels import with_panels
 from tensorbroker_worker.backends.subgraph import Subgraph
-from tensorbroker_worker.backends.torch.compiler import costs, layers, segments, thin_products
+from tensorbroker_worker.backends.torch.compiler import costs, images, layers, row_totals, segments, thin_products
 from tensorbroker_worker.backends.torch.compiler.affine import absorb
 from tensorbroker_worker.backends.torch.compiler.expressions import is_atomic
 from tensorbroker_worker.backends.torch.compiler.fusion import fuse
@@ -55,17 +57,20 @@ class Compiler(NamedTuple):
         if not self.traits.is_card:
             subgraph = with_panels(with_wide_forms(subgraph, self.traits) if has_state else subgraph)
         subgraph = rewritten(subgraph, self.traits)
+        subgraph = winograd.in_steps(subgraph, partial(images.is_transformed, traits=self.traits))
         graph, lowered = subgraph.graph, Lowering(subgraph, self.traits)
         kept = {FLAGS, *(value for _, value, _ in lowered.outputs)}
         steps, numbers = lowered.steps, lowered.numbers
         # What a write changes must have been read by then, so no reader may be put off past it.
         changed = {step.operands[0].base for step in steps if step.in_place}
         pinned = {step.value for step in steps if any(x.base in changed for x in step.operands)}
-        steps = fuse(steps, kept, pinned, lowered.decoders) if self.traits.is_card else absorb(steps, kept | pinned)
         if self.traits.is_card:
+            steps = fuse(row_totals.spread(steps, kept | pinned), kept, pinned, lowered.decoders)
             inputs = set(subgraph.inputs) - changed
             steps = [segments.with_kernel(step, self.traits, inputs, numbers) for step in steps]
-            steps = [thin_products.with_kernel(step, self.traits) for step in steps]
+            steps = [images.with_kernel(thin_products.with_kernel(step, self.traits)) for step in steps]
+        else:
+            steps = absorb(steps, kept | pinned)
         last_reader = {operand.base: number for number, step in enumerate(steps) for operand in step.operands}
         sizes: dict[int, int] = {}  # of the values that are alive
         timed, held, peak = [], 0, 0

@@ -206,6 +206,20 @@ _SOFTMAX = """{{
   total = {log} ? log(total) : 1 / total;
   EACH(n, COUNT) {v}[n] = {log} ? {x} - top - total : {v}[n] * total;
 }}"""
+_TOTALS = {
+    "sum": """{{
+  {kind} total = 0;
+  EACH(n, COUNT) if (real[n / LANES]) total += {x};
+  total = {over}_sum(total);
+  EACH(n, COUNT) {v}[n] = total;
+}}""",
+    "max": """{{
+  {kind} top = __uint_as_float(0xff800000), spoilt = 0;
+  EACH(n, COUNT) if (real[n / LANES]) {{ if ({x} > top) top = {x}; else if ({x} != {x}) spoilt = {x}; }}
+  top = {over}_max(top), spoilt = {over}_sum(spoilt);
+  EACH(n, COUNT) {v}[n] = spoilt == 0 ? top : spoilt;
+}}""",
+}
 
 
 def is_atomic(kind: str, dtype: str) -> bool:
@@ -216,9 +230,8 @@ def is_atomic(kind: str, dtype: str) -> bool:
 def over_row(step: Step, x: str, name: str, over: str) -> str:
     """`over` is "team" or "block", whichever holds the row."""
     attrs = {field: int(value) if type(value) is bool else value for field, value in step.attrs._asdict().items()}
-    return (_NORM if step.op == "normalise" else _SOFTMAX).format(
-        kind=TYPES[step.spec.dtype], x=x, v=name, over=over, **attrs
-    )
+    text = _TOTALS[step.attrs.kind] if step.op == "total" else _NORM if step.op == "normalise" else _SOFTMAX
+    return text.format_map(attrs | {"kind": TYPES[step.spec.dtype], "x": x, "v": name, "over": over})
 
 
 def template(step: Step) -> str | None:

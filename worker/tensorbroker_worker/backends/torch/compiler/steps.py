@@ -12,7 +12,7 @@ from tensorbroker_protocol.ops.views import View
 WIDTHS = ITEMSIZE | {"bfloat16": 2}
 HALVES = ("float16", "bfloat16")
 POINTWISE = frozenset({"cast", "gelu", *ELEMENTWISE})
-ROW_OPS = ("normalise", "softmax")
+ROW_OPS = ("normalise", "softmax", "total")
 OVER_SEGMENTS = ("packed_attention", "paged_attention")
 CACHE = 3  # the operand of paged attention that is its KV cache
 # PyTorch's complex infinities and NaNs differ from NumPy's in these, so the host redoes such elements.
@@ -55,7 +55,7 @@ class Operand(NamedTuple):
 class Step(NamedTuple):
     """`op` is the protocol's, or one of this compiler's own.
 
-    Those are bias, check, copy, fold, fused, join, linear, pack, panels, pick, put, saturate and search.
+    Those are bias, check, copy, fold, fused, join, linear, pack, panels, pick, put, saturate, search and total.
     `value` is its node, or a new number.
     """
 

@@ -45,11 +45,14 @@ _ANCHORS = {
     "searchsorted": (False, True),
     "sort": (True,),
     "store": (),
+    "transform_filters": (False,),
+    "transform_pixels": (False,),
+    "transform_sums": (False,) * 3,
 }
 # Compile time grows with a kernel's length, and a matmul repeats its epilogue for every element of a tile.
 _MAX_OPS = 96
 _MAX_EPILOGUE_OPS = 24
-_MAX_STAGES = 3
+_MAX_STAGES = 4
 # One workgroup takes a whole row, so long rows need to be many.
 _SHORT_ROW = 2**14
 _LONG_ROW = 2**18
@@ -321,7 +324,7 @@ class _Fuser:
         node, draft = self.nodes[index], region.draft
         if draft.anchor is not None or draft.stages or not view.covers(node.spec.size):
             return False
-        if node.op == "matmul" and draft.ops > _MAX_EPILOGUE_OPS:
+        if node.op in ("matmul", "transform_sums") and draft.ops > _MAX_EPILOGUE_OPS:
             return False
         draft.anchor = index
         draft.loads -= 1
