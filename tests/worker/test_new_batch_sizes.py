@@ -10,7 +10,7 @@ import tensorbroker as tb
 from support.arrays import sample
 from support.crowd import at_once, clients, merged_calls
 from support.pools import until
-from tensorbroker_worker.scheduling.shapes import callers_worth_padding
+from tensorbroker_worker.scheduling.shapes import callers_worth_padding, most_on_host
 
 # In the worker, every plan counts as slow to make, and one for more than one caller waits for a file.
 SLOW_TUNING = """
@@ -75,3 +75,8 @@ def test_a_result_too_large_for_the_short_path_goes_the_ordinary_way(capfd, serv
 )
 def test_a_batch_is_not_padded_where_spare_rows_take_longer_than_another_run(waiting, each, taken):
     assert callers_worth_padding(waiting, SimpleNamespace(seconds=(1, each))) == taken
+
+
+@pytest.mark.parametrize(("each", "most"), [(100, 2), (6, 6), (1, 48), (0, 64)])
+def test_a_batch_on_the_host_grows_only_while_its_fixed_cost_shows(each, most):
+    assert most_on_host(SimpleNamespace(seconds=(1, each))) == most

@@ -2,6 +2,7 @@
 
 from operator import attrgetter
 
+from tensorbroker_worker.compiler.costs import HOST
 from tensorbroker_worker.compiler.packing.rewrite import Attempt
 from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Call
@@ -108,6 +109,8 @@ def _as_many_as_pay(model: Model, calls: list[Call], bucket: SizedProgram) -> tu
     def most(own: tuple[int, ...]) -> int:
         results = bucket.result_bytes * (1 if calls[0].keeps else shapes.ANSWER_WEIGHT)
         most = shapes.most_callers(sum(map(bucket.input_bytes.__getitem__, own)) + results)
+        if model.program.speed is HOST:
+            most = min(most, shapes.most_on_host(bucket))
         return shapes.callers_worth_padding(min(most, len(calls)), bucket)
 
     own = private(calls)

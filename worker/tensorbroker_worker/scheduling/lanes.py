@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 # The loop looks at its sockets at least this often, however much work is ready.
 _LOOP_SECONDS = 0.001
+# While no other work waits, slices follow one another on their thread, and are charged for this often.
+_LONGEST_TURN_SECONDS = 0.05
 # Each takes a thread for as long as it lasts, and copies need some of the threads too.
 _LONG_OPS_AT_ONCE = 8
 
@@ -176,6 +178,18 @@ class Job:
         finally:
             self.lanes.host_busy = False
             self.charge(perf_counter() - started)
+
+    async def in_slices(self, advance: Callable[[], T | None]) -> T | None:
+        """Call `advance`, which does one slice, until it has a result or the turn is over. None in that case."""
+        waiting = self.lanes.scheduler.waiting
+
+        def while_alone() -> T | None:
+            end = perf_counter() + _LONGEST_TURN_SECONDS
+            while (result := advance()) is None and not (waiting or self.cancelled) and perf_counter() < end:
+                pass
+            return result
+
+        return await self.on_host(while_alone)
 
     async def at_length(self, name: str, function: Callable[[], T], stop: Callable[[], None] | None = None) -> T:
         """Run one op that cannot be sliced. Calling `stop` must make `function` raise Cancelled."""

@@ -41,7 +41,8 @@ _LOSS_FOR_A_PLAN_SECONDS = 0.0005
 _LEAST_LOSS = 0.05
 # A ready plan serves in place of one that is slow to make, if it takes at most this much longer.
 _SLOW_PLAN_SECONDS = 0.1
-# A plan that is quick to make is waited for, unless a ready one takes at most this many times as long.
+# A plan that is quick to make is waited for, unless a ready one takes at most this many times as long, and wastes
+# less time than planning would take.
 _CLOSE_ENOUGH = 2
 _LARGE_WORK = 2 * 10**7
 _held = attrgetter("held")
@@ -115,6 +116,7 @@ class Family:
         self.stand_ins: Cache[Shape, Plan | None] = Cache(_REMEMBERED)
         self.time_lost: Cache[Shape, float] = Cache(_REMEMBERED)
         self.refused: set[Shape] = set()
+        self.seconds_to_plan = 0.0  # what the last plan took
 
     @staticmethod
     def of(model: Model, wanted: tuple[int, ...], off_host: tuple[int, ...]) -> "Family":
@@ -184,7 +186,8 @@ class Plans:
         if (plan := family.stand_ins.get(shape)) is None:
             return None
         best, taken = shapes.seconds(shape, sized), shapes.seconds(plan.shape, plan.sized)
-        if taken > (best + _SLOW_PLAN_SECONDS if is_slow else best * _CLOSE_ENOUGH):
+        allowed = _SLOW_PLAN_SECONDS if is_slow else min(best * (_CLOSE_ENOUGH - 1), family.seconds_to_plan)
+        if taken > best + allowed:
             return None
         self.miss(family, shape, sized, taken * shapes.runs(plan.shape, shape), asker)
         return self._cache.get(plan)
@@ -216,7 +219,7 @@ class Plans:
             job.note("planner", f"plan {len(program.nodes)} nodes", started)
         job.repeated_plans += bool(self._made.get(identity))
         self._made.put(identity, True)
-        family.plans[shape] = plan
+        family.plans[shape], family.seconds_to_plan = plan, perf_counter() - started
         family.stand_ins.clear()
         if sized.variant and _is_one_host_stage(shape, plan.stages):
             family.on_host[_size_class(sized)] = plan

@@ -18,6 +18,7 @@ MAX_COPIED_BYTES = 2**25
 # An answer's bytes count this many times, since all of a batch's should fit in one staging buffer.
 ANSWER_WEIGHT = 4
 _MASKING = 1.1  # what a padded run costs beside an exact one of the same size
+_UNSEEN_PART = 0.03
 
 
 class Shape(NamedTuple):
@@ -60,6 +61,12 @@ def callers_worth_padding(callers: int, sized: SizedProgram) -> int:
 def most_callers(copied_bytes: int) -> int:
     """The largest batch that pays, if each call brings and takes this many bytes."""
     return BATCH_SIZES[max(1, bisect_left(BATCH_SIZES, MAX_COPIED_BYTES // max(1, copied_bytes) + 1)) - 1]
+
+
+def most_on_host(sized: SizedProgram) -> int:
+    """The batch past which a run's fixed cost no longer shows. A larger one only makes its first calls late."""
+    once, each = sized.seconds
+    return next((size for size in BATCH_SIZES[1:] if once <= _UNSEEN_PART * size * each), MAX_CALLERS)
 
 
 def seconds(shape: Shape, sized: SizedProgram) -> float:

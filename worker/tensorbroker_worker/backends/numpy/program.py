@@ -1,6 +1,6 @@
 """A subgraph as a list of NumPy calls, cut into slices that the scheduler can interleave."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from time import perf_counter
@@ -167,19 +167,34 @@ class HostProgram(Executable):
         writers = {node: partial(self._writers[node], out=into[node]) for node in into if node in self._writers}
         numbered = {node: number for number, node in enumerate(writers, len(functions))}
         functions = [*functions, *writers.values()]
-        for calls in self._slices:
-            last = calls is self._slices[-1]
-            if calls and (first := calls[0]).node in self._long:
-                await self._compute_long(job, first, values, into if first.node in writers else {})
-                calls = []
-            elif writers:
+        left = deque(self._slices)
+
+        def next_is_long() -> bool:
+            return bool(left[0]) and left[0][0].node in self._long
+
+        def next_is_long_copy() -> bool:
+            return len(left) == 1 and any(is_view and index in self._long for index, is_view in self._outputs)
+
+        def compute_next() -> bool | None:
+            """None if a short slice follows."""
+            calls = left.popleft()
+            if writers:
                 calls = [
                     call._replace(function=numbered[call.node]) if call.node in writers else call for call in calls
                 ]
-            if last and any(is_view and index in self._long for index, is_view in self._outputs):
-                await job.at_length("a copy", partial(self._compute, calls, functions, values, results))
-            elif calls or last:
-                await job.on_host(self._compute, calls, functions, values, results if last else None)
+            self._compute(calls, functions, values, None if left else results)
+            return not left or next_is_long() or next_is_long_copy() or None
+
+        while left:
+            if next_is_long():
+                first = left.popleft()[0]
+                await self._compute_long(job, first, values, into if first.node in writers else {})
+                if not left:
+                    left.append([])  # which gathers the results
+            elif next_is_long_copy():
+                await job.at_length("a copy", compute_next)
+            else:
+                await job.in_slices(compute_next)
         return Results(results, self._no_buffers)
 
     async def _compute_long(
@@ -195,7 +210,7 @@ class HostProgram(Executable):
                 result = await job.at_length(node.op, partial(apart.compute, *operands), apart.stop)
             elif isinstance(function, InPieces):
                 pieces, seconds_before = function.pieces(*operands, out=out), job.seconds
-                while (result := await job.on_host(advance, pieces, _SLICE_SECONDS)) is None:
+                while (result := await job.in_slices(partial(advance, pieces, _SLICE_SECONDS))) is None:
                     job.check_op_time(node.op, job.seconds - seconds_before)
             else:
                 function = function if out is None else partial(function, out=out)
