@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from math import inf
 from time import perf_counter, thread_time
 from typing import Any, TypeVar
 
@@ -15,11 +17,13 @@ from tensorbroker_protocol.ops.dtypes import Array, Spec, raw_bytes
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted
 from tensorbroker_worker.backends.rows import Rows, placed
 from tensorbroker_worker.backends.subgraph import SMALL_NODES, NodeError
+from tensorbroker_worker.backends.torch.compiler.costs import is_cut
 from tensorbroker_worker.backends.torch.compiler.steps import FLAGS, Code, Operand, Step, Traits
 from tensorbroker_worker.backends.torch.engine import SLICE_SECONDS, Buffer, Call, Engine, Performer, Program
 from tensorbroker_worker.backends.torch.kernels import onednn
 from tensorbroker_worker.backends.torch.kernels.tensors import Function, as_bytes, from_bytes, part, reader
 from tensorbroker_worker.backends.torch.pages import Pages
+from tensorbroker_worker.backends.torch.team import Team, on_new_thread
 
 T = TypeVar("T")
 
@@ -32,7 +36,7 @@ class Cpu(Engine):
     has_host_speed = True
 
     def __init__(self, setup: Setup) -> None:
-        torch.set_num_threads(cores := min(torch.get_num_threads(), linux.usable_cores()))
+        self.team = Team(cores := min(torch.get_num_threads(), linux.usable_cores()))
         flops = 6e10 * cores  # narrower factors are widened to float32
         traits = Traits(False, 5e9 * cores**0.5, flops, flops / 2, flops, flops, packs=onednn.is_usable())
         super().__init__(
@@ -45,10 +49,10 @@ class Cpu(Engine):
         return await self.tasks.think(CpuProgram, self, code)
 
     async def do(self, job: JobControl, function: Callable[[], T], is_quick: bool = False) -> T:
-        return await job.on_host(function)
+        return await job.on_host(self.team.run, function)
 
     async def do_at_length(self, job: JobControl, name: str, function: Callable[[], T]) -> T:
-        return await job.at_length(name, function)
+        return await job.at_length(name, partial(on_new_thread, function))
 
     def is_long(self, step: Step) -> bool:
         return step.seconds > _LONG_SECONDS
@@ -96,13 +100,18 @@ class CpuProgram(Program):
         return lambda base: base if base.shape == shape else show(base)
 
     def planned_seconds(self, step: Step) -> float:
-        """Short steps are cut into slices by the clock, since the estimates can be several times too high."""
-        return step.seconds if step.seconds > SLICE_SECONDS else 0.0
+        """Steps are cut into slices by the clock, since the estimates can be several times too high."""
+        return inf if is_cut(step) else 0.0
 
     async def take_turns(self, job: JobControl, calls: Sequence[Call], perform: Performer) -> None:
         left = deque(calls)
+
+        def advance() -> bool | None:
+            self._cpu.team.run(partial(perform, _one_slice(left)))
+            return None if left else True
+
         while left:
-            await job.on_host(perform, _one_slice(left))
+            await job.in_slices(advance)
 
     async def run(self, job: JobControl, inputs: Sequence[Any], scalars: bytes, wanted: Wanted) -> Results:
         code, cpu = self.code, self._cpu

@@ -13,7 +13,6 @@ from tensorbroker_protocol.errors import Timeout
 from tensorbroker_protocol.messages.compute import label
 from tensorbroker_protocol.messages.control import Capabilities, Limit
 from tensorbroker_protocol.ops.dtypes import ALL, Spec
-from tensorbroker_protocol.ops.rules import PRODUCTS
 from tensorbroker_worker.backends.interface import Device, DeviceUsage, Executable, JobControl, Setup
 from tensorbroker_worker.backends.subgraph import NodeError
 from tensorbroker_worker.backends.torch.compiler import costs, segments
@@ -228,7 +227,7 @@ class Program(Executable):
         engine, traced = self._engine, job if job.traces else None
         for calls in self._slices:
             step, started = calls[0].step, perf_counter()
-            if _is_cut(step):
+            if costs.is_cut(step):
                 await self._in_blocks(job, calls[0], values)
                 job.note("kernel", _name(step), started)
             elif engine.is_long(step):
@@ -288,12 +287,6 @@ class Program(Executable):
         values[step.value] = result
         for value in step.dead:
             del values[value]
-
-
-def _is_cut(step: Step) -> bool:
-    if step.op == "fused":
-        return bool(step.attrs.tasks_per_part)
-    return step.op in (*PRODUCTS, "panels") and step.seconds > costs.PRODUCT_SECONDS and step.spec.size > 0
 
 
 def _launches(fused: Callable[[Step], Function], step: Step, bases: Sequence[Tensor]) -> Generator[Tensor | None]:

@@ -79,6 +79,10 @@ def scratch(step: Step, traits: Traits) -> int:
         halves_are_widened = step.spec.dtype == "float16" and not traits.is_card
         widened = 8 * (digits(step.spec.dtype) + 1) if step.spec.dtype in INTEGERS else 4 * halves_are_widened
         return flipped + sum(copied) * WIDTHS[operands[0].dtype] + widened * sum(sizes)
+    if op == "linear":  # dense copies of a block's factors, and its result where that is not the step's
+        *outer, columns, _ = block_of(step) if is_cut(step) else (*step.spec.shape, 0)
+        factors = operands[1].view.shape[0] * (prod(outer) + columns * (not step.attrs.packed))
+        return flipped + WIDTHS[step.spec.dtype] * (factors + 2 * prod(outer) * columns * is_cut(step))
     if op == "panels":
         return flipped + int(step.attrs.scratch) + bytes_of(*step.spec)
     if op in ("convolve", "pool"):  # a padded copy, and a library's workspace or indices
@@ -102,6 +106,14 @@ def scratch(step: Step, traits: Traits) -> int:
         return flipped + 8 * size
     is_composed = op in _COMPOSED or ((op == "expm1" or op in REDONE_ON_HOST) and step.spec.dtype in COMPLEX)
     return flipped + (4 * bytes_of(*step.spec) if is_composed else 0)
+
+
+def is_cut(step: Step) -> bool:
+    """Does it run in parts, with other work in between?"""
+    if step.op == "fused":
+        return bool(step.attrs.tasks_per_part)
+    has_parts = not step.attrs.packed if step.op == "linear" else step.op in (*PRODUCTS, "panels")
+    return has_parts and step.seconds > PRODUCT_SECONDS and step.spec.size > 0
 
 
 def block_of(step: Step) -> list[int]:

@@ -23,9 +23,11 @@ from tensorbroker_worker.backends.torch.compiler.steps import (
     WIDTHS,
     Bounds,
     Epilogue,
+    Linear,
     Operand,
     Traits,
     is_worth_packing,
+    suits_onednn,
     whole,
 )
 
@@ -239,7 +241,10 @@ class Lowering:
         # A weight that is widened needs a form anyway, and one serves all counts of rows.
         rows = 1 if b.base in self._widened else a.view.size // depth
         if are_weights and is_worth_packing(self._traits, spec.dtype, b.view.size, rows):
-            b, op = draft.derived("pack", None, weights[0], Spec(b.dtype, b.view.shape), *weights[1:]), "linear"
+            b = draft.derived("pack", None, weights[0], Spec(b.dtype, b.view.shape), *weights[1:])
+            op, attrs = "linear", Linear(attrs.precision, packed=True)
+        elif suits_onednn(self._traits, spec.dtype, a.view.size // depth, depth, columns):
+            op, attrs = "linear", Linear(attrs.precision, packed=False)
         stored = Spec(spec.dtype, (*a.view.shape[:-1], columns))
         return turned_back(draft.add(index, op, attrs, [a, b, *bias], stored), order)
 

@@ -26,6 +26,8 @@ FLAGS = -1  # the value that has a bool for each of a program's faults
 # With more rows, a product spends little of its time on laying its weights out.
 _PACKED_ROWS = 128
 _PACKED_SIZES = range(2**12, 2**23)
+# oneDNN compiles a kernel for each shape, which a smaller product does not repay. Its depth is never cut.
+_LEAST_SIDE, _LEAST_STEPS, _DEPTHS = 16, 2**23, range(16, 2**13 + 1)
 
 
 class Traits(NamedTuple):
@@ -98,6 +100,14 @@ class Epilogue(NamedTuple):
     gelu: Gelu | None = None  # which follows the bias
 
 
+class Linear(NamedTuple):
+    """The attributes of a product by oneDNN. Its operands are rows, a matrix, and perhaps a bias and a residual."""
+
+    precision: str
+    packed: bool  # is the matrix in oneDNN's layout?
+    gelu: Gelu | None = None  # which follows the bias
+
+
 class Joined(NamedTuple):
     """The attributes of a join, which lays weights side by side along its first axis. Any gaps are zeros."""
 
@@ -135,6 +145,12 @@ def rounding(precision: str, dtype: str, traits: Traits) -> str:
 def is_worth_packing(traits: Traits, dtype: str, weight_size: int, rows: int) -> bool:
     """Should a product's weight have a form in oneDNN's layout?"""
     return traits.packs and dtype == "float32" and weight_size in _PACKED_SIZES and rows <= _PACKED_ROWS
+
+
+def suits_onednn(traits: Traits, dtype: str, rows: int, depth: int, columns: int) -> bool:
+    """For a matrix as it is stored. oneDNN takes an epilogue, and has twice MKL's speed on AMD's processors."""
+    is_large = min(rows, columns) >= _LEAST_SIDE and depth in _DEPTHS and rows * depth * columns >= _LEAST_STEPS
+    return traits.packs and dtype == "float32" and is_large
 
 
 def bytes_of(dtype: str, shape: Sequence[int]) -> int:

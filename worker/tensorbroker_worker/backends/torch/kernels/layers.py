@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tensorbroker_protocol.ops.dtypes import identity
-from tensorbroker_worker.backends.torch.compiler.costs import part_of
+from tensorbroker_worker.backends.torch.compiler.costs import block_of, part_of
 from tensorbroker_worker.backends.torch.compiler.steps import Step
 from tensorbroker_worker.backends.torch.kernels import onednn
 from tensorbroker_worker.backends.torch.kernels.tensors import HELD, Function
@@ -30,7 +30,11 @@ def softmax(step: Step, x: Tensor) -> Tensor:
 
 
 def gelu(step: Step, x: Tensor) -> Tensor:
-    if step.attrs.tanh:
+    return _gelu(x, step.attrs.tanh)
+
+
+def _gelu(x: Tensor, tanh: bool) -> Tensor:
+    if tanh:
         return functional.gelu(x, approximate="tanh")
     # On some processors, PyTorch's own has an erf that is too rough for negative numbers.
     erf = (x * math.sqrt(0.5)).erf_()
@@ -61,8 +65,15 @@ def saturate(step: Step, x: Tensor) -> Tensor:
     return x.clamp(min=torch.finfo(dtype := HELD[step.spec.dtype]).min).to(dtype)
 
 
-def linear(step: Step, x: Tensor, packed: Tensor, row: Tensor | None = None) -> Tensor:
-    return onednn.linear(x, packed, row)
+def linear(step: Step, x: Tensor, w: Tensor, row: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+    _, packed, gelu = step.attrs
+    w = w if packed else onednn.as_matrix(w)
+    if residual is not None:
+        return onednn.linear_plus(x, w, row, residual)
+    if gelu is None:
+        return onednn.linear(x, w, row)
+    result = onednn.gelu_of_linear(x, w, row, gelu.tanh)
+    return result if math.isfinite(result.sum()) else _gelu(onednn.linear(x, w, row), gelu.tanh)
 
 
 def convolve(step: Step, x: Tensor, w: Tensor, row: Tensor | None = None) -> Tensor:
@@ -137,11 +148,14 @@ def _evenly(x: Tensor) -> Tensor:
 
 
 def in_parts(step: Step, x: Tensor, *others: Tensor) -> Generator[Tensor | None]:
-    """A long convolution or attention. Yields None after each part, and at last the result."""
-    result, part = x.new_empty(step.spec.shape), part_of(step)
-    for starts in product(*map(range, [0] * len(part), x.shape, part)):
+    """A long layer. Yields None after each part, and at last the result."""
+    result = x.new_empty(step.spec.shape)
+    part, whole = (block_of(step)[:-1], result.shape) if step.op == "linear" else (part_of(step), x.shape)
+    for starts in product(*map(range, [0] * len(part), whole, part)):
         cuts = tuple([slice(start, start + size) for start, size in zip(starts, part)])
-        if step.op == "convolve":
+        if step.op == "linear":
+            result[cuts] = linear(step, x[cuts[:-1]], *[own[cut] for own, cut in zip(others, _of_linear(cuts))])
+        elif step.op == "convolve":
             result[cuts] = convolve(step, x[cuts], *others)
         else:
             key, value, *masks = others
@@ -150,6 +164,11 @@ def in_parts(step: Step, x: Tensor, *others: Tensor) -> Generator[Tensor | None]
             result[cuts[0], cuts[2], cuts[1]] = attention(step, x[cuts], key[seen], value[seen], mask, starts[2])
         yield None
     yield result
+
+
+def _of_linear(cuts: tuple[slice, ...]) -> list[tuple[slice, ...]]:
+    """For a block of a product's result, those of its matrix, its bias and its residual."""
+    return [(slice(None), cuts[-1]), cuts[-1:], cuts]
 
 
 FUNCTIONS = {

@@ -1,4 +1,4 @@
-"""oneDNN's kernels for weights in its own layouts. They are private to PyTorch, whose own compiler calls them."""
+"""oneDNN's kernels, and its layouts of weights. They are private to PyTorch, whose own compiler calls them."""
 
 import ctypes
 import logging
@@ -18,6 +18,11 @@ def pack_matrix(w: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(w.T.contiguous(), None)
 
 
+def as_matrix(w: Tensor) -> Tensor:
+    """What stands in for a packed one. oneDNN's fast kernels read it by rows or by columns, with no gaps."""
+    return w.T if w.is_contiguous() else w.T.contiguous()
+
+
 def pack_filters(w: Tensor, images: Sizes, steps: Sizes, padding: Sizes, gaps: Sizes, groups: int) -> Tensor:
     return torch.ops.mkldnn._reorder_convolution_weight(w.contiguous(), padding, steps, gaps, groups, images)
 
@@ -30,6 +35,16 @@ def layout_of(packed: Tensor) -> int:
 
 def linear(x: Tensor, packed: Tensor, row: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), packed, row, "none", [], "")
+
+
+def linear_plus(x: Tensor, packed: Tensor, row: Tensor | None, residual: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.binary(x.contiguous(), residual.contiguous(), packed, row, "add")
+
+
+def gelu_of_linear(x: Tensor, packed: Tensor, row: Tensor | None, tanh: bool) -> Tensor:
+    """Its error is that of the product's own rounding. It may overflow, or give NaN for an infinity."""
+    form = "tanh" if tanh else "none"
+    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), packed, row, "gelu", [], form)
 
 
 def convolve(
@@ -53,8 +68,14 @@ def is_usable() -> bool:
         layout_of(packed)
         if not convolve(x, packed, row, *settings).equal(functional.conv2d(x, filters, row, *settings)):
             raise ArithmeticError("a convolution came out wrong")
-        if not linear(x, pack_matrix(matrix), row).equal(x @ matrix + row):
-            raise ArithmeticError("a product came out wrong")
+        product = x @ matrix + row
+        for packed, tanh, form in ((pack_matrix(matrix), False, "none"), (as_matrix(matrix), True, "tanh")):
+            results = linear(x, packed, row), linear_plus(x, packed, row, product) / 2
+            if not all(map(product.equal, results)):
+                raise ArithmeticError("a product came out wrong")
+            expected = functional.gelu(product / 8, approximate=form)
+            if not gelu_of_linear(x / 8, packed, row / 8, tanh).allclose(expected, atol=1e-5):
+                raise ArithmeticError("a GELU came out wrong")
     except Exception as error:
         log.warning(
             "layers run slower, since PyTorch %s has changed its oneDNN calls: %s", torch.__version__, error
