@@ -246,8 +246,10 @@ class Plans:
             source, plan.scalars = padded.template, padded.scalars(shape.sizes)
             private = (*(rewrite.private if isinstance(rewrite, Packing) else private), len(program.inputs))
             joined.update(private, program.varying)
-        # A large program's few small ops, such as those on a mask, are not worth a stop on the host.
+        # A large program's few small ops, such as those on a mask, are not worth a stop on the host. On a CPU that
+        # stop costs nothing, and NumPy's calls are the quickest.
         whole = shape.padding is not None or (family.merge and is_large(sized))
+        whole &= device is None or not device.has_host_speed
         recipe = Recipe(
             source,
             shape.sizes,
