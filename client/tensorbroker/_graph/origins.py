@@ -38,9 +38,9 @@ class HostData(Struct, eq=False, weakref=True):
         interface: dict[str, Any] = self.array.__array_interface__
         return interface | {"data": (interface["data"][0], True)}
 
-    def piece(self, start: int, size: int) -> Array:
+    def piece(self, span: slice) -> Array:
         """Some of its bytes, to be sent."""
-        return raw_bytes(self.array)[start : start + size]
+        return raw_bytes(self.array)[span]
 
 
 class FileData(HostData):
@@ -51,8 +51,8 @@ class FileData(HostData):
         drop_pages(self.array)
         return array
 
-    def piece(self, start: int, size: int) -> Array:
-        return FileData(super().piece(start, size)).copy()
+    def piece(self, span: slice) -> Array:
+        return FileData(super().piece(span)).copy()
 
 
 def private_copy(array: Array, spec: Spec) -> HostData:

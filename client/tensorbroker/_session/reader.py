@@ -22,6 +22,7 @@ from tensorbroker._session.worker_state import WorkerState
 from tensorbroker._transport.channel import Answer
 from tensorbroker._transport.deadline import Deadline
 from tensorbroker_protocol.errors import Blamed
+from tensorbroker_protocol.host.copying import copy_all
 from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.ops.dtypes import DTYPES
 
@@ -33,6 +34,15 @@ def known_value(node: Node) -> HostData | None:
     if type(payload := node.payload) is RemoteValue:
         return payload.origin.data if payload.origin.confirmed else None
     return payload if isinstance(payload, HostData) and payload.fetched else None
+
+
+def _joined(frames: list[Frame]) -> memoryview:
+    if len(frames) == 1:
+        return frames[0].buffer
+    pieces = [np.frombuffer(frame.buffer, "uint8") for frame in frames]
+    ends = np.cumsum([piece.size for piece in pieces])
+    copy_all(zip(np.split(whole := np.empty(ends[-1], "uint8"), ends[:-1]), pieces))
+    return whole.data
 
 
 class Reader:
@@ -98,10 +108,10 @@ class Reader:
         if answer is None:
             self._retries.after_loss(request)
             return None
-        (done, frame), call = answer, request.call
+        (done, frames), call = answer, request.call
         self._note(request)
         if call is None:
-            return self._finish_read(request, done, frame)
+            return self._finish_read(request, done, frames)
         if done.failure is not None:
             if done.failure.kind == "Timeout":
                 raise done.failure.exception()
@@ -195,14 +205,16 @@ class Reader:
             if may_stay := worker.resident[origin.id] is None and connection.leases.current.backend == "cpu":
                 worker.resident[origin.id] = data
         request.data = data
-        request.number = channel.ask(compute.Read(channel.sent + 1, origin.id, ref, may_stay), size)
+        request.number = channel.ask(
+            compute.Read(channel.sent + 1, origin.id, ref, may_stay, channel.is_remote), size
+        )
 
-    def _finish_read(self, request: Request, done: compute.Done, frame: Frame | None) -> HostData | None:
+    def _finish_read(self, request: Request, done: compute.Done, frames: list[Frame] | None) -> HostData | None:
         if not self._retries.has_succeeded(request, done.failure):
             return None
         origin = request.origin
         assert origin is not None
-        data = request.data or HostData(origin.spec.over(done.data if frame is None else frame.buffer))
+        data = request.data or HostData(origin.spec.over(done.data if frames is None else _joined(frames)))
         if request.nodes:
             # The value now serves as the tensor's whole history.
             origin.data = data

@@ -7,10 +7,12 @@ from contextvars import copy_context
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from tensorbroker._graph import ops
 from tensorbroker._graph.local_work import LocalWork
 from tensorbroker._graph.nodes import PUBLISHED, SOURCE, Call, Node
-from tensorbroker._graph.origins import Blob, private_copy
+from tensorbroker._graph.origins import Blob, HostData, private_copy
 from tensorbroker._session.options import Options
 from tensorbroker._session.recent import Recent
 from tensorbroker._session.recorder import Recorder
@@ -68,10 +70,11 @@ class Session(Route):
 
     def host_copy(self, array: Array, spec: Spec) -> Node:
         """It stays here until work that needs it is sent."""
-        if spec.nbytes >= SHARED_BYTES and (data := self.connection.segments.shared(spec)):
-            copy_into(data.array, array)
-            return Node(SOURCE, spec, self, data)
-        return Node(SOURCE, spec, self, private_copy(array, spec))
+        if spec.nbytes < SHARED_BYTES:
+            return Node(SOURCE, spec, self, private_copy(array, spec))
+        data = self.connection.segments.shared(spec) or HostData(np.empty(spec.shape, spec.dtype))
+        copy_into(data.array, array)
+        return Node(SOURCE, spec, self, data)
 
     def published(self, spec: Spec, blob: Blob) -> Node:
         return Node(PUBLISHED, spec, self, self.connection.published(spec, blob))

@@ -8,6 +8,7 @@ from tensorbroker._session.bound import BoundPrograms
 from tensorbroker._transport.channel import Channel
 from tensorbroker._transport.deadline import Deadline
 from tensorbroker_protocol.errors import Blamed, WorkerLost
+from tensorbroker_protocol.host.sockets import pieces
 from tensorbroker_protocol.messages import compute
 
 _IDS_PER_FREE = 2**16
@@ -151,8 +152,8 @@ class WorkerState:
         channel = self.channel
         channel.add(compute.Upload(origin.id, *origin.spec, None))
         try:
-            for start in range(0, data.array.nbytes, compute.CHUNK_BYTES):
-                piece = data.piece(start, compute.CHUNK_BYTES)
+            for span in pieces(data.array.nbytes, compute.CHUNK_BYTES):
+                piece = data.piece(span)
                 channel.wait_for_credit(deadline)
                 channel.send(compute.Wait(channel.sent + 1), compute.Chunk(origin.id), piece)
         except BaseException:

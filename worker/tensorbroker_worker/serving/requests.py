@@ -3,6 +3,7 @@
 from time import perf_counter
 
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.host.sockets import pieces
 from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.ops.dtypes import raw_bytes
 from tensorbroker_worker.scheduling.lanes import Lanes
@@ -33,6 +34,7 @@ class Requests:
                     data = array.tobytes()
                 else:
                     frame, value.borrowed = raw_bytes(array), True  # ZeroMQ sends it later, with no copy
+                    frame = [frame[piece] for piece in pieces(frame.size)] if step.in_pieces else frame
         except MemoryError as error:
             failure = Failure.of(error)
         except OSError as error:
