@@ -154,7 +154,7 @@ class Staging:
                 self.finish(calls.pop(), results)  # an interrupt may have left some of its outputs without theirs
             elif earlier := [payload for node in nodes if type(payload := node.payload) is Call]:
                 deadline.slice()  # an event loop, which has no time to give, leaves a chain to a thread
-                calls += reversed(earlier)
+                calls += reversed(dict.fromkeys(earlier))  # once each, for all of their outputs
             else:
                 self._queue_run(worker, calls.pop(), nodes, deadline)
 
