@@ -171,7 +171,7 @@ class Server:
             case control.Hello() as hello:
                 self._departures.watch(peer, header, hello.pid, hello.process)
                 host = str(header.get("Peer-Address")) if self._remote else None
-                emit(events.LeaseWanted(peer, hello, os.urandom(16), caller.principal, host))
+                emit(events.LeaseWanted(peer, hello, os.urandom(control.TOKEN_BYTES), caller.principal, host))
             case control.Goodbye():
                 emit(events.PeerLeft(peer))
             case control.ListBackends():

@@ -11,7 +11,7 @@ import pytest
 
 import tensorbroker as tb
 from support.decoders import decoder, greedy
-from support.pools import frozen, kill, output_of, run_python, start_python, until
+from support.pools import frozen, kill, output_of, run_python, start_python, status, until, with_startup
 from support.scripted import scripted
 from tensorbroker_protocol.messages import compute
 
@@ -198,6 +198,30 @@ def test_streams_go_on_across_a_killed_worker(backend, serve, monkeypatch):
         assert [x.logprob for x in seeded] == pytest.approx([x.logprob for x in expected], abs=1e-2)
         assert [first, *paused] == greedy(source, PROMPT, count)
         assert client.stats().recoveries == 1
+
+
+@pytest.mark.parametrize("fatal", ["stop - past > 1", "stop - past == 1"], ids=["its prompt", "its decoding"])
+def test_a_stream_that_kills_workers_fails_alone(serve, folder, fatal):
+    poison = f"""
+    from tensorbroker_worker.scheduling.sequences.steps import Steps
+    def start(self, step, *rest, usual=Steps.start):
+        for sequence, past, stop in zip(step.sequences, step.pasts, step.stops):
+            if sequence.sampling.seed == 13 and {fatal}:
+                os._exit(1)
+        return usual(self, step, *rest)
+    Steps.start = start"""
+    address = serve("--no-gpu", env=with_startup(folder, "serve", poison)).address
+    with tb.connect(address, backend="cpu"):
+        model = tb.onnx.load(source := decoder())
+
+        async def main():
+            streams = [tb.generate_async(model, PROMPT, 40, seed=seed) for seed in (1, 13, 2)]
+            return await asyncio.gather(*map(collect, streams), return_exceptions=True)
+
+        before, error, after = asyncio.run(main())
+        assert isinstance(error, tb.WorkerLost) and "killed a worker while it ran alone" in str(error)
+        assert before == after == greedy(source, PROMPT, 40)
+    assert status(address).workers[0].restarts == 2
 
 
 @pytest.fixture

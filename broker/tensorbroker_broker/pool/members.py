@@ -36,6 +36,7 @@ class Member:
     worker: Worker | None = None
     fallback: str | None = None
     blamed: bool = False
+    blamed_stream: int | None = None
     last_token: bytes | None = None  # a client may ask again before the broker sees its worker die
     told_workers: int = 0  # the number that fit it, as it last heard
     asked_to_move: float = -inf

@@ -135,8 +135,9 @@ class Pool:
                 self.workers[name].exited(how, now, hung=self.workers[name].ticks > self.policy.start_timeout)
                 self._wake_or_rest(self.workers[name])
                 self.members.vacate(self.workers[name])
-                if running in self.members.by_token:
-                    self.members.by_token[running].blamed = True
+                token, stream = control.split_running(running or b"")
+                if (culprit := self.members.by_token.get(token)) is not None:
+                    culprit.blamed, culprit.blamed_stream = stream is None, stream
             case events.BackendsWanted(peer):
                 if self.stopping_since is not None:
                     return [TellPeer(peer, control.Exiting(self._pid))]
@@ -220,7 +221,7 @@ class Pool:
         member.takes_advice, member.unreachable = hello.takes_advice, hello.unreachable
         if previous is not None:
             member.blamed, member.last_token = previous.blamed, previous.grant.token
-            member.asked_to_move = previous.asked_to_move
+            member.blamed_stream, member.asked_to_move = previous.blamed_stream, previous.asked_to_move
             # Only the first hello goes there, since a second may mean that the client could not reach it.
             if previous.worker is not previous.destination and now < member.asked_to_move + balance.ROUND_SECONDS:
                 member.destination = previous.destination
@@ -302,6 +303,7 @@ class Pool:
             memory_limit=min(filter(None, limits), default=None),
             by_operator=not self.policy.on_demand,
             workers=member.told_workers,
+            blamed_stream=member.blamed_stream,
         )
         member.blamed = False
         self.members.waiting.pop(member.peer, None)

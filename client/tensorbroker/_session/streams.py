@@ -4,7 +4,8 @@ A reader only takes the tokens that have come, and leaves a note when it wants m
 ask for, and another receives. So no reader waits for a lock, credit or a worker, and Ctrl-C never meets a socket.
 
 A stream is open on the worker only while it has tokens to come. After a pause, a lost worker or a fork, it is
-opened again under a new number, with its tokens so far.
+opened again under a new number, with its tokens so far. After a lost worker it starts alone, so that if it kills
+the next one too, the next lease names it.
 """
 
 import contextlib
@@ -223,6 +224,8 @@ class Streams:
             _ring([_end(stream, stream.deadline.timeout())])
         elif stream.ids and _is_whole(stream):
             _ring([_end(stream)])  # the process was forked just as its last token came
+        elif stream.number == self._connection.leases.current.blamed_stream:
+            _ring([_end(stream, Blamed("this text killed a worker while it ran alone, so it is not tried again"))])
         if stream.is_over:
             return 0
         stream.worker, stream.number, stream.allowed = worker, next(self._numbers), stream.wanted
@@ -234,6 +237,7 @@ class Streams:
             tokens=opening.tokens + np.array(stream.ids, "int32").tobytes(),
             allowed=opening.prompt_length + stream.allowed,
             timeout=left,
+            isolated=stream.failures > 0,
         )
         size = _OPENING_BYTES + len(step.tokens) + _NUMBER_BYTES * (len(step.ends) + len(step.sampling.logit_bias))
         size += sum([len(constant) for constant in step.inputs if isinstance(constant, bytes)])

@@ -118,6 +118,7 @@ class Generate(Record):
 
     `tokens` are int32: a prompt, and after `prompt_length` what an earlier stream has generated for it. The stream
     ends after one of `ends`, or once it has `most` tokens in all. It pauses while it has `allowed` in all.
+    If it is `isolated`, the steps for its first two tokens have the worker to themselves, as with Isolate.
     """
 
     stream: int
@@ -132,6 +133,7 @@ class Generate(Record):
     sampling: Sampling = Sampling()
     logprobs: bool = False
     timeout: float | None = None
+    isolated: bool = False
 
 
 class Allow(Record):

@@ -12,6 +12,7 @@ from tensorbroker_protocol.version import VERSION, mismatch, reworded
 BACKENDS = ("gpu", "software", "cpu")
 ENGINE_CHOICES = ("auto", "wgpu", "torch")
 OR_TORCH = 'For an NVIDIA card, PyTorch can serve instead: pip install "tensorbroker[torch]".'
+TOKEN_BYTES = 16
 MAX_REQUEST_BYTES = 2**14
 MAX_REPORT_BYTES = 2**23  # from a registered worker, whose Usage lists its clients
 MAX_LEASES = 32  # that a client is advised to take
@@ -138,7 +139,8 @@ class Lease(Record):
 
     `key` is the worker's public key; the store has the broker's. The host "*" in an address is the broker's.
     `memory_limit` is the lower of the client's and its key's. `by_operator`: no client started this pool on demand.
-    `workers` is how many of this backend fit the client, up to MAX_LEASES.
+    `workers` is how many of this backend fit the client, up to MAX_LEASES. `blamed_stream` is the number of its
+    last isolated stream that killed a worker.
     """
 
     token: bytes
@@ -153,6 +155,7 @@ class Lease(Record):
     memory_limit: int | None
     by_operator: bool
     workers: int = 1
+    blamed_stream: int | None = None
 
 
 class Advice(Record):
@@ -260,11 +263,24 @@ class Kill(Record):
 
 
 class Exited(Record):
-    """`running` is the token of the client whose work had the worker to itself, if that may have killed it."""
+    """`running` is the token of the client whose work had the worker to itself, if that may have killed it.
+
+    If that work was a stream, its number follows in 8 bytes, little-endian.
+    """
 
     worker: str
     how: str
     running: bytes | None
+
+
+def running_stream(token: bytes, stream: int) -> bytes:
+    return token + (stream % 2**64).to_bytes(8, "little")
+
+
+def split_running(running: bytes) -> tuple[bytes, int | None]:
+    """The token, and the stream's number."""
+    token, number = running[:TOKEN_BYTES], running[TOKEN_BYTES:][:8]
+    return token, int.from_bytes(number, "little") if number else None
 
 
 class Present(Record):

@@ -103,15 +103,8 @@ class Batcher:
     async def isolate(self, call: Call, blame_file: Path, token: bytes) -> None:
         """Run a call with the worker to itself, so that a crash names its cause."""
         job = call.job = self._job([call])
-        try:
-            await job.turn(Lane.ALONE)
-            blame_file.write_bytes(token)
-        except (Cancelled, OSError):
-            pass  # the run reports a cancellation, and a crash without the file only goes unblamed
-        await self._run_unqueued(job, call)
-        if self._lanes.scheduler.sole is call.caller.share:
-            blame_file.unlink(missing_ok=True)
-            self._lanes.scheduler.leave()
+        async with job.alone(blame_file, token):
+            await self._run_unqueued(job, call)
 
     async def _serve(self, model: Model, lane: Lane, clients: int) -> None:
         """One batch, from its turn to its answers. The waiting calls are of so many `clients`."""

@@ -1,9 +1,11 @@
 """Turns on the host and the device, as the scheduler hands them out."""
 
+import contextlib
 import select
-from collections.abc import Callable, Coroutine, Hashable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Sequence
 from dataclasses import dataclass
 from math import inf
+from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
@@ -167,6 +169,21 @@ class Job:
             self.waited(lane, asked)
         if self.cancelled:
             raise Cancelled("the work was cancelled")
+
+    @contextlib.asynccontextmanager
+    async def alone(self, blame_file: Path, running: bytes) -> AsyncIterator[None]:
+        """Have the worker to itself, so that a crash names its cause."""
+        try:
+            await self.turn(Lane.ALONE)
+            blame_file.write_bytes(running)
+        except (Cancelled, OSError):
+            pass  # the run reports a cancellation, and a crash without the file only goes unblamed
+        try:
+            yield
+        finally:
+            if self.lanes.scheduler.sole is self.shares[0]:
+                blame_file.unlink(missing_ok=True)
+                self.lanes.scheduler.leave()
 
     async def on_host(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run one slice of long NumPy work."""

@@ -100,7 +100,7 @@ class Scheduler(Generic[T]):
     def _may_start(self, share: Share, lane: Lane, ticket: T) -> bool:
         if self.sole not in (None, share) and ticket not in self.trials:
             return False
-        if lane is Lane.LONG and share in self.in_long_op:
+        if (lane is Lane.LONG and share in self.in_long_op) or (lane is Lane.ALONE and self.sole is not None):
             return False
         return not self._is_too_far_ahead(share, lane)
 

@@ -34,7 +34,7 @@ class Dropped(NamedTuple):
 
 class Calls:
     def __init__(self, lanes: Lanes, memory: Memory, models: Models, access: Access, blame_file: Path) -> None:
-        self._tasks, self._access, self._blame_file = lanes.tasks, access, blame_file
+        self._tasks, self._access, self.blame_file = lanes.tasks, access, blame_file
         self._memory, self.programs = memory, Programs(memory)
         self.batcher = Batcher(lanes, memory, self.programs)
         self.models = models
@@ -140,4 +140,4 @@ class Calls:
         session.add(call)
 
     def _start_isolated(self, token: bytes, call: CallWork) -> None:
-        self._tasks.begin(self.batcher.isolate(call, self._blame_file, token))
+        self._tasks.begin(self.batcher.isolate(call, self.blame_file, token))

@@ -1,19 +1,20 @@
 """The steps that open, allow and stop streams of tokens, and the decoders that serve them."""
 
 from collections.abc import Awaitable, Hashable
+from contextlib import AbstractAsyncContextManager
 from time import perf_counter
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tensorbroker_protocol.errors import Failure, OutOfMemory, ProtocolError, Unsupported
-from tensorbroker_protocol.messages import compute
+from tensorbroker_protocol.messages import compute, control
 from tensorbroker_protocol.ops.dtypes import scalar_width
 from tensorbroker_protocol.symbolic.symbols import LEAST, MOST
 from tensorbroker_worker.compiler.packing.builder import Unpackable
 from tensorbroker_worker.compiler.packing.decoder import decoder_of
 from tensorbroker_worker.loop.tasks import Signal
-from tensorbroker_worker.scheduling.lanes import Lanes
+from tensorbroker_worker.scheduling.lanes import Job, Lanes
 from tensorbroker_worker.scheduling.memory import Memory
 from tensorbroker_worker.scheduling.meters import Meter
 from tensorbroker_worker.scheduling.models import Model
@@ -108,6 +109,11 @@ class Streams:
 
     def fits_alone(self, decoder: Decoder) -> bool:
         return self._residency.fits_alone(decoder)
+
+    def alone(self, sequence: Sequence) -> AbstractAsyncContextManager[None]:
+        assert isinstance(sequence, Stream)
+        running = control.running_stream(sequence.owner.token, sequence.number)
+        return Job(self.host.lanes, [sequence.owner.share]).alone(self._calls.blame_file, running)
 
     def tell(self, step: Step, drawn: Drawn, numbers: list[int]) -> None:
         by_owner: dict[Session, list[int]] = {}

@@ -38,6 +38,9 @@ class Server(Protocol):
     def fits_alone(self, decoder: "Decoder") -> bool:
         """Would its weights and its cache's `wanted_bytes` fit if no other model were at work?"""
 
+    def alone(self, sequence: Sequence) -> contextlib.AbstractAsyncContextManager[None]:
+        """Have the worker to itself, so that a crash names this sequence."""
+
     def tell(self, step: Step, drawn: Drawn, numbers: list[int]) -> None:
         """Send these of a step's draws to their owners."""
 
@@ -131,7 +134,13 @@ class Decoder:
             await self._load()
         await self._resize_cache()
         step, before = self._next_step(), self._last
-        self._last = await self._start(step, before) if step.sequences else None
+        if step.sequences and step.sequences[0].is_isolated:
+            await self._await_last()
+            async with self._server.alone(step.sequences[0]):
+                self._last = await self._start(step, before)
+                await self._last
+        else:
+            self._last = await self._start(step, before) if step.sequences else None
         if before is not None:
             await before
         # A penalty counts the last token, so its step cannot be made before that is known.

@@ -148,7 +148,7 @@ class Scheduler:
             elif not sequence.has_ended:
                 sequence.tokens.append(token)
                 told.append(number)
-        if self._suspects and step.draws and len(step.sequences) == 1:
+        if self._suspects and step.draws and len(step.sequences) == 1 and not step.draws[0].is_isolated:
             step.draws[0].is_suspect = False
             self._suspects.pop(step.draws[0], None)
         return told

@@ -36,12 +36,18 @@ class Sequence:
         self.computed = 0  # the tokens that steps have been given since it last had no pages
         self.named = 0  # its first pages, which can be found by their prefixes
         self.turn = 0  # its place in the order of arrivals
-        self.is_suspect = False  # it was in a step that failed, and has had none alone since
+        self.is_suspect = request.isolated  # or it was in a step that failed, and has had none alone since
+        # Its first token comes of a prompt's kernels, and its second of those that decode.
+        self.isolated_until = self.length + 2 if request.isolated else 0
         self.has_ended = False
 
         self._root, self._prefixes = sha256(key).digest(), list[bytes]()
         self._repeated = set(self.tokens) if self.has_penalties else set()
         self._counts, self._counted = Counter[int](), request.prompt_length
+
+    @property
+    def is_isolated(self) -> bool:
+        return len(self.tokens) < self.isolated_until
 
     def prefixes(self, pages: int) -> list[bytes]:
         """For each of at least so many first pages, a digest of the key and of all tokens up to its end."""

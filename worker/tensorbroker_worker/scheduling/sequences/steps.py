@@ -104,6 +104,7 @@ class Steps:
         for sequence, past, stop in zip(step.sequences, step.pasts, step.stops):
             tokens[sequence.owner] += stop - past
         job, asker = _Job(self._lanes, tokens), step.sequences[0].owner
+        self._caller.isolated = step.sequences[0].is_isolated
         plan = await self.body.plan(job, body_sizes(len(step.ids)), asker, self._quota)
         # Shorter chunks of prompts cost less than other models' room, so this step fails and does not ask for that.
         if len(step.ids) > len(step.sequences):
@@ -143,7 +144,7 @@ class Steps:
         async def run() -> Run:
             has_run = False
             try:
-                if not self._quota.has_room(plan.peak_bytes):
+                if not (self._quota.has_room(plan.peak_bytes) or self._caller.isolated):
                     with self._cache.waiting():
                         await self._memory.wait_for_room([(self._quota, plan.peak_bytes)])
                 await self._runner.run(job, plan, (call,))
