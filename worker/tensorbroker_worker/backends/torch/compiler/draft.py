@@ -56,6 +56,13 @@ class Draft:
                 self.forms.append(self.steps.pop())
         return self._made[key]
 
+    def multiples(self, step: int, count: int) -> Operand:
+        """So many of a number, from 0 on, in int32. They are made once for the program."""
+        spec = Spec("int32", (step * (count - 1) + 1,))
+        if spec not in self._made:
+            self._made[spec] = self.add(None, "iota", spec, (), spec)
+        return self._made[spec]._replace(view=View((count,), (step,), 0))
+
     def dense(self, x: Operand, dtype: str, order: Order | None = None) -> Operand:
         """All of a stored value, in this dtype and order."""
         order = range(len(x.view.shape)) if order is None else order

@@ -7,8 +7,9 @@ from typing import Any
 
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_protocol.ops.graph import Graph
+from tensorbroker_protocol.ops.segments import PackedAttention
 from tensorbroker_protocol.ops.views import View
-from tensorbroker_worker.backends.torch.compiler import costs
+from tensorbroker_worker.backends.torch.compiler import costs, segments
 from tensorbroker_worker.backends.torch.compiler.draft import Draft, turned, turned_back
 from tensorbroker_worker.backends.torch.compiler.steps import HALVES, ROW_OPS, Operand, Planes, Step, Traits, whole
 
@@ -16,6 +17,8 @@ _ALIGNMENT = 16  # of a mask's rows, in elements
 _DEPTH_UNIT = 8  # of what a card's attention reads
 _VECTOR_KEYS = 16  # with fewer keys and no mask, the kernel for the CPU gives zeros for a query of NaN
 _MAX_HEADS = 2**16 - 1
+_MAX_TOKENS = 2**22
+OWN = __import__('os').environ.get('TB_OWN', 'float32').split()
 _MAX_ELEMENTS = 2**31 - 1
 _CHANNELS_LAST = (0, 2, 3, 1)
 # A convolution is cut between images, and a pool not at all. The expansions of longer ones are cut finer.
@@ -86,8 +89,10 @@ def over_planes(
     return draft.reshaped(turned_back(result, order), spec.shape)
 
 
-def attention(draft: Draft, index: int, attrs: Any, given: Sequence[Operand], spec: Spec) -> Operand:
-    """The kernels take two leading axes, and store their result as (first, queries, second, width)."""
+def attention(draft: Draft, traits: Traits, index: int, attrs: Any, given: Sequence[Operand], spec: Spec) -> Operand:
+    """PyTorch's kernels take two leading axes, and store their result as (first, queries, second, width)."""
+    if spec.dtype in OWN and (result := _as_texts(draft, traits, index, attrs, given, spec)):
+        return result
     batch, keys = spec.shape[:-2], given[1].view.shape[-2]
     operands = [x if _is_aligned(x.view) else draft.dense(x, x.dtype) for x in given[:3]]
     for mask in given[3:]:
@@ -109,6 +114,39 @@ def attention(draft: Draft, index: int, attrs: Any, given: Sequence[Operand], sp
         index, "attention", attrs, [query, *others], Spec(spec.dtype, (first, queries, second, spec.shape[-1]))
     )
     return draft.reshaped(turned(result, (0, 2, 1, 3)), spec.shape)
+
+
+def _as_texts(
+    draft: Draft, traits: Traits, index: int, attrs: Any, given: Sequence[Operand], spec: Spec
+) -> Operand | None:
+    """By the kernel for packed tokens, which takes half of the time of PyTorch's in float32.
+
+    None unless the texts lie end to end, and any mask is the same for all of a text's heads and queries.
+    """
+    (*batch, queries, width), (keys, depth) = spec.shape, given[1].view.shape[-2:]
+    if not segments.has_tiles(traits, spec.dtype, depth, width) or (attrs.causal and queries != keys):
+        return None
+    spread = [x.view.broadcast((*batch, *x.view.shape[-2:])) for x in given[:3]]
+    for cut in reversed(range(len(batch) + 1)):
+        texts, heads = prod(batch[:cut]), prod(batch[cut:])
+        order = (*range(cut), len(batch), *range(cut, len(batch)), len(batch) + 1)
+        views = [x.permuted(order).reshaped((texts * x.shape[-2], heads, x.shape[-1])) for x in spread]
+        operands = [x._replace(view=view) for x, view in zip(given, views) if view is not None]
+        if len(operands) < len(views) or texts * max(queries, keys) > _MAX_TOKENS:
+            continue
+        masks = [x.view.broadcast((*batch, queries, keys)) for x in given[3:]]
+        if any(size > 1 and step for x in masks for size, step in zip(x.shape[cut:-1], x.strides[cut:])):
+            continue
+        operands += [draft.multiples(length, texts + 1) for length in (queries, keys)]
+        for shape, strides, offset in masks:
+            of_keys = given[3]._replace(view=View((*shape[:cut], keys), (*strides[:cut], strides[-1]), offset))
+            bias = draft.derived("bias", keys, of_keys, Spec("float32", of_keys.view.shape))
+            operands.append(draft.reshaped(bias, (texts * keys,)))
+        packed = PackedAttention(attrs.scale, max(queries, keys), precision=attrs.precision)
+        packed = packed._replace(after=0) if attrs.causal else packed
+        result = draft.add(index, "packed_attention", packed, operands, Spec(spec.dtype, (texts * queries, heads, width)))
+        return turned_back(draft.reshaped(result, tuple([spec.shape[axis] for axis in order])), order)
+    return None
 
 
 def _is_aligned(view: View) -> bool:

@@ -198,7 +198,7 @@ class Lowering:
         else:
             attrs = ALL_OPS[op].attrs(*attrs)._replace(precision=precision)
         if op == "attention":
-            result = layers.attention(draft, index, attrs, given, own)
+            result = layers.attention(draft, self._traits, index, attrs, given, own)
         elif op in OVER_SEGMENTS:
             if op == "paged_attention":
                 given[:CACHE] = [_with_dense_rows(draft, x) for x in given[:CACHE]]

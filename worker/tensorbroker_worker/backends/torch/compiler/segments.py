@@ -87,12 +87,16 @@ def _filling(traits: Traits) -> int:
     return traits.multiprocessors * _SHARES
 
 
+def has_tiles(traits: Traits, dtype: str, depth: int, width: int) -> bool:
+    """Can attention over such heads run on tensor cores?"""
+    return has_tensor_cores(traits, dtype) and depth > 0 and max(depth, width) <= _LONGEST_HEAD
+
+
 def _takes_tiles(step: Step, traits: Traits) -> bool:
     query, *others = step.operands
     depth, width, dtype = query.view.shape[-1], step.spec.shape[-1], query.dtype
     has_short_strides = all(abs(n) * WIDTHS[x.dtype] < 2**31 for x in others for n in strides_of(x)[:1])
-    fits = depth > 0 and max(depth, width) <= _LONGEST_HEAD
-    return has_tensor_cores(traits, dtype) and has_short_strides and fits
+    return has_short_strides and has_tiles(traits, dtype, depth, width)
 
 
 def _attention(step: Step, schedule: _Schedule) -> Kernel:
