@@ -116,6 +116,36 @@ def overlap_copies_and_kernels():
         np.testing.assert_array_equal(results, table[batches[[0, 1, 3, 4]]])
 
 
+def step_a_state_that_keeps_moving():
+    """More tensors than one launch copies, of sizes that end within a chunk or span blocks. One does not move."""
+    rig, rng = Rig("torch"), np.random.default_rng(0)
+    arrays = [rng.integers(100, size=size, dtype="int8") for size in (1, 9001, 17, *range(130, 260), 1)]
+    specs, count = [Spec("int8", x.shape) for x in arrays], len(arrays)
+    nodes = [Node("input", x, (), x) for x in specs]
+    nodes += [Node("add", (), (n, count - 1), x) for n, x in enumerate(specs[:-1])]
+    outputs = tuple(range(count, len(nodes)))
+    code = rig.device.compiler().generate(Subgraph(Graph(nodes, outputs), outputs, tuple(range(count)), outputs))
+    program = rig.lanes.complete(rig.device.build(Job(rig.lanes, [Share(1)]), code))
+    *state, change = (rig.lanes.complete(rig.device.upload(*pair)) for pair in zip(specs, arrays))
+    history, weights = [], Inputs.of().weights
+    for step in range(1, 9):
+        if step == 6:
+            program.compute = None  # which only a run without a graph calls
+        inputs = Inputs.of(*state, change)
+        inputs.weights = weights
+        run = program.run(Job(rig.lanes, [Share(1)]), inputs, b"", Wanted(outputs[1:2]))
+        (_, fetched, *_), state, release = rig.lanes.complete(run)
+        np.testing.assert_array_equal(fetched, arrays[1] + arrays[-1] * np.int8(step))
+        release()
+        history.append(state)
+        rig.lanes.complete(rig.device.command(int))  # which follows any capture
+        while not program._replays[rig.device.main].is_open:
+            rig.lanes.complete(rig.device.command(int))
+    for step, buffers in enumerate(history, 1):
+        for buffer, first in zip(buffers, arrays):
+            np.testing.assert_array_equal(buffer.tensor.cpu(), first + arrays[-1] * np.int8(step))
+
+
 def run_during_a_capture():
     """The second run starts before the first one's graph is there, and ends after."""
     layer = Layer(rig := Rig("torch"), 2)

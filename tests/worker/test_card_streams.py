@@ -111,8 +111,8 @@ def test_runs_whose_copies_overlap_kernels_keep_their_own_inputs_results_and_fau
 
 
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
-def test_a_models_graph_is_captured_once_and_right_after_its_first_run(is_real):
-    drive(is_real, "run_during_a_capture")
+def test_a_graph_is_captured_once_for_a_model_and_serves_a_state_at_any_addresses(is_real):
+    drive(is_real, "run_during_a_capture", "step_a_state_that_keeps_moving")
 
 
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])

@@ -7,9 +7,10 @@ A port has the outputs, then the flags, then the inputs. So one copy brings the 
 takes the outputs and the flags back.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -38,15 +39,22 @@ def starts_of(sizes: Iterable[int]) -> list[int]:
     return [0, *accumulate(map(aligned, sizes))]
 
 
+class Graph(NamedTuple):
+    captured: torch.cuda.CUDAGraph
+    copied_in: Sequence[int]  # the positions of the inputs that it copies from wherever they lie. See `copies.py`
+
+
 class Replays:
     """One program's graphs on one stream, by the addresses of the inputs that they read in place."""
 
     def __init__(self, steps: int, is_model: bool) -> None:
         """A model's inputs never move, and its plans are made for sizes that keep coming."""
         self._patience = 1 + steps // _MODEL_STEPS_PER_WAIT if is_model else 2 + steps // _STEPS_PER_WAIT
-        self.graphs: Cache[Hashable, torch.cuda.CUDAGraph] = Cache(_PER_PROGRAM)
+        self.graphs: Cache[Hashable, Graph] = Cache(_PER_PROGRAM)
         # The part of a key that stands for the weights. Bytes remember their hash, so their length costs nothing.
         self.weight_marks: WeakKeyDictionary[WeightsToken, bytes] = WeakKeyDictionary()
+        self.marks: dict[int, int] = {}  # by position, of the inputs of the last run without a graph
+        self.moving: frozenset[int] = frozenset()  # the positions of those that graphs copy
         self.is_open = True  # false during a capture, and for good if one has failed
         self._seen: Cache[Hashable, int] = Cache(_REMEMBERED)
         self._captures = 0.0  # that replays have not yet paid for

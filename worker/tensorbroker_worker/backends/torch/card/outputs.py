@@ -18,12 +18,18 @@ class Outputs:
 
     def __init__(self, card: CardDevice, code: Code) -> None:
         self._card, self._outputs = card, [(node, spec) for node, _, spec in code.outputs]
+        self._written = code.overwrites
         flags = Spec("bool", (len(code.faults),))
         # A write in place stays where it is.
         starts = starts_of([spec.nbytes * (node not in code.overwrites) for node, spec in self._outputs])
         self._places = list(zip([*(spec for _, spec in self._outputs), flags], starts))
         self.exits = [start - starts[-1] for start in starts]  # where a graph leaves each, from its port's entry
         self.port_bytes = starts[-1] + flags.size
+
+    def new_tensors(self) -> list[Tensor | None]:
+        """One for each output that is no write in place."""
+        empty, written = self._card.empty, self._written
+        return [None if node in written else empty(spec.size, spec.dtype) for node, spec in self._outputs]
 
     def read_port(self, reader: Channel, address: int, wanted: Wanted) -> tuple[list[Array | None], Block]:
         """Like `read`, for outputs that lie as in a port, from this address on. One copy can bring them all."""

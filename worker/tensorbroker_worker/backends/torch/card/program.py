@@ -7,8 +7,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from torch import Event, Tensor
-from torch.cuda import CUDAGraph
+from torch import Event, Tensor, empty_like
 
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.ops.dtypes import COMPLEX, Array
@@ -16,12 +15,14 @@ from tensorbroker_protocol.ops.routines import ROUTINES
 from tensorbroker_worker.backends.interface import JobControl, Lane, Results, Setup, Wanted, cache_budget
 from tensorbroker_worker.backends.rows import Inputs, joined, placed
 from tensorbroker_worker.backends.subgraph import NodeError
+from tensorbroker_worker.backends.torch.card import copies
 from tensorbroker_worker.backends.torch.card.device import CardDevice
 from tensorbroker_worker.backends.torch.card.errors import is_lack_of_memory
 from tensorbroker_worker.backends.torch.card.graphs import (
     ENTRY_BYTES,
     EXIT_BYTES,
     READ_BYTES,
+    Graph,
     Replays,
     aligned,
     starts_of,
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 Pieces = Sequence[tuple[int, Any]]  # buffers, each with its offset
 
 _MODULE_BYTES = 2**17
+_FEW_OUTPUTS = 4  # which are copied from the port one by one
 # A smaller copy takes less time than the calls that would put it beside the kernels.
 _RELAYED_BYTES = 2**18
 # A graph cannot be cut into slices. A longer program gains little from one.
@@ -58,15 +60,16 @@ class Card(CardDevice):
 
     async def build(self, job: JobControl, code: Code) -> "CardProgram":
         texts = list({step.attrs.text for step in code.steps if step.op == "fused"})
-        compiling, before = [], job.compiles
-        for text in texts:
-            if (module := self._modules.get(text)) is None:
-                module = self._modules.put(text, self.tasks.compile(Module, text, self.capability))
-                job.compiles += 1
-            compiling.append(module)
-        program = await self.tasks.think(CardProgram, self, code, dict(zip(texts, await finish_all(compiling))))
-        program.code_bytes = _MODULE_BYTES * (job.compiles - before)
+        job.compiles += (compiles := sum([text not in self._modules for text in texts]))
+        modules = dict(zip(texts, await finish_all([self.module(text) for text in texts])))
+        program = await self.tasks.think(CardProgram, self, code, modules)
+        program.code_bytes = _MODULE_BYTES * compiles
         return program
+
+    def module(self, text: str) -> Signal[Module]:
+        if (module := self._modules.get(text)) is None:
+            module = self._modules.put(text, self.tasks.compile(Module, text, self.capability))
+        return module
 
 
 def _weight_marks(inputs: Inputs) -> bytes:
@@ -91,8 +94,12 @@ class CardProgram(Program):
         self._input_bytes = [spec.nbytes for _, spec in self._inputs]
         self._outputs, self._clear_flags = Outputs(card, code), bytes(aligned(len(code.faults)))
         self._seconds, self._read_runs = self.estimate, 0
+        self._copied_bytes, size = copies.affordable_bytes(code, card.traits), self._outputs.port_bytes
+        self._may_copy_out = (len(code.outputs) > _FEW_OUTPUTS or size > EXIT_BYTES) and size < self._copied_bytes
+        self._entry_bytes = ENTRY_BYTES - copies.ADDRESS_BYTES * (len(code.inputs) + len(code.outputs))
+        self._copier: Module | None = None  # which its graphs need to stay loaded
         self._takes_graphs = not (
-            self._outputs.port_bytes > EXIT_BYTES
+            (size > EXIT_BYTES and not self._may_copy_out)
             or self.estimate > (_STEP_GRAPH_SECONDS if code.has_state else _GRAPH_SECONDS)
             or any(step.op in ROUTINES for step in code.steps)
             or any(step.op in REDONE_ON_HOST and step.spec.dtype in COMPLEX for step in code.steps)
@@ -110,7 +117,7 @@ class CardProgram(Program):
         brought = [position for position in inputs.changing if type(inputs[position]) is list]
         starts = starts_of([len(head), *map(self._input_bytes.__getitem__, brought)])
         try:
-            if starts[-1] > ENTRY_BYTES:
+            if starts[-1] > self._entry_bytes:
                 starts = starts_of([len(head)])
                 while brought:
                     spec = self._inputs[position := brought.pop()][1]
@@ -122,18 +129,25 @@ class CardProgram(Program):
             is_stateless = len(brought) == len(inputs.changing) and wanted.keep == ()
             is_beside = job.model is not None and is_stateless and self._may_leave_main
             stream = card.streams.of(job.model) if is_beside else card.main
+            is_read = self._is_read_whole and wanted.keep == ()
+            copies_out = self._may_copy_out and not is_read
             # A write in place may have been done in part, so it cannot be tried again.
             for _ in range(1 if self.code.overwrites else 2):
                 try:
-                    if not job.traces and (graph := self._graph(stream, inputs)) is not None:
+                    if not job.traces and (graph := self._graph(stream, inputs, copies_out)) is not None:
                         clearings = stream.graphs.clearings
                         await job.turn(stream.lane)
                         # It may have gone meanwhile, with its weights' forms.
                         if stream.graphs.clearings == clearings:
-                            if self._is_read_whole and wanted.keep == ():
-                                return await self._replay_and_read(job, stream, graph, pieces, starts[-1], wanted)
-                            return await self._replay(job, graph, inputs, pieces, wanted)
-                    return await self._launch(job, stream, inputs, pieces, starts, wanted)
+                            made = self._outputs.new_tensors() if copies_out else ()
+                            sent = pieces
+                            if made or graph.copied_in:
+                                listed = [*[inputs[at].tensor for at in graph.copied_in], *made]
+                                sent = [*pieces, (starts[-1], copies.table_of(listed))]
+                            if is_read:
+                                return await self._replay_and_read(job, stream, graph, sent, starts[-1], wanted)
+                            return await self._replay(job, graph, inputs, sent, made, wanted)
+                    return await self._launch(job, stream, inputs, pieces, starts, wanted, copies_out)
                 except RuntimeError as error:
                     if not is_lack_of_memory(error):
                         raise
@@ -143,25 +157,38 @@ class CardProgram(Program):
             for buffer in uploaded:
                 buffer.release()
 
-    def _graph(self, stream: Stream, inputs: Inputs) -> CUDAGraph | None:
+    def _graph(self, stream: Stream, inputs: Inputs, copies_out: bool) -> Graph | None:
         replays = self._replays.get(stream)
-        return None if replays is None else replays.graphs.get(self._key(stream, replays, inputs))
+        return None if replays is None else replays.graphs.get(self._key(stream, replays, inputs, copies_out))
 
-    def _key(self, stream: Stream, replays: Replays, inputs: Inputs) -> Hashable:
+    def _key(self, stream: Stream, replays: Replays, inputs: Inputs, copies_out: bool) -> Hashable:
         if (weights := replays.weight_marks.get(inputs.weights)) is None:
             weights = replays.weight_marks[inputs.weights] = _weight_marks(inputs)
             # New weights may lie where a graph's old ones did, and their upload may still be under way.
             stream.wait_for(self._card.main)
-        return weights, *[None if type(given := inputs[at]) is list else given.mark for at in inputs.changing]
+        moving = replays.moving
+        marks = [
+            None if type(x := inputs[at]) is list else -1 if at in moving else x.mark for at in inputs.changing
+        ]
+        return weights, copies_out, *marks
 
-    def _start(self, job: JobControl, stream: Stream, graph: CUDAGraph) -> None:
-        stream.replay(graph)
+    def _note_moves(self, replays: Replays, inputs: Inputs) -> None:
+        """Later graphs copy the inputs that have ever moved, as long as those are few enough bytes."""
+        written = set(self.code.overwrites.values())
+        marks = {at: x.mark for at in inputs.changing if type(x := inputs[at]) is not list and at not in written}
+        moving = replays.moving | {at for at, mark in marks.items() if replays.marks.get(at, mark) != mark}
+        replays.marks = marks
+        if sum(map(self._input_bytes.__getitem__, moving)) < self._copied_bytes:
+            replays.moving = moving
+
+    def _start(self, job: JobControl, stream: Stream, graph: Graph) -> None:
+        stream.replay(graph.captured)
         self._replays[stream].note_replay()
         self.lane = stream.lane
         job.dispatches += self.dispatches
 
     async def _replay_and_read(
-        self, job: JobControl, stream: Stream, graph: CUDAGraph, pieces: Pieces, size: int, wanted: Wanted
+        self, job: JobControl, stream: Stream, graph: Graph, pieces: Pieces, size: int, wanted: Wanted
     ) -> Results:
         """All outputs come back with the run and none stays, as is always so on a model's stream."""
         card, outputs, entry = self._card, self._outputs, stream.graphs.entry
@@ -195,13 +222,20 @@ class CardProgram(Program):
         )
 
     async def _replay(
-        self, job: JobControl, graph: CUDAGraph, inputs: Inputs, pieces: Pieces, wanted: Wanted
+        self,
+        job: JobControl,
+        graph: Graph,
+        inputs: Inputs,
+        pieces: Pieces,
+        made: Sequence[Tensor | None],
+        wanted: Wanted,
     ) -> Results:
+        """The graph copies its outputs to the tensors that have been `made`, if there are any."""
         card, entry = self._card, self._card.main.graphs.entry
         must_wait, began = card.send(card.main, entry, pieces), card.main.mark(True)
         self._start(job, card.main, graph)
-        addresses = [entry + start for start in self._outputs.exits]
-        tensors: list[Tensor | None] = [None] * len(addresses)
+        tensors: list[Tensor | None] = [*(made or [None] * len(self.code.outputs)), None]
+        addresses = [entry + start if x is None else x.data_ptr() for x, start in zip(tensors, self._outputs.exits)]
         for number, (node, _, _) in enumerate(self.code.outputs if self.code.overwrites else ()):
             if (position := self.code.overwrites.get(node)) is not None:
                 tensors[number] = tensor = inputs[position].tensor
@@ -209,7 +243,14 @@ class CardProgram(Program):
         return await self._finish(job, inputs, addresses, tensors, wanted, must_wait, began)
 
     async def _launch(
-        self, job: JobControl, stream: Stream, inputs: Inputs, pieces: Pieces, starts: Sequence[int], wanted: Wanted
+        self,
+        job: JobControl,
+        stream: Stream,
+        inputs: Inputs,
+        pieces: Pieces,
+        starts: Sequence[int],
+        wanted: Wanted,
+        copies_out: bool,
     ) -> Results:
         """Start each kernel on the main stream. A graph that falls due is for `stream`."""
         card, started, weights = self._card, perf_counter(), await self.weights(job, inputs)
@@ -224,9 +265,11 @@ class CardProgram(Program):
                 replays = self._replays[stream] = Replays(len(self.code.steps), is_model)
                 stream.graphs.programs.add(replays)
             replays.weight_marks.pop(inputs.weights, None)  # a weight's first form changes its mark
-            if replays.is_due(key := self._key(stream, replays, inputs)):
+            self._note_moves(replays, inputs)
+            if replays.is_due(key := self._key(stream, replays, inputs, copies_out)):
                 replays.is_open = False
-                card.tasks.start(self._capture(stream, key, _resident(inputs), forms, starts))
+                moving = [at for at in sorted(replays.moving) if type(inputs[at]) is not list]
+                card.tasks.start(self._capture(stream, key, _resident(inputs), forms, starts, moving, copies_out))
         outputs = [*(values[value] for _, value, _ in self.code.outputs), values[FLAGS]]
         addresses = [output.data_ptr() for output in outputs]
         return await self._finish(job, inputs, addresses, outputs, wanted, must_wait, None)
@@ -285,25 +328,44 @@ class CardProgram(Program):
         resident: Sequence[Tensor | None],
         weights: Values,
         starts: Sequence[int],
+        copied_in: Sequence[int],
+        copies_out: bool,
     ) -> None:
         def work() -> None:
             port, entry = stream.graphs.port, stream.graphs.exit_bytes
-            exits = [
-                (value, port[entry + start :][: spec.nbytes].view(HELD[spec.dtype]))
+            table, given = port[entry + starts[-1] :], list(resident)
+            outputs = [
+                (value, spec, entry + start)
                 for (node, value, spec), start in zip(self.code.outputs, self._outputs.exits)
-                if spec.size and node not in self.code.overwrites
+                if node not in self.code.overwrites
             ]
+            exits = [
+                (value, port[start:][: spec.nbytes].view(HELD[spec.dtype]))
+                for value, spec, start in outputs
+                if spec.size and not copies_out
+            ]
+            for at in copied_in:
+                given[at] = empty_like(given[at])
+            if self._copier is not None:
+                table = copies.start(self._copier, table, [given[at] for at in copied_in], is_from_table=True)
             # A fused kernel stores its result where it finds a tensor, and any other step puts its own there.
-            values = dict(exits) | self._values(resident, port[entry:], starts) | weights
+            values = dict(exits) | self._values(given, port[entry:], starts) | weights
+            given.clear()
             self.make_missing_forms(values)
             self.perform(self.calls, values)
             for value, place in exits:
                 if values[value] is not place:
                     as_bytes(place).copy_(as_bytes(values[value]))
+            if self._copier is not None and copies_out:
+                copies.start(self._copier, table, [values[value] for value, _, _ in outputs], is_from_table=False)
 
         card, replays = self._card, self._replays[stream]
         try:
-            replays.graphs.put(key, await card.command(stream.graphs.capture, work))
+            if self._copier is None and (copied_in or copies_out):
+                copier = await card.module(copies.NOTHING.attrs.text)
+                await card.command(copier.launch, copies.NOTHING, card.empty(1, "uint8"))  # which loads it
+                self._copier = copier
+            replays.graphs.put(key, Graph(await card.command(stream.graphs.capture, work), copied_in))
         except Exception as error:
             if not is_lack_of_memory(error):  # it may fit later
                 log.exception("a graph could not be captured")
