@@ -71,6 +71,10 @@ class BufferPool:
             raise
         return buffers
 
+    def are_free(self, buffers: list[Buffer]) -> bool:
+        self.settle()
+        return all(map(_is_free, buffers))
+
     def acquire_again(self, buffers: list[Buffer]) -> list[Buffer]:
         """Buffers of the same sizes, and the very same where they are free, so their bind groups are ready.
 

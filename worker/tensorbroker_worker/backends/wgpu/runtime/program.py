@@ -1,5 +1,6 @@
 """A subgraph, ready to run on the device: it takes buffers, submits its kernels in slices, and reads back."""
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import pairwise
@@ -32,6 +33,7 @@ from tensorbroker_worker.backends.wgpu.runtime.transfers import Transfers
 from tensorbroker_worker.loop.tasks import Signal, Tasks
 
 _READBACKS = 8
+_BINDINGS = 4
 _CACHED_DISPATCHES = range(3, 2**11)  # to encode more in one go would hold up other clients
 # The driver serves no thread while it makes a buffer, for about 25 ms a GiB. So after a large one, the requests
 # that it held up get time to be answered.
@@ -52,6 +54,12 @@ class Resources(NamedTuple):
     pace: DevicePace
 
 
+class _Known(NamedTuple):
+    binding: Binding
+    weights: WeightsToken
+    numbers: list[int | None]  # of the changing inputs' buffers
+
+
 class DeviceProgram(Executable):
     lane = Lane.DEVICE
 
@@ -69,7 +77,7 @@ class DeviceProgram(Executable):
         self._names = [dispatch.name for dispatch in code.dispatches]
         self._continues = {number for number, dispatch in enumerate(code.dispatches) if dispatch.continues}
         self._readbacks: Cache[Collection[int], Readback] = Cache(_READBACKS)
-        self._last: tuple[Binding, WeightsToken, list[int | None]] | None = None
+        self._recent: deque[_Known] = deque(maxlen=_BINDINGS)  # the newest first
 
     @property
     def seconds(self) -> float:
@@ -131,25 +139,33 @@ class DeviceProgram(Executable):
         self._device.transfers.give_back(staging, native.READBACK)
 
     def _bind(self, inputs: Inputs) -> Binding:
-        """Acquire a run's buffers. A repeated run looks at none of its weights."""
-        pool, own = self._device.pool, None
+        """Acquire a run's buffers. A repeated run looks at none of its weights.
+
+        A state that each run replaces takes turns among a few sets of buffers, so such runs repeat too.
+        """
+        pool, recent = self._device.pool, self._recent
         numbers = [None if type(x) is list else x.number for x in map(inputs.__getitem__, inputs.changing)]
-        last, weights, last_numbers = self._last or (None, None, None)
-        is_repeat = weights is inputs.weights and numbers == last_numbers
-        if last is not None and is_repeat and (own := pool.acquire_again(last.own)) is last.own:
-            return last
         brought = [position for position, number in zip(inputs.changing, numbers) if number is None]
-        if last is not None and last.intake.brought == brought:
-            intake, own = last.intake, own or pool.acquire_again(last.own)
+        alike = [known for known in recent if known.binding.intake.brought == brought]
+        free = [known for known in alike if pool.are_free(known.binding.own)]
+        for known in free:
+            if known.weights is inputs.weights and known.numbers == numbers:
+                pool.acquire_again(known.binding.own)
+                return known.binding
+        last = (free or alike)[0].binding if alike else None
+        if last is not None:
+            intake, own = last.intake, pool.acquire_again(last.own)
         else:
             intake = Intake(self._input_specs, brought)
             own = pool.acquire_all([*map(pool.rounded, intake.sizes), *self._sizes])
         try:
-            binding = Binding(self._launches, inputs, intake, own, self._fault, last)
+            binding = Binding(
+                self._launches, inputs, intake, own, self._fault, recent[0].binding if recent else None
+            )
         except BaseException:
             pool.release_all(own, ())
             raise
-        self._last = (binding, inputs.weights, numbers)
+        recent.appendleft(_Known(binding, inputs.weights, numbers))
         return binding
 
     async def _fill(self, job: JobControl, buffer: Buffer, spec: Spec, rows: Rows) -> None:
