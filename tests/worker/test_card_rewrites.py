@@ -124,11 +124,11 @@ def test_an_encoders_layer_takes_seven_kernels_and_one_for_each_epilogue_that_do
 ):
     kernels = card.kernels(lambda *given: encoder(*given, tanh), X, ENCODER, precision)
     gelu = [] if has_epilogue else ["elementwise"]
-    bias = [] if "16" in precision else ["add"]
+    # A program makes its texts' boundaries once, for all layers.
+    attention = ["attention"] if "16" in precision else ["add", "iota", "packed_attention"]
     assert kernels[1:] == [
         "matmul",
-        *bias,
-        "attention",
+        *attention,
         "matmul",
         "normalise",
         "matmul",
@@ -321,6 +321,15 @@ def test_kernels_that_read_one_value_and_not_each_other_share_a_launch(card):
     assert card.kernels(function, X, seeded((24, 5)), "highest") == ["normalise | sin", "matmul", "matmul"]
 
 
+def test_many_rows_of_float32_get_their_bias_in_the_product_if_only_attention_reads_them(card):
+    def function(n, x, w, b):
+        heads = (x @ w + b).reshape(64, 16, WIDTH)
+        return n.attention(heads[..., :8], heads[..., 8:16], heads[..., 16:])
+
+    x, *weights = seeded((1024, 8), (8, WIDTH), ROW, scale=0.5)
+    assert card.kernels(function, x, weights, "highest") == ["matmul", "iota", "packed_attention"]
+
+
 def spelt_out(n, x, gain):
     x = x - x.mean(-1, keepdims=True)
     x = x / n.xp.sqrt((x * x).mean(-1)[:, None] + 1e-5) * gain
@@ -359,3 +368,26 @@ def test_totals_of_totals_are_spread_over_their_own_rows(card):
         return x - (tops - tops.mean(-1, keepdims=True))[..., None]
 
     assert "total" in card.kernels(function, *seeded((2, WIDTH, WIDTH + 1)), [], "highest")
+
+
+@pytest.mark.parametrize(
+    ("order", "mask", "causal", "kernel"),
+    [
+        ((0, 2, 1, 3), None, True, "packed_attention"),
+        ((0, 1, 2, 3), (3, 1, 1, 9), False, "packed_attention"),
+        ((0, 2, 1, 3), (3, 1, 9, 9), False, "attention"),
+    ],
+)
+def test_a_batch_in_float32_takes_the_kernel_for_packed_texts_if_they_lie_so(card, order, mask, causal, kernel):
+    heads = seeded((3, 2, 9, 16), scale=1)[0]
+    shown = np.random.default_rng(0).random(mask or (9, 9)) < (0.6 if mask else 1)
+    shown[..., 0] = True
+
+    def function(n, stored, shown):
+        x = n.xp.permute_dims(stored, order)
+        if n is OURS:
+            return n.attention(x, x, x[..., ::-1][..., :8], shown > 0 if mask else None, causal=causal)
+        hidden = (shown == 0) | (causal & ~np.tri(9, dtype=bool))
+        return n.softmax(np.where(hidden, -np.inf, x @ x.mT / 4)) @ x[..., ::-1][..., :8]
+
+    assert kernel in card.kernels(function, heads.transpose(order).copy(), [shown.astype("float32")], "highest")

@@ -18,7 +18,7 @@ _DEPTH_UNIT = 8  # of what a card's attention reads
 _VECTOR_KEYS = 16  # with fewer keys and no mask, the kernel for the CPU gives zeros for a query of NaN
 _MAX_HEADS = 2**16 - 1
 _MAX_TOKENS = 2**22
-OWN = __import__('os').environ.get('TB_OWN', 'float32').split()
+OWN = __import__("os").environ.get("TB_OWN", "float32").split()
 _MAX_ELEMENTS = 2**31 - 1
 _CHANNELS_LAST = (0, 2, 3, 1)
 # A convolution is cut between images, and a pool not at all. The expansions of longer ones are cut finer.
@@ -89,7 +89,9 @@ def over_planes(
     return draft.reshaped(turned_back(result, order), spec.shape)
 
 
-def attention(draft: Draft, traits: Traits, index: int, attrs: Any, given: Sequence[Operand], spec: Spec) -> Operand:
+def attention(
+    draft: Draft, traits: Traits, index: int, attrs: Any, given: Sequence[Operand], spec: Spec
+) -> Operand:
     """PyTorch's kernels take two leading axes, and store their result as (first, queries, second, width)."""
     if spec.dtype in OWN and (result := _as_texts(draft, traits, index, attrs, given, spec)):
         return result
@@ -144,7 +146,9 @@ def _as_texts(
             operands.append(draft.reshaped(bias, (texts * keys,)))
         packed = PackedAttention(attrs.scale, max(queries, keys), precision=attrs.precision)
         packed = packed._replace(after=0) if attrs.causal else packed
-        result = draft.add(index, "packed_attention", packed, operands, Spec(spec.dtype, (texts * queries, heads, width)))
+        result = draft.add(
+            index, "packed_attention", packed, operands, Spec(spec.dtype, (texts * queries, heads, width))
+        )
         return turned_back(draft.reshaped(result, tuple([spec.shape[axis] for axis in order])), order)
     return None
 

@@ -18,6 +18,7 @@ from tensorbroker_worker.backends.torch.compiler.steps import HALVES, POINTWISE,
 # cuBLAS has only the GELU of tanh. It stands in for erf's only where rounding costs more than the difference. In
 # trained encoders that is a quarter of bfloat16's error, but twice float16's.
 _COARSER_THAN_TANH = ("bfloat16",)
+_MANY_ROWS = 1024
 
 
 def rewritten(subgraph: Subgraph, traits: Traits) -> Subgraph:
@@ -90,16 +91,21 @@ def _add_epilogues(editor: Editor) -> None:
     """A narrow product takes over its bias, and a GELU after that, where only such products read the result.
 
     So it does where the sum is read in parts on its way to such products, as by rotary positions. Anywhere else the
-    bias joins the next kernel for nothing, and is not rounded there. In float32, cuBLAS has slower kernels for a
-    product with a bias than for the two apart.
+    bias joins the next kernel for nothing, and is not rounded there. In float32, cuBLAS's kernels for a product with
+    a bias are no faster than the two apart, unless the rows are many and the sum would be a pass of its own.
     """
     nodes = editor.nodes
     for index, node in editor.each("matmul"):
         (a, b), precision = node.operands, precision_of(node, editor.traits)
         is_matrix = prod(nodes[b].spec.shape[:-2]) == 1 and nodes[b].spec.size
-        if precision not in HALVES or not is_matrix or (bias := editor.bias(index)) is None:
+        if not is_matrix or (bias := editor.bias(index)) is None:
             continue
         end, gelu = bias[0], None
+        if precision not in HALVES:
+            is_large = node.spec.dtype == "float32" and prod(node.spec.shape[:-1]) >= _MANY_ROWS
+            readers = {nodes[reader].op for reader, _ in editor.uses(end)}
+            if not (precision == "highest" and is_large and readers <= {"attention", "packed_attention"}):
+                continue
         found = editor.only_reader(end, "gelu")
         if found and (nodes[found[0]].attrs.tanh or precision in _COARSER_THAN_TANH):
             end, gelu = found[0], nodes[found[0]].attrs
