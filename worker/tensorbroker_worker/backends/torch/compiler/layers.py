@@ -18,7 +18,7 @@ _DEPTH_UNIT = 8  # of what a card's attention reads
 _VECTOR_KEYS = 16  # with fewer keys and no mask, the kernel for the CPU gives zeros for a query of NaN
 _MAX_HEADS = 2**16 - 1
 _MAX_TOKENS = 2**22
-OWN = __import__("os").environ.get("TB_OWN", "float32").split()
+
 _MAX_ELEMENTS = 2**31 - 1
 _CHANNELS_LAST = (0, 2, 3, 1)
 # A convolution is cut between images, and a pool not at all. The expansions of longer ones are cut finer.
@@ -93,7 +93,7 @@ def attention(
     draft: Draft, traits: Traits, index: int, attrs: Any, given: Sequence[Operand], spec: Spec
 ) -> Operand:
     """PyTorch's kernels take two leading axes, and store their result as (first, queries, second, width)."""
-    if spec.dtype in OWN and (result := _as_texts(draft, traits, index, attrs, given, spec)):
+    if spec.dtype == "float32" and (result := _as_texts(draft, traits, index, attrs, given, spec)):
         return result
     batch, keys = spec.shape[:-2], given[1].view.shape[-2]
     operands = [x if _is_aligned(x.view) else draft.dense(x, x.dtype) for x in given[:3]]
