@@ -154,6 +154,22 @@ def test_a_layer_names_what_does_not_fit(cpu, call, cause):
         eval(f"tb.nn.{call}", {"tb": tb, "x": tb.asarray(A)})
 
 
+@pytest.mark.parametrize(
+    ("shape", "each", "options"),
+    [
+        ((2, 40, 70, 60), 1, {"padding": ((1, 1), (2, 0))}),
+        ((1, 33, 21, 20), 1, {"stride": (1, 2), "dilation": (2, 1)}),
+        ((3, 16, 12, 40), 1, {"stride": (2, 1), "dilation": (1, 3)}),
+        ((2, 64, 40, 3), 1, {}),
+        ((1, 16, 12, 12), 2, {}),
+    ],
+)
+def test_depthwise_convolutions_of_many_channels_on_the_host(cpu, shape, each, options):
+    a, w = sample(shape), sample((shape[1] * each, 1, 4, 3), seed=1)
+    a[0, 1, 5, 2] = np.nan
+    same(tb.nn.conv2d(a, w, groups=shape[1], **options), convolved(a, w, groups=shape[1], **options))
+
+
 def test_depthwise_convolutions_and_pools_over_many_windows(client):
     a, w = sample((2, 8, 20, 20)), sample((8, 1, 3, 3), seed=1)
     for stride in (1, 3):

@@ -47,7 +47,7 @@ def _send(number: int, errand: Callable[[], None]) -> None:
     helper.errands.put(errand)
 
 
-def do_all(jobs: Iterable[Callable[[], object]], nbytes: int) -> None:
+def do_all(jobs: Iterable[Callable[[], object]], nbytes: int, most_threads: int = THREADS) -> None:
     """Do jobs side by side, on as many threads as their bytes are worth. The first error ends those not yet begun.
 
     The caller works too, and waits for no one to wake. So this also works in a process that is exiting.
@@ -68,7 +68,7 @@ def do_all(jobs: Iterable[Callable[[], object]], nbytes: int) -> None:
                     errors.append(error)
                     waiting.clear()
 
-    locks = [threading.Lock() for _ in range(min(THREADS - 1, len(waiting) - 1, nbytes // (2 * _PIECE_BYTES)))]
+    locks = [threading.Lock() for _ in range(min(most_threads - 1, len(waiting) - 1, nbytes // (2 * _PIECE_BYTES)))]
     try:
         for number, lock in enumerate(locks):
             _send(number, partial(work, lock))

@@ -222,6 +222,12 @@ def thread_limits(count: int) -> dict[str, str]:
     return dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), str(count))
 
 
+def thread_limit() -> int:
+    """How many threads this process may compute on."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return min(usable_cores(), int(given) or 1) if given.isdecimal() else usable_cores()
+
+
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The cores that this process may keep busy, which its affinity or a container can set below the machine's."""
     if not _LINUX:

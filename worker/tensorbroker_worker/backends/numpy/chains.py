@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from math import prod
 from typing import Any
 
@@ -12,9 +13,9 @@ from tensorbroker_protocol.ops.elementwise import ELEMENTWISE
 from tensorbroker_protocol.ops.graph import Node
 from tensorbroker_worker.backends.numpy.kernels import kernel
 from tensorbroker_worker.backends.numpy.pieces import InPieces, Pieces
+from tensorbroker_worker.backends.numpy.threads import BLOCK_ELEMENTS, THREADS, for_each
 
 _MIN_ELEMENTS = 2**18
-_BLOCK_ELEMENTS = 2**15
 _MAX_OPS = 32
 
 
@@ -37,14 +38,18 @@ class Chain(InPieces):
     def pieces(self, *leaves: Array, out: Array | None = None) -> Pieces:
         result = np.empty(self._spec.shape, self._spec.dtype) if out is None else out
         # NumPy has faster loops for an operand that is one number, so those stay as they are.
-        values: dict[int, Any] = {index: x.reshape(()) for index, x in zip(self.leaves, leaves) if x.size == 1}
+        numbers: dict[int, Any] = {index: x.reshape(()) for index, x in zip(self.leaves, leaves) if x.size == 1}
         spread = [(i, np.broadcast_to(x, result.shape)) for i, x in zip(self.leaves, leaves) if x.size != 1]
-        for key in _blocks(result.shape):
-            for index, leaf in spread:
-                values[index] = leaf[key]
+
+        def compute(key: tuple[int | slice, ...]) -> None:
+            values = numbers | {index: leaf[key] for index, leaf in spread}
             for index, function, operands in self._steps:
                 values[index] = function(*[values[operand] for operand in operands])
             result[key] = values[self.members[-1]]
+
+        blocks, block_bytes = _blocks(result.shape), BLOCK_ELEMENTS * result.itemsize * len(self._steps)
+        while some := list(islice(blocks, 2 * THREADS)):
+            for_each(compute, some, len(some) * block_bytes)
             yield
         return result
 
@@ -81,8 +86,8 @@ def find_chains(
 
 
 def _blocks(shape: Shape) -> Iterator[tuple[int | slice, ...]]:
-    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= _BLOCK_ELEMENTS)
-    step = _BLOCK_ELEMENTS // prod(shape[axis + 1 :])
+    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= BLOCK_ELEMENTS)
+    step = BLOCK_ELEMENTS // prod(shape[axis + 1 :])
     for outer in np.ndindex(shape[:axis]):
         for start in range(0, shape[axis], step):
             yield (*outer, slice(start, start + step))

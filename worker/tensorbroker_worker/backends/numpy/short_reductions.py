@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.dtypes import REAL_FLOATS, Array, Spec
 from tensorbroker_protocol.ops.graph import Node
+from tensorbroker_worker.backends.numpy import depthwise
 
 _MAX_LENGTH = 49
 _MIN_OUTPUTS = 2048
@@ -29,9 +30,17 @@ def reducer(combine: np.ufunc, node: Node, operand: Spec) -> Callable[..., Array
         tuple([at[axes.index(axis)] if axis in axes else slice(None) for axis in range(len(operand.shape))])
         for at in np.ndindex(*(operand.shape[axis] for axis in axes))
     ]
+    are_last = axes == tuple(range(len(node.spec.shape), len(operand.shape)))
+    may_convolve = combine is np.add and node.spec.dtype in REAL_FLOATS and are_last and len(keys) > 1
 
     def reduce(*factors: Array) -> Array:
         whole = [np.broadcast_to(factor, operand.shape) for factor in factors]
+        if (
+            len(whole) == 2
+            and may_convolve
+            and (axis := depthwise.channel_axis(whole[0], whole[1], len(axes))) is not None
+        ):
+            return depthwise.convolve(whole[0], whole[1], len(axes), axis)
         total: Any = None
         spare = np.empty(node.spec.shape, node.spec.dtype) if len(whole) == 2 else None
         for key in keys:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.polynomial import Chebyshev
 
 from tensorbroker_protocol.ops.dtypes import Array
+from tensorbroker_worker.backends.numpy.threads import BLOCK_ELEMENTS
 
-_BLOCK = 2**15
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _SINGLE_ERF_IS_ONE, _DOUBLE_ERF_IS_ONE = 4.0, 6.0
 _HALF_INFINITY = 0x7C00
@@ -20,8 +20,8 @@ _LEAST_WIDENED = 2**13
 def _in_blocks(function: Callable[..., Array], *operands: Array) -> Array:
     flat = [np.ravel(x) for x in np.broadcast_arrays(*operands)]
     result = np.empty_like(flat[0])
-    for start in range(0, result.size, _BLOCK):
-        result[start : start + _BLOCK] = function(*(x[start : start + _BLOCK] for x in flat))
+    for start in range(0, result.size, BLOCK_ELEMENTS):
+        result[start : start + BLOCK_ELEMENTS] = function(*(x[start : start + BLOCK_ELEMENTS] for x in flat))
     return result.reshape(np.broadcast_shapes(*map(np.shape, operands)))
 
 
@@ -65,7 +65,7 @@ def complex_expm1(x: Array) -> Array:
 def erf(x: Array) -> Array:
     if x.dtype == "float64":
         return _in_blocks(_double_erf, x)
-    return _single_erf(x) if x.ndim and x.size <= _BLOCK else _in_blocks(_single_erf, x)
+    return _single_erf(x) if x.ndim and x.size <= BLOCK_ELEMENTS else _in_blocks(_single_erf, x)
 
 
 def _single_erf(x: Array) -> Array:
