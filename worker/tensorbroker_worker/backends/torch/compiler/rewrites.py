@@ -91,8 +91,8 @@ def _add_epilogues(editor: Editor) -> None:
     """A narrow product takes over its bias, and a GELU after that, where only such products read the result.
 
     So it does where the sum is read in parts on its way to such products, as by rotary positions. Anywhere else the
-    bias joins the next kernel for nothing, and is not rounded there. In float32, cuBLAS's kernels for a product with
-    a bias are no faster than the two apart, unless the rows are many and the sum would be a pass of its own.
+    bias joins the next kernel for nothing, and is not rounded there. In float32, cuBLAS's kernels for a product
+    with a bias are no faster than the two apart, unless the rows are many and the sum would be a pass of its own.
     """
     nodes = editor.nodes
     for index, node in editor.each("matmul"):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker_protocol.errors import OutOfMemory
-from tensorbroker_protocol.host.copying import copy_all, copy_into
+from tensorbroker_protocol.host.copying import THREADS, copy_all, copy_into
 from tensorbroker_protocol.ops.dtypes import DTYPES, NAMES, Array, Spec, raw_bytes
 from tensorbroker_worker.backends.rows import Rows, joined
 from tensorbroker_worker.backends.wgpu.codegen.storage import HELD_AS, as_held, device_bytes
@@ -19,7 +19,8 @@ from tensorbroker_worker.loop.tasks import Tasks, finish_all
 # Up to this size, data is copied on the loop and travels with the submission that makes or needs it.
 SMALL_BYTES = 2**20
 # Small enough to copy on the loop within one scheduling slice, which is cheaper than waking a thread.
-_CHUNK_BYTES = 2**23
+# Each copy wakes the helpers anew, so with many of those a chunk is larger.
+_CHUNK_BYTES = max(2**23, 2**22 << (THREADS.bit_length() - 1))
 _CHUNKS_IN_FLIGHT = 2
 _SPARE_STAGING = 4
 
