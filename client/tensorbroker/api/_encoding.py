@@ -12,6 +12,7 @@ import numpy as np
 from tensorbroker import text
 from tensorbroker.api._errors import Refusal
 from tensorbroker.api._exchange import Exchange
+from tensorbroker.api._models import Served
 from tensorbroker.api._parameters import Embedding, Reranking, each_text, unsupported
 from tensorbroker_protocol.ops.dtypes import Array
 
@@ -20,14 +21,19 @@ _NUMBERS_PER_TURN = 2**14  # of the event loop, which take a few milliseconds to
 
 
 async def embed(exchange: Exchange, body: dict[str, Any]) -> None:
-    asked, usage = Embedding.of(body), text.Usage()
+    asked = Embedding.of(body)
     texts = each_text("input", asked.input, _MAX_INPUTS)
     if asked.prompt_name is not None and not isinstance(texts[0], str):
         raise Refusal(400, "prompt_name goes with strings, since token ids are taken as they are", "prompt_name")
-    served = await exchange.models.find(asked.model, "embed")
-    rows = _finite(await text.embed_async(served.model, texts, prompt_name=asked.prompt_name, usage=usage))
-    if asked.dimensions is not None:
-        rows = _shortened(rows, asked.dimensions, served.settings.normalize)
+
+    async def embedded(served: Served) -> tuple[Array, text.Usage]:
+        usage = text.Usage()
+        rows = _finite(await text.embed_async(served.model, texts, prompt_name=asked.prompt_name, usage=usage))
+        if asked.dimensions is not None:
+            rows = _shortened(rows, asked.dimensions, served.settings.normalize)
+        return rows, usage
+
+    rows, usage = await exchange.models.run(asked.model, "embed", embedded)
     data = []
     for index, row in enumerate(rows):
         vector = row.tolist() if asked.encoding_format == "float" else base64.b64encode(row.astype("<f4")).decode()
@@ -38,14 +44,17 @@ async def embed(exchange: Exchange, body: dict[str, Any]) -> None:
 
 
 async def rerank(exchange: Exchange, body: dict[str, Any]) -> None:
-    asked, usage = Reranking.of(body), text.Usage()
+    asked = Reranking.of(body)
     texts = [document if isinstance(document, str) else document.text for document in asked.documents]
-    served = await exchange.models.find(asked.model, "rerank")
-    if asked.max_tokens_per_doc is not None and asked.max_tokens_per_doc < (served.settings.max_length or inf):
-        raise unsupported(
-            "max_tokens_per_doc", "Leave it out: a pair of texts is cut to the model's max_model_len."
-        )
-    scores = _finite(await text.rerank_async(served.model, asked.query, texts, usage=usage))
+
+    async def scored(served: Served) -> tuple[Array, text.Usage]:
+        if asked.max_tokens_per_doc is not None and asked.max_tokens_per_doc < (served.settings.max_length or inf):
+            remedy = "Leave it out: a pair of texts is cut to the model's max_model_len."
+            raise unsupported("max_tokens_per_doc", remedy)
+        usage = text.Usage()
+        return _finite(await text.rerank_async(served.model, asked.query, texts, usage=usage)), usage
+
+    scores, usage = await exchange.models.run(asked.model, "rerank", scored)
     results = [
         {"index": index, "relevance_score": float(scores[index])}
         | ({"document": {"text": texts[index]}} if asked.return_documents else {})

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from tensorbroker import text
 from tensorbroker._models.model import Model
@@ -12,6 +12,7 @@ from tensorbroker._models.text import TextSettings
 from tensorbroker.api._errors import Refusal, log
 from tensorbroker_protocol.messages.objects import Listed
 
+T = TypeVar("T")
 _ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 _FOLLOW_SECONDS = 10
 _NAMES_IN_ERRORS = 20
@@ -31,6 +32,7 @@ class Served(NamedTuple):
 class Models:
     def __init__(self) -> None:
         self._found: dict[tuple[str, str], asyncio.Task[Served | None]] = {}  # by name and version
+        self._last: dict[str, Served] = {}
         self._asking: asyncio.Task[dict[str, Listed]] | None = None
         self._next: asyncio.Task[dict[str, Listed]] | None = None
 
@@ -41,6 +43,21 @@ class Models:
         if task not in (None, served.settings.task):
             raise Refusal(400, f"the model {name} is for {_ROUTES[served.settings.task]}", "model")
         return served
+
+    async def run(self, name: str, task: str, work: Callable[[Served], Coroutine[Any, Any, T]]) -> T:
+        """Asking the pool takes as long as a short request's work. So the work starts on the version that was
+        published last time, and is done again if that has changed.
+        """
+        last = self._last.get(name)
+        early = asyncio.create_task(work(last)) if last and last.settings.task == task else None
+        try:
+            served = self._last[name] = await self.find(name, task)
+            if early and served is last:
+                return await early
+        finally:
+            if early and not early.cancel() and not early.cancelled():
+                early.exception()  # or asyncio would log one that no one has asked for
+        return await work(served)
 
     async def all(self) -> list[Served]:
         """One that cannot be looked up does not hide the others."""
@@ -95,6 +112,7 @@ class Models:
         names = {row.name: row for row in rows if row.kind == "model" and row.access != "foreign"}
         versions = {(name, row.version) for name, row in names.items()}
         self._found = {key: found for key, found in self._found.items() if key in versions}
+        self._last = {name: x for name, x in self._last.items() if (name, x.model.version) in versions}
         return names
 
     async def _served(self, row: Listed) -> Served | None:

@@ -179,12 +179,13 @@ class Rig(ExitStack):
         groups: dict[tuple[str, str], list[Side]] = {}
         for cell in self.cells:
             groups.setdefault((cell.backend, cell.workload.name), []).append(cell)
-        for _, cells in sorted(groups.items(), reverse=True):
+        for (backend, _), cells in sorted(groups.items(), reverse=True):
             every = {_key(side): side for cell in cells for side in (cell, *cell.peers())}
             timed = {key: side for key, side in every.items() if key in self.processes}
             for batch in cells[0].batches:
                 turns = [partial(self._seconds, side, batch) for side in timed.values()]
-                times = dict(zip(timed, measure.in_turns(*turns, rounds=rounds, uncounted=1)))
+                # A card that has been idle has let go of its graphs.
+                times = dict(zip(timed, measure.in_turns(*turns, rounds=rounds, uncounted=int(backend == "gpu"))))
                 for cell in cells:
                     theirs = {peer.way: times[_key(peer)] for peer in cell.peers() if _key(peer) in times}
                     if _key(cell) in times and theirs:

@@ -28,7 +28,7 @@ _PRELOADED = [
     "torch.onnx",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "convnext", "vit", "whisper")),
 ]
-_TURN_SECONDS = 0.04
+_TURN_SECONDS, _LONG_SECONDS = 0.04, 0.2
 _calls: dict[tuple[Any, int], Callable[[], np.ndarray]] = {}  # of this process, by side and batch
 
 
@@ -98,9 +98,9 @@ def warm(side: Any, batch: int, count: int) -> None:
 
 
 def seconds(side: Any, batch: int) -> float:
-    """The median of one turn's calls."""
+    """The median of one turn's calls. The first wakes threads and fills caches, and counts only if it is long."""
     call, times, end = _calls[side, batch], [], time.perf_counter() + _TURN_SECONDS
-    while (started := time.perf_counter()) < end:
+    while (started := time.perf_counter()) < end or (len(times) < 2 and sum(times) < _LONG_SECONDS):
         call()
         times.append(time.perf_counter() - started)
     return statistics.median(times[1:] or times)
