@@ -405,6 +405,16 @@ def test_autocast_gives_its_dtypes(cpu):
         close(on_pool(cpu, compiled(layer), x), layer(x), rtol=0.02, atol=0.02)
 
 
+def test_a_call_that_was_started_on_old_weights_is_dropped(cpu):
+    layer, x = nn.Linear(128, 128), torch.randn(2, 128)
+    function = compiled(layer)
+    for change in (lambda: layer.weight.mul_(2), lambda: layer.bias.data.add_(1), lambda: None):
+        for _ in range(3):
+            close(function(x), layer(x))
+        change()
+    assert cpu._session.connection.worker.channel.reads == 0
+
+
 def test_precision_reaches_the_workers_products(cpu, monkeypatch):
     from tensorbroker._programs import compiled as programs
 

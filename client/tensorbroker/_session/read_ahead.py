@@ -1,4 +1,4 @@
-"""Reads of many calls by one thread, asked for together so that they cost one round trip and share a batch."""
+"""Reads that a thread asks for ahead. Many then share a message and a batch, and it can work meanwhile."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from tensorbroker_protocol.ops.dtypes import Array
 
 
 class ReadAhead:
-    """Each node is the one result of a call: `hold` it as it is made, `ask` for it, `take` it, and at last `close`.
+    """For one result of each call: `hold` it as it is made, `ask` for it, `take` it, and at last `close`.
 
     With several workers it does nothing ahead, since each call then goes to the least busy as the next is made.
     """
@@ -43,17 +43,18 @@ class ReadAhead:
 
         try:
             connection.locked(patience, ask_all)
-        except Blamed as error:
-            for request in self._asked.values():
+        except BaseException as error:
+            for request in self._asked.values() if isinstance(error, Blamed) else ():
                 request.condemn(error)
+            self.close()
             raise
 
-    def take(self, node: Node, timeout: float | None) -> Array:
-        """It cannot be written to. If its request has failed, an ordinary read retries or explains."""
+    def take(self, node: Node, timeout: float | None, writeable: bool = False) -> Array:
+        """If its request has failed, an ordinary read retries or explains."""
         session = self._session
         if (request := self._asked.pop(node, None)) is not None:
             session.reader.finish(request, session.reader.answer(request, session.connection.deadline(timeout)))
-        return session.read(node, timeout, writeable=False)
+        return session.read(node, timeout, writeable)
 
     def close(self) -> None:
         """Cancel what has not been taken."""

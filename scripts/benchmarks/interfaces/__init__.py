@@ -37,7 +37,8 @@ _WAYS = {
     "onnxruntime": peers.onnxruntime,
 }
 _TOLERANCES = {"highest": 1e-3, "float16": 2e-2, "bfloat16": 2e-2}
-_WARMING_CALLS = 40  # after which a size has a plan of its own
+_CHECKED_CALLS = 12  # after which any program has its graph
+_WARMING_CALLS = 24  # more, after which a size has a plan of its own
 _SPINNING_SECONDS = 0.05  # for which the threads of a CPU's library keep their cores after a call
 
 
@@ -135,9 +136,9 @@ class Rig(ExitStack):
             engine = "torch" if side.engine == "torch" else "wgpu"
             name = f"{engine}-{side.transport}"
             pool = self._shared(name, sides.start_pool, self, self._folder / name, engine, side.transport)
-        # A peer on the card has one process for all workloads, since each such must import PyTorch itself.
+        # The peers on the card share one process, since each such must import PyTorch itself.
         uses_cuda = side.backend == "gpu" and not side.engine
-        owner = ("process", side.way if uses_cuda else _key(side))
+        owner = ("process", "CUDA" if uses_cuda else _key(side))
         process = self._shared(owner, lambda: self.enter_context(sides.new_process(uses_cuda))).result()
         if side.engine:
             port = pool.result().port
@@ -148,8 +149,11 @@ class Rig(ExitStack):
         if side.way in ("ONNX session", "onnxruntime"):
             self._file(workloads.export, side.workload)
         setting = ours.Setting(side.workload, folder, side.precision, port)
+        count = _CHECKED_CALLS if side.backend == "gpu" else 2
         with nullcontext() if uses_cuda else self._busy:
-            answers = process.submit(sides.prepare, _key(side), _WAYS[side.way], setting, side.batches).result()
+            answers = process.submit(
+                sides.prepare, _key(side), _WAYS[side.way], setting, side.batches, count
+            ).result()
         for batch in side.batches if side.engine and side.backend == "gpu" else ():
             process.submit(sides.warm, _key(side), batch, _WARMING_CALLS).result()
         self.processes[_key(side)] = process
@@ -185,6 +189,9 @@ class Rig(ExitStack):
             for batch in cells[0].batches:
                 turns = [partial(self._seconds, side, batch) for side in timed.values()]
                 # A card that has been idle has let go of its graphs.
+                for key, side in timed.items():
+                    if side.engine == "torch" and backend == "gpu":
+                        self.processes[key].submit(sides.warm, key, batch, _CHECKED_CALLS).result()
                 times = dict(zip(timed, measure.in_turns(*turns, rounds=rounds, uncounted=int(backend == "gpu"))))
                 for cell in cells:
                     theirs = {peer.way: times[_key(peer)] for peer in cell.peers() if _key(peer) in times}

@@ -84,12 +84,12 @@ def connect(pool: Pool, backend: str) -> None:
 
 
 def prepare(
-    side: Any, way: Callable[[Setting], Calls], setting: Setting, batches: tuple[int, ...]
+    side: Any, way: Callable[[Setting], Calls], setting: Setting, batches: tuple[int, ...], count: int
 ) -> list[np.ndarray]:
-    """For each batch, the first three answers. Those of a training step are its losses."""
+    """For each batch, the first answers, up to where graphs replay. Those of a training step are its losses."""
     calls = way(setting)
     _calls.update({(side, batch): calls(batch) for batch in batches})
-    return [np.array([_calls[side, batch]() for _ in range(3)]) for batch in batches]
+    return [np.array([_calls[side, batch]() for _ in range(count)]) for batch in batches]
 
 
 def warm(side: Any, batch: int, count: int) -> None:

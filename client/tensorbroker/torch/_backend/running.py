@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from tensorbroker._client import Device, default_session
 from tensorbroker._models.aten.numbers import broken
 from tensorbroker._models.model import Blueprint, Model
 from tensorbroker._programs.publishing import hold
+from tensorbroker._session.read_ahead import ReadAhead
 from tensorbroker._session.session import Session
+from tensorbroker._tensor.storage import node_to_read
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.torch._backend.boundary import Boundary, Fetched
 from tensorbroker.torch._backend.exporting import Exported, exported
@@ -64,6 +67,23 @@ class _Variant:
         return Model(self._blueprint, weights | constants, Device(session))
 
 
+class _Attempt:
+    """A call that is under way, if there is a model. Closing it cancels what has not been read."""
+
+    def __init__(self, session: Session, model: Model | None, inputs: Sequence[Array]) -> None:
+        self.model, self._reads = model, ReadAhead(session)
+        outputs = () if model is None else model(*inputs)
+        self._outputs = outputs if type(outputs) is tuple else (outputs,)
+        if self._outputs:
+            self._reads.ask([self._reads.hold(node_to_read(self._outputs[0]))], session.connection.options.timeout)
+
+    def arrays(self) -> list[Array]:
+        return [self._reads.take(node_to_read(output), None, writeable=True) for output in self._outputs]
+
+    def close(self) -> None:
+        self._reads.close()
+
+
 class Remote:
     def __init__(self, boundary: Boundary, local: Local, precision: str | None) -> None:
         self._boundary, self._local, self._precision = boundary, local, precision
@@ -84,13 +104,9 @@ class Remote:
             return self._local.forward(*arguments)  # it only makes views, or works out sizes
         if export.written and self._overlaps(arguments, export.written):
             return self._local.run(_OVERLAP, *arguments)
-        model, uploaded = variant.bindings.model(default_session(), [arguments[n] for n in export.weights.values()])
-        if uploaded or self._uploads:
-            self._note_uploads(arguments, [export.weights[key] for key in uploaded])
         inputs = [_array(arguments[n], numbers.get(n)) for n in export.inputs]
         try:
-            outputs = model(*inputs)
-            arrays = [output.numpy() for output in (outputs if type(outputs) is tuple else [outputs])]
+            arrays = self._computed(variant, arguments, inputs)
         except (Unsupported, ValueError, TypeError, IndexError) as error:
             refusal = error
         else:
@@ -102,6 +118,18 @@ class Remote:
         results = self._local.forward(*arguments)
         self._local.warn(f"the pool refused its inputs: {refusal}", type(refusal).__name__)
         return results
+
+    def _computed(self, variant: _Variant, arguments: Sequence[Any], inputs: Sequence[Array]) -> list[Array]:
+        """Looking for changed weights takes as long as a small model does, so the worker does not wait for that."""
+        session, positions = default_session(), variant.export.weights
+        with closing(_Attempt(session, variant.bindings.likely(session), inputs)) as attempt:
+            model, uploaded = variant.bindings.model(session, [arguments[n] for n in positions.values()])
+            if uploaded or self._uploads:
+                self._note_uploads(arguments, [positions[key] for key in uploaded])
+            if model is attempt.model:
+                return attempt.arrays()
+        with closing(_Attempt(session, model, inputs)) as attempt:
+            return attempt.arrays()
 
     def _variant(self, arguments: Sequence[Any], shapes: tuple[Any, ...]) -> _Variant | None:
         # A forked child must not wait for a thread that it does not have.

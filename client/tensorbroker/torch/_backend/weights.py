@@ -158,9 +158,21 @@ class Bindings:
     def __init__(self, keys: Sequence[str], make: Callable[[Session, dict[str, Tensor]], Model]) -> None:
         self._keys, self._make = keys, make
         self._known: dict[tuple[Any, ...], _Binding] = {}
+        self._last: weakref.ref[Model] | None = None
+        self._repeats = False  # did the last two calls have the same model?
+
+    def likely(self, session: Session) -> Model | None:
+        """One that is safe to try: a model that runs op by op might fail on weights that are out of date."""
+        model = self._last() if self._last and self._repeats else None
+        return model if model and model._device._owner is session and model._blueprint.traceable else None
 
     def model(self, session: Session, tensors: Sequence[torch.Tensor]) -> tuple[Model, Sequence[str]]:
         """With the keys of the weights that had to be read for it."""
+        model, uploaded = self._current(session, tensors)
+        self._repeats, self._last = self._last is not None and self._last() is model, weakref.ref(model)
+        return model, uploaded
+
+    def _current(self, session: Session, tensors: Sequence[torch.Tensor]) -> tuple[Model, Sequence[str]]:
         binding = self._known.get(_place(tensors))
         if binding is not None and binding.model._device._owner is session and binding.is_current(tensors):
             return binding.model, ()
