@@ -168,8 +168,8 @@ def test_a_gated_layer_with_rotary_positions_and_norms_in_front_takes_nine_kerne
     weights = seeded(*[SQUARE] * 4, (WIDTH, 48), (WIDTH, 48), (48, WIDTH), (TOKENS, 16), (TOKENS, 16))
     for precision in ("highest", "float16"):
         kernels = card.kernels(layer, X, weights, precision)
-        # The next layer's norm would take over the last sum.
-        assert (kernels.count("matmul"), len(kernels)) == (4, 9 + 1)
+        # The next layer's norm would take over the last sum, and all layers share the texts' boundaries.
+        assert (kernels.count("matmul"), len(kernels) - kernels.count("iota")) == (4, 9 + 1)
 
 
 def test_biases_before_rotary_positions_join_their_product(card):
