@@ -257,3 +257,9 @@ def test_an_interrupted_client_on_another_host_gives_up_what_it_had_sent(serve, 
     print(file=client.stdin, flush=True)
     output_of(client)
     until(lambda: not stored(folder))
+
+
+@pytest.mark.parametrize("items", [[np.ones((2, 2)), np.ones(2)], [{"w": np.ones(2)}]])
+def test_a_list_of_layers_is_refused_with_its_key(cpu, items):
+    with pytest.raises(TypeError, match=r"the list at 'layers' is not one array.*in a dict"):
+        tb.publish("listed", {"layers": items})

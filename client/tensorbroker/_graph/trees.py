@@ -14,7 +14,13 @@ def flatten(tree: Any, leaves: list[Any]) -> Nesting:
         return None
     keys, items = (tuple(tree), tree.values()) if isinstance(tree, dict) else ((), tree)
     # A training step has hundreds of leaves, so none takes a call of its own.
-    children = [flatten(item, leaves) if isinstance(item, _CONTAINERS) else leaves.append(item) for item in items]
+    children: list[Nesting] = []
+    for item in items:
+        if isinstance(item, _CONTAINERS):
+            children.append(flatten(item, leaves))
+        else:
+            children.append(None)
+            leaves.append(item)
     return type(tree), keys, tuple(children)
 
 

@@ -122,6 +122,11 @@ def _check(name: str, longest: int = objects.MAX_FULL_NAME_LENGTH) -> None:
     objects.check_name(name, longest)
 
 
+def _is_one_array(items: list[Any] | tuple[Any, ...]) -> bool:
+    shapes = {getattr(item, "shape", None) for item in items}
+    return len(shapes - {None}) < 2 and not any(isinstance(item, Mapping) for item in items)
+
+
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if path == GRAPH_PATH or path[-1:] == _BFLOAT16:
         raise ValueError(f"the key {path[-1]!r} is kept for {'models' if path == GRAPH_PATH else 'bfloat16'}")
@@ -129,6 +134,11 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         raise TypeError(
             f"a {type(value).__name__} cannot be published here: the pool keeps tensors, dicts of them, "
             "or one ONNX model. Publish the tensors that it uses, and compile it in each process."
+        )
+    if isinstance(value, list | tuple) and not _is_one_array(value):
+        where = f" at {'/'.join(path)!r}" if path else ""
+        raise TypeError(
+            f"the {type(value).__name__}{where} is not one array. To publish its items, put them in a dict."
         )
     if not isinstance(value, Mapping):
         bits = bits_of(value) if isinstance(value, Tensor) else bfloat16_bits(value)

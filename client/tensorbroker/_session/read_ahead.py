@@ -44,8 +44,9 @@ class ReadAhead:
         try:
             connection.locked(patience, ask_all)
         except BaseException as error:
-            for request in self._asked.values() if isinstance(error, Blamed) else ():
-                request.condemn(error)
+            if isinstance(error, Blamed):
+                for request in self._asked.values():
+                    request.condemn(error)
             self.close()
             raise
 

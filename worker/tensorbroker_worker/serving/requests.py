@@ -1,6 +1,7 @@
 """The requests that wait for tensors, and answer with what has become of them."""
 
 from time import perf_counter
+from typing import Any
 
 from tensorbroker_protocol.errors import Failure
 from tensorbroker_protocol.host.sockets import pieces
@@ -21,7 +22,8 @@ class Requests:
     async def read(self, session: Session, work: Work, step: compute.Read) -> None:
         (value,) = work.held
         failure = value.failure
-        data = frame = None
+        data: bytes | None = None
+        frame: Any = None
         started = perf_counter()
         try:
             if failure is None and step.segment is not None:
