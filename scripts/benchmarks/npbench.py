@@ -17,15 +17,17 @@ from unittest import mock
 import numpy as np
 
 import tensorbroker as tb
-from benchmarks.measure import PROCESSES, Rounds, Row, Skipped, in_turns
+from benchmarks.measure import PROCESSES, Rounds, Row, Skipped, in_turns, median_of
 
 _LIMIT_SECONDS, _ROUNDS = 20, 5
 # At preset L, those in which CuPy beats NumPy. Each line is one process's. The first has all that take gigabytes.
 _FASTER_ON_A_CARD = (
     "atax bicg compute gemver gesummv go_fast mlp mvt softmax",
     "arc_distance cholesky2 contour_integral covariance2 doitgen gemm k2mm k3mm stockham_fft",
-    "azimint_hist azimint_naive correlation covariance hdiff mandelbrot1 mandelbrot2",
-    "cavity_flow conv2d_bias fdtd_2d floyd_warshall heat_3d jacobi_2d resnet vadv",
+    "azimint_hist azimint_naive hdiff mandelbrot1 mandelbrot2",
+    "correlation covariance",
+    "cavity_flow fdtd_2d heat_3d jacobi_2d vadv",
+    "conv2d_bias floyd_warshall resnet",
 )
 _MADE_ON_CARD = 2**24  # elements
 # A program that takes longer than this, on both sides together, has fewer rounds.
@@ -189,45 +191,49 @@ def _connect(address: str) -> None:
     tb.connect(address, backend="gpu")
 
 
-def _prepare(name: str) -> float:
-    """Check a program, and warm both sides. Gives the seconds of one more run of each."""
+def _prepare(name: str) -> None:
+    """Check a program, which has both sides compile their kernels."""
     program = _large_program(name)
     try:
         program.first_on_pool(*_on_card())
     except AssertionError:  # NumPy decides, but it takes minutes for some programs
         program.first_on_pool(np, len)
-    seconds = _seconds(name, True) + _seconds(name, False)
-    _release(name)
-    return seconds
+    _release(program)
 
 
-def _seconds(name: str, is_ours: bool) -> float:
-    return _large_program(name).seconds(*((tb.numpy, _evaluate) if is_ours else _on_card()))
+def _timed(name: str) -> list[float]:
+    """Our median seconds, and CuPy's, in turns. Only a long program's first round counts."""
+    program = _large_program(name)
+    sides = partial(program.seconds, tb.numpy, _evaluate), partial(program.seconds, *_on_card())
+    rounds = [[side() for side in sides]]
+    is_long = sum(rounds[0]) > _SHORT_SECONDS
+    rounds += [[side() for side in sides] for _ in range(_FEWER_ROUNDS - 1 if is_long else _ROUNDS)]
+    _release(program)
+    return [median_of(list(column)) for column in zip(*rounds[not is_long :])]
 
 
-def _release(name: str) -> None:
-    _large_program(name).placed.clear()
+def _release(program: Program) -> None:
+    program.placed.clear()
     _on_card()[0].get_default_memory_pool().free_all_blocks()
 
 
-def _result(process: ProcessPoolExecutor, function: Callable[..., Any], *arguments: Any) -> Any:
-    return process.submit(function, *arguments).result()
+def _large_row(name: str, process: ProcessPoolExecutor) -> Row:
+    ours, peer = process.submit(_timed, name).result()
+    return Row(f"{name}, speed", "ms", ours * 1e3, "CuPy", peer * 1e3, peer / ours, 0.4)
 
 
 def run_large(address: str) -> Iterator[Row]:
     """Several processes compile and check at once. Then one program is timed at a time."""
     _checkout()
-    speeds, prepared = [], []
+    speeds, places = [], {}
     with ExitStack() as stack:
         for line in _FASTER_ON_A_CARD:
             process = stack.enter_context(ProcessPoolExecutor(1, PROCESSES, _connect, (address,)))
-            prepared += [(name, process, process.submit(_prepare, name)) for name in _chosen(line.split())]
-        for name, process, seconds in [(name, process, future.result()) for name, process, future in prepared]:
-            sides = [partial(_result, process, _seconds, name, is_ours) for is_ours in (True, False)]
-            is_short = seconds < _SHORT_SECONDS
-            ours, peer = in_turns(*sides, rounds=_ROUNDS if is_short else _FEWER_ROUNDS, uncounted=is_short)
-            _result(process, _release, name)
-            speeds.append(peer / ours)
-            yield Row(f"{name}, speed", "ms", ours * 1e3, "CuPy", peer * 1e3, peer / ours, 0.4)
+            places |= dict.fromkeys(_chosen(line.split()), process)
+        for checked in [process.submit(_prepare, name) for name, process in places.items()]:
+            checked.result()
+        for name, process in places.items():
+            yield (row := _large_row(name, process))
+            speeds.append(row.figure)
     mean = statistics.geometric_mean(speeds)
     yield Row(f"geometric mean of {len(speeds)} beside CuPy", "times", mean, None, None, mean, 1)

@@ -224,6 +224,15 @@ def test_small_work_needs_no_worker(cpu):
     assert (trips(cpu, loop), cpu.stats().plans) == (0, 0)
 
 
+def test_a_walk_down_a_diagonal_reads_ahead_and_sees_writes(cpu):
+    ours, theirs = (xp.arange(1500.0**2).reshape(1500, 1500) for xp in (tnp, np))
+    found = []
+    assert trips(cpu, lambda: found.extend(ours[n, n] for n in range(1499, -1, -1))) <= 6
+    assert found == theirs.diagonal()[::-1].tolist()
+    ours += 1
+    assert ours[3, 3] == theirs[3, 3] + 1
+
+
 def test_elements_of_a_value_that_was_read_cost_no_round_trip(cpu):
     x, y = tnp.array(HOST) + 1, tnp.ones(10**6) * 2
     assert trips(cpu, lambda: np.testing.assert_array_equal(list(x), HOST + 1)) == 1

@@ -2,11 +2,12 @@
 
 from functools import lru_cache
 from itertools import count
+from math import prod
 from typing import Any
 
 from tensorbroker._graph import tape
 from tensorbroker._graph.nodes import Node, Owner
-from tensorbroker_protocol.ops.dtypes import SIGNED, Spec, scalar_bytes
+from tensorbroker_protocol.ops.dtypes import ITEMSIZE, SIGNED, Spec, scalar_bytes
 from tensorbroker_protocol.ops.routines import DECOMPOSITIONS
 from tensorbroker_protocol.ops.rules import infer as result_of
 from tensorbroker_protocol.ops.views import View
@@ -14,6 +15,7 @@ from tensorbroker_protocol.symbolic.symbols import VARYING, live
 
 _LARGE_BYTES = 2**25
 _CHECKED_ON_WORKER = frozenset({"pow", "solve", *DECOMPOSITIONS})
+_SCALARS = {dtype: (Spec(dtype, ()), ("scalar", (dtype,), ())) for dtype in ITEMSIZE}
 _serials = count(1)
 
 
@@ -21,7 +23,10 @@ _serials = count(1)
 def infer(op: str, attrs: Any, *operands: Spec) -> tuple[Spec, bool]:
     """For plain sizes only, since hashing a symbol would fix it."""
     result = result_of(op, attrs, *operands)
-    return result, op != "view" and any(spec.nbytes >= _LARGE_BYTES for spec in (result, *operands))
+    for dtype, shape in () if op == "view" else (result, *operands):
+        if prod(shape) * ITEMSIZE[dtype] >= _LARGE_BYTES:
+            return result, True
+    return result, False
 
 
 def apply(op: str, attrs: Any, *operands: Node, owner: Any = None, taped: bool = True) -> Node:
@@ -79,4 +84,5 @@ def scalar(value: Any, dtype: str) -> Node:
 
 @lru_cache(1024)
 def _scalar(value: complex, dtype: str) -> Node:
-    return Node("scalar", Spec(dtype, ()), None, scalar_bytes(value, dtype), ("scalar", (dtype,), ()))
+    spec, entry = _SCALARS[dtype]
+    return Node("scalar", spec, None, scalar_bytes(value, dtype), entry)

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._tensor.storage import Storage
 from tensorbroker_protocol.ops.views import View
 from tensorbroker_protocol.symbolic.symbols import Size, index
 
 _BASIC = frozenset({int, slice, NoneType, EllipsisType})
-_SEQUENCES = (list, tuple, range, bool, np.bool_)
+_ARRAYS = (Storage, list, tuple, range, bool, np.bool_)
 
 
 def is_array(item: Any) -> bool:
@@ -17,7 +18,9 @@ def is_array(item: Any) -> bool:
     if (kind := type(item)) in _BASIC:
         return False
     # A failing `isinstance` would ask an array for its `__class__`, which is slow.
-    return issubclass(kind, _SEQUENCES) or (hasattr(item, "shape") and not issubclass(kind, np.generic))
+    if issubclass(kind, _ARRAYS):
+        return True
+    return hasattr(item, "shape") and not issubclass(kind, np.generic)
 
 
 def is_advanced(key: Any) -> bool:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
-from tensorbroker._graph import tracing
+from tensorbroker._graph import ops, tracing
 from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor import indexing, storage
 from tensorbroker._tensor.tensor import Tensor
@@ -19,8 +19,8 @@ from tensorbroker.array_api._scattering import scatter
 from tensorbroker.array_api.creation import arange
 from tensorbroker.array_api.indexing import as_indices, check_range, take_at
 from tensorbroker.array_api.manipulation import permute_dims, reshape, stack
-from tensorbroker.array_api.searching import flat_nonzero, where
-from tensorbroker_protocol.ops.dtypes import Array, Shape
+from tensorbroker.array_api.searching import flat_nonzero, true_places, where
+from tensorbroker_protocol.ops.dtypes import INTEGERS, Array, Shape, Spec
 from tensorbroker_protocol.ops.views import View, broadcast_shapes
 
 _extremes: WeakKeyDictionary[Node, dict[View, Array]] = WeakKeyDictionary()
@@ -44,8 +44,11 @@ class _Selection(NamedTuple):
     def joined(self) -> Tensor:
         return reshape(self.target, (*self.before, prod(size for _, size in self.arrays), *self.after))
 
-    def picks(self, may_fail: bool) -> Any:
-        """One index along the joined axis. It stays on the host if all the arrays are there."""
+    def picks(self, may_fail: bool, least: int = -1) -> Any:
+        """One index along the joined axis. It stays on the host if all the arrays are there.
+
+        `least` is from `check_on_worker`, if the indices have been checked.
+        """
         arrays = [(_positions(array), size) for array, size in self.arrays]
         if len(arrays) == 1:
             return arrays[0][0]
@@ -53,42 +56,49 @@ class _Selection(NamedTuple):
             broadcast_shapes(*(array.shape for array, _ in arrays))
         except ValueError as error:
             raise IndexError(f"the indices' {error}") from None
-        total: Any = 0
+        total: Any = None
         for array, size in arrays:
-            if isinstance(array, Tensor):
-                counted = take_at(arange(size, device=array.device), array, 0, may_fail)  # which checks the range
-            else:
+            if not isinstance(array, Tensor):
                 check_range(array, size)
                 counted = array.astype("int64") % max(size, 1)
-            total = total * size + counted
+            elif least >= 0:
+                counted = array.astype("int64", copy=False)
+            else:
+                counted = take_at(arange(size, device=array.device), array, 0, may_fail)  # which checks the range
+            total = counted if total is None else total * size + counted
         return total if isinstance(total, Tensor) else np.asarray(total)
 
 
 def read(x: Tensor, key: Any) -> Tensor:
     selection = _select(x, key)
     may_fail = selection.is_unchecked()
-    result = take_at(selection.joined(), selection.picks(may_fail), len(selection.before), may_fail)
-    if may_fail or x.dtype.kind not in "iu" or tracing.active or not isinstance(selection.arrays[0][0], Tensor):
-        return result
-    source, picked = storage.node_of(x), storage.node_of(result)
-    bounds = _enclosing.get(source)
-    _enclosing[picked] = bounds if isinstance(bounds, np.ndarray) else ref(source)
-    return Tensor(picked)
+    return take_at(selection.joined(), selection.picks(may_fail), len(selection.before), may_fail)
+
+
+def picked(x: Node, mask: Node) -> Node:
+    """What a mask of x's shape picks, outside a trace."""
+    places = true_places(mask, mask, View.of(mask.spec.shape))
+    (count,), (dtype, shape) = places.spec.shape, x.spec
+    column = ops.view(x, View((size := prod(shape), 1), (1, 1), 0), Spec(dtype, (size, 1)))
+    result = ops.view(ops.apply("gather", (), column, places), View((count,), (1,), 0), Spec(dtype, (count,)))
+    if dtype in INTEGERS:
+        bounds = _enclosing.get(x)
+        _enclosing[result] = bounds if isinstance(bounds, np.ndarray) else ref(x)
+    return result
 
 
 def write(x: Tensor, key: Any, value: Node) -> None:
     selection = target, before, after, arrays = _select(x, key)
     owner, mask = storage.writable(x).owner, arrays[0][0]
     storage.confirm(value)
-    for array, size in arrays:
-        check_on_worker(array, size)
+    least = min([check_on_worker(array, size) for array, size in arrays])
     if len(arrays) == 1 and mask.dtype == bool and (value.spec.size == 1 or len(value.spec.shape) <= len(after)):
         # The same value goes everywhere, so there is no need to wait for a count.
         filler = Tensor(storage.spread(value, after, owner))
         storage.write(target, storage.node_of(where(mask.reshape(mask.shape + (1,) * len(after)), filler, target)))
         return
     size = prod([size for _, size in arrays])
-    picks = as_indices(x, selection.picks(may_fail=False), size)
+    picks = as_indices(x, selection.picks(False, least), size)
     updates = Tensor(storage.spread(value, (*before, *picks.shape, *after), owner))
     if updates.size:
         rows = Tensor(storage.node_in_shape(target, (*before, size, prod(after))))
@@ -98,20 +108,26 @@ def write(x: Tensor, key: Any, value: Node) -> None:
         storage.write(target, storage.node_in_shape(written, target.shape))
 
 
-def check_on_worker(indices: Any, size: int) -> None:
-    """Before a write, which would otherwise spoil its target. It takes a round trip for each new value of them."""
-    if not isinstance(indices, Tensor) or tracing.current() or not indices.size:
-        return
-    if indices.dtype == bool:
-        storage.confirm(storage.base_node(indices))
-        return
+def check_on_worker(indices: Any, size: int) -> int:
+    """Before a write, which would otherwise spoil its target. It takes a round trip for each new value of them.
+
+    Gives a negative number if they are on the worker, and any of them may be negative.
+    """
+    if not isinstance(indices, Tensor):
+        return 0
+    if tracing.current() or not indices.size:
+        return -1
     node = storage.base_node(indices)
+    if node.spec.dtype == "bool":
+        storage.confirm(node)
+        return 0
     if isinstance(bounds := _enclosing.get(node), ref) and (source := bounds()) is not None:
         bounds = _enclosing[node] = _enclosing[source] = _extremes_of(Tensor(source))
     if isinstance(bounds, np.ndarray) and -size <= int(bounds[0]) <= int(bounds[1]) < size:
         storage.confirm(node)
     else:
-        check_range(_extremes_of(indices), size)
+        check_range(bounds := _extremes_of(indices), size)
+    return int(bounds[0])
 
 
 def _extremes_of(indices: Tensor) -> Array:

@@ -13,6 +13,7 @@ from tensorbroker_protocol.ops.dtypes import Shape
 from tensorbroker_protocol.symbolic.symbols import index
 
 Axes = int | Iterable[int]
+_INT = frozenset({int})
 
 
 def tensor(value: Any) -> Tensor:
@@ -28,7 +29,9 @@ def tensors(values: Iterable[Any]) -> list[Tensor]:
 
 
 def integers(value: Any) -> tuple[int, ...]:
-    many = type(value) is not int and hasattr(value, "__iter__") and getattr(value, "ndim", 1) != 0
+    if type(value) is int or (type(value) is tuple and _INT.issuperset(map(type, value))):
+        return (value,) if type(value) is int else value
+    many = hasattr(value, "__iter__") and getattr(value, "ndim", 1) != 0
     return tuple(map(index, value)) if many else (index(value),)
 
 
@@ -50,7 +53,7 @@ def axes(value: Axes | None, rank: int) -> tuple[int, ...]:
     """None means all of them."""
     if value is None:
         return tuple(range(rank))
-    positions = tuple([axis(item, rank) for item in integers(value)])
+    positions = tuple([item if 0 <= item < rank else axis(item, rank) for item in integers(value)])
     if len(set(positions)) != len(positions):
         raise ValueError(f"an axis is repeated in {value}")
     return positions

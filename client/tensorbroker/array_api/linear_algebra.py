@@ -5,7 +5,8 @@ from math import prod
 from typing import Any
 
 from tensorbroker._graph import dtypes, ops
-from tensorbroker._tensor.storage import cast, dtype_of, node_of, restrided
+from tensorbroker._graph.nodes import Node
+from tensorbroker._tensor.storage import cast, node_of
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
@@ -16,19 +17,23 @@ from tensorbroker_protocol.ops.views import View
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """Leading axes broadcast. A vector counts as one row on the left, and as one column on the right."""
     a, b = (x1, x2) if type(x1) is Tensor and type(x2) is Tensor else arguments.tensors([x1, x2])
-    left, right = a.shape, b.shape
+    return Tensor(product_of(node_of(a), node_of(b)))
+
+
+def product_of(a: Node, b: Node) -> Node:
+    (dtype, left), (other, right) = a.spec, b.spec
     if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
         raise ValueError(f"cannot multiply matrices of shapes {left} and {right}")
-    dtype = dtypes.promote(dtype_of(a), dtype_of(b))
+    dtype = dtype if dtype == other else dtypes.promote(dtype, other)
     working = "int32" if dtype == "bool" else dtype
-    rows, columns = a if len(left) > 1 else a[None, :], b if len(right) > 1 else b[:, None]
-    product = ops.apply("matmul", (), cast(node_of(rows), working), cast(node_of(columns), working))
-    product = cast(product, dtype)
+    rows = a if len(left) > 1 else ops.apply("view", View((1, *left), (0, 1), 0), a)
+    columns = b if len(right) > 1 else ops.apply("view", View((*right, 1), (1, 0), 0), b)
+    product = cast(ops.apply("matmul", (), cast(rows, working), cast(columns, working)), dtype)
     if len(left) == 1 or len(right) == 1:
         *batch, height, width = product.spec.shape
         kept = [size for size, factor in ((height, left), (width, right)) if len(factor) > 1]
-        product = restrided(product, View.of((*batch, *kept)))
-    return Tensor(product)
+        return ops.apply("view", View.of((*batch, *kept)), product)
+    return product
 
 
 def matrix_transpose(x: Tensor, /) -> Tensor:

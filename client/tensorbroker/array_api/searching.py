@@ -15,9 +15,8 @@ from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api._reduce import reduce
 from tensorbroker.array_api.creation import full
-from tensorbroker.array_api.statistical import cumulative_sum
 from tensorbroker_protocol.ops.dtypes import Spec
-from tensorbroker_protocol.ops.rules import Side
+from tensorbroker_protocol.ops.rules import Scan, Side
 from tensorbroker_protocol.ops.views import View
 
 # A mask often serves several times, as in `z[mask] = z[mask] + c[mask]`, and each count is a round trip. Uses that
@@ -63,23 +62,36 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
 
 
 def flat_nonzero(x: Tensor) -> Tensor:
-    """The nth such element is where the running count reaches n."""
-    known = _found.setdefault(base_node(x), {}) if x.size and not tracing.active else {}
-    key = view_of(x) if not tracing.active else None
-    total, earlier = known.get(key, (None, None))
+    return Tensor(true_places(node_of(x), base_node(x), None if tracing.active else view_of(x)))
+
+
+def is_counted(mask: Node) -> bool:
+    """Do its true places take no round trip?"""
+    return mask in _found or (mask.op == "bitwise_invert" and mask.operands[0] in _found)
+
+
+def true_places(x: Node, base: Node, view: View | None) -> Node:
+    """The flat positions of the elements that are not zero. x is that view of that base, outside a trace.
+
+    The nth such element is where the running count reaches n.
+    """
+    size = x.spec.size
+    known = _found.setdefault(base, {}) if view is not None and size else {}
+    total, earlier = known.get(view, (None, None))
     if earlier and (node := earlier()) and node.serial:
-        return Tensor(node)
-    if total is None and key is not None and (mask := base_node(x)).op == "bitwise_invert" and x.dtype == bool:
-        others = _found.get(mask.operands[0], {}).get(key)
-        total = None if others is None else x.size - others[0]
-    counts = cumulative_sum(x.astype(bool, copy=False).ravel(), dtype="int32" if x.size < 2**31 else "int64")
+        return node
+    if total is None and view is not None and base.op == "bitwise_invert" and x.spec.dtype == "bool":
+        others = _found.get(base.operands[0], {}).get(view)
+        total = None if others is None else size - others[0]
+    ones = cast(cast(x, "bool"), "int32" if size < 2**31 else "int64")
+    counts = ops.apply("scan", Scan("sum", 0), restrided(ones, View.of((size,))))
     if total is None:
-        total = int(counts[-1]) if x.size else 0
-    table = node_of(counts)
-    ranks = ops.apply("iota", Spec(table.spec.dtype, (total,)), owner=table.owner)
-    node = ops.apply("searchsorted", Side(True), table, ranks)
-    known[key] = (total, ref(node))
-    return Tensor(node)
+        running = Tensor(counts)  # which keeps them on the worker
+        total = int(running[-1]) if size else 0
+    ranks = ops.apply("iota", Spec(counts.spec.dtype, (total,)), owner=counts.owner)
+    node = ops.apply("searchsorted", Side(True), counts, ranks)
+    known[view] = (total, ref(node))
+    return node
 
 
 def searchsorted(x1: Tensor, x2: Any, /, *, side: Literal["left", "right"] = "left", sorter: Any = None) -> Tensor:

@@ -2,7 +2,9 @@
 
 import operator
 from collections.abc import Callable
+from contextvars import Context, ContextVar
 from itertools import chain
+from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
@@ -47,6 +49,16 @@ _METHODS = """
 """
 _ON_A_COPY = ("dump", "dumps", "tobytes", "tofile")
 _IN_NUMPY = ("byteswap", "getfield", "setfield")
+
+
+def _error_state() -> ContextVar[Any]:
+    """The one variable that `errstate` and `seterr` set."""
+    (context := Context()).run(np.seterr, all="warn")
+    (variable,) = context
+    return variable
+
+
+_ERROR_STATE = _error_state()
 
 
 class ndarray(Indexed, Buffer, metaclass=AnyArray):  # type: ignore[misc]
@@ -319,7 +331,8 @@ def outranks_arrays(value: Any) -> bool:
 
 def watches_errors() -> bool:
     """Has `errstate` asked for more than a warning? Only NumPy can tell where a floating-point error occurs."""
-    return not _HARMLESS.issuperset(np.geterr().values()) and not is_recording()
+    is_set = _ERROR_STATE.get(None) is not None  # which is known in a tenth of the time of `geterr`
+    return is_set and not _HARMLESS.issuperset(np.geterr().values()) and not is_recording()
 
 
 def _is_small(a: Array, b: Any, local: LocalWork) -> bool:
@@ -365,6 +378,8 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
             if type(other) in (str, bytes) or outranks_arrays(other):
                 return self._functions._counterpart(plain)(*((other, self) if is_reflected else (self, other)))
         if symbol == "pow" and type(other) is int and other == 2 and not is_reflected:
+            if a is None and (pair := _unpromoted(self, 2.0)):
+                return self._holding(ops.apply("square", (), pair[0]))
             return self._functions.square(self)
         return getattr(self._functions, name)(*((other, self) if is_reflected else (self, other)))
 
@@ -390,9 +405,10 @@ def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
         if old and (new := parts_of(getattr(self._functions, name)(self, other))):
             self._functions.copyto(old[0], new[0])
             return self
-        fits = self.size >= self._owner.local.limit and (type(other) is not ndarray or other.shape == self.shape)
+        shape = self.shape
+        fits = prod(shape) >= self._owner.local.limit and (type(other) is not ndarray or other.shape == shape)
         if name in _FLOAT_OPS and fits and (pair := _unpromoted(self, other)):
-            self._put(ops.apply(name, (), *pair))
+            self._put(self._view, ops.apply(name, (), *pair))
             return self
         return getattr(self._functions, name)(self, other, out=self)
 

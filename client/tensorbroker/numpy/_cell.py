@@ -14,6 +14,7 @@ from tensorbroker._graph.origins import HostData
 from tensorbroker._tensor.storage import Storage, session_of
 from tensorbroker.numpy._host_memory import HostMemory
 from tensorbroker.numpy._loan import Loan, host_data
+from tensorbroker.numpy._walks import Walk
 from tensorbroker_protocol.ops.dtypes import NAMES, Array, Spec
 from tensorbroker_protocol.ops.views import View
 
@@ -28,6 +29,7 @@ class Cell(Storage):
     host: Array | None = None
     held: Node | None = None  # its value for the worker, unless the one here is newer, or is shared
     loan: Loan | None = None
+    walk: Walk | None = None  # over the elements of `held`
     has_shown_strides = False
     is_unread = True  # since the worker, or larger work here, computed it
     whole: View | None = None  # the very view by which an op's result shows all of it
@@ -45,7 +47,7 @@ class Cell(Storage):
     def hold(self, node: Node | None) -> None:
         """Give `held` a new value. The old one's node is let go of, as when the cell ends."""
         replaced = Cell(self.owner, self.spec)
-        replaced.held, self.held = self.held, node
+        replaced.held, self.held, self.walk = self.held, node, None
         if node is not None:
             node.tensors += 1
             node.owner.held.add(node)
@@ -133,6 +135,13 @@ class Cell(Storage):
             session = session_of(node := self._node)
             self._lender = session.reader.read(node, session.connection.deadline(timeout))
             self.host = self._lender.array
+
+    def element(self, offset: int) -> Any:
+        """Of a value that is only on the worker. None unless a loop is walking through it in even steps."""
+        if self.held is None or self.host is not None:
+            return None
+        walk = self.walk = self.walk or Walk()
+        return walk.read(self.held, offset) if (found := walk.known(offset)) is None else found
 
     def note_lost_time(self, seconds: float) -> bool:
         """Returns whether as much has now been lost as bringing the value here would take."""

@@ -27,6 +27,7 @@ Several = Annotated[Any, "a sequence of arrays"]
 COMPOSED: dict[Any, Callable[..., Any]] = {}  # by NumPy's function
 NO_VALUE = np._NoValue
 _NOWHERE = 2**30
+_NUMBERS = (int, tuple)
 _SETTINGS = frozenset({"axes", "axis", "mode", "ord", "s"})  # an array may stand for their numbers
 NO_MEMORY = SCALARS | {list, tuple, range}  # an array that is made of one of these is new
 _PLAIN = SCALARS | {type(None), str}
@@ -61,6 +62,8 @@ def sharing(array: Any, owner: Any) -> Any:
 
 def convert(value: Any, shares: bool = True) -> Any:
     """An array of ours. Unless it `shares` a host array's memory, no view of it may be kept. Raises Elsewhere."""
+    if type(value) is ndarray:
+        return value
     if isinstance(value, Tensor):
         return ndarray._of(value)
     if holds_tensors(value):
@@ -265,37 +268,40 @@ def composed(
     def declare(body: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(body)
         kinds = {name: p.annotation for name, p in signature.parameters.items() if p.annotation in (Given, Several)}
-        examined = {*kinds, *_SETTINGS, "dtype", "out"}
+        given = {name for name, kind in kinds.items() if kind == Given}
+        parameters, examined = set(signature.parameters), {*kinds, *_SETTINGS, "dtype", "out"}
         place = [*signature.parameters].index("out") if "out" in signature.parameters else _NOWHERE
 
         @lru_cache(64)
-        def places(count: int, *names: str) -> dict[str, Any]:
-            """Of each parameter's argument: its position or its name."""
+        def places(count: int, *names: str) -> list[tuple[str, Any]]:
+            """Of the argument of each parameter that is examined: its position or its name."""
             try:
-                return signature.bind(*range(count), **dict(zip(names, names))).arguments
+                bound = signature.bind(*range(count), **dict(zip(names, names))).arguments
             except TypeError:
                 raise Elsewhere from None
+            return [(name, at) for name, at in bound.items() if name in examined]
 
         def on_worker(real: Any, positional: Any, named: Any) -> Any:
-            require(not (here and watches_errors()))
-            require(takes_any or not has_own_meaning((*positional, *named.values())))
+            if (here and watches_errors()) or (not takes_any and has_own_meaning((*positional, *named.values()))):
+                raise Elsewhere
             positional, out = [*positional], None
-            named = {
-                name: x
-                for name, x in named.items()
-                if x is not NO_VALUE and (name in signature.parameters or not _is_default(real, name, x))
-            }
-            for name, at in places(len(positional), *named).items():
+            if named:
+                named = {
+                    name: x
+                    for name, x in named.items()
+                    if x is not NO_VALUE and (name in parameters or not _is_default(real, name, x))
+                }
+            for name, at in places(len(positional), *named):
                 arguments = positional if type(at) is int else named
-                if name not in examined or (value := arguments[at]) is None:
+                if (value := arguments[at]) is None:
                     continue
                 if name in kinds:
-                    arguments[at] = convert(value) if kinds[name] == Given else list(map(convert, value))
+                    arguments[at] = convert(value) if name in given else list(map(convert, value))
                 elif name == "out":
                     require(isinstance(out := value, Tensor | np.ndarray))
                 elif name == "dtype":
                     name_of(value)
-                elif isinstance(value, Tensor | np.ndarray):
+                elif type(value) not in _NUMBERS and isinstance(value, Tensor | np.ndarray):
                     arguments[at] = tuple(value.tolist()) if value.ndim else value.item()
             result = body(*positional, **named)
             if out is None or result is out:
@@ -324,8 +330,18 @@ def composed(
 
 def on_tensors(function: Callable[..., Any], *positional: Any, **named: Any) -> Any:
     """One of tensorbroker's functions, on arrays."""
-    given = mapped(positional, lambda x: x._tensor() if type(x) is ndarray else x)
-    return mapped(function(*given, **named), lambda x: taking(x) if isinstance(x, Tensor) else x)
+    result = function(
+        *[_as_tensor(x) if type(x) is ndarray else mapped(x, _as_tensor) for x in positional], **named
+    )
+    return taking(result) if type(result) is Tensor else mapped(result, _as_array)
+
+
+def _as_tensor(x: Any) -> Any:
+    return x._tensor() if type(x) is ndarray else x
+
+
+def _as_array(x: Any) -> Any:
+    return taking(x) if isinstance(x, Tensor) else x
 
 
 def reduced(function: Callable[..., Any], *positional: Any, **named: Any) -> Any:

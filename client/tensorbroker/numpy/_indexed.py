@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
+from types import EllipsisType
 from typing import Any, Self
 
 import numpy as np
@@ -14,15 +15,16 @@ from tensorbroker._tensor.operands import operand
 from tensorbroker._tensor.storage import base_node
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _advanced_indexing
-from tensorbroker.array_api.searching import where
+from tensorbroker.array_api.searching import is_counted, where
 from tensorbroker.numpy import _moving
 from tensorbroker.numpy._cell import Cell
 from tensorbroker.numpy._loan import SharingCost
 from tensorbroker.numpy._located import SCALARS, Located, is_recording, on_host, scalar, small_value
 from tensorbroker.numpy._selected import alike, has_room, parts_of
 from tensorbroker_protocol.ops.dtypes import NAMES, Array
+from tensorbroker_protocol.ops.views import View
 
-_BASIC = frozenset({int, slice, type(None), type(...), *(dtype.type for dtype in NAMES if dtype.kind in "iu")})
+_BASIC = frozenset({int, slice, type(None), EllipsisType, *(dtype.type for dtype in NAMES if dtype.kind in "iu")})
 _tracing, _taping, _new = tracing.active, tape.active, object.__new__
 _NumPyArray = np.ndarray
 
@@ -86,10 +88,10 @@ class Indexed(Located):
                 if data is not None and (data.size < local.small or data[key].size < local.small):
                     data[key] = given
                     return
-            self._shown(indexing.indexed(self._view, key))._fill(value, given)
+            self._fill(indexing.indexed(self._view, key), value, given)
             return
         if not indexing.is_advanced(key := _plain_key(key)):
-            self._shown(indexing.indexed(self._view, key))._fill(value, given)
+            self._fill(indexing.indexed(self._view, key), value, given)
         elif given is not None and (few := self._small_key(key)) and (data := self._writable_here()) is not None:
             data[few[0]] = given
             self._note_write(few[1])
@@ -98,30 +100,28 @@ class Indexed(Located):
                 data[tuple(map(on_host, key))] = on_host(value)
         elif (parts := parts_of(value)) and (mask := self._as_mask(key)) and alike(mask, parts[1]._value()):
             chosen = Tensor(_node_for(parts[0], self.dtype, self._owner))
-            self._put(base_node(where(Tensor(mask), chosen, self._tensor())))
+            self._put(self._view, base_node(where(Tensor(mask), chosen, self._tensor())))
         else:
             node = _node_for(value, self.dtype, storage.writable(self).owner)
             _advanced_indexing.write(self._plain(), _tensor_key(key), node)
 
-    def _fill(self, value: Any, given: Any) -> None:
-        """`given` is the value, if it is small and here."""
-        if (
-            isinstance(value, Located)
-            and value._cell
-            and value._base is self._base
-            and value._view == self._view
-            and not self._frozen
-        ):
+    def _fill(self, view: View, value: Any, given: Any) -> None:
+        """Write to a view of the same memory. `given` is the value, if it is small and here."""
+        is_ours, cell = isinstance(value, Located), self._cell
+        if is_ours and value._cell and value._base is self._base and value._view == view and not self._frozen:
             return  # as after `x[key] += y`
-        is_small = not is_recording() and prod(self._view.shape) < self._owner.local.limit
-        if is_small and given is not None and (data := self._writable_here()) is not None:
-            data[...] = given
-            self._note_write(data.size)
+        is_small = not is_recording() and prod(view.shape) < self._owner.local.limit
+        if is_ours and given is None and cell is not None and cell.held is not None:
+            self._put(view, storage.cast(value._value(), cell.spec.dtype), is_small)
             return
-        if not isinstance(value, Tensor) and (data := self._shared_memory()) is not None:
+        target = self._shown(view)
+        if is_small and given is not None and (data := target._writable_here()) is not None:
+            data[...] = given
+            target._note_write(data.size)
+        elif not isinstance(value, Tensor) and (data := target._shared_memory()) is not None:
             data[...] = value
         else:
-            self._put(_node_for(value, self.dtype, self._owner_of_writes()), is_small)
+            target._put(view, _node_for(value, self.dtype, target._owner_of_writes()), is_small)
 
     def _note_write(self, size: int) -> None:
         if self._cell is not None:
@@ -130,27 +130,31 @@ class Indexed(Located):
     def _owner_of_writes(self) -> Any:
         return self._owner if self._shared_memory() is not None else storage.writable(self).owner
 
-    def _put(self, node: Node, is_small: bool = False) -> None:
-        """Write a value that is on the worker."""
-        if (data := self._shared_memory()) is not None:
-            with SharingCost():
-                data[...] = Tensor(storage.spread(node, node.spec.shape, self._owner)).numpy(writeable=False)
-            return
-        (base := self._base)._replace(_moving.written(storage.writable(self), self._view, node))
+    def _put(self, view: View, node: Node, is_small: bool = False) -> None:
+        """Write a value that is on the worker to a view of the same memory."""
+        if (old := self._cell and self._cell.held) is None or self._frozen or _tracing:
+            if (data := self._shown(view)._shared_memory()) is not None:
+                with SharingCost():
+                    data[...] = Tensor(storage.spread(node, node.spec.shape, self._owner)).numpy(writeable=False)
+                return
+            old = storage.writable(self)
+        (base := self._base)._replace(_moving.written(old, view, node))
         if not is_small and type(base) is Cell:
             base.lost_seconds = 0.0
         if (local := self._owner.local).credit:
-            local.spend(prod(self._view.shape))
+            local.spend(prod(view.shape))
 
     def _sliced(self, key: Any) -> Any:
-        result = self._shown(indexing.indexed(self._view, key))
-        if result._view.shape or any(item is Ellipsis for item in _plain_key(key)):
-            return result
+        view = indexing.indexed(self._view, key)
+        if view.shape or EllipsisType in map(type, _plain_key(key)):
+            return self._shown(view)
         if is_recording():
-            return self._holding(result._value())
+            return self._holding(self._shown(view)._value())
         if (last := self._last_read) and last[0] is base_node(self) and (known := known_value(last[1])):
             return known.array[key]
-        return result.numpy()[()]
+        if self._cell is not None and (found := self._cell.element(view.offset)) is not None:
+            return found
+        return self._shown(view).numpy()[()]
 
     def _picked(self, key: Any) -> Any:
         if not indexing.is_advanced(key := _plain_key(key)):
@@ -164,7 +168,9 @@ class Indexed(Located):
                     if type(x) is type(self) and x._cell is not None and (x is self or x.dtype == bool):
                         x._cell.note_read()
                 return self._made(data[few[0]], self._owner)
-        if has_room() and not scopes.active and (mask := self._as_mask(key)):
+        if mask := self._as_mask(key):
+            if is_counted(mask) or scopes.active or not has_room():
+                return self._holding(_advanced_indexing.picked(self._value(), mask))
             return self._selecting(self._holding(self._value()), self._holding(mask))
         return scalar(self._owning(_advanced_indexing.read(self._plain(), _tensor_key(key))))
 
@@ -180,14 +186,17 @@ class Indexed(Located):
         if is_recording():
             return None
         limit = self._owner.local.limit
-        items = tuple([small_value(item, limit) if indexing.is_array(item) else item for item in key])
-        arrays = [np.asarray(item) for item, given in zip(items, key) if indexing.is_array(given)]
-        if any(array.dtype == object for array in arrays):
-            return None
+        items, arrays = [], []
+        for item in key:
+            if indexing.is_array(item):
+                if (item := small_value(item, limit)) is None or (array := np.asarray(item)).dtype == object:
+                    return None
+                arrays.append(array)
+            items.append(item)
         counts = [array.shape if array.dtype != bool else (np.count_nonzero(array),) for array in arrays]
         rest = sorted(self.shape)[sum(array.ndim if array.dtype == bool else 1 for array in arrays) :]
         count = prod(map(max, zip(*[(1,) * (8 - len(x)) + x for x in counts]))) * prod(rest)
-        return (items, count) if count < limit else None
+        return (tuple(items), count) if count < limit else None
 
 
 def _plain_key(key: Any) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensorbroker import linalg
 from tensorbroker._programs.compile import eval as evaluate
+from tensorbroker._tensor.storage import base_node
 from tensorbroker.numpy._dispatch import (
     COMPOSED,
     Given,
@@ -45,7 +46,14 @@ def _decomposed(function: Callable[..., Any], *matrices: Any, is_square: bool = 
     result = on_tensors(function, *map(_decomposable, matrices), **named)
     if not is_recording():
         evaluate(result)
+        mapped(result, _note_success)
     return mapped(result, scalar)
+
+
+def _note_success(x: Any) -> Any:
+    """So that a write of it need not wait again."""
+    base_node(x).may_fail = False
+    return x
 
 
 def _add_rows() -> None:

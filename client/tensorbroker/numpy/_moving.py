@@ -15,6 +15,7 @@ from tensorbroker_protocol.ops.views import View
 # A stencil has several offsets, which come again and again. Whole rows lose little by their indices.
 _STILL_ROWS, _STILL_OTHERS = 3, 27
 _MAX_INDICES = 2**13
+_ANY = Scatter("any")
 
 
 class _Rows:
@@ -106,7 +107,8 @@ def written(base: Node, view: View, value: Node) -> Node:
     if tracing.active or tape.active or not (rows := _track(base.spec, view.shape, view.strides).rows(view.offset)):
         return storage.written(base, view, value)
     confirm(value)
-    indices = rows.indices(view.offset, base.owner)
-    updates = restrided(spread(value, view.shape, base.owner), rows.picked, base.owner)
-    table = ops.apply("scatter", Scatter("any"), rows.table_of(base), indices, updates)
+    indices, updates = rows.indices(view.offset, base.owner), spread(value, view.shape, base.owner)
+    if view.shape != rows.picked.shape:
+        updates = ops.apply("view", rows.picked, updates)
+    table = ops.apply("scatter", _ANY, rows.table_of(base), indices, updates)
     return table if table.spec == base.spec else ops.view(table, rows.base, base.spec)

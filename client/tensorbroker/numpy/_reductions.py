@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tensorbroker._graph import ops
+from tensorbroker._graph.nodes import Node
+from tensorbroker._tensor.storage import cast
+from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import _namespace as tb
+from tensorbroker.array_api._reduce import reduced_node
+from tensorbroker.numpy._array import ndarray
 from tensorbroker.numpy._dispatch import (
     NO_VALUE,
     Given,
@@ -19,18 +25,19 @@ from tensorbroker.numpy._dispatch import (
 )
 from tensorbroker.numpy._located import SCALARS, is_recording, scalar
 from tensorbroker.numpy._selected import parts_of
+from tensorbroker_protocol.ops.dtypes import NAMES
 
 
 def _add_rows() -> None:
     def total(name: str) -> Callable[..., Any]:
         return lambda a, axis=None, dtype=None, out=None, keepdims=False, initial=NO_VALUE, where=True: getattr(
             xp, name
-        ).reduce(a, axis, dtype, out, keepdims, initial, where)
+        ).reduce_large(a, axis, dtype, out, keepdims, initial, where)
 
     def extreme(name: str) -> Callable[..., Any]:
         return lambda a, axis=None, out=None, keepdims=False, initial=NO_VALUE, where=True: getattr(
             xp, name
-        ).reduce(a, axis, None, None, keepdims, initial, where)
+        ).reduce_large(a, axis, None, None, keepdims, initial, where)
 
     def running(name: str) -> Callable[..., Any]:
         return lambda a, axis=None, dtype=None, out=None: getattr(xp, name).accumulate(
@@ -125,9 +132,22 @@ def mean(
     if (parts := parts_of(a)) and axis is None and where is True and not keepdims:
         return reduced(_mean_where, *parts, *_dtypes(parts[0], dtype))
     working, result = _dtypes(a, dtype)
-    return (xp.sum(a, axis, working, keepdims=keepdims, where=where) / _count(a, axis, keepdims, where)).astype(
-        result
-    )
+    if where is True and a.shape:
+        return _finished(_divided_sum(cast(a._value(), NAMES[working]), axis, keepdims), result)
+    total = xp.sum(a, axis, working, keepdims=keepdims, where=where)
+    return (total / _count(a, axis, keepdims, where)).astype(result)
+
+
+def _divided_sum(x: Node, axis: Any, keepdims: bool, ddof: Any = 0) -> Node:
+    """Models call `mean` and `var` in every layer, and each of NumPy's functions costs more than its ops."""
+    shape = x.spec.shape
+    count = math.prod([shape[n] for n in arguments.axes(axis, len(shape))])
+    divisor = ops.scalar(max(count - ddof, 0) if ddof else count, x.spec.dtype)
+    return ops.apply("divide", (), reduced_node("sum", x, axis, keepdims), divisor)
+
+
+def _finished(x: Node, dtype: Any) -> Any:
+    return scalar(ndarray._holding(cast(x, NAMES[dtype])))
 
 
 def _mean_where(x: Any, mask: Any, working: Any, result: Any) -> Any:
@@ -155,6 +175,10 @@ def var(
 ) -> Any:
     ddof, (working, result) = _ddof(ddof, correction), _dtypes(a, dtype)
     require(dtype is None or result.kind == "f")
+    if where is True and a.shape and type(ddof) is int and a.dtype.kind != "c":
+        x = cast(a._value(), NAMES[np.promote_types(a.dtype, working)])
+        squares = ops.apply("square", (), ops.apply("subtract", (), x, _divided_sum(x, axis, True)))
+        return _finished(_divided_sum(squares, axis, keepdims, ddof), result)
     deviations = a - mean(a, axis, working, keepdims=True, where=where)
     squares = xp.square(abs(deviations) if deviations.dtype.kind == "c" else deviations)
     freedom = _count(a, axis, keepdims, where) - ddof

@@ -10,7 +10,6 @@ from weakref import WeakSet
 
 from tensorbroker._graph import tracing
 from tensorbroker._graph.nodes import Node
-from tensorbroker._tensor.storage import node_of
 from tensorbroker.array_api import _advanced_indexing
 from tensorbroker.numpy._cell import Cell
 from tensorbroker_protocol.ops.views import View
@@ -39,14 +38,16 @@ class Selected(Cell):
 
     def count(self) -> Cell:
         elements, mask = self.parts
+        trips = self.owner.reader.round_trips
         trace = tracing.active.pop(get_ident(), None)  # it was picked outside any trace that now reads it
         try:
-            node = node_of(_advanced_indexing.read(elements._plain(), mask._plain()))
+            node = _advanced_indexing.picked(elements._value(), mask._value())
         finally:
             if trace is not None:
                 tracing.active[get_ident()] = trace
         self.owner.local.spend(node.spec.size)
-        self.owner.local.earn()
+        if self.owner.reader.round_trips > trips:  # a mask that serves again is not counted again
+            self.owner.local.earn()
         _uncounted.discard(self)
         # Arrays already refer to this object, so it becomes the plain cell itself.
         self.__class__ = Cell  # type: ignore[assignment]

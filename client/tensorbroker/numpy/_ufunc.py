@@ -8,12 +8,14 @@ import numpy as np
 
 from tensorbroker._graph import dtypes, ops
 from tensorbroker._graph.nodes import Node
+from tensorbroker._tensor.operands import owner_for
 from tensorbroker._tensor.storage import cast, restrided
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _namespace as tb
 from tensorbroker.array_api._advanced_indexing import check_on_worker
-from tensorbroker.array_api._reduce import reduce
+from tensorbroker.array_api._reduce import reduced_node
 from tensorbroker.array_api._scattering import scatter, scatter_combining
+from tensorbroker.array_api.linear_algebra import product_of
 from tensorbroker.numpy._array import ndarray, takes_ufuncs, watches_errors
 from tensorbroker.numpy._costs import charge
 from tensorbroker.numpy._dispatch import (
@@ -73,6 +75,10 @@ def _are_plain_axes(axis: Any) -> bool:
     return axis is None or {int}.issuperset(map(type, axis if type(axis) is tuple else (axis,)))
 
 
+def _are_numbers_for_numpy(operands: Any) -> bool:
+    return SCALARS.issuperset(map(type, operands)) and not is_recording() and bool(owner_for(None).local.limit)
+
+
 def _size(*operands: Any, **named: Any) -> int:
     return int(np.broadcast(*operands).size)
 
@@ -82,6 +88,7 @@ class ufunc:
 
     def __init__(self, real: np.ufunc, formula: str | Callable[..., Any] | None) -> None:
         self._real, self._formula, self.__name__, self.__doc__ = real, formula, real.__name__, real.__doc__
+        self._least_axes = _LEAST_AXES.get(real.__name__, ())
         self._size: Any = (
             _size
             if real.signature is None
@@ -100,6 +107,8 @@ class ufunc:
     def __call__(self, *operands: Any, **named: Any) -> Any:
         real = self._real
         if not named and len(operands) == real.nin and self._formula and _USUAL.issuperset(map(type, operands)):
+            if type(operands[0]) is not ndarray and _are_numbers_for_numpy(operands):
+                return real(*operands)
             if (result := run_here(real, operands, named, self._size if real.nin > 1 else None)) is not NO_VALUE:
                 return result
             try:
@@ -169,12 +178,12 @@ class ufunc:
             is_weak = type(x) is not ndarray and x.__class__ in _WEAK  # an array's `__class__` is slow
             kinds.append(x.__class__ if is_weak else np.dtype(bool) if type(x) is bool else x.dtype)
         loop, formula = _loop(self._real, tuple(kinds), dtype, casting), self._formula
-        for x, least in zip(values, _LEAST_AXES.get(self.__name__, ())):
-            require(getattr(x, "ndim", 0) >= least)
+        for x, least in zip(values, self._least_axes):
+            require(len(getattr(x, "shape", ())) >= least)
         for x, kind in zip(values, loop):
             if type(x) is ndarray:
-                nodes.append(cast(x._value(), kind))
-                owner = nodes[-1].owner
+                nodes.append(node := cast(x._value(), kind))
+                owner = node.owner
             else:
                 require(type(x) is not int or loop[-1] != "bool" or dtypes.fits(x, kind))
                 nodes.append(
@@ -186,6 +195,8 @@ class ufunc:
         if type(formula) is str:
             require(loop[0] in ELEMENTWISE[formula].accepts)
             return ndarray._holding(cast(ops.apply(formula, (), *nodes, owner=owner), loop[-1]))
+        if self._real is np.matmul and loop[0] != "bool":
+            return ndarray._holding(product_of(*nodes))
         assert callable(formula)
         require(self._real.signature or not loop[0].startswith("complex") or self.__name__.startswith("logical"))
         found = formula(*[Tensor(x if x.owner else restrided(x, View.of(()), owner)) for x in nodes])
@@ -210,6 +221,14 @@ class ufunc:
         named = {"axis": axis, "dtype": dtype, "keepdims": keepdims} | ({} if where is True else {"where": where})
         named |= {} if initial is NO_VALUE else {"initial": initial}
         return self._method("reduce", self._reduced, (array,), named, out)
+
+    def reduce_large(
+        self, x: Any, axis: Any, dtype: Any, out: Any, keepdims: bool, initial: Any, where: Any
+    ) -> Any:
+        """For `sum` and the like, which have already found that the work is for the worker. Raises Elsewhere."""
+        if type(x) is ndarray and out is None and where is True and not parts_of(x):
+            return scalar(self._reduced(x, axis, dtype, keepdims, True, initial))
+        return self.reduce(x, axis, dtype, out, keepdims, initial, where)
 
     def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
         return self._method("accumulate", self._accumulated, (array,), {"axis": axis, "dtype": dtype}, out)
@@ -279,13 +298,13 @@ class ufunc:
         is_usual = not start and dtype is None and _are_plain_axes(axis)
         probe = _reduced_dtype if is_usual else _reduced_dtype.__wrapped__
         kind = _REDUCTIONS[self.__name__]
-        name = probe(self._real, x.dtype, x.ndim, axis, dtype, where is True, **start)
+        name = probe(self._real, x.dtype, rank := len(x.shape), axis, dtype, where is True, **start)
         require(kind in ("sum", "prod") or not name.startswith("complex"))
-        x = x if NAMES[x.dtype] == name else x.astype(name)
         if where is not True:
+            x = x.astype(name, copy=False)
             x = xp.where(xp.broadcast_to(where, x.shape), x, x.dtype.type(identity(kind, name)))
-        result = taking(reduce(kind, x._tensor(), axis if x.ndim else None, keepdims))
-        return self(result, x.dtype.type(initial)) if start else result
+        result = ndarray._holding(reduced_node(kind, cast(x._value(), name), axis if rank else None, keepdims))
+        return self(result, result.dtype.type(initial)) if start else result
 
     def _accumulated(self, x: Any, axis: int, dtype: Any) -> Any:
         require(

@@ -33,7 +33,7 @@ class Elementwise(NamedTuple):
         if dtype not in self.accepts or dtypes[-1] != dtype:
             raise TypeError(f"{self.name} is not defined for {' and '.join(dict.fromkeys(dtypes))}")
         result = {"same": dtype, "real": REAL_PART.get(dtype, dtype)}.get(self.gives, self.gives)
-        return Spec(result, broadcast_shapes(*(operand.shape for operand in operands)))
+        return Spec(result, broadcast_shapes(*[operand.shape for operand in operands]))
 
 
 _ROWS = (

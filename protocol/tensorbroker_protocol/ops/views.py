@@ -28,7 +28,7 @@ class View(NamedTuple):
 
     def covers(self, base_size: int) -> bool:
         """Does the view show the whole base in order, as a reshape does?"""
-        if self.size != base_size:
+        if prod(self.shape) != base_size:
             return False
         return base_size == 0 or (self.offset == 0 and self.runs() in ([], [(base_size, 1)]))
 
@@ -39,7 +39,7 @@ class View(NamedTuple):
     def overlaps(self) -> bool:
         """Might two elements of the view be one element of the base?"""
         reach = 0
-        for stride, size in sorted((abs(stride), size) for size, stride in self.runs()):
+        for stride, size in sorted([(abs(stride), size) for size, stride in self.runs()]):
             if stride <= reach:
                 return self.size > 0
             reach += stride * (size - 1)
