@@ -198,6 +198,7 @@ def _prepare(name: str) -> None:
         program.first_on_pool(*_on_card())
     except AssertionError:  # NumPy decides, but it takes minutes for some programs
         program.first_on_pool(np, len)
+    program.seconds(tb.numpy, _evaluate)  # slices are known to move by now, so this run has other plans
     _release(program)
 
 

@@ -391,3 +391,21 @@ def test_a_batch_in_float32_takes_the_kernel_for_packed_texts_if_they_lie_so(car
         return n.softmax(np.where(hidden, -np.inf, x @ x.mT / 4)) @ x[..., ::-1][..., :8]
 
     assert kernel in card.kernels(function, heads.transpose(order).copy(), [shown.astype("float32")], "highest")
+
+
+LARGE, FACTOR = seeded((1040, 1020), (1020, 3), scale=1)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda n, x, w: (x * x).sum(), ["fold", "reduce"]),
+        (lambda n, x, w: n.xp.where(x > 0, x, w[:, 0]).T.sum(axis=1), ["fold", "reduce"]),
+        (lambda n, x, w: (0.5 * x) @ w[:, 1], ["fold", "reduce"]),
+        (lambda n, x, w: x[:, 0] @ (x + w[:, 2]), ["fold", "reduce"]),
+        (lambda n, x, w: x[:, :3] @ w.T + 1, ["elementwise"]),
+    ],
+)
+def test_large_sums_and_thin_products_store_none_of_their_terms(card, function, expected):
+    kernels = card.kernels(function, LARGE, [FACTOR], "highest", slack=1e-4)
+    assert [name for name in kernels if name != "copy"] == expected

@@ -122,7 +122,8 @@ def _earlier(known: _Use, use: _Use) -> _Use:
 def _may_join(step: Step, use: _Use, group: _Group, decoders: Collection[int], cheap: Collection[int]) -> bool:
     if len(group.members) >= _MAX_OPS or group.leaves + len(step.operands) > _MAX_LEAVES:
         return False
-    folds = group.root.op == "fold"
+    if (folds := group.root.op == "fold") and step.op in ROW_OPS:
+        return False
     if not use.is_only:
         can_store = not (folds or group.root.in_place) and len(group.extras) < _MAX_EXTRAS
         return can_store and use.view.covers(step.spec.size)

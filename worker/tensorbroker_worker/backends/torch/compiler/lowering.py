@@ -56,6 +56,9 @@ class Lowering:
         self.faults: list[tuple[int, Exception]] = []
         self.scalars: dict[int, tuple[str, slice]] = {}
         self._graph = subgraph.graph
+        self._readers = Counter(
+            [*subgraph.outputs, *(x for n in subgraph.members for x in self._nodes[n].operands)]
+        )
         self._exact = self._find_exact(subgraph)
         draft, outputs, claims = self._draft, set(subgraph.outputs), Counter(subgraph.outputs)
         stores = set()
@@ -137,6 +140,9 @@ class Lowering:
             given[0], in_place = self._draft.add(None, "copy", (), given[:1], spec), True
         if op in PRODUCTS:
             return self._product(index)
+        is_sum = op == "reduce" and attrs.kind == "sum" and self._can_fuse(self._nodes[index].operands[0])
+        if is_sum and (total := folding.total(self._draft, index, given[0], attrs.axes, spec)):
+            return total
         if op == "join":
             return self._joined(index, spec.dtype)
         if op == "widened":
@@ -190,6 +196,8 @@ class Lowering:
                 fold = draft.pointwise(None, "add", (), [fold, given[2]], spec)
                 fold = draft.pointwise(None, "gelu", attrs.gelu, [fold], spec) if attrs.gelu else fold
             return fold
+        if op == "matmul" and precision == "highest" and (thin := self._thin(index, given)):
+            return thin
         own = Spec(precision if precision in HALVES else spec.dtype, spec.shape)
         if own != spec and op != "convolve":  # which narrows and reorders in one pass
             given[: PRODUCTS[op]] = [self._narrow(x, precision) for x in operands[: PRODUCTS[op]]]
@@ -212,6 +220,26 @@ class Lowering:
             return result
         self._narrowed[index, precision] = result
         return draft.pointwise(None, "cast", Target(spec.dtype), [result], spec)
+
+    def _can_fuse(self, index: int) -> bool:
+        """Is it elementwise, or a view of all of such a node, and has it one reader?"""
+        if not self._traits.is_card or index not in self._members or self._readers[index] > 1:
+            return False
+        op, _, operands, spec = self._nodes[index]
+        if op == "view":
+            return spec.size == self._nodes[operands[0]].spec.size and self._can_fuse(operands[0])
+        return op in POINTWISE and index not in self.decoders
+
+    def _thin(self, index: int, given: Sequence[Operand]) -> Operand | None:
+        _, attrs, operands, spec = self._nodes[index]
+        if not self._traits.is_card or type(attrs) is Epilogue or any(x.dtype != spec.dtype for x in given):
+            return None
+        a, b = given
+        if len(spec.shape) == 2 and spec.shape[0] == 1 and self._can_fuse(operands[1]):
+            return folding.with_vector(self._draft, index, a, b, spec)
+        if len(spec.shape) == 2 and spec.shape[1] == 1 and self._can_fuse(operands[0]):
+            return folding.with_vector(self._draft, index, b, turned(a, (1, 0)), spec)
+        return folding.term_by_term(self._draft, index, a, b, spec)
 
     def _fold(self, index: int, precision: str) -> Operand | None:
         _, _, (a, b, *_), spec = self._nodes[index]

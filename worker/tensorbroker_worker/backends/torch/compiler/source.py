@@ -130,7 +130,7 @@ const bool real[1] = {{true}};""")
 
     if folds:
         lines.append(f"""
-float {names[root.value]}[COUNT] = {{}};
+{TYPES[root.spec.dtype]} {names[root.value]}[COUNT] = {{}};
 _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++) {{""")
     reads, places = {}, {}
     addressed = {step.operands[BY_ADDRESS[step.op]] for step in members if step.op in BY_ADDRESS}
@@ -160,7 +160,7 @@ _Pragma("unroll 4") for (int k = 0; k < {argument(leaves[0].view.shape[0])}; k++
         dtype, name = step.spec.dtype, names[step.value]
         given = [f"{names[x.base]}[n]" if x.base in names else reads[x] for x in step.operands]
         if step.op == "fold":
-            lines += [f"EACH(n, COUNT) {name}[n] += {given[0]} * {given[1]};", "}"]
+            lines += [f"EACH(n, COUNT) {name}[n] += {' * '.join(given)};", "}"]
             break
         if step.op == "put":
             moved = f" + {given[2]} * {argument(step.attrs.stride, 'long long')}" if given[2:] else ""
