@@ -14,12 +14,13 @@ from tensorbroker._graph.local_work import LocalWork
 from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor.complex_parts import part
 from tensorbroker._tensor.tensor import Tensor
+from tensorbroker.array_api.linear_algebra import product_of
 from tensorbroker.numpy._attributes import Flags, flatiter
 from tensorbroker.numpy._buffer import Buffer
 from tensorbroker.numpy._cell import Cell
 from tensorbroker.numpy._costs import PLAIN
 from tensorbroker.numpy._indexed import Indexed
-from tensorbroker.numpy._located import SCALARS, is_recording, spec_of
+from tensorbroker.numpy._located import SCALARS, is_recording, scalar, spec_of
 from tensorbroker.numpy._selected import Selected, parts_of
 from tensorbroker.numpy._type_tests import AnyArray, apparent_class
 from tensorbroker_protocol.ops.dtypes import NAMES, Array
@@ -372,6 +373,10 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
                 return made(result, self._owner) if type(result) is _NumPyArray else result
         if name in _FLOAT_OPS and (pair := _unpromoted(self, other)):
             return self._holding(ops.apply(name, (), *(pair[::-1] if is_reflected else pair)))
+        # While the client has credit, a product goes through its function, which weighs it.
+        is_product = name == "matmul" and a is None and type(other) is ndarray and not self._owner.local.credit
+        if is_product and other.shape and (pair := _unpromoted(self, other)):
+            return scalar(self._holding(product_of(*(pair[::-1] if is_reflected else pair))))
         if type(other) is not ndarray and type(other) not in SCALARS:
             if _has_own_rules(other):
                 return NotImplemented

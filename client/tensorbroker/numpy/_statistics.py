@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker.array_api import _namespace as tb
 from tensorbroker.numpy._dispatch import (
     Given,
     composed,
@@ -33,8 +34,8 @@ def bin_edges(a: Given, bins: Any = 10, range: Any = None, weights: Any = None) 
     require(not isinstance(bins, str) and a.size and a.dtype.kind in "iuf")
     ends = np.zeros(1, a.dtype)
     if range is None and not xp.ndim(bins):
-        ends = xp.stack([a.min(keepdims=True), a.max(keepdims=True)]).numpy()
-    return convert(np.histogram_bin_edges(ends, np.asarray(bins), range))
+        ends = tb.stack([tb.min(values := a._tensor()), tb.max(values)]).numpy()
+    return convert(np.histogram_bin_edges(ends, np.asarray(bins), range), shares=False)
 
 
 def _bins(a: Any, edges: Any) -> tuple[Any, Any]:

@@ -68,7 +68,8 @@ def _of_floats(bins: Tensor, weights: Tensor, count: int) -> Tensor:
     scales = tb.where(exponents < _NOT_FINITE, 2.0**-exponents, 0.0)
     radix = 2.0 ** (62 - bins.size.bit_length())  # so that no total overflows
     # Both digits come from one expression over pairs, which is one kernel that stores neither.
-    each, is_low = tb.broadcast_to(weights[:, None], (bins.size, 2)), tb.arange(2, device=bins.device) > 0
+    each = tb.broadcast_to(weights[:, None], (bins.size, 2))
+    is_low = (tb.arange(each.size, device=bins.device).reshape(each.shape) & 1).astype(bool)
     scaled = each * gather(tb.broadcast_to(scales, (count, 2)), bins) * radix
     high = tb.round(scaled)
     digits = tb.where(is_low, tb.round((scaled - high) * radix), high)
