@@ -29,8 +29,10 @@ def tensors(values: Iterable[Any]) -> list[Tensor]:
 
 
 def integers(value: Any) -> tuple[int, ...]:
-    if type(value) is int or (type(value) is tuple and _INT.issuperset(map(type, value))):
-        return (value,) if type(value) is int else value
+    if type(value) is int:
+        return (value,)
+    if type(value) is tuple and _INT.issuperset(map(type, value)):
+        return value
     many = hasattr(value, "__iter__") and getattr(value, "ndim", 1) != 0
     return tuple(map(index, value)) if many else (index(value),)
 

@@ -132,7 +132,8 @@ class Indexed(Located):
 
     def _put(self, view: View, node: Node, is_small: bool = False) -> None:
         """Write a value that is on the worker to a view of the same memory."""
-        if (old := self._cell and self._cell.held) is None or self._frozen or _tracing:
+        old = None if self._cell is None else self._cell.held
+        if old is None or self._frozen or _tracing:
             if (data := self._shown(view)._shared_memory()) is not None:
                 with SharingCost():
                     data[...] = Tensor(storage.spread(node, node.spec.shape, self._owner)).numpy(writeable=False)
