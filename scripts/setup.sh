@@ -13,7 +13,8 @@ as_root() {
 
 apt_install() {
     command -v apt-get >/dev/null || { echo "Please install your system's equivalent of: $*" >&2; return 1; }
-    as_root apt-get update -qq
+    [ -n "${has_updated:-}" ] || as_root apt-get update -qq
+    has_updated=1
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
 }
 
@@ -42,12 +43,17 @@ install_once() {
     fi
 }
 
-# Sets PYTHON, and installs the argument.
+# Sets PYTHON, and installs the first argument. A second is a command that runs meanwhile.
 need_python() {
-    [ -n "${PYTHON:-}" ] && return
-    PYTHON=$PWD/.venv/bin/python
-    "$PYTHON" -m pip --version >/dev/null 2>&1 || create_venv
-    install_once "$1"
+    local installing=
+    if [ -z "${PYTHON:-}" ]; then
+        PYTHON=$PWD/.venv/bin/python
+        "$PYTHON" -m pip --version >/dev/null 2>&1 || create_venv
+        install_once "$1" &
+        installing=$!
+    fi
+    "${2:-true}"
+    [ -z "$installing" ] || wait "$installing"
 }
 
 has_adapter() {
@@ -65,10 +71,9 @@ need_adapter() {
     has_adapter || apt_install mesa-vulkan-drivers libvulkan1
 }
 
-# The adapter, and the programs that the tests start, in one run of apt.
+# The programs that the tests start, in one run of apt.
 need_test_programs() {
     local needed=() wanted=()
-    has_adapter || needed+=(mesa-vulkan-drivers libvulkan1)
     has_program "${CHROMIUM:-chromium}" chromium-browser google-chrome || needed+=(chromium)
     has_program c++ || needed+=(g++)  # which builds the stand-ins for CUDA
     has_program git || needed+=(git)

@@ -16,6 +16,8 @@ import tensorbroker as tb
 from support.pools import ServedPool, best_device
 from tensorbroker_worker.backends import registry
 
+pytest_plugins = ["support.repeats"]
+
 # SciPy and scikit-learn read this when they are imported.
 os.environ["SCIPY_ARRAY_API"] = "1"
 
@@ -32,8 +34,24 @@ def pytest_addoption(parser):
     parser.addoption("--write-docs", action="store_true", help="update the generated tables in docs/")
 
 
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for a timeout or a restart."""
+    return (yield) + 1
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Or the garbage collector would keep visiting all of PyTorch, SciPy and the rest."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
-    gc.freeze()  # or each full collection would visit all of PyTorch, SciPy and the rest
     for item in items if config.getoption("--long") else ():
         item.add_marker(pytest.mark.timeout(3600))
 

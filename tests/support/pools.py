@@ -11,11 +11,13 @@ import textwrap
 import time
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 import tensorbroker as tb
 from tensorbroker._transport.broker_link import BrokerLink
+from tensorbroker._transport.launch import broker_command
 from tensorbroker_protocol.messages import control
 
 COMMAND = [sys.executable, "-m", "tensorbroker"]
@@ -123,8 +125,10 @@ def with_startup(folder, argument, code):
 class ServedPool:
     def __init__(self, folder, *flags, env=None):
         self.address = f"ipc://{folder}/pool"
-        self._command = [*COMMAND, "serve", "--address", self.address, *flags]
-        self._env = os.environ | (env or {})
+        # `tensorbroker serve` would import the whole client, only to replace itself with this.
+        with mock.patch.dict(os.environ, env or {}):
+            broker, self._env = broker_command("tensorbroker_broker")
+        self._command = [*broker, "--address", self.address, *flags]
         self.start()
 
     def start(self):
