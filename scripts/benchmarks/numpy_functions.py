@@ -11,7 +11,8 @@ import tensorbroker.numpy as tnp
 from benchmarks.measure import Row, Skipped, check, interleaved
 
 _LENGTH = 1_000_000
-_STATES = (4_500, 10_000, 70_000, 520_000, 2_100_000)  # the last is just too large to stay in the client
+_STATES = (4_500, 10_000, 70_000, 520_000)
+_JUST_TOO_LARGE = 2_100_000  # to stay in the client. The cheapest loops lose most there
 _STEPS = 200
 
 
@@ -124,7 +125,7 @@ LOOPS: dict[str, Callable[..., Any]] = {
 def _loop_rows(address: str) -> Iterator[Row]:
     """Each row has a client of its own, so that it gains nothing from the loops before it."""
     for work, function in LOOPS.items():
-        for size in _STATES:
+        for size in (*_STATES, _JUST_TOO_LARGE) if function in (_decay, _in_place) else _STATES:
             with tb.connect(address, backend="cpu"):
                 ours, peer = partial(function, tnp, size), partial(function, np, size)
                 check(ours(), peer())

@@ -71,7 +71,7 @@ class HostProgram(Executable):
         self._no_buffers = [None] * len(subgraph.outputs)
         nodes = graph.nodes
         self._inputs = subgraph.inputs
-        self._outputs = [(i, nodes[i].op == "view" and i not in subgraph.reuses) for i in subgraph.outputs]
+        self._outputs = list(zip(subgraph.outputs, _need_copies(subgraph)))
         self._scalars = [
             (index, DTYPES[nodes[index].spec.dtype], graph.scalar_offsets[index])
             for index in subgraph.members
@@ -240,6 +240,22 @@ class HostProgram(Executable):
             # A stored tensor never aliases another, whose shared memory its client may reuse.
             for index, is_view in self._outputs:
                 results.append(np.array(values[index], order="C", copy=is_view or None))
+
+
+def _need_copies(subgraph: Subgraph) -> list[bool]:
+    """For each output. A view needs one, unless it is the first to show all of a temporary."""
+    nodes, members, taken = subgraph.graph.nodes, set(subgraph.members), set(subgraph.outputs)
+    found = []
+    for index in subgraph.outputs:
+        base = index
+        while nodes[base].op == "view" and nodes[base].attrs.covers(nodes[nodes[base].operands[0]].spec.size):
+            if (base := nodes[base].operands[0]) not in members:
+                break
+        is_temporary = base in members and nodes[base].op not in ("view", "scalar") and base not in subgraph.reuses
+        is_spare = is_temporary and base not in taken
+        taken.add(base)
+        found.append(nodes[index].op == "view" and index not in subgraph.reuses and not is_spare)
+    return found
 
 
 def _reads(subgraph: Subgraph) -> dict[int, tuple[int, ...]]:
