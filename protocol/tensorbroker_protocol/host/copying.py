@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from math import isqrt
 from queue import Empty, SimpleQueue
 
 import numpy as np
@@ -14,8 +15,9 @@ from tensorbroker_protocol.ops.dtypes import Array, raw_bytes
 
 _PIECE_BYTES = 2**19
 THREADS = min(8, usable_cores())
-# Threads that worked side by side in a new array would each fault in, and clear, the same huge page.
-_MAX_PIECES = 16
+_WAKING_BYTES = 3 * 2**17  # what a thread copies in the time that it takes to wake another
+# With short pieces of a new array, threads would each fault in, and clear, the same huge page.
+_LONGEST_PIECE_BYTES = 2**24
 _IDLE_SECONDS = 1
 
 
@@ -83,14 +85,23 @@ def do_all(jobs: Iterable[Callable[[], object]], nbytes: int, most_threads: int 
 
 
 def copy_all(pairs: Iterable[tuple[Array, Array]]) -> None:
-    """Copy flat arrays, each pair a target and its source."""
-    jobs, size = [], 0
+    """Copy flat arrays, each pair a target and its source.
+
+    Helpers wake one after another, and each piece is one more wait for the interpreter. So the threads are only the
+    square root of the work, and each has about one piece. The last pieces are smaller, so that all end together.
+    """
+    pairs = list(pairs)
+    left = size = sum([target.nbytes for target, _ in pairs])
+    threads = min(THREADS, isqrt(size // _WAKING_BYTES))
+    piece = max(_PIECE_BYTES, min(size // (threads + 1), _LONGEST_PIECE_BYTES))
+    jobs = []
     for target, source in pairs:
-        size += target.nbytes
-        step = -(-target.size // max(1, min(_MAX_PIECES, target.nbytes // _PIECE_BYTES))) or 1
-        for at in range(0, target.size, step):
-            jobs.append(partial(np.copyto, target[at : at + step], source[at : at + step], "unsafe"))
-    do_all(jobs, size)
+        at = 0
+        while at < target.size:
+            end = at + (piece if left > 2 * piece else piece // 2) // target.itemsize
+            jobs.append(partial(np.copyto, part := target[at:end], source[at:end], "unsafe"))
+            at, left = end, left - part.nbytes
+    do_all(jobs, size, threads)
 
 
 def copy_into(target: Array, source: Array) -> None:

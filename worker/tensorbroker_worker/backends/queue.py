@@ -10,8 +10,9 @@ from tensorbroker_worker.loop.tasks import Signal
 
 # One slice runs while the next waits. A deeper queue would only delay other clients' small requests.
 SLICES_IN_FLIGHT = 2
-# The next request often comes this soon after an answer, and waking for it would add a third to its time.
-LINGER_SECONDS = 0.001
+# The next request often comes this soon after an answer, even if its caller first copies a large result and a
+# large input. Waking for it would add a third to a small one's time.
+LINGER_SECONDS = 0.002
 
 
 class Ticket(Signal[None]):
