@@ -57,7 +57,7 @@ class CardDevice(Engine):
         self.streams, self.staging = Streams(device), Staging()
         self.main, self.queue = self.streams.main, CardQueue(self.staging)
         self.locks = Locks(self.tasks, self.streams)
-        self._spares = Spares(self.memory_limit // _SPARED_PART)
+        self.spares = Spares(self, self.memory_limit // _SPARED_PART)
         self._spare_streams: list[torch.cuda.Stream] = []
         self._trimmed_since = 0.0
         self._commands = 0  # that their thread has yet to finish
@@ -149,7 +149,7 @@ class CardDevice(Engine):
         raise self.lack_of_memory(size)
 
     def buffer_to_fill(self, spec: Spec) -> Buffer:
-        return self._spares.buffer(self, spec)
+        return self.spares.lend(self.spares.take(spec), spec)
 
     def kv_cache(self, page: Spec, precision: str) -> Pages:
         return Pages(self, page, precision)
@@ -245,13 +245,13 @@ class CardDevice(Engine):
 
     def usage(self) -> DeviceUsage:
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return DeviceUsage(self.used_bytes, cached + self.forms.size + self._spares.size)
+        return DeviceUsage(self.used_bytes, cached + self.forms.size + self.spares.size)
 
     def _forget(self) -> None:
         self.streams.wait_for_models()
         self.streams.clear_graphs()
         self.forms.clear()
-        self._spares.by_address.clear()
+        self.spares.clear()
 
     def trim(self) -> None:
         self._forget()

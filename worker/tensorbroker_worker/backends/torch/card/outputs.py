@@ -1,6 +1,7 @@
 """Where a program's outputs lie after a run on a card, and how they come back or stay."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from tensorbroker_worker.backends.torch.card.graphs import READ_BYTES, aligned, 
 from tensorbroker_worker.backends.torch.card.staging import Block
 from tensorbroker_worker.backends.torch.card.streams import Channel
 from tensorbroker_worker.backends.torch.compiler.steps import Code
+from tensorbroker_worker.backends.torch.engine import Buffer
 
 
 class Outputs:
@@ -28,8 +30,16 @@ class Outputs:
 
     def new_tensors(self) -> list[Tensor | None]:
         """One for each output that is no write in place."""
-        empty, written = self._card.empty, self._written
-        return [None if node in written else empty(spec.size, spec.dtype) for node, spec in self._outputs]
+        take, written = self._card.spares.take, self._written
+        return [None if node in written else take(spec) for node, spec in self._outputs]
+
+    def lent(self, inputs: Sequence[Any], tensors: Sequence[Tensor | None]) -> list[Buffer | None]:
+        """Buffers of the `new_tensors` that stay, and of the writes in place."""
+        lend, written = self._card.spares.lend, self._written
+        return [
+            inputs[written[node]] if node in written else None if own is None else lend(own, spec)
+            for (node, spec), own in zip(self._outputs, tensors)
+        ]
 
     def read_port(self, reader: Channel, address: int, wanted: Wanted) -> tuple[list[Array | None], Block]:
         """Like `read`, for outputs that lie as in a port, from this address on. One copy can bring them all."""

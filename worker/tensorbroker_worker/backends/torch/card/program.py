@@ -240,7 +240,7 @@ class CardProgram(Program):
             if (position := self.code.overwrites.get(node)) is not None:
                 tensors[number] = tensor = inputs[position].tensor
                 addresses[number] = tensor.data_ptr()
-        return await self._finish(job, inputs, addresses, tensors, wanted, must_wait, began)
+        return await self._finish(job, inputs, addresses, tensors, wanted, must_wait, began, bool(made))
 
     async def _launch(
         self,
@@ -283,6 +283,7 @@ class CardProgram(Program):
         wanted: Wanted,
         must_wait: bool,
         began: Event | None,
+        are_spares: bool = False,
     ) -> Results:
         """On the main stream. The outputs and then the flags lie at `addresses`."""
         card = self._card
@@ -298,7 +299,8 @@ class CardProgram(Program):
         if must_wait or any(array is not None for array in arrays):
             await done
         arrays = self._unless_faulty(arrays, block)
-        return Results(arrays, self.buffers(inputs, kept), partial(card.staging.give_back, block))
+        buffers = (self._outputs.lent if are_spares else self.buffers)(inputs, kept)
+        return Results(arrays, buffers, partial(card.staging.give_back, block))
 
     def _unless_faulty(self, arrays: list[Array | None], block: Block) -> list[Array | None]:
         """The arrays without the last, which is the flags."""

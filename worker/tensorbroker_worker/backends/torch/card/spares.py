@@ -1,44 +1,57 @@
-"""The memory of stacked inputs, kept so that the next lies where a graph expects it."""
+"""The memory of stacked inputs and of a state, kept for the next.
+
+A stacked input then lies where a graph expects it, and a state of hundreds of tensors takes no calls of PyTorch.
+"""
+
+from collections import defaultdict
+from heapq import heappop, heappush
 
 from torch import Tensor
 
-from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.backends.torch.engine import Buffer, Engine
-from tensorbroker_worker.backends.torch.kernels.tensors import HELD
 
-_MOST = 64
+_MOST = 2**12
 
 
 class Spares:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self.by_address: Cache[int, Tensor] = Cache(capacity)
+    def __init__(self, engine: Engine, capacity: int) -> None:
+        self.size = self._count = 0
+        self._engine, self._capacity = engine, capacity
+        self._kept: defaultdict[Spec, list[tuple[int, int, Tensor]]] = defaultdict(list)  # with address and bytes
 
-    @property
-    def size(self) -> int:
-        return sum(tensor.nbytes for tensor in self.by_address.values())
+    def take(self, spec: Spec) -> Tensor:
+        """Always the one at the lowest address, so that few addresses are in use."""
+        if not (fitting := self._kept.get(spec)):
+            return self._engine.empty(spec.size, spec.dtype)
+        _, size, tensor = heappop(fitting)
+        self.size, self._count = self.size - size, self._count - 1
+        return tensor
 
-    def buffer(self, engine: Engine, spec: Spec) -> Buffer:
-        """Always the first that fits, so that few addresses are in use."""
-        wanted = (spec.size, HELD[spec.dtype])
-        fitting = [tensor for tensor in self.by_address.values() if (tensor.numel(), tensor.dtype) == wanted]
-        tensor = min(fitting, key=Tensor.data_ptr) if fitting else engine.empty(spec.size, spec.dtype)
-        self.by_address.discard(tensor.data_ptr())
-        return _Borrowed(engine, tensor, self)
+    def lend(self, tensor: Tensor, spec: Spec) -> Buffer:
+        """A buffer of a tensor that was taken, which comes back when that is released."""
+        buffer = _Lent(self._engine, tensor)
+        buffer.spares, buffer.spec = self, spec
+        return buffer
 
-    def keep(self, tensor: Tensor) -> None:
-        if 0 < tensor.nbytes <= self._capacity:
-            self.by_address.put(tensor.data_ptr(), tensor, max(tensor.nbytes, self._capacity // _MOST))
+    def keep(self, buffer: "_Lent") -> None:
+        if not 0 < buffer.size <= self._capacity:
+            return
+        if self.size + buffer.size > self._capacity or self._count >= _MOST:
+            self.clear()  # of which much is for sizes that no longer come
+        heappush(self._kept[buffer.spec], (buffer.tensor.data_ptr(), buffer.size, buffer.tensor))
+        self.size, self._count = self.size + buffer.size, self._count + 1
+
+    def clear(self) -> None:
+        self._kept.clear()
+        self.size = self._count = 0
 
 
-class _Borrowed(Buffer):
-    __slots__ = ("_spares",)
-
-    def __init__(self, engine: Engine, tensor: Tensor, spares: Spares) -> None:
-        super().__init__(engine, tensor)
-        self._spares = spares
+class _Lent(Buffer):
+    __slots__ = ("spares", "spec")
+    spares: Spares
+    spec: Spec
 
     def release(self) -> None:
-        self._spares.keep(self.tensor)
+        self.spares.keep(self)
         super().release()
