@@ -63,6 +63,7 @@ def wait_for_threads(count):
     while len(os.listdir("/proc/self/task")) != count:
         time.sleep(0.001)
 
+team._PAUSE_SECONDS = 0.1
 own, x = team.Team(2), torch.ones(2**18)
 slices = ThreadPoolExecutor(1)
 count = torch.get_num_threads
@@ -70,7 +71,7 @@ print(count(), team.on_new_thread(count), slices.submit(count).result())
 slices.submit(x.neg).result()
 time.sleep(0.1)
 usual = len(os.listdir("/proc/self/task"))
-slices.submit(own.run, lambda: time.sleep(0.005)).result()
+slices.submit(own.run, lambda: time.sleep(0.1)).result()
 wait_for_threads(usual + 2)
 team.thread_time = time.perf_counter  # so no more time is lost, however busy this host is
 while len(os.listdir("/proc/self/task")) != usual:

@@ -167,6 +167,9 @@ class Supervisor:
         threads = linux.thread_limits(max(1, linux.usable_cores() // max(1, cpu_workers)))
         if adapter is not None or cpu_workers < 2 or threads.keys() & os.environ.keys():
             threads = {}
+        # After a product, OpenBLAS's threads spin for 2 to this power of cycles. By default that is tens of
+        # milliseconds, in which they take the cores of the worker's other threads.
+        threads["OPENBLAS_THREAD_TIMEOUT"] = os.environ.get("OPENBLAS_THREAD_TIMEOUT", "20")
         try:
             self._workers[name] = (Child(arguments, secrets | threads), own)
         except OSError as error:

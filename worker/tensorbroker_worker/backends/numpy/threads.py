@@ -12,7 +12,7 @@ from tensorbroker_protocol.host.copying import do_all
 T = TypeVar("T")
 
 # More threads would only wait for the interpreter, which each needs between two of NumPy's calls.
-THREADS = min(8, linux.thread_limit())
+THREADS = min(4, linux.thread_limit())
 # A block's temporaries stay in cache. Threads need larger ones, to ask for the interpreter less often.
 BLOCK_ELEMENTS = 2**15 if THREADS == 1 else 2**17
 

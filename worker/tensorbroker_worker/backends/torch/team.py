@@ -17,9 +17,10 @@ import torch
 T = TypeVar("T")
 
 _DIVIDED_ELEMENTS = 2**16  # PyTorch divides an op on so many
-_MOST_LOST = 1 / 3  # of a slice's time, before the host counts as busy
-# Spinning then stops for this many times the time that was lost, which bounds what trying it again can cost.
-_PAUSE_RATIO, _LONGEST_PAUSE_SECONDS = 20, 1.0
+# Slices may lose this part of their time, and so much beyond it, before the host counts as busy.
+_USUAL_LOSS, _MOST_LOST_SECONDS = 1 / 4, 0.02
+# Trying to spin again costs a busy host about that much. So a pause lasts for this much work, or else this long.
+_PAUSE_WORK_SECONDS, _PAUSE_SECONDS = 1.0, 10.0
 
 
 class Team:
@@ -29,22 +30,24 @@ class Team:
         torch.set_num_threads(1)
         on_new_thread(lambda: torch.set_num_threads(size))
         self._spare: ThreadPoolExecutor | None = None
-        self._paused_until = 0.0
+        self._lost = self._work_left = self._paused_until = 0.0
 
     def run(self, function: Callable[[], T]) -> T:
         """One slice. Its thread loses time when it waits for a core, or for a member that has none."""
         started, used = perf_counter(), thread_time()
         result = function()
         seconds = (now := perf_counter()) - started
-        lost = seconds - (thread_time() - used)
         if self._spare is None:
-            if lost > _MOST_LOST * seconds:
-                self._paused_until = now + min(_PAUSE_RATIO * lost, _LONGEST_PAUSE_SECONDS)
+            self._lost = max(0.0, self._lost + (1 - _USUAL_LOSS) * seconds - (thread_time() - used))
+            if self._lost > _MOST_LOST_SECONDS:
+                self._lost, self._work_left, self._paused_until = 0.0, _PAUSE_WORK_SECONDS, now + _PAUSE_SECONDS
                 self._spare = ThreadPoolExecutor(1)
                 self._spare.submit(torch.ones, _DIVIDED_ELEMENTS)
-        elif now > self._paused_until:
-            self._spare.shutdown(wait=False)
-            self._spare = None
+        else:
+            self._work_left -= seconds
+            if self._work_left < 0 or now > self._paused_until:
+                self._spare.shutdown(wait=False)
+                self._spare = None
         return result
 
 
