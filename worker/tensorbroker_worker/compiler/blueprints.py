@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tensorbroker_protocol.errors import Unsupported
 from tensorbroker_protocol.messages.control import Obstacle, Terms
 from tensorbroker_protocol.ops.dtypes import Spec, scalar_bytes
-from tensorbroker_protocol.ops.graph import Graph, Template
+from tensorbroker_protocol.ops.graph import Graph, Template, dependants
 from tensorbroker_protocol.ops.layers import LAYERS
 from tensorbroker_worker.backends.interface import Compiler
 from tensorbroker_worker.backends.subgraph import NodeError, OversizedView
@@ -31,6 +31,7 @@ class Recipe(NamedTuple):
     donated: tuple[int, ...]  # the inputs that nothing reads afterwards
     terms: Terms
     whole: bool  # may small ops go to the device, if that spares a stop on the host?
+    on_cpu: bool  # is the device the host's own processor, where that stop costs nothing?
 
 
 class Part(NamedTuple):
@@ -108,10 +109,12 @@ def _layout(graph: Graph, recipe: Recipe, compiler: Compiler | None, views_store
     off_host, wanted = set(recipe.off_host), [graph.outputs[position] for position in recipe.wanted]
     on_host = [position not in off_host for position in range(len(graph.inputs))]
     layout = lay_out(graph, wanted, on_host, recipe.terms.host_threshold, obstacle)
-    if (
-        recipe.whole
-        and len(layout.stages) > 1
-        and not (single := lay_out(graph, wanted, on_host, 0, obstacle)).fallbacks
-    ):
-        return single
-    return layout
+    if not recipe.whole or len(layout.stages) < 2:
+        return layout
+    threshold, may_stay = 0, None
+    if recipe.on_cpu:
+        # NumPy's calls are the quickest. But what follows from weights alone must be seen as such by the compiler.
+        changing = [index for position, index in enumerate(graph.inputs) if position not in recipe.published]
+        threshold, may_stay = recipe.terms.host_threshold, dependants(graph.nodes, changing)
+    fewer = lay_out(graph, wanted, on_host, threshold, obstacle, may_stay)
+    return layout if fewer.fallbacks else fewer

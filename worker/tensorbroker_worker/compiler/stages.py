@@ -1,6 +1,6 @@
 """Turns a graph into stages: drops dead nodes, and puts each of the rest on the host or the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from tensorbroker_protocol.messages.control import Obstacle
@@ -26,9 +26,17 @@ class Layout(NamedTuple):
 
 
 def lay_out(
-    graph: Graph, outputs: Sequence[int], on_host: Sequence[bool], threshold: int, obstacle: FindObstacle | None
+    graph: Graph,
+    outputs: Sequence[int],
+    on_host: Sequence[bool],
+    threshold: int,
+    obstacle: FindObstacle | None,
+    may_stay: Container[int] | None = None,
 ) -> Layout:
-    """`on_host` says which inputs have a host copy. `obstacle` is None on a worker without a device."""
+    """`on_host` says which inputs have a host copy. `obstacle` is None on a worker without a device.
+
+    If `may_stay` is given, no other node stays on the host for being small.
+    """
     nodes = graph.nodes
     live = set(outputs)
     for index in range(len(nodes) - 1, -1, -1):
@@ -59,7 +67,7 @@ def lay_out(
             repeated.add(index)
             ready[index], hosted[index], largest[index] = after, near, size
             continue
-        host = obstacle is None or (near and size < threshold)
+        host = obstacle is None or (near and size < threshold and (may_stay is None or index in may_stay))
         if obstacle is not None and not host and (reason := obstacle(graph, index)):
             if reason != BETTER_ON_HOST:
                 fallbacks[index] = reason

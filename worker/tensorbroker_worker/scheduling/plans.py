@@ -246,10 +246,8 @@ class Plans:
             source, plan.scalars = padded.template, padded.scalars(shape.sizes)
             private = (*(rewrite.private if isinstance(rewrite, Packing) else private), len(program.inputs))
             joined.update(private, program.varying)
-        # A large program's few small ops, such as those on a mask, are not worth a stop on the host. On a CPU that
-        # stop costs nothing, and NumPy's calls are the quickest.
+        # A large program's few small ops, such as those on a mask, are not worth a stop on the host.
         whole = shape.padding is not None or (family.merge and is_large(sized))
-        whole &= device is None or not device.has_host_speed
         recipe = Recipe(
             source,
             shape.sizes,
@@ -261,6 +259,7 @@ class Plans:
             shape.donated,
             family.terms,
             whole,
+            device is not None and device.has_host_speed,
         )
         blueprint = await self._draw(len(program.nodes), recipe)
         if device is not None and await device.tune(job, [part.code for part in blueprint.parts if part.on_device]):
