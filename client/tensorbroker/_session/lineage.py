@@ -2,7 +2,7 @@
 
 import mmap
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tensorbroker._graph.origins import FileData, HostData, Origin
@@ -56,12 +56,11 @@ def cause_of_index_error(origins: Iterable[Origin]) -> str | None:
     return None
 
 
-def snapshot(origins: Iterable[Origin], fetch: Callable[[Origin], HostData | None]) -> None:
+def snapshot(values: Iterable[tuple[Origin, HostData | None]]) -> None:
     """Give each tensor its value in place of its history. Large ones go to a file that has no name."""
     offsets = []
     with tempfile.TemporaryFile() as file:
-        for origin in origins:
-            data = fetch(origin)
+        for origin, data in values:
             if data is not None and origin.spec.nbytes <= _IN_MEMORY_BYTES:
                 origin.data, origin.run = data, None
             elif data is not None:

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from tensorbroker._graph.nodes import Node
 from tensorbroker._session.retries import Request
 from tensorbroker._session.session import Session
-from tensorbroker._session.worker_state import WorkerState
 from tensorbroker._transport.deadline import Deadline
-from tensorbroker_protocol.errors import Blamed
 from tensorbroker_protocol.ops.dtypes import Array
 
 
@@ -31,24 +29,9 @@ class ReadAhead:
         if not self._is_on:
             return
         # The client's own timeout is for each read, and starts when that is waited for.
-        connection, whole = self._session.connection, Deadline(timeout)
-        requests, patience = [Request((node,), whole) for node in nodes], connection.deadline(timeout)
+        whole = Deadline(timeout)
+        self._session.reader.ask_all(requests := [Request((node,), whole) for node in nodes], timeout)
         self._asked.update(zip(nodes, requests))
-
-        def ask_all(worker: WorkerState) -> None:
-            with worker.channel.one_message():
-                for request in requests:
-                    request.number = 0  # any earlier one was another worker's
-                    self._session.reader.ask(worker, request, connection.deadline(timeout))
-
-        try:
-            connection.locked(patience, ask_all)
-        except BaseException as error:
-            if isinstance(error, Blamed):
-                for request in self._asked.values():
-                    request.condemn(error)
-            self.close()
-            raise
 
     def take(self, node: Node, timeout: float | None, writeable: bool = False) -> Array:
         """If its request has failed, an ordinary read retries or explains."""
@@ -60,5 +43,4 @@ class ReadAhead:
     def close(self) -> None:
         """Cancel what has not been taken."""
         while self._asked:
-            if (request := self._asked.popitem()[1]).worker is not None and request.number:
-                request.worker.channel.give_up(request.number)
+            self._session.reader.give_up(self._asked.popitem()[1])

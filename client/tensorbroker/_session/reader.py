@@ -22,7 +22,6 @@ from tensorbroker._session.worker_state import WorkerState
 from tensorbroker._transport.channel import Answer
 from tensorbroker._transport.deadline import Deadline
 from tensorbroker_protocol.errors import Blamed
-from tensorbroker_protocol.host.copying import copy_all
 from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.ops.dtypes import DTYPES
 
@@ -34,15 +33,6 @@ def known_value(node: Node) -> HostData | None:
     if type(payload := node.payload) is RemoteValue:
         return payload.origin.data if payload.origin.confirmed else None
     return payload if isinstance(payload, HostData) and payload.fetched else None
-
-
-def _joined(frames: list[Frame]) -> memoryview:
-    if len(frames) == 1:
-        return frames[0].buffer
-    pieces = [np.frombuffer(frame.buffer, "uint8") for frame in frames]
-    ends = np.cumsum([piece.size for piece in pieces])
-    copy_all(zip(np.split(whole := np.empty(ends[-1], "uint8"), ends[:-1]), pieces))
-    return whole.data
 
 
 class Reader:
@@ -95,6 +85,30 @@ class Reader:
             recorder.add("client", "read" if request.call is None else "fetch", started)
             request.sent_at = perf_counter()
 
+    def ask_all(self, requests: Sequence[Request], timeout: float | None) -> None:
+        """Send reads without waiting for their answers. Each must then be finished or given up."""
+        connection = self._connection
+
+        def ask(worker: WorkerState) -> None:
+            with worker.channel.one_message():
+                for request in requests:
+                    request.number = 0  # any earlier one was another worker's
+                    self.ask(worker, request, connection.deadline(timeout))
+
+        try:
+            connection.locked(connection.deadline(timeout), ask)
+        except BaseException as error:
+            for request in requests:
+                self.give_up(request)
+                if isinstance(error, Blamed):
+                    request.condemn(error)
+            raise
+
+    def give_up(self, request: Request) -> None:
+        if request.worker is not None and request.number:
+            request.worker.channel.give_up(request.number)
+        request.number = 0
+
     def answer(self, request: Request, deadline: Deadline) -> Answer | None:
         """None if the worker went away first."""
         assert request.worker is not None
@@ -108,10 +122,10 @@ class Reader:
         if answer is None:
             self._retries.after_loss(request)
             return None
-        (done, frames), call = answer, request.call
+        (done, frame), call = answer, request.call
         self._note(request)
         if call is None:
-            return self._finish_read(request, done, frames)
+            return self._finish_read(request, done, frame)
         if done.failure is not None:
             if done.failure.kind == "Timeout":
                 raise done.failure.exception()
@@ -205,16 +219,14 @@ class Reader:
             if may_stay := worker.resident[origin.id] is None and connection.leases.current.backend == "cpu":
                 worker.resident[origin.id] = data
         request.data = data
-        request.number = channel.ask(
-            compute.Read(channel.sent + 1, origin.id, ref, may_stay, channel.is_remote), size
-        )
+        request.number = channel.ask(compute.Read(channel.sent + 1, origin.id, ref, may_stay), size)
 
-    def _finish_read(self, request: Request, done: compute.Done, frames: list[Frame] | None) -> HostData | None:
+    def _finish_read(self, request: Request, done: compute.Done, frame: Frame | None) -> HostData | None:
         if not self._retries.has_succeeded(request, done.failure):
             return None
         origin = request.origin
         assert origin is not None
-        data = request.data or HostData(origin.spec.over(done.data if frames is None else _joined(frames)))
+        data = request.data or HostData(origin.spec.over(done.data if frame is None else frame.buffer))
         if request.nodes:
             # The value now serves as the tensor's whole history.
             origin.data = data

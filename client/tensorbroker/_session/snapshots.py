@@ -3,13 +3,15 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
 from tensorbroker._graph.origins import HostData, Origin
 from tensorbroker._session import lineage
 from tensorbroker._session.connection import Connection
 from tensorbroker._session.reader import Reader
+from tensorbroker._session.retries import Request
 from tensorbroker._transport.locks import if_free, when_free
 from tensorbroker_protocol.errors import Error, Failure, Timeout
 
@@ -24,6 +26,7 @@ _MAX_BYTES = 2**27
 _BYTES_PER_SECOND = 1e9
 _SECONDS_PER_TENSOR = 2e-4
 _MAX_SLOWING = 4
+_TENSORS_AT_ONCE, _BYTES_AT_ONCE = 32, 2**23
 
 
 class Snapshots:
@@ -70,7 +73,7 @@ class Snapshots:
         self._reader.inspect()  # which waits until the worker has taken every step so far
         started = monotonic()
         try:
-            lineage.snapshot(history.computed, self._fetch)
+            lineage.snapshot(self._values(history.computed))
         except Timeout:
             raise
         except OSError as error:
@@ -85,13 +88,42 @@ class Snapshots:
         self._slowness = min((self._last - started) / estimate, _MAX_SLOWING * max(1, self._slowness))
         self._runs_between_looks = _MIN_RUNS
 
-    def _fetch(self, origin: Origin) -> HostData | None:
+    def _values(self, origins: Sequence[Origin]) -> Iterator[tuple[Origin, HostData | None]]:
+        """A model's state has hundreds of tensors, so several are asked for at a time."""
+        left = deque(origins)
+        while left:
+            asked, size = deque[Request](), 0
+            while left and len(asked) < _TENSORS_AT_ONCE and size < _BYTES_AT_ONCE:
+                asked.append(Request((), self._connection.deadline(), origin := left.popleft()))
+                size += origin.spec.nbytes
+            values = []
+            try:
+                self._ask(asked)
+                while asked:
+                    values.append(self._fetch(asked.popleft()))
+            finally:
+                for request in asked:
+                    self._reader.give_up(request)
+            yield from values
+
+    def _ask(self, requests: Sequence[Request]) -> None:
         try:
-            return self._reader.read(origin, self._connection.deadline())
+            self._reader.ask_all(requests, None)
+        except Timeout:
+            raise
+        except (Error, LookupError, ValueError, NotImplementedError, MemoryError):
+            pass  # the read of the tensor that is at fault meets it again
+
+    def _fetch(self, request: Request) -> tuple[Origin, HostData | None]:
+        reader, origin, deadline = self._reader, request.origin, self._connection.deadline()
+        assert origin is not None
+        try:
+            data = reader.finish(request, reader.answer(request, deadline)) if request.number else None
+            return origin, data or reader.read(origin, deadline)
         except (IndexError, KeyError, ValueError, NotImplementedError) as error:
             origin.failure, origin.run = Failure.of(error), None
         except Timeout:
             raise
         except (Error, MemoryError):
             pass  # the history stays, and the program meets the error when it reads
-        return None
+        return origin, None

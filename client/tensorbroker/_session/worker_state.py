@@ -8,10 +8,17 @@ from tensorbroker._session.bound import BoundPrograms
 from tensorbroker._transport.channel import Channel
 from tensorbroker._transport.deadline import Deadline
 from tensorbroker_protocol.errors import Blamed, WorkerLost
-from tensorbroker_protocol.host.sockets import pieces
 from tensorbroker_protocol.messages import compute
 
 _IDS_PER_FREE = 2**16
+_PIECES, _LEAST_PIECE_BYTES = 32, 2**19
+
+
+def _pieces(size: int) -> list[slice]:
+    """CURVE takes each frame whole. With several, one is encrypted while an earlier one is decrypted."""
+    count = max(1, min(_PIECES, size // _LEAST_PIECE_BYTES))
+    step = min(-(-size // count), compute.CHUNK_BYTES)
+    return [slice(start, start + step) for start in range(0, size, step)]
 
 
 class WorkerState:
@@ -152,7 +159,7 @@ class WorkerState:
         channel = self.channel
         channel.add(compute.Upload(origin.id, *origin.spec, None))
         try:
-            for span in pieces(data.array.nbytes, compute.CHUNK_BYTES):
+            for span in _pieces(data.array.nbytes):
                 piece = data.piece(span)
                 channel.wait_for_credit(deadline)
                 channel.send(compute.Wait(channel.sent + 1), compute.Chunk(origin.id), piece)

@@ -43,7 +43,7 @@ _OUTBOX_BYTES = 2**22
 _MESSAGE_BYTES = compute.PACKET_BYTES - 2**14
 _ANSWERS = frozenset({compute.Done, compute.Inspected, compute.Purged})
 
-Answer = tuple[Any, Any]  # a record, and its raw frames if it has any
+Answer = tuple[Any, Any]  # a record, and its raw frame if it has one
 
 
 class Channel:
@@ -79,11 +79,9 @@ class Channel:
         self._sending = threading.Lock()
         self._receiving = threading.Lock()
         self._followers: dict[threading.Lock, Callable[[], object]] = {}  # a bell for each, and what it waits for
-        self.is_remote = is_tcp(lease.address)
+        self._remote = is_tcp(lease.address)
         # On TCP, with few cores, spinning holds up the threads that encrypt, and makes a request slower.
-        self._may_spin = (
-            may_spin() and _CAN_SPIN and (not self.is_remote or usable_cores() >= _CORES_TO_SPIN_ON_TCP)
-        )
+        self._may_spin = may_spin() and _CAN_SPIN and (not self._remote or usable_cores() >= _CORES_TO_SPIN_ON_TCP)
         keys = None if keys is None or lease.key is None else Keys(keys.secret, lease.key)
         self._requests = sockets.Link(lease.address, keys=keys)
         self._replies = sockets.Link(lease.address, keeps_answers=True, keys=keys)
@@ -97,7 +95,7 @@ class Channel:
             self._open(lease.token, deadline)
         except BaseException as error:
             self.close()
-            if isinstance(error, ConnectionError) and self.is_remote:
+            if isinstance(error, ConnectionError) and self._remote:
                 raise ConnectionError(
                     f"{lease.address} cannot be reached. Check the worker's --advertise, and that its port is open."
                 ) from None
@@ -106,7 +104,7 @@ class Channel:
     def _open(self, token: bytes, deadline: Deadline) -> None:
         probe = None
         with contextlib.suppress(OSError):
-            probe = None if self.is_remote else Segment(4096)
+            probe = None if self._remote else Segment(4096)
         try:
             ref = probe.ref() if probe else None
             self._replies.send(compute.TO_WORKER.encode([compute.Open(token, True, ref)]))
@@ -382,21 +380,21 @@ class Channel:
             raise
 
     def _take(self, header: bytes, socket: sockets.Socket | None) -> None:
-        """`socket` has the message's raw frames, if there are any."""
+        """`socket` has the message's raw frame, if there is one."""
         self._silence = self._pinged_at = self._looking_since = 0.0
         for record in compute.FROM_WORKER.decode(header):
-            kind, frames = type(record), None
+            kind, frame = type(record), None
             if kind not in _ANSWERS:
                 self._note(record)
                 continue
             number = record.request
             if kind is compute.Done and record.data is None and socket is not None and socket.get(zmq.RCVMORE):
-                frames = socket.recv_multipart(copy=False)
+                frame = socket.recv(copy=False)
             if not (kind is compute.Done and record.unsettled):
                 self._refunded += self._unacknowledged.pop(number)[0]
             self._overtakable.discard(number)
             if number in self._answers:
-                self._answers[number] = (record, frames)
+                self._answers[number] = (record, frame)
                 if number in self.watchers:
                     self.arrivals.append(number)
 
@@ -418,7 +416,7 @@ class Channel:
     def _endure(self, seconds: float) -> None:
         self._silence += seconds
         allowed = _SILENCE_SECONDS
-        if self.is_remote:
+        if self._remote:
             costs = [cost for cost, _ in list(self._unacknowledged.values())]
             allowed += sum([max(0, cost - compute.REQUEST_COST) for cost in costs]) / _SLOWEST_BYTES_PER_SECOND
         # The last answers can arrive just before the connection ends.

@@ -204,7 +204,9 @@ class _Job:
                 raise TypeError(f"text {self._count} is {text!r:.60}, and each must be a string")
             texts.append(text)
             self._count += 1
-            if (characters := characters + beside + len(text)) >= _CHUNK_CHARACTERS or len(texts) == _CHUNK_TEXTS:
+            # The worker has nothing to do until the first chunk comes.
+            room = _CHUNK_CHARACTERS // 2 if len(texts) == self._count else _CHUNK_CHARACTERS
+            if (characters := characters + beside + len(text)) >= room or len(texts) == _CHUNK_TEXTS:
                 yield _Chunk(self._count - len(texts), texts)
                 texts, characters = [], 0
         if texts or not self._count:

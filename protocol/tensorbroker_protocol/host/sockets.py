@@ -23,7 +23,6 @@ POLLIN = int(zmq.POLLIN)
 TOO_MANY_FRAMES = "a message is a header and at most one raw frame"
 ZAP_DOMAIN = b"tensorbroker"
 _MAX_SOCKETS = 2**14  # a client takes nine, and ZeroMQ allows 1,023 unless told
-_PIECES, _LEAST_PIECE_BYTES = 32, 2**18
 _CONNECT_MS = 4000
 _VANISHED_SECONDS = 60
 _HANDSHAKE_FAILED = int(
@@ -136,7 +135,7 @@ def request(router: Socket) -> tuple[bytes, zmq.Frame, zmq.Frame | None, bool]:
 
 
 def reply(router: Socket, peer: bytes, header: bytes, frame: Any = None) -> bool:
-    """Send without blocking. False if the peer is gone or its queue is full. `frame` may be a list of several."""
+    """Send without blocking. False if the peer is gone or its queue is full."""
     try:
         _send(router, peer, NOBLOCK | SNDMORE)
     except zmq.ZMQError as error:
@@ -147,14 +146,8 @@ def reply(router: Socket, peer: bytes, header: bytes, frame: Any = None) -> bool
         _send(router, header)
     else:
         router.send(header, SNDMORE)
-        router.send_multipart(frame if type(frame) is list else [frame], copy=False)
+        router.send(frame, copy=False)
     return True
-
-
-def pieces(size: int, longest: int = MAX_FRAME_BYTES) -> list[slice]:
-    """CURVE takes each frame whole. With several, one is encrypted while an earlier one is decrypted."""
-    step = min(max(_LEAST_PIECE_BYTES, -(-size // _PIECES)), longest)
-    return [slice(start, start + step) for start in range(0, size, step)]
 
 
 class Monitor:

@@ -162,16 +162,12 @@ class Trace(Record):
 
 
 class Read(Record):
-    """With `may_stay`, the client leaves the segment alone until the tensor is freed, so it can live there.
-
-    With `in_pieces`, an answer that would have one raw frame may have several.
-    """
+    """With `may_stay`, the client leaves the segment alone until the tensor is freed, so it can live there."""
 
     request: int
     id: int
     segment: SegmentRef | None = None
     may_stay: bool = False
-    in_pieces: bool = False
 
 
 class Call(Record):

@@ -1,10 +1,8 @@
 """The requests that wait for tensors, and answer with what has become of them."""
 
 from time import perf_counter
-from typing import Any
 
 from tensorbroker_protocol.errors import Failure
-from tensorbroker_protocol.host.sockets import pieces
 from tensorbroker_protocol.messages import compute
 from tensorbroker_protocol.ops.dtypes import raw_bytes
 from tensorbroker_worker.scheduling.lanes import Lanes
@@ -22,8 +20,7 @@ class Requests:
     async def read(self, session: Session, work: Work, step: compute.Read) -> None:
         (value,) = work.held
         failure = value.failure
-        data: bytes | None = None
-        frame: Any = None
+        data = frame = None
         started = perf_counter()
         try:
             if failure is None and step.segment is not None:
@@ -36,7 +33,6 @@ class Requests:
                     data = array.tobytes()
                 else:
                     frame, value.borrowed = raw_bytes(array), True  # ZeroMQ sends it later, with no copy
-                    frame = [frame[piece] for piece in pieces(frame.size)] if step.in_pieces else frame
         except MemoryError as error:
             failure = Failure.of(error)
         except OSError as error:

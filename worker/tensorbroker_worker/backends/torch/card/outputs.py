@@ -41,6 +41,12 @@ class Outputs:
             for (node, spec), own in zip(self._outputs, tensors)
         ]
 
+    def release(self, buffers: Sequence[Buffer | None]) -> None:
+        """After a run that has failed."""
+        for (node, _), buffer in zip(self._outputs, buffers):
+            if buffer is not None and node not in self._written:
+                buffer.release()
+
     def read_port(self, reader: Channel, address: int, wanted: Wanted) -> tuple[list[Array | None], Block]:
         """Like `read`, for outputs that lie as in a port, from this address on. One copy can bring them all."""
         if wanted.into:

@@ -296,10 +296,14 @@ class CardProgram(Program):
         begun = None if began is None else card.queue.begin(job, Lane.DEVICE, partial(self._charge, job, True))
         done = card.queue.track(card.main, begun, began)
         job.submitted()
-        if must_wait or any(array is not None for array in arrays):
-            await done
-        arrays = self._unless_faulty(arrays, block)
-        buffers = (self._outputs.lent if are_spares else self.buffers)(inputs, kept)
+        buffers = (self._outputs.lent if are_spares else self.buffers)(inputs, kept)  # while the card computes
+        try:
+            if must_wait or any(array is not None for array in arrays):
+                await done
+            arrays = self._unless_faulty(arrays, block)
+        except BaseException:
+            self._outputs.release(buffers)
+            raise
         return Results(arrays, buffers, partial(card.staging.give_back, block))
 
     def _unless_faulty(self, arrays: list[Array | None], block: Block) -> list[Array | None]:
