@@ -30,8 +30,8 @@ _FASTER_ON_A_CARD = (
     "conv2d_bias floyd_warshall resnet",
 )
 _MADE_ON_CARD = 2**24  # elements
-# A program that takes longer than this, on both sides together, has fewer rounds.
-_SHORT_SECONDS, _FEWER_ROUNDS = 0.25, 2
+# A long program has as many rounds as fit in this time, but two at least.
+_ROUNDS_SECONDS, _LEAST_ROUNDS = 0.6, 2
 Wait = Callable[[list[Any]], object]
 
 
@@ -203,14 +203,14 @@ def _prepare(name: str) -> None:
 
 
 def _timed(name: str) -> list[float]:
-    """Our median seconds, and CuPy's, in turns. Only a long program's first round counts."""
+    """Our median seconds, and CuPy's, in turns. A short program's first round does not count."""
     program = _large_program(name)
     sides = partial(program.seconds, tb.numpy, _evaluate), partial(program.seconds, *_on_card())
     rounds = [[side() for side in sides]]
-    is_long = sum(rounds[0]) > _SHORT_SECONDS
-    rounds += [[side() for side in sides] for _ in range(_FEWER_ROUNDS - 1 if is_long else _ROUNDS)]
+    count = max(_LEAST_ROUNDS, min(_ROUNDS + 1, int(_ROUNDS_SECONDS / sum(rounds[0]))))
+    rounds += [[side() for side in sides] for _ in range(count - 1)]
     _release(program)
-    return [median_of(list(column)) for column in zip(*rounds[not is_long :])]
+    return [median_of(list(column)) for column in zip(*rounds[-_ROUNDS:])]
 
 
 def _release(program: Program) -> None:

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._graph import tracing
 from tensorbroker._tensor.storage import Storage
 from tensorbroker_protocol.ops.views import View
-from tensorbroker_protocol.symbolic.symbols import Size, index
+from tensorbroker_protocol.symbolic.symbols import index
 
 _BASIC = frozenset({int, slice, NoneType, EllipsisType})
+_tracing = tracing.active  # only there can a size be a symbol
 _ARRAYS = (Storage, list, tuple, range, bool, np.bool_)
 
 
@@ -30,44 +32,44 @@ def is_advanced(key: Any) -> bool:
 def indexed(view: View, key: Any) -> View:
     """The view that integers, slices, None and an ellipsis select."""
     items, (sizes, steps, offset) = key if isinstance(key, tuple) else (key,), view
-    ellipses, consumed = 0, len(items)
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    axis, rank = 0, len(sizes)
     for item in items:
-        if item is None or item is Ellipsis:
-            ellipses, consumed = ellipses + (item is Ellipsis), consumed - 1
-    if ellipses > 1:
-        raise IndexError("an index can have only one ellipsis")
-    if consumed > len(sizes):
-        raise IndexError(f"too many indices: the tensor has {len(sizes)} axes, and {consumed} are indexed")
-    shape: list[int] = []
-    strides: list[int] = []
-    axis = 0
-    for item in items:
-        if type(item) is slice:
+        if item is None:
+            shape, strides = (*shape, 1), (*strides, 0)
+        elif item is Ellipsis:
+            end = axis + _spanned(items, rank)
+            shape, strides, axis = shape + sizes[axis:end], strides + steps[axis:end], end
+        elif axis == rank:
+            _spanned(items, rank)
+        elif type(item) is slice:
             size, stride = sizes[axis], steps[axis]
-            if type(size) is int and type(item.start) is not Size and type(item.stop) is not Size:
+            if _tracing:
+                start, count, step = _span(item, size)
+            else:
                 start, stop, step = item.indices(size)
                 count = stop - start if step == 1 and stop > start else len(range(start, stop, step))
-            else:
-                start, count, step = _span(item, size)
-            shape.append(count)
-            strides.append(stride * step if step != 1 and count > 1 else stride)
+            shape += (count,)
+            strides += (stride * step if step != 1 and count > 1 else stride,)
             offset += start * stride
             axis += 1
-        elif type(item) is int and type(size := sizes[axis]) is int and 0 <= item < size:
-            offset += item * steps[axis]
-            axis += 1
-        elif item is None:
-            shape.append(1)
-            strides.append(0)
-        elif item is Ellipsis:
-            end = axis + len(sizes) - consumed
-            shape += sizes[axis:end]
-            strides += steps[axis:end]
-            axis = end
         else:
-            offset += _position(item, axis, sizes[axis]) * steps[axis]
+            is_plain = type(item) is int and not _tracing and 0 <= item < sizes[axis]
+            offset += (item if is_plain else _position(item, axis, sizes[axis])) * steps[axis]
             axis += 1
-    return View(tuple(shape) + sizes[axis:], tuple(strides) + steps[axis:], offset)
+    if axis < rank:
+        shape, strides = shape + sizes[axis:], strides + steps[axis:]
+    return View(shape, strides, offset)
+
+
+def _spanned(items: tuple[Any, ...], rank: int) -> int:
+    """The axes that an ellipsis would stand for. Raises if the items do not fit."""
+    if sum([item is Ellipsis for item in items]) > 1:
+        raise IndexError("an index can have only one ellipsis")
+    if (count := sum([item is not None and item is not Ellipsis for item in items])) > rank:
+        raise IndexError(f"too many indices: the tensor has {rank} axes, and {count} are indexed")
+    return rank - count
 
 
 def _span(item: slice, size: int) -> tuple[int, int, int]:

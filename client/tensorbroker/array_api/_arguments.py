@@ -39,8 +39,9 @@ def integers(value: Any) -> tuple[int, ...]:
 
 def shape(value: Any) -> Shape:
     sizes = integers(value)
-    if any(size < 0 for size in sizes):
-        raise ValueError(f"shape {sizes} has a negative size")
+    for size in sizes:
+        if size < 0:
+            raise ValueError(f"shape {sizes} has a negative size")
     return sizes
 
 

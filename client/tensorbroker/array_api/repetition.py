@@ -5,15 +5,17 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorbroker._tensor.operands import derive
+from tensorbroker._tensor.storage import base_node, restrided, view_of, viewed
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api._arguments import Axes
 from tensorbroker.array_api.creation import arange, full
 from tensorbroker.array_api.indexing import take
-from tensorbroker.array_api.manipulation import broadcast_to, concat, expand_dims, reshape, stack
+from tensorbroker.array_api.manipulation import broadcast_to, concat, reshape, stack
 from tensorbroker.array_api.searching import searchsorted
 from tensorbroker.array_api.statistical import cumulative_sum, min, sum
 from tensorbroker_protocol.ops.dtypes import Array, Spec
+from tensorbroker_protocol.ops.views import View
 from tensorbroker_protocol.symbolic.symbols import Size
 
 
@@ -24,8 +26,9 @@ def repeat(x: Tensor, repeats: Any, /, *, axis: int | None = None) -> Tensor:
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if isinstance(repeats, int | np.integer):
         (count,) = arguments.shape(repeats)
-        spread = broadcast_to(expand_dims(x, axis + 1), (*before, size, count, *after))
-        return reshape(spread.copy(), (*before, size * count, *after))
+        _, strides, offset = view_of(x)
+        spread = View((*before, size, count, *after), (*strides[: axis + 1], 0, *strides[axis + 1 :]), offset)
+        return viewed(Tensor(restrided(base_node(x), spread)), View.of((*before, size * count, *after)))
     counts = broadcast_to(arguments.tensors([x, repeats])[1], (size,))
     if not size:
         return x.copy()

@@ -23,7 +23,7 @@ from tensorbroker.numpy._indexed import Indexed
 from tensorbroker.numpy._located import SCALARS, is_recording, scalar, spec_of
 from tensorbroker.numpy._selected import Selected, parts_of
 from tensorbroker.numpy._type_tests import AnyArray, apparent_class
-from tensorbroker_protocol.ops.dtypes import NAMES, Array
+from tensorbroker_protocol.ops.dtypes import COMPLEX, DTYPES, FLOATS, NAMES, REAL_FLOATS, Array
 from tensorbroker_protocol.ops.views import View
 
 _OPERATORS = {
@@ -40,7 +40,11 @@ _COMPARISONS = {
     "ne": "not_equal",
 }
 _NumPyArray = np.ndarray
-_FLOAT_OPS = frozenset({"add", "subtract", "multiply", "divide"})
+# These ops have the protocol's names, and need no promotion in these dtypes.
+_FLOAT_OPS = {
+    **dict.fromkeys(("add", "subtract", "multiply", "divide"), FLOATS),
+    **dict.fromkeys(_COMPARISONS.values(), REAL_FLOATS),
+}
 _HARMLESS = frozenset({"ignore", "warn"})
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
 # Each is the function of that name.
@@ -135,10 +139,16 @@ class ndarray(Indexed, Buffer, metaclass=AnyArray):  # type: ignore[misc]
         return array
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
+        if type(first := inputs[0]) is _NumPyArray and not first.shape and method == "__call__":
+            inputs = (
+                first[()] if first.dtype in NAMES else first,
+                *inputs[1:],
+            )  # NumPy wraps a scalar that it compares
         is_scaling = not named and len(inputs) == 2 and type(inputs[0]) in SCALARS and method == "__call__"
         if is_scaling and ufunc.__name__ in PLAIN and (data := self._small()) is not None:  # as in `x[0] * x`
             return self._made(ufunc(inputs[0], data), self._owner)
-        if any(map(takes_ufuncs, (*inputs, *named.get("out", ())))):
+        given = (*inputs, *named.get("out", ()))
+        if not USUAL.issuperset(map(type, given)) and any(map(takes_ufuncs, given)):
             return NotImplemented
         return getattr(self._functions._counterpart(ufunc), method)(*inputs, **named)
 
@@ -315,6 +325,9 @@ class ndarray(Indexed, Buffer, metaclass=AnyArray):  # type: ignore[misc]
         self._unread()
 
 
+USUAL = SCALARS | {ndarray}  # the types of most operands
+
+
 def _has_own_rules(value: Any) -> bool:
     """As xarray's and pandas' objects have, which must keep their labels."""
     return hasattr(value, "__array_ufunc__") and not isinstance(value, Tensor | np.ndarray)
@@ -346,19 +359,21 @@ def _is_few(a: Array, b: Array, name: str, local: LocalWork) -> bool:
     return a.size * b.size < limit or (name != "matmul" and np.broadcast(a, b).size < limit)
 
 
-def _unpromoted(x: ndarray, other: Any) -> tuple[Node, Node] | None:
-    """The operands of arithmetic on floats of one dtype, which is most of what a loop records."""
-    if type(x._cell) is not Selected and x.shape and (dtype := x.dtype).kind == "f" and not watches_errors():
-        if (kind := type(other)) is float or kind is int or kind is dtype.type:
-            return x._value(), ops.scalar(float(other), NAMES[dtype])
-        if kind is ndarray and other.dtype == dtype:
-            return x._value(), other._value()
+def _unpromoted(x: ndarray, other: Any, dtypes: frozenset[str]) -> tuple[Node, Node] | None:
+    """The operands of an op on floats of one of these dtypes, which is most of what a loop records."""
+    cell = x._cell or x._base
+    if type(cell) is Cell and (dtype := cell.spec.dtype) in dtypes and x._view.shape and not watches_errors():
+        if (kind := type(other)) is ndarray:
+            if type(cell := other._cell or other._base) is Cell and cell.spec.dtype == dtype:
+                return x._value(), other._value()
+        elif kind is float or kind is int or kind is DTYPES[dtype].type:
+            return x._value(), ops.scalar(complex(other) if dtype in COMPLEX else float(other), dtype)
     return None
 
 
 def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[ndarray, Any], Any]:
     plain, made = getattr(operator, f"__{symbol}__"), ndarray._made
-    is_plain = name in PLAIN
+    is_plain, floats = name in PLAIN, _FLOAT_OPS.get(name)
 
     def method(self: ndarray, other: Any) -> Any:
         # This path is most of what small work costs.
@@ -371,11 +386,11 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
             ):
                 result = plain(b, a) if is_reflected else plain(a, b)
                 return made(result, self._owner) if type(result) is _NumPyArray else result
-        if name in _FLOAT_OPS and (pair := _unpromoted(self, other)):
-            return self._holding(ops.apply(name, (), *(pair[::-1] if is_reflected else pair)))
+        if floats and (pair := _unpromoted(self, other, floats)):
+            return self._holding(ops.apply(name, (), pair[is_reflected], pair[not is_reflected]))
         # While the client has credit, a product goes through its function, which weighs it.
         is_product = name == "matmul" and a is None and type(other) is ndarray and not self._owner.local.credit
-        if is_product and other.shape and (pair := _unpromoted(self, other)):
+        if is_product and other.shape and (pair := _unpromoted(self, other, FLOATS)):
             return scalar(self._holding(product_of(*(pair[::-1] if is_reflected else pair))))
         if type(other) is not ndarray and type(other) not in SCALARS:
             if _has_own_rules(other):
@@ -383,7 +398,7 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Callable[[nda
             if type(other) in (str, bytes) or outranks_arrays(other):
                 return self._functions._counterpart(plain)(*((other, self) if is_reflected else (self, other)))
         if symbol == "pow" and type(other) is int and other == 2 and not is_reflected:
-            if a is None and (pair := _unpromoted(self, 2.0)):
+            if a is None and (pair := _unpromoted(self, 2.0, FLOATS)):
                 return self._holding(ops.apply("square", (), pair[0]))
             return self._functions.square(self)
         return getattr(self._functions, name)(*((other, self) if is_reflected else (self, other)))
@@ -412,7 +427,7 @@ def _in_place(name: str, symbol: str) -> Callable[[ndarray, Any], Any]:
             return self
         shape = self.shape
         fits = prod(shape) >= self._owner.local.limit and (type(other) is not ndarray or other.shape == shape)
-        if name in _FLOAT_OPS and fits and (pair := _unpromoted(self, other)):
+        if name in _FLOAT_OPS and fits and (pair := _unpromoted(self, other, FLOATS)):
             self._put(self._view, ops.apply(name, (), *pair))
             return self
         return getattr(self._functions, name)(self, other, out=self)

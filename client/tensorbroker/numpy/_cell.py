@@ -141,7 +141,7 @@ class Cell(Storage):
         if self.held is None or self.host is not None:
             return None
         walk = self.walk = self.walk or Walk()
-        return walk.read(self.held, offset) if (found := walk.known(offset)) is None else found
+        return walk.read(self.held, offset) if (found := walk.ahead.get(offset)) is None else found
 
     def note_lost_time(self, seconds: float) -> bool:
         """Returns whether as much has now been lost as bringing the value here would take."""

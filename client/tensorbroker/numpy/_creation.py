@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._client import Device
+from tensorbroker._graph import ops
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import _namespace as tb
@@ -33,6 +33,7 @@ from tensorbroker.numpy._dispatch import (
 )
 from tensorbroker.numpy._located import SCALARS
 from tensorbroker_protocol.ops.dtypes import NAMES
+from tensorbroker_protocol.ops.views import View
 
 
 def _is_fortran(order: Any, like: Any = None) -> bool:
@@ -117,15 +118,14 @@ def checked(a: Any, dtype: Any = None, order: Any = None) -> Any:
     return x
 
 
-@composed(np.full, here=False)
-def full(
+def _full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any = None
 ) -> Any:
     value = fill_value if isinstance(fill_value, Tensor) else np.asarray(fill_value)
     sizes, name, owner = (
         arguments.shape(shape),
         name_of(value.dtype if dtype is None else dtype),
-        owner_of((fill_value, like)),
+        owner_of(() if like is None and type(fill_value) in SCALARS else (fill_value, like)),
     )
     if _is_fortran(order):
         return array(full(sizes, fill_value, name, like=like), order="F")
@@ -133,7 +133,11 @@ def full(
         return ndarray._made(np.full(sizes, fill_value, name), owner)
     if isinstance(value, Tensor) or value.ndim:
         return array(xp.broadcast_to(value, sizes), name, order="C")
-    return taking(tb.full(sizes, np.full((), fill_value, name)[()], dtype=name, device=Device(owner)))
+    number = ops.scalar(np.full((), fill_value, name).item(), name)
+    return ndarray._holding(ops.apply("view", View(sizes, (0,) * len(sizes), 0), number, owner=owner))
+
+
+full = composed(np.full, here=False)(_full)
 
 
 def _model(a: Any, dtype: Any) -> Any:
@@ -161,7 +165,7 @@ def full_like(
 
 def _add_filled(value: int, plain: Any, alike: Any) -> None:
     composed(plain, here=False)(
-        lambda shape, dtype=None, order="C", *, device=None, like=None: full(shape, value, np.dtype(dtype), order)
+        lambda shape, dtype=None, order="C", *, device=None, like=None: _full(shape, value, np.dtype(dtype), order)
     )
     composed(alike, here=False)(
         lambda a, dtype=None, *others, **named: full_like(_model(a, dtype), value, dtype, *others, **named)

@@ -31,7 +31,7 @@ _NUMBERS = (int, tuple)
 _SETTINGS = frozenset({"axes", "axis", "mode", "ord", "s"})  # an array may stand for their numbers
 NO_MEMORY = SCALARS | {list, tuple, range}  # an array that is made of one of these is new
 _PLAIN = SCALARS | {type(None), str}
-_ORDINARY = _PLAIN | {ndarray, np.ndarray, Tensor}
+_ORDINARY = _PLAIN | {ndarray, np.ndarray, Tensor, type, *map(type, NAMES)}
 taking = ndarray._owning
 
 
@@ -98,7 +98,7 @@ def owner_of(values: Any) -> Any:
 
 
 def _first(value: Any) -> Tensor | None:
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple) and value:
         return next((x for item in value if type(item) not in SCALARS and (x := _first(item)) is not None), None)
     return value if isinstance(value, Tensor) else None
 

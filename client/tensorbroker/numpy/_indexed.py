@@ -147,7 +147,9 @@ class Indexed(Located):
 
     def _sliced(self, key: Any) -> Any:
         view = indexing.indexed(self._view, key)
-        if view.shape or EllipsisType in map(type, _plain_key(key)):
+        if view.shape and (cell := self._cell) and cell.held:
+            return self._over(cell, view, self._frozen)
+        if view.shape or EllipsisType in map(type, key if type(key) is tuple else (key,)):
             return self._shown(view)
         if is_recording():
             return self._holding(self._shown(view)._value())

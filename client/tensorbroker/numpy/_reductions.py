@@ -130,7 +130,8 @@ def mean(
     a: Given, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> Any:
     if (parts := parts_of(a)) and axis is None and where is True and not keepdims:
-        return reduced(_mean_where, *parts, *_dtypes(parts[0], dtype))
+        working, result = _dtypes(parts[0], dtype)
+        return _finished(_mean_where(parts[0]._value(), parts[1]._value(), working), result)
     working, result = _dtypes(a, dtype)
     if where is True and a.shape:
         return _finished(_divided_sum(cast(a._value(), NAMES[working]), axis, keepdims), result)
@@ -150,10 +151,11 @@ def _finished(x: Node, dtype: Any) -> Any:
     return scalar(ndarray._holding(cast(x, NAMES[dtype])))
 
 
-def _mean_where(x: Any, mask: Any, working: Any, result: Any) -> Any:
-    """Of tensors, in one round trip."""
-    total = tb.sum(tb.where(mask, x, x.dtype.type(0)), dtype=working)
-    return (total / tb.count_nonzero(mask).astype(working)).astype(result)
+def _mean_where(x: Node, mask: Node, working: Any) -> Node:
+    """In one round trip."""
+    name = NAMES[working]
+    total = reduced_node("sum", ops.apply("where", (), mask, cast(x, name), ops.scalar(0, name)), None, False)
+    return ops.apply("divide", (), total, cast(reduced_node("sum", cast(mask, "int64"), None, False), name))
 
 
 def _ddof(ddof: Any, correction: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tensorbroker._graph import dtypes
+from tensorbroker._graph import dtypes, ops
+from tensorbroker._tensor.storage import cast
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import _namespace as tb
@@ -18,6 +19,7 @@ from tensorbroker.numpy._dispatch import (
     composed,
     convert,
     mapped,
+    name_of,
     on_tensors,
     reduced,
     require,
@@ -45,9 +47,10 @@ def where(condition: Given, /, *choices: Any) -> Any:
     require(len(choices) in (0, 2))
     if not choices:
         return nonzero(condition)
-    x, y = _common(*choices)
-    operands = [z._tensor() if type(z) is ndarray else tb.full((), z, device=condition.device) for z in (x, y)]
-    return on_tensors(tb.where, condition, *operands)
+    nodes = [
+        x._value() if type(x) is ndarray else ops.scalar(x.item(), name_of(x.dtype)) for x in _common(*choices)
+    ]
+    return ndarray._holding(ops.apply("where", (), cast(condition._value(), "bool"), *nodes))
 
 
 @composed(np.clip, here=lambda a, *bounds, **named: max(map(np.size, (a, *bounds))))

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tensorbroker._graph import tracing
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api import _arguments as arguments
 from tensorbroker.array_api import _namespace as tb
@@ -26,6 +28,7 @@ from tensorbroker.numpy._dispatch import (
 )
 from tensorbroker.numpy._host_views import part_of, view_within
 from tensorbroker.numpy._located import SCALARS, is_recording, on_host, spec_of, stand_in
+from tensorbroker_protocol.ops.dtypes import Shape
 from tensorbroker_protocol.ops.views import View
 
 _FACTS = """
@@ -139,15 +142,26 @@ def reshape(a: Given, /, shape: Any, order: Any = "C", *, copy: Any = None) -> A
     sizes = arguments.integers(shape)
     if order == "F" or (order == "A" and a.flags.fnc):
         return reshape(a.T, sizes[::-1], copy=copy).T
-    known = math.prod(size for size in sizes if size >= 0)
-    resolved = tuple([a.size // known if size < 0 and known else size for size in sizes])
-    if sum(size < 0 for size in sizes) > 1 or math.prod(resolved) != a.size or any(size < 0 for size in resolved):
-        raise ValueError(f"cannot reshape array of size {a.size} into shape {sizes}")
-    if (view := None if copy else a._view.reshaped(resolved)) is not None:
+    resolved, view = (_reshaped.__wrapped__ if tracing.active else _reshaped)(a._view, sizes)
+    if view is not None and not copy:
         return a._shown(view)
     if copy is False:
         raise ValueError("Unable to avoid creating a copy while reshaping.")
     return a.copy()._shown(View.of(resolved))
+
+
+@lru_cache(1024)
+def _reshaped(view: View, sizes: Shape) -> tuple[Shape, View | None]:
+    """The sizes without -1, and the view in that shape, unless it needs a copy."""
+    known = math.prod(size for size in sizes if size >= 0)
+    resolved = tuple([view.size // known if size < 0 and known else size for size in sizes])
+    if (
+        sum(size < 0 for size in sizes) > 1
+        or math.prod(resolved) != view.size
+        or any(size < 0 for size in resolved)
+    ):
+        raise ValueError(f"cannot reshape array of size {view.size} into shape {sizes}")
+    return resolved, view.reshaped(resolved)
 
 
 @composed(np.ravel, here=False)

@@ -34,7 +34,7 @@ def bin_edges(a: Given, bins: Any = 10, range: Any = None, weights: Any = None) 
     require(not isinstance(bins, str) and a.size and a.dtype.kind in "iuf")
     ends = np.zeros(1, a.dtype)
     if range is None and not xp.ndim(bins):
-        ends = tb.stack([tb.min(values := a._tensor()), tb.max(values)]).numpy()
+        ends = tb.concat([end(a._tensor(), keepdims=True) for end in (tb.min, tb.max)]).numpy()
     return convert(np.histogram_bin_edges(ends, np.asarray(bins), range), shares=False)
 
 

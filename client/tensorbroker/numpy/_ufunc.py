@@ -16,7 +16,7 @@ from tensorbroker.array_api._advanced_indexing import check_on_worker
 from tensorbroker.array_api._reduce import reduced_node
 from tensorbroker.array_api._scattering import scatter, scatter_combining
 from tensorbroker.array_api.linear_algebra import product_of
-from tensorbroker.numpy._array import ndarray, takes_ufuncs, watches_errors
+from tensorbroker.numpy._array import USUAL, ndarray, takes_ufuncs, watches_errors
 from tensorbroker.numpy._costs import charge
 from tensorbroker.numpy._dispatch import (
     NO_VALUE,
@@ -49,9 +49,9 @@ _REDUCTIONS = {
     "logical_or": "sum",
     "logical_and": "prod",
 }
+_ON_BOOLS = {f"logical_{x}": f"bitwise_{x}" for x in ("and", "or", "xor")} | {"logical_not": "bitwise_invert"}
 _COMBINED_AT = frozenset({"add", "subtract", "multiply", "maximum", "minimum"})
 _LEAST_AXES = {"matmul": (1, 1), "matvec": (2, 1), "vecdot": (1, 1), "vecmat": (1, 2)}
-_USUAL = SCALARS | {ndarray}
 _WEAK = (int, float, complex)
 
 
@@ -105,8 +105,8 @@ class ufunc:
         return self.__name__
 
     def __call__(self, *operands: Any, **named: Any) -> Any:
-        real = self._real
-        if not named and len(operands) == real.nin and self._formula and _USUAL.issuperset(map(type, operands)):
+        real, is_usual = self._real, USUAL.issuperset(map(type, operands))
+        if is_usual and not named and len(operands) == real.nin and self._formula:
             if type(operands[0]) is not ndarray and _are_numbers_for_numpy(operands):
                 return real(*operands)
             if (result := run_here(real, operands, named, self._size if real.nin > 1 else None)) is not NO_VALUE:
@@ -115,10 +115,10 @@ class ufunc:
                 if (result := self._on_selected(operands)) is not None:
                     return result
                 result = self._on_worker(operands, None, "same_kind")
-                return scalar(result) if real.nout == 1 else mapped(result, scalar)
+                return mapped(result, scalar) if real.nout > 1 else result if result.shape else scalar(result)
             except Elsewhere:
                 return in_numpy(real)(*operands)
-        if any(map(takes_ufuncs, operands)):
+        if not is_usual and any(map(takes_ufuncs, operands)):
             return real(*operands, **named)
         out = operands[real.nin :] or named.pop("out", None)
         outs = out if type(out) is tuple else (out,) * real.nout
@@ -174,7 +174,7 @@ class ufunc:
         kinds: list[Any] = []
         values, nodes, owner = [], [], None
         for x in operands:
-            values.append(x := x if type(x) in _USUAL or type(x) in VARYING else convert(x, shares=False))
+            values.append(x := x if type(x) in USUAL or type(x) in VARYING else convert(x, shares=False))
             is_weak = type(x) is not ndarray and x.__class__ in _WEAK  # an array's `__class__` is slow
             kinds.append(x.__class__ if is_weak else np.dtype(bool) if type(x) is bool else x.dtype)
         loop, formula = _loop(self._real, tuple(kinds), dtype, casting), self._formula
@@ -186,12 +186,12 @@ class ufunc:
                 owner = node.owner
             else:
                 require(type(x) is not int or loop[-1] != "bool" or dtypes.fits(x, kind))
-                nodes.append(
-                    ops.scalar(np.asarray(x).astype(kind).item() if isinstance(x, np.generic) else x, kind)
-                )
+                nodes.append(ops.scalar(x.astype(kind).item() if isinstance(x, np.generic) else x, kind))
         owner = owner or owner_of(())
         if formula == "pow" and loop[0] not in ("float16", "bool"):
             formula, nodes = _power(values[1], nodes, loop[0])
+        if loop[0] == "bool":
+            formula = _ON_BOOLS.get(self.__name__, formula)
         if type(formula) is str:
             require(loop[0] in ELEMENTWISE[formula].accepts)
             return ndarray._holding(cast(ops.apply(formula, (), *nodes, owner=owner), loop[-1]))

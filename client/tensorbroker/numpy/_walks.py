@@ -14,11 +14,7 @@ class Walk:
 
     def __init__(self) -> None:
         self._last = self._step = 0
-        self._ahead: dict[int, Any] = {}
-
-    def known(self, offset: int) -> Any:
-        """None unless the element has been read."""
-        return self._ahead.get(offset)
+        self.ahead: dict[int, Any] = {}  # the elements that have been read, by offset
 
     def read(self, node: Node, offset: int) -> Any:
         """None unless this step repeats the last one."""
@@ -27,8 +23,8 @@ class Walk:
         if not is_steady:
             return None
         places = range(offset, node.spec.size if step > 0 else -1, step)
-        places = places[: min(_MOST_AHEAD, _GROWTH * max(1, len(self._ahead)))]
+        places = places[: min(_MOST_AHEAD, _GROWTH * max(1, len(self.ahead)))]
         session, part = session_of(node), restrided(node, View((len(places),), (step,), offset))
-        self._ahead = dict(zip(places, session.read(part, None, False)))
+        self.ahead = dict(zip(places, session.read(part, None, False)))
         self._last = places[-1]
-        return self._ahead[offset]
+        return self.ahead[offset]

@@ -78,7 +78,7 @@ def identity(kind: str, dtype: str) -> Any:
 
 def scalar_bytes(value: Any, dtype: str) -> bytes:
     """A number as it stands in a run's list of scalars."""
-    if (dtype, type(value)) in (("float64", float), ("int64", int)):  # these cannot warn, and loops make many
+    if dtype in ("float64", "complex128") or (dtype, type(value)) == ("int64", int):  # these cannot warn
         return np.array(value, dtype).tobytes()
     with np.errstate(over="ignore"):
         return np.array(value, dtype).tobytes().ljust(scalar_width(dtype), b"\0")
