@@ -149,6 +149,9 @@ def test_another_makers_cards_are_left_out_and_never_taken_for_nvidias(cluster, 
         intel = add_node(cluster, gpus="1", num_cpus=0)
     with pytest.warns(tb.FallbackWarning, match="leaves out the Intel GPUs on 127"), start_pool() as pool:
         assert [worker["backend"] for worker in status(pool)["workers"]] == ["cpu"]
+    # No node can answer in so short a time, so this takes what the first pool found out.
+    with pytest.raises(tb.BackendUnavailable, match=r"not started 1 of 1 GPU.* leaves out the Intel GPUs"):
+        start_pool(gpu_workers=1, cpu_workers=0, timeout=0.001)
     with pytest.raises(tb.BackendUnavailable, match=r"not started 1 of 1 GPU.* leaves out the Intel GPUs"):
         start_pool(gpu_workers=1, cpu_workers=0, timeout=3)
     destroy(cluster, intel)

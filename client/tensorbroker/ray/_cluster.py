@@ -19,6 +19,8 @@ from tensorbroker_protocol.host.addresses import Tcp
 
 _REPLY_SECONDS = 10
 _NODE_ID = "ray.io/node-id"
+# By node. Asking takes a new process there, for which a busy node may be too slow the next time.
+_other_makers: dict[str, str] = {}
 # Ray ends an actor with its last handle, but a pool runs until it is closed.
 _running: set["Cluster"] = set()
 
@@ -39,17 +41,18 @@ def find_gpus(seconds: float) -> Gpus:
     nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")}
 
     @ray.remote(num_cpus=0)  # type: ignore[untyped-decorator]
-    def ask(node: str) -> tuple[str, str | None]:
-        return node, other_makers_gpus()
+    def ask() -> str | None:
+        return other_makers_gpus()
 
-    calls = {ask.options(label_selector={_NODE_ID: node}).remote(node): node for node in nodes}
-    answers = []
+    calls = {ask.options(label_selector={_NODE_ID: node}).remote(): node for node in nodes}
     for call in ray.wait(list(calls), num_returns=len(calls), timeout=seconds)[0] if calls else ():
         try:
-            answers.append(ray.get(call))
+            if (gpus := ray.get(call)) is not None:
+                _other_makers[calls[call]] = gpus
         except ray.exceptions.RayError:
             del nodes[calls[call]]  # Ray lists a node as alive for some time after it has died
-    others = {node: f"the {gpus} on {nodes[node]['NodeManagerAddress']}" for node, gpus in answers if gpus}
+    known = [(node, gpus) for node, gpus in _other_makers.items() if node in nodes]
+    others = {node: f"the {gpus} on {nodes[node]['NodeManagerAddress']}" for node, gpus in known}
     return Gpus(sum(int(nodes[node]["Resources"]["GPU"]) for node in nodes.keys() - others), others)
 
 
