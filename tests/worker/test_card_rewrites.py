@@ -409,3 +409,15 @@ LARGE, FACTOR = seeded((1040, 1020), (1020, 3), scale=1)
 def test_large_sums_and_thin_products_store_none_of_their_terms(card, function, expected):
     kernels = card.kernels(function, LARGE, [FACTOR], "highest", slack=1e-4)
     assert [name for name in kernels if name != "copy"] == expected
+
+
+def test_complex_quotients_and_exponentials_fuse_and_keep_numpys_infinities(card):
+    parts = [0.0, 1.0, -2.5, np.inf, -np.inf, np.nan, 89.0, -300.0, 1e30]
+    z = np.array([complex(real, imaginary) for real in parts for imaginary in parts], "complex64")
+    a, b = np.repeat(z, z.size), np.tile(z, (1, z.size))
+    for function in (lambda n, x, y: x / y, lambda n, x, y: n.xp.where(y.real == 0, n.xp.exp(x), y)):
+        with np.errstate(all="ignore"):
+            expected = function(NUMPY, a, b)
+        found = card.run(function, a, [b], "highest")
+        np.testing.assert_allclose(found.view("float32"), expected.view("float32"), 1e-5)
+        assert [step.op for step in card.code.steps] == ["fused"]

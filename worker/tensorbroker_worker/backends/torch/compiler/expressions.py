@@ -66,6 +66,21 @@ DEVICE bfloat16 to_bfloat16(float x) {
 template <class T> DEVICE Complex<T> times(Complex<T> a, Complex<T> b) {
   return {fma(a.re, b.re, -(a.im * b.im)), fma(a.re, b.im, a.im * b.re)};
 }
+// Smith's method, as in NumPy.
+template <class T> DEVICE Complex<T> quotient(Complex<T> a, Complex<T> b) {
+  if (b.re == 0 && b.im == 0) return {a.re / (T)fabs(b.re), a.im / (T)fabs(b.re)};
+  if (!(fabs(b.re) >= fabs(b.im))) a = {a.im, -a.re}, b = {b.im, -b.re};
+  T ratio = b.im / b.re, scale = 1 / (b.re + b.im * ratio);
+  return {(a.re + a.im * ratio) * scale, (a.im - a.re * ratio) * scale};
+}
+template <class T> DEVICE Complex<T> complex_exp(Complex<T> x) {
+  T size = exp(x.re), nan = x.im - x.im;
+  if (x.im == 0) return {size, x.im};
+  if (nan != 0 && x.re - x.re != 0) return size == 0 ? Complex<T>(0, 0) : Complex<T>(size, nan);
+  if (size - size == 0) return {size * (T)cos(x.im), size * (T)sin(x.im)};
+  size = exp(x.re / 3);  // a part may still be finite
+  return {(T)cos(x.im) * size * size * size, (T)sin(x.im) * size * size * size};
+}
 DEVICE double gelu(double x) { return x * 0.5 * (erf(x * 0.7071067811865476) + 1); }
 // As exact as the formula with erf, whose arithmetic would take longer than the loads and stores. The polynomial is
 // a fit of log2 of the normal distribution's tail, and falls for ever.
@@ -183,6 +198,8 @@ _ON_COMPLEX = {
     "conj": "{0}.re, -{0}.im",
     "multiply": "times({0}, {1})",
     "square": "times({0}, {0})",
+    "divide": "quotient({0}, {1})",
+    "exp": "complex_exp({0})",
     "abs": "hypot({0}.re, {0}.im)",
     "real": "{0}.re",
     "imag": "{0}.im",
