@@ -90,5 +90,5 @@ GROUPS: dict[str, Group] = HEADLINE | {
     "cpu-batching": _with_pool(batching.run),
     "cpu-functions": _with_pool(numpy_functions.run),
     "cpu-numpy": _with_pool(npbench.run_on_cpu),
-    "spreading": _with_pool(spreading.run),
+    "spreading": spreading.run,
 }

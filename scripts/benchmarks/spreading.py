@@ -1,20 +1,27 @@
-"""One process on four CPU workers, beside the same on one. Each has one thread, and so a core of its own."""
+"""One process on four CPU workers, beside the same on one. Each is bound to a core of its own.
+
+A limit of one thread is not enough for that, since a busy worker runs its loop and its long ops beside its slices.
+"""
 
 import asyncio
 import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 
 import tensorbroker as tb
 from benchmarks.measure import Row, Skipped, check, in_turns
+from tensorbroker._transport.broker_link import BrokerLink
 from tensorbroker_protocol.host.linux import thread_limits, usable_cores
+from tensorbroker_protocol.messages import control
 
 _WORKERS = 4
 _IN_FLIGHT = 16
@@ -53,8 +60,28 @@ def _list(model: Callable, inputs: list[np.ndarray]) -> list[np.ndarray]:
     return [result.numpy() for result in [model(x) for x in inputs]]
 
 
-def run(address: str) -> Iterator[Row]:
-    if usable_cores() <= _WORKERS:
+def _cores() -> list[int]:
+    """One processor of each core that this process may use, since hyperthreads share their core."""
+    by_siblings = {
+        Path(f"/sys/devices/system/cpu/cpu{number}/topology/thread_siblings_list").read_text(): number
+        for number in sorted(os.sched_getaffinity(0))
+    }
+    return list(by_siblings.values())
+
+
+def _bind_workers(address: str, cores: list[int]) -> None:
+    with closing(BrokerLink(address, may_start=False)) as link:
+        while {worker.state for worker in link.ask(control.GetStatus(), 10).workers} != {"ready"}:
+            time.sleep(0.05)
+        workers = link.ask(control.GetStatus(), 10).workers
+    for worker, core in zip(workers, reversed(cores)):
+        for thread in psutil.Process(worker.pid).threads():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, {core})
+
+
+def run() -> Iterator[Row]:
+    if min(usable_cores(), len(cores := _cores())) <= _WORKERS:
         raise Skipped(f"{_WORKERS} workers and their client need {_WORKERS + 1} cores")
     rng = np.random.default_rng(0)
     weights = [rng.standard_normal(shape, "float32") / shape[0] ** 0.5 for shape in pairwise(_WIDTHS)]
@@ -73,6 +100,7 @@ def run(address: str) -> Iterator[Row]:
         for workers in (_WORKERS, 1):
             pool = stack.enter_context(tb.LocalPool(cpu_workers=workers, devices=["cpu"]))
             stack.enter_context(tb.connect(pool.address, backend="cpu"))
+            _bind_workers(pool.address, cores)
             published = [tb.publish(f"layer {n}", weight) for n, weight in enumerate(weights)]
             models.append(tb.compile(partial(_perceptron, published)))
         for name, calls in (("threads", _threads), ("an event loop", _loop), ("a list of calls", _list)):
