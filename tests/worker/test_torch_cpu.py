@@ -35,8 +35,7 @@ def test_a_product_with_its_bias_and_ending_is_one_kernel_and_keeps_infinities(k
     rig, rng, rows = torch_rig("torch_cpu", monkeypatch), np.random.default_rng(0), 5 if kind == "packed" else 150
     if not rig.device.traits.packs:
         pytest.skip("this processor has no kernels of oneDNN")
-    if kind == "in blocks":
-        rig.device.traits = rig.device.traits._replace(float32_flops=5e8)
+    rig.device.traits = rig.device.traits._replace(threads=1, float32_flops=5e8 if kind == "in blocks" else 1e11)
     shapes = (2, rows, DEPTH), (DEPTH * COLUMNS,), (COLUMNS,), (2, rows, COLUMNS)
     x, w, bias, residual = (rng.standard_normal(shape, "float32") / 3 for shape in shapes)
     matrix = w.reshape(DEPTH, COLUMNS) if by_rows else w.reshape(COLUMNS, DEPTH).T

@@ -38,7 +38,9 @@ class Cpu(Engine):
     def __init__(self, setup: Setup) -> None:
         self.team = Team(cores := min(torch.get_num_threads(), linux.usable_cores()))
         flops = 6e10 * cores  # narrower factors are widened to float32
-        traits = Traits(False, 5e9 * cores**0.5, flops, flops / 2, flops, flops, packs=onednn.is_usable())
+        traits = Traits(
+            False, 5e9 * cores**0.5, flops, flops / 2, flops, flops, packs=onednn.is_usable(), threads=cores
+        )
         super().__init__(
             setup, torch.device("cpu"), f"PyTorch {torch.__version__}", traits, linux.host_memory() // 2
         )

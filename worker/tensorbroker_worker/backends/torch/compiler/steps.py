@@ -23,7 +23,7 @@ REDONE_ON_HOST = frozenset(
 MOST_COPIED_BYTES = 2**28
 COUNTING = -(2**31)  # to a fused kernel, a value that needs no memory, since each element is its own number
 FLAGS = -1  # the value that has a bool for each of a program's faults
-# With more rows, a product spends little of its time on laying its weights out.
+# With more rows for each thread, a product spends little of its time on laying its weights out.
 _PACKED_ROWS = 128
 _PACKED_SIZES = range(2**12, 2**23)
 # oneDNN compiles a kernel for each shape, which a smaller product does not repay. Its depth is never cut.
@@ -44,6 +44,7 @@ class Traits(NamedTuple):
     memory_bytes: int = 2**40
     capability: int = 0  # a card's, such as 90 for sm_90
     multiprocessors: int = 4
+    threads: int = 1  # of the CPU
 
 
 class Operand(NamedTuple):
@@ -144,7 +145,8 @@ def rounding(precision: str, dtype: str, traits: Traits) -> str:
 
 def is_worth_packing(traits: Traits, dtype: str, weight_size: int, rows: int) -> bool:
     """Should a product's weight have a form in oneDNN's layout?"""
-    return traits.packs and dtype == "float32" and weight_size in _PACKED_SIZES and rows <= _PACKED_ROWS
+    has_few_rows = rows <= _PACKED_ROWS * traits.threads
+    return traits.packs and dtype == "float32" and weight_size in _PACKED_SIZES and has_few_rows
 
 
 def suits_onednn(traits: Traits, dtype: str, rows: int, depth: int, columns: int) -> bool:
