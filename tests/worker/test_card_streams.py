@@ -1,5 +1,6 @@
 """Models that compute beside one another, and beside array work: on a card if there is one, and on a stand-in."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +13,7 @@ from support.arrays import same
 from support.cards import stand_in_card
 from support.crowd import clients
 from support.decoders import decoder, greedy
-from support.pools import ServedPool, run_python, with_startup
+from support.pools import ServedPool, run_python, until, with_startup
 from support.rig import Rig
 
 torch = pytest.importorskip("torch")
@@ -120,25 +121,38 @@ def test_graphs_stay_right_when_a_weight_moves_or_a_cache_is_resized(is_real):
     drive(is_real, "move_a_weight_into_a_join", "resize_a_cache_under_its_graph")
 
 
-# Every batch counts as short, since the stand-in's times mean nothing.
-NOTE_NEIGHBOURS = (
-    "; from tensorbroker_worker.scheduling.sequences.neighbours import Neighbours as N; usual = N.let_finish"
-    "; N.let_finish = lambda self, _: (self.are_busy and open(__file__ + '.met', 'w').close(), usual(self, 9))[1]"
+NOTE_WHOLE_STEPS = (
+    "; from tensorbroker_worker.scheduling.sequences.steps import Steps; usual = Steps._submit"
+    "; Steps._submit = lambda self, job, part, *more:"
+    " (part is self._whole and open(__file__ + '.whole', 'w').close(), usual(self, job, part, *more))[1]"
 )
 
 
-def test_a_decoder_that_takes_turns_with_a_model_gives_the_same_tokens(folder):
-    env = with_startup(folder, "tensorbroker_worker", stand_in_card() + NOTE_NEIGHBOURS)
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=on_a_card)])
+def test_a_decoder_beside_busy_models_takes_whole_steps_and_gives_the_same_tokens(folder, is_real):
+    env = with_startup(folder, "tensorbroker_worker", ("pass" if is_real else stand_in_card()) + NOTE_WHOLE_STEPS)
     pool, source = ServedPool(folder, "--engine", "torch", "--cpu-workers", "0", env=env), decoder()
+    options, noted = [{}, {"temperature": 0.9, "seed": 1}, {"top_k": 5, "temperature": 2, "seed": 2}], Path(folder)
+
+    async def together(model):
+        async def stream(number):
+            return [x async for x in tb.generate_async(model, [5, 17 + number], 12, **options[number])]
+
+        return await asyncio.gather(*map(stream, range(len(options))))
+
     try:
         with clients(pool.address, 3, backend="gpu", host_threshold=0) as crowd, ThreadPoolExecutor(2) as threads:
-            model, expected = tb.onnx.load(source, device=crowd[2].device), greedy(source, [5, 17], 20)
-            assert list(tb.generate(model, [5, 17], 20)) == expected
+            model = tb.onnx.load(source, device=crowd[2].device)
+            expected = asyncio.run(together(model))
+            assert expected[0] == greedy(source, [5, 17], 12)
+            assert not any(noted.glob("*.whole"))
             calling = [threads.submit(call_a_model, number, crowd[number]) for number in range(2)]
             while not all(calls.done() for calls in calling):
-                assert list(tb.generate(model, [5, 17], 20)) == expected
+                assert asyncio.run(together(model)) == expected
             for calls in calling:
                 calls.result()
+            # Its plan was asked for while they were busy, and may have taken longer than they did.
+            until(lambda: asyncio.run(together(model)) != expected or any(noted.glob("*.whole")))
+            assert asyncio.run(together(model)) == expected
     finally:
         pool.close()
-    assert Path(folder, "sitecustomize.py.met").exists()

@@ -38,7 +38,7 @@ class Queue(ABC):
         self._spin_seconds, self._linger_seconds = spin_seconds, linger_seconds
         self._tickets: dict[Ticket, None] = {}  # that the device has been given
         self._slices: dict[Slice, None] = {}  # the oldest first, with those that a thread is still submitting
-        self._slices_begun = 0
+        self._slices_begun = self.batches_begun = 0  # the second counts those on models' own streams
         self._room = {Lane.DEVICE: SLICES_IN_FLIGHT, Lane.MODELS: SLICES_IN_FLIGHT * model_streams}
 
     @abstractmethod
@@ -49,6 +49,7 @@ class Queue(ABC):
         """Take room for a slice. `charge` is told its seconds when it has ended."""
         self._slices[begun := Slice(job, lane, charge, self._slices_begun)] = None
         self._slices_begun += 1
+        self.batches_begun += lane is Lane.MODELS
         self._room[lane] -= 1
         return begun
 

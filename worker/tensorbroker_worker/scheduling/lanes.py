@@ -45,6 +45,7 @@ class Lanes:
         self.counters = Counters()
         self.traces: dict[Share, Trace] = {}  # of the clients that are being profiled
         self._device = device
+        self._next_round: Signal[None] | None = None
 
     def __contains__(self, lane: object) -> bool:
         """Is this lane free?"""
@@ -69,13 +70,21 @@ class Lanes:
     def run(self) -> bool:
         """Do ready work for a short while. True if some is left."""
         self.begin_round()
+        if (waited_for := self._next_round) is not None:
+            self._next_round = None
+            waited_for.set()
         self.tasks.run_ready()
         while self.scheduler.waiting and (turn := self.scheduler.pick(self)) is not None:
             turn.set()
             self.tasks.run_ready()
             if perf_counter() > self.deadline:
                 return True
-        return False
+        return self._next_round is not None
+
+    def next_round(self) -> Signal[None]:
+        """It is set once the loop has looked at its sockets, and has started the calls that were waiting."""
+        self._next_round = self._next_round or Signal()
+        return self._next_round
 
     def review(self) -> None:
         """Charge for long ops while they run, so that their time shows, and stop those that are past the limit."""

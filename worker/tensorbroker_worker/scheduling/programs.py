@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.errors import ProtocolError
+from tensorbroker_protocol.ops.dtypes import scalar_width
 from tensorbroker_protocol.ops.graph import Entry, Graph, Node, Template, parse_template
 from tensorbroker_protocol.symbolic.polynomials import TooComplex
 from tensorbroker_protocol.symbolic.symbols import LEAST, MOST
@@ -177,6 +178,11 @@ class Program:
         self._input_bytes: list[int] | None = None
         if isinstance(source, Graph):
             self.remember((), None, outline(source))
+
+    @cached_property
+    def scalar_bytes(self) -> int:
+        """Of its own scalars, without those that stand for its sizes."""
+        return sum([scalar_width(node.attrs.dtype) for node in self.nodes if node.op == "scalar"])
 
     def at(self, sizes: tuple[int, ...]) -> SizedProgram | None:
         """The program at these sizes, or None if `Programs.analyse` must look at them first."""

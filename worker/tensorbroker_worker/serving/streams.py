@@ -9,7 +9,6 @@ import numpy as np
 
 from tensorbroker_protocol.errors import Failure, OutOfMemory, ProtocolError, Unsupported
 from tensorbroker_protocol.messages import compute, control
-from tensorbroker_protocol.ops.dtypes import scalar_width
 from tensorbroker_protocol.symbolic.symbols import LEAST, MOST
 from tensorbroker_worker.compiler.packing.builder import Unpackable
 from tensorbroker_worker.compiler.packing.decoder import decoder_of
@@ -195,7 +194,7 @@ def _check(step: compute.Generate, model: Model) -> None:
     varying = [(position, x) for position, x in zip(model.unbound, step.inputs) if position not in constants]
     if len(step.inputs) != len(model.unbound) or len(varying) != 1 or varying != wanted:
         raise ProtocolError("a decoder's only input whose size varies is its ids, and the others are constants")
-    if len(model.scalars) != sum([scalar_width(node.attrs.dtype) for node in program.nodes if node.op == "scalar"]):
+    if len(model.scalars) != program.scalar_bytes:
         raise ProtocolError("a decoder is bound with all of its scalars")
     for position, data in constants.items():
         if len(data) != program.nodes[program.inputs[position]].attrs.checked().nbytes:

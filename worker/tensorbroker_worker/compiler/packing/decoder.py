@@ -1,8 +1,11 @@
-"""A program that gives a text's logits, as the two graphs of one step over many sequences.
+"""A program that gives a text's logits, as the graphs of one step over many sequences.
 
 The body takes each sequence's new tokens, attends through the KV cache, and stores the rows from which tokens are
 to be drawn. The head makes those rows into logits and draws. So the body's plans depend only on the count of
 tokens, and the head's only on the count of draws, and on what their options need.
+
+A third graph is both in one. It serves the most common step, in which each sequence has one token and a plain
+draw, and spares the worker's loop the cost of a second run.
 """
 
 from collections.abc import Mapping, Sequence
@@ -47,11 +50,13 @@ class Decoder(NamedTuple):
     - for each draw, the row of the token that it follows;
     - `starts` (padded with the last), `pasts`, `firsts` and `pages`, as `paged_attention` takes them.
 
-    A head has the same two states, and then the inputs that `sampler.py` describes.
+    A head has the same two states, and then the inputs that `sampler.py` describes. The whole has the body's
+    inputs and sizes, and then those of a head that needs nothing.
     """
 
     body: Form
     heads: Mapping[sampler.Needs, Form]
+    whole: Form
     layers: Sequence[Layer]
     hidden: Spec
     vocabulary: int
@@ -155,13 +160,15 @@ def _halved(builder: _Builder, logits: Ref, attentions: Sequence[Ref]) -> Decode
     # A run's outputs are read back, so the body's is as small as it can be.
     first = builder.add("view", View.of((1,)), stored)
     body = Form(builder.graph([*states, builder.table, *caches], [first]), builder)
+    inputs, outputs = sampler.drawing(logits, builder.drawn, sampler.PLAIN)
+    whole = Form(builder.graph([*states, builder.table, *caches, *inputs], outputs), builder)
     logits, heads = builder.replaced(logits, cut, rows), {}
     for needs in map(sampler.Needs._make, product((False, True), repeat=2)):
         inputs, outputs = sampler.drawing(logits, builder.drawn, needs)
         heads[needs] = Form(builder.graph([*states, *inputs], outputs), builder)
     layers = [Layer(x.operands[3].spec, x.attrs.precision) for x in attentions]
     key_flops = sum([2 * (prod(x.row_shape) + prod(x.operands[0].row_shape)) for x in attentions])
-    return Decoder(body, heads, layers, hidden.spec, logits.row_shape[0], key_flops)
+    return Decoder(body, heads, whole, layers, hidden.spec, logits.row_shape[0], key_flops)
 
 
 def _last_factor(logits: Ref) -> Ref:

@@ -20,6 +20,9 @@ class Needs(NamedTuple):
     logprobs: bool
 
 
+PLAIN = Needs(adjustments=False, logprobs=False)
+
+
 def drawing(logits: Ref, drawn: Ref, needs: Needs) -> tuple[list[Ref], list[Ref]]:
     """The inputs and the outputs: the tokens, which are also stored in `drawn`, and their log-probabilities."""
     builder, (rows, vocabulary), adjusted = logits.builder, logits.spec.shape, logits

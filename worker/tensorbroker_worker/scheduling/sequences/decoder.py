@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Mapping
 from math import inf
+from operator import attrgetter
 from time import perf_counter
 from typing import Protocol
 
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 # A device may have less memory than its limit says, so a decoder that keeps lacking room in its turn gives up.
 _MOST_LACKS = 5
 _TOO_LATE = Failure.of(Timeout("the stream did not end within its timeout"))
+_has_penalties = attrgetter("has_penalties")
 
 
 class Server(Protocol):
@@ -54,7 +56,7 @@ class Decoder:
         self.model, self.vocabulary = model, programs.form.vocabulary
         self.cache = cache = Cache(self._memory, programs.form)
         self.scheduler = Scheduler(cache.pages, Limits(MAX_SEQUENCES, TABLE_PAGES, cache.page_bytes))
-        self._programs, self._neighbours = programs, Neighbours(self._memory.device)
+        self._programs, self._neighbours = programs, Neighbours(server.host.lanes, self._memory.device)
         self._steps = Steps(server.host, programs, model, constants, cache)
         self._most_tokens = MAX_TOKENS  # halved whenever a step lacks memory, and doubled each second
         self._failed: list[tuple[Step, Exception | None]] = []  # a step that failed, and those after it
@@ -126,7 +128,8 @@ class Decoder:
 
         At most two steps are under way, so the tokens that a new step lacks are all from the last one.
         """
-        await self._neighbours.let_finish(self._steps.seconds)
+        await self._neighbours.let_go_first()
+        began = perf_counter()
         if self._failed:
             await self._await_last()
             await self._recover()
@@ -141,10 +144,11 @@ class Decoder:
                 await self._last
         else:
             self._last = await self._start(step, before) if step.sequences else None
+        self._neighbours.note_start(began)
         if before is not None:
             await before
         # A penalty counts the last token, so its step cannot be made before that is known.
-        if self._neighbours.are_busy or any(sequence.has_penalties for sequence in step.draws):
+        if any(map(_has_penalties, step.draws)):
             await self._await_last()
         if step.draws and self._stays_until == inf:
             self._stays_until = 2 * perf_counter() - self._came_at
@@ -226,7 +230,8 @@ class Decoder:
         return step
 
     async def _start(self, step: Step, before: Signal[None] | None) -> Signal[None]:
-        runs, failure = list[Signal[Run]](), None
+        runs: list[Signal[Run]] = []
+        failure = None
         self._counters.batches[len(step.sequences)] += 1
         if self.model.meter is not None:
             self.model.meter.count_step(step.sequences)

@@ -1,15 +1,17 @@
-"""A step as the bytes that its two graphs take. `compiler/packing/decoder.py` and `sampler.py` describe those."""
+"""A step as the bytes that its graphs take. `compiler/packing/decoder.py` and `sampler.py` describe those."""
 
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate, chain
-from operator import sub
+from operator import attrgetter, sub
 
 import numpy as np
 
 from tensorbroker_protocol.ops.dtypes import Array
 from tensorbroker_protocol.sampling import keys_of
 from tensorbroker_worker.scheduling.sequences.scheduler import Step
+
+_temperature = attrgetter("sampling.temperature")
 
 
 def table_of(step: Step, tokens: int, sequences: int) -> bytes:
@@ -27,7 +29,7 @@ def table_of(step: Step, tokens: int, sequences: int) -> bytes:
 def options_of(step: Step, rows: int) -> list[bytes]:
     """The filters and the keys, for a head with so many rows. Rows of padding are greedy."""
     draws, keys = step.draws, b""
-    if any(sequence.sampling.temperature for sequence in draws):
+    if any(map(_temperature, draws)):
         keys = keys_of([x.sampling.seed for x in draws], step.places).tobytes()
     return [b"".join([x.filters for x in draws]).ljust(16 * rows, b"\0"), keys.ljust(8 * rows, b"\0")]
 

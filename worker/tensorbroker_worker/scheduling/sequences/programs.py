@@ -8,7 +8,7 @@ from tensorbroker_protocol.ops.dtypes import Spec
 from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.compiler.packing.decoder import DRAWN, MAX_SEQUENCES, Decoder
 from tensorbroker_worker.compiler.packing.rewrite import Form
-from tensorbroker_worker.compiler.packing.sampler import Needs
+from tensorbroker_worker.compiler.packing.sampler import PLAIN
 from tensorbroker_worker.scheduling import shapes
 from tensorbroker_worker.scheduling.calls import Caller
 from tensorbroker_worker.scheduling.lanes import Job
@@ -34,7 +34,7 @@ def body_sizes(tokens: int) -> tuple[int, int]:
 
 
 class Part(Program):
-    """The body or a head. Its plans keep all of the decoder's programs alive, for its next client."""
+    """The body, a head or the whole. Its plans keep all of the decoder's programs alive, for its next client."""
 
     def __init__(self, whole: "DecoderPrograms", form: Form, outputs: list[Spec], speed: costs.Speed) -> None:
         """`outputs` are given by the specs of their rows."""
@@ -61,7 +61,8 @@ class DecoderPrograms:
         self.body = Part(self, form.body, [Spec(form.hidden.dtype, ())], speed)
         drawn = [Spec(DRAWN.dtype, (1,)), Spec("float32", (1,))]
         self.heads = {needs: Part(self, x, drawn[: 1 + needs.logprobs], speed) for needs, x in form.heads.items()}
-        full, plain = self.body.sized(body_sizes(MAX_TOKENS)), self.heads[Needs(False, False)].sized((1, 1))
+        self.whole = Part(self, form.whole, drawn[:1], speed)
+        full, plain = self.body.sized(body_sizes(MAX_TOKENS)), self.heads[PLAIN].sized((1, 1))
         work = full.outline.work
         self._work = (full.seconds[0] + plain.seconds[0]) * MAX_TOKENS / max(full.seconds[1], 1e-9)
         self._key_cost = _ATTENTION_SLOWNESS * form.key_flops * MAX_TOKENS / max(1, work.flops + work.narrow_flops)
@@ -82,6 +83,9 @@ class Runnable:
     def largest(self) -> int:
         """The capacity of its largest plan."""
         return max([shape.sizes[0] for shape in self._family.plans], default=0)
+
+    def ready(self, sizes: tuple[int, ...]) -> Plan | None:
+        return self._plans.ready(self._family, shapes.at_most(sizes))
 
     def prepare(self, sizes: tuple[int, ...], asker: Caller) -> None:
         self._plans.miss(self._family, shapes.at_most(sizes), self.part.sized(sizes), inf, asker)

@@ -222,7 +222,8 @@ class Scheduler:
 
     def _admit(self) -> None:
         """The least served owner's oldest sequence goes next. While the cache lacks room for it, none overtakes."""
-        self.blocked, passed = None, set[Caller]()
+        passed: set[Caller] = set()
+        self.blocked = None
         while owners := self.waiting.keys() - passed:
             owner = min(owners, key=lambda owner: (self._load(owner), self.waiting[owner][0].turn))
             if (sequence := self.waiting[owner][0]).length > len(sequence.tokens):

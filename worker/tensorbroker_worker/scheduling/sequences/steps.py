@@ -1,13 +1,14 @@
-"""Runs one step: its body, and then its head. The next step may follow once the device has been given both."""
+"""Runs one step: its body and then its head, or the whole. The next may follow once the device has all of it."""
 
-from collections import Counter
-from collections.abc import Mapping
-from operator import attrgetter
+from collections.abc import Mapping, Sequence
+from operator import attrgetter, sub
 from typing import Any, NamedTuple
 
 from tensorbroker_protocol.errors import Failure
+from tensorbroker_protocol.ops.dtypes import Array
 from tensorbroker_worker.backends.interface import Lane
-from tensorbroker_worker.compiler.packing.sampler import Needs
+from tensorbroker_worker.backends.rows import Rows
+from tensorbroker_worker.compiler.packing.sampler import PLAIN, Needs
 from tensorbroker_worker.loop.tasks import Signal, finish_all
 from tensorbroker_worker.scheduling.calls import Call, Caller
 from tensorbroker_worker.scheduling.lanes import Job, Lanes
@@ -29,6 +30,7 @@ from tensorbroker_worker.scheduling.shares import Share
 
 _LEAST_ADJUSTMENTS = 2**10
 _virtual_time = attrgetter("share.weighted_seconds")
+_wants_logprobs = attrgetter("wants_logprobs")
 
 
 class Host(NamedTuple):
@@ -77,6 +79,7 @@ class _Worker(Caller):
 
 class Run(Call):
     data = b""
+    has_drawn: bool
 
     def answer(self, data: Any, failure: Failure | None = None) -> None:
         self.data = bytes(data)
@@ -88,56 +91,80 @@ class Steps:
     ) -> None:
         self._lanes, self._runner, self._memory = host.lanes, host.runner, host.memory
         self._quota, self._cache = host.memory.quota, cache
-        self._constants, self._vocabulary = constants, programs.form.vocabulary
+        self._constants, self._vocabulary = dict(constants), programs.form.vocabulary
         self._caller = _Worker(Share(1), Quota(None, "a step"))
         self._drawn = len(model.program.inputs)  # the position of the first input that is not the program's
         caches = dict(enumerate(cache.operands, self._drawn + 3))
         self._written = {self._drawn + 1, *caches}
-        self.seconds = 0.0  # that the last one's body is expected to take
         self.peak_bytes = 0  # of the last run's temporaries
         self.body = Runnable(programs.body, model, caches, host.plans)
+        self._whole = Runnable(programs.whole, model, caches, host.plans)
+        self._whole_options = self._drawn + 3 + len(caches)
         self._heads = {needs: Runnable(head, model, {}, host.plans) for needs, head in programs.heads.items()}
 
     async def start(self, step: Step, runs: list[Signal[Run]], has_neighbours: bool) -> None:
         """Add each run as the device is given it. One that fails before that is the last."""
-        tokens: Counter[Caller] = Counter()
-        for sequence, past, stop in zip(step.sequences, step.pasts, step.stops):
-            tokens[sequence.owner] += stop - past
-        job, asker = _Job(self._lanes, tokens), step.sequences[0].owner
+        tokens: dict[Caller, int] = {}
+        for sequence, count in zip(step.sequences, map(sub, step.stops, step.pasts)):
+            tokens[sequence.owner] = tokens.get(sequence.owner, 0) + count
+        job, asker, sizes = _Job(self._lanes, tokens), step.sequences[0].owner, body_sizes(len(step.ids))
         self._caller.isolated = step.sequences[0].is_isolated
-        plan = await self.body.plan(job, body_sizes(len(step.ids)), asker, self._quota)
+        adjustments = inputs.adjustments_of(step, self._vocabulary) or ()
+        needs = Needs(bool(adjustments), any(map(_wants_logprobs, step.draws)))
+        if needs == PLAIN and len(step.draws) == len(step.ids):
+            if (plan := self._whole.ready(sizes)) is not None:
+                given = self._given([inputs.table_of(step, *sizes)])
+                given.update(_rows(inputs.options_of(step, sizes[0]), self._whole_options))
+                await self._submit(job, self._whole, plan, given, self._written, runs)
+                return
+            # Its plan takes as long to make as the body's, which pays only if others want the loop's time.
+            if has_neighbours:
+                self._whole.prepare(sizes, asker)
+        plan = await self.body.plan(job, sizes, asker, self._quota)
         # Shorter chunks of prompts cost less than other models' room, so this step fails and does not ask for that.
         if len(step.ids) > len(step.sequences):
             self._quota.admit(plan.peak_bytes - self._quota.temporary)
-        table, self.seconds = inputs.table_of(step, *plan.shape.sizes), plan.seconds()
-        if await self._submit(job, self.body, plan, [table], self._written, runs) and step.draws:
+        given = self._given([inputs.table_of(step, *plan.shape.sizes)])
+        if await self._submit(job, self.body, plan, given, self._written, runs) and step.draws:
             # The device is busy with the body, so the calls that have come meanwhile can start before the head.
             if has_neighbours:
-                self._lanes.scheduler.ask(job.shares[0], Lane.INLINE, turn := Signal[None]())
-                await turn
-            await self._draw(_Job(self._lanes, tokens), step, runs)
+                await self._lanes.next_round()
+            await self._draw(_Job(self._lanes, tokens), step, self._heads[needs], adjustments, runs)
 
-    async def _draw(self, job: Job, step: Step, runs: list[Signal[Run]]) -> None:
-        adjustments, capacity = inputs.adjustments_of(step, self._vocabulary) or (), _LEAST_ADJUSTMENTS
+    async def _draw(
+        self, job: Job, step: Step, head: Runnable, adjustments: Sequence[Array], runs: list[Signal[Run]]
+    ) -> None:
+        capacity = _LEAST_ADJUSTMENTS
         while adjustments and capacity < len(adjustments[0]):
             capacity *= 4
-        head = self._heads[Needs(bool(adjustments), any(sequence.wants_logprobs for sequence in step.draws))]
         plan = await head.plan(job, (bucket(len(step.draws)), capacity), step.draws[0].owner, self._quota)
         rows, capacity = plan.shape.sizes
-        given = [*inputs.options_of(step, rows), *[inputs.repeated(x, capacity) for x in adjustments]]
+        given = self._given([*inputs.options_of(step, rows), *[inputs.repeated(x, capacity) for x in adjustments]])
         await self._submit(job, head, plan, given, {self._drawn}, runs)
 
+    def _given(self, own: list[bytes]) -> dict[int, Any]:
+        """A run's inputs: the constants, the states, and then its own."""
+        states = self._cache.states()
+        return self._constants | dict(enumerate(states, self._drawn)) | _rows(own, self._drawn + len(states))
+
     async def _submit(
-        self, job: Job, part: Runnable, plan: Plan, given: list[bytes], written: set[int], runs: list[Signal[Run]]
+        self,
+        job: Job,
+        part: Runnable,
+        plan: Plan,
+        given: dict[int, Any],
+        written: set[int],
+        runs: list[Signal[Run]],
     ) -> bool:
         """False if the run has failed already."""
-        states, self.peak_bytes = self._cache.states(), plan.peak_bytes
+        self.peak_bytes = plan.peak_bytes
         if self._memory.device is not None:
             check_placement(plan, written)
-        call, submitted = Run(), Signal[bool]()
+        submitted: Signal[bool] = Signal()
+        call = Run()
+        call.has_drawn = part is not self.body
         call.caller, call.model, call.sized, call.wanted = self._caller, part.model, plan.sized, plan.family.wanted
-        call.scalars = part.model.scalars + part.part.scalars(plan.shape.sizes)
-        call.inputs = {**self._constants, **dict(enumerate([*states, *[[x] for x in given]], self._drawn))}
+        call.scalars, call.inputs = part.model.scalars + part.part.scalars(plan.shape.sizes), given
         if len(plan.stages) == 1:
             job.on_submission = lambda: submitted.set(True)
 
@@ -158,10 +185,14 @@ class Steps:
         return await submitted
 
 
+def _rows(given: list[bytes], first: int) -> dict[int, Rows]:
+    return {position: [data] for position, data in enumerate(given, first)}
+
+
 async def finish(runs: list[Signal[Run]]) -> Drawn:
     """Raises what a run did."""
-    _, *heads = await finish_all(runs)
-    if not heads:
+    last = (await finish_all(runs))[-1]
+    if not last.has_drawn:
         return Drawn([], [])
-    data, end = memoryview(heads[0].data), heads[0].sized.output_bytes[0]
+    data, end = memoryview(last.data), last.sized.output_bytes[0]
     return Drawn(data[:end].cast("i").tolist(), list(data[end:].cast("f")))

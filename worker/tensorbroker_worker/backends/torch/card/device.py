@@ -277,6 +277,9 @@ class CardDevice(Engine):
     def rivals(self) -> Sequence[JobControl]:
         return self.queue.rivals()
 
+    def batches_begun(self) -> int:
+        return self.queue.batches_begun
+
     def short_batches(self, seconds: float) -> Sequence[Signal[None]]:
         return self.queue.short_batches(seconds)
 

@@ -113,7 +113,8 @@ class CardProgram(Program):
         return self._seconds
 
     async def run(self, job: JobControl, inputs: Inputs, scalars: bytes, wanted: Wanted) -> Results:
-        card, uploaded, head = self._card, list[Buffer](), self._clear_flags + scalars
+        uploaded: list[Buffer] = []
+        card, head = self._card, self._clear_flags + scalars
         brought = [position for position in inputs.changing if type(inputs[position]) is list]
         starts = starts_of([len(head), *map(self._input_bytes.__getitem__, brought)])
         try:
