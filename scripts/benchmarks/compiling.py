@@ -17,7 +17,7 @@ from benchmarks.measure import CLIENTS, Row, cuda_torch, gpu_mebibytes, in_turns
 from benchmarks.seeded_minilm import TOLERANCE, strict_torch, text
 from benchmarks.senders import Script, Senders
 
-_PROCESSES, _ROUND_SECONDS, _WARM_UP_SECONDS = 12, 0.4, 6
+_PROCESSES, _ROUND_SECONDS, _WARM_UP_SECONDS = 12, 0.4, 4
 _MOST_READINGS = 20
 _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",

@@ -27,7 +27,6 @@ from benchmarks import (
     side_by_side,
     spreading,
     torch_cpu,
-    torch_engine,
     traffic,
     transport,
 )
@@ -52,7 +51,7 @@ HEADLINE: dict[str, Group] = {
     "torch-encoding": _with_pool(encoding.run),
     "torch-compile": compiling.run,
     "torch-float32": _with_pool(models.run),
-    "torch-models": _with_pool(torch_engine.run_models),
+    "torch-float16": _with_pool(models.run_in_float16),
 }
 GROUPS: dict[str, Group] = HEADLINE | {
     # Other work on a card, and the same on wgpu.

@@ -138,34 +138,6 @@ def check(actual: object, expected: object, tolerance: float = 1e-5) -> None:
         raise AssertionError(f"a wrong result: relative error {error:.2g}, shape {actual.shape}")
 
 
-def between_pinned_copies(work: Callable[[Any], Any], x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """A function of a CUDA tensor, for host arrays like x. The caller owns each answer."""
-    torch = cuda_torch()
-    torch.set_num_threads(8)
-    given = torch.from_numpy(x).pin_memory()
-    answer = work(given.cuda()).cpu().contiguous().pin_memory()
-
-    def forward(x: np.ndarray) -> np.ndarray:
-        given.copy_(torch.from_numpy(x))
-        answer.copy_(work(given.to("cuda", non_blocking=True)))
-        return torch.from_numpy(np.empty_like(answer.numpy())).copy_(answer).numpy()
-
-    return forward
-
-
-def through_pinned_cache(work: Callable[[Any], Any]) -> Callable[[np.ndarray], np.ndarray]:
-    """The same for arrays of any size. A copy to the host that does not block lands in pinned memory."""
-    torch = cuda_torch()
-
-    @torch.inference_mode()
-    def forward(x: np.ndarray) -> np.ndarray:
-        answer = work(torch.from_numpy(x).pin_memory().to("cuda", non_blocking=True)).to("cpu", non_blocking=True)
-        torch.cuda.synchronize()
-        return answer.numpy()
-
-    return forward
-
-
 def cpu_session(content: bytes) -> Any:
     """onnxruntime on every core that a CPU worker may use."""
     import onnxruntime

@@ -5,70 +5,75 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from tempfile import TemporaryDirectory
+from typing import Any
 
 import tensorbroker as tb
-from benchmarks import decoders, encoders, encoding, packed_server, sentences, streams
+from benchmarks import decoders, encoders, encoding, packed_server, streams
 from benchmarks.encoders import MINILM
 from benchmarks.generation import CHAT_STREAMS
-from benchmarks.measure import PROCESSES, Row, median_of, need, settle
-from benchmarks.senders import Script, Senders
+from benchmarks.measure import PROCESSES, Row, median_of, need, settle, start_measuring
+from benchmarks.senders import Senders
+from benchmarks.servers import Server
 from benchmarks.streams import Streams
 
-_CLIENTS, _ROUNDS, _ROUND_SECONDS = 12, 5, 0.6
-_TOLERANCE = 1e-2
+_CLIENTS = (12, 48, 4, 1)
+_TARGETS = {(12, "texts"): 2.5, (12, "tokens"): 0.8}
+_ROUNDS, _ROUND_SECONDS, _WARM_UP_SECONDS = 5, 0.5, 1.5
+_LATE_SECONDS = 0.1  # the crowd starts a little late, and tokens count only while it is sending
 
 
-def _rates(crowd: Senders, chat: Streams) -> tuple[float, float]:
-    """Texts and tokens a second. Tokens count only while the crowd is sending, which starts a little late."""
-    texts: list[float] = []
-    tokens: list[float] = []
+def _window(crowd: Senders, chat: Streams, clients: int, seconds: float) -> tuple[float, float]:
+    """Texts and tokens a second."""
+    with ThreadPoolExecutor(1) as thread:
+        sending = thread.submit(crowd.rate, seconds, clients)
+        time.sleep(_LATE_SECONDS)
+        tokens = chat.rate(seconds - _LATE_SECONDS)
+    return sending.result(), tokens
 
-    def texts_beside_chat() -> float:
-        with ThreadPoolExecutor(1) as thread:
-            sending = thread.submit(crowd.rate, _ROUND_SECONDS)
-            time.sleep(_ROUND_SECONDS / 6)
-            tokens.append(chat.rate(_ROUND_SECONDS * 5 / 6))
-        texts.append(sending.result())
-        return texts[-1]
 
+def _warm_up(crowd: Senders, chat: Streams) -> None:
+    """Each load has batches of other sizes, which are planned when first met."""
     with chat.running(CHAT_STREAMS):
-        settle(partial(chat.rate, _ROUND_SECONDS / 2))
-        settle(texts_beside_chat)
-        for _ in range(_ROUNDS):
-            texts_beside_chat()
-    return median_of(texts[-_ROUNDS:]), median_of(tokens[-_ROUNDS:])
+        settle(partial(chat.rate, _ROUND_SECONDS / 2), limit=4)
+        for clients in _CLIENTS:
+            crowd.run(_WARM_UP_SECONDS, clients)
+        settle(partial(crowd.rate, _ROUND_SECONDS / 2, _CLIENTS[0]), limit=2)
+
+
+def _round(crowd: Senders, chat: Streams) -> dict[tuple[int, str], float]:
+    """The rate of each kind of work, with each number of clients."""
+    with chat.running(CHAT_STREAMS):
+        crowd.run(_ROUND_SECONDS / 2, _CLIENTS[0])  # all streams start together, and have spread out by then
+        windows = {clients: _window(crowd, chat, clients, _ROUND_SECONDS) for clients in _CLIENTS}
+    return {
+        (clients, kind): x for clients in sorted(windows) for kind, x in zip(("texts", "tokens"), windows[clients])
+    }
 
 
 def run(address: str) -> Iterator[Row]:
     need("transformers")
     with tb.connect(address, backend="gpu", op_fallback=False), ExitStack() as stack:
-        socket = f"ipc://{stack.enter_context(TemporaryDirectory())}/server"
-        server = PROCESSES.Process(target=packed_server.serve, args=(MINILM, socket), daemon=True)
-        server.start()
-        stack.callback(server.kill)
-        with ProcessPoolExecutor(2, PROCESSES) as helpers:
-            published, cases = (
-                helpers.submit(encoders.publish, MINILM, address),
-                helpers.submit(encoders.cases, MINILM),
-            )
+        server = stack.enter_context(Server(partial(packed_server.serve, MINILM)))
+        with ProcessPoolExecutor(1, PROCESSES) as helper:
+            cases = helper.submit(encoders.prepare, MINILM, address)
             sides = streams.start(decoders.SMALL, address, "gpu", [CHAT_STREAMS], stack)
-        published.result()
 
-        def crowd(make_model: Callable, pipelined: bool) -> Senders:
-            orders = [sentences.lengths(5000, seed).tolist() for seed in range(_CLIENTS)]
-            scripts = [Script(make_model, cases.result(), order, _TOLERANCE, 1, pipelined) for order in orders]
-            return stack.enter_context(Senders(scripts))
+        def crowd(make_model: Callable[[], Any], pipelined: bool) -> Senders:
+            return stack.enter_context(
+                encoding.crowd(MINILM, cases.result(), make_model, max(_CLIENTS), 1, pipelined)
+            )
 
-        crowds = (
-            crowd(partial(encoding.on_pool, address, MINILM.name, False), pipelined=False),
-            crowd(partial(packed_server.Client, socket), pipelined=True),
-        )
-        packed_server.wait_for(socket, server)
-        for starting in crowds:
-            starting.ready()
-        ours, theirs = _rates(crowds[0], sides.ours), _rates(crowds[1], sides.bare)
+        ours = crowd(partial(encoding.on_pool, address, MINILM.name, False), pipelined=False), sides.ours
+        theirs = crowd(partial(packed_server.Client, server.address), pipelined=True), sides.bare
+        _warm_up(*ours)
+        server.ready()
+        _round(*theirs)
+        start_measuring()
+        _round(*ours)
+        rounds = [(_round(*ours), _round(*theirs)) for _ in range(_ROUNDS)]
         sides.check(sides.ours.texts + sides.bare.texts)
-    work = f"{CHAT_STREAMS} streams beside {_CLIENTS} clients of MiniLM"
-    for unit, mine, peer, target in zip(("texts", "tokens"), ours, theirs, (2.5, 0.8)):
-        yield Row(f"{work}: {unit}", f"{unit}/s", mine, "two bare servers", peer, mine / peer, target)
+        for clients, kind in rounds[0][0]:
+            mine, peer = (median_of([rates[clients, kind] for rates in side]) for side in zip(*rounds))
+            work = f"{CHAT_STREAMS} streams beside {clients} client{'s' * (clients > 1)} of MiniLM: {kind}"
+            target = _TARGETS.get((clients, kind))
+            yield Row(work, f"{kind}/s", mine, "two bare servers", peer, mine / peer, target)

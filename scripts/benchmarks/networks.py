@@ -5,10 +5,11 @@ import io
 import warnings
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from benchmarks.measure import between_pinned_copies, cuda_torch, through_pinned_cache
+from benchmarks.measure import cuda_torch
 
 Model = Callable[[np.ndarray], np.ndarray]
 _VOCABULARY, _TOKENS = 30522, 128
@@ -17,7 +18,7 @@ _IMAGES = {"MobileNetV2": "mobilenet_v2", "ResNet-18": "resnet18", "ResNet-50": 
 
 
 @cache
-def build(name: str):
+def build(name: str) -> Any:
     import torch
 
     class Encoder(torch.nn.Module):
@@ -34,7 +35,7 @@ def build(name: str):
                 for parameter in self.layers.parameters():
                     parameter += 0.02 * torch.randn_like(parameter)  # the layers start as copies of one
 
-        def forward(self, ids):
+        def forward(self, ids: Any) -> Any:
             tokens = self.layers(self.norm(self.words(ids) + self.places))
             return tokens.mean(1) if name == "BERT-base" else tokens
 
@@ -95,31 +96,15 @@ def expected(name: str, x: np.ndarray) -> np.ndarray:
         )
 
 
-@cache
-def _on_cuda(name: str):
-    torch = cuda_torch()
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
-    return copy.deepcopy(build(name)).cuda()
-
-
-def on_torch(name: str) -> Model:
-    cuda_torch().set_num_threads(1)
-    return through_pinned_cache(_on_cuda(name))
-
-
-def eagerly(name: str, x: np.ndarray) -> Model:
-    return between_pinned_copies(cuda_torch().no_grad()(_on_cuda(name)), x)
-
-
-def at_precision(name: str, x: np.ndarray, precision: str) -> Model:
+def in_float16(name: str, x: np.ndarray) -> Model:
     """As a CUDA graph between pinned copies, with images in the layout that tensor cores like."""
-    torch, dtype = cuda_torch(), "float16" if precision == "float16" else "float32"
+    torch = cuda_torch()
     torch.set_num_threads(8)
-    torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
-    layout = {"dtype": getattr(torch, dtype), "memory_format": torch.channels_last}
+    torch.backends.cudnn.benchmark = True
+    layout = {"dtype": torch.float16, "memory_format": torch.channels_last}
     module, given = copy.deepcopy(build(name)).cuda().to(**layout), torch.from_numpy(x).pin_memory()
 
-    def compute():
+    def compute() -> Any:
         on_card = given.to("cuda", non_blocking=True)
         return module(on_card.to(**layout) if x.ndim == 4 else on_card).float()
 
@@ -138,21 +123,22 @@ def at_precision(name: str, x: np.ndarray, precision: str) -> Model:
 
 
 def as_cuda_graph(name: str, x: np.ndarray) -> Model:
-    torch, module = cuda_torch(), _on_cuda(name)
-    graph, given = torch.cuda.CUDAGraph(), torch.from_numpy(x).cuda()
-    with torch.no_grad(), torch.cuda.graph(graph):
-        result = module(given)
+    """In float32, between copies through pinned memory. The caller owns each answer."""
+    torch = cuda_torch()
+    torch.set_num_threads(8)
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    module, given = copy.deepcopy(build(name)).cuda(), torch.from_numpy(x).pin_memory()
+    with torch.no_grad():
+        on_card, graph = given.cuda(), torch.cuda.CUDAGraph()
+        answer = module(on_card).cpu().contiguous().pin_memory()
+        with torch.cuda.graph(graph):
+            result = module(on_card)
 
-    def replay(x):
-        given.copy_(x)
+    def forward(x: np.ndarray, weights: object = module) -> np.ndarray:
+        given.copy_(torch.from_numpy(x))
+        on_card.copy_(given, non_blocking=True)
         graph.replay()
-        return result
+        answer.copy_(result)
+        return torch.from_numpy(np.empty_like(answer.numpy())).copy_(answer).numpy()
 
-    return between_pinned_copies(replay, x)
-
-
-def on_pool(address: str, name: str) -> Model:
-    import tensorbroker as tb
-
-    model = tb.lookup(name, device=tb.connect(address, backend="gpu", op_fallback=False).device)
-    return lambda x: model(x).numpy()
+    return forward

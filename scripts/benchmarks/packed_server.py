@@ -5,11 +5,9 @@ A request is a text's ids as int32, and its answer is the mean over its tokens a
 
 import bisect
 import itertools
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,14 +118,6 @@ class _Card:
         self._graphs[_bucket(count, _TEXTS), _bucket(total, _TOKENS)].replay()
         staging.means[:count].copy_(self._means[:count], non_blocking=True)
         staging.done.record()
-
-
-def wait_for(address: str, server: BaseProcess) -> None:
-    """Until the server has captured its graphs. Its clients would wait for ever if it had failed."""
-    while not os.path.exists(address.removeprefix("ipc://")):
-        server.join(0.05)
-        if server.exitcode is not None:
-            raise AssertionError(f"the packed server ended with code {server.exitcode}")
 
 
 def serve(encoder: Encoder, address: str) -> None:

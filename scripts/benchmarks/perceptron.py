@@ -1,13 +1,12 @@
 """The model of the serving benchmarks: four layers of width 2,048, one row for each request."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import zmq
 
 import tensorbroker as tb
-from benchmarks.measure import through_pinned_cache
+from benchmarks.measure import cuda_torch
 
 WIDTH = 2048
 Model = Callable[[np.ndarray], np.ndarray]
@@ -43,17 +42,20 @@ def on_pool(address: str) -> Model:
 
 
 def _on_torch() -> Model:
-    import torch
-
+    torch = cuda_torch()
     torch.set_num_threads(1)
     layers = list(torch.from_numpy(weights()).cuda())
 
-    def forward(x: Any) -> Any:
+    @torch.inference_mode()
+    def forward(rows: np.ndarray) -> np.ndarray:
+        x = torch.from_numpy(rows).pin_memory().to("cuda", non_blocking=True)
         for layer in layers:
             x = torch.relu(x @ layer)
-        return x
+        answer = x.to("cpu", non_blocking=True)  # a copy that does not block lands in pinned memory
+        torch.cuda.synchronize()
+        return answer.numpy()
 
-    return through_pinned_cache(forward)
+    return forward
 
 
 def on_server(address: str) -> Model:
