@@ -12,9 +12,9 @@ from tensorbroker_protocol.host.values import may_spin
 # NVIDIA's images set this, and it would make every product of float32 a TF32 one.
 os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
 # OpenMP reads this as PyTorch loads it. Its threads then spin long enough to get from one kernel to the next,
-# which is a tenth or two of a millisecond, and not for the many milliseconds that are its default.
+# which is a few tenths of a millisecond, and not for the many milliseconds that are its default.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "4000" if may_spin() else "0")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000" if may_spin() else "0")
 
 import torch
 
