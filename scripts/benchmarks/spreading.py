@@ -61,12 +61,16 @@ def _list(model: Callable, inputs: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _cores() -> list[int]:
-    """One processor of each core that this process may use, since hyperthreads share their core."""
+    """One processor of each core that this process may use, since hyperthreads share their core.
+
+    A virtual machine may show those as neighbouring cores, so every other one comes first.
+    """
     by_siblings = {
         Path(f"/sys/devices/system/cpu/cpu{number}/topology/thread_siblings_list").read_text(): number
         for number in sorted(os.sched_getaffinity(0))
     }
-    return list(by_siblings.values())
+    cores = list(by_siblings.values())
+    return cores[::-2] + cores[-2::-2]
 
 
 def _bind_workers(address: str, cores: list[int]) -> None:
@@ -74,7 +78,7 @@ def _bind_workers(address: str, cores: list[int]) -> None:
         while {worker.state for worker in link.ask(control.GetStatus(), 10).workers} != {"ready"}:
             time.sleep(0.05)
         workers = link.ask(control.GetStatus(), 10).workers
-    for worker, core in zip(workers, reversed(cores)):
+    for worker, core in zip(workers, cores):
         for thread in psutil.Process(worker.pid).threads():
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(thread.id, {core})
