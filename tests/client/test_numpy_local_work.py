@@ -75,6 +75,16 @@ def test_indices_that_masks_keep_narrowing_are_checked_once(cpu, monkeypatch):
     assert short.sum() == (theirs["k"] < 50_000).sum()
 
 
+def test_a_long_loop_of_writes_by_picked_indices_keeps_the_last_value_for_each_place(cpu, monkeypatch):
+    never_keep(monkeypatch)
+    ours, theirs = names(tnp), names(np)
+    for scope in (ours, theirs):
+        scope["grid"] = scope["np"].zeros((70, 80))
+        step = "m = k % 30 == n; grid[k[m] % 70, k[m] % 3] = x[m]; grid[k[m] % 7, -k[m] % 80] = n"
+        trips_of_loop(cpu, step + "; grid[k[m] // 200, (k % 80)[m]] = -n", scope, 20)
+    close(ours["grid"], theirs["grid"], 1e-12, 0)
+
+
 def test_a_loop_over_many_arrays_settles_too(cpu):
     scope = {"fields": [tnp.zeros(SIZE) for _ in range(20)]}
     step = "fields = [x + 1 for x in fields]; fields[0][0]"

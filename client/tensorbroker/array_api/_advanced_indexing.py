@@ -15,18 +15,20 @@ from tensorbroker._graph.nodes import Node
 from tensorbroker._tensor import indexing, storage
 from tensorbroker._tensor.tensor import Tensor
 from tensorbroker.array_api._reduce import reduce
-from tensorbroker.array_api._scattering import scatter
 from tensorbroker.array_api.creation import arange
 from tensorbroker.array_api.indexing import as_indices, check_range, take_at
 from tensorbroker.array_api.manipulation import permute_dims, reshape, stack
 from tensorbroker.array_api.searching import flat_nonzero, true_places, where
 from tensorbroker_protocol.ops.dtypes import INTEGERS, Array, Shape, Spec
+from tensorbroker_protocol.ops.rules import Scatter
 from tensorbroker_protocol.ops.views import View, broadcast_shapes
 
 _extremes: WeakKeyDictionary[Node, dict[View, Array]] = WeakKeyDictionary()
 # What a mask picks lies between the extremes of what it was picked from. So a loop that keeps narrowing its indices
 # has them checked only once. Until those extremes have been read, this has their node.
 _enclosing: WeakKeyDictionary[Node, Array | ref[Node]] = WeakKeyDictionary()
+# Unsent writes by such indices keep their masks and sources alive, and leave the worker idle between counts.
+_MOST_UNSENT_DEPTH = 24
 
 
 class _Selection(NamedTuple):
@@ -62,7 +64,7 @@ class _Selection(NamedTuple):
                 check_range(array, size)
                 counted = array.astype("int64") % max(size, 1)
             elif least >= 0:
-                counted = array.astype("int64", copy=False)
+                counted = array if storage.dtype_of(array) == "int64" else array.astype("int64")
             else:
                 counted = take_at(arange(size, device=array.device), array, 0, may_fail)  # which checks the range
             total = counted if total is None else total * size + counted
@@ -99,13 +101,24 @@ def write(x: Tensor, key: Any, value: Node) -> None:
         return
     size = prod([size for _, size in arrays])
     picks = as_indices(x, selection.picks(False, least), size)
-    updates = Tensor(storage.spread(value, (*before, *picks.shape, *after), owner))
-    if updates.size:
-        rows = Tensor(storage.node_in_shape(target, (*before, size, prod(after))))
-        updates = Tensor(storage.node_in_shape(updates, (*before, picks.size, prod(after))))
-        are_distinct = len(arrays) == 1 and mask.dtype == bool
-        written = scatter(rows, reshape(picks, -1), updates, "any" if are_distinct else "last")
-        storage.write(target, storage.node_in_shape(written, target.shape))
+    updates = storage.spread(value, (*before, *picks.shape, *after), owner)
+    if not updates.spec.size:
+        return
+    rows = storage.node_in_shape(target, (*before, size, prod(after)))
+    updates = storage.restrided(updates, View.of((*before, picks.size, prod(after))))
+    places = storage.node_in_shape(picks, (picks.size,))
+    if before:
+        places = storage.restrided(places, View.of((picks.size,)).broadcast((*before, picks.size)))
+    # Order matters only where one row gets different values.
+    is_in_any_order = (len(arrays) == 1 and mask.dtype == bool) or value.op == "scalar"
+    written = ops.apply("scatter", Scatter("any" if is_in_any_order else "last"), rows, places, updates)
+    storage.write(target, storage.restrided(written, View.of(target.shape)))
+    if written.depth > _MOST_UNSENT_DEPTH and any(_is_picked(array) for array, _ in arrays):
+        owner.settle(storage.base_node(target))
+
+
+def _is_picked(indices: Any) -> bool:
+    return isinstance(indices, Tensor) and storage.base_node(indices) in _enclosing
 
 
 def check_on_worker(indices: Any, size: int) -> int:
@@ -153,12 +166,18 @@ def _as_array(item: Any) -> Any:
     return array
 
 
+def _is_of_integers(item: Any) -> bool:
+    return indexing.is_array(item) and item.dtype.kind != "b"
+
+
 def _select(x: Tensor, key: Any) -> _Selection:
     items = [_as_array(i) if indexing.is_array(i) else i for i in (key if isinstance(key, tuple) else (key,))]
     if len(items) == 1 and indexing.is_array(only := items[0]) and not tracing.active:
         shape = only.shape if only.dtype == bool else x.shape[:1]
         if shape and shape == x.shape[: len(shape)]:
             return _Selection(x, (), x.shape[len(shape) :], [(only, prod(shape))])
+    if 1 < len(items) <= x.ndim and not tracing.active and all(map(_is_of_integers, items)):
+        return _Selection(x, (), x.shape[len(items) :], list(zip(items, x.shape)))
     basic: list[Any] = []
     spans = []  # each array, with its first place and its count of places in `basic`
     for item in items:
