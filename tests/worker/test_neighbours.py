@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tensorbroker_worker.backends import queue
 from tensorbroker_worker.backends.interface import Lane
 from tensorbroker_worker.backends.queue import Queue
 from tensorbroker_worker.loop.tasks import Tasks
@@ -17,7 +18,7 @@ class Loop(Queue):
     def __init__(self):
         super().__init__(0, 0, model_streams=3)
         self.now, self.lanes = 10**6, Lanes(Tasks(), None)
-        device = SimpleNamespace(batches_begun=lambda: self.batches_begun, short_batches=self.short_batches)
+        device = SimpleNamespace(last_batch_time=lambda: self.last_batch_time, short_batches=self.short_batches)
         self.neighbours = neighbours.Neighbours(self.lanes, device)
 
     def _ended(self):
@@ -50,7 +51,8 @@ class Loop(Queue):
 @pytest.fixture
 def loop(monkeypatch):
     loop = Loop()
-    monkeypatch.setattr(neighbours, "perf_counter", lambda: loop.now / 1e6)
+    for module in (neighbours, queue):
+        monkeypatch.setattr(module, "perf_counter", lambda: loop.now / 1e6)
     loop.neighbours._due = loop.now / 1e6  # so that no step is late
     return loop
 
@@ -60,9 +62,9 @@ def test_a_decoder_that_is_alone_never_waits(loop):
     assert not loop.neighbours.are_busy
 
 
-@pytest.mark.parametrize(("takes", "batches"), [(100, 2), (300, 4), (900, 4)])
+@pytest.mark.parametrize(("takes", "batches"), [(100, 2), (200, 4), (300, 5), (900, 3)])
 def test_while_calls_keep_coming_a_step_starts_behind_the_first_batch_after_its_time(loop, takes, batches):
-    """That time is five times what a step takes to start, and at most 2 ms. Here a batch starts every 350 us."""
+    """That time is seven times what a step takes to start, and at most 1.8 ms. A batch starts every 350 us."""
 
     loop.start_batch()
     step, started = loop.next_step(takes), 0
@@ -75,11 +77,19 @@ def test_while_calls_keep_coming_a_step_starts_behind_the_first_batch_after_its_
     assert started == batches
 
 
+def test_a_step_does_not_follow_the_last_at_once_behind_the_same_batch(loop):
+    loop.start_batch()
+    first = loop.lanes.tasks.start(loop.neighbours.let_go_first())
+    loop.lanes.run()
+    assert first.done
+    assert not loop.next_step().done
+
+
 def test_a_step_starts_early_once_the_callers_have_gone(loop):
     loop.start_batch()
     step = loop.next_step()
     loop.end_batch()
-    loop.idle_for(150)
+    loop.idle_for(450)
     assert not step.done
     loop.idle_for(100)
     assert step.done

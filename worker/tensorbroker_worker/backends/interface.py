@@ -235,9 +235,9 @@ class Device(Backend):
         """The jobs in flight that a new slice would take time from, if it would overtake any."""
         return ()
 
-    def batches_begun(self) -> int:
-        """How many have been started on models' own streams."""
-        return 0
+    def last_batch_time(self) -> float:
+        """When a batch last began or ended on a model's own stream."""
+        return 0.0
 
     def short_batches(self, seconds: float) -> Sequence[Awaitable[None]]:
         """The ends of the batches on models' own streams that are expected to take less than this."""

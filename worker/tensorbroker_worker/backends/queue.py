@@ -35,10 +35,11 @@ class Queue(ABC):
     def __init__(self, spin_seconds: float, linger_seconds: float, model_streams: int = 0) -> None:
         """A sleep lasts a millisecond or more, so the loop spins for the first `spin_seconds` of a wait."""
         self.since = 0.0  # when the device began what it is doing now, or last ended anything
+        self.last_batch_time = 0.0  # when a slice last began or ended on a model's own stream
         self._spin_seconds, self._linger_seconds = spin_seconds, linger_seconds
         self._tickets: dict[Ticket, None] = {}  # that the device has been given
         self._slices: dict[Slice, None] = {}  # the oldest first, with those that a thread is still submitting
-        self._slices_begun = self.batches_begun = 0  # the second counts those on models' own streams
+        self._slices_begun = 0
         self._room = {Lane.DEVICE: SLICES_IN_FLIGHT, Lane.MODELS: SLICES_IN_FLIGHT * model_streams}
 
     @abstractmethod
@@ -49,7 +50,8 @@ class Queue(ABC):
         """Take room for a slice. `charge` is told its seconds when it has ended."""
         self._slices[begun := Slice(job, lane, charge, self._slices_begun)] = None
         self._slices_begun += 1
-        self.batches_begun += lane is Lane.MODELS
+        if lane is Lane.MODELS:
+            self.last_batch_time = perf_counter()
         self._room[lane] -= 1
         return begun
 
@@ -57,6 +59,8 @@ class Queue(ABC):
         """Give back the room of a slice that has ended, or could not be submitted."""
         del self._slices[begun]
         self._room[begun.lane] += 1
+        if begun.lane is Lane.MODELS:
+            self.last_batch_time = perf_counter()
 
     def _follow(self, ticket: Ticket) -> None:
         if not self._tickets:

@@ -38,6 +38,8 @@ _TOO_LATE = Failure.of(Timeout("the worker is too busy to answer within the time
 _SHORT_SECONDS = 0.05
 # One of a model's batches is packed and copied while the one before it is computed.
 _RUNNING_BATCHES = 2
+# The last caller of a batch to be answered is back within this time, if it has more to ask.
+_RETURN_SECONDS = 0.00025
 _failure, _virtual_time = attrgetter("failure"), attrgetter("caller.share.weighted_seconds")
 
 
@@ -73,9 +75,14 @@ class Batcher:
     def step(self) -> None:
         """Call this once the waiting messages are read, so that calls which came together go together."""
         due, self.due = self.due, {}
-        lanes = self._lanes
+        lanes, now = self._lanes, perf_counter()
+        # Each batch costs the loop as much as ten calls. While a decoder can use that time, there should be few.
+        are_few = now < lanes.loop_shared_until
         for model in due:
-            if not model.waiting or model.turn or (model.running and not _may_overlap(model)):
+            if not model.waiting or model.turn or (model.running and not _may_overlap(model, are_few)):
+                continue
+            if are_few and len(model.waiting) < model.expected_calls and now < model.answered_at + _RETURN_SECONDS:
+                self.due[model] = None
                 continue
             lane, shares = model.program.lane, {call.caller.share for call in model.waiting}
             first = lanes.scheduler.least_served(shares)
@@ -140,10 +147,11 @@ class Batcher:
 
         job.submitted()
         model.running -= holds_queue
+        model.expected_calls, model.answered_at = len(calls) + len(model.waiting), (ended := perf_counter())
         if model.meter is not None:
             model.meter.count_batch(arrivals, started)
         if choice.plan is not None:
-            model.slowness = (perf_counter() - started) / shapes.seconds(choice.plan.shape, choice.plan.sized)
+            model.slowness = (ended - started) / shapes.seconds(choice.plan.shape, choice.plan.sized)
         self._go_on(model)
 
     def _choose(self, model: Model, now: float) -> tuple[list[Call], Choice] | None:
@@ -282,15 +290,16 @@ def _in_time(model: Model, now: float) -> list[Call]:
     return model.waiting[: most_in_time(model.waiting, now, seconds)]
 
 
-def _may_overlap(model: Model) -> bool:
+def _may_overlap(model: Model, are_few: bool) -> bool:
     """A second batch is worth starting if it has as many calls as the first, or outweighs a run's fixed cost.
 
     Callers that come straight back then settle into two groups, and one is answered while the other is computed.
+    If batches `are_few`, they stay one group.
     """
     if model.is_submitting or model.running >= _RUNNING_BATCHES:
         return False
     once, each = model.waiting[0].sized.seconds
-    return len(model.waiting) >= model.last_callers or len(model.waiting) * each >= once
+    return (len(model.waiting) >= model.last_callers and not are_few) or len(model.waiting) * each >= once
 
 
 def _donated(call: Call) -> tuple[int, ...]:

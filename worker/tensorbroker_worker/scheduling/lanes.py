@@ -42,6 +42,7 @@ class Lanes:
         self.scheduler: Scheduler[Signal[Any]] = Scheduler(self._least_served_rival)
         self.host_busy = False
         self.deadline = 0.0
+        self.loop_shared_until = 0.0  # while a decoder and short batches both want the loop's time
         self.counters = Counters()
         self.traces: dict[Share, Trace] = {}  # of the clients that are being profiled
         self._device = device

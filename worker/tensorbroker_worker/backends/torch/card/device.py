@@ -277,8 +277,8 @@ class CardDevice(Engine):
     def rivals(self) -> Sequence[JobControl]:
         return self.queue.rivals()
 
-    def batches_begun(self) -> int:
-        return self.queue.batches_begun
+    def last_batch_time(self) -> float:
+        return self.queue.last_batch_time
 
     def short_batches(self, seconds: float) -> Sequence[Signal[None]]:
         return self.queue.short_batches(seconds)
