@@ -177,12 +177,14 @@ class Memory:
         if value.host is None:
             assert self.device is not None
             await self.device.download(value.buffer, target, first)
-        elif value.host.base is None or value.host.base is not target.base:  # else it was computed there
-            pair = target.reshape(-1), value.host.reshape(-1)[first : first + target.size]
-            if target.nbytes <= _COPIED_ON_LOOP_BYTES:
-                copy_into(*pair)
-            else:
-                await self.tasks.in_thread(copy_into, *pair)
+            return
+        flat, source = target.reshape(-1), value.host.reshape(-1)[first : first + target.size]
+        if np.may_share_memory(flat, source) and flat.ctypes.data == source.ctypes.data:
+            return  # it was computed there
+        if target.nbytes <= _COPIED_ON_LOOP_BYTES:
+            copy_into(flat, source)
+        else:
+            await self.tasks.in_thread(copy_into, flat, source)
 
     async def stack(self, spec: Spec, rows: Sequence[Value]) -> Value:
         """Copy values into one on the device. Each lies at the start of its equal part of the whole."""
