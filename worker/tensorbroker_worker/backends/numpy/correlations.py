@@ -5,6 +5,7 @@ Their terms are never stored, nor is a lone signal with its padding: `np.correla
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,8 @@ class Correlation(InPieces):
 
     def pieces(self, *operands: Array, out: Array | None = None) -> Pieces:
         (dtype, (*rows, count)), length = self._result, self._length
+        if out is None and self._is_one_call(operands):
+            return self._at_once(operands).reshape(self._result.shape)
         result = np.empty(self._result.shape, dtype) if out is None else out
         filters = np.broadcast_to(operands[-1], (*rows, 1, length))
         step = max(1, min(_PIECE_SUMS, _PIECE_TERMS // length))
@@ -69,6 +72,30 @@ class Correlation(InPieces):
                 sums[at : at + step] = np.correlate(part(at, min(at + step, count) + length - 1), taps)
                 yield
         return result
+
+    def _is_one_call(self, operands: Sequence[Array]) -> bool:
+        """Is it quick, of one padded signal by one filter, with each window on some of the signal?"""
+        count, length = self._result.size, self._length
+        if self._before is None or operands[-1].size != length or count * length > _PIECE_TERMS:
+            return False
+        return 0 <= self._before < length <= operands[1].size and length <= count <= operands[1].size + self._before
+
+    def _at_once(self, operands: Sequence[Array]) -> Array:
+        """With few taps, a copy of the signal or of the sums would take half as long again."""
+        assert self._before is not None
+        signal, taps = operands[1].reshape(-1), np.conj(operands[-1].reshape(-1))
+        count, reach, part = self._result.size, self._length - 1, self._signal(operands, ())
+        # NumPy asks for memory that it may write to, and never does.
+        interface = signal.__array_interface__ | {"data": (signal.ctypes.data, False)}
+        writeable = np.asarray(SimpleNamespace(__array_interface__=interface, base=signal))
+        sums: Array = np.correlate(writeable, taps, "full")[reach - self._before :][:count]
+        for start, stop in (
+            (0, self._before),
+            (len(signal) + self._before - reach, count),
+        ):  # these see the padding
+            if start < stop:
+                sums[start:stop] = np.correlate(part(start, stop + reach), taps)
+        return sums
 
     def _signal(self, operands: Sequence[Array], row: tuple[int, ...]) -> Callable[[int, int], Array]:
         """Gives a row's elements from one position to another."""
