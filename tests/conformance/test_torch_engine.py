@@ -130,7 +130,7 @@ def test_images_of_many_sizes_share_a_weights_few_layouts(serve, backend):
         assert backend == "gpu" or 0 < usage(address, client.worker.pid).pooled_bytes <= 6 * w.nbytes
 
 
-@pytest.mark.parametrize("rows", [1, 24, 129 * usable_cores()])
+@pytest.mark.parametrize("rows", [1, 24, max(8192, 129 * usable_cores())])
 def test_sibling_products_keep_their_own_columns_and_biases(client, backend, rows):
     x, arrays = sample((rows, 64)), {"q": sample((64, 64), seed=1), "k": sample((16, 64), seed=2)}
     arrays |= {"v": sample((64, 32), seed=3), "q_bias": sample((64,), seed=4), "v_bias": sample((32,), seed=5)}
@@ -144,8 +144,8 @@ def test_sibling_products_keep_their_own_columns_and_biases(client, backend, row
         before = client.stats().dispatches
         same(layer(tb, given, weights), layer(np, x, arrays))
     if backend == "cpu" and platform.machine() == "x86_64":
-        # Beside the concatenation, there is one product, or else three, of which two may take over their biases.
-        assert client.stats().dispatches - before in ([2] if rows <= 128 else [4, 5, 6])
+        # Beside the concatenation, there is one product, or else three, which are large enough to take over their biases.
+        assert client.stats().dispatches - before == (2 if rows <= 128 else 4)
     for name, array in arrays.items():
         same(weights[name], array)
     tb.unpublish("siblings")

@@ -169,7 +169,8 @@ def test_a_gated_layer_with_rotary_positions_and_norms_in_front_takes_nine_kerne
     for precision in ("highest", "float16"):
         kernels = card.kernels(layer, X, weights, precision)
         # The next layer's norm would take over the last sum, and all layers share the texts' boundaries.
-        assert (kernels.count("matmul"), len(kernels) - kernels.count("iota")) == (4, 9 + 1)
+        boundaries = kernels.count("packed_attention")
+        assert (kernels.count("matmul"), kernels.count("iota"), len(kernels)) == (4, boundaries, 9 + 1 + boundaries)
 
 
 def test_biases_before_rotary_positions_join_their_product(card):
