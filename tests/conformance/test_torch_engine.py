@@ -144,7 +144,7 @@ def test_sibling_products_keep_their_own_columns_and_biases(client, backend, row
         before = client.stats().dispatches
         same(layer(tb, given, weights), layer(np, x, arrays))
     if backend == "cpu" and platform.machine() == "x86_64":
-        # Beside the concatenation, there is one product, or else three, which are large enough to take over their biases.
+        # Beside the concatenation, there is one product, or else three that are large enough to take their biases.
         assert client.stats().dispatches - before == (2 if rows <= 128 else 4)
     for name, array in arrays.items():
         same(weights[name], array)
