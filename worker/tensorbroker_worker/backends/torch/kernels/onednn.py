@@ -19,8 +19,11 @@ def pack_matrix(w: Tensor) -> Tensor:
 
 
 def as_matrix(w: Tensor) -> Tensor:
-    """What stands in for a packed one. oneDNN's fast kernels read it by rows or by columns, with no gaps."""
-    return w.T if w.is_contiguous() else w.T.contiguous()
+    """What stands in for a packed one. oneDNN's fast kernels read it by rows or by columns, with no gaps.
+
+    A block with gaps is copied in the order in which it is stored, since a copy that transposes is far slower.
+    """
+    return w.contiguous().T if w.stride(-1) == 1 else w.T.contiguous()
 
 
 def pack_filters(w: Tensor, images: Sizes, steps: Sizes, padding: Sizes, gaps: Sizes, groups: int) -> Tensor:
