@@ -7,7 +7,7 @@ import numpy as np
 
 import tensorbroker as tb
 from benchmarks import networks, sentences
-from benchmarks.measure import Row, check, cpu_session, interleaved
+from benchmarks.measure import Row, check, cpu_session, interleaved, need
 
 
 def _row(name: str, content: bytes, inputs: dict[str, np.ndarray], target: float) -> Row:
@@ -24,5 +24,6 @@ def run(address: str) -> Iterator[Row]:
     with tb.connect(address, backend="cpu"):
         inputs = sentences.inputs(sentences.sentence(24))
         yield _row("cpu, MiniLM on one sentence", sentences.graph().SerializeToString(), inputs, 0.7)
+        need("torchvision")
         image = {"x": networks.request("ResNet-18", 1)}
         yield _row("cpu, ResNet-18 on one image", networks.exported("ResNet-18"), image, 0.6)

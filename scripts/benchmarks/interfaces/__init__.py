@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ import tensorbroker as tb
 from benchmarks import measure
 from benchmarks.interfaces import ours, peers, sides, workloads
 from benchmarks.interfaces.workloads import CNN, RERANKER, TRAINING, VIT, WHISPER, Workload
-from benchmarks.measure import Row, Skipped
+from benchmarks.measure import Row
 from tensorbroker_protocol.host.linux import usable_cores
 
 _WAYS = {
@@ -212,10 +211,7 @@ def _row(cell: Side, batch: int, seconds: float, theirs: dict[str, float]) -> Ro
 
 def run() -> Iterator[Row]:
     """With no card, it runs the cells of the CPU workers."""
-    if missing := [
-        name for name in ("transformers", "onnxscript", "onnxruntime", "uvicorn") if not find_spec(name)
-    ]:
-        raise Skipped(f"{', '.join(missing)}: not installed")
+    measure.need("transformers", "onnxscript", "onnxruntime", "uvicorn")
     with tb.LocalPool(engine="wgpu") as pool:
         has_card = tb.backends(pool.address)[0].available
     with Rig([cell for cell in CELLS if has_card or cell.backend == "cpu"]) as rig:
