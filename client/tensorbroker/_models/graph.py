@@ -16,7 +16,7 @@ WEIGHT = "tensorbroker.weight"  # among ATen's ops, it reads a weight in whateve
 MICROSOFT = "com.microsoft."  # before the names of onnxruntime's own ops
 ONNX, ATEN = "onnx", "aten"  # the tables of ops
 # Format 2 adds `defaults`, 3 `precision`, 4 narrow types and more ops, and 5 ATen's ops, `text` and a
-# precision of None. A graph is written in the first that holds it.
+# precision of None. A graph is written in the first that holds it, so a model's version outlasts a new format.
 FORMATS = (1, 2, 3, 4, 5)
 _FIELDS = {1: 4, 2: 5, 3: 6, 4: 6, 5: 10}  # how many of a graph's each format stores
 _KEEPING = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "aten.reshape", "aten.view")  # an index's values

@@ -35,7 +35,7 @@ def with_proto(
     check(proto)
     description, weights = _convert.convert(proto, data)
     if precision is None and not _convert.has_float16(description, weights):
-        precision = "highest"  # which is the same here, and which older releases can read
+        precision = "highest"  # which is the same here, and so must give the same `version`
     session = session_for(device)
     return Model(
         Blueprint(description._replace(precision=precision)), hold(session, weights), Device(session)
