@@ -29,7 +29,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the random, chaos and ONNX tests at full length")
+    parser.addoption("--long", action="store_true", help="run the slow cases too, and random tests at full length")
     parser.addoption("--pin", action="store_true", help="with --long, note which ONNX node tests pass")
     parser.addoption("--write-docs", action="store_true", help="update the generated tables in docs/")
 
@@ -52,8 +52,15 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in items if config.getoption("--long") else ():
-        item.add_marker(pytest.mark.timeout(3600))
+    for item in items:
+        if config.getoption("--long"):
+            item.add_marker(pytest.mark.timeout(3600))
+        elif any(has_any(item, mark.args) for mark in item.iter_markers("long_only")):
+            item.add_marker(pytest.mark.skip("--long runs it"))
+
+
+def has_any(item, ids):
+    return not ids or not set(ids).isdisjoint(item.callspec.id.split("-"))
 
 
 @pytest.fixture(scope="session")
@@ -100,12 +107,10 @@ def wgsl_backend(pools):
 
 
 @pytest.fixture(params=registry.ENGINES, ids="on_{}".format)
-def engine(request, monkeypatch, long):
+def engine(request, monkeypatch):
     """Each that is registered. Pools that the test starts take it too."""
     if request.param == "torch" and find_spec("torch") is None:
         pytest.skip("PyTorch is not installed")
-    if request.param == "torch" and request.node.get_closest_marker("long_on_torch") and not long:
-        pytest.skip("--long runs it")
     monkeypatch.setenv("TENSORBROKER_ENGINE", "wgpu" if request.param == registry.HOST else request.param)
     return request.param
 

@@ -37,7 +37,7 @@ def test_a_wider_decoder_gives_the_same_tokens_with_default_settings(pool, backe
 
 
 @pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch")
 def test_an_own_loop_may_branch_and_take_several_tokens(client, grouped):
     model = tb.onnx.load(source := decoder(grouped))
 

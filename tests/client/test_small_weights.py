@@ -38,7 +38,7 @@ def test_a_model_with_narrow_weights_is_right_and_can_be_published(client, dtype
     tb.unpublish("narrow")
 
 
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch")
 def test_published_weights_take_their_own_size_on_the_device(engine, backend, serve):
     address, side = serve().address, 2048
     with tb.connect(address, backend=backend) as client:

@@ -177,7 +177,7 @@ def test_closing_a_client_ends_its_streams(pool):
     until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("tensorbroker s")])
 
 
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch")
 def test_streams_go_on_across_a_killed_worker(backend, serve, monkeypatch):
     monkeypatch.setattr("tensorbroker._session.streams.WINDOW", ahead := 8)  # so that short texts pause too
     with tb.connect(serve().address, backend=backend) as client:

@@ -117,9 +117,8 @@ def test_a_reranker_scores_as_sentence_transformers_does(cpu, tmp_path, saved_ag
 
 
 @pytest.mark.network
-def test_serve_takes_a_hub_name_and_a_client_without_pytorch_embeds(serve, long, monkeypatch):
-    if not long:
-        pytest.skip("--long runs it")
+@pytest.mark.long_only
+def test_serve_takes_a_hub_name_and_a_client_without_pytorch_embeds(serve, monkeypatch):
     library, name = pytest.importorskip("sentence_transformers"), "sentence-transformers/all-MiniLM-L6-v2"
     address = serve("--no-gpu", "--model", f"embed=hf://{name}").address
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support/without_torch"), prepend=os.pathsep)

@@ -208,7 +208,7 @@ def test_calls_at_many_sizes_are_replayed_after_a_crash(serve, backend):
         assert x.tolist() == [1, 1, 2, 3, 5, 8, 13, 21, 34, 55, 89, 144]
 
 
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch")
 def test_ever_new_sizes_take_few_plans_and_bounded_memory(serve, backend):
     with tb.connect(serve().address, backend=backend, host_threshold=0) as client:
         top, worker = tb.compile(lambda x: (x * 2).max()), psutil.Process(client.worker.pid)

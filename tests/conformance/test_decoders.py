@@ -74,8 +74,8 @@ def test_a_text_goes_on_after_its_worker_is_killed(long, engine, backend, serve,
 
 @pytest.mark.network
 @pytest.mark.parametrize("name", REAL)
-def test_a_model_of_the_hub_continues_a_text_as_generate_does(cpu, long, name):
-    skip_unless(long)
+@pytest.mark.long_only
+def test_a_model_of_the_hub_continues_a_text_as_generate_does(cpu, name):
     module, peer = loaded(name)
     ids = transformers.AutoTokenizer.from_pretrained(name)(
         "The capital of France is", return_tensors="pt"

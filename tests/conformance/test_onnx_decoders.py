@@ -218,10 +218,9 @@ def peer_of(source):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("host_threshold", [None])
-def test_greedy_texts_are_onnxruntimes_own(request, long, engine, host_threshold, form):
-    if not (long or engine == "numpy"):
-        pytest.skip("--long runs it")
-    client, (make, context, before) = request.getfixturevalue("client"), FORMS[form]
+@pytest.mark.long_only("on_wgpu", "on_torch")
+def test_greedy_texts_are_onnxruntimes_own(client, form):
+    make, context, before = FORMS[form]
     model = (peer := peer_of(make())).model()
     peer.check_alone_in_company_and_from_a_prefix(client, model)
     assert (model._decoder.context, model._decoder.vocabulary) == (context, TOKENS)

@@ -26,6 +26,7 @@ def minilm():
 
 
 @pytest.mark.network
+@pytest.mark.long_only("no_threshold")
 def test_minilm(client):
     one, other = map(example("embed")["tokens"], example("semantic_search")["DOCUMENTS"][:2])
     assert_matches(minilm(), one)
@@ -37,18 +38,20 @@ def test_minilm(client):
 
 
 @pytest.mark.network
+@pytest.mark.long_only("no_threshold")
 def test_resnet_18(client):
     assert_matches(resnet(18), photo())
 
 
+@pytest.mark.long_only("no_threshold")
 def test_mobilenet_v2(client):
     assert_matches(mobilenet_v2(), photo())
 
 
 @pytest.mark.network
-def test_a_stream_of_sentences_of_random_length_stops_compiling(wgsl, long):
+@pytest.mark.long_only
+def test_a_stream_of_sentences_of_random_length_stops_compiling(wgsl):
     model, rng = tb.onnx.load(minilm()), np.random.default_rng(0)
-    longest = 128 if long else 24
 
     def compiles_after(lengths):
         for length in lengths:
@@ -56,11 +59,11 @@ def test_a_stream_of_sentences_of_random_length_stops_compiling(wgsl, long):
             tb.eval(model(ids, np.ones_like(ids), np.zeros_like(ids)))
         return wgsl.stats().compiles
 
-    lengths = rng.permutation(np.arange(9, longest + 1))
+    lengths = rng.permutation(np.arange(9, 129))
     assert compiles_after(lengths[:-4]) == compiles_after(lengths[-4:])
 
 
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch")
 def test_a_loop_that_never_reads_stays_within_its_quota(pool, backend):
     image = np.ones((1, 3, 224, 224) if backend != "software" else (1, 3, 32, 32), "float32")
     with tb.connect(pool.address, backend=backend, memory_limit="48MiB") as client:

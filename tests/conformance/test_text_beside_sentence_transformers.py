@@ -64,9 +64,8 @@ def test_scores_are_a_cross_encoders(cpu, tmp_path):
 
 
 @pytest.mark.network
-def test_models_of_the_hub_give_their_answers_to_a_light_client(cpu, pool, long):
-    if not long:
-        pytest.skip("--long runs it")
+@pytest.mark.long_only
+def test_models_of_the_hub_give_their_answers_to_a_light_client(cpu, pool):
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     expected = library.CrossEncoder(name, device="cpu").predict([(PROSE[0], text) for text in PROSE])
     close(tb.text.rerank(tb.transformers.load(f"hf://{name}"), PROSE[0], PROSE), expected)

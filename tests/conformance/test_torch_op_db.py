@@ -125,9 +125,8 @@ def entries(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_no_sample_of_op_db_is_wrong(cpu, long, dtype):
-    if not long:
-        pytest.skip("--long runs it")
+@pytest.mark.long_only
+def test_no_sample_of_op_db_is_wrong(cpu, dtype):
     ops, samples, wrong, rows = Counter(), Counter(), [], set()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

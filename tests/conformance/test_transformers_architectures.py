@@ -91,10 +91,9 @@ def test_an_architecture_gives_transformers_answers(cpu, tmp_path, name, options
 
 @named(USUAL + OTHERS + [*DECODERS.values()])
 @pytest.mark.parametrize("host_threshold", [None])
-def test_every_architecture_on_every_engine(request, long, engine, host_threshold, tmp_path, name, options):
-    if not long:
-        pytest.skip("--long runs it")
-    check(request.getfixturevalue("client"), tmp_path, name, options, [(1, 1), (2, 2), (1, 9), (3, 23)])
+@pytest.mark.long_only
+def test_every_architecture_on_every_engine(client, tmp_path, name, options):
+    check(client, tmp_path, name, options, [(1, 1), (2, 2), (1, 9), (3, 23)])
 
 
 @pytest.mark.parametrize("host_threshold", [0])

@@ -46,12 +46,6 @@ def afresh():
 
 
 @pytest.fixture
-def slow(long):
-    if not long:
-        pytest.skip("--long runs it")
-
-
-@pytest.fixture
 def connected(pool, backend):
     with tb.connect(pool.address, backend=backend) as client:
         yield client
@@ -83,12 +77,14 @@ def test_encode_is_packed_and_gives_its_own_answers(cpu, embedder):
 
 
 @pytest.mark.network
-def test_encode_of_a_model_of_the_hub(slow, connected):
+@pytest.mark.long_only
+def test_encode_of_a_model_of_the_hub(connected):
     check_encode(connected, library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu"))
 
 
 @pytest.mark.network
-def test_predict_of_a_model_of_the_hub(slow, connected):
+@pytest.mark.long_only
+def test_predict_of_a_model_of_the_hub(connected):
     model = library.CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device="cpu")
     requests = [[("where is the cat?", text) for text in TEXTS[:count]] for count in (2, 4, 3)]
     expected = list(map(model.predict, requests))
@@ -118,7 +114,8 @@ def hum():
         ("automatic-speech-recognition", "facebook/wav2vec2-base-960h", hum),
     ],
 )
-def test_a_pipeline_gives_its_own_answers(slow, connected, task, name, make):
+@pytest.mark.long_only
+def test_a_pipeline_gives_its_own_answers(connected, task, name, make):
     pipeline = transformers.pipeline(task, name, device="cpu")
     expected, plain = pipeline(make()), pipeline.model.forward
     pipeline.model.compile(backend="tensorbroker")
@@ -133,7 +130,8 @@ def test_a_pipeline_gives_its_own_answers(slow, connected, task, name, make):
         close([answer["score"] for answer in answers], [answer["score"] for answer in expected])
 
 
-def test_processes_that_saw_other_sizes_first_share_one_program_and_one_copy(slow, serve, embedder, tmp_path):
+@pytest.mark.long_only
+def test_processes_that_saw_other_sizes_first_share_one_program_and_one_copy(serve, embedder, tmp_path):
     code = """
     import hashlib, json, sentence_transformers
     from tensorbroker._session.session import Session
@@ -178,7 +176,8 @@ def settings(pool, backend):
 
 
 @pytest.mark.parametrize("flags", [[], ["--preload"]], ids=["each_loads", "preload"])
-def test_gunicorns_workers_share_a_compiled_model(slow, serve, backend, embedder, tmp_path, flags):
+@pytest.mark.long_only
+def test_gunicorns_workers_share_a_compiled_model(serve, backend, embedder, tmp_path, flags):
     (tmp_path / "app.py").write_text(f"""{APP}
 import json
 
@@ -202,7 +201,8 @@ def app(environ, respond):
         end(server)
 
 
-def test_celerys_forked_workers_share_a_compiled_model(slow, serve, backend, embedder, tmp_path):
+@pytest.mark.long_only
+def test_celerys_forked_workers_share_a_compiled_model(serve, backend, embedder, tmp_path):
     from celery import Celery
 
     for name in ("queue", "results"):

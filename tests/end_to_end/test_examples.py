@@ -129,6 +129,7 @@ def test_semantic_search_from_several_processes(pool):
 
 
 @pytest.mark.network
+@pytest.mark.long_only
 def test_a_photograph_is_classified(pool):
     pytest.importorskip("torch")
     admiral = get_sample_data("grace_hopper.jpg", asfileobj=False)
@@ -136,10 +137,9 @@ def test_a_photograph_is_classified(pool):
 
 
 @pytest.mark.network
-def test_a_chat_remembers_its_turns(pool, long):
+@pytest.mark.long_only
+def test_a_chat_remembers_its_turns(pool):
     pytest.importorskip("torch")
-    if not long:
-        pytest.skip("--long runs it")
     command = [sys.executable, EXAMPLES / "chat.py", "HuggingFaceTB/SmolLM2-135M-Instruct", "--temperature", "0"]
     settings = os.environ | {"TENSORBROKER_ADDRESS": pool.address, "TENSORBROKER_BACKEND": "cpu"}
     printed = subprocess.check_output(

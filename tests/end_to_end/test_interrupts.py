@@ -79,7 +79,7 @@ print("whole")
 
 
 @pytest.mark.parametrize("works", ["reads calls", "transfers several writes lookups", "reconnections lookups"])
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch", "on_wgpu")
 def test_each_next_read_works(pool, backend, long, works):
     count = (1000 if backend == "cpu" else 200) * (10 if long else 1)
     assert output_of(start_python(PROGRAM, pool.address, backend, works, count), 3000) == "whole"

@@ -75,7 +75,7 @@ def test_ten_models_on_a_worker_that_holds_three_are_served_in_turn(serve, backe
         assert all(map(is_right, models * 2))
 
 
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch")
 def test_busy_models_that_do_not_fit_together_take_turns_and_none_starves(serve, backend):
     with tb.connect(serve("--memory-limit", "14MiB").address, backend=backend):
         assert_none_starves([partial(is_right, model(number)) for number in range(1, 7)] * 2, 5)

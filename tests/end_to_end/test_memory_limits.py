@@ -71,6 +71,7 @@ def test_scratch_memory_is_within_twice_the_limit_or_refused(serve, work):
         assert peak_mib(client.worker.pid) - before <= 128
 
 
+@pytest.mark.long_only
 def test_programs_that_are_no_longer_kept_still_run(serve):
     def adding(count):
         def add(x):
@@ -127,6 +128,7 @@ def test_publishing_stops_at_the_operators_limit(serve, folder, flag):
         same(tb.publish("third", third), third)
 
 
+@pytest.mark.long_only
 def test_a_very_wide_op_works(cpu):
     count = 140_000
     makers = (tb.asarray, tb.arange(count).__getitem__, tb.asarray(1).__mul__)

@@ -238,7 +238,7 @@ def test_workers_die_with_their_broker(serve):
 
 
 @pytest.mark.parametrize("forked", [False, True], ids=["alone", "survived by a forked child"])
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch")
 def test_a_dead_clients_memory_is_freed(serve, backend, forked):
     pool = serve()
     code = """

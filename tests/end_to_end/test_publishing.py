@@ -20,7 +20,7 @@ def stored(folder):
     return list(Path(folder, "pool.objects").glob("*.safetensors"))
 
 
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch", "on_wgpu")
 def test_objects_outlive_their_publisher_and_the_pool(serve, backend):
     pool = serve()
     code = """

@@ -44,7 +44,7 @@ def test_a_killed_worker_costs_only_a_delay(serve, backend):
 
 @pytest.mark.parametrize("size", [2, 50_000])
 @pytest.mark.parametrize("recover", [True, False])
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch", "on_wgpu")
 def test_a_read_that_is_pending_at_the_kill(serve, backend, recover, size):
     with tb.connect(serve().address, backend=backend, recover=recover) as client, ThreadPoolExecutor() as threads:
         pid, x = client.worker.pid, tb.ones(size) + 1
@@ -113,7 +113,7 @@ def test_clients_move_to_the_cpu_if_the_gpu_stays_away(serve, folder):
         assert client.backend == "cpu"
 
 
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch", "on_wgpu")
 def test_a_killed_broker_costs_only_a_delay(serve, backend):
     pool = serve()
     with tb.connect(pool.address, backend=backend, host_threshold=0):

@@ -19,7 +19,7 @@ def segments(pid):
     return {line.split("memfd:")[1] for line in lines if "memfd:tensorbroker" in line}
 
 
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch")
 def test_segments_are_reused_and_then_given_back(serve, backend):
     listed, inherited = set(os.listdir("/dev/shm")), segments(os.getpid())
     with tb.connect(serve().address, backend=backend) as client:
@@ -39,7 +39,7 @@ def full(name, size):
 
 @pytest.mark.parametrize("fault", ["full", "cannot be opened"])
 @pytest.mark.parametrize("from_the_start", [True, False])
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch")
 def test_without_shared_memory_arrays_go_by_socket(pool, backend, monkeypatch, fault, from_the_start):
     def break_it():
         if fault == "full":

@@ -79,6 +79,7 @@ def test_a_recycled_buffer_never_shows_its_old_content(pool, wgsl):
         same(tb.empty(5000), np.zeros(5000, "float32"))
 
 
+@pytest.mark.long_only("on_torch")
 def test_ten_thousand_rounds_leave_nothing(serve, backend):
     data = np.ones(2000, "float32")
     with tb.connect(serve().address, backend=backend, host_threshold=0) as client:

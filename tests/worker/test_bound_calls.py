@@ -111,15 +111,15 @@ def test_a_handle_does_not_keep_weights_that_the_client_has_dropped(serve, backe
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_work_that_fits_alone_waits_for_the_temporaries_of_others(serve, backend, compiled):
-    def through_31_mib(x):
+    def through_8_mib(x):
         return (x @ x.T) @ x
 
     def call(client):
-        x, function = np.ones((2850, 8), "float32"), tb.compile(through_31_mib) if compiled else through_31_mib
+        x, function = np.ones((1425, 8), "float32"), tb.compile(through_8_mib) if compiled else through_8_mib
         for _ in range(4):
-            same(function(tb.asarray(x, device=client.device)), x * 2850 * 8)
+            same(function(tb.asarray(x, device=client.device)), x * 1425 * 8)
 
-    pool = serve("--memory-limit", "64MiB")
+    pool = serve("--memory-limit", "16MiB")
     with clients(pool.address, 4, backend=backend, recover=False) as crowd, ThreadPoolExecutor(4) as threads:
         list(threads.map(call, crowd))
 

@@ -102,6 +102,7 @@ def slow(client):
 
 
 @pytest.mark.parametrize("how", ["threads", "asyncio"])
+@pytest.mark.long_only("no_threshold")
 def test_a_quick_call_overtakes_its_own_clients_slow_one(client, how):
     tb.eval(slow(client), tb.ones(5000) + 1)
     long, finished = slow(client), []

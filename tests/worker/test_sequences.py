@@ -101,7 +101,7 @@ def test_a_neighbour_whose_step_fails_spoils_nobody(pool, backend):
         assert [first, last] == [greedy(PROTO, ids, 40) for ids in prompts[::2]]
 
 
-@pytest.mark.long_on_torch
+@pytest.mark.long_only("on_torch")
 def test_two_decoders_and_array_work_share_a_worker(pool, backend):
     with tb.connect(pool.address, backend=backend), ThreadPoolExecutor() as threads:
         protos, ids = {8: PROTO, 16: decoder(depth=16)}, prompt(3, 12)
