@@ -178,6 +178,23 @@ def test_an_error_state_is_obeyed_at_any_size(cpu, statement):
                 exec(statement, names)
 
 
+def test_a_long_signal_is_convolved_by_one_tap(usual):
+    signal, tap = sample(5000), np.float32([3])
+    same(tnp.convolve(signal, tap), signal * 3)
+    same(tb.nn.conv1d(tb.asarray(signal)[None, None], tb.asarray(tap)[None, None]), signal[None, None] * 3)
+
+
+def test_windows_that_were_copied_before_a_write_keep_their_sums(usual):
+    def sums(xp, wait):
+        wait(signal := xp.array(sample(80_000)) + 0)
+        windows = xp.lib.stride_tricks.sliding_window_view(signal[:5000], 5).copy()
+        signal[:5000] = 9
+        wait(result := (windows * xp.array(sample(5, seed=1))).sum(-1), signal)
+        return result
+
+    same(sums(tnp, tb.eval), sums(np, lambda *_: None))
+
+
 @pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning", "ignore::RuntimeWarning")
 @pytest.mark.parametrize("spoilt", [np.nan, np.inf, -np.inf])
 def test_a_convolution_has_no_terms_past_the_ends(pool, backend, spoilt, monkeypatch):

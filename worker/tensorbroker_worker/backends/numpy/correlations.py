@@ -102,7 +102,10 @@ class Correlation(InPieces):
         if self._before is not None:
             return partial(_with_padding, operands[1].reshape(-1), operands[0].flat[0], self._before)
         windows = np.broadcast_to(operands[0], (*self._result.shape, self._length))[row]
-        signal = np.lib.stride_tricks.as_strided(windows, (sum(windows.shape) - 1,), windows.strides[-1:])
+        if windows.strides[0] == windows.strides[1]:
+            signal = np.lib.stride_tricks.as_strided(windows, (sum(windows.shape) - 1,), windows.strides[1:])
+        else:  # an axis of one element has any stride, and windows that were stored no longer overlap
+            signal = np.concatenate((windows[:-1, 0], windows[-1]))
         return lambda start, stop: signal[start:stop]
 
 
