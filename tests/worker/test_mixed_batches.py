@@ -1,6 +1,8 @@
 """Calls of different sizes share a batch, and each caller gets what it would get alone."""
 
 import random
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,11 +11,12 @@ import tensorbroker as tb
 from support.arrays import same, sample
 from support.crowd import at_once, clients, merged_calls
 from support.sized_programs import SizedProgram, inputs
+from tensorbroker_protocol.cache import Cache
 from tensorbroker_protocol.ops.graph import pack_structure, parse_template
 from tensorbroker_worker.compiler import costs
 from tensorbroker_worker.compiler.variants import Variant
 from tensorbroker_worker.scheduling import shapes
-from tensorbroker_worker.scheduling.plans import Plan
+from tensorbroker_worker.scheduling.plans import Choice, Plan, Plans
 from tensorbroker_worker.scheduling.programs import Program
 from tensorbroker_worker.scheduling.shapes import Shape
 
@@ -169,3 +172,19 @@ def test_a_ready_plan_stands_in_while_the_right_one_is_made(at, wanted, ready, c
     plans = [Plan(None, shape(*pair), at(pair[0])) for pair in ready]
     plan = shapes.stand_in(plans, shape(*wanted), at(wanted[0]), whole=False)
     assert (plan and plan.shape) == (chosen and shape(*chosen))
+
+
+@pytest.mark.parametrize(
+    ("ready_rows", "seconds_to_plan", "is_slow", "stands_in"),
+    [(5120, 1, False, True), (5120, 0, False, False), (16384, 1, False, False), (16384, 0, True, True)],
+    ids=["close", "quicker to plan", "over twice as long", "slow to plan"],
+)
+def test_a_plan_that_is_quick_to_make_is_waited_for(at, ready_rows, seconds_to_plan, is_slow, stands_in):
+    wanted, shape = (Shape((rows,), 1, at(rows).variant) for rows in (4096, ready_rows))
+    ready = Plan(None, shape, at(ready_rows))
+    family = SimpleNamespace(plans={shape: ready}, stand_ins=Cache(1), seconds_to_plan=seconds_to_plan)
+    plans = Plans(None, SimpleNamespace(host=None, device=None, quota=SimpleNamespace(limit=2**30)), None)
+    plans._cache.put(ready, ready)
+    with mock.patch.object(plans, "miss") as miss:
+        found = plans.stand_in(Choice(family, wanted, at(4096), None), is_slow, None)
+    assert (found, miss.called) == (ready if stands_in else None, stands_in)

@@ -139,11 +139,9 @@ class ndarray(Indexed, Buffer, metaclass=AnyArray):  # type: ignore[misc]
         return array
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
+        # NumPy wraps a scalar that it compares.
         if type(first := inputs[0]) is _NumPyArray and not first.shape and method == "__call__":
-            inputs = (
-                first[()] if first.dtype in NAMES else first,
-                *inputs[1:],
-            )  # NumPy wraps a scalar that it compares
+            inputs = (first[()] if first.dtype in NAMES else first, *inputs[1:])
         is_scaling = not named and len(inputs) == 2 and type(inputs[0]) in SCALARS and method == "__call__"
         if is_scaling and ufunc.__name__ in PLAIN and (data := self._small()) is not None:  # as in `x[0] * x`
             return self._made(ufunc(inputs[0], data), self._owner)

@@ -55,8 +55,7 @@ class Model:
         self.is_submitting = False  # one short batch's slices are not mixed with the next one's
         self.running = 0  # batches that are short, or of calls with timeouts
         self.last_callers = 0  # of the batch that began last
-        self.expected_calls = (
-            0  # those that were waiting when its last batch ended, and one from each of its callers
-        )
+        # Those that were waiting when its last batch ended, and one from each of that batch's callers.
+        self.expected_calls = 0
         self.answered_at = 0.0  # when that was
         self.slowness = 0.0  # how long its last batch took from start to finish, as a multiple of its estimate

@@ -89,10 +89,8 @@ class Correlation(InPieces):
         interface = signal.__array_interface__ | {"data": (signal.ctypes.data, False)}
         writeable = np.asarray(SimpleNamespace(__array_interface__=interface, base=signal))
         sums: Array = np.correlate(writeable, taps, "full")[reach - self._before :][:count]
-        for start, stop in (
-            (0, self._before),
-            (len(signal) + self._before - reach, count),
-        ):  # these see the padding
+        # These see the padding.
+        for start, stop in ((0, self._before), (len(signal) + self._before - reach, count)):
             if start < stop:
                 sums[start:stop] = np.correlate(part(start, stop + reach), taps)
         return sums

@@ -96,9 +96,8 @@ class Runnable:
         if (plan := plans.ready(family, shape)) is not None:
             return plan
         ideal = Choice(family, shape, self.part.sized(sizes), None)
-        if (plan := plans.stand_in(ideal, is_slow=True, asker=asker)) is not None and quota.has_room(
-            plan.peak_bytes
-        ):
+        plan = plans.stand_in(ideal, is_slow=True, asker=asker)
+        if plan is not None and quota.has_room(plan.peak_bytes):
             return plan
         return await plans.get(job, family, shape, ideal.sized)
 

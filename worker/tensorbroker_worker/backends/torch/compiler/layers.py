@@ -18,7 +18,6 @@ _DEPTH_UNIT = 8  # of what a card's attention reads
 _VECTOR_KEYS = 16  # with fewer keys and no mask, the kernel for the CPU gives zeros for a query of NaN
 _MAX_HEADS = 2**16 - 1
 _MAX_TOKENS = 2**22
-
 _MAX_ELEMENTS = 2**31 - 1
 _CHANNELS_LAST = (0, 2, 3, 1)
 # A convolution is cut between images, and a pool not at all. The expansions of longer ones are cut finer.
