@@ -79,8 +79,10 @@ class Child:
                     os.write(2, text)
 
     def kill(self, why: str) -> None:
-        if self._killed_for is None:
-            self._killed_for, self._was_stopped = why, linux.is_stopped(self.process.pid)
+        """One that is dying already keeps its own cause of death."""
+        is_stopped = linux.is_stopped(self.process.pid)
+        if self._killed_for is None and (is_stopped or not linux.is_dying(self.process.pid)):
+            self._killed_for, self._was_stopped = why, is_stopped
         self.process.kill()
 
     @property

@@ -13,6 +13,7 @@ from pathlib import Path
 _LINUX = sys.platform == "linux"
 _POSIX = os.name == "posix"
 _PR_SET_PDEATHSIG = 1
+_PF_EXITING, _PF_SIGNALED = 0x4, 0x400
 # A Python that was built on an old glibc, as conda's are, lacks these names and `os.memfd_create`.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
@@ -173,6 +174,14 @@ def process_key(pid: int) -> str:
 def is_stopped(pid: int) -> bool:
     """Has a signal or a debugger stopped the process?"""
     return _status(pid)[:1] in ([b"T"], [b"t"])
+
+
+def is_dying(pid: int) -> bool:
+    """Has it had a fatal signal, or begun to exit? A large process takes a while to end."""
+    if len(fields := _status(pid)) < 29:
+        return False
+    flags, pending = int(fields[6]), int(fields[28])
+    return bool(flags & (_PF_EXITING | _PF_SIGNALED) or pending & 1 << (signal.SIGKILL - 1))
 
 
 def out_of_memory_kills() -> int:
