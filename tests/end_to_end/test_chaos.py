@@ -191,7 +191,6 @@ def port():
         yield holder.getsockname()[1]
 
 
-@pytest.mark.long_only("on_torch")
 @pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # as OpenAI marks completions
 @pytest.mark.parametrize(
     ("part", "engine"), [*enumerate(PARTS)], indirect=["engine"], ids=[f"{n}-on_{x}" for n, x in enumerate(PARTS)]

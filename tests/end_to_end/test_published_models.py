@@ -9,7 +9,7 @@ import pytest
 import tensorbroker as tb
 from support.pools import output_of, start_python
 
-pytestmark = pytest.mark.network
+pytestmark = [pytest.mark.network, pytest.mark.long_only]
 # Their own requirements conflict with the dev extra's, so they go into a folder, with only what that lacks.
 PACKAGES = """
     fastembed magika rapidocr silero-vad optimum-onnx optimum~=2.1.0 transformers==4.57.* tokenizers==0.22.*
@@ -54,9 +54,7 @@ LIBRARIES = {
 
 
 @pytest.fixture(scope="session")
-def packages(long, tmp_path_factory):
-    if not long:
-        pytest.skip("--long runs it")
+def packages(tmp_path_factory):
     pytest.importorskip("torch")
     folder = tmp_path_factory.mktemp("packages")
     subprocess.run(
