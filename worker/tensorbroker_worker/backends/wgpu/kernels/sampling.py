@@ -1,8 +1,8 @@
 """The op `sample`, as `tensorbroker_protocol.sampling.draw` defines it. A workgroup takes a row.
 
-A token's place is a pair of integers, its logit's rank and its id, and a lower place is better. A filter moves the
-last place that is kept. It finds that by radix select: a histogram of one digit, then of the next within one bin.
-Weights are in fixed point, so a histogram is the same in whatever order the threads add to it.
+A token's place is a pair of integers, its logit's rank and its id, and a lower place is better. `top_k` finds the
+last place that is kept by radix select: a histogram of one digit, then of the next within one bin. `top_p` works by
+rejection: if the tokens ahead of the race's winner have enough probability without it, they race again.
 """
 
 from tensorbroker_protocol.sampling import NO_TOKEN
@@ -14,21 +14,22 @@ _MOST_THREADS = 512  # with more, a kernel may lack registers on some cards
 _BINS = 256
 _COPIES = 4  # of each bin, since most logits have the same first digit, and additions to one word take turns
 _READS = 4  # that a thread has in flight, of four logits each
-_TYPICAL_PASSES = 8
+_TYPICAL_PASSES = 4
 MAX_VOCABULARY = 2**21  # lavapipe stops a shader's loops after 65,535 iterations in all
 
 _FUNCTIONS = f"""
 alias Place = vec2<u32>;
-alias Weight = vec2<u32>;  // the high word and the low one. The best token has 2^40
+// The winner's place by its result, its logit's rank, and the weight of all who took part. The best token weighs 1.
+struct Race {{ winner: Place, rank: u32, weight: f32 }}
+const NO_RACE = Race(NOWHERE, 0u, 0.0);
 const NOWHERE = Place(0xffffffffu);
 var<private> row: u32;
 var<private> top: f32;
 var<private> temperature: f32;
 var<private> coldness: f32;  // its reciprocal, for where the last bits do not matter
-var<workgroup> places: array<Place, THREADS>;
-var<workgroup> highs: array<atomic<u32>, {_BINS * _COPIES}>;
-var<workgroup> lows: array<atomic<u32>, {_BINS * _COPIES}>;
-var<workgroup> weights: array<Weight, {_BINS}>;
+var<workgroup> races: array<Race, THREADS>;
+var<workgroup> bins: array<atomic<u32>, {_BINS * _COPIES}>;
+var<workgroup> totals: array<u32, {_BINS}>;
 
 // NaN ranks first, and the two zeros tie.
 fn rank_of(x: f32) -> u32 {{
@@ -37,12 +38,9 @@ fn rank_of(x: f32) -> u32 {{
 fn logit_of(rank: u32) -> f32 {{ return from_bits(select(0x80000000u - rank, rank, rank > 0x80000000u)); }}
 fn rough_score(logit: f32) -> f32 {{ return max(keep(logit - top) * coldness, -80.0); }}
 fn below(a: vec2<u32>, b: vec2<u32>) -> bool {{ return (b.x > a.x) | ((a.x == b.x) & (b.y > a.y)); }}
-fn better(a: Place, b: Place) -> Place {{ return select(a, b, below(b, a)); }}
-fn plus(a: Weight, b: Weight) -> Weight {{ return a + b + Weight(u32(a.y > a.y + b.y), 0u); }}
-fn weight_from(x: f32) -> Weight {{ return Weight(u32(x), u32(fract(x) * 4294967296.0)); }}
-fn weight_of(logit: f32, counting: bool) -> Weight {{
-    if counting {{ return Weight(0u, 1u); }}
-    return weight_from(exp(rough_score(logit)) * 256.0);
+fn both(a: Race, b: Race) -> Race {{
+    let second = below(b.winner, a.winner);
+    return Race(select(a.winner, b.winner, second), select(a.rank, b.rank, second), a.weight + b.weight);
 }}
 
 fn mixed(given: u32) -> u32 {{
@@ -55,50 +53,55 @@ fn uniform_of(token: u32, key: vec2<u32>) -> f32 {{
 }}
 fn log_noise(uniform: f32) -> f32 {{ return natural_log(-log_one_plus(-uniform)); }}
 
-// The best of all threads' places.
-fn best_of(thread: u32, own: Place) -> Place {{
+// The result of all threads. Its sum has a fixed order, so the same logits give the same token.
+fn joined(thread: u32, own: Race) -> Race {{
     workgroupBarrier();
-    places[thread] = own;
-    workgroupBarrier();
+    races[thread] = own;
     for (var half = THREADS / 2u; half > 0u; half >>= 1u) {{
-        if half > thread {{ places[thread] = better(places[thread], places[thread + half]); }}
         workgroupBarrier();
+        if half > thread {{ races[thread] = both(races[thread], races[thread + half]); }}
     }}
-    return places[0];
+    return workgroupUniformLoad(&races[0]);
 }}
 
-// Turns the bins into running totals in `weights`, and empties them.
+// Turns the bins into running totals, and empties them.
 fn accumulate(thread: u32) {{
     workgroupBarrier();
     let has_bin = {_BINS}u > thread;
-    var sum = Weight();
+    var sum = 0u;
     if has_bin {{
         for (var at = thread * {_COPIES}u; (thread + 1u) * {_COPIES}u > at; at++) {{
-            sum = plus(sum, Weight(atomicExchange(&highs[at], 0u), atomicExchange(&lows[at], 0u)));
+            sum += atomicExchange(&bins[at], 0u);
         }}
-        weights[thread] = sum;
+        totals[thread] = sum;
     }}
     for (var gap = 1u; {_BINS}u > gap; gap <<= 1u) {{
         workgroupBarrier();
-        if has_bin && thread >= gap {{ sum = plus(sum, weights[thread - gap]); }}
+        if has_bin && thread >= gap {{ sum += totals[thread - gap]; }}
         workgroupBarrier();
-        if has_bin {{ weights[thread] = sum; }}
+        if has_bin {{ totals[thread] = sum; }}
     }}
     workgroupBarrier();
 }}
 
-// Adds a token to its bin, if it is kept and agrees with `found` in the digits before this one.
-fn tally(logit: f32, token: u32, last: Place, found: Place, digit: u32, counting: bool) {{
-    let place = Place(rank_of(logit), token);
+// Counts a token in its bin, if it agrees with `found` in the digits before this one.
+fn tally(place: Place, found: Place, digit: u32) {{
     let shift = 24u - digit % 4u * 8u;
     let word = select(place.x, place.y, digit >= 4u) >> shift;
     let agrees = (word ^ (select(found.x, found.y, digit >= 4u) >> shift)) >> 8u == 0u;
-    if !agrees | ((digit >= 4u) & (place.x != found.x)) | below(last, place) {{ return; }}
-    let weight = weight_of(logit, counting);
-    let at = word % {_BINS}u * {_COPIES}u + token / 4u % {_COPIES}u;
-    let before = atomicAdd(&lows[at], weight.y);
-    let high = plus(Weight(0u, before), weight).x;
-    if high > 0u {{ atomicAdd(&highs[at], high); }}
+    if !agrees | ((digit >= 4u) & (place.x != found.x)) {{ return; }}
+    atomicAdd(&bins[word % {_BINS}u * {_COPIES}u + place.y / 4u % {_COPIES}u], 1u);
+}}
+
+// The likeliest token's result is `to_beat`. Noise is at least its uniform number, so most are soon seen to lose.
+fn enter(own: Race, logit: f32, token: u32, end: Place, min_p: f32, key: vec2<u32>, to_beat: f32) -> Race {{
+    if !below(Place(rank_of(logit), token), end) {{ return own; }}
+    let lost = Race(own.winner, own.rank, own.weight + exp(rough_score(logit)));
+    let uniform = uniform_of(token, key);
+    if to_beat - 0.01 > rough_score(logit) - log(uniform) {{ return lost; }}
+    let score = quotient(keep(logit - top), temperature);
+    if !is_finite(score) || min_p > exponential(score) {{ return lost; }}
+    return both(lost, Race(Place(rank_of(score - log_noise(uniform)), token), rank_of(logit), 0.0));
 }}"""
 
 
@@ -128,70 +131,56 @@ def sample(workspace: Workspace, kernel: Kernel) -> list[Dispatch]:
 
     shader.define(f"""const THREADS = {threads}u;{_FUNCTIONS}
 
-// The last of the fewest places up to `last` that have `bound` tokens, or that part of the probability.
-fn cut(thread: u32, last: Place, bound: f32, counting: bool) -> Place {{
+// The first place that is not among the best `count`.
+fn end_of(thread: u32, count: u32) -> Place {{
     accumulate(thread);  // which leaves the bins empty
     var found = Place();
-    var ahead = Weight();
-    var wanted = Weight(0u, u32(bound));
-    for (var digit = 0u; 8u > digit; digit++) {{
-        {each_token("tally(logit, token, last, found, digit, counting);")}
+    var wanted = count;
+    for (var digit = 0u; 8u > digit; digit += 1u + u32(digit == 3u)) {{  // an id's first digit is 0
+        {each_token("tally(Place(rank_of(logit), token), found, digit);")}
         accumulate(thread);
-        if digit == 0u && !counting {{
-            let total = weights[{_BINS - 1}];
-            wanted = weight_from((f32(total.x) + f32(total.y) * 0x1p-32f) * bound);
-            wanted = select(wanted, total, below(total, wanted));
-            wanted.y |= u32(wanted.x == 0u);
-        }}
         var bin = 0u;
         for (var step = {_BINS // 2}u; step > 0u; step >>= 1u) {{
-            bin += select(0u, step, below(plus(ahead, weights[bin + step - 1u]), wanted));
+            bin += select(0u, step, wanted > totals[bin + step - 1u]);
         }}
-        let through = plus(ahead, weights[bin]);
-        if bin > 0u {{ ahead = plus(ahead, weights[bin - 1u]); }}
         found |= select(Place(bin, 0u), Place(0u, bin), digit >= 4u) << vec2(24u - digit % 4u * 8u);
         // If even the last token with this logit is needed, no id has to be found.
-        if digit == 3u && below(through, plus(wanted, weight_of(logit_of(found.x), counting))) {{
-            return better(last, Place(found.x, NOWHERE.y));
-        }}
+        if digit == 3u && totals[bin] == wanted {{ return Place(found.x, NOWHERE.y); }}
+        if bin > 0u {{ wanted -= totals[bin - 1u]; }}
     }}
-    return found;
-}}
-
-// The likeliest token's result is `to_beat`. Noise is at least its uniform number, so most are soon seen to lose.
-fn race(own: Place, logit: f32, token: u32, last: Place, min_p: f32, key: vec2<u32>, to_beat: f32) -> Place {{
-    let uniform = uniform_of(token, key);
-    let loses = to_beat - 0.01 > rough_score(logit) - log(uniform);
-    if loses | below(last, Place(rank_of(logit), token)) {{ return own; }}
-    let score = quotient(keep(logit - top), temperature);
-    if !is_finite(score) || min_p > exponential(score) {{ return own; }}
-    return better(own, Place(rank_of(score - log_noise(uniform)), token));
+    return found + Place(0u, 1u);
 }}""")
     body = f"""
     row = group;
-    var own = NOWHERE;
-    {each_token("own = better(own, Place(rank_of(logit), token));")}
-    var best = best_of(thread, own);
+    var own = NO_RACE;
+    {each_token("own.winner = both(own, Race(Place(rank_of(logit), token), 0u, 0.0)).winner;")}
+    let best = joined(thread, own).winner;
+    var chosen = best.y;
     top = logit_of(best.x);
     temperature = filter_at(row, 0u);
     if best.x == 0u || !is_finite(top) {{
-        best.y = {NO_TOKEN % 2**32}u;
+        chosen = {NO_TOKEN % 2**32}u;
     }} else if temperature > 0.0 {{
         coldness = 1.0 / min(temperature, 1e37);
-        var last = NOWHERE;
-        for (var stage = 1u; 3u > stage; stage++) {{
-            let bound = filter_at(row, stage);
-            if bound > 0.0 && select(1.0, f32({vocabulary}), stage == 1u) > bound {{
-                last = cut(thread, last, bound, stage == 1u);
-            }}
-        }}
+        let top_k = u32(filter_at(row, 1u));
+        let top_p = filter_at(row, 2u);
         let min_p = filter_at(row, 3u);
         let key = vec2(key_at(row, 0u), key_at(row, 1u));
         let to_beat = -log_noise(uniform_of(best.y, key));
-        own = NOWHERE;
-        {each_token("own = race(own, logit, token, last, min_p, key, to_beat);")}
-        best = best_of(thread, own);
+        var end = NOWHERE;
+        if top_k > 0u && {vocabulary} > top_k {{ end = end_of(thread, top_k); }}
+        var enough = 0.0;
+        loop {{
+            own = NO_RACE;
+            {each_token("own = enter(own, logit, token, end, min_p, key, to_beat);")}
+            let race = joined(thread, own);
+            if enough > race.weight {{ break; }}
+            if enough == 0.0 {{ enough = top_p * race.weight; }}
+            chosen = race.winner.y;
+            if top_p == 1.0 || chosen == best.y {{ break; }}
+            end = Place(race.rank, chosen);
+        }}
     }}
-    if thread == 0u {{ store(row, bitcast<i32>(best.y)); }}"""
+    if thread == 0u {{ store(row, bitcast<i32>(chosen)); }}"""
     shader.traffic *= _TYPICAL_PASSES
     return [shader.finish(body, threads, rows)]
