@@ -89,4 +89,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # These mean that the worker has ended. A traceback would bury its last line, which gives the cause.
+    with contextlib.suppress(BrokenPipeError, EOFError, pickle.UnpicklingError):
+        main()
+    os._exit(0)
