@@ -20,6 +20,7 @@ from support import text_models
 from support.api import HELLO, HELLO_IDS, WORDS, Api, api_processes, talker
 from support.pools import best_device, is_gone, output_of, start_python, status, until
 from support.scripted import scripted
+from tensorbroker_protocol.host import linux
 
 CLIENT = """
 import json, random, select, signal
@@ -242,7 +243,7 @@ def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, port, engine, 
         for _ in range(1000 // len(PARTS) if long else 16):
             time.sleep(rng.uniform(0.2, 1.5))
             workers = [worker.pid for worker in status(pool.address).workers if worker.pid]
-            seen.update(workers)
+            seen.update((pid, linux.process_key(pid)) for pid in workers)  # ids are used again in a long run
             number = rng.randrange(len(clients))
             assert [client.poll() for client in clients] == [None] * len(clients)
             assert not [each.result() for each in calling if each.done()]
@@ -295,9 +296,9 @@ def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, port, engine, 
         return is_api_alone and all(w.usage.bytes == w.usage.published_bytes for w in report.workers)
 
     until(holds_nothing)
-    seen.update(child.pid for child in psutil.Process(pool.process.pid).children())
+    seen.update((x.pid, linux.process_key(x.pid)) for x in psutil.Process(pool.process.pid).children())
     pool.close()
-    until(lambda: all(map(is_gone, seen)))
+    until(lambda: not any(linux.is_running(*process) for process in seen))
     assert [path.name for path in Path(folder).iterdir()] == ["pool.objects"]
     assert {path.suffix for path in Path(folder, "pool.objects").iterdir()} <= {
         "",

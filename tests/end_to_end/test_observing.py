@@ -84,10 +84,10 @@ def test_a_pool_is_ready_while_it_has_a_worker(team):
 
 
 @pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning")
-def test_metrics_count_what_clients_do(team):
+def test_metrics_count_what_clients_do(team, wgsl_backend):
     _, url = serve_http(team, "--cpu-workers", "0")
-    ready_at(team.join("--device", "software"))
-    with team.connect("alice", "software", host_threshold=0):
+    ready_at(team.join(*["--device", "software"] * (wgsl_backend == "software")))
+    with team.connect("alice", wgsl_backend, host_threshold=0):
         tb.eval(held := tb.ones(1000) + 1)
         double = tb.compile(lambda x: x * 2)
         for _ in range(5):
