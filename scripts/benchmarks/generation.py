@@ -105,7 +105,14 @@ def _rates(sides: Sides, counts: list[int], targets: Mapping[int, float], on_car
 
 
 def _sampling(sides: Sides, target: float | None) -> Iterator[Row]:
-    ours, greedy = rate_of(sides.ours, CHAT_STREAMS, **_SAMPLING), rate_of(sides.ours, CHAT_STREAMS)
+    """The rounds are long, since a short one's rate depends more on its prompts' lengths than on sampling."""
+
+    def rate(**options: float) -> float:
+        with sides.ours.running(CHAT_STREAMS, **options):
+            time.sleep(ROUND_SECONDS)  # all streams start with a prompt
+            return sides.ours.rate(3 * ROUND_SECONDS)
+
+    ours, greedy = in_turns(partial(rate, **_SAMPLING), rate, rounds=_ROUNDS, uncounted=1)
     yield Row(f"{CHAT_STREAMS} streams, sampled", "tokens/s", ours, "greedy", greedy, ours / greedy, target)
 
 
