@@ -14,6 +14,9 @@ import pytest
 import tensorbroker as tb
 from support.arrays import same
 from support.pools import frozen, is_gone, kill, output_of, start_python, status, until, with_startup
+from tensorbroker._programs import publishing
+from tensorbroker._session import lease
+from tensorbroker._tensor.storage import node_of
 
 
 @pytest.fixture
@@ -218,3 +221,30 @@ def test_a_long_wait_for_a_worker_leaves_the_pool_its_time_to_return(serve, fold
         slow.unlink()
         pool.start()
         assert reading.result() == [2, 3, 4]
+
+
+def test_a_slow_workers_start_does_not_use_up_the_patience_for_a_second_fault(serve, folder, monkeypatch):
+    slow, faults = Path(folder, "slow"), []
+    pool = serve("--no-gpu", env=with_startup(folder, "serve", f"time.sleep(2.5 * os.path.exists('{slow}'))"))
+
+    def open_channel(given, *rest, usual=lease.Channel):
+        if slow.exists():
+            slow.unlink()
+            kill(given.pid)
+        return usual(given, *rest)
+
+    def business(link):
+        faults.append(link)
+        if len(faults) == 1:
+            slow.touch()
+            kill(client.worker.pid)
+        if len(faults) < 3:
+            raise ConnectionError
+        return "done"
+
+    with tb.connect(pool.address, backend="cpu") as client:
+        for module in (lease, publishing):
+            monkeypatch.setattr(module, "RETURN_SECONDS", 2)
+        monkeypatch.setattr(lease, "Channel", open_channel)
+        assert publishing.with_store(node_of(tb.arange(3)).owner, business) == "done"
+        assert not slow.exists()

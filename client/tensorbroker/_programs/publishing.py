@@ -87,7 +87,10 @@ def with_store(session: Session, business: Callable[[objects.StoreLink], T]) -> 
     """Do business with the store, and again if the pool restarts under it."""
     give_up = None
     while True:
+        began = time.monotonic()
         session.connection.check()
+        if give_up:
+            give_up += time.monotonic() - began  # waiting for a worker has a limit of its own
         try:
             return session.connection.store.transact(business)
         except ConnectionError as error:

@@ -47,7 +47,7 @@ class BrokerLink:
         self._is_default = explicit is None
         self._starts = self._is_default and may_start
         self._start_after = 0.0  # infinite while an operator's pool serves
-        self.left_waiting = 0.0  # when a broker last went away while it had us wait
+        self.left_waiting = 0.0  # when a wait in a broker's queue last ended with a lease, or with the broker
         self._timeout = timeout
         self._link: sockets.Link | None = None
 
@@ -133,6 +133,8 @@ class BrokerLink:
                     silence, waiting = 0.0, True
                 elif not isinstance(answer, control.Advice):  # which is about the lease that this one replaces
                     self._diagnosis.answered()
+                    if waiting and isinstance(answer, control.Lease):
+                        self.left_waiting = time.monotonic()
                     return answer
             raise BackendUnavailable(f"the broker at {self.address} has not answered for {_SILENCE_SECONDS:g} s")
         except BaseException:
