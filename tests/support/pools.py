@@ -18,6 +18,7 @@ import psutil
 import tensorbroker as tb
 from tensorbroker._transport.broker_link import BrokerLink
 from tensorbroker._transport.launch import broker_command
+from tensorbroker_protocol.host import linux
 from tensorbroker_protocol.messages import control
 
 COMMAND = [sys.executable, "-m", "tensorbroker"]
@@ -33,10 +34,8 @@ def until(condition, seconds=30):
 
 
 def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    """With its last thread, which holds its sockets open. It is a zombie as soon as its first has ended."""
+    return not linux.process_key(pid)
 
 
 def kill(pid):
