@@ -109,7 +109,8 @@ def _sampling(sides: Sides, target: float | None) -> Iterator[Row]:
 
     def rate(**options: float) -> float:
         with sides.ours.running(CHAT_STREAMS, **options):
-            time.sleep(ROUND_SECONDS)  # all streams start with a prompt
+            while not sides.ours.rate(ROUND_SECONDS):
+                pass  # all streams start with a prompt, and that step may have no plan yet
             return sides.ours.rate(3 * ROUND_SECONDS)
 
     ours, greedy = in_turns(partial(rate, **_SAMPLING), rate, rounds=_ROUNDS, uncounted=1)
