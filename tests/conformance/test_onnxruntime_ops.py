@@ -219,9 +219,8 @@ def test_inputs_and_settings_that_are_not_supported_are_all_named(cpu):
 
 @pytest.mark.network
 @pytest.mark.parametrize("kind", ["optimised", "float16", "4 bits", "8 bits"])
-def test_minilm_as_onnxruntimes_tools_write_it(cpu, kind, tmp_path, long):
-    if kind != "4 bits" and not long:
-        pytest.skip("--long runs it")
+@pytest.mark.long_only("optimised", "float16", "8 bits")
+def test_minilm_as_onnxruntimes_tools_write_it(cpu, kind, tmp_path):
     pytest.importorskip("torch")  # which the optimiser imports
     from huggingface_hub import hf_hub_download
     from onnxruntime.quantization import matmul_nbits_quantizer, quantize_dynamic

@@ -196,9 +196,8 @@ def port():
 @pytest.mark.parametrize(
     ("part", "engine"), [*enumerate(PARTS)], indirect=["engine"], ids=[f"{n}-on_{x}" for n, x in enumerate(PARTS)]
 )
+@pytest.mark.long_only(*map(str, range(1, len(PARTS))))
 def test_no_wrong_value_no_hang_and_nothing_leaked(serve, folder, port, engine, part, long):
-    if part and not long:
-        pytest.skip("--long runs it")
     rng, pool = random.Random(part), serve("--stuck-timeout", "3", "--cpu-workers", "2", "--api", str(port))
     with tb.connect(pool.address, backend="cpu"):
         tb.publish("table", tb.reshape(tb.arange(40_000, dtype="int32"), (200, 200)) % 7)

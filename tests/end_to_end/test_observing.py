@@ -22,7 +22,7 @@ import tensorbroker as tb
 from support.browser import open_page
 from support.decoders import decoder
 from support.models import parsed
-from support.network import Team, ready_at
+from support.network import Team, lending, ready_at
 from support.pools import COMMAND, command, command_json, kill, start_python, status, until
 from support.statuses import CHAT, ODD_NAME, STATUS
 from support.text_models import text_model
@@ -86,7 +86,7 @@ def test_a_pool_is_ready_while_it_has_a_worker(team):
 @pytest.mark.filterwarnings("ignore::tensorbroker.FallbackWarning")
 def test_metrics_count_what_clients_do(team, wgsl_backend):
     _, url = serve_http(team, "--cpu-workers", "0")
-    ready_at(team.join(*["--device", "software"] * (wgsl_backend == "software")))
+    ready_at(team.join(*lending(wgsl_backend)))
     with team.connect("alice", wgsl_backend, host_threshold=0):
         tb.eval(held := tb.ones(1000) + 1)
         double = tb.compile(lambda x: x * 2)

@@ -75,6 +75,11 @@ class Team:
         return status(self.address, **self.keys("root"))
 
 
+def lending(backend):
+    """The flags with which `worker` lends this backend. It finds a card by itself."""
+    return ["--device", "software"] if backend == "software" else []
+
+
 def ready_at(process):
     """The next address that a `serve` or `worker` command announces."""
     return next(line for line in process.stdout if "serving at" in line).split()[-1]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from support.network import Team, ready_at
+from support.network import Team, lending, ready_at
 from support.pools import with_startup
 from support.rig import Rig
 from tensorbroker_protocol.ops.dtypes import Spec
@@ -46,10 +46,9 @@ def test_only_a_pool_with_keys_checks_its_kernels(keys, folder, wgsl_backend):
         usual(gpu, adapter, checked)
     Gpu.__init__ = note
     """
-    devices = ["--device", "software"] if wgsl_backend == "software" else []
     with Team(folder) as team:
         team.serve("--cpu-workers", "0", secure=keys)
-        ready_at(team.join(*devices, secure=keys, env=with_startup(folder, "--adapter", code)))
+        ready_at(team.join(*lending(wgsl_backend), secure=keys, env=with_startup(folder, "--adapter", code)))
         with tb.connect(team.address, backend=wgsl_backend, host_threshold=0, **team.keys("alice") if keys else {}):
             np.testing.assert_array_equal(tb.ones(3) + 1, [2, 2, 2])
     assert [path.name for path in Path(folder).glob("checked *")] == [f"checked {keys}"]
