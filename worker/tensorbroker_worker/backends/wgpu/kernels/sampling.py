@@ -1,8 +1,8 @@
 """The op `sample`, as `tensorbroker_protocol.sampling.draw` defines it. A workgroup takes a row.
 
-A token's place is a pair of integers, its logit's rank and its id, and a lower place is better. `top_k` finds the
-last place that is kept by radix select: a histogram of one digit, then of the next within one bin. `top_p` works by
-rejection: if the tokens ahead of the race's winner have enough probability without it, they race again.
+A token's place is a pair of integers, its logit's rank and its id, and a lower place is better. `top_k` finds
+where the kept places end by radix select: a histogram of one digit, then of the next within one bin. `top_p` works
+by rejection: if the tokens ahead of the race's winner have enough probability without it, they race again.
 """
 
 from tensorbroker_protocol.sampling import NO_TOKEN
